@@ -1,0 +1,42 @@
+"""Train click-through-rate models on sharded tables, and ship a bundle that scores raw rows.
+
+The names below are the public Python surface. Each loads on first use, so that a server never
+imports torch and `--help` imports almost nothing.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_PUBLIC = {
+    "UserError": "errors",
+    "load_config": "config",
+    "synth": "data.synth",
+    "init": "data.inference",
+    "prepare": "data.preparation",
+    "Model": "models.base",
+    "Output": "models.base",
+    "Shape": "models.base",
+    "Settings": "config",
+    "model_names": "models.registry",
+    "train": "training.job",
+    "plan": "embedding.cluster_plan",
+    "load": "scoring",
+    "evaluate": "scoring",
+    "predict": "scoring",
+    "export_bundle": "export.exporter",
+    "serve": "serving.server",
+    "compare": "experiments.comparison",
+    "tune": "experiments.tuning",
+    "explain": "experiments.explanation",
+    "demo": "walkthrough",
+    "doctor": "install",
+}
+__all__ = list(_PUBLIC)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PUBLIC:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_PUBLIC[name]}"), name)

@@ -1,0 +1,3 @@
+from xcrossnet_rec.cli import main
+
+main()

@@ -1,0 +1,5 @@
+"""Commands: doctor and plan."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""Commands: prepare and synth."""
+
+import typer
+
+app = typer.Typer()

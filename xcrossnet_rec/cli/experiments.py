@@ -1,0 +1,5 @@
+"""Commands: compare, tune and explain."""
+
+import typer
+
+app = typer.Typer()

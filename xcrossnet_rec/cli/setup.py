@@ -1,0 +1,5 @@
+"""Commands: init."""
+
+import typer
+
+app = typer.Typer()

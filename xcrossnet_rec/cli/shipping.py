@@ -1,0 +1,5 @@
+"""Commands: export and serve."""
+
+import typer
+
+app = typer.Typer()

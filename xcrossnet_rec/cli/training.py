@@ -1,0 +1,5 @@
+"""Commands: train, demo, evaluate and predict."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,42 @@
+"""What every section of a config shares."""
+
+from difflib import get_close_matches
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from xcrossnet_rec.errors import UserError
+
+
+class Settings(BaseModel):
+    """Typed, immutable settings in which an unknown key is an error."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        if isinstance(values, dict) and cls.model_config["extra"] == "forbid":
+            known = [field.alias or name for name, field in cls.model_fields.items()]
+            for key in (key for key in values if key not in known):
+                close = get_close_matches(str(key), known, n=1)
+                fix = f"Did you mean '{close[0]}'?" if close else f"Known: {', '.join(known)}."
+                raise ValueError(f"unknown key '{key}'. {fix}")
+        return values
+
+    @classmethod
+    def parse(cls, values: Any, section: str = "") -> Self:
+        """Validate `values`, naming each fault by its dotted key under `section`."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            faults = []
+            for fault in error.errors():
+                key = ".".join(str(part) for part in (section, *fault["loc"]) if part != "")
+                reason = fault["msg"].removeprefix("Value error, ")
+                if not isinstance(fault["input"], dict):
+                    reason += f" (got {fault['input']!r})"
+                faults.append(f"{key or 'config'}: {reason}")
+            raise UserError("\n".join(faults)) from None

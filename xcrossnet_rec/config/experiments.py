@@ -1,0 +1,11 @@
+"""The `compare` and `tune` sections."""
+
+from xcrossnet_rec.config.base import Settings
+
+
+class CompareConfig(Settings):
+    pass
+
+
+class TuneConfig(Settings):
+    pass

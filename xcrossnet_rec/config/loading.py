@@ -1,0 +1,135 @@
+"""From YAML files and `key=value` overrides to a checked `Config`."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import Field
+
+from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.config.data import DataConfig
+from xcrossnet_rec.config.experiments import CompareConfig, TuneConfig
+from xcrossnet_rec.config.model import ModelConfig
+from xcrossnet_rec.config.training import CheckpointConfig, ShardingConfig, TrainConfig
+from xcrossnet_rec.errors import UserError
+
+Overrides = Iterable[str] | Mapping[str, Any]
+
+
+class Config(Settings):
+    """Everything that decides a run."""
+
+    data: DataConfig = Field(default_factory=DataConfig)
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    sharding: ShardingConfig = Field(default_factory=ShardingConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    compare: CompareConfig = Field(default_factory=CompareConfig)
+    tune: TuneConfig = Field(default_factory=TuneConfig)
+
+    def to_yaml(self) -> str:
+        """Every key with its value, as a file that `load_config` reads back."""
+        values = self.model_dump(mode="json", by_alias=True)
+        return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+ConfigSource = Config | Mapping[str, Any] | str | Path
+
+
+def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
+    """Read a config file, mapping or `Config`, and apply overrides to it.
+
+    Overrides are `key=value` strings, or a mapping from dotted keys to values.
+    """
+    if isinstance(source, Config):
+        values = source.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    elif isinstance(source, Mapping):
+        values = dict(source)
+    else:
+        values = _read(Path(source))
+    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides)
+    # The name goes first, so that it drops the former model's settings and not the new one's.
+    for key, value in sorted(pairs, key=lambda pair: pair[0] != "model.name"):
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        values = _overlay(values, value)
+    return Config.parse(values)
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML without its silent surprises: repeated keys, and text taken for something else."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"the key '{key.value}' stands twice", problem_mark=key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads `no` as false, `010` as 8, `2024-01-01` as a date and `1e-3` as text.
+_Loader.yaml_implicit_resolvers = {}
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[-+]?[0-9][eE][-+]?[0-9]{1,2}",
+    "merge": r"<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None)
+
+
+def _read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """Read a file on top of those it `extends`, which are named relative to it."""
+    if path.resolve() in children:
+        raise UserError(f"{path} extends itself. Remove the loop of `extends` keys.")
+    try:
+        with path.open("rb") as file:
+            values = yaml.load(file, _Loader)
+    except OSError as error:
+        raise UserError(f"Cannot read the config {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path} is not a config: it should hold sections such as `data:`.")
+    parents = values.pop("extends", [])
+    merged: dict[str, Any] = {}
+    for parent in parents if isinstance(parents, list) else [parents]:
+        merged = _overlay(merged, _read(path.parent / str(parent), (*children, path.resolve())))
+    return _overlay(merged, {key: value for key, value in values.items() if value is not None})
+
+
+def _split(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not (key and equals):
+        raise UserError(f"'{override}' is not an override. Write key=value, as in train.epochs=3.")
+    try:
+        value = yaml.load(text, _Loader)
+    except yaml.YAMLError:  # a glob such as *.csv
+        return key, text
+    # Only brackets make a collection, and only quotes change text: `a #1.csv` is a file name.
+    if text[:1] in "[{'\"" or not (isinstance(value, str | list | dict) or text[0] in "#\t "):
+        return key, value
+    return key, text
+
+
+def _overlay(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
+    """Merge two configs. Naming another model drops the former model's own settings."""
+    former, model = base.get("model"), top.get("model")
+    if isinstance(former, dict) and isinstance(model, dict):
+        name = former.get("name", ModelConfig().name)
+        if model.get("name", name) != name:
+            shared = {key: former[key] for key in former if key in ModelConfig.model_fields}
+            base = {**base, "model": shared}
+    return _merge(base, top)
+
+
+def _merge(base: Any, top: Any) -> Any:
+    if isinstance(base, dict) and isinstance(top, dict):
+        return base | {key: _merge(base.get(key), value) for key, value in top.items()}
+    return top

@@ -1,0 +1,123 @@
+"""The `train`, `sharding` and `checkpoint` sections."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from xcrossnet_rec.config.base import Settings
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+TableOptimizer = Literal["rowwise_adagrad", "adagrad", "sgd", "adam"]
+TableSharding = Literal[
+    "auto", "table_wise", "row_wise", "column_wise", "table_row_wise", "data_parallel"
+]
+
+# Rate and epsilon. Adagrad's large epsilon keeps rarely seen rows small.
+_TABLE_DEFAULTS = {
+    "rowwise_adagrad": (0.02, 0.01),
+    "adagrad": (0.02, 0.01),
+    "sgd": (0.5, 0.0),
+    "adam": (1e-3, 1e-8),
+}
+
+
+class TrainConfig(Settings):
+    seed: NonNegativeInt = 0
+    """Fixes the initial weights, the order of the rows and dropout."""
+    epochs: PositiveInt | None = None
+    """Passes over the training rows. Unset: one, or as many as `max_steps` takes."""
+    max_steps: NonNegativeInt | None = None
+    """Stop after this many steps, if the epochs have not ended first."""
+    batch_size: PositiveInt = 2000
+    """Rows a step, over all ranks together."""
+    init_from: str | None = None
+    """An earlier run to continue on new data."""
+
+    dense_lr: PositiveFloat = 1e-3
+    """Adam's rate for the dense part."""
+    dense_eps: PositiveFloat = 1e-8
+    """Adam's epsilon for the dense part."""
+    dense_l2: NonNegativeFloat = 0.0
+    """Adds `dense_l2 / 2` times the dense part's squared norm to the loss."""
+    clip_norm: PositiveFloat | None = None
+    """The largest norm of the dense part's gradient."""
+
+    table_optimizer: TableOptimizer = "rowwise_adagrad"
+    """On CPU, `adam` needs `sharding.type` `none` or `data_parallel`."""
+    table_lr: PositiveFloat | None = None
+    """Unset: 0.02 for the Adagrads, 0.5 for SGD, 0.001 for Adam."""
+    table_eps: PositiveFloat | None = None
+    """Unset: 0.01 for the Adagrads, 1e-8 for Adam."""
+    table_init_std: NonNegativeFloat = 0.01
+    """The spread of a new row's normally distributed values."""
+    table_decay: Fraction = 0.0
+    """The share by which every table row shrinks a step, whether or not it was used."""
+    table_l2: NonNegativeFloat = 0.0
+    """True L2 on whole tables, like `dense_l2`. Needs `none` or `data_parallel`."""
+    clip_tables: bool = False
+    """Count the tables' gradient in `clip_norm`. Needs `none` or `data_parallel`."""
+    average_steps: NonNegativeInt = 0
+    """Validate and ship a moving average over about this many steps. Copies every weight."""
+    sweep_every: PositiveInt | None = None
+    """Steps between whole-table passes for decay and averaging. Unset: by table size."""
+
+    warmup_steps: NonNegativeInt = 0
+    """Both rates rise linearly over these steps."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How both rates fall between the warm-up and the last step."""
+    final_rate: Fraction = 0.0
+    """The share of each rate that a falling schedule ends on."""
+    plateau_patience: PositiveInt | None = None
+    """Cut both rates after this many validations in a row with no gain."""
+    plateau_factor: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    """What such a cut multiplies the rates by."""
+
+    validate_every: PositiveInt | None = None
+    """Steps between validations. Unset: each epoch."""
+    monitor: Literal["auc", "logloss"] = "auc"
+    """The validation metric that picks the best weights."""
+    patience: PositiveInt | None = 2
+    """Stop after this many validations in a row with no gain. `null`: never."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes CUDA where there is a GPU."""
+    precision: Literal["fp32", "tf32", "bf16"] = "fp32"
+    """The dense part's arithmetic."""
+    compile: bool = False
+    """Run the dense part through `torch.compile`."""
+    threads: PositiveInt | None = None
+    """CPU threads a rank. Unset: the machine's cores, divided among its ranks."""
+    profile: bool = False
+    """Write a PyTorch profiler trace of a few early steps."""
+    timeout_seconds: PositiveInt = 300
+    """How long ranks wait for a dead or stuck one before they end the job."""
+
+    @property
+    def table_rate(self) -> float:
+        return self.table_lr or _TABLE_DEFAULTS[self.table_optimizer][0]
+
+    @property
+    def table_epsilon(self) -> float:
+        return self.table_eps or _TABLE_DEFAULTS[self.table_optimizer][1]
+
+
+class ShardingConfig(Settings):
+    type: Literal[TableSharding, "none"] = "auto"
+    """`auto` asks TorchRec's planner. `none` is the debug mode: one process, plain tables."""
+    tables: dict[str, TableSharding] = Field(default_factory=dict)
+    """Another type for the tables named."""
+    table_dtype: Literal["fp32", "fp16"] = "fp32"
+    """How fused tables store their values."""
+    host_tables: tuple[str, ...] = ()
+    """CUDA only: tables kept in host memory, behind a cache on the GPU."""
+    cache_fraction: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """The share of a host table's rows that its GPU cache holds."""
+    collectives: Literal["fp32", "fp16", "bf16"] = "fp32"
+    """CUDA only: the precision in which ranks exchange embeddings and their gradients."""
+
+
+class CheckpointConfig(Settings):
+    every_steps: PositiveInt | None = None
+    """Save this often, as well as at each validation."""
+    keep: PositiveInt = 2
+    """How many of the newest checkpoints stay, beside the best."""

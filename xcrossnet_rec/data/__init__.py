@@ -1,0 +1,1 @@
+"""From raw files to encoded batches. Nothing here imports torch."""

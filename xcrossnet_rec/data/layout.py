@@ -1,0 +1,49 @@
+"""What encoded rows look like: all that training knows of the data."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xcrossnet_rec.config.base import Settings
+
+
+class SparseField(Settings):
+    """One of the N inputs that is looked up in a table."""
+
+    name: str
+    table: str
+    pooling: Literal["sum", "mean"] = "sum"
+    ids_per_row: float = 1.0
+    """The mean number of ids, which only a list makes other than one."""
+
+
+class Layout(Settings):
+    """An encoder's output, described without its vocabularies."""
+
+    dense: tuple[str, ...]
+    """The names of the M dense values."""
+    fields: tuple[SparseField, ...]
+    """At least one."""
+    tables: dict[str, int]
+    """Each table's number of rows."""
+    positive_rate: float
+    """Among the rows that are trained on, so after any down-sampling."""
+    logit_offset: float = 0.0
+    """Added to a logit outside training, to undo negative down-sampling."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """B encoded rows, with the ids laid out as TorchRec's jagged tensors want them."""
+
+    dense: NDArray[np.float32]  # [B, M]
+    ids: NDArray[np.int64]  # [lengths.sum()]: field by field, and within a field row by row
+    lengths: NDArray[np.int32]  # [N, B]
+    labels: NDArray[np.float32] | None = None  # [B]
+    weights: NDArray[np.float32] | None = None  # [B]
+    groups: NDArray[np.int64] | None = None  # [B], equal where the group column is equal
+
+    def __len__(self) -> int:
+        return len(self.dense)

@@ -1,0 +1,1 @@
+"""Embedding tables on TorchRec: batches, sharding plans, optimizers and decay."""

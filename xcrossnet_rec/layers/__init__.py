@@ -1,0 +1,1 @@
+"""Interaction layers, in plain torch."""

@@ -1,0 +1,74 @@
+"""What the engine asks of a model."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from xcrossnet_rec.config import base
+from xcrossnet_rec.config.model import ModelConfig
+
+Embeddings = Mapping[str, Tensor]
+"""Each embedding group's values, `[B, N, width]`."""
+
+BatchMean = Callable[[Tensor], Tensor]
+"""Maps per-row values `[B]` to their differentiable, weighted mean over the global batch."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The sizes that a model is built for."""
+
+    dense: int  # M, which may be 0
+    fields: int  # N, at least 1
+    dim: int  # K
+    positive_rate: float = 0.5
+
+
+class Output(NamedTuple):
+    logits: Tensor  # [B]
+    extras: Mapping[str, Tensor] = MappingProxyType({})
+
+
+@dataclass(frozen=True)
+class ParameterGroup:
+    """Dense parameters that are updated together, on steps where `step % period == phase`."""
+
+    parameters: list[nn.Parameter]
+    optimizer: Literal["adam", "sgd"] = "adam"
+    lr: float | None = None  # None: train.dense_lr
+    period: int = 1
+    phase: int = 0
+
+
+class Model(nn.Module):
+    """Maps dense values and looked-up embeddings to logits.
+
+    A rank's batch may have no rows, and every parameter must take part in every step.
+    """
+
+    class Settings(base.Settings):
+        """The model's own keys in the `model` section."""
+
+    def __init__(self, settings: Any, shape: Shape) -> None:
+        super().__init__()
+        self.groups: dict[str, int] = {"vectors": shape.dim}
+        """The width of each embedding group that `forward` needs."""
+
+    def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
+        """Score B rows from `dense` `[B, M]` and each group's `[B, N, width]`."""
+        raise NotImplementedError
+
+    def loss(self, output: Output, labels: Tensor, mean: BatchMean) -> Tensor:
+        """The scalar to minimise. Reduce over rows with `mean` alone, so that ranks agree."""
+        return mean(binary_cross_entropy_with_logits(output.logits, labels, reduction="none"))
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        return [ParameterGroup(list(self.parameters()))]
+
+    def pretraining(self) -> ModelConfig | None:
+        """A model to train first. This one's groups start from its groups of the same name."""
+        return None
