@@ -1,0 +1,178 @@
+"""Synthetic clicks in Criteo's raw layout, drawn from a world whose truth is known.
+
+The world is fixed: every id's effect is a hash of the id and the day. The seed picks only the
+rows, so files with different seeds can serve as training and test data.
+"""
+
+import binascii
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+from numpy.typing import NDArray
+
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.metrics import Scores
+from xcrossnet_rec.storage import replacing
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+
+# What decides a click. Each value is about the term's standard deviation in the logit.
+PLANTED_PAIRS = {("C6", "C14"): 0.8, ("C17", "C25"): 0.7, ("C5", "C23"): 0.6}
+"""Inner products of two fields' hidden vectors. Neither field says anything alone."""
+PLANTED_PRODUCTS = {("I2", "I5"): 0.6, ("I5", "I9"): -0.5, ("I2", "I5", "I8"): 0.6}
+"""Products of numbers, each taken as its standardised logarithm."""
+NUMBER_EFFECTS = {"I1": 0.2, "I6": -0.25, "I7": 0.25, "I11": 0.2, "I13": -0.15}
+FIELD_EFFECTS = {"C1": 0.2, "C2": 0.3, "C4": 0.2, "C7": 0.3, "C11": 0.25, "C15": 0.3, "C20": 0.15}
+BIAS = -1.7
+
+DRIFT = 0.35
+"""The most that an id's hidden vector turns in a day, in radians."""
+TURNOVER = 0.08
+"""The share of ids that a day replaces, in fields with more than `_LASTING_IDS` of them."""
+
+# fmt: off
+# The mean and spread of log(1 + value), and the share of empty cells.
+_NUMBERS = {
+    "I1": (0.9, 1.0, 0.45), "I2": (3.0, 1.5, 0.0), "I3": (2.0, 1.3, 0.21), "I4": (1.7, 0.9, 0.22),
+    "I5": (7.0, 2.2, 0.01), "I6": (3.4, 1.7, 0.22), "I7": (1.6, 1.3, 0.04), "I8": (2.6, 1.0, 0.0),
+    "I9": (3.8, 1.4, 0.01), "I10": (0.4, 0.4, 0.45), "I11": (1.0, 0.8, 0.04),
+    "I12": (0.3, 0.6, 0.77), "I13": (1.7, 1.0, 0.22),
+}
+# The number of ids, as in Criteo's Kaggle set, and the share of empty cells.
+_FIELDS = {
+    "C1": (1460, 0.0), "C2": (583, 0.0), "C3": (10_131_227, 0.03), "C4": (2_202_608, 0.03),
+    "C5": (305, 0.0), "C6": (24, 0.12), "C7": (12_517, 0.0), "C8": (633, 0.0), "C9": (3, 0.0),
+    "C10": (93_145, 0.0), "C11": (5683, 0.0), "C12": (8_351_593, 0.03), "C13": (3194, 0.0),
+    "C14": (27, 0.0), "C15": (14_992, 0.0), "C16": (5_461_306, 0.03), "C17": (10, 0.0),
+    "C18": (5652, 0.0), "C19": (2173, 0.44), "C20": (4, 0.44), "C21": (7_046_547, 0.03),
+    "C22": (18, 0.76), "C23": (15, 0.0), "C24": (286_181, 0.03), "C25": (105, 0.1),
+    "C26": (142_572, 0.44),
+}
+# fmt: on
+_LASTING_IDS = 1000
+_SKEW = 0.15  # the id of rank r has a share in proportion to r ** -(1 + _SKEW)
+_CHUNK_ROWS = 50_000
+
+
+@dataclass(frozen=True)
+class SynthReport:
+    """What `synth` wrote."""
+
+    path: Path
+    rows: int
+    positive_rate: float
+    best_auc: float | None
+    """The AUC of the true probabilities, which no model beats but by luck. None with one class."""
+    best_logloss: float
+
+
+def synth(rows: int, out: str | Path, seed: int = 0, day: int = 0) -> SynthReport:
+    """Write `rows` clicks to `out`, compressed if it ends in .gz, .bz2 or .zst.
+
+    From one `day` to the next, effects drift, and some ids give way to new ones.
+    """
+    out = Path(out)
+    if rows < 1 or seed < 0 or day < 0:
+        raise UserError("Ask for at least one row, and a seed and a day of 0 or more.")
+    options = pyarrow.csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
+    try:
+        with (
+            replacing(out) as scratch,
+            pa.output_stream(scratch) as file,
+            TemporaryDirectory(dir=out.parent, prefix=".synth-") as spill,
+        ):
+            scores = Scores(Path(spill))
+            for table, probabilities in _chunks(rows, seed, day):
+                pyarrow.csv.write_csv(table, file, options)
+                scores.add(table["label"].to_numpy(), probabilities)
+            best = scores.summary()
+    except OSError as error:
+        raise UserError(f"Cannot write {out}: {error.strerror or error}.") from None
+    return SynthReport(out, rows, best["positive_rate"], best["auc"], best["logloss"])
+
+
+def _chunks(rows: int, seed: int, day: int) -> Iterator[tuple[pa.Table, Floats]]:
+    """Yield rows with their true click probabilities."""
+    random = np.random.default_rng([seed, day])
+    for start in range(0, rows, _CHUNK_ROWS):
+        size = min(_CHUNK_ROWS, rows - start)
+        columns, scaled, ranks = {}, {}, {}
+        for name, (mean, spread, empty) in _NUMBERS.items():
+            value = np.expm1(random.normal(mean, spread, size)).round()
+            value = value.clip(-1 if name == "I2" else 0)  # Criteo's I2 can be negative
+            missing = random.random(size) < empty
+            columns[name] = pa.array(value.astype(np.int64), mask=missing)
+            scaled[name] = np.where(missing, 0, (np.log1p(value.clip(0)) - mean) / spread)
+        for name, (count, empty) in _FIELDS.items():
+            ranks[name] = _draw_ranks(random.random(size), count, empty)
+            columns[name] = _as_text(_identity(name, ranks[name], day), missing=ranks[name] == 0)
+        probabilities = 1 / (1 + np.exp(-_logits(scaled, ranks, day)))
+        labels = (random.random(size) < probabilities).astype(np.int8)
+        yield pa.table({"label": labels, **columns}), probabilities
+
+
+def _logits(scaled: dict[str, Floats], ranks: dict[str, Integers], day: int) -> Floats:
+    logits = np.full(len(scaled["I1"]), BIAS)
+    for name, weight in NUMBER_EFFECTS.items():
+        logits += weight * scaled[name]
+    for names, weight in PLANTED_PRODUCTS.items():
+        logits += weight * np.prod([scaled[name] for name in names], axis=0)
+    for name, weight in FIELD_EFFECTS.items():
+        logits += weight * np.sqrt(2) * np.cos(_angle(name, ranks[name], day))
+    for (left, right), weight in PLANTED_PAIRS.items():
+        products = _vectors(left, day)[ranks[left]] * _vectors(right, day)[ranks[right]]
+        logits += weight * np.sqrt(2) * products.sum(axis=1)
+    return logits
+
+
+def _draw_ranks(uniform: Floats, count: int, empty: float) -> Integers:
+    """Ranks from 1 to `count` under a power law, and 0 for an empty cell."""
+    quantile = (uniform - empty).clip(0) / (1 - empty)
+    ranks = (1 - quantile * (1 - (count + 1) ** -_SKEW)) ** (-1 / _SKEW)
+    return np.where(uniform < empty, 0, ranks.astype(np.int64).clip(1, count))
+
+
+def _vectors(field: str, day: int) -> Floats:
+    """`[ids + 1, 2]` hidden vectors by rank. Over rows, their mean is 0 and their length 1."""
+    count, empty = _FIELDS[field]
+    shares = -np.diff(np.arange(1, count + 2) ** -_SKEW)
+    shares = np.append(empty, (1 - empty) * shares / shares.sum())
+    angles = _angle(field, np.arange(count + 1), day)
+    vectors = np.stack([np.cos(angles), np.sin(angles)], axis=1)
+    vectors -= shares @ vectors
+    return vectors / np.sqrt(shares @ (vectors**2).sum(axis=1))
+
+
+def _angle(field: str, ranks: Integers, day: int) -> Floats:
+    """Where each id points on that day. Each turns at a speed of its own."""
+    identity = _identity(field, ranks, day)
+    start, speed = _hash(identity + 1) / 2**64, _hash(identity + 2) / 2**63 - 1
+    return 2 * np.pi * start + DRIFT * speed * day
+
+
+def _identity(field: str, ranks: Integers, day: int) -> NDArray[np.uint64]:
+    """A hash of the id that holds each rank on that day."""
+    identity = _hash(ranks.astype(np.uint64) + np.uint64(int(field[1:]) << 32))
+    if day == 0 or _FIELDS[field][0] <= _LASTING_IDS:
+        return identity
+    generation = (_hash(identity) / 2**64 + TURNOVER * day).astype(np.uint64)
+    return np.where((generation > 0) & (ranks > 0), _hash(identity ^ generation << 8), identity)
+
+
+def _hash(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's mixing step."""
+    values = (values ^ values >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ values >> 27) * np.uint64(0x94D049BB133111EB)
+    return values ^ values >> 31
+
+
+def _as_text(identity: NDArray[np.uint64], missing: NDArray[np.bool_]) -> pa.Array:
+    """Eight hexadecimal digits an id."""
+    digits = np.frombuffer(binascii.hexlify(identity.astype(">u4").tobytes()), "S8")
+    return pa.array(digits, pa.binary(8), mask=missing).cast(pa.string())
