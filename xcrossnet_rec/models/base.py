@@ -25,7 +25,7 @@ class Shape:
     dense: int  # M, which may be 0
     fields: int  # N, at least 1
     dim: int  # K
-    positive_rate: float = 0.5
+    dropout: float = 0.0  # for its hidden layers
 
 
 class Output(NamedTuple):

@@ -1,0 +1,48 @@
+"""Batch norm that gives the same result however the batch is divided among ranks."""
+
+import torch
+from torch import Tensor, nn
+
+from xcrossnet_rec.layers.global_batch import GlobalBatchLayer
+
+
+class GlobalBatchNorm(GlobalBatchLayer):
+    """`nn.BatchNorm1d` over the global batch, for values `[B, channels, ...]`."""
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, channels: int, momentum: float = 0.1, eps: float = 1e-5) -> None:
+        super().__init__()
+        self.momentum, self.eps = momentum, eps
+        self.weight = nn.Parameter(torch.ones(channels))
+        self.bias = nn.Parameter(torch.zeros(channels))
+        self.register_buffer("running_mean", torch.zeros(channels))
+        self.register_buffer("running_var", torch.ones(channels))
+
+    def forward(self, values: Tensor) -> Tensor:
+        values = values.to(self.weight.dtype)  # bf16 cannot count a batch's rows
+        mean, var = self.running_mean, self.running_var
+        if self.training:
+            mean, var = self._batch_statistics(values)
+        scale = self.weight * torch.rsqrt(var + self.eps)
+        return torch.addcmul(
+            _by_channel(self.bias - mean * scale, values), values, _by_channel(scale, values)
+        )
+
+    def _batch_statistics(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        # Two passes, since E[x^2] - E[x]^2 loses the variance of values far from zero.
+        others = [0, *range(2, values.ndim)]
+        local_count = values.new_full((1,), values.numel() // values.shape[1])
+        totals = self.global_sum(torch.cat([values.sum(others), local_count]))
+        count = totals[-1].detach()
+        mean = totals[:-1] / count
+        var = self.global_sum((values - _by_channel(mean, values)).square().sum(others)) / count
+        with torch.no_grad():
+            self.running_mean.lerp_(mean, self.momentum)
+            self.running_var.lerp_(var * count / (count - 1).clamp(min=1), self.momentum)
+        return mean, var
+
+
+def _by_channel(statistic: Tensor, values: Tensor) -> Tensor:
+    return statistic.view(len(statistic), *[1] * (values.ndim - 2))

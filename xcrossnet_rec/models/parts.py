@@ -1,0 +1,51 @@
+"""What several models are assembled from."""
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.config.model import Norm
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.layers.mlp import Activation, Mlp
+from xcrossnet_rec.models.base import Shape
+
+
+class MlpSettings(Settings):
+    hidden: tuple[PositiveInt, ...] = (256, 128)
+    """The widths of the MLP's hidden layers."""
+    activation: Activation = "relu"
+    """What follows each hidden layer."""
+    norm: Norm = "none"
+    """Normalisation before each activation."""
+
+    def mlp(self, inputs: int, shape: Shape, outputs: int | None = 1) -> Mlp:
+        return Mlp(inputs, self.hidden, outputs, self.activation, self.norm, shape.dropout)
+
+
+class FirstOrder(nn.Module):
+    """Logistic regression's logit: a bias, a weight a dense value and a weight a category."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(1))
+        self.weight = nn.Parameter(torch.zeros(shape.dense)) if shape.dense else None
+
+    def forward(self, dense: Tensor, weights: Tensor) -> Tensor:
+        """`[B, M]` and the looked-up `[B, N, 1]` to `[B]`."""
+        logits = weights.flatten(1).sum(1) + self.bias
+        return logits if self.weight is None else logits + (dense * self.weight).sum(1)
+
+
+def side_by_side(*parts: Tensor) -> Tensor:
+    """Flatten and join `[B, ...]` tensors, leaving out those with no columns."""
+    return torch.cat([part.flatten(1) for part in parts if 0 not in part.shape[1:]], dim=1)
+
+
+def require_pairs(shape: Shape) -> None:
+    """Refuse data on which a model of field pairs would have nothing to learn."""
+    if shape.fields < 2:
+        raise UserError(
+            "This model works on pairs of fields, and the data has one field. Add a categorical "
+            "column, embed the numbers with model.numeric_segments=8, or use model.name=dnn."
+        )
