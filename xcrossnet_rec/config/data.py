@@ -1,10 +1,277 @@
 """The `data` section."""
 
+import codecs
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
+
 from xcrossnet_rec.config.base import Settings
+
+MAX_COLUMNS = 10_000
+MAX_CELL_BYTES = 1_000_000
+MAX_LIST_LENGTH = 10_000
+MAX_TABLE_ROWS = 2**31 - 1
+
+
+def _as_text(value: Any) -> Any:
+    """YAML reads `1` and `true` as other types, but here they name a column or a cell's value."""
+    return str(value) if isinstance(value, int | float) or hasattr(value, "__fspath__") else value
+
+
+def _as_several(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else (value,)
+
+
+Text = Annotated[str, BeforeValidator(_as_text)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_several)]
+Files = Text | tuple[Text, ...]
+Share = Annotated[float, Field(ge=0, lt=1)]
+TableRows = Annotated[int, Field(ge=2, le=MAX_TABLE_ROWS)]
+HashSize = Annotated[int, Field(ge=0, le=MAX_TABLE_ROWS)]
+Bins = Annotated[int, Field(ge=2, le=10_000)]
+Kind = Literal["number", "category", "list", "timestamp"]
+Scale = Literal["log", "standard", "quantile", "none"]
+Buckets = Literal["none", "fcn", "quantile"]
+TimePart = Literal["hour", "weekday", "weekend", "day", "month"]
+
+_KEYS_OF_KIND = {
+    "number": {"scale", "fill", "buckets", "bins"},
+    "category": {"min_count", "max_size", "hash_size", "table"},
+    "list": {"min_count", "max_size", "hash_size", "table", "pooling", "separator", "max_length"},
+    "timestamp": {"parts", "format"},
+}
+_KIND_DEFAULTS = {"pooling": "mean", "separator": "|", "parts": ("hour", "weekday", "weekend")}
+
+
+class ColumnConfig(Settings):
+    """One feature. A bare kind, as in `price: number`, is short for `{kind: number}`."""
+
+    kind: Kind
+    """What the cells hold."""
+    source: Text | None = None
+    """The file's column, where it is not the feature's name. Two features may share one."""
+
+    scale: Scale | None = None
+    """Numbers. Unset: `data.scale`."""
+    fill: float | None = None
+    """Numbers. Unset: `data.fill`."""
+    buckets: Buckets | None = None
+    """Numbers. Unset: `data.buckets`."""
+    bins: Bins | None = None
+    """Numbers. Unset: `data.bins`."""
+
+    min_count: PositiveInt | None = None
+    """Categories and lists. Unset: `data.min_count`."""
+    max_size: TableRows | None = None
+    """Categories and lists. Unset: `data.max_size`."""
+    hash_size: HashSize | None = None
+    """Categories and lists. Unset: `data.hash_size`."""
+    table: Text | None = None
+    """Categories and lists that name the same table share its rows. Unset: the feature's name."""
+
+    pooling: Literal["sum", "mean"] | None = None
+    """Lists: how the items' vectors are combined. Unset: `mean`."""
+    separator: Annotated[str, Field(min_length=1)] | None = None
+    """Lists: what stands between the items of a text cell. Unset: `|`."""
+    max_length: Annotated[int, Field(ge=1, le=MAX_LIST_LENGTH)] | None = None
+    """Lists: keep only this many items, from the front."""
+
+    parts: Annotated[tuple[TimePart, ...], Field(min_length=1)] | None = None
+    """Timestamps: the fields to make. Unset: hour, weekday and weekend."""
+    format: str | None = None
+    """Timestamps: a pattern such as `%d/%m/%Y %H:%M`, or `epoch`. Unset: any unambiguous form."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_bare_kind(cls, values: Any) -> Any:
+        return {"kind": values} if isinstance(values, str) else values
+
+    @model_validator(mode="after")
+    def _refuse_keys_of_other_kinds(self) -> Self:
+        for key, value in self:
+            if value is not None and key not in {"kind", "source", *_KEYS_OF_KIND[self.kind]}:
+                raise ValueError(f"'{key}' does not apply to a {self.kind}. Remove it.")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _without_unset_keys(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in serialize(self).items() if value is not None}
+
+
+class FormatConfig(Settings):
+    """How files are read."""
+
+    type: Literal["auto", "text", "parquet", "jsonl"] = "auto"
+    """`auto` goes by the file's name: `.parquet`, `.jsonl`, `.ndjson`, `.json`, or else text."""
+    separator: Annotated[str, Field(min_length=1)] | None = None
+    """Tried first. Then whichever of comma, tab, semicolon and bar gives the expected columns."""
+    names: Annotated[Texts, Field(max_length=MAX_COLUMNS)] = ()
+    """The columns of text files that have no header, in order."""
+    quoted: bool = True
+    """Whether `"` quotes a cell. Switch it off for logs that hold stray quotes."""
+    encoding: str = "utf-8"
+    """The text encoding, such as `latin-1` or `utf-16`."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark. Unset: either, and a number such as `1,234` is refused as ambiguous."""
+    missing: Texts = ("NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "None", "\\N")
+    """Cells that count as missing, beside empty ones."""
+    bad_rows: Literal["refuse", "skip"] = "refuse"
+    """`skip` leaves out, and counts, rows with the wrong number of cells or an unreadable one."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            "".encode(name)
+            return codecs.lookup(name).name
+        except LookupError:
+            raise ValueError("no such text encoding. Try utf-8, latin-1 or utf-16") from None
+
+    @field_validator("separator")
+    @classmethod
+    def _spelled_tab(cls, separator: str | None) -> str | None:
+        return "\t" if separator in ("\\t", "tab") else separator
+
+
+class SplitConfig(Settings):
+    """How the splits that have no files of their own are cut from `data.train`."""
+
+    by: Literal["stratified", "time", "order"] = "stratified"
+    """At random within each class, the latest rows, or the last rows of the files."""
+    valid: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    """The share of the rows that validates."""
+    test: Share = 0.1
+    """The share of the rows that tests. 0: no test split."""
+    seed: NonNegativeInt = 0
+    """Fixes the cut and the down-sampling, whatever `train.seed` is."""
+    time: Text | None = None
+    """The column that orders rows in time. Unset: the first timestamp in `data.columns`."""
+    time_format: str | None = None
+    """That column's pattern, or `epoch` for any number. Unset: as in `data.columns`."""
+
+    @model_validator(mode="after")
+    def _leave_training_rows(self) -> Self:
+        if self.valid + self.test >= 1:
+            raise ValueError("valid and test leave no rows to train on. Lower them")
+        return self
+
+
+class SamplingConfig(Settings):
+    """Negative down-sampling. Set `keep` or `positive_rate`."""
+
+    keep: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The share of negative rows that is kept."""
+    positive_rate: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Keep as many negatives as gives about this positive rate in training."""
+    splits: Literal["train", "all"] = "train"
+    """`all` samples the validation and test rows too."""
+    correct: bool | None = None
+    """Correct probabilities back to the true rate. Unset: yes, unless `splits` is `all`."""
+
+    @model_validator(mode="after")
+    def _one_rule(self) -> Self:
+        if self.keep is not None and self.positive_rate is not None:
+            raise ValueError("set keep or positive_rate, not both")
+        return self
+
+
+class PublishedConfig(Settings):
+    """A benchmark's published figures, which `prepare` prints beside its own."""
+
+    source: str
+    """Who published them."""
+    rows: dict[Literal["train", "valid", "test"], PositiveInt] = Field(default_factory=dict)
+    """Rows of each split."""
+    positive_rate: Share | None = None
+    """The share of positive rows."""
+    table_rows: PositiveInt | None = None
+    """Rows of all tables together."""
+    note: str | None = None
+    """Why the figures may differ."""
 
 
 class DataConfig(Settings):
-    train: str | None = None
-    valid: str | None = None
-    test: str | None = None
-    cache: str = "~/.cache/xcrossnet"
+    train: Files | None = None
+    """A file, folder, glob or object-store URL, or a list of them."""
+    valid: Files | None = None
+    """Unset: cut from `data.train`."""
+    test: Files | None = None
+    """Unset: cut from `data.train`."""
+    format: FormatConfig = Field(default_factory=FormatConfig)
+    adapter: str | None = None
+    """A benchmark whose raw files need joins or derived columns."""
+    side_files: dict[str, Files] = Field(default_factory=dict)
+    """Where the adapter's side files are. Unset: beside `data.train`, named as downloaded."""
+    published: PublishedConfig | None = None
+
+    label: Text = "label"
+    """The column that holds the outcome."""
+    positive: Texts = ()
+    """The label's positive values. Unset: 1, true or yes, against 0, -1, false or no."""
+    negative: Texts = ()
+    """The label's negative values. Unset: with `positive` set, all others."""
+    weight: Text | None = None
+    """A column of sample weights."""
+    group: Text | None = None
+    """A column, such as the user, within whose values a grouped AUC is computed."""
+    columns: Annotated[dict[Text, ColumnConfig | None], Field(max_length=MAX_COLUMNS)] = Field(
+        default_factory=dict
+    )
+    """The features, by name. `null` leaves out one that an extended config declares."""
+
+    scale: Scale = "log"
+    """How a number becomes a dense value. `log` is signed log1p, then standardised."""
+    fill: float | None = None
+    """What a missing number is read as in its dense value. Unset: the training mean."""
+    clip: PositiveFloat = 5.0
+    """Dense values stay within this many standard deviations."""
+    buckets: Buckets = "none"
+    """Also make each number a field, by FCN's rule or by quantile."""
+    bins: Bins = 32
+    """How many quantile buckets a number gets at most."""
+    min_count: PositiveInt = 2
+    """Values seen less often in training share the out-of-vocabulary (OOV) row."""
+    max_size: TableRows | None = None
+    """The most rows that a vocabulary's table has, its OOV row included."""
+    hash_size: HashSize = 0
+    """Hash values into this many rows a table, with no vocabulary. 0: use a vocabulary."""
+    missing_is_oov: bool = False
+    """Put missing categories in the OOV row. Otherwise missing is a value like any other."""
+    frequency_dense: bool = True
+    """Where no number gives a dense value, use each field's log frequency in training."""
+    max_waiting: NonNegativeInt = 1_000_000
+    """How many not yet admitted values a vocabulary keeps counts of, for `train.init_from`."""
+
+    split: SplitConfig = Field(default_factory=SplitConfig)
+    negative_sampling: SamplingConfig = Field(default_factory=SamplingConfig)
+
+    cache: Text = "~/.cache/xcrossnet"
+    """Where encoded shards go. With several nodes, storage that they share."""
+    workers: PositiveInt | None = None
+    """Threads that prepare data in each process. Unset: the cores, up to 8."""
+    chunk_mb: Annotated[float, Field(gt=0, le=512)] = 32
+    """How much of a file a thread parses at a time."""
+
+    @property
+    def features(self) -> dict[str, ColumnConfig]:
+        """The columns in use, with each key of their kind set to its own value or the default."""
+        features = {}
+        for name, column in self.columns.items():
+            if column is not None:
+                defaults = {**dict(self), **_KIND_DEFAULTS, "format": None, "table": name}
+                unset = {key for key in _KEYS_OF_KIND[column.kind] if getattr(column, key) is None}
+                filled = {key: defaults.get(key) for key in unset}
+                features[name] = column.model_copy(
+                    update={**filled, "source": column.source or name}
+                )
+        return features
