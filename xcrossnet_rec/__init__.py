@@ -39,4 +39,7 @@ __all__ = list(_PUBLIC)
 def __getattr__(name: str) -> Any:
     if name not in _PUBLIC:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_PUBLIC[name]}"), name)
+    from xcrossnet_rec.install import explained_imports
+
+    with explained_imports():
+        return getattr(import_module(f"{__name__}.{_PUBLIC[name]}"), name)

@@ -9,6 +9,7 @@ import typer
 
 from xcrossnet_rec.cli import cluster, data, experiments, models, setup, shipping, training
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.install import explained_imports
 
 app = typer.Typer(
     help="Train click-through-rate models on sharded tables, and ship them.",
@@ -22,7 +23,8 @@ for _commands in (setup, data, training, shipping, experiments, models, cluster)
 
 def main() -> None:
     try:
-        app(prog_name="xcrossnet")
+        with explained_imports():
+            app(prog_name="xcrossnet")
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

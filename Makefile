@@ -1,0 +1,55 @@
+# Each target makes the environment first if it needs to. `make help` lists them.
+
+PYTHON ?= python3
+VENV ?= .venv
+# The CUDA build of FBGEMM fails to import on a machine with no NVIDIA driver.
+BUILD ?= $(shell $(PYTHON) -c 'import ctypes; ctypes.CDLL("libnvidia-ml.so.1")' 2>/dev/null \
+	&& echo cuda || echo cpu)
+
+BIN := $(VENV)/bin
+PEERS := $(VENV)-peers
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: help install demo test lint format bench pins
+
+help:
+	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
+
+install: $(VENV)/.installed ## Make the environment, with the pinned versions
+
+demo: install ## Generate clicks, train on two ranks, evaluate, export and predict
+	$(BIN)/xcrossnet demo $(ARGS)
+
+test: install ## Run the tests; ARGS go to pytest
+	OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1 $(BIN)/pytest -n 2 $(ARGS)
+
+lint: install ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install ## Rewrite the code in the project's style
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: install $(PEERS)/.installed ## Time training beside other libraries
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+pins: ## Write the environment's versions to constraints.txt
+	{ echo '# The tested versions, written by `make pins`. pyproject.toml says what is installed.'; \
+	  $(BIN)/pip list --format=freeze --exclude-editable --exclude pip \
+	  | sed 's/+.*//' | grep -Eiv '^(fbgemm|nvidia|cuda|triton=)'; } > constraints.txt
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit( \
+		"Python 3.11 or newer is needed. Name one, as in: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(BUILD),dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps torchrec
+	touch $@
+
+$(PEERS)/.installed: benchmarks/requirements-peers.txt
+	test -x $(PEERS)/bin/pip || $(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet --requirement $<
+	touch $@
