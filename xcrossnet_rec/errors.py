@@ -5,3 +5,21 @@ class UserError(Exception):
     """Something the user can mend. The message names the cause and the fix."""
 
     exit_status = 1
+
+
+class DamagedFile(UserError):
+    """A file that this program stored is missing, cut short or changed."""
+
+
+class Interrupted(UserError):
+    """A signal stopped the work, after it was saved."""
+
+    exit_status = 143
+
+
+class ReportedElsewhere(UserError):
+    """An error that every rank met, and that rank 0 prints."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(error)
+        self.exit_status = getattr(error, "exit_status", 1)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.errors import DamagedFile, UserError
 
 
 def flush_to_disk(path: Path) -> None:
@@ -46,7 +46,7 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise UserError(f"{path} is missing or damaged: {error}") from error
+        raise DamagedFile(f"{path} is missing or damaged: {error}") from error
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
@@ -54,7 +54,7 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     header = read_json(path)
     version = header.get("format_version") if isinstance(header, dict) else None
     if not isinstance(version, int):
-        raise UserError(f"{path} is damaged: it states no format_version.")
+        raise DamagedFile(f"{path} is damaged: it states no format_version.")
     if version > newest:
         raise UserError(
             f"{path} has format version {version}, and this release reads up to {newest}. "

@@ -3,13 +3,18 @@
 Commands import what they need when they run, which keeps `--help` quick.
 """
 
+import os
 import sys
+import time
 
 import typer
 
 from xcrossnet_rec.cli import cluster, data, experiments, models, setup, shipping, training
-from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.errors import ReportedElsewhere, UserError
 from xcrossnet_rec.install import explained_imports
+
+# Seconds. A launcher ends all ranks when one exits, and rank 0 must print the cause before that.
+_RANK_0_HEAD_START = 3
 
 app = typer.Typer(
     help="Train click-through-rate models on sharded tables, and ship them.",
@@ -25,6 +30,11 @@ def main() -> None:
     try:
         with explained_imports():
             app(prog_name="xcrossnet")
-    except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
+    except ReportedElsewhere as error:
+        time.sleep(_RANK_0_HEAD_START)
         sys.exit(error.exit_status)
+    except (UserError, OSError) as error:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(_RANK_0_HEAD_START)
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(getattr(error, "exit_status", 1))

@@ -1,5 +1,100 @@
 """Commands: train, demo, evaluate and predict."""
 
+import json
+import os
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
 import typer
 
+from xcrossnet_rec.cli.arguments import ConfigFile, OverrideList
+
 app = typer.Typer()
+
+ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="A run or bundle folder.")]
+Source = Annotated[str, typer.Argument(metavar="FILE", help="Raw rows: a file, folder or glob.")]
+
+_HEADINGS = {
+    "auc": "AUC",
+    "group_auc": "grouped AUC",
+    "logloss": "logloss",
+    "normalised_entropy": "norm. entropy",
+    "calibration": "calibration",
+}
+
+
+@app.command()
+def train(
+    config: ConfigFile,
+    out: Annotated[Path, typer.Option(metavar="RUN", help="The run folder.")],
+    overrides: OverrideList = None,
+) -> None:
+    """Prepare data if needed, train and evaluate. Run again, it resumes."""
+    import xcrossnet_rec
+
+    checked = xcrossnet_rec.load_config(config, overrides or ())  # before the slow imports
+    metrics = xcrossnet_rec.train(checked, out)
+    if os.environ.get("RANK", "0") == "0":
+        print_summary(metrics, out)
+
+
+@app.command()
+def evaluate(
+    model: ModelFolder,
+    file: Source,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
+) -> None:
+    """Print a model's metrics on labelled rows."""
+    import xcrossnet_rec
+
+    metrics = xcrossnet_rec.evaluate(model, file)
+    if as_json:
+        print(json.dumps(metrics, indent=2))
+    else:
+        print_metrics({Path(file).name: metrics})
+
+
+@app.command()
+def predict(
+    model: ModelFolder,
+    file: Source,
+    out: Annotated[Path, typer.Option(help="A .csv or .parquet file to write.")],
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="COL", help="Copy this column. Repeatable.")
+    ] = None,
+) -> None:
+    """Write a probability for each input row, in order. No label is needed."""
+    import xcrossnet_rec
+
+    rows = xcrossnet_rec.predict(model, file, out, keep or ())
+    print(f"Wrote {rows:,} probabilities to {out}.")
+
+
+def print_summary(metrics: Mapping[str, Any], run: Path) -> None:
+    print_metrics({split: metrics[split] for split in ("valid", "test") if split in metrics})
+    pace = f"{metrics['train_seconds']:,.1f} s, {metrics['rows_per_second']:,.0f} rows/s"
+    if "steps" in metrics:
+        ending = ", stopped early" if metrics["stopped_early"] else ""
+        pace = (
+            f"{metrics['steps']:,} steps in {pace}{ending}; best at step {metrics['best_step']:,}"
+        )
+    print(f"Trained {pace}. The run is in {shlex.quote(str(run))}.")
+
+
+def print_metrics(by_name: Mapping[str, Mapping[str, Any]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    keys = [key for key in _HEADINGS if any(key in metrics for metrics in by_name.values())]
+    table = Table("", box=None)
+    for heading in ("rows", *(_HEADINGS[key] for key in keys)):
+        table.add_column(heading, justify="right")
+    for name, metrics in by_name.items():
+        cells = ("-" if metrics.get(key) is None else f"{metrics[key]:.4f}" for key in keys)
+        table.add_row(name, f"{metrics['rows']:,}", *cells)
+    Console(markup=False, emoji=False).print(table)
+    for name, metrics in by_name.items():
+        if "message" in metrics:
+            print(f"{name}: {metrics['message']}")

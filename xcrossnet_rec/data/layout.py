@@ -47,3 +47,22 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.dense)
+
+    def divisors(self, layout: Layout) -> NDArray[np.float32] | None:
+        """`[B, N, 1]`, which turns summed embeddings into means. None if no field is a mean."""
+        is_mean = np.array([field.pooling == "mean" for field in layout.fields])
+        if not is_mean.any():
+            return None
+        return np.where(is_mean, self.lengths.T.clip(min=1), 1).astype(np.float32)[..., None]
+
+    def cut(self, start: int, stop: int) -> "Rows":
+        """The rows from `start` up to `stop`."""
+        wanted = np.zeros(self.lengths.shape, dtype=bool)
+        wanted[:, start:stop] = True
+        columns = (self.labels, self.weights, self.groups)
+        return Rows(
+            self.dense[start:stop],
+            self.ids[np.repeat(wanted, self.lengths.reshape(-1))],
+            self.lengths[:, start:stop],
+            *(None if column is None else column[start:stop] for column in columns),
+        )

@@ -1,0 +1,218 @@
+"""Where each table goes: TorchRec's planner, held to the config and to real memory sizes."""
+
+from dataclasses import dataclass
+from math import ceil
+from typing import Any
+
+import torch
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from torch import nn
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.fbgemm_qcomm_codec import (
+    CommType,
+    QCommsConfig,
+    get_qcomm_codecs_registry,
+)
+from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.planner.proposers import GreedyProposer, UniformProposer
+from torchrec.distributed.planner.stats import NoopEmbeddingStats
+from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
+from torchrec.distributed.planner.types import PlannerError
+from torchrec.distributed.types import CacheParams, EmbeddingModuleShardingPlan
+
+from xcrossnet_rec.config import Config
+from xcrossnet_rec.embedding.tables import WIDTH_MULTIPLE, Block, Tables
+from xcrossnet_rec.errors import UserError
+
+RESERVED_SHARE = 0.15
+"""The share of a rank's memory that is left for the dense part, batches and the runtime."""
+
+# On CPU the planner balances lookups alone, and could leave one rank with most of the bytes.
+_CPU_ROW_WISE_BYTES = 128 << 20
+_FUSED_OPTIMIZERS = {
+    "rowwise_adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+    "adagrad": EmbOptimType.EXACT_ADAGRAD,
+    "sgd": EmbOptimType.EXACT_SGD,
+    "adam": EmbOptimType.ADAM,
+}
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """The hardware that a plan is made for. Memory is in bytes a rank."""
+
+    device: str
+    ranks: int
+    ranks_per_node: int
+    host_memory: int
+    gpu_memory: int = 0
+
+
+class Sharder(EmbeddingBagCollectionSharder):
+    """Shards a collection onto fused kernels that run the configured optimizer."""
+
+    def __init__(self, config: Config) -> None:
+        precision = CommType[config.sharding.collectives.upper()]
+        fused_params = {
+            "optimizer": _FUSED_OPTIMIZERS[config.train.table_optimizer],
+            "learning_rate": config.train.table_rate,
+            "eps": config.train.table_epsilon,
+        }
+        super().__init__(
+            fused_params, get_qcomm_codecs_registry(QCommsConfig(precision, precision))
+        )
+
+    def sharding_types(self, compute_device_type: str) -> list[str]:
+        # The stock sharder offers no row-wise plans on CPU, though they run there.
+        return super().sharding_types("cuda")
+
+
+def check_kernels(config: Config, device: str) -> None:
+    """Refuse what the tables' kernels cannot do. It needs no data, so it can come first."""
+    train, sharding = config.train, config.sharding
+    if sharding.type == "none":
+        return
+    kinds = {sharding.type, *sharding.tables.values()}
+    needs_gradients = {
+        "train.table_optimizer=adam on CPU": train.table_optimizer == "adam" and device == "cpu",
+        "train.table_l2 (train.table_decay does the same job on fused tables)": train.table_l2,
+        "train.clip_tables": train.clip_tables,
+    }
+    for setting, is_set in needs_gradients.items():
+        if is_set and kinds != {"data_parallel"}:
+            raise UserError(
+                f"Fused tables do not support {setting}. Change that setting, or use "
+                "sharding.type=none (one process) or sharding.type=data_parallel."
+            )
+    if sharding.table_dtype != "fp32" and "data_parallel" in kinds:
+        raise UserError("sharding.table_dtype=fp16 needs fused tables, not data_parallel ones.")
+    if device != "cuda" and (sharding.host_tables or sharding.collectives != "fp32"):
+        raise UserError(
+            "sharding.host_tables and sharding.collectives need CUDA. Unset them to train on CPU."
+        )
+
+
+def row_bytes(config: Config, width: int) -> int:
+    """What one row costs: its values, its optimizer state and its moving average."""
+    state = {"sgd": 0, "rowwise_adagrad": 1, "adagrad": width, "adam": 2 * width}
+    average = width if config.train.average_steps else 0
+    values = width * (2 if config.sharding.table_dtype == "fp16" else 4)
+    return values + 4 * (state[config.train.table_optimizer] + average)
+
+
+def plan_tables(config: Config, tables: Tables, cluster: Cluster) -> EmbeddingModuleShardingPlan:
+    """Place every block of `tables` on the cluster, which need not be present."""
+    names = tables.layout.tables
+    for name in (*config.sharding.tables, *config.sharding.host_tables):
+        if name not in names:
+            raise UserError(f"sharding names a table '{name}'. The tables are: {', '.join(names)}.")
+    constraints = {
+        name: _constraints(config, tables, block, cluster) for name, block in tables.blocks.items()
+    }
+    dtype = config.sharding.table_dtype
+    holder = nn.ModuleDict({"tables": tables.collection(torch.device("meta"), dtype)})
+    # The planner sees only the values, so it gets only their share of the memory.
+    values = tables.block_width * (2 if dtype == "fp16" else 4)
+    usable = (1 - RESERVED_SHARE) * values / row_bytes(config, tables.block_width)
+    planner = EmbeddingShardingPlanner(
+        topology=Topology(
+            world_size=cluster.ranks,
+            local_world_size=cluster.ranks_per_node,
+            compute_device=cluster.device,
+            hbm_cap=int(cluster.gpu_memory * usable),
+            ddr_cap=int(cluster.host_memory * usable),
+        ),
+        batch_size=ceil(config.train.batch_size / cluster.ranks),
+        constraints=constraints,
+        storage_reservation=FixedPercentageStorageReservation(0.0),
+        # The default grid search tries up to 10,000 plans, which can outlast a small run.
+        proposer=[GreedyProposer(), GreedyProposer(use_depth=False), UniformProposer()],
+        stats=NoopEmbeddingStats(),
+    )
+    try:
+        plan = planner.plan(holder, [Sharder(config)]).get_plan_for_module("tables")
+    except PlannerError:
+        raise UserError(_why_no_plan(config, tables, cluster)) from None
+    for name, placed in plan.items():  # the wrong kernel would train with no optimizer
+        assert placed.compute_kernel == "dense" or placed.sharding_type != "data_parallel"
+        assert placed.compute_kernel in constraints[name].compute_kernels, name
+    return plan
+
+
+def describe(plan: EmbeddingModuleShardingPlan, tables: Tables) -> list[dict[str, Any]]:
+    """A plan as plain data. A data-parallel table has no shards: every rank holds all of it."""
+    return [
+        {
+            "table": block.table,
+            "rows": block.rows,
+            "width": tables.block_width,
+            "type": plan[name].sharding_type,
+            "kernel": plan[name].compute_kernel,
+            "shards": [
+                {
+                    "rank": shard.placement.rank(),
+                    "offset": [shard.shard_offsets[0], block.column + shard.shard_offsets[1]],
+                    "size": shard.shard_sizes,
+                }
+                for shard in getattr(plan[name].sharding_spec, "shards", [])
+            ],
+        }
+        for name, block in tables.blocks.items()
+    ]
+
+
+def _constraints(
+    config: Config, tables: Tables, block: Block, cluster: Cluster
+) -> ParameterConstraints:
+    sharding, width = config.sharding, tables.block_width
+    on_host = block.table in sharding.host_tables
+    kinds: list[str] = [sharding.tables.get(block.table, sharding.type)]
+    if kinds == ["auto"]:
+        kinds = _automatic_kinds(config, block.rows * width * 4, cluster, on_host)
+    kernels = ["fused_uvm_caching" if on_host else "fused"]
+    if "data_parallel" in kinds:
+        kernels = ["dense"] if len(kinds) == 1 else [*kernels, "dense"]
+    # The widest column shards that still give every rank one.
+    widths = range(WIDTH_MULTIPLE, width // cluster.ranks + 1, WIDTH_MULTIPLE)
+    return ParameterConstraints(
+        sharding_types=kinds,
+        compute_kernels=kernels,
+        min_partition=max((w for w in widths if width % w == 0), default=WIDTH_MULTIPLE),
+        pooling_factors=[tables.layout.fields[field].ids_per_row for field in block.fields],
+        cache_params=CacheParams(load_factor=sharding.cache_fraction) if on_host else None,
+    )
+
+
+def _automatic_kinds(config: Config, size: int, cluster: Cluster, on_host: bool) -> list[str]:
+    """The planner's choices: only those that leave the optimizer's arithmetic as it is."""
+    if cluster.ranks == 1:
+        return ["table_wise"]
+    if cluster.device == "cpu":
+        return ["row_wise"] if size > _CPU_ROW_WISE_BYTES else ["table_wise"]
+    kinds = ["table_wise", "row_wise"]
+    if 1 < cluster.ranks_per_node < cluster.ranks:
+        kinds.append("table_row_wise")
+    is_plain = config.sharding.table_dtype == "fp32" and not on_host
+    if is_plain and config.train.table_optimizer != "adam":  # fused Adam skips unused rows
+        kinds.append("data_parallel")
+    return kinds
+
+
+def _why_no_plan(config: Config, tables: Tables, cluster: Cluster) -> str:
+    needed = sum(block.rows for block in tables.blocks.values())
+    needed *= row_bytes(config, tables.block_width)
+    memory = cluster.gpu_memory if cluster.device == "cuda" else cluster.host_memory
+    available = memory * (1 - RESERVED_SHARE) * cluster.ranks
+    sizes = (
+        f"The tables and their optimizer state need {needed / 1e9:,.1f} GB, and "
+        f"{cluster.ranks} rank(s) have {available / 1e9:,.1f} GB for them"
+    )
+    if needed > available:
+        return (
+            f"{sizes}: {(needed - available) / 1e9:,.1f} GB too little. Add ranks, lower "
+            "model.embedding_dim, or set sharding.table_dtype=fp16 or sharding.host_tables."
+        )
+    return (
+        f"{sizes}, but the planner found no placement that fits each rank with "
+        f"sharding.type={config.sharding.type}. Try sharding.type=row_wise, or add ranks."
+    )

@@ -1,0 +1,1 @@
+"""Sharded checkpoints: safetensors and JSON, written through `torch.distributed.checkpoint`."""

@@ -1,0 +1,53 @@
+"""Exact metrics over a whole split, however its rows are spread over the ranks."""
+
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from xcrossnet_rec.metrics import Scores, summarise
+from xcrossnet_rec.training.learner import Learner
+from xcrossnet_rec.training.progress import Progress
+from xcrossnet_rec.training.trained_run import to_probabilities
+from xcrossnet_rec.training.world import World
+
+if TYPE_CHECKING:
+    from xcrossnet_rec.data.shards import Split
+
+
+def evaluate_split(
+    learner: Learner,
+    split: "Split",
+    batch_size: int,
+    progress: Progress,
+    scratch: Path,
+    world: World,
+) -> dict[str, Any]:
+    """Each rank sorts its scores into `scratch`, and rank 0 merges them."""
+    folders = [scratch / f"scores-{rank}" for rank in range(world.size)]
+    scores, is_finite = Scores(folders[world.rank]), True
+    rows = split.batches(batch_size, rank=world.rank, world=world.size)
+    with learner.averaged(progress.averaged):
+        for batch, logits, _ in learner.run(rows, training=False):
+            probabilities = to_probabilities(logits, learner.layout)
+            is_finite &= not np.isnan(probabilities).any()
+            if is_finite:  # a rank that left the loop now would leave the others waiting
+                labels, weights, groups = (
+                    None if column is None else column.cpu().numpy()
+                    for column in (batch.labels, batch.weights, batch.groups)
+                )
+                scores.add(labels, probabilities, weights, groups)
+
+    def close() -> None:
+        if not is_finite:
+            raise progress.diverged("A prediction")
+        scores.close()
+
+    def merge() -> dict[str, Any]:
+        metrics = summarise(folders)
+        shutil.rmtree(scratch)
+        return metrics
+
+    world.each(close)
+    return world.first(merge)

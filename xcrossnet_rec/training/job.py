@@ -1,0 +1,169 @@
+"""`train`: from a config to a finished run folder, on however many ranks were started."""
+
+import time
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
+from xcrossnet_rec.data.preparation import prepare
+from xcrossnet_rec.data.prepared import Prepared
+from xcrossnet_rec.embedding.planning import check_kernels
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.metrics import Scores
+from xcrossnet_rec.models.registry import GBDT, resolve
+from xcrossnet_rec.storage import write_json
+from xcrossnet_rec.training.inheritance import inherit_groups
+from xcrossnet_rec.training.loop import OnValidation, Trainer
+from xcrossnet_rec.training.monitor import Monitor
+from xcrossnet_rec.training.progress import Schedule
+from xcrossnet_rec.training.run_folder import RunFolder
+from xcrossnet_rec.training.trained_run import TrainedRun
+from xcrossnet_rec.training.world import World, join
+
+_SECONDS_FOR_A_FILE_TO_SHOW = 10  # network file systems cache that a name was absent
+
+
+def train(
+    config: ConfigSource,
+    out: str | Path,
+    overrides: Overrides = (),
+    *,
+    quiet: bool = False,
+    on_validation: OnValidation | None = None,
+) -> dict[str, Any]:
+    """Prepare the data if needed, train or resume in `out`, and return what `metrics.json` holds.
+
+    Under torchrun, call it on every rank. `on_validation(step, metrics)` may raise to stop.
+    """
+    config = load_config(config, overrides)
+    config = config.model_copy(update={"model": resolve(config.model)})
+    run = RunFolder(out)
+    with join(config) as world, ExitStack() as held:
+        monitor = Monitor(world.rank == 0, quiet)
+        world.first(lambda: check_kernels(config, world.device.type))
+        world.first(lambda: held.enter_context(run.locked()))
+        for setting, folder in {"--out": run.path, "data.cache": config.data.cache}.items():
+            require_shared(setting, Path(folder).expanduser(), world)
+        changes = world.first(lambda: run.check_settings(config))
+        data = world.agree(lambda: prepare(config))
+        world.first(lambda: run.check_data(config, data.fingerprint))
+
+        if (metrics := world.first(lambda: _final_metrics(run, config, data))) is not None:
+            if changes:
+                raise world.once(run.refusal("that has finished, with other settings", changes))
+            monitor.say(f"{run.path} has already finished. Nothing was trained.")
+            return metrics
+        for change in changes:
+            monitor.warn(f"{change}.")
+        return _fit(config, data, run, world, monitor, on_validation)
+
+
+def require_shared(setting: str, folder: Path, world: World) -> None:
+    """Check that a file which rank 0 writes in `folder` reaches every rank."""
+    if world.size == 1:
+        return
+
+    def write() -> Path:
+        folder.mkdir(parents=True, exist_ok=True)
+        probe = folder / f".probe-{uuid.uuid4().hex}"
+        probe.touch()
+        return probe
+
+    def look() -> None:
+        deadline = time.monotonic() + _SECONDS_FOR_A_FILE_TO_SHOW
+        while probe.name not in (path.name for path in folder.glob(".probe-*")):
+            if time.monotonic() > deadline:
+                raise UserError(
+                    f"Rank {world.rank} does not see what rank 0 wrote in {folder}. "
+                    f"Put {setting} on storage that all nodes share, at the same path."
+                )
+            time.sleep(0.1)
+
+    probe = world.first(write)
+    try:
+        world.each(look)
+    finally:
+        if world.rank == 0:
+            probe.unlink()
+
+
+def _final_metrics(run: RunFolder, config: Config, data: Prepared) -> dict[str, Any] | None:
+    """The run's metrics, if `config` asks for no more training than it has had."""
+    if (metrics := run.metrics()) is None or config.model.name == GBDT:
+        return metrics
+    if metrics["stopped_early"] and config.train.patience == run.config().train.patience:
+        return metrics
+    last_step = Schedule(config.train, data.splits["train"].rows).last_step
+    return metrics if metrics["steps"] >= last_step else None
+
+
+def _fit(
+    config: Config,
+    data: Prepared,
+    run: RunFolder,
+    world: World,
+    monitor: Monitor,
+    on_validation: OnValidation | None = None,
+) -> dict[str, Any]:
+    if config.model.name == GBDT:
+        run.begin(config, data)
+        metrics = _fit_yardstick(config, data, run)
+    else:
+        trainer = Trainer(config, data, run, world, monitor)
+        learner = trainer.learner
+        plan = {"ranks": world.size, "device": world.device.type, "tables": learner.placement}
+        is_resumed = trainer.resume()
+        world.first(lambda: run.begin(config, data))
+        world.first(lambda: write_json(run.plan_file, plan))
+        if not is_resumed:
+            learner.shards.initialise(config.train.seed, config.train.table_init_std)
+            if (first := learner.model.pretraining()) is not None:
+                earlier = config.model_copy(update={"model": resolve(first)})
+                inherit_groups(learner.shards, _pretrain(earlier, data, run, world, monitor))
+        kinds = ", ".join(sorted({table["type"] for table in learner.placement})) or "debug mode"
+        monitor.say(
+            f"Training {config.model.name} on {data.splits['train'].rows:,} rows: "
+            f"{sum(data.layout.tables.values()):,} table rows, {kinds}, "
+            f"{world.size} {world.device.type} rank{'s' * (world.size > 1)}."
+        )
+        trainer.fit(on_validation)
+        metrics = trainer.results()
+    world.first(lambda: write_json(run.metrics_file, metrics))
+    return metrics
+
+
+def _pretrain(
+    config: Config, data: Prepared, parent: RunFolder, world: World, monitor: Monitor
+) -> TrainedRun:
+    """A run of its own inside the parent's folder, which resumes like any other."""
+    run = RunFolder(parent.pretraining)
+    world.first(lambda: run.check_settings(config))
+    world.first(lambda: run.check_data(config, data.fingerprint))
+    if world.first(run.metrics) is None:
+        _fit(config, data, run, world, monitor)
+    return world.agree(lambda: TrainedRun(run.path))
+
+
+def _fit_yardstick(config: Config, data: Prepared, run: RunFolder) -> dict[str, Any]:
+    from xcrossnet_rec.training.gbdt import fit_gbdt
+
+    started = time.perf_counter()
+    predictions = fit_gbdt(config, data)
+    seconds = time.perf_counter() - started
+    run.predictions.mkdir(exist_ok=True)
+    metrics: dict[str, Any] = {}
+    for name, probabilities in predictions.items():
+        np.save(run.predictions / f"{name}.npy", probabilities)
+        scores, start = Scores(), 0
+        for rows in data.splits[name].batches(config.train.batch_size):
+            scores.add(
+                rows.labels, probabilities[start : start + len(rows)], rows.weights, rows.groups
+            )
+            start += len(rows)
+        metrics[name] = scores.summary()
+    rows_per_second = data.splits["train"].rows / seconds
+    return metrics | {"train_seconds": seconds, "rows_per_second": rows_per_second, "history": []}

@@ -1,0 +1,181 @@
+"""The training loop, the same in the debug mode, on one GPU and on many nodes."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from itertools import count, islice
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xcrossnet_rec.config import Config
+from xcrossnet_rec.data.layout import Rows
+from xcrossnet_rec.errors import DamagedFile, Interrupted
+from xcrossnet_rec.training.checkpoint.shelf import Shelf
+from xcrossnet_rec.training.evaluation import evaluate_split
+from xcrossnet_rec.training.learner import Learner
+from xcrossnet_rec.training.monitor import Monitor
+from xcrossnet_rec.training.network import matmul_precision
+from xcrossnet_rec.training.progress import Progress, Schedule
+from xcrossnet_rec.training.run_folder import RunFolder
+from xcrossnet_rec.training.stopping import StopRequest
+from xcrossnet_rec.training.world import World
+
+if TYPE_CHECKING:
+    from xcrossnet_rec.data.prepared import Prepared
+
+OnValidation = Callable[[int, dict[str, Any]], None]
+
+_STEPS_BETWEEN_LOOKS = 10  # reading the loss makes the host wait for the GPU
+
+
+class Trainer:
+    def __init__(
+        self, config: Config, data: "Prepared", run: RunFolder, world: World, monitor: Monitor
+    ) -> None:
+        self._config, self._splits, self._run = config, data.splits, run
+        self._world, self._monitor = world, monitor
+        self._shelf = Shelf(run, config.checkpoint.keep, world)
+        self._schedule = Schedule(config.train, data.splits["train"].rows)
+        self._unread_losses: list[Tensor] = []
+        self._clock = time.perf_counter()
+        self.learner = Learner(config, data.layout, world)
+        self.progress = Progress()
+
+    def resume(self) -> bool:
+        """Take up the newest sound checkpoint, if there is one."""
+        if (checkpoint := self._shelf.newest(self._monitor.warn)) is None:
+            return False
+        self.learner.restore(checkpoint)
+        self.progress = progress = checkpoint.progress
+        self._monitor.say(f"Resuming from step {progress.step:,}.")
+        if progress.best_step is not None and progress.best_step != progress.step:
+            best = self._shelf.open(progress.best_step)
+            if isinstance(best, DamagedFile):
+                self._monitor.warn(f"{best} It held the best weights, which will be chosen anew.")
+                progress.forget_best()
+        return True
+
+    def fit(self, on_validation: OnValidation | None = None) -> None:
+        progress, schedule = self.progress, self._schedule
+        watching = self._monitor.watch(self._run.tensorboard, progress, schedule.last_step)
+        with watching, StopRequest(self._world) as stop:
+            while True:
+                if schedule.owes_validation(progress):
+                    metrics = self._validate()
+                    if on_validation is not None:
+                        on_validation(progress.step, metrics)
+                if schedule.is_over(progress):
+                    return
+                with matmul_precision(self._config.train.precision):
+                    self._train_until(schedule.next_validation(progress.step), stop)
+
+    def results(self) -> dict[str, Any]:
+        """The best weights' metrics, and how training went. It leaves those weights loaded."""
+        progress = best = self.progress
+        if progress.best_step is not None and progress.best_step != progress.step:
+            checkpoint = self._shelf.open(progress.best_step)
+            if isinstance(checkpoint, DamagedFile):
+                raise self._world.once(checkpoint)
+            self.learner.restore(checkpoint)
+            best = checkpoint.progress
+        metrics = {"valid": best.history[-1]["valid"]}
+        if "test" in self._splits:
+            metrics["test"] = self._evaluate("test", best)
+        tables = self.learner.tables
+        return metrics | {
+            "best_step": best.step,
+            "steps": progress.step,
+            "stopped_early": progress.step < self._schedule.last_step,
+            "train_seconds": progress.seconds,
+            "rows_per_second": progress.rows / progress.seconds if progress.seconds else 0.0,
+            "parameters": {
+                "dense": sum(parameter.numel() for parameter in self.learner.model.parameters()),
+                "tables": sum(tables.layout.tables.values()) * tables.width,
+            },
+            "history": progress.history,
+        }
+
+    def _train_until(self, last_step: int, stop: StopRequest) -> None:
+        """The rows end at `last_step`, so that the pipeline is empty for the validation."""
+        progress, learner = self.progress, self.learner
+        save_every = self._config.checkpoint.every_steps
+        rows = islice(self._training_rows(progress.step), last_step - progress.step)
+        self._clock = time.perf_counter()
+        self._prepare_step()
+        with closing(learner.run(rows, training=True)) as steps:
+            for scored in steps:
+                progress.step += 1
+                progress.averaged |= learner.sweep(progress.step)
+                self._unread_losses.append(scored.loss)
+                is_stopping = stop.is_agreed()
+                is_due = save_every and progress.step % save_every == 0
+                is_saving = is_stopping or (is_due and progress.step < last_step)
+                if is_saving or progress.step % _STEPS_BETWEEN_LOOKS == 0:
+                    self._read_losses()
+                if is_saving:
+                    self._save()
+                if is_stopping:
+                    message = f"Stopped by a signal, and saved at step {progress.step:,}."
+                    raise self._world.once(Interrupted(f"{message} Run it again to resume."))
+                self._prepare_step()
+        self._read_losses()
+
+    def _training_rows(self, step: int) -> Iterator[Rows]:
+        settings, world = self._config.train, self._world
+        first_epoch, start = divmod(step, self._schedule.epoch_steps)
+        for epoch in count(first_epoch):
+            yield from self._splits["train"].batches(
+                settings.batch_size,
+                rank=world.rank,
+                world=world.size,
+                seed=settings.seed,
+                epoch=epoch,
+                start=start if epoch == first_epoch else 0,
+            )
+
+    def _prepare_step(self) -> None:
+        """Set the coming step's rates and random numbers, both functions of its number alone."""
+        step, device = self.progress.step, self._world.device
+        self.learner.optimizer.schedule(step, self._schedule.rate_scale(self.progress))
+        entropy = np.random.SeedSequence([self._config.train.seed, step, self._world.rank])
+        seed = int(entropy.generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _read_losses(self) -> None:
+        """Every rank holds the global loss, so all of them find a bad one at the same step."""
+        if not self._unread_losses:
+            return
+        progress = self.progress
+        losses, self._unread_losses = torch.stack(self._unread_losses).tolist(), []
+        if not math.isfinite(sum(losses)):
+            raise self._world.once(progress.diverged("The loss"))
+        rows = self._schedule.rows_before(progress.step) - progress.rows
+        seconds, self._clock = time.perf_counter() - self._clock, time.perf_counter()
+        progress.rows += rows
+        progress.seconds += seconds
+        progress.loss_sum += sum(losses)
+        scale = self._schedule.rate_scale(progress)
+        self._monitor.trained(progress.step, sum(losses) / len(losses), rows / seconds, scale)
+
+    def _validate(self) -> dict[str, Any]:
+        metrics = self._evaluate("valid", self.progress)
+        self._schedule.record(self.progress, metrics)
+        self._save()
+        self._monitor.validated(self.progress, metrics)
+        return metrics
+
+    def _evaluate(self, split: str, progress: Progress) -> dict[str, Any]:
+        rows, batch_size = self._splits[split], self._config.train.batch_size
+        scratch = self._run.scratch
+        return evaluate_split(self.learner, rows, batch_size, progress, scratch, self._world)
+
+    def _save(self) -> None:
+        with self.learner.shards.editing():
+            self._shelf.save(self.learner.state(), self.progress)
+        self._clock = time.perf_counter()
