@@ -1,0 +1,12 @@
+"""torchx run -s local_cwd jobs/train.py:train -j 2x1 --config CONFIG --out RUN -- key=value"""
+
+from functools import wraps
+
+from torchx.specs import AppDef
+
+from xcrossnet_rec.launch import components
+
+
+@wraps(components.train)  # TorchX wants a definition here, and takes the options from that one
+def train(*overrides: str, **options: str) -> AppDef:
+    return components.train(*overrides, **options)

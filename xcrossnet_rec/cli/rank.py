@@ -1,0 +1,31 @@
+"""`xcrossnet` as one rank under our launcher, which prints one error for the whole job."""
+
+import ctypes
+import os
+import signal
+import sys
+from pathlib import Path
+
+from xcrossnet_rec.cli import app
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.install import explained_imports
+
+_SET_PARENT_DEATH_SIGNAL = 1  # prctl(2)
+
+
+def main(message_file: str, *arguments: str) -> None:
+    # An orphan would go on holding the run folder and its GPU.
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher turns Ctrl-C into SIGTERM
+    try:
+        with explained_imports():
+            app(list(arguments), prog_name="xcrossnet")
+    except (UserError, OSError) as error:
+        Path(message_file).write_text(str(error), "utf-8", "backslashreplace")
+        sys.stdout.flush()
+        # Closing a process group whose peers are gone can hang.
+        os._exit(getattr(error, "exit_status", 1))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

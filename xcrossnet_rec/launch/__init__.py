@@ -1,0 +1,1 @@
+"""Starting a command on many ranks: TorchX components, and the launcher that each node runs."""

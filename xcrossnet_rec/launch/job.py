@@ -1,0 +1,51 @@
+"""A job as it travels to the nodes: one command, and how many ranks run it."""
+
+import json
+import os
+import re
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+from xcrossnet_rec.errors import UserError
+
+HOW_TO_RESUME = " Run the same command again to resume."
+_ARGUMENT_CHARACTERS = 100_000  # Linux takes at most 128 KiB in one argument
+
+
+class LostContact(UserError):
+    """A rank or a node has died or stuck: the one failure that a restart can mend."""
+
+    exit_status = os.EX_TEMPFAIL
+
+
+def parse_size(size: str) -> tuple[int, int]:
+    """Nodes and ranks a node, from `4x8`. A bare `8` is one node."""
+    match = re.fullmatch(r"(?:([1-9][0-9]*)x)?([1-9][0-9]*)", size)
+    if match is None:
+        raise UserError(f"-j takes NODESxRANKS, as in 4x8 for four nodes of eight. Got '{size}'.")
+    return int(match[1] or 1), int(match[2])
+
+
+@dataclass(frozen=True)
+class Job:
+    arguments: list[str]
+    """Those of `xcrossnet`. If there is a config, its path is put in after the first."""
+    config: dict[str, Any] | None = None
+    nodes: int = 1
+    ranks_per_node: int = 1
+    max_retries: int = 0
+    timeout_seconds: int = 300
+    """How long a node may stay silent."""
+    port: int = 0
+    """Where the nodes meet. 0 picks one by the job's id."""
+    env: dict[str, str] = field(default_factory=dict)
+
+    def pack(self) -> list[str]:
+        """The job as arguments with no `$` in them, which TorchX and Kubernetes would expand."""
+        text = json.dumps(asdict(self)).replace("$", r"\u0024")
+        starts = range(0, len(text), _ARGUMENT_CHARACTERS)
+        return [text[start : start + _ARGUMENT_CHARACTERS] for start in starts]
+
+    @classmethod
+    def unpack(cls, arguments: list[str]) -> Self:
+        return cls(**json.loads("".join(arguments)))
