@@ -27,6 +27,11 @@ class Shape:
     dim: int  # K
     dropout: float = 0.0  # for its hidden layers
 
+    @property
+    def flat(self) -> int:
+        """The width of the dense values and all fields' vectors side by side."""
+        return self.dense + self.fields * self.dim
+
 
 class Output(NamedTuple):
     logits: Tensor  # [B]

@@ -27,7 +27,8 @@ class ConfiguredModel(Model):
     ) -> None:
         embedded = layout.dense if config.numeric_segments else ()
         names = (*(field.name for field in layout.fields), *embedded)
-        shape = Shape(len(layout.dense), len(names), config.embedding_dim, config.dropout)
+        dense = len(layout.dense) if config.dense_inputs else 0
+        shape = Shape(dense, len(names), config.embedding_dim, config.dropout)
         super().__init__(settings, shape)
         self.config = config
         self.field_names = names
@@ -38,7 +39,9 @@ class ConfiguredModel(Model):
         self.norms = nn.ModuleDict()
         for group, width in self.groups.items():
             if embedded:
-                self.numeric[group] = NumericEmbedding(shape.dense, config.numeric_segments, width)
+                self.numeric[group] = NumericEmbedding(
+                    len(embedded), config.numeric_segments, width
+                )
             # First-order weights are logits already, so they keep their scale.
             if config.embedding_norm != "none" and width > 1:
                 self.norms[group] = _FieldNorm(shape.fields, width, config.embedding_norm)
@@ -49,7 +52,10 @@ class ConfiguredModel(Model):
         self.register_buffer("base_logit", torch.tensor([base_logit]))
 
     def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
-        logits, extras = self.network(dense, self.network_embeddings(dense, embeddings))
+        embeddings = self.network_embeddings(dense, embeddings)
+        logits, extras = self.network(
+            dense if self.config.dense_inputs else dense[:, :0], embeddings
+        )
         return Output(logits + self.base_logit, extras)
 
     def network_embeddings(self, dense: Tensor, embeddings: Embeddings) -> Embeddings:

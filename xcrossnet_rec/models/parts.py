@@ -1,7 +1,9 @@
 """What several models are assembled from."""
 
+from typing import Annotated
+
 import torch
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from xcrossnet_rec.config.base import Settings
@@ -9,6 +11,8 @@ from xcrossnet_rec.config.model import Norm
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.layers.mlp import Activation, Mlp
 from xcrossnet_rec.models.base import Shape
+
+Widths = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
 
 
 class MlpSettings(Settings):

@@ -1,0 +1,137 @@
+"""Each layer against a float64 loop from its equations, in values and gradients."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.models import equations
+from tests.models.equations import assert_equal_by_rows
+from xcrossnet_rec.layers.attention import CrossAttention
+from xcrossnet_rec.layers.compressed_interaction import CompressedInteraction
+from xcrossnet_rec.layers.convolution import FeatureGeneration, PooledConvolutions
+from xcrossnet_rec.layers.cross import DenseCross, MatrixCross, VectorCross
+from xcrossnet_rec.layers.field_aware import FieldAwareProducts
+from xcrossnet_rec.layers.fusion import BilinearFusion
+from xcrossnet_rec.layers.grouping import GroupInteraction
+from xcrossnet_rec.layers.masked_cross import MaskedCrossNetwork
+from xcrossnet_rec.layers.micro_networks import MicroNetworks
+from xcrossnet_rec.layers.mlp import Mlp
+from xcrossnet_rec.layers.normalisation import GlobalBatchNorm
+from xcrossnet_rec.layers.numeric import NumericEmbedding
+from xcrossnet_rec.layers.pair_attention import PairAttention
+from xcrossnet_rec.layers.pairs import FieldPairs, sum_of_pair_products
+from xcrossnet_rec.layers.product import ProductLayer
+from xcrossnet_rec.layers.self_attention import FieldSelfAttention
+
+N, K = 5, 3
+FIELDS = [(N, K)]
+
+# name: (the layer, the shapes of one row's inputs, its equations)
+LAYERS = {
+    "dense cross": (lambda: DenseCross(4, 3), [(4,)], equations.dense_cross),
+    "product, few fields": (lambda: ProductLayer(N, K, 4), FIELDS, equations.product),
+    "product, many fields": (lambda: ProductLayer(9, 2, 4), [(9, 2)], equations.product),
+    "attention": (lambda: CrossAttention(4, 5, 6), [(3, 4), (2, 5)], equations.cross_attention),
+    "mlp": (lambda: Mlp(4, (6, 5), 1), [(4,)], lambda *both: equations.mlp(*both)[None]),
+    "inner products": (lambda: FieldPairs(N), FIELDS, lambda _, e: equations.inner_products(e)),
+    "field-aware": (
+        lambda: FieldAwareProducts(N, 2),
+        [(N, 2 * (N - 1))],
+        lambda _, fields: equations.field_aware(fields),
+    ),
+    "pair attention": (lambda: PairAttention(N, K, 4, 0.5), FIELDS, equations.pair_attention),
+    "vector cross": (lambda: VectorCross(6, 3), [(6,)], equations.vector_cross),
+    "matrix cross": (lambda: MatrixCross(6, 3), [(6,)], equations.matrix_cross),
+    "low-rank cross": (lambda: MatrixCross(6, 3, rank=2), [(6,)], equations.matrix_cross),
+    "micro networks": (lambda: MicroNetworks(N, K, 4, 2, False), FIELDS, equations.micro_networks),
+    "normed micro": (lambda: MicroNetworks(N, K, 4, 2, True), FIELDS, equations.micro_networks),
+    "cin": (lambda: CompressedInteraction(N, (3, 2, 4)), FIELDS, equations.compressed_interaction),
+    "ccpm": (lambda: PooledConvolutions(N, K, 3, (2, 3)), FIELDS, equations.pooled_convolutions),
+    "fgcnn": (
+        lambda: FeatureGeneration(N, K, 3, (2, 3), 2, False),
+        FIELDS,
+        lambda layer, fields: equations.feature_generation(layer, list(fields)),
+    ),
+    "ecn": (lambda: MaskedCrossNetwork(8, 2, 3, True), [(2, 8)], equations.masked_cross_network),
+    "lcn": (lambda: MaskedCrossNetwork(8, 2, 3, False), [(2, 8)], equations.masked_cross_network),
+    "self-attention": (lambda: FieldSelfAttention(K, 2, 4), FIELDS, equations.self_attention),
+    "fusion": (lambda: BilinearFusion(6, 4, 2), [(6,), (4,)], equations.bilinear_fusion),
+    "numeric": (lambda: NumericEmbedding(4, 3, K), [(4,)], equations.numeric_embedding),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layer_equals_its_equations(name):
+    build, shapes, reference = LAYERS[name]
+    layer = build()
+    inputs = [torch.randn(3, *shape) for shape in shapes]
+    assert_equal_by_rows(layer, inputs, layer, lambda *row: reference(layer, *row))
+
+
+def test_product_layer_picks_its_form_by_shape():
+    assert ProductLayer(N, K, 4).use_gram
+    assert not ProductLayer(9, 2, 4).use_gram
+
+
+def test_sum_of_pair_products():
+    assert_equal_by_rows(
+        nn.Module(),
+        [torch.randn(3, N, K)],
+        sum_of_pair_products,
+        lambda fields: sum(equations.pair_products(fields)),
+    )
+
+
+def test_numeric_curves_are_flat_beyond_their_span():
+    layer = NumericEmbedding(2, 4, K)
+    far, edge = layer(torch.tensor([[-1e30, 1e30], [-3.0, 3.0]]))
+    torch.testing.assert_close(far, edge)
+
+
+@pytest.mark.parametrize("order", [1, 2, 4])
+@pytest.mark.parametrize("training", [True, False])
+def test_group_interaction_equals_its_equations(order, training):
+    layer = GroupInteraction(N, 4, order, temperature=0.5).train(training)
+    before = layer.noise_state.clone()
+
+    def one_row(fields):
+        layer.noise_state.copy_(before)
+        return equations.group_interaction(layer, fields, layer.members())
+
+    assert_equal_by_rows(layer, [torch.randn(3, N, K)], layer, one_row)
+
+
+def test_members_are_drawn_with_their_learned_odds_whatever_the_global_seed():
+    layer = GroupInteraction(N, 4, 2, temperature=0.1)
+    twin = GroupInteraction(N, 4, 2, temperature=0.1)
+    twin.load_state_dict(layer.state_dict())
+    draws = torch.stack([layer.members() for _ in range(2000)])
+    assert set(draws.unique().tolist()) == {0.0, 1.0}
+    torch.testing.assert_close(draws.mean(0), layer.eval().members(), atol=0.04, rtol=0)
+    torch.manual_seed(1)
+    assert torch.equal(twin.members(), draws[0])
+
+
+def test_members_pass_back_the_gradient_of_the_gumbel_softmax():
+    layer = GroupInteraction(N, 4, 2, temperature=0.5)
+    layer.members().sum().backward()
+    uniform = layer.noise_state.double() / (2**31 - 1)
+    inside = layer.structure.detach().double().requires_grad_()
+    logits = torch.stack([inside + uniform.log(), (1 - uniform).log()])
+    (logits / 0.5).softmax(0)[0].sum().backward()
+    torch.testing.assert_close(layer.structure.grad, inside.grad.float())
+
+
+@pytest.mark.parametrize("shape", [(7, 3), (7, 3, 5), (7, 3, 2, 4)])
+def test_batch_norm_equals_torchs(shape):
+    ours = GlobalBatchNorm(3).double()
+    torchs = (nn.BatchNorm2d if len(shape) == 4 else nn.BatchNorm1d)(3).double()
+    values = (torch.randn(shape).double() + 100).requires_grad_()
+    upstream = torch.randn(shape).double()
+    for training in (True, True, False):
+        results = []
+        for layer in (ours, torchs):
+            outputs = layer.train(training)(values)
+            leaves = [values, layer.weight, layer.bias]
+            results.append([outputs, *torch.autograd.grad(outputs, leaves, upstream)])
+        torch.testing.assert_close(*results)

@@ -1,0 +1,41 @@
+"""The attentional factorization machine (Xiao et al., 2017)."""
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from xcrossnet_rec.layers.pair_attention import PairAttention
+from xcrossnet_rec.models.base import BatchMean, Embeddings, Model, Output, Shape
+from xcrossnet_rec.models.parts import FirstOrder, require_pairs
+
+
+class AFM(Model):
+    """An FM whose pairs are weighted by attention, which is the extra `attention`, `[B, P]`."""
+
+    class Settings(Model.Settings):
+        attention_size: PositiveInt = 8
+        """The attention's hidden width."""
+        temperature: PositiveFloat = 1.0
+        """What the scores are divided by before the softmax."""
+        attention_l2: NonNegativeFloat = 0.0
+        """Adds half this times the squared norm of the attention's matrix to the loss."""
+
+    def __init__(self, settings: Settings, shape: Shape) -> None:
+        super().__init__(settings, shape)
+        require_pairs(shape)
+        self.groups["linear"] = 1
+        self.first_order = FirstOrder(shape)
+        self.attention = PairAttention(
+            shape.fields, shape.dim, settings.attention_size, settings.temperature
+        )
+        self.attention_l2 = settings.attention_l2
+        self.output = nn.Sequential(nn.Dropout(shape.dropout), nn.Linear(shape.dim, 1, bias=False))
+
+    def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
+        pooled, weights = self.attention(embeddings["vectors"])
+        logits = self.first_order(dense, embeddings["linear"]) + self.output(pooled).squeeze(1)
+        return Output(logits, {"attention": weights})
+
+    def loss(self, output: Output, labels: Tensor, mean: BatchMean) -> Tensor:
+        errors = binary_cross_entropy_with_logits(output.logits, labels, reduction="none")
+        return mean(errors + self.attention_l2 / 2 * self.attention.hidden.weight.square().sum())

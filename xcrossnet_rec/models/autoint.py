@@ -1,0 +1,39 @@
+"""AutoInt (Song et al., 2019)."""
+
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from xcrossnet_rec.layers.self_attention import FieldSelfAttention
+from xcrossnet_rec.models.base import Embeddings, Model, Output, Shape
+from xcrossnet_rec.models.parts import MlpSettings, side_by_side
+
+
+class AutoInt(Model):
+    """Self-attention among the fields, beside an MLP: its paper's AutoInt+."""
+
+    class Settings(MlpSettings):
+        attention_layers: PositiveInt = 2
+        """Rounds of self-attention."""
+        heads: PositiveInt = 2
+        """Attention heads a round."""
+        head_size: PositiveInt = 8
+        """The width of each head."""
+
+    def __init__(self, settings: Settings, shape: Shape) -> None:
+        super().__init__(settings, shape)
+        width = settings.heads * settings.head_size
+        self.attention = nn.Sequential(
+            *(
+                FieldSelfAttention(
+                    width if layer else shape.dim, settings.heads, settings.head_size
+                )
+                for layer in range(settings.attention_layers)
+            )
+        )
+        self.output = nn.Linear(shape.fields * width, 1, bias=False)
+        self.mlp = settings.mlp(shape.flat, shape)
+
+    def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
+        vectors = embeddings["vectors"]
+        attended = self.output(self.attention(vectors).flatten(1))
+        return Output((attended + self.mlp(side_by_side(dense, vectors))).squeeze(1))

@@ -1,0 +1,20 @@
+"""A plain deep network."""
+
+from torch import Tensor
+
+from xcrossnet_rec.models.base import Embeddings, Model, Output, Shape
+from xcrossnet_rec.models.parts import MlpSettings, side_by_side
+
+
+class DNN(Model):
+    """An MLP on the dense values and the fields' vectors."""
+
+    class Settings(MlpSettings):
+        pass
+
+    def __init__(self, settings: Settings, shape: Shape) -> None:
+        super().__init__(settings, shape)
+        self.mlp = settings.mlp(shape.flat, shape)
+
+    def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
+        return Output(self.mlp(side_by_side(dense, embeddings["vectors"])).squeeze(1))

@@ -1,0 +1,95 @@
+"""The fusing cross network (Li et al., 2024), and its exponential branch alone."""
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from xcrossnet_rec.config.training import Fraction
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.layers.masked_cross import MaskedCrossNetwork
+from xcrossnet_rec.models.base import BatchMean, Embeddings, Model, Output, Shape
+
+
+class ECN(Model):
+    """Cross layers that double the degree each time, with no MLP."""
+
+    class Settings(Model.Settings):
+        ecn_layers: PositiveInt = 2
+        """The exponential branch's depth."""
+        ecn_dropout: Fraction | None = None
+        """Its dropout. Unset: `dropout`."""
+        heads: PositiveInt = 1
+        """Sets of vectors that share the layers. A table row is `heads` times K wide."""
+        batch_norm: bool = False
+        """Batch norm in each layer, with one mean and variance a head."""
+
+    def __init__(self, settings: Settings, shape: Shape) -> None:
+        super().__init__(settings, shape)
+        if shape.dim % 2:
+            raise UserError(
+                f"model.embedding_dim is {shape.dim}, but fcn and ecn cut each vector in two. "
+                "Make it even."
+            )
+        self.groups = {"vectors": settings.heads * shape.dim}
+        self.settings, self.shape = settings, shape
+        self.branches = nn.ModuleDict()
+        self._add_branch("ecn", settings.ecn_layers, settings.ecn_dropout)
+
+    def _add_branch(self, name: str, layers: int, dropout: float | None) -> None:
+        self.branches[name] = MaskedCrossNetwork(
+            self.shape.flat + self.shape.dense,
+            self.settings.heads,
+            layers,
+            exponential=name == "ecn",
+            batch_norm=self.settings.batch_norm,
+            dropout=self.shape.dropout if dropout is None else dropout,
+        )
+
+    def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
+        first = self.first_input(dense, embeddings["vectors"])
+        logits = {name: branch(first) for name, branch in self.branches.items()}
+        return Output(torch.stack(list(logits.values())).mean(0), logits)
+
+    def first_input(self, dense: Tensor, vectors: Tensor) -> Tensor:
+        """`x_0`, `[B, heads, D]`: all first halves, then all second, each followed by `dense`."""
+        heads = self.settings.heads
+        halves = vectors.unflatten(2, (heads, 2, self.shape.dim // 2))
+        halves = halves.permute(0, 2, 3, 1, 4).flatten(3)  # [B, heads, 2, N K/2]
+        if self.shape.dense:
+            halves = torch.cat([halves, dense[:, None, None].expand(-1, heads, 2, -1)], dim=3)
+        return halves.flatten(2)
+
+    def field_weights(self, branch: str) -> Tensor:
+        """`[layers, N, N]`: the norm of the weights by which field j's values gate field i's."""
+        fields, half = self.shape.fields, self.shape.dim // 2
+        layers = self.get_submodule(f"branches.{branch}.layers").children()
+        weights = torch.stack([layer.get_parameter("project.weight") for layer in layers])
+        blocks = weights.unflatten(2, (2, -1))[:, : fields * half, :, : fields * half]
+        return blocks.reshape(-1, fields, half, 2, fields, half).square().sum((2, 3, 5)).sqrt()
+
+
+class FCN(ECN):
+    """ECN beside a branch whose degree grows by one a layer, trained with Tri-BCE.
+
+    The extras `ecn` and `lcn` are the branches' logits.
+    """
+
+    class Settings(ECN.Settings):
+        lcn_layers: PositiveInt = 2
+        """The linear branch's depth."""
+        lcn_dropout: Fraction | None = None
+        """Its dropout. Unset: `dropout`."""
+
+    def __init__(self, settings: Settings, shape: Shape) -> None:
+        super().__init__(settings, shape)
+        self._add_branch("lcn", settings.lcn_layers, settings.lcn_dropout)
+
+    def loss(self, output: Output, labels: Tensor, mean: BatchMean) -> Tensor:
+        # Taken from the final logits, so that the branches share the base rate added to those.
+        gap = (output.extras["ecn"] - output.extras["lcn"]) / 2
+        fused, *branches = (
+            mean(binary_cross_entropy_with_logits(logits, labels, reduction="none"))
+            for logits in (output.logits, output.logits + gap, output.logits - gap)
+        )
+        return fused + sum((branch - fused).relu() * branch for branch in branches)

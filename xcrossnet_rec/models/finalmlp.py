@@ -1,0 +1,53 @@
+"""FinalMLP (Mao et al., 2023)."""
+
+from typing import Self
+
+import torch
+from pydantic import PositiveInt, model_validator
+from torch import Tensor, nn
+
+from xcrossnet_rec.layers.fusion import BilinearFusion
+from xcrossnet_rec.layers.mlp import Mlp
+from xcrossnet_rec.models.base import Embeddings, Model, Output, Shape
+from xcrossnet_rec.models.parts import MlpSettings, Widths, side_by_side
+
+
+class FinalMLP(Model):
+    """Two MLPs, each behind its own learned gate on the inputs, fused bilinearly."""
+
+    class Settings(MlpSettings):
+        second_hidden: Widths = (128, 64)
+        """The second stream's layers. `hidden` gives the first's."""
+        heads: PositiveInt = 4
+        """The parts that each stream is cut into for fusion."""
+
+        @model_validator(mode="after")
+        def _streams_divide_into_heads(self) -> Self:
+            if (
+                not self.hidden
+                or self.hidden[-1] % self.heads
+                or self.second_hidden[-1] % self.heads
+            ):
+                raise ValueError(
+                    f"hidden and second_hidden must each end in a multiple of heads ({self.heads})."
+                )
+            return self
+
+    def __init__(self, settings: Settings, shape: Shape) -> None:
+        super().__init__(settings, shape)
+        self.gates = nn.Parameter(torch.zeros(2, shape.flat))
+        self.first = settings.mlp(shape.flat, shape, outputs=None)
+        self.second = Mlp(
+            shape.flat,
+            settings.second_hidden,
+            None,
+            settings.activation,
+            settings.norm,
+            shape.dropout,
+        )
+        self.fusion = BilinearFusion(self.first.width, self.second.width, settings.heads)
+
+    def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
+        inputs = side_by_side(dense, embeddings["vectors"])
+        gates = 2 * self.gates.sigmoid()
+        return Output(self.fusion(self.first(inputs * gates[0]), self.second(inputs * gates[1])))

@@ -1,0 +1,28 @@
+"""The FM-supported neural network (Zhang et al., 2016)."""
+
+from torch import Tensor
+
+from xcrossnet_rec.config.model import ModelConfig
+from xcrossnet_rec.models.base import Embeddings, Model, Output, Shape
+from xcrossnet_rec.models.parts import MlpSettings, side_by_side
+
+
+class FNN(Model):
+    """An MLP on each field's weight and vector, which start from those of a trained FM."""
+
+    class Settings(MlpSettings):
+        pretrain: bool = True
+        """Train the FM first. `false` starts from random tables."""
+
+    def __init__(self, settings: Settings, shape: Shape) -> None:
+        super().__init__(settings, shape)
+        self.groups["linear"] = 1
+        self.pretrain = settings.pretrain
+        self.mlp = settings.mlp(shape.flat + shape.fields, shape)
+
+    def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
+        inputs = side_by_side(dense, embeddings["vectors"], embeddings["linear"])
+        return Output(self.mlp(inputs).squeeze(1))
+
+    def pretraining(self) -> ModelConfig | None:
+        return ModelConfig(name="fm") if self.pretrain else None

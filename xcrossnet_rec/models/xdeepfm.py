@@ -1,0 +1,43 @@
+"""xDeepFM (Lian et al., 2018), and its compressed interaction network alone."""
+
+from torch import Tensor, nn
+
+from xcrossnet_rec.layers.compressed_interaction import CompressedInteraction
+from xcrossnet_rec.models.base import Embeddings, Model, Output, Shape
+from xcrossnet_rec.models.parts import FirstOrder, MlpSettings, Widths, side_by_side
+
+
+class CIN(Model):
+    """Logistic regression plus vector-wise crosses of rising order."""
+
+    class Settings(Model.Settings):
+        maps: Widths = (16, 16)
+        """The feature maps of each interaction layer."""
+
+    def __init__(self, settings: Settings, shape: Shape) -> None:
+        super().__init__(settings, shape)
+        self.groups["linear"] = 1
+        self.first_order = FirstOrder(shape)
+        self.interaction = CompressedInteraction(shape.fields, settings.maps)
+        self.output = nn.Linear(sum(settings.maps), 1, bias=False)
+
+    def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
+        crosses = self.output(self.interaction(embeddings["vectors"])).squeeze(1)
+        return Output(self.first_order(dense, embeddings["linear"]) + crosses)
+
+
+class XDeepFM(Model):
+    """CIN plus an MLP."""
+
+    class Settings(CIN.Settings, MlpSettings):
+        pass
+
+    def __init__(self, settings: Settings, shape: Shape) -> None:
+        super().__init__(settings, shape)
+        self.cin = CIN(settings, shape)
+        self.groups = self.cin.groups
+        self.mlp = settings.mlp(shape.flat, shape)
+
+    def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
+        deep = self.mlp(side_by_side(dense, embeddings["vectors"])).squeeze(1)
+        return Output(self.cin(dense, embeddings).logits + deep)
