@@ -25,9 +25,14 @@ Integers = NDArray[np.int64]
 # What decides a click. Each value is about the term's standard deviation in the logit.
 PLANTED_PAIRS = {("C6", "C14"): 0.8, ("C17", "C25"): 0.7, ("C5", "C23"): 0.6}
 """Inner products of two fields' hidden vectors. Neither field says anything alone."""
-PLANTED_PRODUCTS = {("I2", "I5"): 0.6, ("I5", "I9"): -0.5, ("I2", "I5", "I8"): 0.6}
-"""Products of numbers, each taken as its standardised logarithm."""
-NUMBER_EFFECTS = {"I1": 0.2, "I6": -0.25, "I7": 0.25, "I11": 0.2, "I13": -0.15}
+PLANTED_PRODUCTS = {
+    ("I2", "I5"): 0.3,
+    ("I2", "I5", "I8", "I9"): 0.8,
+    ("I2", "I5", "I8", "I11"): -0.8,
+    ("I2", "I5", "I9", "I11"): 0.8,
+}
+"""Products of numbers' standardised logarithms. An MLP learns low degrees with no cross layer."""
+NUMBER_EFFECTS = {"I2": 0.4, "I6": -0.15, "I7": 0.15}
 FIELD_EFFECTS = {"C1": 0.2, "C2": 0.3, "C4": 0.2, "C7": 0.3, "C11": 0.25, "C15": 0.3, "C20": 0.15}
 BIAS = -1.7
 
@@ -56,8 +61,8 @@ _FIELDS = {
 }
 # fmt: on
 _LASTING_IDS = 1000
-_SKEW = 0.15  # the id of rank r has a share in proportion to r ** -(1 + _SKEW)
-_CHUNK_ROWS = 50_000
+_SKEW = 1 / 8  # the id of rank r has a share in proportion to r ** -(1 + _SKEW)
+_CHUNK_ROWS = 20_000
 
 
 @dataclass(frozen=True)
@@ -134,7 +139,8 @@ def _logits(scaled: dict[str, Floats], ranks: dict[str, Integers], day: int) -> 
 def _draw_ranks(uniform: Floats, count: int, empty: float) -> Integers:
     """Ranks from 1 to `count` under a power law, and 0 for an empty cell."""
     quantile = (uniform - empty).clip(0) / (1 - empty)
-    ranks = (1 - quantile * (1 - (count + 1) ** -_SKEW)) ** (-1 / _SKEW)
+    root = 1 - quantile * (1 - (count + 1) ** -_SKEW)
+    ranks = 1 / ((root**2) ** 2) ** 2  # root ** (-1 / _SKEW), several times as fast
     return np.where(uniform < empty, 0, ranks.astype(np.int64).clip(1, count))
 
 
@@ -173,6 +179,7 @@ def _hash(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def _as_text(identity: NDArray[np.uint64], missing: NDArray[np.bool_]) -> pa.Array:
-    """Eight hexadecimal digits an id."""
-    digits = np.frombuffer(binascii.hexlify(identity.astype(">u4").tobytes()), "S8")
-    return pa.array(digits, pa.binary(8), mask=missing).cast(pa.string())
+    """Eight hexadecimal digits an id, and none for a missing one."""
+    digits = binascii.hexlify(identity[~missing].astype(">u4").tobytes())
+    offsets = np.append(0, 8 * np.cumsum(~missing)).astype(np.int32)
+    return pa.StringArray.from_buffers(len(identity), pa.py_buffer(offsets), pa.py_buffer(digits))
