@@ -23,6 +23,7 @@ TORCH, TORCHREC, FBGEMM = "2.13.0", "1.8.0", "1.8.0"
 _CUDA_FBGEMM, _CPU_FBGEMM = "fbgemm-gpu", "fbgemm-gpu-cpu"
 _STACK = ("torch", _CUDA_FBGEMM, _CPU_FBGEMM, "torchrec")
 _PROJECT = "xcrossnet-rec"
+_EXTRAS = ("train", "s3", "kubernetes")
 _DISTRIBUTIONS = {"yaml": "pyyaml", "sklearn": "scikit-learn"}  # where the module's name differs
 
 
@@ -153,7 +154,7 @@ def explained_imports() -> Iterator[None]:
         # fsspec raises an error of its own from the one that names the module.
         module = (error.name or getattr(error.__cause__, "name", None) or "").partition(".")[0]
         name = canonicalize_name(_DISTRIBUTIONS.get(module, module))
-        installed, needs = _installed(), _requirements("train", "s3")
+        installed, needs = _installed(), _requirements(*_EXTRAS)
         if name not in {*needs, *_STACK}:
             raise
         found = diagnose(installed, _has_driver())
@@ -208,7 +209,7 @@ def _requirements(*extras: str) -> dict[str, Requirement]:
 
 def _installed() -> dict[str, str]:
     versions = {}
-    for name in (_PROJECT, *_STACK, *_requirements("train", "s3")):
+    for name in (_PROJECT, *_STACK, *_requirements(*_EXTRAS)):
         try:
             versions[name] = metadata.version(name)
         except metadata.PackageNotFoundError:
