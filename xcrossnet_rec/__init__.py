@@ -15,6 +15,7 @@ _PUBLIC = {
     "synth": "data.synth",
     "init": "data.inference",
     "prepare": "data.preparation",
+    "prune": "data.cache",
     "Model": "models.base",
     "Output": "models.base",
     "Shape": "models.base",

@@ -1,5 +1,123 @@
-"""Commands: prepare and synth."""
+"""Commands: prepare and prune."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from xcrossnet_rec.cli.arguments import ConfigFile, OverrideList
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+    from xcrossnet_rec.config.data import PublishedConfig
+    from xcrossnet_rec.data.prepared import Prepared
+
 app = typer.Typer()
+
+
+@app.command()
+def prepare(config: ConfigFile, overrides: OverrideList = None) -> None:
+    """Fit the encoder and write encoded shards, or find them in the cache."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
+
+    from xcrossnet_rec.config import load_config
+    from xcrossnet_rec.data import preparation
+
+    loaded, errors = load_config(config, overrides or ()), Console(stderr=True)
+    parts = (SpinnerColumn(), "{task.description}", MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(*parts, console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        task = bar.add_task("Preparing: check the files", total=None)
+
+        def report(stage: str, done: int, total: int) -> None:
+            bar.update(task, description=f"Preparing: {stage}", completed=done, total=total)
+
+        prepared = preparation.prepare(loaded, report=report)
+
+    console, statistics = Console(markup=False, emoji=False, highlight=False), prepared.statistics
+    published = loaded.data.published
+    console.print(_columns_table(prepared), "", _totals_table(prepared, published), "")
+    if published:
+        print(f"Published by: {published.source}. {published.note or ''}".strip())
+    if statistics.drift:
+        console.print("Drift since the run in train.init_from:", _drift_table(prepared), "")
+    if statistics.negative_keep < 1:
+        corrected = "corrected" if prepared.layout.logit_offset else "not corrected"
+        print(f"Kept {statistics.negative_keep:.2%} of negatives. Probabilities are {corrected}.")
+    if statistics.skipped_rows:
+        print(f"Skipped {statistics.skipped_rows:,} bad rows, such as {statistics.first_skipped}")
+    print(f"Prepared in {prepared.path}")
+
+
+@app.command()
+def prune(
+    cache: Annotated[
+        Path | None, typer.Argument(help="The folder in data.cache. Unset: the default one.")
+    ] = None,
+    days: Annotated[float, typer.Option(min=0, help="Keep what was used within these days.")] = 7,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")] = False,
+) -> None:
+    """Remove prepared data that has not been used lately. Data in use always stays."""
+    from xcrossnet_rec.data.cache import prune as prune_cache
+
+    entries = prune_cache(cache, days, dry_run)
+    gone = "would be removed" if dry_run else "removed"
+    for entry in entries:
+        outcome = gone if entry.outcome == "removed" else f"kept ({entry.outcome})"
+        print(
+            f"{entry.path}  {entry.size / 1e6:,.1f} MB  idle {entry.idle_days:.1f} days  {outcome}"
+        )
+    sizes = [entry.size for entry in entries if entry.outcome == "removed"]
+    print(f"{len(sizes)} of {len(entries)} entries {gone}: {sum(sizes) / 1e6:,.1f} MB.")
+
+
+def _table(header: list[str], rows: list[list[str]]) -> "Table":
+    from rich.table import Table
+
+    table = Table(box=None, pad_edge=False)
+    for at, name in enumerate(header):
+        table.add_column(name, justify="right" if at else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row[: len(header)])
+    return table
+
+
+def _share(rate: float | None) -> str:
+    return "" if rate is None else f"{rate:.2%}"
+
+
+def _count(number: int | None) -> str:
+    return f"{number:,}" if number else ""
+
+
+def _columns_table(prepared: "Prepared") -> "Table":
+    splits = list(prepared.splits)
+    rows = [
+        [one.name, one.kind, _count(one.table_rows), _share(one.missing_rate)]
+        + [_share(one.oov_rates.get(split)) for split in splits]
+        for one in prepared.statistics.columns
+    ]
+    return _table(["Column", "Kind", "Table rows", "Missing", *(f"OOV {x}" for x in splits)], rows)
+
+
+def _totals_table(prepared: "Prepared", published: "PublishedConfig | None") -> "Table":
+    their_rows = {str(name): rows for name, rows in published.rows.items()} if published else {}
+    rows = []
+    for name, split in prepared.splits.items():
+        their_rate = published.positive_rate if published and name == "train" else None
+        rates = (split.positives / split.rows, their_rate)
+        rows.append([f"{name} rows", _count(split.rows), _count(their_rows.get(name))])
+        rows.append([f"{name} positive rate", *("" if x is None else f"{x:.3%}" for x in rates)])
+    their_size = published.table_rows if published else None
+    rows.append(["table rows", _count(sum(prepared.layout.tables.values())), _count(their_size)])
+    return _table(["", "Here", *(["Published"] if published else [])], rows)
+
+
+def _drift_table(prepared: "Prepared") -> "Table":
+    rows = [
+        [one.name, *map(_share, (one.oov_rate, one.missing_rate, one.parent_missing_rate))]
+        + [_count(one.added), _count(one.evicted)]
+        for one in prepared.statistics.drift
+    ]
+    return _table(["Column", "OOV", "Missing", "Missing before", "Added", "Evicted"], rows)

@@ -1,0 +1,52 @@
+"""Named arrays of any lengths in one memory-mapped Arrow file, and gathering from ragged ones."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.storage import replacing
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    """Store NumPy or Arrow arrays as one row, with a list column for each."""
+    columns = [
+        pa.LargeListArray.from_arrays(np.array([0, len(array)]), array) for array in arrays.values()
+    ]
+    batch = pa.record_batch(columns, names=list(arrays))
+    with replacing(path) as scratch, pa.ipc.new_file(str(scratch), batch.schema) as writer:
+        writer.write_batch(batch)
+
+
+class MappedArrays:
+    """Reads what `write_arrays` stored, with no copy: numbers as NumPy arrays, text as Arrow's."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            with pa.memory_map(str(path)) as file:
+                self._batch = pa.ipc.open_file(file).get_batch(0)
+            self._batch.validate()
+        except (OSError, ValueError, pa.ArrowException) as error:
+            raise UserError(f"{path} is missing or damaged: {error}") from error
+
+    def __contains__(self, name: str) -> bool:
+        return bool(self._batch.schema.get_field_index(name) >= 0)
+
+    def __getitem__(self, name: str) -> Any:
+        array = self._batch.column(name).values
+        return array.to_numpy() if pa.types.is_primitive(array.type) else array
+
+
+def starts_of(lengths: NDArray[np.integer]) -> NDArray[np.int64]:
+    """Where each of these runs begins, when they are laid end to end in C order."""
+    return np.cumsum(lengths, dtype=np.int64).reshape(lengths.shape) - lengths.astype(np.int64)
+
+
+def spans(starts: NDArray[np.int64], lengths: NDArray[np.integer]) -> NDArray[np.int64]:
+    """`range(start, start + length)` for each pair, end to end in C order."""
+    counts = lengths.astype(np.int64).ravel()
+    return np.repeat(starts.ravel() - starts_of(counts), counts) + np.arange(counts.sum())

@@ -1,0 +1,82 @@
+"""What every reader takes and gives."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from xcrossnet_rec.config.data import MAX_COLUMNS, FormatConfig
+from xcrossnet_rec.errors import UserError
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to read from a file."""
+
+    format: FormatConfig
+    columns: Sequence[str]
+    """The columns wanted. Those that the file lacks are left out of its blocks."""
+    other_layouts: Sequence[Sequence[str]] = ()
+    """What a file with no header may hold in place of `format.names`."""
+    block_bytes: int = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive rows of a file, as they are stored."""
+
+    table: pa.Table  # the wanted columns, under the names by which they were asked for
+    origin: str  # the file's name
+    header: Sequence[str]  # all of the file's columns
+    locate: Callable[[int], str]  # a row's place, such as "line 7"
+    skipped: list[str] = field(default_factory=list)  # why each malformed row was left out
+
+    def require(self, names: Sequence[str]) -> None:
+        absent = [name for name in dict.fromkeys(names) if name not in self.table.column_names]
+        if absent:
+            raise UserError(
+                f"{self.origin} has no column {_some(absent)}. Its columns are "
+                f"{_some(self.header)}. Add what it lacks, or correct the name."
+            )
+
+
+PendingBlock = Callable[[], Block]
+"""Parses a block when called, in any thread."""
+
+
+def _some(names: Sequence[str]) -> str:
+    shown = ", ".join(repr(name[:60]) for name in names[:50]) or "none"
+    return shown + (f" and {len(names) - 50:,} more" if len(names) > 50 else "")
+
+
+def plain_name(name: str) -> str:
+    return name.strip().casefold()
+
+
+def match_columns(header: Sequence[str], wanted: Sequence[str], origin: str) -> dict[str, int]:
+    """The position of each wanted column: spelled the same, or else but for case and spaces."""
+    if len(header) > MAX_COLUMNS:
+        raise UserError(
+            f"{origin} has {len(header):,} columns, and the limit is {MAX_COLUMNS:,}. "
+            "Keep only those that the model needs."
+        )
+    alike: dict[str, list[int]] = {}
+    for position, name in enumerate(header):
+        alike.setdefault(plain_name(name), []).append(position)
+    positions = {}
+    for name in wanted:
+        found = alike.get(plain_name(name), [])
+        found = [position for position in found if header[position].strip() == name] or found
+        if len(found) > 1:
+            raise UserError(
+                f"{origin} has {len(found)} columns named '{name}'. Rename all but one."
+            )
+        if found:
+            positions[name] = found[0]
+    return positions
+
+
+def table_block(table: pa.Table, wanted: Sequence[str], origin: str, first_row: int = 1) -> Block:
+    positions = match_columns(table.column_names, wanted, origin)
+    chosen = table.select(list(positions.values())).rename_columns(list(positions))
+    return Block(chosen, origin, table.column_names, lambda row: f"row {first_row + row}")

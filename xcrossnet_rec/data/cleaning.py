@@ -1,0 +1,241 @@
+"""From a block of raw rows to canonical columns, with each bad cell traced to its line."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.config.data import DataConfig, FormatConfig, Kind
+from xcrossnet_rec.data import cells
+from xcrossnet_rec.data.blocks import Block, Request
+from xcrossnet_rec.data.cells import BadCells, Tokens
+from xcrossnet_rec.data.times import parse_times
+from xcrossnet_rec.errors import UserError
+
+if TYPE_CHECKING:
+    from xcrossnet_rec.data.adapting import Adapting
+
+Column = NDArray[Any] | Tokens
+"""float32 numbers or float64 seconds, NaN where missing; or categories or lists."""
+
+
+class Input(Settings):
+    """A feature: the column that it comes from, and how its cells are read."""
+
+    name: str
+    source: str
+    kind: Kind
+    separator: str | None = None
+    max_length: int | None = None
+    format: str | None = None
+
+    def parse(self, column: Any, format: FormatConfig) -> Column:
+        """Raises `BadCells`."""
+        if self.kind == "number":
+            return cells.parse_numbers(column, format)
+        if self.kind == "timestamp":
+            return parse_times(column, format, self.format)
+        if self.kind == "list":
+            return cells.parse_lists(column, format, self.separator or "|", self.max_length)
+        return cells.parse_categories(column, format)
+
+
+class Schema(Settings):
+    """All that is needed to read raw rows, and nothing that is fitted to them."""
+
+    format: FormatConfig
+    adapter: str | None
+    inputs: tuple[Input, ...]
+    label: str
+    positive: tuple[str, ...]
+    negative: tuple[str, ...]
+    weight: str | None
+    group: str | None
+
+    @classmethod
+    def of(cls, data: DataConfig) -> Self:
+        keys = Input.model_fields.keys() - {"name"}
+        inputs = [
+            Input(name=name, **{key: getattr(column, key) for key in keys})
+            for name, column in data.features.items()
+        ]
+        shared = {key: getattr(data, key) for key in cls.model_fields if key != "inputs"}
+        return cls(inputs=tuple(inputs), **shared)
+
+
+@dataclass(frozen=True)
+class CleanRows:
+    size: int
+    columns: dict[str, Column]  # by input
+    labels: NDArray[np.float32] | None = None
+    weights: NDArray[np.float32] | None = None
+    groups: NDArray[np.int64] | None = None
+    times: NDArray[np.float64] | None = None  # where rows are split by time
+
+    def take(self, rows: NDArray[np.integer]) -> Self:
+        columns = {name: column.take(rows) for name, column in self.columns.items()}
+        extras = (self.labels, self.weights, self.groups, self.times)
+        return type(self)(len(rows), columns, *(x if x is None else x[rows] for x in extras))
+
+
+@dataclass(frozen=True)
+class Cleaned:
+    rows: CleanRows
+    kept: NDArray[np.int64]  # the block's rows that these are
+    skipped: int  # bad rows left out
+    first_fault: str | None
+    label_spellings: set[str]
+
+
+def is_missing(column: Column) -> NDArray[np.bool_]:
+    return column.missing if isinstance(column, Tokens) else np.isnan(column)
+
+
+def refuse_third_label(spellings: Iterable[str], origin: str) -> None:
+    if {"0", "-1"} <= set(spellings):
+        raise UserError(
+            f"The labels of {origin} hold both 0 and -1, so they are not binary. "
+            "Say which values count, in data.positive and data.negative."
+        )
+
+
+@dataclass(frozen=True)
+class Cleaner:
+    """Cleans blocks. Without `labelled`, every row comes through or the block is refused."""
+
+    schema: Schema
+    side: Mapping[str, pa.Table] = field(default_factory=dict)
+    labelled: bool = False
+    training: bool = False  # then the weight and group columns are required, not optional
+    time: Input | None = None
+
+    @cached_property
+    def _adapting(self) -> "Adapting | None":
+        if self.schema.adapter is None:
+            return None
+        from xcrossnet_rec.data.adapting import Adapting  # brings in Polars
+
+        return Adapting(self.schema.adapter, self.side)
+
+    @property
+    def _required(self) -> list[str]:
+        schema = self.schema
+        names = [schema.label if self.labelled else None, *(one.source for one in schema.inputs)]
+        if self.training:
+            names += [schema.weight, schema.group, self.time and self.time.source]
+        return [name for name in names if name is not None]
+
+    def request(self, block_bytes: int, keep: Sequence[str] = ()) -> Request:
+        schema, format = self.schema, self.schema.format
+        raw, labels, layouts = (), (schema.label,), []
+        if self._adapting:
+            raw, labels = self._adapting.columns, self._adapting.adapter.label_inputs
+            layouts += self._adapting.adapter.other_layouts
+        if not self.labelled:
+            format = format.model_copy(update={"bad_rows": "refuse"})
+            for unknown in (labels, (*labels, schema.weight)):
+                layouts.append([name for name in format.names if name not in unknown])
+        names = (*raw, schema.label, *self._required, schema.weight, schema.group, *keep)
+        wanted = [name for name in dict.fromkeys(names) if name is not None]
+        return Request(format, wanted, layouts, block_bytes)
+
+    def clean(self, block: Block, *, every_row: bool = False) -> Cleaned:
+        table = block.table
+        kept = np.arange(table.num_rows) if every_row else self._filled_rows(table)
+        adapting = self._adapting
+        if adapting and not set(self._required) <= set(table.column_names):
+            label = self.schema.label if self.labelled else None
+            table = adapting.apply(block, self.schema.format, label)
+            if label:
+                kept = kept[np.asarray(table[label].is_valid())[kept]]
+            made = f"The {adapting.name} adapter's output"
+            Block(table, made, table.column_names, block.locate).require(self._required)
+        else:
+            block.require(self._required)
+        skipped, first_fault = len(block.skipped), next(iter(block.skipped), None)
+        may_skip = self.labelled and self.schema.format.bad_rows == "skip"
+        while True:
+            rows, spellings, faults = self._parse(
+                table.take(kept) if len(kept) < len(table) else table
+            )
+            if not faults:
+                return Cleaned(rows, kept, skipped, first_fault, spellings)
+            fatal = [pair for pair in faults if not (may_skip and pair[1].skippable)]
+            if fatal or not first_fault:
+                name, fault = min(fatal or faults, key=lambda pair: pair[1].rows.argmax())
+                row = int(kept[fault.rows.argmax()])
+                place = f"{block.origin}, {block.locate(row)}, column '{name}'"
+                first_fault = f"{place}: {_shown(table[name][row])} {fault.reason}."
+            if fatal:
+                hint = " To leave such rows out, set data.format.bad_rows=skip."
+                raise UserError(
+                    f"{first_fault} {fault.fix}{hint * (self.training and fault.skippable)}"
+                )
+            bad = np.any([fault.rows for _, fault in faults], axis=0)
+            kept, skipped = kept[~bad], skipped + int(bad.sum())
+
+    def _filled_rows(self, table: pa.Table) -> NDArray[np.int64]:
+        """All rows but a spreadsheet's empty ones.
+
+        Only an empty label shows that such a row is no example whose features are all missing.
+        """
+        labels = self._adapting.adapter.label_inputs if self._adapting else (self.schema.label,)
+        names = [name for name in labels if name in table.column_names]
+        empty = np.arange(table.num_rows if names else 0)
+        for name in (*names, *table.column_names):
+            if len(empty):
+                column = table[name] if len(empty) == table.num_rows else table[name].take(empty)
+                empty = empty[cells.is_empty(column)]
+        return np.delete(np.arange(table.num_rows), empty)
+
+    def _parse(self, table: pa.Table) -> tuple[CleanRows, set[str], list[tuple[str, BadCells]]]:
+        schema, faults = self.schema, []
+
+        def read(name: str | None, parse: Callable[[Any, FormatConfig], Any]) -> Any:
+            if name in table.column_names:
+                try:
+                    return parse(table[name], schema.format)
+                except BadCells as fault:
+                    faults.append((str(name), fault))
+            return None
+
+        labels = weights = groups = times = None
+        spellings: set[str] = set()
+        if self.labelled:
+            classes = partial(
+                cells.parse_labels, positive=schema.positive, negative=schema.negative
+            )
+            labels, spellings = read(schema.label, classes) or (None, spellings)
+            weights, groups = read(schema.weight, _weights), read(schema.group, _groups)
+        columns = {one.name: read(one.source, one.parse) for one in schema.inputs}
+        if self.time:
+            times = read(self.time.source, partial(_known_times, pattern=self.time.format))
+        return CleanRows(table.num_rows, columns, labels, weights, groups, times), spellings, faults
+
+
+def _shown(cell: pa.Scalar) -> str:
+    text = "" if not cell.is_valid else str(cell)
+    return repr(text[:60] + "..." * (len(text) > 60)) if text.strip() else "an empty cell"
+
+
+def _weights(column: Any, format: FormatConfig) -> NDArray[np.float32]:
+    weights = cells.parse_numbers(column, format)
+    fix = "Give every row a weight from 0 to 1e12."
+    cells.refuse(~((weights >= 0) & (weights <= 1e12)), "is not a weight", fix)
+    return weights
+
+
+def _groups(column: Any, format: FormatConfig) -> NDArray[np.int64]:
+    tokens = cells.parse_categories(column, format)
+    return tokens.keys.view(np.int64)[tokens.codes]
+
+
+def _known_times(column: Any, format: FormatConfig, pattern: str | None) -> NDArray[np.float64]:
+    times = parse_times(column, format, pattern)
+    cells.refuse(np.isnan(times), "gives no time to split by", "Fill it in.")
+    return times

@@ -1,0 +1,151 @@
+"""The fitted way from raw rows to `Rows`. It is data, and travels with every run and bundle."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.data.blocks import table_block
+from xcrossnet_rec.data.cells import Tokens
+from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, Schema
+from xcrossnet_rec.data.layout import Layout, Rows
+from xcrossnet_rec.data.transforms import DenseTransform, FieldTransform, Frequency, Lookup
+from xcrossnet_rec.data.vocabulary import History, Vocabulary
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.storage import read_versioned, replacing, write_json
+
+FORMAT_VERSION = 1
+SPEC_FILE = "encoder.json"
+
+
+class EncoderSpec(Settings):
+    """Everything but the large arrays."""
+
+    format_version: int = FORMAT_VERSION
+    reading: Schema
+    dense: tuple[DenseTransform, ...]
+    fields: tuple[FieldTransform, ...]
+    layout: Layout
+    vocabularies: tuple[str, ...]
+    """The tables that have one. Files go by position here, since a name may be any text."""
+    side_tables: tuple[str, ...] = ()
+    """The adapter's."""
+
+    # The rest serves `train.init_from`.
+    generation: int = 0
+    """How many fits came before this one."""
+    definitions: dict[str, dict[str, Any]]
+    """Each feature's settings, as far as they give its weights their meaning."""
+    negative_keep: float = 1.0
+    missing_rates: dict[str, float]
+    """Each input's, in the training rows."""
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / SPEC_FILE, self.model_dump(mode="json"))
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        path = folder / SPEC_FILE
+        return cls.parse(read_versioned(path, FORMAT_VERSION), f"{path} is damaged, at spec")
+
+
+def part_path(folder: Path, kind: str, position: int) -> Path:
+    """Where an encoder keeps a `vocabulary`, its `history`, or a `side` table."""
+    return folder / f"{kind}-{position}.arrow"
+
+
+def write_side_table(path: Path, table: pa.Table) -> None:
+    with replacing(path) as scratch, pa.ipc.new_file(str(scratch), table.schema) as writer:
+        writer.write_table(table)
+
+
+def read_side_tables(folder: Path, names: tuple[str, ...]) -> dict[str, pa.Table]:
+    tables = {}
+    for position, name in enumerate(names):
+        path = part_path(folder, "side", position)
+        try:
+            with pa.memory_map(str(path)) as file:
+                tables[name] = pa.ipc.open_file(file).read_all()
+            tables[name].validate(full=True)
+        except (OSError, pa.ArrowException) as error:
+            raise UserError(f"{path} is missing or damaged: {error}") from error
+    return tables
+
+
+class Encoder:
+    def __init__(self, spec: EncoderSpec, folder: Path) -> None:
+        self.spec, self.layout, self._folder = spec, spec.layout, folder
+        self.vocabularies = {
+            table: Vocabulary.load(part_path(folder, "vocabulary", position))
+            for position, table in enumerate(spec.vocabularies)
+        }
+        self.side_tables = read_side_tables(folder, spec.side_tables)
+        for table, vocabulary in self.vocabularies.items():
+            if len(vocabulary) != spec.layout.tables.get(table):
+                raise UserError(f"{folder} is damaged: the vocabulary of '{table}' is another's.")
+
+    @classmethod
+    def load(cls, folder: str | Path) -> Self:
+        """Open a stored encoder. Its vocabularies are memory-mapped."""
+        return cls(EncoderSpec.load(Path(folder)), Path(folder))
+
+    def save(self, folder: str | Path, *, history: bool = True) -> None:
+        """Write a copy. Without `history` it is smaller, and cannot be continued on new data."""
+        folder = Path(folder)
+        for position, (table, vocabulary) in enumerate(self.vocabularies.items()):
+            vocabulary.save(part_path(folder, "vocabulary", position))
+            if history:
+                self.history(table).save(part_path(folder, "history", position))
+        for position, side_table in enumerate(self.side_tables.values()):
+            write_side_table(part_path(folder, "side", position), side_table)
+        self.spec.save(folder)
+
+    def history(self, table: str) -> History:
+        position = self.spec.vocabularies.index(table)
+        return History.load(part_path(self._folder, "history", position))
+
+    def cleaner(self, *, labelled: bool = False) -> Cleaner:
+        return Cleaner(self.spec.reading, self.side_tables, labelled)
+
+    @cached_property
+    def _table_cleaner(self) -> Cleaner:
+        return self.cleaner()
+
+    def clean(self, table: Any) -> CleanRows:
+        """The canonical inputs of an Arrow, Polars or pandas table of raw columns, row for row."""
+        table = pa.table(table)
+        wanted = self._table_cleaner.request(0).columns
+        block = table_block(table, wanted, "The table")
+        return self._table_cleaner.clean(block, every_row=True).rows
+
+    def encode(self, table: Any) -> Rows:
+        """Encode an Arrow, Polars or pandas table of raw columns, row for row, without labels."""
+        return self.transform(self.clean(table))
+
+    def transform(self, rows: CleanRows) -> Rows:
+        ids: dict[str, NDArray[np.integer]] = {}
+        lengths = np.ones((len(self.spec.fields), rows.size), np.int32)
+        for at, field in enumerate(self.spec.fields):
+            column: Any = rows.columns[field.input]
+            if isinstance(field, Lookup):
+                found = field.apply(column, self.vocabularies[field.table])
+            else:
+                found = field.apply(column)
+            # TorchRec would replace an id that is out of range, with no error.
+            if len(found) and not 0 <= found.min() <= found.max() < self.layout.tables[field.table]:
+                raise UserError(f"{self._folder} is damaged: '{field.name}' overruns its table.")
+            if isinstance(column, Tokens) and column.lengths is not None:
+                lengths[at] = column.lengths
+            ids[field.name] = found
+        dense = np.empty((rows.size, len(self.spec.dense)), np.float32)
+        for at, value in enumerate(self.spec.dense):
+            if isinstance(value, Frequency):
+                dense[:, at] = value.apply(ids[value.field], self.vocabularies[value.table])
+            else:
+                dense[:, at] = value.apply(np.asarray(rows.columns[value.input]))
+        flat = np.concatenate(list(ids.values()), dtype=np.int64)
+        return Rows(dense, flat, lengths, rows.labels, rows.weights, rows.groups)

@@ -1,0 +1,108 @@
+"""Hashes and seeded draws over whole arrays. They are stored, so their values never change."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's output function: a bijection in which every bit affects every other."""
+    values = values + _GOLDEN
+    values ^= values >> np.uint64(30)
+    values *= np.uint64(0xBF58476D1CE4E5B9)
+    values ^= values >> np.uint64(27)
+    values *= np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def _salt(*seeds: int) -> NDArray[np.uint64]:
+    salt = np.zeros(1, np.uint64)
+    for seed in seeds:
+        salt = _mix(salt ^ np.uint64(seed % 2**64))
+    return salt
+
+
+def uniform(indices: NDArray[np.integer], *seeds: int) -> NDArray[np.float64]:
+    """A draw from [0, 1) that depends on the index and the seeds alone."""
+    return (_mix(indices.astype(np.uint64) * _GOLDEN + _salt(*seeds)) >> np.uint64(11)) / 2.0**53
+
+
+def permute(indices: NDArray[np.integer], size: int, *seeds: int) -> NDArray[np.int64]:
+    """Where a seeded permutation of `range(size)` sends `indices`, without building it.
+
+    A Feistel network permutes the next power of four; results past `size` go through it again.
+    """
+    half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    round_keys = _mix(_salt(*seeds) + np.arange(4, dtype=np.uint64))
+    result = indices.astype(np.uint64)
+    outside = np.arange(len(result))
+    while len(outside):
+        left, right = result[outside] >> half, result[outside] & mask
+        for key in round_keys:
+            left, right = right, left ^ (_mix(right ^ key) & mask)
+        result[outside] = (left << half) | right
+        outside = outside[result[outside] >= size]
+    return result.astype(np.int64)
+
+
+def text_keys(texts: pa.Array) -> NDArray[np.uint64]:
+    """A 64-bit identity for each text. Among 20M texts, the odds of any clash are 1 in 100,000."""
+    lengths, words = _words(texts, np.uint64)
+    keys = _mix(lengths.astype(np.uint64))
+    for rows, word, _ in words:
+        keys[rows] = _mix(keys[rows] ^ word)
+    return keys
+
+
+def murmur3(texts: pa.Array) -> NDArray[np.uint32]:
+    """MurmurHash3 (x86, 32 bits, seed 0) of each text's UTF-8 bytes, unsigned.
+
+    ONNX Runtime and scikit-learn compute the same, but neither takes an Arrow array.
+    """
+
+    def rotate(values: NDArray[np.uint32], bits: int) -> NDArray[np.uint32]:
+        return (values << np.uint32(bits)) | (values >> np.uint32(32 - bits))
+
+    lengths, words = _words(texts, np.uint32)
+    state = np.zeros(len(texts), np.uint32)
+    for rows, word, whole in words:
+        mixed = state[rows] ^ (rotate(word * np.uint32(0xCC9E2D51), 15) * np.uint32(0x1B873593))
+        stirred = rotate(mixed, 13) * np.uint32(5) + np.uint32(0xE6546B64)
+        state[rows] = np.where(whole, stirred, mixed)
+    state ^= lengths.astype(np.uint32)
+    state = (state ^ (state >> np.uint32(16))) * np.uint32(0x85EBCA6B)
+    state = (state ^ (state >> np.uint32(13))) * np.uint32(0xC2B2AE35)
+    return state ^ (state >> np.uint32(16))
+
+
+def _words(texts: pa.Array, dtype: Any) -> tuple[NDArray[np.int64], Iterator[tuple[Any, Any, Any]]]:
+    """The texts' byte lengths, and their first words, second words and so on.
+
+    Each step gives the rows that reach so far, their zero-padded word, and whether it is whole.
+    """
+    width = np.dtype(dtype).itemsize
+    if len(texts) == 0:
+        return np.zeros(0, np.int64), iter(())
+    texts = texts.cast(pa.large_string())
+    _, offset_buffer, data = texts.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64, len(texts) + 1, texts.offset * 8)
+    padded = b"".join((data[offsets[0] : offsets[-1]], bytes(width)))
+    word_at = np.ndarray(len(padded) - width + 1, dtype, padded, strides=(1,))
+    masks = np.array([(1 << 8 * kept) - 1 for kept in range(width + 1)], dtype)
+    lengths = np.diff(offsets)
+
+    def steps() -> Iterator[tuple[Any, Any, Any]]:
+        rows = np.flatnonzero(lengths)
+        starts, left = offsets[rows] - offsets[0], lengths[rows]
+        while len(rows):
+            yield rows, word_at[starts] & masks[np.minimum(left, width)], left >= width
+            longer = left > width
+            rows, starts, left = rows[longer], starts[longer] + width, left[longer] - width
+
+    return lengths, steps()
