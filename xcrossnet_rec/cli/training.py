@@ -16,6 +16,7 @@ app = typer.Typer()
 ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="A run or bundle folder.")]
 Source = Annotated[str, typer.Argument(metavar="FILE", help="Raw rows: a file, folder or glob.")]
 
+_CRITEO_CONFIG = Path("configs/criteo/xcrossnet.yaml")  # in a checkout, not in an installed wheel
 _HEADINGS = {
     "auc": "AUC",
     "group_auc": "grouped AUC",
@@ -23,6 +24,25 @@ _HEADINGS = {
     "normalised_entropy": "norm. entropy",
     "calibration": "calibration",
 }
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where it all goes.")] = Path(
+        "runs/demo"
+    ),
+) -> None:
+    """Generate clicks, train sharded on two ranks, evaluate, export and predict."""
+    import xcrossnet_rec
+
+    report = xcrossnet_rec.demo(out, lambda step: print(f"\n{step}", flush=True))
+    print_metrics({"XCrossNet": report.test, "logistic regression": report.logistic_regression})
+    print(
+        f"\nThese test rows are synthetic. The best AUC possible on them is {report.best_auc:.4f}."
+    )
+    config = _CRITEO_CONFIG if _CRITEO_CONFIG.exists() else report.config
+    print("To train on real Criteo files:")
+    print(f"  xcrossnet train {shlex.quote(str(config))} --out runs/criteo data.train=train.txt")
 
 
 @app.command()

@@ -32,7 +32,7 @@ class Config(Settings):
     def to_yaml(self) -> str:
         """Every key with its value, as a file that `load_config` reads back."""
         values = self.model_dump(mode="json", by_alias=True)
-        return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+        return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 ConfigSource = Config | Mapping[str, Any] | str | Path
@@ -72,16 +72,22 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that either `_Loader` or a stock reader would take for something else."""
+
+
 # YAML 1.1 reads `no` as false, `010` as 8, `2024-01-01` as a date and `1e-3` as text.
 _Loader.yaml_implicit_resolvers = {}
 for _tag, _pattern in {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "int": r"[-+]?(0|[1-9][0-9]*)",
     "float": r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[-+]?[0-9][eE][-+]?[0-9]{1,2}",
     "merge": r"<<",
 }.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None)
+    yaml.add_implicit_resolver(
+        f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None, _Loader, _Dumper
+    )
 
 
 def _read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
@@ -113,9 +119,8 @@ def _split(override: str) -> tuple[str, Any]:
     except yaml.YAMLError:  # a glob such as *.csv
         return key, text
     # Only brackets make a collection, and only quotes change text: `a #1.csv` is a file name.
-    if text[:1] in "[{'\"" or not (isinstance(value, str | list | dict) or text[0] in "#\t "):
-        return key, value
-    return key, text
+    is_plain_value = not isinstance(value, str | list | dict) and "#" not in text
+    return key, value if is_plain_value or text.startswith(("[", "{", "'", '"')) else text
 
 
 def _overlay(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:

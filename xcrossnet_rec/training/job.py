@@ -1,7 +1,6 @@
 """`train`: from a config to a finished run folder, on however many ranks were started."""
 
 import time
-import uuid
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,6 @@ from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
 from xcrossnet_rec.data.preparation import prepare
 from xcrossnet_rec.data.prepared import Prepared
 from xcrossnet_rec.embedding.planning import check_kernels
-from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.metrics import Scores
 from xcrossnet_rec.models.registry import GBDT, resolve
 from xcrossnet_rec.storage import write_json
@@ -21,10 +19,9 @@ from xcrossnet_rec.training.loop import OnValidation, Trainer
 from xcrossnet_rec.training.monitor import Monitor
 from xcrossnet_rec.training.progress import Schedule
 from xcrossnet_rec.training.run_folder import RunFolder
+from xcrossnet_rec.training.shared_storage import require_shared
 from xcrossnet_rec.training.trained_run import TrainedRun
 from xcrossnet_rec.training.world import World, join
-
-_SECONDS_FOR_A_FILE_TO_SHOW = 10  # network file systems cache that a name was absent
 
 
 def train(
@@ -60,35 +57,6 @@ def train(
         for change in changes:
             monitor.warn(f"{change}.")
         return _fit(config, data, run, world, monitor, on_validation)
-
-
-def require_shared(setting: str, folder: Path, world: World) -> None:
-    """Check that a file which rank 0 writes in `folder` reaches every rank."""
-    if world.size == 1:
-        return
-
-    def write() -> Path:
-        folder.mkdir(parents=True, exist_ok=True)
-        probe = folder / f".probe-{uuid.uuid4().hex}"
-        probe.touch()
-        return probe
-
-    def look() -> None:
-        deadline = time.monotonic() + _SECONDS_FOR_A_FILE_TO_SHOW
-        while probe.name not in (path.name for path in folder.glob(".probe-*")):
-            if time.monotonic() > deadline:
-                raise UserError(
-                    f"Rank {world.rank} does not see what rank 0 wrote in {folder}. "
-                    f"Put {setting} on storage that all nodes share, at the same path."
-                )
-            time.sleep(0.1)
-
-    probe = world.first(write)
-    try:
-        world.each(look)
-    finally:
-        if world.rank == 0:
-            probe.unlink()
 
 
 def _final_metrics(run: RunFolder, config: Config, data: Prepared) -> dict[str, Any] | None:

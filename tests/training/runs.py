@@ -1,0 +1,41 @@
+"""What the training tests ask of a run folder."""
+
+import numpy as np
+import torch
+
+from xcrossnet_rec import prepare
+from xcrossnet_rec.training.checkpoint.stored import StoredCheckpoint
+from xcrossnet_rec.training.run_folder import RunFolder
+from xcrossnet_rec.training.trained_run import TrainedRun
+
+# Adam's default epsilon magnifies rounding, which would hide what these tests compare.
+COMPARABLE = {"train.table_optimizer": "sgd", "train.dense_eps": 1e-4, "train.patience": None}
+
+
+def predictions(run):
+    trained = TrainedRun(run)
+    batches = prepare(trained.config).splits["test"].batches(4096)
+    return np.concatenate([trained.probabilities(rows) for rows in batches])
+
+
+def last_checkpoint(run):
+    folder = RunFolder(run)
+    return StoredCheckpoint(folder.checkpoint(folder.saved_steps()[-1]))
+
+
+def last_state(run):
+    """Every tensor of the newest checkpoint, whole."""
+    checkpoint = last_checkpoint(run)
+    state = {}
+    for key, shape in checkpoint.shapes.items():
+        state[key] = torch.full(shape, torch.nan, dtype=torch.float64)
+        for piece in checkpoint.pieces[key]:
+            window = tuple(
+                slice(at, at + n) for at, n in zip(piece.offset, piece.size, strict=True)
+            )
+            state[key][window] = piece.map()
+    return state
+
+
+def assert_same_state(run, other, atol):
+    torch.testing.assert_close(last_state(run), last_state(other), atol=atol, rtol=0)
