@@ -23,23 +23,29 @@ class Batch(Pipelineable):
     """One rank's part of a global batch."""
 
     dense: Tensor  # [B, M]
-    ids: KeyedJaggedTensor  # N keys
+    ids: KeyedJaggedTensor  # N keys, of B bags or more
     labels: Tensor  # [B]
     weights: Tensor | None  # [B]
     groups: Tensor | None  # [B]
     divisors: Tensor | None  # [B, N, 1]: tables always sum, and these turn sums into means
 
     @classmethod
-    def from_rows(cls, rows: Rows, layout: Layout) -> "Batch":
+    def from_rows(cls, rows: Rows, layout: Layout, bags: int = 0) -> "Batch":
+        """Pad each key with empty bags up to `bags`, the same number on every rank.
+
+        Gloo cannot gather the gradients of row-wise tables from ranks of unequal batches.
+        """
+
         def tensor(array: np.ndarray | None) -> Any:
             return None if array is None else torch.from_numpy(array)
 
         divisors = rows.divisors(layout)
+        lengths = np.pad(rows.lengths, [(0, 0), (0, max(0, bags - len(rows)))])
         ids = KeyedJaggedTensor(
             keys=[feature_key(field) for field in range(len(layout.fields))],
             values=tensor(rows.ids),
-            lengths=tensor(rows.lengths.reshape(-1)),
-            stride=len(rows),
+            lengths=tensor(lengths.reshape(-1)),
+            stride=lengths.shape[1],
             # Known here for nothing. Left out, it is read back from the device each step.
             length_per_key=rows.lengths.sum(axis=1).tolist(),
         )
@@ -61,14 +67,14 @@ class Batch(Pipelineable):
 
 
 def prefetch(
-    source: Iterator[Rows], layout: Layout, device: torch.device
+    source: Iterator[Rows], layout: Layout, device: torch.device, bags: int = 0
 ) -> Generator[Batch, None, None]:
     """Read and convert batches on a second thread, into pinned memory for a GPU."""
 
     def make_batch() -> Batch | None:
         if (rows := next(source, None)) is None:
             return None
-        batch = Batch.from_rows(rows, layout)
+        batch = Batch.from_rows(rows, layout, bags)
         if device.type != "cuda":
             return batch
         with torch.cuda.device(device):  # a new thread would otherwise open a context on GPU 0

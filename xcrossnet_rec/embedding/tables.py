@@ -89,9 +89,11 @@ class Regroup(nn.Module):
         self._keys = tables.output_keys()
         self._order: Tensor | None = None
 
-    def forward(self, pooled: KeyedTensor, divisors: Tensor | None) -> dict[str, Tensor]:
-        """From `[B, keys * block_width]` to each group's `[B, N, width]`."""
+    def forward(self, pooled: KeyedTensor, rows: int, divisors: Tensor | None) -> dict[str, Tensor]:
+        """From `[B or more, keys * block_width]` to each group's `[B, N, width]`."""
         tables, values, keys = self._tables, pooled.values().float(), pooled.keys()
+        if len(values) > rows:  # the batch was padded with empty bags
+            values = values[:rows]
         if keys != self._keys:
             if self._order is None:
                 self._order = torch.tensor(

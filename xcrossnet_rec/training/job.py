@@ -17,6 +17,7 @@ from xcrossnet_rec.storage import write_json
 from xcrossnet_rec.training.inheritance import inherit_groups
 from xcrossnet_rec.training.loop import OnValidation, Trainer
 from xcrossnet_rec.training.monitor import Monitor
+from xcrossnet_rec.training.noise import quiet_libraries
 from xcrossnet_rec.training.progress import Schedule
 from xcrossnet_rec.training.run_folder import RunFolder
 from xcrossnet_rec.training.shared_storage import require_shared
@@ -31,15 +32,17 @@ def train(
     *,
     quiet: bool = False,
     on_validation: OnValidation | None = None,
+    test: bool = True,
 ) -> dict[str, Any]:
     """Prepare the data if needed, train or resume in `out`, and return what `metrics.json` holds.
 
     Under torchrun, call it on every rank. `on_validation(step, metrics)` may raise to stop.
+    Without `test`, the test split is neither scored nor reported.
     """
     config = load_config(config, overrides)
     config = config.model_copy(update={"model": resolve(config.model)})
     run = RunFolder(out)
-    with join(config) as world, ExitStack() as held:
+    with quiet_libraries(), join(config) as world, ExitStack() as held:
         monitor = Monitor(world.rank == 0, quiet)
         world.first(lambda: check_kernels(config, world.device.type))
         world.first(lambda: held.enter_context(run.locked()))
@@ -48,6 +51,8 @@ def train(
         changes = world.first(lambda: run.check_settings(config))
         data = world.agree(lambda: prepare(config))
         world.first(lambda: run.check_data(config, data.fingerprint))
+        if not test:
+            data.splits.pop("test", None)
 
         if (metrics := world.first(lambda: _final_metrics(run, config, data))) is not None:
             if changes:

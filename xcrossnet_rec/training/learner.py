@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
+from math import ceil
 from typing import Any
 
 import torch
@@ -43,6 +44,7 @@ class PlainPipeline:
 class Learner:
     def __init__(self, config: Config, layout: Layout, world: World) -> None:
         settings, self._world, self.layout = config.train, world, layout
+        self._bags = ceil(settings.batch_size / world.size) if world.size > 1 else 0
         torch.manual_seed(settings.seed)
         self.model = world.agree(lambda: build_model(config.model, layout)).to(world.device)
         self.tables = tables = Tables(layout, self.model.groups)
@@ -78,7 +80,7 @@ class Learner:
     def run(self, rows: Iterator[Rows], training: bool) -> Generator[Scored, None, None]:
         """Take a step for each item asked for. Another run may start only once this one ends."""
         self._module.train(training)
-        with closing(prefetch(rows, self.layout, self._world.device)) as batches:
+        with closing(prefetch(rows, self.layout, self._world.device, self._bags)) as batches:
             while True:
                 try:
                     with torch.set_grad_enabled(training):

@@ -39,7 +39,7 @@ class Head(nn.Module):
                 layer.global_sum = world.sum
 
     def forward(self, pooled: KeyedTensor, batch: Batch) -> tuple[Tensor, Scored]:
-        embeddings = self.regroup(pooled, batch.divisors)
+        embeddings = self.regroup(pooled, len(batch.dense), batch.divisors)
         in_bf16 = self.training and self._precision == "bf16"
         with torch.autocast(self._world.device.type, torch.bfloat16, enabled=in_bf16):
             output = self.model(batch.dense, embeddings)
