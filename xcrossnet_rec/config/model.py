@@ -52,7 +52,7 @@ class GbdtSettings(Settings):
     """The greatest depth of a tree. Unset: no limit."""
     leaf_rows: PositiveInt = 20
     """The fewest rows in a leaf."""
-    feature_share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    feature_share: Annotated[float, Field(gt=0, le=1)] = 0.3
     """The share of the columns that each split chooses among."""
     max_rows: PositiveInt = 5_000_000
     """Fit on a random sample of this many rows where there are more: all are held in memory."""

@@ -1,0 +1,76 @@
+"""Every neural model on two real ranks, from the start and from a checkpoint, against debug mode."""
+
+import shutil
+
+import numpy as np
+import pytest
+from sklearn.metrics import log_loss
+
+from tests.models.building import NEURAL, small_settings
+from tests.ranks import run_ranks, train_each
+from tests.training.runs import COMPARABLE, assert_same_state, predictions
+from xcrossnet_rec import load_config, prepare, train
+from xcrossnet_rec.training.run_folder import RunFolder
+
+# Whatever ties a row's result to the rest of its batch, or to the step's number, is switched on.
+OWN = {
+    "xcrossnet": {"embedding_norm": "batch", "numeric_segments": 4},
+    "afm": {"attention_l2": 0.1},
+    "dnn": {"norm": "batch"},
+    "fgcnn": {"batch_norm": True},
+    "autogroup": {"alternate": True},
+    "fcn": {"batch_norm": True, "heads": 2},
+}
+STEPS = 6
+
+
+@pytest.fixture(scope="module")
+def config(tiny_config):
+    unused = [f"I{i}" for i in range(4, 14)] + [
+        f"C{i}" for i in range(1, 27) if i not in (6, 9, 14)
+    ]
+    config = load_config(tiny_config, {f"data.columns.{name}": None for name in unused})
+    # The fourth batch has one row, which leaves a rank none.
+    rows = prepare(config).splits["train"].rows
+    assert rows % 3 == 1
+    settings = {
+        "train.batch_size": rows // 3,
+        "train.max_steps": STEPS,
+        "train.validate_every": 100,
+        "train.table_init_std": 0.2,  # large enough for the interactions to matter
+        "checkpoint.every_steps": STEPS // 2,
+        "sharding.tables": {"C6": "row_wise"},
+    }
+    return load_config(config, COMPARABLE | settings)
+
+
+@pytest.fixture(scope="module")
+def runs(config, tmp_path_factory):
+    folder, jobs = tmp_path_factory.mktemp("models"), []
+    for name in NEURAL:
+        values = config.model_dump(mode="json", exclude_unset=True)
+        whole = load_config(values | {"model": small_settings(name) | OWN.get(name, {})})
+        train(whole, folder / f"{name}-debug", {"sharding.type": "none"}, quiet=True)
+        halfway = RunFolder(shutil.copytree(folder / f"{name}-debug", folder / f"{name}-resumed"))
+        halfway.metrics_file.unlink()
+        shutil.rmtree(halfway.checkpoint(STEPS))
+        assert halfway.saved_steps() == [STEPS // 2]
+        jobs += [(whole, folder / f"{name}-sharded"), (whole, halfway.path)]
+    run_ranks(2, train_each, jobs)
+    return folder
+
+
+@pytest.mark.parametrize("name", NEURAL)
+@pytest.mark.parametrize("way", ["sharded", "resumed"])
+def test_two_ranks_equal_the_debug_mode(runs, name, way):
+    run, debug = runs / f"{name}-{way}", runs / f"{name}-debug"
+    assert np.abs(predictions(run) - predictions(debug)).max() < 1e-5
+    assert_same_state(run, debug, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", NEURAL)
+def test_the_checkpoint_holds_the_model_that_was_measured(runs, config, name):
+    run = runs / f"{name}-sharded"
+    labels = np.concatenate([rows.labels for rows in prepare(config).splits["test"].batches(500)])
+    measured = RunFolder(run).metrics()["test"]["logloss"]
+    assert log_loss(labels, predictions(run)) == pytest.approx(measured, abs=1e-6)
