@@ -14,6 +14,7 @@ RECIPE = {
     "field_dropout": 0.2,
     "embedding_norm": "batch",
     "numeric_segments": 4,
+    "first_order": True,
 }
 NEED_PAIRS = {"afm", "ffm", "ipnn", "pin"}
 
@@ -122,6 +123,14 @@ def test_numbers_become_fields_after_the_others():
     assert model.field_names == ("f0", "f1", "f2", "f3", "d0", "d1", "d2")
     assert torch.equal(seen["vectors"][:, :4], groups["vectors"])
     assert seen["linear"].shape == (5, 7, 1)
+
+
+def test_first_order_weights_are_added_once():
+    model = small_model("dnn", first_order=True)
+    dense, groups = random_inputs(model, 5)
+    added = model(dense, groups).logits - model.network(dense, groups).logits
+    torch.testing.assert_close(added, groups["linear"].sum((1, 2)))
+    assert small_model("deepfm", first_order=True).first_order is None
 
 
 def test_dense_inputs_can_be_hidden():

@@ -1,4 +1,4 @@
-"""Every neural model on two real ranks, from the start and from a checkpoint, against debug mode."""
+"""Every neural model on two real ranks, fresh and resumed, against the debug mode."""
 
 import shutil
 

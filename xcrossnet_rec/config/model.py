@@ -29,6 +29,8 @@ class ModelConfig(Settings):
     """Normalise each field's vector, over the global `batch` or within the row (`layer`)."""
     numeric_segments: NonNegativeInt = 0
     """Also embed each dense value as a field, along a learned curve of this many segments."""
+    first_order: bool = False
+    """Add logistic regression's logit, in models that have no first-order weights of their own."""
     dense_inputs: bool = True
     """`false` hides the dense values themselves, for protocols that see numbers only as fields."""
     start_at_base_rate: bool = True

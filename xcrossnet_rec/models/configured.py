@@ -12,10 +12,11 @@ from xcrossnet_rec.data.layout import Layout
 from xcrossnet_rec.layers.normalisation import GlobalBatchNorm
 from xcrossnet_rec.layers.numeric import NumericEmbedding
 from xcrossnet_rec.models.base import BatchMean, Embeddings, Model, Output, ParameterGroup, Shape
+from xcrossnet_rec.models.parts import FirstOrder
 
 
 class ConfiguredModel(Model):
-    """Prepares the inputs of `network`, the model that `model.name` names, and shifts its logits.
+    """Prepares the inputs of `network`, the model that `model.name` names, and adds to its logits.
 
     With `numeric_segments`, the network sees N + M fields: the layout's, then the dense values.
     """
@@ -33,7 +34,11 @@ class ConfiguredModel(Model):
         self.config = config
         self.field_names = names
         self.network = network(settings, shape)
-        self.groups = self.network.groups
+        self.groups = dict(self.network.groups)
+        self.first_order = None
+        if config.first_order and "linear" not in self.groups:
+            self.groups["linear"] = 1
+            self.first_order = FirstOrder(shape)
 
         self.numeric = nn.ModuleDict()
         self.norms = nn.ModuleDict()
@@ -53,9 +58,10 @@ class ConfiguredModel(Model):
 
     def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
         embeddings = self.network_embeddings(dense, embeddings)
-        logits, extras = self.network(
-            dense if self.config.dense_inputs else dense[:, :0], embeddings
-        )
+        dense = dense if self.config.dense_inputs else dense[:, :0]
+        logits, extras = self.network(dense, embeddings)
+        if self.first_order is not None:
+            logits = logits + self.first_order(dense, embeddings["linear"])
         return Output(logits + self.base_logit, extras)
 
     def network_embeddings(self, dense: Tensor, embeddings: Embeddings) -> Embeddings:
@@ -80,8 +86,9 @@ class ConfiguredModel(Model):
         return self.network.loss(output, labels, mean)
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        inputs = ParameterGroup([*self.numeric.parameters(), *self.norms.parameters()])
-        return [group for group in (*self.network.parameter_groups(), inputs) if group.parameters]
+        added = [p for name, p in self.named_parameters() if not name.startswith("network.")]
+        groups = (*self.network.parameter_groups(), ParameterGroup(added))
+        return [group for group in groups if group.parameters]
 
     def pretraining(self) -> ModelConfig | None:
         first = self.network.pretraining()
