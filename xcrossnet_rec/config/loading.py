@@ -10,7 +10,7 @@ from pydantic import Field
 
 from xcrossnet_rec.config.base import Settings
 from xcrossnet_rec.config.data import DataConfig
-from xcrossnet_rec.config.experiments import CompareConfig, TuneConfig
+from xcrossnet_rec.config.experiments import CompareConfig, TuneConfig, anchor_paths
 from xcrossnet_rec.config.model import ModelConfig
 from xcrossnet_rec.config.training import CheckpointConfig, ShardingConfig, TrainConfig
 from xcrossnet_rec.errors import UserError
@@ -103,6 +103,7 @@ def _read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
         raise UserError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(values, dict):
         raise UserError(f"{path} is not a config: it should hold sections such as `data:`.")
+    anchor_paths(values, path.parent)
     parents = values.pop("extends", [])
     merged: dict[str, Any] = {}
     for parent in parents if isinstance(parents, list) else [parents]:
