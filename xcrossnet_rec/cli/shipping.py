@@ -1,5 +1,135 @@
-"""Commands: export and serve."""
+"""Commands: export, rollback and serve."""
+
+import os
+import shlex
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.filesize import decimal
+
+if TYPE_CHECKING:
+    from xcrossnet_rec.export.exporter import ExportReport
 
 app = typer.Typer()
+
+BundleFolder = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A bundle folder.")]
+_TOKEN_VARIABLE = "XCROSSNET_TOKEN"
+
+
+class Quantize(StrEnum):
+    INT8 = "int8"
+    FP16 = "fp16"
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
+    out: Annotated[Path, typer.Option(metavar="BUNDLE", help="The folder to write or replace.")],
+    quantize: Annotated[Quantize | None, typer.Option(help="Store smaller tables.")] = None,
+    baseline: Annotated[
+        Path | None,
+        typer.Option(metavar="OLD", help="Refuse, with status 3, a model worse than this one."),
+    ] = None,
+    holdout: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Labelled rows to check and compare on.")
+    ] = None,
+    auc_margin: Annotated[
+        float, typer.Option(help="How far the AUC may fall below the baseline's.")
+    ] = 0.002,
+    calibration_margin: Annotated[
+        float, typer.Option(help="How much further from 1 the calibration may lie.")
+    ] = 0.05,
+    triton: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also add it to this Triton repository.")
+    ] = None,
+    safetensors: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the weights, for PyTorch.")
+    ] = None,
+) -> None:
+    """Write a bundle that scores raw rows, and check it against the run."""
+    import xcrossnet_rec
+
+    report = xcrossnet_rec.export_bundle(
+        run,
+        out,
+        quantize=quantize and quantize.value,
+        baseline=baseline,
+        holdout=holdout,
+        auc_margin=auc_margin,
+        calibration_margin=calibration_margin,
+        triton=triton,
+        safetensors=safetensors,
+    )
+    print_export(report)
+    for path in filter(None, (triton, safetensors)):
+        print(f"Also wrote {path}.")
+
+
+@app.command()
+def rollback(bundle: BundleFolder) -> None:
+    """Go back to the bundle that the last export replaced. Run again, it goes forward."""
+    import xcrossnet_rec
+
+    print(f"{bundle} is bundle {xcrossnet_rec.roll_back(bundle)} again.")
+
+
+@app.command()
+def serve(
+    bundle: BundleFolder,
+    port: Annotated[int, typer.Option(help="0 takes any free port.")] = 8000,
+    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    name: Annotated[str, typer.Option(help="The model's name in /v2/models.")] = "xcrossnet",
+    workers: Annotated[int, typer.Option(help="Processes. One for each core is best.")] = 1,
+    threads: Annotated[int, typer.Option(help="Threads that share one request.")] = 1,
+    max_rows: Annotated[int, typer.Option(help="The most rows in a request.")] = 10_000,
+    max_body_mb: Annotated[float, typer.Option(help="The largest request body.")] = 16,
+    poll_seconds: Annotated[float, typer.Option(help="How often to look for a new bundle.")] = 1,
+    token_file: Annotated[
+        Path | None,
+        typer.Option(help=f"Require the bearer token in this file, or in ${_TOKEN_VARIABLE}."),
+    ] = None,
+) -> None:
+    """Serve a bundle over HTTP, taking up each one that replaces it."""
+    import xcrossnet_rec
+
+    token = os.environ.get(_TOKEN_VARIABLE)
+    if token_file:
+        token = token_file.read_text("utf-8-sig", errors="replace")
+    xcrossnet_rec.serve(
+        bundle,
+        port,
+        host=host,
+        name=name,
+        workers=workers,
+        threads=threads,
+        max_rows=max_rows,
+        max_body_mb=max_body_mb,
+        poll_seconds=poll_seconds,
+        token=token and token.strip(),
+    )
+
+
+def print_export(report: "ExportReport") -> None:
+    rows = f"rows of {report.checked_source}" if report.checked_source else "made-up rows"
+    rounded = ", its tables rounded alike" if report.quantization else ""
+    print(
+        f"Largest difference from the run{rounded}: {report.largest_difference:.1e}, "
+        f"on {report.checked_rows:,} {rows}."
+    )
+    if not report.checked_source:
+        print("The run's data files cannot be read here. To check on real rows, give --holdout.")
+    if cost := report.quantization:
+        sizes = f"{decimal(cost.bytes_before)} before, {decimal(cost.bytes_after)} after"
+        print(f"Tables: {sizes} ({cost.bytes_before / cost.bytes_after:.2f}x smaller).")
+        if cost.auc_before is None:
+            print("AUC: unknown, for want of labelled rows of both classes. Give --holdout.")
+        else:
+            aucs = f"{cost.auc_before:.6f} before, {cost.auc_after:.6f} after"
+            print(f"AUC on {cost.rows:,} rows: {aucs}.")
+    if report.gate:
+        print(report.gate)
+    print(f"Wrote bundle {report.bundle_id} to {report.path} ({decimal(report.bytes)}).")
+    if report.replaced:
+        print(f"To go back to the former one: xcrossnet rollback {shlex.quote(str(report.path))}")

@@ -1,0 +1,124 @@
+"""Holding a bundle against the run that it came from."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass
+from datetime import date, timedelta
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from xcrossnet_rec.data.cleaning import CleanRows, Input
+from xcrossnet_rec.data.encoder import Encoder
+from xcrossnet_rec.data.files import Source
+from xcrossnet_rec.data.layout import Rows
+from xcrossnet_rec.data.prepared import Prepared
+from xcrossnet_rec.data.scoring_input import read_clean
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.export.tables import RoundedTable
+from xcrossnet_rec.metrics import Scores
+from xcrossnet_rec.serving.bundle import Bundle
+from xcrossnet_rec.serving.manifest import Precision
+from xcrossnet_rec.serving.rows import RowReader
+from xcrossnet_rec.training.trained_run import TrainedRun
+
+TOLERANCE = 1e-4  # rounding gives about 1e-7, and a mistake far more
+_CHECKED_ROWS = 4096
+_BATCHES_FOR_AUC = 256
+
+
+@dataclass(frozen=True)
+class Sample:
+    rows: CleanRows
+    source: str | None  # None: the run's files are gone, so the rows are made up
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """What storing the tables at a lower precision saves and costs."""
+
+    bytes_before: int
+    bytes_after: int
+    auc_before: float | None
+    auc_after: float | None
+    rows: int
+    """The labelled rows behind the AUCs: the validation split, or else the checked rows."""
+
+
+def find_sample(run: TrainedRun, holdout: Source | None) -> Sample:
+    """The first rows of the holdout, or else of the run's own files."""
+    data, encoder = run.config.data, run.encoder
+    for source in filter(None, [holdout] if holdout else [data.valid, data.test, data.train]):
+        try:
+            for rows, _ in read_clean(encoder.cleaner(labelled=True), source):
+                name = ", ".join(map(str, source)) if isinstance(source, tuple) else str(source)
+                return Sample(rows.take(np.arange(min(rows.size, _CHECKED_ROWS))), name)
+        except UserError:
+            if holdout:
+                raise
+    if holdout:
+        raise UserError(f"The holdout {holdout} has no rows. Name a file of labelled rows.")
+    reader = RowReader(encoder.spec.reading, encoder.side_tables)
+    return Sample(reader.clean(made_up_rows(encoder, 256)), None)
+
+
+def made_up_rows(encoder: Encoder, count: int) -> list[dict[str, Any]]:
+    """Rows of no real event. Categories run down each vocabulary, from its commonest value."""
+    tables = {field.input: field.table for field in encoder.spec.fields}
+
+    def cell(feature: Input, row: int) -> Any:
+        if feature.kind == "number":
+            return row**2 + 1
+        if feature.kind == "timestamp":
+            return f"{date(2024, 1, 31) + timedelta(days=row)}T{(row + 12) % 24:02}:00:00"
+        known = encoder.vocabularies.get(tables[feature.name])
+        value = known.values[(row + 1) % len(known)].as_py() if known else f"id{row}"
+        return [value or ""] if feature.kind == "list" else value or ""
+
+    # Where features share a column, a number or a time is the form that all of them can read.
+    features = sorted(encoder.spec.reading.inputs, key=lambda f: f.kind in ("number", "timestamp"))
+    return [{one.source: cell(one, row) for one in features} for row in range(count)]
+
+
+def largest_difference(run: TrainedRun, bundle: Bundle, sample: Sample) -> float:
+    """Between the two's probabilities, with the run's tables rounded as the bundle's are."""
+    reference = _rounded(run, bundle.manifest.precision)
+    expected = reference.probabilities(run.encoder.transform(sample.rows))
+    if np.isnan(expected).any():
+        raise UserError(f"{run.folder.path} gives NaN, so it was not exported. Train it again.")
+    difference = float(np.abs(bundle.probabilities(sample.rows) - expected).max())
+    if not difference <= TOLERANCE:
+        raise UserError(
+            f"The bundle's probabilities differ from the run's by up to {difference:.2g}, past "
+            f"the limit of {TOLERANCE:g}, so nothing was replaced. In eval mode, a model must "
+            "score each row by itself and draw no random numbers."
+        )
+    return difference
+
+
+def quantization(run: TrainedRun, precision: Precision, size: int, sample: Sample) -> Quantization:
+    models = {run: Scores(), _rounded(run, precision): Scores()}
+    for rows in _labelled_rows(run, sample):
+        assert rows.labels is not None
+        for model, scores in models.items():
+            scores.add(rows.labels, model.probabilities(rows), rows.weights)
+    before, after = (scores.summary() for scores in models.values())
+    full_size = sum(4 * table.rows * table.width for table in run.tables.values())
+    return Quantization(full_size, size, before["auc"], after["auc"], before["rows"])
+
+
+def _labelled_rows(run: TrainedRun, sample: Sample) -> Iterator[Rows]:
+    header = run.folder.header()
+    with suppress(UserError, OSError):
+        prepared = Prepared.open(header["prepared_data"])
+        if prepared.fingerprint == header["data_fingerprint"]:
+            return islice(prepared.splits["valid"].batches(_CHECKED_ROWS), _BATCHES_FOR_AUC)
+    return iter([run.encoder.transform(sample.rows)] if sample.source else [])
+
+
+def _rounded(run: TrainedRun, precision: Precision) -> TrainedRun:
+    rounded: Any = copy(run)
+    rounded.tables = {name: RoundedTable(table, precision) for name, table in run.tables.items()}
+    return rounded

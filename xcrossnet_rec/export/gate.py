@@ -1,0 +1,48 @@
+"""The check that keeps a worse model from replacing the one that is serving."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from xcrossnet_rec.errors import UserError
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Two models' metrics on the same held-out rows."""
+
+    new: dict[str, Any]
+    baseline: dict[str, Any]
+    auc_margin: float
+    calibration_margin: float
+
+    def enforce(self) -> None:
+        if self.new["auc"] is None:
+            raise UserError(f"The holdout cannot judge a model. {self.new['message']}")
+        faults = []
+        if (lost := self.baseline["auc"] - self.new["auc"]) > self.auc_margin:
+            faults.append(f"its AUC is {lost:.4f} lower (--auc-margin is {self.auc_margin:g})")
+        drift = abs(self.new["calibration"] - 1) - abs(self.baseline["calibration"] - 1)
+        if drift > self.calibration_margin:
+            faults.append(
+                f"its calibration is {drift:.4f} further from 1 "
+                f"(--calibration-margin is {self.calibration_margin:g})"
+            )
+        if faults:
+            message = f"The new model is refused, and nothing was replaced: {' and '.join(faults)}."
+            raise GateRefused(f"{message}\n{self}", self)
+
+    def __str__(self) -> str:
+        heading = f"On {self.new['rows']:,} held-out rows"
+        lines = [f"{heading}     AUC  logloss  calibration"]
+        for name, metrics in (("baseline", self.baseline), ("new", self.new)):
+            figures = "{auc:8.4f}{logloss:9.4f}{calibration:13.4f}".format_map(metrics)
+            lines.append(f"{name:>{len(heading)}}{figures}")
+        return "\n".join(lines)
+
+
+class GateRefused(UserError):
+    exit_status = 3
+
+    def __init__(self, message: str, gate: Gate | None = None) -> None:
+        super().__init__(message)
+        self.gate = gate

@@ -1,0 +1,88 @@
+"""Vocabularies as cuckoo hash tables, which the graph reads from a memory-mapped file.
+
+ONNX's own lookup operator keeps its keys inside the model file, which holds at most 2 GB, and
+rebuilds them at each load. This way loads at once at any size, and workers share its pages.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xcrossnet_rec.data.vocabulary import Vocabulary
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.export.graph import Graph
+from xcrossnet_rec.export.tables import first_rows
+from xcrossnet_rec.export.texts import fingerprints_of
+
+_CHOICES = 3  # a value sits in one of so many slots, each in its own part of the table
+_LOAD = 0.8  # three choices can fill up to 0.91 of the slots
+_ROUNDS = 2000
+_SALTS = "abcdefgh"
+_VALUES_AT_A_TIME = 1 << 19
+
+
+class Lookups:
+    def __init__(self, graph: Graph, vocabularies: Mapping[str, Vocabulary], file: Path) -> None:
+        self._graph = graph
+        self.salt, slots = _first_that_fits(vocabularies)
+        self._sizes = {table: _part_sizes(len(one)) for table, one in vocabularies.items()}
+        self._starts = first_rows({table: len(rows) for table, (_, rows) in slots.items()})
+        if slots:
+            self._keys = graph.stored(file, (keys for keys, _ in slots.values()))
+            self._rows = graph.stored(file, (rows for _, rows in slots.values()))
+
+    def find(self, fingerprints: str, tables: Sequence[str]) -> str:
+        """The rows of `[B, n]` fingerprints, or 0. There are n `tables`, or one for all."""
+        graph = self._graph
+        sizes = np.stack([self._sizes[table] for table in tables], axis=1)[:, None]  # [3, 1, n]
+        starts = sizes.cumsum(axis=0) - sizes + [self._starts[table] for table in tables]
+        slots = graph.Add(graph.Mod(fingerprints, sizes), starts)
+        is_there = graph.cast(graph.Equal(graph.Gather(self._keys, slots), fingerprints), np.int32)
+        rows = graph.Mul(is_there, graph.Gather(self._rows, slots))
+        return graph.cast(graph.ReduceMax(rows, [0], keepdims=0), np.int64)
+
+
+Slots = tuple[NDArray[np.int64], NDArray[np.int32]]
+"""Each slot's fingerprint and row. An empty slot has row 0."""
+
+
+def _first_that_fits(vocabularies: Mapping[str, Vocabulary]) -> tuple[str, dict[str, Slots]]:
+    for salt in _SALTS:
+        slots = {}
+        for table, vocabulary in vocabularies.items():
+            if (filled := _fill(vocabulary, salt)) is None:
+                break
+            slots[table] = filled
+        else:
+            return salt, slots
+    raise UserError(f"The vocabulary of '{table}' holds values that no hash tells apart.")
+
+
+def _part_sizes(rows: int) -> NDArray[np.int64]:
+    """Coprime, so that a fingerprint's three remainders are independent."""
+    return ((int(rows / _LOAD / _CHOICES) + 32) | 1) + np.arange(_CHOICES)
+
+
+def _fill(vocabulary: Vocabulary, salt: str) -> Slots | None:
+    """None in the rare case that two values share a fingerprint, or some find no slot."""
+    keys = np.zeros(len(vocabulary), np.int64)
+    for start in range(1, len(keys), _VALUES_AT_A_TIME):
+        some = slice(start, start + _VALUES_AT_A_TIME)
+        keys[some] = fingerprints_of(vocabulary.values[some], salt)
+    if not np.diff(np.sort(keys[1:])).all():
+        return None
+    sizes = _part_sizes(len(keys))
+    starts, rows = sizes.cumsum() - sizes, np.zeros(sizes.sum(), np.int32)
+    homeless, random = np.arange(1, len(keys), dtype=np.int32), np.random.default_rng(0)
+    for _ in range(_ROUNDS):
+        if not len(homeless):
+            return keys[rows], rows
+        choices = random.integers(_CHOICES, size=len(homeless), dtype=np.int8)
+        slots = keys[homeless] % sizes[choices] + starts[choices]
+        evicted = rows[slots]
+        rows[slots] = homeless
+        homeless = np.where(rows[slots] == homeless, evicted, homeless)
+        homeless = homeless[homeless > 0]
+    return None

@@ -1,0 +1,70 @@
+"""In the graph: from raw text to a 64-bit fingerprint of the category that it spells.
+
+The spelling rules are those of `data.cells`. All later steps work on the fingerprints.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from xcrossnet_rec.data.hashing import murmur3
+from xcrossnet_rec.export.graph import Graph, texts
+
+LOW_HALF = 1 << 32  # a fingerprint modulo this is the hash that hashed columns use
+
+_SPACES = "".join(rf"\x{{{code:x}}}" for code in range(0x3001) if chr(code).isspace())
+_WHOLE_FLOAT = r"-?(0|[1-9]\d*)(\.0+|,0)"
+_BOOLEANS = {"true": "True|TRUE", "false": "False|FALSE"}
+
+
+def fingerprints_of(values: pa.Array, salt: str) -> NDArray[np.int64]:
+    """What `fingerprints` gives for clean text.
+
+    The second hash is salted, not seeded: texts that clash under one seed often do under another.
+    """
+    values = values.cast(pa.large_string())
+    prefix, nothing = (pa.scalar(text, values.type) for text in (salt, ""))
+    high = murmur3(pc.binary_join_element_wise(prefix, values, nothing)).view(np.int32)
+    return high.astype(np.int64) * LOW_HALF + murmur3(values)
+
+
+def fingerprints(graph: Graph, cells: str, markers: Sequence[str], salt: str) -> str:
+    """int64, in the shape of `cells`. `markers` are the texts that stand for a missing value."""
+    missing = "|".join("".join(rf"\x{{{ord(c):x}}}" for c in text) for text in markers if text)
+    rules = (f"[{_SPACES}].*|.*[{_SPACES}]", _WHOLE_FLOAT, *_BOOLEANS.values(), missing)
+    untidy = graph.RegexFullMatch(cells, pattern="(?s)" + "|".join(filter(None, rules)))
+    # Tidying costs more than the rest of the encoder, and most batches need none.
+    slow, quick = graph.branch(), graph.branch()
+    slow.output(_hash(slow, _tidy(slow, cells, missing), salt), np.int64, None)
+    quick.output(_hash(quick, cells, salt), np.int64, None)
+    any_untidy = graph.cast(graph.ReduceMax(graph.cast(untidy, np.uint8), keepdims=0), bool)
+    return graph.If(any_untidy, then_branch=slow.proto, else_branch=quick.proto)
+
+
+def _hash(graph: Graph, cells: str, salt: str) -> str:
+    low = graph.MurmurHash3(cells, positive=1)
+    high = graph.MurmurHash3(graph.StringConcat(texts(salt), cells), positive=0)
+    return graph.Add(graph.Mul(graph.cast(high, np.int64), LOW_HALF), graph.cast(low, np.int64))
+
+
+def _tidy(graph: Graph, cells: str, missing: str) -> str:
+    def respell(text: str, pattern: str, spelling: str) -> str:
+        return graph.Where(graph.RegexFullMatch(text, pattern=pattern), texts(spelling), text)
+
+    def first_match(text: str, pattern: str) -> str:
+        tokens = graph.Tokenizer(text, tokenexp=pattern, mark=0, mincharnum=1, pad_value="")
+        return graph.Gather(tokens, 0, axis=1)
+
+    # One more cell, which always matches: with no match at all there would be no column 0.
+    text = graph.Concat(graph.Reshape(cells, [-1]), texts(["0"]), axis=0)
+    text = respell(first_match(text, f"(?s)[^{_SPACES}](.*[^{_SPACES}])?"), missing, "")
+    is_whole = graph.RegexFullMatch(text, pattern=_WHOLE_FLOAT)
+    whole = first_match(graph.Where(is_whole, text, texts("0")), r"-?\d+")
+    text = graph.Where(is_whole, respell(whole, "-0", "0"), text)
+    for spelling, pattern in _BOOLEANS.items():
+        text = respell(text, pattern, spelling)
+    text = respell(text, missing, "")
+    return graph.Reshape(graph.Slice(text, [0], [-1]), graph.Shape(cells), allowzero=1)

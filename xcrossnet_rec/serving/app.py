@@ -1,0 +1,216 @@
+"""The server's routes."""
+
+import hmac
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse
+from numpy.typing import NDArray
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from pydantic_core import to_json
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from xcrossnet_rec import __version__
+from xcrossnet_rec.serving import messages, openapi, protocol
+from xcrossnet_rec.serving.bundle import Bundle
+from xcrossnet_rec.serving.feeding import Feed
+from xcrossnet_rec.serving.live import LiveBundle
+from xcrossnet_rec.serving.messages import Refusal
+from xcrossnet_rec.serving.monitoring import Monitor
+from xcrossnet_rec.serving.rows import BadRows
+from xcrossnet_rec.serving.settings import ServerSettings
+
+BUNDLE_HEADER = "X-Bundle-Id"
+_SMALL_BODY = 2048  # bytes. Scoring so little is quicker than handing it to a thread.
+_CONTEXT_BODIES = 8  # how many largest bodies a context may amount to, once copied to each row
+
+
+class Service:
+    """Each public method answers one route, and its docstring describes that route."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self._settings = settings
+        self.monitor = Monitor()
+        self.bundles = LiveBundle(settings.bundle, settings.threads, self.monitor)
+
+    async def predict(self, request: Request) -> Response:
+        """A probability for each raw row, in order."""
+        return await self._answer(request, partial(self._predict, self.bundles.current))
+
+    async def infer(self, request: Request) -> Response:
+        """Score the graph's tensors, given as JSON or in the binary extension."""
+        json_length = request.headers.get(protocol.JSON_LENGTH)
+        return await self._answer(request, partial(self._infer, self._model(request), json_length))
+
+    async def model_metadata(self, request: Request) -> messages.ModelMetadata:
+        """The tensors, with the columns that each holds. The version is the bundle's id."""
+        return protocol.describe(self._model(request).manifest, self._settings.name)
+
+    async def model_ready(self, request: Request) -> dict[str, Any]:
+        """Whether this model, or this version of it, is the one served."""
+        self._model(request)
+        return {"name": self._settings.name, "ready": True}
+
+    async def server_metadata(self) -> messages.ServerMetadata:
+        """The server's name, version and protocol extensions."""
+        return messages.ServerMetadata(
+            name="xcrossnet-rec", version=__version__, extensions=["binary_tensor_data"]
+        )
+
+    async def live(self) -> dict[str, bool]:
+        """The process answers."""
+        return {"live": True}
+
+    async def ready(self) -> dict[str, bool]:
+        """A worker takes connections only once its bundle has scored a row."""
+        return {"ready": True}
+
+    def metrics(self) -> Response:
+        """Prometheus metrics, summed over the workers."""
+        report = self.monitor.report(self.bundles.current.manifest.oov_columns)
+        return Response(report, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    def _predict(self, bundle: Bundle, body: bytes) -> Response:
+        request = messages.parse(messages.PredictRequest, body)
+        self._limit_rows(len(request.rows))
+        limit = _CONTEXT_BODIES * self._settings.max_body_bytes
+        if request.context and len(to_json(request.context)) * len(request.rows) > limit:
+            raise Refusal(413, f"The context, times the rows, passes {limit:,} bytes. Send fewer.")
+        outputs = self._score(bundle, bundle.feeder.from_rows(request.rows, request.context))
+        return Response(
+            to_json({"probabilities": outputs["probability"].tolist()}),
+            media_type="application/json",
+            headers={BUNDLE_HEADER: bundle.manifest.id},
+        )
+
+    def _infer(self, bundle: Bundle, json_length: str | None, body: bytes) -> Response:
+        request, binary = protocol.split_body(body, json_length)
+        self._limit_rows(max((tensor.shape[0] for tensor in request.inputs), default=0))
+        try:
+            outputs = self._score(bundle, protocol.read_tensors(bundle, request, binary))
+        except BadRows as error:
+            raise Refusal(400, str(error)) from None
+        text, tensors = protocol.write_tensors(
+            request, outputs, self._settings.name, bundle.manifest.id
+        )
+        if tensors is None:
+            return Response(text, media_type="application/json")
+        headers = {protocol.JSON_LENGTH: str(len(text))}
+        return Response(text + tensors, media_type="application/octet-stream", headers=headers)
+
+    def _score(self, bundle: Bundle, feed: Feed) -> dict[str, NDArray[Any]]:
+        outputs = bundle.run(feed)
+        self.monitor.scored(bundle.manifest.oov_columns, outputs)
+        return outputs
+
+    async def _answer(self, request: Request, work: Callable[[bytes], Response]) -> Response:
+        body = await self._body(request)
+        return work(body) if len(body) <= _SMALL_BODY else await run_in_threadpool(work, body)
+
+    async def _body(self, request: Request) -> bytes:
+        if request.headers.get("content-encoding", "identity") != "identity":
+            raise Refusal(415, "Compressed bodies are not read. Send it uncompressed.")
+        limit, body = self._settings.max_body_bytes, bytearray()
+        too_large = Refusal(413, f"The body passes {limit:,} bytes. Split it (--max-body-mb).")
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise too_large
+        try:
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > limit:
+                    raise too_large
+        except ClientDisconnect:
+            raise Refusal(400, "The client left before it had sent the body.") from None
+        return bytes(body)
+
+    def _limit_rows(self, rows: int) -> None:
+        if rows > (limit := self._settings.max_rows):
+            raise Refusal(413, f"A request may hold {limit:,} rows. Split it (--max-rows).")
+
+    def _model(self, request: Request) -> Bundle:
+        bundle, asked = self.bundles.current, request.path_params
+        name, version = self._settings.name, bundle.manifest.id
+        if asked["name"] != name or asked.get("version", version) != version:
+            raise Refusal(404, f"No such model. This server has '{name}', version {version}.")
+        return bundle
+
+
+def create_app(settings: ServerSettings) -> FastAPI:
+    service = Service(settings)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        with service.bundles.following(settings.poll_seconds):
+            yield
+
+    app = FastAPI(title="xcrossnet-rec", version=__version__, lifespan=lifespan, redoc_url=None)
+    _add_routes(app.router, service)
+    app.add_middleware(_Door, settings=settings, monitor=service.monitor)
+    for kind in (Refusal, BadRows, HTTPException):
+        app.add_exception_handler(kind, _explain)
+    app.openapi = lambda: openapi.document(  # type: ignore[method-assign]
+        app, settings, service.bundles.current
+    )
+    return app
+
+
+def _add_routes(router: APIRouter, service: Service) -> None:
+    router.post("/predict", response_model=messages.PredictResponse)(service.predict)
+    for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
+        router.post(f"{model}/infer", response_model=messages.InferResponse)(service.infer)
+        router.get(model, response_model_exclude_none=True)(service.model_metadata)
+        router.get(f"{model}/ready")(service.model_ready)
+    router.get("/v2")(service.server_metadata)
+    router.get("/v2/health/live")(service.live)
+    router.get("/v2/health/ready")(service.ready)
+    router.get("/metrics", response_class=Response)(service.metrics)
+
+
+async def _explain(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return JSONResponse({"error": error.detail}, error.status_code, error.headers)
+    return JSONResponse({"error": str(error)}, error.status if isinstance(error, Refusal) else 422)
+
+
+class _Door:
+    """Checks each request's token before anything reads its body, and times its answer."""
+
+    def __init__(self, app: ASGIApp, settings: ServerSettings, monitor: Monitor) -> None:
+        self._app, self._monitor = app, monitor
+        self._token = settings.token.get_secret_value().encode() if settings.token else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        start, status = time.perf_counter(), 500
+
+        async def note_status(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await (self._app if self._admits(scope) else _UNAUTHORISED)(scope, receive, note_status)
+        finally:
+            route = getattr(scope.get("route"), "path", "other")  # never the client's own text
+            self._monitor.answered(route, status, time.perf_counter() - start)
+
+    def _admits(self, scope: Scope) -> bool:
+        if self._token is None or scope["path"] in openapi.OPEN_ROUTES:
+            return True
+        scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._token)
+
+
+_UNAUTHORISED = JSONResponse(
+    {"error": "Send the server's token in the header 'Authorization: Bearer TOKEN'."},
+    401,
+    {"WWW-Authenticate": "Bearer"},
+)

@@ -1,0 +1,137 @@
+"""From rows to the graph's input tensors.
+
+The graph reads plain numbers and any text itself, so such cells go straight in. All else is
+first parsed as a file's cells are.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xcrossnet_rec.config.data import MAX_CELL_BYTES
+from xcrossnet_rec.data.cells import Tokens
+from xcrossnet_rec.data.cleaning import CleanRows, Input
+from xcrossnet_rec.serving.manifest import DATATYPES, Tensor, graph_inputs
+from xcrossnet_rec.serving.rows import Row, RowReader, is_table, pick, with_context
+
+Feed = dict[str, Any]
+"""Each input's `[B, columns]` array. A list's may still be `Tokens`, which `batches` pads."""
+
+_ROWS_AT_A_TIME = 512  # so that the model's temporaries stay small
+_ITEMS_AT_A_TIME = 1 << 15
+_NONE = type(None)
+_PLAIN_DIGITS = re.compile(r"[-0-9.]*")
+
+
+class Feeder:
+    def __init__(self, reader: RowReader) -> None:
+        self._reader = reader
+        self._inputs = {tensor.name: (tensor, ones) for tensor, ones in graph_inputs(reader.schema)}
+        self._points_are_decimal = reader.schema.format.decimal != ","
+
+    def from_rows(self, rows: Any, context: Row | None = None) -> Feed:
+        """From a list of dicts, or a table."""
+        if is_table(rows):
+            return self.from_clean(self._reader.clean(rows, context))
+        rows = with_context(rows, context)
+        if rows and self._reader.needs_adapter(rows[0]):
+            return self.from_clean(self._reader.clean(rows))
+        return {
+            name: self.from_cells(name, pick(rows, tensor.columns))
+            for name, (tensor, _) in self._inputs.items()
+        }
+
+    def from_cells(self, name: str, cells: list[Any]) -> Any:
+        """One input, from its columns' raw cells row by row."""
+        tensor, features = self._inputs[name]
+        plain = None
+        with suppress(ValueError, OverflowError):
+            if name == "categories":
+                plain = plain_texts(cells)
+            elif name == "numbers":
+                plain = self._plain_numbers(cells)
+        if plain is None:
+            return _stack(tensor, features, self._reader.clean_cells(features, cells))
+        return plain.reshape(-1, len(features))
+
+    def from_clean(self, rows: CleanRows) -> Feed:
+        return {name: _stack(tensor, ones, rows) for name, (tensor, ones) in self._inputs.items()}
+
+    def _plain_numbers(self, cells: list[Any]) -> NDArray[np.float32] | None:
+        kinds = set(map(type, cells))
+        if kinds <= {str, _NONE} and self._points_are_decimal:
+            if not _PLAIN_DIGITS.fullmatch("".join(filter(None, cells))):
+                return None
+            cells = [cell or None for cell in cells]
+        elif not kinds <= {int, float, _NONE}:
+            return None
+        with np.errstate(over="ignore"):  # the graph clips infinities
+            return np.array(cells, np.float64).astype(np.float32)
+
+
+def plain_texts(cells: list[Any]) -> NDArray[np.object_] | None:
+    """The cells as text, if they are only text, integers and nulls, and none is too long."""
+    try:
+        joined = "".join(cells)
+    except TypeError:
+        if not set(map(type, cells)) <= {str, int, _NONE}:
+            return None
+        cells = ["" if cell is None else str(cell) for cell in cells]
+        joined = "".join(cells)
+    if len(joined.encode()) > MAX_CELL_BYTES and 4 * max(map(len, cells)) > MAX_CELL_BYTES:
+        return None
+    return np.fromiter(cells, object, len(cells))
+
+
+def batches(feed: Feed) -> Iterator[dict[str, NDArray[Any]]]:
+    """Consecutive rows, few enough that padding them to their longest list stays cheap."""
+    lists = {name: value for name, value in feed.items() if isinstance(value, Tokens)}
+    first = next(iter(feed.values()))
+    start, size = 0, len(_lengths(first) if isinstance(first, Tokens) else first)
+    padders = {name: _Padder(tokens) for name, tokens in lists.items()}
+    while start < size:
+        stop = min(size, start + _ROWS_AT_A_TIME)
+        for tokens in lists.values():
+            longest = np.maximum.accumulate(_lengths(tokens)[start:stop])
+            padded = longest * np.arange(1, len(longest) + 1)
+            stop = start + max(1, int((padded <= _ITEMS_AT_A_TIME).sum()))
+        yield {name: padders.get(name, value)[start:stop] for name, value in feed.items()}
+        start = stop
+
+
+class _Padder:
+    """Slices a column of lists into `[rows, longest]` items, with empty text after each list."""
+
+    def __init__(self, tokens: Tokens) -> None:
+        self._items, self._lengths = _texts(tokens), _lengths(tokens)
+        self._ends = np.append(0, np.cumsum(self._lengths))
+
+    def __getitem__(self, rows: slice) -> NDArray[np.object_]:
+        lengths = self._lengths[rows]
+        is_item = np.arange(max(1, lengths.max())) < lengths[:, None]
+        padded = np.full(is_item.shape, "", object)
+        padded[is_item] = self._items[self._ends[rows.start] : self._ends[rows.stop]]
+        return padded
+
+
+def _stack(tensor: Tensor, features: Sequence[Input], rows: CleanRows) -> Any:
+    if features[0].kind == "list":
+        return rows.columns[features[0].name]
+    stacked = np.empty((rows.size, len(features)), DATATYPES[tensor.datatype])
+    for at, one in enumerate(features):
+        column = rows.columns[one.name]
+        stacked[:, at] = _texts(column) if isinstance(column, Tokens) else column
+    return stacked
+
+
+def _texts(tokens: Tokens) -> NDArray[np.object_]:
+    return tokens.values.to_numpy(zero_copy_only=False)[tokens.codes]
+
+
+def _lengths(lists: Tokens) -> NDArray[np.int32]:
+    assert lists.lengths is not None
+    return lists.lengths

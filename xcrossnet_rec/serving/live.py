@@ -1,0 +1,68 @@
+"""The bundle that a server scores with, which follows the folder as it is replaced."""
+
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.serving.bundle import Bundle
+from xcrossnet_rec.serving.monitoring import Monitor
+
+_log = logging.getLogger("uvicorn.error")
+
+
+class LiveBundle:
+    """A request takes `current` once and keeps it, so a swap never changes it midway."""
+
+    def __init__(self, path: Path, threads: int, monitor: Monitor) -> None:
+        self._path, self._threads, self._monitor = path, threads, monitor
+        self._seen = self._state()
+        self.current = self._load()
+
+    def refresh(self) -> None:
+        """Take up the folder's bundle, if the folder has changed and the bundle is sound."""
+        state = self._state()
+        if state == self._seen:
+            return
+        self._seen = state
+        try:
+            self.current = self._load()
+        except Exception as error:  # whatever is wrong with it, the old bundle still works
+            self._monitor.reloaded(succeeded=False)
+            _log.error("Keeping bundle %s. %s", self.current.manifest.id, error)
+        else:
+            self._monitor.reloaded(succeeded=True)
+            _log.info("Now serving bundle %s.", self.current.manifest.id)
+
+    @contextmanager
+    def following(self, seconds: float) -> Iterator[None]:
+        stop = threading.Event()
+
+        def follow() -> None:
+            while not stop.wait(seconds):
+                self.refresh()
+
+        thread = threading.Thread(target=follow, name="bundle-watcher")
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+
+    def _load(self) -> Bundle:
+        bundle = Bundle(self._path, self._threads)
+        if not 0 <= bundle.predict(bundle.example)[0] <= 1:  # this also warms it up
+            raise UserError(f"{self._path} gives no probability for its own example.")
+        return bundle
+
+    def _state(self) -> object:
+        try:
+            with os.scandir(self._path) as entries:
+                stats = [entry.stat() for entry in entries]
+        except OSError:
+            return None
+        return {(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats}

@@ -1,0 +1,148 @@
+"""What a bundle holds, as its manifest.json records it."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.data.cleaning import Input, Schema
+from xcrossnet_rec.errors import DamagedFile, UserError
+from xcrossnet_rec.storage import read_versioned, write_json
+
+FORMAT_VERSION = 1
+MANIFEST, GRAPH, EXAMPLE = "manifest.json", "model.onnx", "example.json"
+TABLES, VOCABULARY = "tables.bin", "vocabulary.bin"
+DATATYPES: dict[str, np.dtype[Any]] = {
+    "FP32": np.dtype("<f4"),
+    "FP64": np.dtype("<f8"),
+    "BYTES": np.dtype(object),
+}
+
+Precision = Literal["fp32", "fp16", "int8"]
+
+_SHARED_TENSORS = {
+    "number": ("numbers", "FP32"),
+    "category": ("categories", "BYTES"),
+    "timestamp": ("timestamps", "FP64"),
+}
+
+
+def is_bundle_file(name: str) -> bool:
+    is_side_table = re.fullmatch(r"side-\d+\.arrow", name) is not None
+    return is_side_table or name in (MANIFEST, GRAPH, EXAMPLE, TABLES, VOCABULARY)
+
+
+class Tensor(Settings):
+    """One of the graph's inputs or outputs."""
+
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    """-1 is any size."""
+    columns: tuple[str, ...] = ()
+
+
+def graph_inputs(schema: Schema) -> list[tuple[Tensor, list[Input]]]:
+    """The graph's inputs, and the features in each: one for each kind, and one for each list."""
+    inputs = []
+    for kind, (name, datatype) in _SHARED_TENSORS.items():
+        if features := [one for one in schema.inputs if one.kind == kind]:
+            columns = tuple(one.source for one in features)
+            tensor = Tensor(name=name, datatype=datatype, shape=(-1, len(columns)), columns=columns)
+            inputs.append((tensor, features))
+    for at, one in enumerate(one for one in schema.inputs if one.kind == "list"):
+        tensor = Tensor(name=f"list_{at}", datatype="BYTES", shape=(-1, -1), columns=(one.source,))
+        inputs.append((tensor, [one]))
+    return inputs
+
+
+class StoredFile(Settings):
+    bytes: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        with path.open("rb") as file:
+            return cls(sha256=hashlib.file_digest(file, "sha256").hexdigest(), bytes=file.tell())
+
+
+class Manifest(Settings):
+    format_version: int = FORMAT_VERSION
+    id: str
+    """A digest of all the other keys, and so of the whole bundle."""
+    model: str
+    precision: Precision
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    reading: Schema
+    """The columns, and how files and cells are read."""
+    side_tables: tuple[str, ...]
+    metrics: dict[str, Any]
+    """The run's, by split."""
+    versions: dict[str, str]
+    files: dict[str, StoredFile]
+
+    @property
+    def oov_columns(self) -> tuple[str, ...]:
+        return self.outputs[-1].columns
+
+    @classmethod
+    def write(cls, folder: Path, **keys: Any) -> Self:
+        """Describe the files that are in `folder`."""
+        files = {path.name: StoredFile.of(path) for path in sorted(folder.iterdir())}
+        header = cls(id="", files=files, **keys).model_dump(mode="json")
+        header["id"] = _digest(header)
+        write_json(folder / MANIFEST, header)
+        return cls.parse(header)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / MANIFEST
+        if not path.is_file():
+            raise UserError(
+                f"{folder} is not a bundle: it holds no {MANIFEST}. `xcrossnet export` makes one."
+            )
+        header = read_versioned(path, FORMAT_VERSION)
+        if header.get("id") != _digest(header):
+            raise damaged(folder, f"{MANIFEST} was changed")
+        manifest = cls.parse(header, f"{path} is damaged, at manifest")
+        if not all(map(is_bundle_file, manifest.files)) or GRAPH not in manifest.files:
+            raise damaged(folder, f"{MANIFEST} lists the wrong files")
+        return manifest
+
+    def verify(self, folder: Path, names: Iterable[str] | None = None) -> None:
+        """Check the named files, or all, against their checksums."""
+        for name in self.files if names is None else names:
+            if not (folder / name).is_file():
+                raise damaged(folder, f"{name} is missing")
+            self._compare(folder, name, StoredFile.of(folder / name))
+
+    def contents(self, folder: Path, name: str) -> bytes:
+        """A file's bytes, checked."""
+        if name not in self.files or not (folder / name).is_file():
+            raise damaged(folder, f"{name} is missing")
+        data = (folder / name).read_bytes()
+        found = StoredFile(bytes=len(data), sha256=hashlib.sha256(data).hexdigest())
+        self._compare(folder, name, found)
+        return data
+
+    def _compare(self, folder: Path, name: str, found: StoredFile) -> None:
+        stated = self.files[name]
+        if found.bytes != stated.bytes:
+            raise damaged(folder, f"{name} has {found.bytes:,} bytes, not {stated.bytes:,}")
+        if found != stated:
+            raise damaged(folder, f"{name} does not match its checksum")
+
+
+def damaged(folder: Path, cause: str) -> DamagedFile:
+    return DamagedFile(f"The bundle {folder} is damaged: {cause}. Copy or export it again.")
+
+
+def _digest(header: dict[str, Any]) -> str:
+    text = json.dumps(header | {"id": ""}, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,56 @@
+"""A server's Prometheus metrics."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.multiprocess import MultiProcessCollector
+
+SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"  # prometheus_client reads it when it is imported
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+
+
+class Monitor:
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        self._seconds = Histogram(
+            "xcrossnet_request_seconds",
+            "Time from a request's arrival to its answer.",
+            ["route", "status"],
+            buckets=_SECONDS,
+            registry=self._registry,
+        )
+        self._rows = self._counter("rows", "Rows scored.")
+        self._oov = self._counter("oov", "Cells outside their column's vocabulary.", "column")
+        self._reloads = self._counter("reloads", "Replaced bundles, a worker.", "outcome")
+        for outcome in ("taken", "refused"):
+            self._reloads.labels(outcome)
+
+    def answered(self, route: str, status: int, seconds: float) -> None:
+        self._seconds.labels(route, status).observe(seconds)
+
+    def scored(self, columns: Sequence[str], outputs: Mapping[str, NDArray[Any]]) -> None:
+        """Count the graph's outputs, whose `oov` is `[B, len(columns)]`."""
+        self._rows.inc(len(outputs["probability"]))
+        counts = outputs["oov"].sum(axis=0).tolist() if columns else []
+        for column, cells in zip(columns, counts, strict=True):
+            if cells:
+                self._oov.labels(column).inc(cells)
+
+    def reloaded(self, succeeded: bool) -> None:
+        self._reloads.labels("taken" if succeeded else "refused").inc()
+
+    def report(self, columns: Sequence[str]) -> bytes:
+        """The metrics of all workers, with a series for each column even while it is zero."""
+        for column in columns:
+            self._oov.labels(column)
+        if SHARED_FOLDER not in os.environ:
+            return generate_latest(self._registry)
+        workers = CollectorRegistry()
+        MultiProcessCollector(workers)
+        return generate_latest(workers)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"xcrossnet_{name}", meaning, labels, registry=self._registry)

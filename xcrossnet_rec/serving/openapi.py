@@ -1,0 +1,75 @@
+"""The OpenAPI document: what FastAPI sees of the routes, and the bodies that they read raw."""
+
+import re
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic.json_schema import models_json_schema
+
+from xcrossnet_rec.serving import messages
+from xcrossnet_rec.serving.bundle import Bundle
+from xcrossnet_rec.serving.feeding import batches
+from xcrossnet_rec.serving.settings import ServerSettings
+
+OPEN_ROUTES = frozenset({"/v2/health/live", "/v2/health/ready", "/docs", "/openapi.json"})
+"""These need no token."""
+
+_REFERENCE = "#/components/schemas/{model}"
+_CELL_TYPES = ["string", "number", "boolean", "null"]
+
+
+def document(app: FastAPI, settings: ServerSettings, bundle: Bundle) -> dict[str, Any]:
+    spec = get_openapi(title=app.title, version=app.version, routes=app.routes)
+    read_raw = (messages.PredictRequest, messages.InferRequest, messages.Problem)
+    _, found = models_json_schema([(m, "validation") for m in read_raw], ref_template=_REFERENCE)
+    schemas = spec["components"]["schemas"]
+    schemas |= found["$defs"]
+    schemas["PredictRequest"]["properties"]["rows"] |= {"maxItems": settings.max_rows}
+
+    examples = {"name": settings.name}
+    if settings.token:  # anyone may read this document, so it then tells nothing of the bundle
+        spec["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    else:
+        examples["version"] = bundle.manifest.id
+        _describe_rows(schemas, bundle)
+
+    for path, operations in spec["paths"].items():
+        for method, operation in operations.items():
+            operation["responses"]["4XX"] = {"description": "Refused", **_json("Problem")}
+            operation["parameters"] = [
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+                | ({"example": examples[name]} if name in examples else {})
+                for name in re.findall(r"{(\w+)}", path)
+            ]
+            if method == "post":
+                body = "PredictRequest" if path == "/predict" else "InferRequest"
+                operation["requestBody"] = {"required": True, **_json(body)}
+            if settings.token and path not in OPEN_ROUTES:
+                operation["security"] = [{"token": []}]
+    return spec
+
+
+def _describe_rows(schemas: dict[str, Any], bundle: Bundle) -> None:
+    columns = {name: dict[str, Any](type=_CELL_TYPES) for name in bundle.reader.columns}
+    for one in bundle.manifest.reading.inputs:
+        if one.source in columns:
+            types = [*_CELL_TYPES, "array"] if one.kind == "list" else _CELL_TYPES
+            columns[one.source] = {"type": types, "description": f"A {one.kind}."}
+    schemas["PredictRequest"]["examples"] = [{"rows": bundle.example}]
+    schemas["PredictRequest"]["properties"]["rows"]["items"] = {
+        "type": "object",
+        "description": "Each column must be here or in `context`. null is a missing value.",
+        "properties": columns,
+    }
+    example = next(batches(bundle.feeder.from_rows(bundle.example)))
+    tensors = [
+        {"name": one.name, "datatype": one.datatype, "shape": example[one.name].shape}
+        | {"data": [cell if cell == cell else None for cell in example[one.name].ravel().tolist()]}
+        for one in bundle.manifest.inputs
+    ]
+    schemas["InferRequest"]["examples"] = [{"inputs": tensors}]
+
+
+def _json(model: str) -> dict[str, Any]:
+    return {"content": {"application/json": {"schema": {"$ref": _REFERENCE.format(model=model)}}}}

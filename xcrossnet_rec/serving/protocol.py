@@ -1,0 +1,152 @@
+"""The Open Inference Protocol's tensors, as JSON and in its binary extension."""
+
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xcrossnet_rec.config.data import MAX_LIST_LENGTH
+from xcrossnet_rec.serving import messages
+from xcrossnet_rec.serving.bundle import Bundle
+from xcrossnet_rec.serving.feeding import Feed
+from xcrossnet_rec.serving.manifest import DATATYPES, Manifest, Tensor
+from xcrossnet_rec.serving.messages import InferRequest, InputTensor, Refusal, TensorMetadata
+
+JSON_LENGTH = "Inference-Header-Content-Length"
+_LENGTH = struct.Struct("<I")
+
+
+def describe(manifest: Manifest, name: str) -> messages.ModelMetadata:
+    def metadata(tensor: Tensor) -> TensorMetadata:
+        return TensorMetadata(
+            name=tensor.name,
+            datatype=tensor.datatype,
+            shape=list(tensor.shape),
+            parameters={"columns": tensor.columns} if tensor.columns else None,
+        )
+
+    return messages.ModelMetadata(
+        name=name,
+        versions=[manifest.id],
+        inputs=list(map(metadata, manifest.inputs)),
+        outputs=list(map(metadata, manifest.outputs)),
+    )
+
+
+def split_body(body: bytes, json_length: str | None) -> tuple[InferRequest, bytes]:
+    """The request, and the binary tensors that follow it."""
+    try:
+        length = len(body) if json_length is None else int(json_length)
+    except ValueError:
+        length = -1
+    if not 0 <= length <= len(body):
+        raise Refusal(400, f"{JSON_LENGTH} must be a number of bytes within the body.")
+    return messages.parse(InferRequest, body[:length]), body[length:]
+
+
+def read_tensors(bundle: Bundle, request: InferRequest, binary: bytes) -> Feed:
+    expected = {tensor.name: tensor for tensor in bundle.manifest.inputs}
+    if sorted(tensor.name for tensor in request.inputs) != sorted(expected):
+        raise Refusal(400, f"The inputs must be: {', '.join(expected)}.")
+    rows, feed = request.inputs[0].shape[0], {}
+    for given in request.inputs:
+        wanted = expected[given.name]
+        is_list = wanted.shape[1] == -1
+        width = min(given.shape[1], MAX_LIST_LENGTH) if is_list else wanted.shape[1]
+        if (given.datatype, given.shape) != (wanted.datatype, [rows, width]):
+            shape = f"[{rows}, {f'up to {MAX_LIST_LENGTH}' if is_list else width}]"
+            raise Refusal(400, f"Input '{given.name}' must be {wanted.datatype} of shape {shape}.")
+        size = given.parameters.binary_data_size if given.parameters else None
+        if size is None:
+            cells = _json_cells(given)
+        else:
+            data, binary = binary[:size], binary[size:]
+            dtype = DATATYPES[wanted.datatype]
+            if len(data) != size or not (dtype.hasobject or size == rows * width * dtype.itemsize):
+                raise _wrong_size(given.name)
+            if not dtype.hasobject:
+                feed[given.name] = np.frombuffer(data, dtype).reshape(rows, width)
+                continue
+            cells = _strings(wanted, rows, width, data)
+        if is_list:
+            cells = [cells[row * width : (row + 1) * width] for row in range(rows)]
+        is_seconds = wanted.datatype == "FP64"  # already, unlike a raw cell's digits
+        read = (
+            _seconds(wanted, cells) if is_seconds else bundle.feeder.from_cells(given.name, cells)
+        )
+        feed[given.name] = read
+    if binary:
+        raise Refusal(400, f"{len(binary):,} bytes follow the last input.")
+    return feed
+
+
+def write_tensors(
+    request: InferRequest, outputs: Mapping[str, NDArray[Any]], name: str, version: str
+) -> tuple[bytes, bytes | None]:
+    """The answer's JSON, and its binary tensors if any were asked for."""
+    tensors, binary = [], []
+    for wanted in request.outputs or [messages.WantedOutput(name="probability")]:
+        if wanted.name not in outputs:
+            raise Refusal(400, f"The outputs are: {', '.join(outputs)}.")
+        values = outputs[wanted.name]
+        tensor = messages.OutputTensor(
+            name=wanted.name, datatype=f"FP{8 * values.itemsize}", shape=list(values.shape)
+        )
+        as_binary = wanted.parameters.binary_data if wanted.parameters else None
+        if as_binary is None and request.parameters:
+            as_binary = request.parameters.binary_data_output
+        if as_binary:
+            binary.append(values.tobytes())
+            tensor.parameters = {"binary_data_size": values.nbytes}
+        else:
+            tensor.data = values.reshape(-1).tolist()
+        tensors.append(tensor)
+    answer = messages.InferResponse(
+        model_name=name, model_version=version, id=request.id, outputs=tensors
+    )
+    return answer.model_dump_json(exclude_none=True).encode(), b"".join(binary) if binary else None
+
+
+def _json_cells(tensor: InputTensor) -> list[Any]:
+    """Row by row, from data that is flat or nested."""
+    (rows, columns), cells = tensor.shape, tensor.data or []
+    if len(cells) == rows and all(type(row) is list and len(row) == columns for row in cells):
+        cells = [cell for row in cells for cell in row]
+    if len(cells) != rows * columns:
+        raise _wrong_size(tensor.name)
+    return cells
+
+
+def _seconds(tensor: Tensor, cells: list[Any]) -> NDArray[np.float64]:
+    for at, cell in enumerate(cells):
+        if not (cell is None or type(cell) is float or (type(cell) is int and abs(cell) < 2**63)):
+            raise _bad_cell(tensor, tensor.shape[1], at, "is not a number of seconds")
+    return np.array(cells, np.float64).reshape(tensor.shape)
+
+
+def _strings(tensor: Tensor, rows: int, width: int, data: bytes) -> list[Any]:
+    """Each string is its length in four bytes, then UTF-8."""
+    cells, end = [], 0
+    try:
+        for _ in range(rows * width):
+            start = end + _LENGTH.size
+            end = start + _LENGTH.unpack_from(data, end)[0]
+            cells.append(data[start:end].decode())
+    except struct.error:
+        raise _wrong_size(tensor.name) from None
+    except UnicodeDecodeError:
+        raise _bad_cell(tensor, width, len(cells), "is not UTF-8") from None
+    if end != len(data):
+        raise _wrong_size(tensor.name)
+    return cells
+
+
+def _bad_cell(tensor: Tensor, width: int, at: int, fault: str) -> Refusal:
+    column = tensor.columns[at % len(tensor.columns)]
+    return Refusal(400, f"rows[{at // width}], column '{column}': the value {fault}.")
+
+
+def _wrong_size(name: str) -> Refusal:
+    return Refusal(400, f"The data of input '{name}' does not fill its shape exactly.")

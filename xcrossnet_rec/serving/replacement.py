@@ -1,0 +1,110 @@
+"""Putting a bundle in another's place, and going back. A reader sees one whole bundle."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.serving.manifest import TABLES, Manifest, is_bundle_file
+from xcrossnet_rec.storage import flush_to_disk
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def previous_of(bundle: Path) -> Path:
+    return bundle.with_name(f"{bundle.name}.previous")
+
+
+@contextmanager
+def staging(bundle: Path) -> Iterator[Path]:
+    """Keep other writers away from `bundle`, and yield an empty folder beside it."""
+    bundle.parent.mkdir(parents=True, exist_ok=True)
+    staged = bundle.with_name(f".{bundle.name}.staged")
+    with bundle.with_name(f".{bundle.name}.lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another job is replacing {bundle}. Wait for it to end.") from None
+        shutil.rmtree(staged, ignore_errors=True)  # left by a job that was killed
+        staged.mkdir()
+        try:
+            yield staged
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+
+
+def require_replaceable(bundle: Path) -> None:
+    """Refuse if replacing `bundle` would, now or next time, delete a file that is not ours."""
+    for folder in (bundle, previous_of(bundle)):
+        if not folder.exists():
+            continue
+        names = {path.name for path in folder.iterdir()} if folder.is_dir() else {folder.name}
+        is_bundle = TABLES in names or _id(folder)
+        if foreign := [name for name in names if not (is_bundle and is_bundle_file(name))]:
+            raise UserError(
+                f"Exporting would replace {folder}, and '{min(foreign)}' there is no part of a "
+                "bundle. Move it away, or choose another --out."
+            )
+
+
+def put_in_place(staged: Path, bundle: Path) -> bool:
+    """Make `staged` the bundle. Returns whether that made another one the previous bundle."""
+    require_replaceable(bundle)
+    for path in (*staged.iterdir(), staged):
+        flush_to_disk(path)
+    # Neither a damaged bundle nor the same one again may push out the bundle to go back to.
+    former = _id(bundle)
+    keep = former not in (None, _id(staged))
+    if bundle.exists():
+        _exchange(staged, bundle)
+    else:
+        staged.rename(bundle)
+    if keep:
+        previous_of(bundle).mkdir(exist_ok=True)
+        _exchange(staged, previous_of(bundle))
+    flush_to_disk(bundle.parent)
+    return keep
+
+
+def roll_back(bundle: str | Path) -> str:
+    """Swap a bundle with the one that it replaced. Returns the id of the one now in place."""
+    bundle = Path(bundle).resolve()
+    previous = previous_of(bundle)
+    if not previous.is_dir():
+        raise UserError(f"There is no bundle to go back to: {previous} does not exist.")
+    with staging(bundle):
+        manifest = Manifest.read(previous)
+        manifest.verify(previous)
+        if bundle.exists():
+            _exchange(previous, bundle)
+        else:
+            previous.rename(bundle)
+        flush_to_disk(bundle.parent)
+    return manifest.id
+
+
+def _id(bundle: Path) -> str | None:
+    with suppress(UserError):
+        return Manifest.read(bundle).id
+    return None
+
+
+def _exchange(first: Path, second: Path) -> None:
+    """Swap two folders in one step where the file system can, as local ones do."""
+    rename = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
+    if rename is not None:
+        if rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0:
+            return
+        if (code := ctypes.get_errno()) not in (errno.EINVAL, errno.ENOSYS):
+            raise OSError(code, os.strerror(code), str(second))
+    # NFS cannot. There `second` is absent for an instant, which a server sits out.
+    aside = second.with_name(f".{second.name}.aside")
+    shutil.rmtree(aside, ignore_errors=True)
+    second.rename(aside)
+    first.rename(second)
+    aside.rename(first)

@@ -1,0 +1,116 @@
+"""Running the server: its socket, its workers and its stop."""
+
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import uvicorn
+from fastapi import FastAPI
+from uvicorn.config import STARTUP_FAILURE
+from uvicorn.supervisors import Multiprocess
+
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.serving.app import create_app
+from xcrossnet_rec.serving.bundle import Bundle
+from xcrossnet_rec.serving.monitoring import SHARED_FOLDER
+from xcrossnet_rec.serving.settings import ServerSettings
+
+_STOP_SECONDS = 25  # within the 30 that Kubernetes allows
+_SILENT_WORKER_SECONDS = 60
+
+
+def serve(
+    bundle: str | Path,
+    port: int = 8000,
+    *,
+    host: str = "127.0.0.1",
+    name: str = "xcrossnet",
+    workers: int = 1,
+    threads: int = 1,
+    max_rows: int = 10_000,
+    max_body_mb: float = 16,
+    poll_seconds: float = 1,
+    token: str | None = None,
+) -> None:
+    """Serve a bundle over HTTP until SIGTERM or SIGINT, then finish the open requests.
+
+    Port 0 takes any free one. `threads` is for each worker.
+    """
+    settings = ServerSettings.parse(locals() | {"bundle": Path(bundle).absolute()})
+    if token is not None and token.split() != [token]:
+        raise UserError("The token is empty or holds spaces. Give one word, or no token.")
+    if workers == 1:
+        app: FastAPI | partial[FastAPI] = create_app(settings)
+    else:
+        Bundle(settings.bundle)  # so that a bad one is one message, not a crash in each worker
+        app = partial(_worker_app, settings)
+    config = uvicorn.Config(
+        app,
+        factory=workers > 1,
+        workers=workers,
+        access_log=False,
+        ws="none",
+        timeout_graceful_shutdown=_STOP_SECONDS,
+        timeout_worker_healthcheck=_SILENT_WORKER_SECONDS,
+    )
+    with _listen(host, port) as listener, _stoppable():
+        address = f"[{host}]" if ":" in host else host
+        print(f"Serving {bundle} on http://{address}:{listener.getsockname()[1]}", flush=True)
+        if workers == 1:
+            uvicorn.Server(config).run([listener])
+        else:
+            _supervise(config, listener)
+
+
+def _supervise(config: uvicorn.Config, listener: socket.socket) -> None:
+    with TemporaryDirectory(prefix="xcrossnet-metrics-") as folder:
+        os.environ[SHARED_FOLDER] = folder
+        supervisor = Multiprocess(config, [listener])
+        try:
+            supervisor.run()
+        finally:
+            del os.environ[SHARED_FOLDER]
+    if any(process.exitcode == STARTUP_FAILURE for process in supervisor.processes):
+        raise UserError("A worker could not start, for the cause printed above.")
+
+
+def _worker_app(settings: ServerSettings) -> FastAPI:
+    try:
+        return create_app(settings)
+    except UserError as error:
+        print(error, file=sys.stderr)
+        sys.exit(STARTUP_FAILURE)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise UserError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}. "
+            "Choose another --host or --port."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+@contextmanager
+def _stoppable() -> Iterator[None]:
+    """uvicorn raises the signal again once it has stopped. For us that is an ordinary end."""
+    is_main = threading.current_thread() is threading.main_thread()
+    signals = (signal.SIGTERM, signal.SIGINT) if is_main else ()
+    before = {number: signal.signal(number, signal.default_int_handler) for number in signals}
+    try:
+        with suppress(KeyboardInterrupt):
+            yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

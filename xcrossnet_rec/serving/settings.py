@@ -1,0 +1,26 @@
+"""How a server is set up."""
+
+from pathlib import Path
+
+from pydantic import Field, PositiveFloat, PositiveInt, SecretStr
+
+from xcrossnet_rec.config.base import Settings
+
+
+class ServerSettings(Settings):
+    """The arguments of `serve`, checked."""
+
+    bundle: Path
+    host: str
+    port: int = Field(ge=0, le=65535)
+    name: str = Field(pattern=r"^[\w.-]+$")
+    workers: PositiveInt
+    threads: PositiveInt
+    max_rows: PositiveInt
+    max_body_mb: PositiveFloat
+    poll_seconds: PositiveFloat
+    token: SecretStr | None
+
+    @property
+    def max_body_bytes(self) -> int:
+        return int(self.max_body_mb * 1_000_000)
