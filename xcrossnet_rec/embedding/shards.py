@@ -71,14 +71,17 @@ class LocalShards:
         """Draw values that depend on the seed, the table and the row, and not on the plan."""
         with self.editing():
             for shard in self:
-                end = shard.row + len(shard.weight)
-                columns = slice(shard.column, shard.column + shard.weight.shape[1])
-                for start in range(shard.row - shard.row % _SEEDED_ROWS, end, _SEEDED_ROWS):
-                    drawn = self._draw(seed, shard.table, start, std)[:, columns]
-                    low, high = max(start, shard.row), min(start + _SEEDED_ROWS, end)
-                    shard.weight[low - shard.row : high - shard.row] = drawn[
-                        low - start : high - start
-                    ]
+                for rows, drawn in self.draws(shard, seed, std):
+                    shard.weight[rows] = drawn
+
+    def draws(self, shard: Shard, seed: int, std: float) -> Iterator[tuple[slice, Tensor]]:
+        """Runs of the shard's rows, with their initial values."""
+        end = shard.row + len(shard.weight)
+        columns = slice(shard.column, shard.column + shard.weight.shape[1])
+        for start in range(shard.row - shard.row % _SEEDED_ROWS, end, _SEEDED_ROWS):
+            drawn = self._draw(seed, shard.table, start, std)[:, columns]
+            low, high = max(start, shard.row), min(start + _SEEDED_ROWS, end)
+            yield slice(low - shard.row, high - shard.row), drawn[low - start : high - start]
 
     def _draw(self, seed: int, table: str, start: int, std: float) -> Tensor:
         rows = min(_SEEDED_ROWS, self.tables.layout.tables[table] - start)

@@ -1,12 +1,18 @@
-"""Starting a run's tables from another run's."""
+"""Starting a run's tables from another run's, each rank its own shards and a few rows at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
 from xcrossnet_rec.embedding.shards import LocalShards, Shard
+from xcrossnet_rec.training.checkpoint.stored import StoredCheckpoint, StoredTable, table_key
 from xcrossnet_rec.training.trained_run import TrainedRun
 
-_ROWS_AT_A_TIME = 1 << 16
+_VALUES_AT_A_TIME = 1 << 22
+_OTHER_ADAGRAD = {"sum": "row_sum", "row_sum": "sum"}
 
 
 def inherit_groups(shards: LocalShards, source: TrainedRun) -> None:
@@ -21,9 +27,48 @@ def inherit_groups(shards: LocalShards, source: TrainedRun) -> None:
                 if 0 <= column - shard.column < shard.weight.shape[1]
             ]
             here, there = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-            for start, stop in _row_ranges(shard):
-                values = source.tables[shard.table].read(shard.row + start, shard.row + stop)
-                shard.weight[start:stop, here] = values[:, there].to(shard.weight)
+            for rows, values in _overlap(shard, source.tables[shard.table]):
+                shard.weight[rows, here] = values[:, there].to(shard.weight)
+
+
+def inherit_rows(shards: LocalShards, source: StoredCheckpoint, with_state: bool) -> None:
+    """Copy every row of the same model's tables, which may be shorter and sharded otherwise."""
+    with shards.editing():
+        for shard in shards:
+            pairs = [(shard.weight, source.table(shard.table))]
+            for name, state in shard.state.items() if with_state else ():
+                is_stored = table_key(shard.table, name) in source.shapes
+                part = name if is_stored else _OTHER_ADAGRAD[name]
+                pairs.append((state, source.table(shard.table, part)))
+            for target, stored in pairs:
+                # A column of `row_sum` is the mean square over a whole column shard.
+                columns = torch.arange(shard.column, shard.column + shard.weight.shape[1])
+                columns //= shards.tables.padded_width // stored.width
+                for rows, values in _overlap(shard, stored):
+                    if target.shape[1] == 1:
+                        target[rows].copy_(values[:, columns.unique()].mean(1, keepdim=True))
+                    else:
+                        target[rows].copy_(values[:, columns])
+
+
+def renew_rows(
+    shards: LocalShards, rows_of: Callable[[str], NDArray[np.int64]], seed: int, std: float
+) -> None:
+    """Give each table's `rows_of` the values and state that they would have in a new run."""
+    with shards.editing():
+        for shard in shards:
+            rows = rows_of(shard.table) - shard.row
+            rows = rows[(rows >= 0) & (rows < len(shard.weight))]
+            if not len(rows):
+                continue
+            is_renewed = torch.zeros(len(shard.weight), dtype=torch.bool)
+            is_renewed[rows] = True
+            is_renewed = is_renewed.to(shard.weight.device)
+            for window, drawn in shards.draws(shard, seed, std):
+                here = is_renewed[window]
+                shard.weight[window][here] = drawn.to(shard.weight)[here]
+            for state in shard.state.values():
+                state.masked_fill_(is_renewed[:, None].to(state.device), 0)
 
 
 def _columns(groups: Mapping[str, int]) -> dict[str, range]:
@@ -31,6 +76,10 @@ def _columns(groups: Mapping[str, int]) -> dict[str, range]:
     return {name: range(end - groups[name], end) for name, end in zip(groups, ends, strict=True)}
 
 
-def _row_ranges(shard: Shard) -> Iterator[tuple[int, int]]:
-    for start in range(0, len(shard.weight), _ROWS_AT_A_TIME):
-        yield start, min(start + _ROWS_AT_A_TIME, len(shard.weight))
+def _overlap(shard: Shard, stored: StoredTable) -> Iterator[tuple[slice, torch.Tensor]]:
+    """Runs of the shard's rows that `stored` also has, with its values for them."""
+    end = min(len(shard.weight), stored.rows - shard.row)
+    step = max(1, _VALUES_AT_A_TIME // max(stored.width, shard.weight.shape[1]))
+    for start in range(0, end, step):
+        stop = min(start + step, end)
+        yield slice(start, stop), stored.read(shard.row + start, shard.row + stop)

@@ -18,6 +18,7 @@ from xcrossnet_rec.training.inheritance import inherit_groups
 from xcrossnet_rec.training.loop import OnValidation, Trainer
 from xcrossnet_rec.training.monitor import Monitor
 from xcrossnet_rec.training.noise import quiet_libraries
+from xcrossnet_rec.training.parent import Parent
 from xcrossnet_rec.training.progress import Schedule
 from xcrossnet_rec.training.run_folder import RunFolder
 from xcrossnet_rec.training.shared_storage import require_shared
@@ -49,7 +50,10 @@ def train(
         for setting, folder in {"--out": run.path, "data.cache": config.data.cache}.items():
             require_shared(setting, Path(folder).expanduser(), world)
         changes = world.first(lambda: run.check_settings(config))
-        data = world.agree(lambda: prepare(config))
+        parent = None
+        if config.train.init_from and not world.first(run.has_results):
+            parent = Parent(config, world)
+        data = world.agree(lambda: prepare(run.self_contained(config)))
         world.first(lambda: run.check_data(config, data.fingerprint))
         if not test:
             data.splits.pop("test", None)
@@ -61,7 +65,7 @@ def train(
             return metrics
         for change in changes:
             monitor.warn(f"{change}.")
-        return _fit(config, data, run, world, monitor, on_validation)
+        return _fit(config, data, run, world, monitor, on_validation, parent)
 
 
 def _final_metrics(run: RunFolder, config: Config, data: Prepared) -> dict[str, Any] | None:
@@ -81,6 +85,7 @@ def _fit(
     world: World,
     monitor: Monitor,
     on_validation: OnValidation | None = None,
+    parent: Parent | None = None,
 ) -> dict[str, Any]:
     if config.model.name == GBDT:
         run.begin(config, data)
@@ -92,7 +97,9 @@ def _fit(
         is_resumed = trainer.resume()
         world.first(lambda: run.begin(config, data))
         world.first(lambda: write_json(run.plan_file, plan))
-        if not is_resumed:
+        if parent is not None:
+            parent.hand_over(learner, data, run, monitor)
+        elif not is_resumed:
             learner.shards.initialise(config.train.seed, config.train.table_init_std)
             if (first := learner.model.pretraining()) is not None:
                 earlier = config.model_copy(update={"model": resolve(first)})

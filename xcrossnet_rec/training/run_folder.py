@@ -51,6 +51,7 @@ class RunFolder:
         self.plan_file = self.path / "plan.json"
         self.metrics_file = self.path / "metrics.json"  # written last: the mark of a finished run
         self.encoder = self.path / "encoder"
+        self.parent = self.path / "parent"  # all that is kept of the run in `train.init_from`
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
         self.pretraining = self.path / "pretraining"
@@ -83,6 +84,13 @@ class RunFolder:
             self.metrics_file.exists() or bool(self.saved_steps())
         )
 
+    def self_contained(self, config: Config) -> Config:
+        """`config` for preparing this run's data again, whatever has become of its parent."""
+        if not (config.train.init_from and self.has_results() and self.parent.exists()):
+            return config
+        train = config.train.model_copy(update={"init_from": str(self.parent)})
+        return config.model_copy(update={"train": train})
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other jobs out. The kernel holds the lock, so it ends with the process."""
@@ -107,7 +115,7 @@ class RunFolder:
                     )
         if not self.has_results():
             return []
-        changes = _changes(self.config(), config)
+        changes = config_changes(self.config(), config)
         if fixed := [text for key, text in changes.items() if key.startswith(_FIXED)]:
             raise self.refusal("with other settings", fixed)
         return [text for key, text in changes.items() if not key.startswith(_FREE)]
@@ -119,7 +127,7 @@ class RunFolder:
             )
 
     def data_changes(self, config: Config) -> list[str]:
-        changes = _changes(self.config(), config)
+        changes = config_changes(self.config(), config)
         return [text for key, text in changes.items() if key.startswith("data.")]
 
     def refusal(self, what: str, differences: list[str]) -> UserError:
@@ -132,7 +140,7 @@ class RunFolder:
         is_new = not self.has_results()
         header = {
             "format_version": FORMAT_VERSION,
-            "versions": _versions(),
+            "versions": library_versions(),
             "data_fingerprint": prepared.fingerprint,
             "prepared_data": str(prepared.path.resolve()),
             "parent": config.train.init_from,
@@ -143,12 +151,12 @@ class RunFolder:
         self.metrics_file.unlink(missing_ok=True)
         shutil.rmtree(self.scratch, ignore_errors=True)
         if is_new:
-            for leftover in (self.encoder, self.tensorboard):
+            for leftover in (self.encoder, self.tensorboard, self.parent):
                 shutil.rmtree(leftover, ignore_errors=True)
             shutil.copytree(prepared.encoder_path, self.encoder)
 
 
-def _versions() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
     versions = {"xcrossnet-rec": __version__, "python": platform.python_version()}
     for library in _LIBRARIES:
         with suppress(PackageNotFoundError):
@@ -156,7 +164,7 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _changes(before: Config, after: Config) -> dict[str, str]:
+def config_changes(before: Config, after: Config) -> dict[str, str]:
     old, new = (dict(_dotted(config.model_dump(mode="json"))) for config in (before, after))
     keys = [key for key in old | new if old.get(key) != new.get(key)]
     if "model.name" in keys:  # the two models' own settings differ as a matter of course

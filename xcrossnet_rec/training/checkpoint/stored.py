@@ -109,6 +109,11 @@ class StoredCheckpoint:
                 for p in tensor["pieces"]
             ]
 
+    @property
+    def id(self) -> str:
+        """A digest of all that it holds, wherever it lies."""
+        return sha256(self.path / MANIFEST)[:32]
+
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Check the tensor files, or one rank's share of them, against the manifest."""
         files = {piece.path.name for pieces in self.pieces.values() for piece in pieces}

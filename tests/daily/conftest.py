@@ -1,0 +1,28 @@
+import pytest
+
+from xcrossnet_rec import load_config, synth
+
+
+@pytest.fixture(scope="session")
+def days(tmp_path_factory):
+    """Four consecutive days of 4,000 synthetic rows."""
+    folder = tmp_path_factory.mktemp("days")
+    return [synth(4000, folder / f"day_{day}.tsv", day=day).path for day in range(4)]
+
+
+@pytest.fixture(scope="session")
+def day_config(tiny_config, days):
+    """Seven of the columns: C3 overflows its cap each day, C7 grows, and C2 is hashed."""
+    dropped = {f"data.columns.{name}": None for name in tiny_config.data.columns}
+    columns = {
+        "I2": {"kind": "number"},
+        "I5": {"kind": "number", "buckets": "quantile", "bins": 4},
+        "I7": {"kind": "number"},
+        "C2": {"kind": "category", "hash_size": 64},
+        "C3": {"kind": "category", "max_size": 300},
+        "C7": {"kind": "category"},
+        "C20": {"kind": "category"},
+    }
+    settings = {"data.train": str(days[0]), "data.split.valid": 0.25, "train.dense_lr": 0.01}
+    kept = {f"data.columns.{name}": column for name, column in columns.items()}
+    return load_config(tiny_config, dropped | kept | settings)
