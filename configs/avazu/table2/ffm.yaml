@@ -1,0 +1,5 @@
+extends: common.yaml
+
+model:
+  name: ffm
+  field_aware_dim: 4

@@ -1,0 +1,6 @@
+extends: common.yaml
+
+model:
+  name: fnn
+  hidden: [500, 500, 500, 500, 500]
+  norm: layer  # inferred: the cell spans the three data sets

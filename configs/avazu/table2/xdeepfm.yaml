@@ -1,0 +1,7 @@
+extends: common.yaml
+
+model:
+  name: xdeepfm
+  hidden: [700, 700, 700, 700, 700]
+  maps: [100, 100, 100]  # inferred: the depth is illegible
+  norm: layer  # inferred: the cell spans the three data sets

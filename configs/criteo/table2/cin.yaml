@@ -1,0 +1,5 @@
+extends: common.yaml
+
+model:
+  name: cin
+  maps: [100, 100, 100]  # inferred: the depth is illegible

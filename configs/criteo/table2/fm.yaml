@@ -1,0 +1,4 @@
+extends: common.yaml
+
+model:
+  name: fm

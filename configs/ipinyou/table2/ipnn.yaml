@@ -1,0 +1,6 @@
+extends: common.yaml
+
+model:
+  name: ipnn
+  hidden: [300, 300, 300]
+  norm: layer  # inferred: the cell spans the three data sets

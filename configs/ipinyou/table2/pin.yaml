@@ -1,0 +1,9 @@
+extends: common.yaml
+
+model:
+  name: pin
+  hidden: [300, 300, 300]
+  micro_hidden: 40
+  micro_outputs: 5
+  micro_norm: true
+  norm: layer  # inferred: the cell spans the three data sets

@@ -1,0 +1,5 @@
+extends: common.yaml
+
+model:
+  name: wide_deep
+  hidden: [300, 300, 300]

@@ -1,0 +1,23 @@
+# FCN's optimisation, as in its authors' released code, which each DATASET/fcn.yaml extends.
+# Dense Adam, true L2 and clipping of the tables need plain tables in one process.
+# For fused, sharded tables add: sharding.type=auto train.table_optimizer=rowwise_adagrad
+#   train.table_l2=0 train.clip_tables=false train.table_init_std=0.01
+model:
+  name: fcn
+  embedding_dim: 16
+  dense_inputs: false  # every number is a bucketed field
+  start_at_base_rate: false
+
+train:
+  dense_lr: 1e-3
+  table_optimizer: adam  # also at 1e-3
+  table_init_std: 1e-4
+  clip_norm: 10
+  clip_tables: true
+  epochs: 100
+  plateau_patience: 1
+  plateau_factor: 0.1
+  patience: 2
+
+sharding:
+  type: none

@@ -1,0 +1,18 @@
+# The XCrossNet paper's optimisation (Table 2), which each DATASET/table2/MODEL.yaml extends.
+# Dense Adam updates every table row each step, so it runs on plain tables in one process.
+# For fused, sharded tables add: sharding.type=auto train.table_optimizer=rowwise_adagrad
+# (and train.table_l2=0 on iPinYou).
+model:
+  embedding_dim: 20
+  dense_inputs: false  # the baselines see numbers only as bucketed fields
+
+train:
+  batch_size: 2000
+  dense_lr: 1e-3
+  table_optimizer: adam  # also at 1e-3
+  # The paper names no number of epochs.
+  epochs: 10
+  patience: 2
+
+sharding:
+  type: none
