@@ -1,5 +1,144 @@
-"""Commands: compare, tune and explain."""
+"""Commands: compare, tune, explain and report."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
+from xcrossnet_rec.cli.arguments import ConfigFile, OverrideList
+
 app = typer.Typer()
+
+Folder = Annotated[Path, typer.Option("--out", metavar="DIR", help="Where the results go.")]
+
+
+@app.command()
+def compare(
+    config: ConfigFile,
+    out: Folder,
+    overrides: OverrideList = None,
+    models: Annotated[
+        str | None, typer.Option(metavar="A,B", help="Short for compare.models.")
+    ] = None,
+    seeds: Annotated[int | None, typer.Option(metavar="N", help="Short for compare.seeds.")] = None,
+    grid: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B", help="Try these values of a key. Repeatable."),
+    ] = None,
+    study: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Take the compare section from this file.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option("--scheduler", "-s", help="Run the trials as TorchX jobs here.")
+    ] = None,
+) -> None:
+    """Train models over several seeds, and test their differences. Run again, it goes on."""
+    import xcrossnet_rec
+    from xcrossnet_rec.experiments import tables
+
+    options = []
+    if study is not None:
+        section = xcrossnet_rec.load_config(study).compare
+        options.append(f"compare={section.model_dump_json(exclude_unset=True)}")
+    if models is not None:
+        options.append(f"compare.models={json.dumps([name.strip() for name in models.split(',')])}")
+    if seeds is not None:
+        options += [f"compare.seeds={seeds}", "compare.finalist_seeds=null"]
+    if scheduler is not None:
+        options.append(f"compare.jobs.scheduler={scheduler}")
+    for axis in grid or ():
+        key, _, values = axis.partition("=")
+        options.append(f"compare.grid.{key}=[{values}]")
+    options += overrides or ()
+    xcrossnet_rec.load_config(config, options)  # before the slow imports
+    results = xcrossnet_rec.compare(config, out, options)
+    for name, facts in results["datasets"].items():
+        _print_table(tables.ranking(results, name), name)
+        _print_table(tables.tests(results, name, facts["ranked_by"]), "")
+        print(tables.conclusion(results, name))
+        if (paper := facts["paper"]) and paper["scores"]:
+            print(f"Published: {paper['source']}. Departures:", *paper["departures"], sep="\n  ")
+    if failed := [trial for trial in results["trials"] if trial["status"] == "failed"]:
+        print(f"{len(failed)} of {len(results['trials'])} trials failed. Run again to retry them.")
+    print(f"Wrote {out / 'results.json'} and {out / 'report.html'}.")
+
+
+@app.command()
+def tune(
+    config: ConfigFile,
+    out: Folder,
+    overrides: OverrideList = None,
+    trials: Annotated[int | None, typer.Option(metavar="N", help="Short for tune.trials.")] = None,
+) -> None:
+    """Search for the settings that do best on validation. Run again, it goes on."""
+    import xcrossnet_rec
+    from xcrossnet_rec.experiments import tables
+    from xcrossnet_rec.experiments.candidates import spell
+
+    options = [] if trials is None else [f"tune.trials={trials}"]
+    checked = xcrossnet_rec.load_config(config, [*options, *(overrides or ())])
+    search = xcrossnet_rec.tune(checked, out)
+    print(tables.search_conclusion(search))
+    for key, value in search["trials"][search["best"]]["settings"].items():
+        print(f"  {key}={spell(value)}")
+    print(f"Wrote {out / 'report.html'}. To train and test the best config:")
+    print(f"  xcrossnet train {shlex.quote(str(out / 'best.yaml'))} --out RUN")
+
+
+@app.command()
+def explain(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
+    file: Annotated[
+        str | None,
+        typer.Argument(metavar="[FILE]", help="Raw rows that --row counts in. No label is needed."),
+    ] = None,
+    row: Annotated[
+        int, typer.Option(help="The row to explain, from 0: of FILE, or of the validation split.")
+    ] = 0,
+    rows: Annotated[int, typer.Option(help="How many validation rows to measure on.")] = 10_000,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
+) -> None:
+    """Show which columns and pairs of columns a model relies on, and why it scored one row so."""
+    import xcrossnet_rec
+    from xcrossnet_rec.experiments import tables
+
+    explanation = xcrossnet_rec.explain(run, file, row=row, rows=rows)
+    if as_json:
+        print(json.dumps(explanation, indent=2))
+        return
+    for title, table in tables.explanation(explanation, most=8).items():
+        _print_table(table, title)
+    print(f"Wrote {run / 'explanation.json'} and {run / 'report.html'}.")
+
+
+@app.command()
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Of a run, a study or a search.")],
+) -> None:
+    """Write report.html, a single page that opens offline."""
+    import xcrossnet_rec
+
+    print(f"Wrote {xcrossnet_rec.report(folder)}.")
+
+
+def _print_table(table: Any, title: str) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    if not table.rows:
+        return
+    columns = (
+        Column(heading, justify="left" if heading in table.text_columns else "right")
+        for heading in table.headings
+    )
+    shown = Table(*columns, box=None, pad_edge=False)
+    for cells in table.rows:
+        shown.add_row(*cells)
+    # As wide as it needs: a terminal wraps long lines, where Rich would cut figures short.
+    console = Console(markup=False, emoji=False, highlight=False, width=10_000)
+    if title:
+        console.print(title, style="bold")
+    console.print(shown)
+    console.print()

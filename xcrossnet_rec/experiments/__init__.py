@@ -1,0 +1,1 @@
+"""Which model, which settings, and why: `compare`, `tune`, `explain` and their reports."""

@@ -1,0 +1,100 @@
+"""Studies on public data sets: which of them are present, and what the papers report."""
+
+from pathlib import Path
+from typing import Any
+
+from xcrossnet_rec.config import Config, load_config
+from xcrossnet_rec.config.data import Files, FormatConfig
+from xcrossnet_rec.config.experiments import DatasetConfig, PaperConfig
+from xcrossnet_rec.data.files import list_files
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.experiments.candidates import dotted, given, spell
+from xcrossnet_rec.experiments.trials import CIRCUMSTANCES
+
+SIZE_TOLERANCE = 0.1  # the papers do not say all that cut their raw rows down
+_SPLITS = ("train", "valid", "test")
+_NO_DEPARTURE = {
+    *(f"data.{key}" for key in (*_SPLITS, "cache", "workers", "chunk_mb")),
+    *(f"train.{key}" for key in CIRCUMSTANCES),
+}
+
+
+def present_datasets(study: Config) -> tuple[dict[str, Config], dict[str, str]]:
+    """A study for each data set that is present, and where the others were looked for.
+
+    A study of the config's own data is the one with the empty name.
+    """
+    if not study.compare.datasets:
+        return {"": study}, {}
+    if study.data.train is not None:
+        raise UserError(
+            "This study reads compare.datasets, not data.train. Set compare.data_folder=FOLDER, or "
+            "compare.datasets.NAME.train=FILE."
+        )
+    present, absent = {}, {}
+    for name, dataset in study.compare.datasets.items():
+        files = _located(dataset.train, study.compare.data_folder)
+        try:
+            list_files(files, FormatConfig())
+        except UserError as error:
+            absent[name] = str(error)
+        else:
+            present[name] = _study_of(dataset, study)
+    if not present:
+        raise UserError(
+            f"None of the study's data sets is in {study.compare.data_folder}. Set "
+            "compare.data_folder=FOLDER.\n" + "\n".join(f"{k}: {v}" for k, v in absent.items())
+        )
+    return present, absent
+
+
+def changed_settings(study: Config, overridden: list[str]) -> list[str]:
+    """What a study sets on top of a paper's configs, as overrides."""
+
+    def is_change(key: str) -> bool:
+        if key.startswith("data.") and not study.compare.datasets:  # it holds the protocol itself
+            return any(f"{key}.".startswith(f"{other}.") for other in overridden)
+        return not key.startswith("checkpoint.")
+
+    settings = dotted(given(study))
+    keys = [key for key in settings if key not in _NO_DEPARTURE and is_change(key)]
+    return [f"{key}={spell(settings[key])}" for key in keys]
+
+
+def beside_paper(
+    paper: PaperConfig | None, settings: list[str], rows: int
+) -> dict[str, Any] | None:
+    """The paper's scores if these are its rows, with every way in which the study departs."""
+    if paper is None:
+        return None
+    departures = list(paper.departures)
+    if rows != paper.rows:
+        departures.append(f"The data has {rows:,} rows, and the paper's {paper.rows:,}.")
+    if settings:
+        departures.append(f"Set on top of the paper's configs: {', '.join(settings)}.")
+    is_same_data = abs(rows / paper.rows - 1) <= SIZE_TOLERANCE
+    scores = {name: {"auc": auc, "logloss": loss} for name, (auc, loss) in paper.scores.items()}
+    return {
+        "source": paper.source,
+        "rows": paper.rows,
+        "scores": scores if is_same_data else None,
+        "departures": departures,
+    }
+
+
+def _located(files: Files, folder: str) -> list[str]:
+    def join(file: str) -> str:
+        is_placed = "://" in file or Path(file).expanduser().is_absolute()
+        return file if is_placed else f"{folder.rstrip('/')}/{file}"
+
+    return [join(file) for file in ([files] if isinstance(files, str) else files)]
+
+
+def _study_of(dataset: DatasetConfig, study: Config) -> Config:
+    files = {
+        f"data.{split}": _located(source, study.compare.data_folder)
+        for split in _SPLITS
+        if (source := getattr(dataset, split)) is not None
+    }
+    compare = study.compare.model_copy(update={"paper": dataset.paper})
+    return load_config(dataset.config, given(study) | files).model_copy(update={"compare": compare})

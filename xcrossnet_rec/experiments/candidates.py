@@ -1,0 +1,133 @@
+"""From a `compare` section to the configs that it compares."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from xcrossnet_rec.config import Config, load_config
+from xcrossnet_rec.config.experiments import CompareConfig
+from xcrossnet_rec.config.model import ModelConfig
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.models.registry import resolve, settings_class
+
+MAX_CANDIDATES = 2000
+_MODEL_SECTIONS = ("model", "train", "sharding", "checkpoint")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One line of the table: a config that is trained with several seeds."""
+
+    name: str
+    series: str  # the name without its point: one curve of a sweep's plot
+    point: dict[str, Any]  # its place in the grid and the sweeps
+    config: Config
+
+
+def candidates(study: Config) -> list[Candidate]:
+    """Every model in every variant at every point, each checked before any is trained."""
+    compare = study.compare
+    models = dict.fromkeys(compare.models or [study.model.name])
+    variants = {name: dotted(keys) for name, keys in compare.variants.items()} or {"": {}}
+    found: dict[str, Candidate] = {}
+    used: set[str] = set()
+    for model, variant in product(models, variants):
+        start = _model_config(study, model)
+        series = variant if variant and len(models) == 1 else f"{model} {variant}".strip()
+        for count, full_point in enumerate(_points(compare)):
+            if max(count, len(found)) >= MAX_CANDIDATES:
+                raise UserError(
+                    f"The study has more than {MAX_CANDIDATES:,} candidates. Shorten compare.grid, "
+                    "or search so large a space with `xcrossnet tune`."
+                )
+            overrides = _applicable(variants[variant] | full_point, model)
+            used |= overrides.keys()
+            point = {key: value for key, value in full_point.items() if key in overrides}
+            if compare.sweeps and not point.keys() & compare.sweeps.keys():
+                continue  # a sweep of a key that this model lacks
+            name = " ".join([series, *(f"{short(key)}={spell(point[key])}" for key in point)])
+            found[name] = Candidate(name, series, point, _checked(name, start, overrides))
+
+    asked = [*compare.grid, *compare.sweeps, *(key for keys in variants.values() for key in keys)]
+    for key in asked:
+        if key not in used:
+            raise UserError(
+                f"compare: none of the models ({', '.join(models)}) has the key '{key}'. "
+                "`xcrossnet models NAME` lists a model's keys."
+            )
+        if key == "train.seed" or key.startswith(("compare", "tune")):
+            raise UserError(f"compare: '{key}' cannot be varied. Seeds are set by compare.seeds.")
+    if compare.baseline is not None and compare.baseline not in found:
+        raise UserError(
+            f"compare.baseline: no candidate is named '{compare.baseline}'. "
+            f"Known: {', '.join(list(found)[:20])}."
+        )
+    return list(found.values())
+
+
+def given(config: Config) -> dict[str, Any]:
+    """The keys that were set, but for those that describe experiments."""
+    return config.model_dump(
+        mode="json", by_alias=True, exclude_unset=True, exclude={"compare", "tune"}
+    )
+
+
+def dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        is_section = isinstance(value, dict)
+        flat |= dotted(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
+    return flat
+
+
+def has_key(model: str, key: str) -> bool:
+    """Whether a dotted key means anything to a model."""
+    section, _, name = key.partition(".")
+    known = ModelConfig.model_fields | settings_class(model).model_fields
+    return section != "model" or name.partition(".")[0] in known
+
+
+def short(key: str) -> str:
+    return key.removeprefix("model.").removeprefix("train.")
+
+
+def spell(value: Any) -> str:
+    """A value as an override writes it."""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def _points(compare: CompareConfig) -> Iterator[dict[str, Any]]:
+    steps = [{key: value} for key, values in compare.sweeps.items() for value in values]
+    for *values, step in product(*compare.grid.values(), steps or [{}]):
+        yield dict(zip(compare.grid, values, strict=True)) | step
+
+
+def _applicable(overrides: dict[str, Any], model: str) -> dict[str, Any]:
+    model = str(overrides.get("model.name", model))
+    return {key: value for key, value in overrides.items() if has_key(model, key)}
+
+
+def _model_config(study: Config, model: str) -> Config:
+    asked = load_config(given(study), {"model.name": model})
+    if study.compare.model_configs is None:
+        return asked
+    file = Path(study.compare.model_configs, f"{model}.yaml")
+    if not file.is_file():
+        settings_class(model)  # a mistyped name has a better message
+        raise UserError(
+            f"compare.model_configs: there is no {file}. Write it, or set "
+            "compare.model_configs=null to give every model its default sizes."
+        )
+    own = given(load_config(file))
+    return load_config({key: own[key] for key in _MODEL_SECTIONS if key in own}, given(asked))
+
+
+def _checked(name: str, start: Config, overrides: dict[str, Any]) -> Config:
+    try:
+        config = load_config(start, overrides)
+        return config.model_copy(update={"model": resolve(config.model)})
+    except UserError as error:
+        raise UserError(f"In the candidate '{name}': {error}") from None

@@ -1,0 +1,114 @@
+"""`explain`: which columns and pairs of columns a run relies on, and why it scored one row so."""
+
+from itertools import combinations, islice
+from math import ceil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from xcrossnet_rec.data.layout import Rows
+from xcrossnet_rec.data.scoring_input import read_for_scoring
+from xcrossnet_rec.data.shards import Split
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.experiments import attribution, internals
+from xcrossnet_rec.experiments.attribution import Probe
+from xcrossnet_rec.experiments.columns import columns_of, describe_cell
+from xcrossnet_rec.experiments.folders import EXPLANATION
+from xcrossnet_rec.experiments.held_out import data_of
+from xcrossnet_rec.experiments.reports import report
+from xcrossnet_rec.models.registry import GBDT
+from xcrossnet_rec.training.run_folder import RunFolder
+from xcrossnet_rec.training.trained_run import TrainedRun, to_probabilities
+
+MAX_ROWS = 1_000_000
+MAX_PAIRED_COLUMNS = 40  # each pair costs a pass over the rows
+_BLOCK_ROWS = 2000
+_PAIR_ROWS = 500
+_BACKGROUND_ROWS = 500
+
+
+def explain(
+    run: str | Path, source: str | Path | None = None, *, row: int = 0, rows: int = 10_000
+) -> dict[str, Any]:
+    """Measure a finished run on up to `rows` validation rows, and return `explanation.json`.
+
+    `row` is the one to explain, counted from 0 in `source` or else in the validation split.
+    It writes that file in the run, and `report.html` with its figures.
+    """
+    if not 2 <= rows <= MAX_ROWS or row < 0:
+        raise UserError(f"--rows takes 2 to {MAX_ROWS:,}, and --row counts from 0.")
+    folder = RunFolder(run)
+    if folder.config().model.name == GBDT:
+        raise UserError("gbdt keeps no model, so there is none to explain. Explain another run.")
+    if (metrics := folder.metrics()) is None:
+        raise UserError(f"{run} has not finished. Run `xcrossnet train` on it again first.")
+    trained, valid = TrainedRun(run), data_of(folder).splits["valid"]
+    chosen = _row_of_split(valid, row) if source is None else _row_of_file(trained, source, row)
+    probe = Probe(trained, columns_of(trained.encoder))
+
+    block_count = ceil(rows / _BLOCK_ROWS)
+    block_rows = rows // block_count
+    blocks = list(islice(valid.batches(block_rows, seed=0), block_count))
+    importance = attribution.importance(probe, blocks)
+    leading = {one["column"] for one in importance[:MAX_PAIRED_COLUMNS]}
+    among = [at for at, column in enumerate(probe.columns) if column.name in leading]
+    explanation = EXPLANATION.write(
+        folder.path,
+        model=trained.config.model.name,
+        step=metrics["best_step"],
+        rows=sum(map(len, blocks)),
+        importance=importance,
+        **_pairs(probe, blocks[0].cut(0, _PAIR_ROWS), among),
+        **internals.internals(trained, blocks[0], MAX_PAIRED_COLUMNS),
+        row={
+            "number": row,
+            "source": "the validation split" if source is None else str(source),
+            **_one_row(probe, chosen, blocks[0].cut(0, _BACKGROUND_ROWS)),
+        },
+    )
+    report(folder.path)
+    return explanation
+
+
+def _pairs(probe: Probe, rows: Rows, among: list[int]) -> dict[str, Any]:
+    strengths = attribution.interactions(probe, rows, among).round(6)
+    columns = [probe.columns[at] for at in among]
+    pairs: dict[str, list[Any]] = {"field_pairs": [], "number_pairs": []}
+    for i, j in sorted(combinations(range(len(among)), 2), key=lambda pair: -strengths[pair]):
+        kind = "field_pairs" if columns[i].fields and columns[j].fields else "number_pairs"
+        names = [columns[i].name, columns[j].name]
+        pairs[kind].append({"columns": names, "strength": float(strengths[i, j])})
+    matrix = {"columns": [column.name for column in columns], "strengths": strengths.tolist()}
+    return {**pairs, "interactions": matrix}
+
+
+def _one_row(probe: Probe, row: Rows, background: Rows) -> dict[str, Any]:
+    run = probe.run
+    shares, typical = attribution.shapley(probe, row, background)
+    effects: list[dict[str, Any]] = [
+        {"column": column.name, "value": describe_cell(run.encoder, column, row), "effect": share}
+        for column, share in zip(probe.columns, shares.tolist(), strict=True)
+    ]
+    return {
+        "probability": run.probabilities(row).item(),
+        "typical": to_probabilities(torch.tensor([typical]), run.layout).item(),
+        "label": None if row.labels is None else int(row.labels[0]),
+        "effects": sorted(effects, key=lambda one: -abs(one["effect"])),
+        "attention": internals.attention(run, row),
+    }
+
+
+def _row_of_split(split: Split, number: int) -> Rows:
+    if number >= split.rows:
+        raise UserError(f"--row is {number}, and the validation rows are 0 to {split.rows - 1}.")
+    return next(split.batches(1, start=number))
+
+
+def _row_of_file(run: TrainedRun, source: str | Path, number: int) -> Rows:
+    before = 0
+    for rows, _ in read_for_scoring(run.encoder, str(source)):
+        if number < before + len(rows):
+            return rows.cut(number - before, number - before + 1)
+        before += len(rows)
+    raise UserError(f"--row is {number}, counted from 0, and {source} has {before:,} rows.")

@@ -1,0 +1,67 @@
+"""The JSON files that experiments store, and the folders that hold them."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from xcrossnet_rec.errors import DamagedFile, Interrupted, UserError
+from xcrossnet_rec.storage import read_versioned, write_json
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    file: str
+    command: str  # which writes it
+    keys: tuple[str, ...]
+
+    def is_in(self, folder: Path) -> bool:
+        return (folder / self.file).exists()
+
+    def read(self, folder: Path) -> dict[str, Any]:
+        content = read_versioned(folder / self.file, FORMAT_VERSION)
+        if missing := [key for key in self.keys if key not in content]:
+            raise DamagedFile(f"{folder / self.file} is damaged: it lacks '{missing[0]}'.")
+        return content
+
+    def write(self, folder: Path, **content: Any) -> dict[str, Any]:
+        content = {"format_version": FORMAT_VERSION, **content}
+        write_json(folder / self.file, content)
+        return content
+
+
+RESULTS = Record("results.json", "compare", ("title", "complete", "datasets", "table", "trials"))
+SEARCH = Record("search.json", "tune", ("identity", "metric", "space", "trials", "best"))
+EXPLANATION = Record("explanation.json", "explain", ("step", "importance", "interactions", "row"))
+
+
+@contextmanager
+def claimed(folder: Path, record: Record) -> Iterator[None]:
+    """Hold `folder` for one command, refusing one that holds anything else of ours."""
+    for other in {"run.json", RESULTS.file, SEARCH.file} - {record.file}:
+        if (folder / other).exists():
+            raise UserError(
+                f"{folder} holds {other}, so it is not a folder of `xcrossnet {record.command}`. "
+                "Choose another --out."
+            )
+    if record.is_in(folder):
+        try:
+            record.read(folder)
+        except DamagedFile as error:  # it may be another program's file of the same name
+            raise DamagedFile(f"{error} Remove it, or choose another --out.") from None
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(
+                f"Another command is writing to {folder}. Stop it, or choose another --out."
+            ) from None
+        try:
+            yield
+        except KeyboardInterrupt:
+            raise Interrupted("Stopped. Run the same command again to go on.") from None

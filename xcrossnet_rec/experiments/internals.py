@@ -1,0 +1,127 @@
+"""What XCrossNet and FCN show of their own workings."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from heapq import nlargest
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xcrossnet_rec.data.layout import Rows
+from xcrossnet_rec.experiments.significance import Floats
+from xcrossnet_rec.layers.cross import DenseCross
+from xcrossnet_rec.models.fcn import ECN
+from xcrossnet_rec.models.xcrossnet import XCrossNet
+from xcrossnet_rec.training.trained_run import TrainedRun
+
+Polynomial = dict[tuple[int, ...], float]  # a coefficient for each sorted tuple of dense values
+
+_TERMS_KEPT = 2000  # at each layer, of a number that grows as M to the power of the depth
+_FACTORS_KEPT = 50
+_TERMS_SHOWN = 20
+
+
+def internals(run: TrainedRun, rows: Rows, most_fields: int) -> dict[str, Any]:
+    """The parts of an explanation that only this kind of model has."""
+    network, found = run.model.network, {}
+    if isinstance(network, XCrossNet):
+        if (shares := attention(run, rows)) is not None:
+            found["attention"] = shares
+        if network.cross is not None:
+            found["polynomial"] = _leading_terms(run, network.cross, rows)
+    if isinstance(network, ECN):
+        found["layers"] = _layer_weights(network, run.model.field_names, most_fields)
+    return found
+
+
+def attention(run: TrainedRun, rows: Rows) -> list[Any] | None:
+    """XCrossNet's mean attention `[dense order, sparse order]`, where it has any."""
+    if not isinstance(run.model.network, XCrossNet):
+        return None
+    shares = run.output(rows).extras.get("attention")
+    return None if shares is None else shares.mean(0).tolist()
+
+
+def expand(weight: Floats, bias: Floats, readout: Floats, scale: Floats) -> Polynomial:
+    """`sum_l readout[l] . C_l` as a polynomial in D, where `C_(l+1) = D (C_l . w_l) + b_l`.
+
+    Where it grows too long, the terms that stay are those largest at the values `scale`.
+    """
+
+    def times(polynomial: Polynomial, linear: Floats, constant: float) -> Polynomial:
+        product: Polynomial = defaultdict(float, {(): constant})
+        factors = np.argsort(-np.abs(linear * scale))[:_FACTORS_KEPT].tolist()
+        for term, coefficient in _largest(polynomial, scale, _TERMS_KEPT).items():
+            for factor in factors:
+                product[tuple(sorted((*term, factor)))] += coefficient * linear[factor]
+        return product
+
+    # C_l = D gate + offset, and the next gate is C_l . w_l.
+    gate: Polynomial = {(): 1.0}
+    total: Polynomial = defaultdict(float)
+    for order, offset in enumerate([np.zeros_like(scale), *bias]):
+        for term, coefficient in times(gate, readout[order], offset @ readout[order]).items():
+            total[term] += coefficient
+        if order < len(weight):
+            gate = times(gate, weight[order], offset @ weight[order])
+    return total
+
+
+def _largest(polynomial: Polynomial, scale: Floats, count: int) -> Polynomial:
+    sizes = scale.tolist()
+
+    def size(term: tuple[int, ...]) -> float:
+        value = abs(polynomial[term])
+        for factor in term:
+            value *= sizes[factor]
+        return value
+
+    return {term: polynomial[term] for term in nlargest(count, polynomial, key=size)}
+
+
+def _leading_terms(run: TrainedRun, cross: DenseCross, rows: Rows) -> list[dict[str, Any]]:
+    """The products of two or more dense values that move the logit most, to first order."""
+    dense = rows.dense.astype(np.float64)
+    scale = np.sqrt(np.square(dense).mean(axis=0))
+    weight, bias = (values.detach().double().numpy() for values in (cross.weight, cross.bias))
+    polynomial = expand(weight, bias, _mean_slopes(run, cross, rows), scale)
+    products = {term: value for term, value in polynomial.items() if len(term) > 1}
+    terms: list[dict[str, Any]] = [
+        {
+            "columns": [run.layout.dense[factor] for factor in term],
+            "coefficient": float(value),
+            "size": float(abs(value) * dense[:, term].prod(axis=1).std()),
+        }
+        for term, value in _largest(products, scale, _TERMS_KEPT).items()
+    ]
+    return nlargest(_TERMS_SHOWN, terms, key=lambda term: term["size"])
+
+
+def _mean_slopes(run: TrainedRun, cross: DenseCross, rows: Rows) -> Floats:
+    """`[layers + 1, M]`: the logit's gradient in each order's values, averaged over the rows."""
+    orders: list[Tensor] = []
+    hook = cross.register_forward_hook(lambda _module, _inputs, output: orders.append(output))
+    with hook, torch.enable_grad():
+        dense = torch.tensor(rows.dense, requires_grad=True)
+        logits = run.model(dense, run.embeddings(rows)).logits
+        return torch.autograd.grad(logits.sum(), orders)[0].mean(0).double().numpy()
+
+
+def _layer_weights(network: ECN, names: Sequence[str], most_fields: int) -> list[dict[str, Any]]:
+    layers = []
+    for branch in network.branches:
+        for number, weights in enumerate(network.field_weights(branch).detach().numpy(), 1):
+            kept = np.sort(np.argsort(-(weights.sum(0) + weights.sum(1)))[:most_fields])
+            apart = weights - np.diag(weights.diagonal())
+            pair = np.unravel_index(apart.argmax(), apart.shape) if len(names) > 1 else ()
+            layers.append(
+                {
+                    "name": f"{branch.upper()} layer {number}",
+                    "fields": [names[at] for at in kept],
+                    "weights": weights[np.ix_(kept, kept)].astype(float).round(6).tolist(),
+                    "heaviest": [names[at] for at in pair],
+                }
+            )
+    return layers

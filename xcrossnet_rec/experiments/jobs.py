@@ -1,0 +1,115 @@
+"""Trials as TorchX jobs."""
+
+import inspect
+import time
+from collections import deque
+from collections.abc import Generator, Iterable
+from contextlib import suppress
+from typing import Any
+
+from torchx import specs
+from torchx.runner import Runner, get_runner
+from torchx.runner import config as torchxconfig
+
+from xcrossnet_rec.config.experiments import JobsConfig
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.experiments.trials import Trial
+from xcrossnet_rec.launch import components
+from xcrossnet_rec.storage import write_text
+
+_SECONDS_BETWEEN_LOOKS = {"local_cwd": 0.2}
+_SECONDS_BETWEEN_LOOKS_AT_A_CLUSTER = 15
+
+
+def run_as_jobs(trials: Iterable[Trial], settings: JobsConfig) -> Generator[Trial, None, None]:
+    """Keep `at_once` jobs submitted, and yield each trial as its job ends.
+
+    A cluster's jobs outlive this process, and the next one takes them up by their handles.
+    """
+    waiting = deque(sorted(trials, key=lambda trial: trial.state["status"] != "running"))
+    running: dict[str, Trial] = {}
+    scheduler = settings.scheduler or ""
+    with get_runner() as runner:
+        scheduler_options = _scheduler_options(runner, scheduler, settings)
+        while waiting or running:
+            while waiting and len(running) < settings.at_once:
+                trial = waiting.popleft()
+                handle = trial.state.get("job")
+                if not (handle and _is_alive(runner, handle)):
+                    handle = _submit(runner, trial, settings, scheduler_options)
+                    trial.note("running", job=handle)
+                running[handle] = trial
+            ended = [handle for handle in running if not _is_alive(runner, handle)]
+            for handle in ended:
+                yield _collect(runner, handle, running.pop(handle))
+            if not ended:
+                time.sleep(
+                    _SECONDS_BETWEEN_LOOKS.get(scheduler, _SECONDS_BETWEEN_LOOKS_AT_A_CLUSTER)
+                )
+
+
+def _scheduler_options(runner: Runner, scheduler: str, settings: JobsConfig) -> dict[str, Any]:
+    if scheduler not in (known := runner.scheduler_backends()):
+        raise UserError(f"TorchX has no scheduler '{scheduler}'. Known: {', '.join(known)}.")
+    options: dict[str, Any] = dict(settings.scheduler_options)
+    known = [name for name, _ in runner.scheduler_run_opts(scheduler)]
+    _refuse_unknown("scheduler_options", options, known)
+    torchxconfig.apply(scheduler, options)
+    return options
+
+
+def _component_options(settings: JobsConfig) -> dict[str, Any]:
+    defaults = {
+        name: parameter.default
+        for name, parameter in inspect.signature(components.train).parameters.items()
+        if parameter.default is not parameter.empty
+    }
+    options = torchxconfig.get_configs("component", "xcrossnet.train") | settings.options
+    _refuse_unknown("options", options, list(defaults))
+    try:
+        return {name: type(defaults[name])(value) for name, value in options.items()}
+    except ValueError as error:
+        raise UserError(f"compare.jobs.options: a whole number is needed: {error}.") from None
+
+
+def _refuse_unknown(key: str, options: Iterable[str], known: list[str]) -> None:
+    for name in options:
+        if name not in known:
+            raise UserError(f"compare.jobs.{key}: unknown key '{name}'. Known: {', '.join(known)}.")
+
+
+def _submit(runner: Runner, trial: Trial, settings: JobsConfig, options: dict[str, Any]) -> str:
+    component = _component_options(settings)
+    if trial.config.sharding.type == "none" or trial.config.model.name == "gbdt":
+        component["j"] = "1x1"
+    config = trial.run.path / "submitted.yaml"
+    write_text(config, trial.config.to_yaml())
+    app = components.train(config=str(config), out=str(trial.run.path.resolve()), **component)
+    try:
+        return runner.run(app, settings.scheduler, options)
+    except Exception as error:  # each scheduler has errors of its own
+        raise UserError(f"{settings.scheduler} did not take the job: {error}") from None
+
+
+def _is_alive(runner: Runner, handle: str) -> bool:
+    status = runner.status(handle)
+    return status is not None and not status.is_terminal()
+
+
+def _collect(runner: Runner, handle: str, trial: Trial) -> Trial:
+    try:
+        if not trial.run.metrics_file.exists():
+            raise UserError(_cause(runner, handle))
+        trial.finish(job=handle)
+    except Exception as error:
+        trial.fail(error)
+    return trial
+
+
+def _cause(runner: Runner, handle: str) -> str:
+    with suppress(Exception):  # not every scheduler keeps logs
+        lines = runner.log_lines(handle, "train", 0, regex="Error: ")
+        return deque(lines, maxlen=1)[0].partition("Error: ")[2].strip()
+    status = runner.status(handle)
+    state = status.state if status else specs.AppState.UNKNOWN
+    return f"The job {handle} ended as {state.name}, with no metrics."

@@ -1,0 +1,40 @@
+"""Reports: single HTML files with no script, which open offline."""
+
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from xcrossnet_rec import __version__
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.experiments import tables
+from xcrossnet_rec.experiments.folders import RESULTS, SEARCH
+from xcrossnet_rec.experiments.reports.run import run_page
+from xcrossnet_rec.experiments.reports.search import search_page
+from xcrossnet_rec.experiments.reports.study import study_page
+from xcrossnet_rec.storage import write_text
+from xcrossnet_rec.training.run_folder import RunFolder
+
+_TEMPLATES = Environment(
+    loader=PackageLoader(__name__),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters |= {"figure": tables.figure, "product": tables.product_name}
+
+
+def report(folder: str | Path) -> Path:
+    """Write `report.html` in the folder of a run, a study or a search, and return its path."""
+    folder = Path(folder)
+    if RunFolder(folder).header_file.exists():
+        template, values = "run.html", run_page(RunFolder(folder))
+    elif RESULTS.is_in(folder):
+        template, values = "study.html", study_page(folder)
+    elif SEARCH.is_in(folder):
+        template, values = "search.html", search_page(folder)
+    else:
+        raise UserError(f"{folder} is not the --out folder of `train`, `compare` or `tune`.")
+    page = _TEMPLATES.get_template(template).render(version=__version__, **values)
+    write_text(folder / "report.html", page)
+    return folder / "report.html"

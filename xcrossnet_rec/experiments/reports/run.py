@@ -1,0 +1,134 @@
+"""What a run's report shows."""
+
+from collections.abc import Mapping, Sequence
+from heapq import nlargest
+from typing import Any
+
+from xcrossnet_rec.data.encoder import Encoder
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.experiments.folders import EXPLANATION
+from xcrossnet_rec.experiments.reports import diagnostics, plots
+from xcrossnet_rec.experiments.tables import METRIC_NAMES, figure, from_lines, places
+from xcrossnet_rec.training.run_folder import RunFolder
+
+_WORST_SEGMENTS = 6
+_METRICS = {
+    "auc": "AUC",
+    "group_auc": "grouped AUC",
+    "logloss": "logloss",
+    "normalised_entropy": "normalised entropy",
+    "calibration": "predicted / observed",
+    "positive_rate": "positive rate",
+}
+
+
+def run_page(run: RunFolder) -> dict[str, Any]:
+    config, header = run.config(), run.header()
+    if (metrics := run.metrics()) is None:
+        raise UserError(f"{run.path} has not finished. Run `xcrossnet train` on it again first.")
+    splits = {name: metrics[name] for name in ("valid", "test") if name in metrics}
+    name, final = list(splits.items())[-1]
+    parameters = sum(metrics["parameters"].values()) if "parameters" in metrics else None
+    return {
+        "title": run.path.resolve().name,
+        "model": config.model.name,
+        "metrics": metrics,
+        "tiles": {
+            f"{name} AUC": figure(final["auc"]),
+            f"{name} logloss": figure(final["logloss"], f".{places(final['logloss'])}f"),
+            "predicted / observed": figure(final["calibration"], ".3f"),
+            "parameters": figure(parameters, ","),
+            "training time": f"{metrics['train_seconds']:,.1f} s",
+            "rows a second": f"{metrics['rows_per_second']:,.0f}",
+        },
+        "table": from_lines(
+            [
+                {"split": split, "rows": f"{found['rows']:,}"}
+                | {title: figure(found[key]) for key, title in _METRICS.items() if key in found}
+                for split, found in splits.items()
+            ],
+            "split",
+        ),
+        "notes": [found["message"] for found in splits.values() if "message" in found],
+        "learning": _learning(metrics["history"], config.train.monitor),
+        "held_out": held_out_section({config.model.name: run}),
+        "explanation": explanation_section(run),
+        "config": config.to_yaml().partition("\ncompare:\n")[0],
+        "provenance": {**header["versions"], "data": header["data_fingerprint"]},
+    }
+
+
+def held_out_section(runs: Mapping[str, RunFolder]) -> dict[str, Any]:
+    """Curves of all the runs, and segments of the first."""
+    (name, first), *others = runs.items()
+    try:
+        encoder = Encoder.load(first.encoder)
+        sample = diagnostics.sample_of(first, encoder)
+        samples = {name: sample} | {name: diagnostics.sample_of(run) for name, run in others}
+    except UserError as error:
+        return {"absent": str(error), "plots": [], "segments": {}}
+    segments = diagnostics.segments(sample, encoder)
+    lines = [line for some in segments.values() for line in some]
+    return {
+        "absent": None,
+        "plots": diagnostics.curves(samples),
+        "rows": sample.description,
+        "segments": segments,
+        "worst": nlargest(_WORST_SEGMENTS, lines, key=lambda line: line["surprise"]),
+    }
+
+
+def explanation_section(run: RunFolder) -> dict[str, Any] | None:
+    """None unless `explain` has seen the weights that the run now holds."""
+    if not EXPLANATION.is_in(run.path):
+        return None
+    found = EXPLANATION.read(run.path)
+    if found["step"] != (run.metrics() or {}).get("best_step"):
+        return None
+    pairs = found["interactions"]
+    return found | {
+        "heat_map": plots.heat_map(
+            "Pairs of columns",
+            "The spread of the part of the logit that neither column gives alone.",
+            *(pairs["columns"], pairs["strengths"]),
+        ),
+        "layer_maps": [
+            plots.heat_map(
+                layer["name"],
+                "The norm of the weights by which the field below gates the field on the left.",
+                *(layer["fields"], layer["weights"]),
+            )
+            for layer in found.get("layers", ())
+        ],
+    }
+
+
+def validation_curve(
+    name: str, history: Sequence[Mapping[str, Any]], x: str, metric: str
+) -> plots.Series:
+    known = [entry for entry in history if entry["valid"][metric] is not None]
+    values = [entry["valid"][metric] for entry in known]
+    style = "-o" if len(known) <= 30 else "-"
+    return plots.Series(name, [entry[x] for entry in known], values, style=style)
+
+
+def _learning(history: Sequence[Mapping[str, Any]], monitor: str) -> list[plots.Plot]:
+    if not history:
+        return []
+    trained = [entry for entry in history if entry["train_loss"] is not None]
+    steps, losses = ([entry[key] for entry in trained] for key in ("step", "train_loss"))
+    metric = "logloss" if history[0]["valid"]["auc"] is None else "auc"
+    valid = validation_curve("validation logloss", history, "step", "logloss")
+    return [
+        plots.lines(
+            "Learning curves",
+            "The training loss is the mean since the validation before.",
+            *([valid, plots.Series("training loss", steps, losses)], "step", "loss"),
+        ),
+        plots.lines(
+            "Accuracy against time",
+            f"The weights that are kept are those with the best {METRIC_NAMES[monitor]}.",
+            [validation_curve("", history, "seconds", metric)],
+            *("training time, seconds", f"validation {METRIC_NAMES[metric]}"),
+        ),
+    ]

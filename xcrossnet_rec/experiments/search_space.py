@@ -1,0 +1,92 @@
+"""What `tune` searches over, and how Optuna is told of it."""
+
+from typing import Any
+
+from optuna import distributions
+
+from xcrossnet_rec.config import Config, load_config
+from xcrossnet_rec.config.experiments import Range
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.experiments.candidates import has_key
+from xcrossnet_rec.models.registry import GBDT, resolve
+
+# These choose the validation rows or weigh them, so trials that differ in them cannot be ranked.
+_YARDSTICK_KEYS = (
+    *(f"data.{key}" for key in ("train", "valid", "test", "split", "negative_sampling")),
+    *(f"data.{key}" for key in ("label", "positive", "negative", "weight")),
+    "tune",
+    "compare",
+)
+
+
+def default_space(config: Config) -> dict[str, Range]:
+    """Rates, regularisation and sizes, as far as the model and the optimizer have them."""
+    if config.model.name == GBDT:
+        space: dict[str, Any] = {
+            "model.learning_rate": _around(0.05, 4),
+            "model.leaves": {"low": 8, "high": 255, "log": True},
+            "model.leaf_rows": {"low": 5, "high": 200, "log": True},
+            "model.feature_share": {"low": 0.3, "high": 1.0},
+        }
+    else:
+        space = {
+            "train.dense_lr": _around(config.train.dense_lr, 5),
+            "train.table_lr": _around(config.train.table_rate, 10),
+            "train.table_decay": {"low": 1e-6, "high": 1e-2, "log": True},
+            "model.embedding_dim": [8, 16, 32],
+            "model.numeric_segments": [0, 8, 32],
+            "model.dropout": {"low": 0.0, "high": 0.3},
+            "model.hidden": [[64, 32], [256, 128], [400, 400, 400]],
+            "model.cross_layers": {"low": 1, "high": 5},
+        }
+    usable = {key: values for key, values in space.items() if has_key(config.model.name, key)}
+    return {key: Range.parse(values) for key, values in usable.items()}
+
+
+def check_space(config: Config, space: dict[str, Range]) -> None:
+    """Refuse a key or a value that no trial could use, before any is trained."""
+    for key, values in space.items():
+        if f"{key}.".startswith(tuple(f"{other}." for other in _YARDSTICK_KEYS)) or key == "data":
+            raise UserError(
+                f"tune.space: '{key}' cannot be searched, since every trial must be judged on the "
+                "same validation rows. Remove it."
+            )
+        faults = []
+        for value in values.choices or (values.low, values.high):
+            try:
+                resolve(load_config(config, {key: value}).model)
+            except UserError as error:
+                faults.append(error)
+        # One choice may be valid only together with another key's, so any sound one will do.
+        if len(faults) >= (len(values.choices) if values.choices else 1):
+            raise UserError(f"tune.space: {faults[0]}")
+
+
+def distribution(values: Range) -> distributions.BaseDistribution:
+    """Choices go by their place in the list, since Optuna takes no lists as values."""
+    if values.choices is not None:
+        return distributions.CategoricalDistribution(range(len(values.choices)))
+    if isinstance(values.low, int) and isinstance(values.high, int):
+        return distributions.IntDistribution(values.low, values.high, values.log)
+    return distributions.FloatDistribution(values.low, values.high, values.log)
+
+
+def settings_at(space: dict[str, Range], draws: dict[str, Any]) -> dict[str, Any]:
+    """The overrides that Optuna's `draws` stand for, with fractions cut to three digits."""
+
+    def value(values: Range, draw: Any) -> Any:
+        if values.choices is not None:
+            return values.choices[draw]
+        if isinstance(draw, int):
+            return draw
+        return min(max(float(f"{draw:.3g}"), values.low or 0), values.high or 0)
+
+    return {key: value(space[key], draw) for key, draw in draws.items()}
+
+
+def _around(rate: float, factor: float) -> dict[str, Any]:
+    return {
+        "low": float(f"{rate / factor:.3g}"),
+        "high": float(f"{rate * factor:.3g}"),
+        "log": True,
+    }

@@ -1,0 +1,199 @@
+"""Results as tables and sentences of plain text, for the terminal and the reports alike."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Json = Mapping[str, Any]
+METRIC_NAMES = {"auc": "AUC", "logloss": "logloss"}
+NOTHING = "-"
+
+
+@dataclass(frozen=True)
+class Table:
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    text_columns: Sequence[str] = ()  # the others hold figures
+
+
+def figure(value: float | None, pattern: str = ".4f") -> str:
+    return NOTHING if value is None else format(value, pattern)
+
+
+def chance(p: float | None) -> str:
+    return "<0.001" if p is not None and p < 0.001 else figure(p, ".3f")
+
+
+def places(value: float) -> int:
+    """Decimal places that suit a metric. Logloss is tiny where clicks are rare."""
+    return 4 if value >= 0.05 else 6
+
+
+def mean_of(spread: Json | None) -> str:
+    return NOTHING if spread is None else f"{spread['mean']:.{places(spread['mean'])}f}"
+
+
+def with_spread(spread: Json | None) -> str:
+    if spread is None or spread["std"] is None:
+        return mean_of(spread)
+    return f"{mean_of(spread)} ± {spread['std']:.{places(spread['mean'])}f}"
+
+
+def rows_of(results: Json, dataset: str) -> list[Json]:
+    return [row for row in results["table"] if row["dataset"] == dataset]
+
+
+def ranking(results: Json, dataset: str) -> Table:
+    """Each candidate's scores and costs, in the order of the validation metric."""
+    facts = results["datasets"][dataset]
+    metric, published = facts["ranked_by"], (facts["paper"] or {}).get("scores")
+    lines = [
+        {
+            "candidate": row["name"],
+            "seeds": str(row["seeds"]),
+            f"valid {METRIC_NAMES[metric]}": mean_of(row["valid"][metric]),
+            f"{row['split']} AUC": with_spread(row["auc"]),
+            f"{row['split']} logloss": with_spread(row["logloss"]),
+            **({"published": published_scores(published.get(row["name"]))} if published else {}),
+            "parameters": figure(row["parameters"], ","),
+            "train s": figure(row["train_seconds"], ",.1f"),
+            "CPU s": figure(row["cpu_seconds"], ",.1f"),
+            "rows/s": figure(row["rows_per_second"], ",.0f"),
+        }
+        for row in rows_of(results, dataset)
+    ]
+    return from_lines(lines, "candidate")
+
+
+def tests(results: Json, dataset: str, metric: str) -> Table:
+    """Each candidate against its rival."""
+    lines = []
+    for row in rows_of(results, dataset):
+        if test := (row["against"] or {}).get(metric):
+            pattern = f"+.{places(row[metric]['mean'])}f"
+            ends = [format(end, pattern) for end in test["interval"] or ()]
+            lines.append(
+                {
+                    "candidate": row["name"],
+                    "against": row["against"]["name"],
+                    f"{METRIC_NAMES[metric]} gap": format(test["difference"], pattern),
+                    "95% over rows": " to ".join(ends) or NOTHING,
+                    "p seeds": chance(test["p_seeds_adjusted"]),
+                    "p rows": chance(test["p_rows_adjusted"]),
+                    "verdict": test["verdict"],
+                }
+            )
+    return from_lines(lines, "candidate", "against", "verdict")
+
+
+def published_scores(scores: Json | None) -> str:
+    if scores is None:
+        return NOTHING
+    return f"{scores['auc']:.4f} / {scores['logloss']:.{places(scores['logloss'])}f}"
+
+
+def conclusion(results: Json, dataset: str) -> str:
+    """What may be said of the best candidate."""
+    rows, metric = rows_of(results, dataset), results["datasets"][dataset]["ranked_by"]
+    if not rows:
+        return "No trial has finished."
+    best, name = rows[0], METRIC_NAMES[metric]
+    if best["against"] is None and len(rows) > 1:  # the baseline leads
+        others = [row["against"][metric] for row in rows if row["against"]]
+        verdicts = Counter(test["verdict"] if test else "untested" for test in others)
+        tally = "; ".join(f"{count} {verdict}" for verdict, count in verdicts.items())
+        ending = f" The others, on {best['split']} {name}: {tally}." if tally else ""
+        return f"{best['name']} is best on validation.{ending}"
+    if not (test := (best["against"] or {}).get(metric)):
+        return f"{best['name']} has {best['split']} {name} {with_spread(best[metric])}."
+    endings = {
+        "within noise": "That difference is within noise.",
+        "better": "That is more than noise, both across seeds and on these rows.",
+        "worse": "So it is worse there, by more than noise.",
+        "untested": "There are too few seeds and rows to test that.",
+    }
+    missing = "two seeds a candidate" if test["p_seeds"] is None else "the same rows"
+    ending = endings.get(test["verdict"], f"One test calls that real; the other needs {missing}.")
+    gap = f"{abs(test['difference']):.{places(best[metric]['mean'])}f}"
+    return (
+        f"{best['name']} is best on validation. Its {best['split']} {name} is {gap} "
+        f"{'above' if test['difference'] >= 0 else 'below'} that of {best['against']['name']}. "
+        f"{ending}"
+    )
+
+
+def search_conclusion(search: Json) -> str:
+    first, best = search["trials"][0], search["trials"][search["best"]]
+    name = f"validation {METRIC_NAMES[search['metric']]}"
+    if best is first:
+        return f"No trial beat the config as it stands, whose {name} is {best['value']:.5f}."
+    before = "failed" if first["value"] is None else f"has {first['value']:.5f}"
+    return (
+        f"Trial {best['number'] + 1} of {len(search['trials'])} is best, with {name} "
+        f"{best['value']:.5f}. The config as it stands {before}."
+    )
+
+
+def explanation(found: Json, most: int) -> dict[str, Table]:
+    """The first `most` lines of each part of an explanation, by its title."""
+    row = found["row"]
+    parts = {
+        "Columns, by what shuffling each one costs": [
+            {
+                "column": one["column"],
+                "logloss": f"{one['logloss']:+.4f} ± {one['logloss_error']:.4f}",
+                "AUC": figure(one["auc"], "+.4f"),
+            }
+            for one in found["importance"]
+        ],
+        "Pairs of fields, by their joint effect on the logit": _pairs(found["field_pairs"]),
+        "Pairs that hold a number": _pairs(found["number_pairs"]),
+        "Attention": [
+            {
+                "dense order": str(order),
+                **{f"sparse order {j}": f"{share:.1%}" for j, share in enumerate(shares, 1)},
+            }
+            for order, shares in enumerate(found.get("attention", ()), 1)
+        ],
+        "Leading products of the cross layers": [
+            {
+                "term": product_name(term["columns"]),
+                "coefficient": f"{term['coefficient']:+.3f}",
+                "size": f"{term['size']:.3f}",
+            }
+            for term in found.get("polynomial", ())
+        ],
+        "Each layer's heaviest pair of fields": [
+            {"layer": layer["name"], "pair": product_name(layer["heaviest"])}
+            for layer in found.get("layers", ())
+            if layer["heaviest"]
+        ],
+        f"Row {row['number']}: {row['probability']:.2%}, against {row['typical']:.2%} for a "
+        "typical row": [
+            {"column": one["column"], "value": one["value"], "logit": f"{one['effect']:+.3f}"}
+            for one in row["effects"]
+        ],
+    }
+    text = ("column", "value", "pair", "term", "layer")
+    return {title: from_lines(lines[:most], *text) for title, lines in parts.items() if lines}
+
+
+def product_name(columns: Sequence[str]) -> str:
+    powers = {name: columns.count(name) for name in columns}
+    return " \N{MULTIPLICATION SIGN} ".join(
+        name if power == 1 else f"{name}^{power}" for name, power in powers.items()
+    )
+
+
+def from_lines(lines: Sequence[Mapping[str, str]], *text_columns: str) -> Table:
+    headings = list(dict.fromkeys(heading for line in lines for heading in line))
+    cells = [[line.get(heading, NOTHING) for heading in headings] for line in lines]
+    return Table(headings, cells, text_columns)
+
+
+def _pairs(pairs: Sequence[Json]) -> list[dict[str, str]]:
+    return [
+        {"pair": product_name(pair["columns"]), "strength": f"{pair['strength']:.3f}"}
+        for pair in pairs
+    ]

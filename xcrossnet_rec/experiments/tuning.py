@@ -1,0 +1,196 @@
+"""`tune`: a search for the settings that do best on the validation rows.
+
+search.json is the whole state. Optuna is rebuilt from it before each trial, with a seed of that
+trial's own, so an interrupted search goes on exactly as an unbroken one would have.
+"""
+
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import optuna
+from optuna.trial import TrialState
+
+from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
+from xcrossnet_rec.config.experiments import Range, TuneConfig
+from xcrossnet_rec.data.preparation import prepare
+from xcrossnet_rec.errors import Interrupted, UserError
+from xcrossnet_rec.experiments import search_space
+from xcrossnet_rec.experiments.folders import SEARCH, claimed
+from xcrossnet_rec.experiments.reports import report
+from xcrossnet_rec.experiments.trials import describe_failure, identity
+from xcrossnet_rec.models.registry import resolve
+from xcrossnet_rec.storage import write_text
+from xcrossnet_rec.training.job import train
+
+BEST_CONFIG = "best.yaml"
+_RANDOM_TRIALS = 6  # before the sampler starts to learn
+_TRIALS_BEFORE_PRUNING = 4
+_VALIDATIONS_BEFORE_PRUNING = 1
+_STATES = {"finished": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
+
+Record = dict[str, Any]
+
+
+def tune(
+    config: ConfigSource, out: str | Path, overrides: Overrides = (), *, quiet: bool = False
+) -> dict[str, Any]:
+    """Search the config's `tune.space`, and return what `search.json` holds.
+
+    It writes that file, `best.yaml` and `report.html` in `out`. Run again, it goes on.
+    """
+    config, out = load_config(config, overrides), Path(out)
+    settings = config.tune
+    space = settings.space or search_space.default_space(config)
+    resolved = config.model_copy(update={"model": resolve(config.model)})
+    search_space.check_space(config, space)
+    # A file of test rows is not even opened. The validation rows are cut as they are with it.
+    blind = config
+    if config.data.test is not None:
+        blind = load_config(config, {"data.test": None, "data.split.test": 0})
+    header = {
+        "identity": identity(resolved, prepare(blind).fingerprint),
+        "metric": settings.metric,
+        "space": {key: values.model_dump(mode="json") for key, values in space.items()},
+    }
+    with claimed(out, SEARCH), _quiet_optuna():
+        trials = _earlier_trials(out, header)
+
+        def save() -> Record:
+            best = _best(trials, settings.metric)
+            if best is not None:
+                write_text(out / BEST_CONFIG, load_config(config, best["settings"]).to_yaml())
+            return SEARCH.write(out, **header, best=best and best["number"], trials=trials)
+
+        while _has_budget(trials, settings):
+            record, asked = _next_trial(trials, space, settings)
+            _run(record, asked, blind, out / f"trial-{record['number']}", save)
+            save()
+            if not quiet:
+                print(_describe(record, trials, settings), file=sys.stderr, flush=True)
+        search = save()
+        if search["best"] is None:
+            (out / SEARCH.file).unlink()  # so that the mended config may use this folder
+            raise UserError(f"Every trial failed. The first: {trials[0]['error']}")
+        report(out)
+    return search
+
+
+@contextmanager
+def _quiet_optuna() -> Iterator[None]:
+    former = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        yield
+    finally:
+        optuna.logging.set_verbosity(former)
+
+
+def _earlier_trials(out: Path, header: Record) -> list[Record]:
+    if not SEARCH.is_in(out):
+        if (out / BEST_CONFIG).exists() or any(out.glob("trial-*")):
+            raise UserError(f"The search would overwrite files in {out}. Choose another --out.")
+        return []
+    earlier = SEARCH.read(out)
+    words = {"identity": "config or data", "metric": "tune.metric", "space": "tune.space"}
+    for key, what in words.items():
+        if earlier[key] != header[key]:
+            raise UserError(f"{out} holds a search with another {what}. Choose another --out.")
+    return earlier["trials"]
+
+
+def _has_budget(trials: list[Record], settings: TuneConfig) -> bool:
+    if trials and trials[-1]["status"] == "running":
+        return True
+    minutes = sum(trial["seconds"] for trial in trials) / 60
+    return len(trials) < settings.trials and minutes < (settings.minutes or np.inf)
+
+
+def _best(trials: list[Record], metric: str) -> Record | None:
+    finished = [trial for trial in trials if trial["status"] == "finished"]
+    sign = -1 if metric == "auc" else 1
+    return min(finished, key=lambda trial: sign * trial["value"], default=None)
+
+
+def _next_trial(
+    trials: list[Record], space: dict[str, Range], settings: TuneConfig
+) -> tuple[Record, optuna.Trial]:
+    """The trial that was cut short, or else a new one, with Optuna's view of it."""
+    is_resumed = bool(trials) and trials[-1]["status"] == "running"
+    number = len(trials) - is_resumed
+    distributions = {key: search_space.distribution(values) for key, values in space.items()}
+    seed = int(np.random.SeedSequence([settings.seed, number]).generate_state(1)[0])
+    median = optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, _VALIDATIONS_BEFORE_PRUNING)
+    study = optuna.create_study(
+        direction="maximize" if settings.metric == "auc" else "minimize",
+        sampler=optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed),
+        pruner=median if settings.prune else optuna.pruners.NopPruner(),
+    )
+    for earlier in trials[1:number]:  # the first need not lie in the space
+        if earlier["status"] in _STATES:
+            ended = optuna.trial.create_trial(
+                state=_STATES[earlier["status"]],
+                value=earlier["value"],
+                params=earlier["draws"],
+                distributions=distributions,
+                intermediate_values=dict(enumerate(earlier["curve"])),
+            )
+            study.add_trial(ended)
+    asked = study.ask(distributions if number else {})
+    if not is_resumed:
+        tried = search_space.settings_at(space, asked.params)
+        if number:
+            tried.setdefault("train.monitor", settings.metric)
+        new = {"number": number, "status": "running", "value": None, "seconds": 0.0, "curve": []}
+        trials.append(new | {"settings": tried, "draws": asked.params})
+    for place, value in enumerate(trials[-1]["curve"]):
+        asked.report(value, place)
+    return trials[-1], asked
+
+
+def _run(
+    record: Record, asked: optuna.Trial, config: Config, folder: Path, save: Callable[[], Any]
+) -> None:
+    metric, curve = config.tune.metric, record["curve"]
+
+    def value_of(metrics: dict[str, Any]) -> float:
+        if metrics[metric] is None:
+            raise UserError(metrics["message"])
+        return float(metrics[metric])
+
+    def on_validation(_step: int, metrics: dict[str, Any]) -> None:
+        curve.append(value_of(metrics))
+        save()
+        asked.report(curve[-1], len(curve) - 1)
+        if asked.should_prune():
+            raise optuna.TrialPruned
+
+    save()
+    started = time.perf_counter()
+    try:
+        tried = load_config(config, record["settings"])
+        metrics = train(tried, folder, quiet=True, on_validation=on_validation, test=False)
+        record.update(status="finished", value=value_of(metrics["valid"]))
+    except optuna.TrialPruned:
+        record.update(status="pruned", value=(max if metric == "auc" else min)(curve))
+    except Interrupted:
+        raise
+    except Exception as error:
+        record.update(status="failed", error=describe_failure(error, folder.parent))
+    finally:
+        record["seconds"] += time.perf_counter() - started
+        save()
+    shutil.rmtree(folder, ignore_errors=True)  # only its settings are wanted, and tables are large
+
+
+def _describe(record: Record, trials: list[Record], settings: TuneConfig) -> str:
+    start = f"[{record['number'] + 1}/{settings.trials}] {record['status']}"
+    if record["status"] == "failed":
+        return f"{start}. {record['error']}"
+    is_best = record is _best(trials, settings.metric)
+    return f"{start}, valid {settings.metric} {record['value']:.5f}{'  best' * is_best}"
