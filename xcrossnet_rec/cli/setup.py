@@ -1,11 +1,43 @@
 """Commands that give a project its start: init and synth."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from xcrossnet_rec.cli.arguments import OverrideList
+
 app = typer.Typer()
+
+
+@app.command()
+def init(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A file, folder, glob or URL.")],
+    label: Annotated[
+        str, typer.Option(help="The label's column: a name, or with no header a position from 0.")
+    ],
+    out: Annotated[Path, typer.Option(help="The config to write.")],
+    positive: Annotated[
+        list[str] | None, typer.Option(help="A positive value of the label. Repeat it for more.")
+    ] = None,
+    overrides: OverrideList = None,
+) -> None:
+    """Look at a click log, and write a commented config that trains on it."""
+    from xcrossnet_rec.data.inference.drafting import init
+
+    report = init(file, label, out, positive or (), overrides or ())
+    for name, finding in report.findings.items():
+        print(f"{name}: {finding}")
+    names = [name if name.isprintable() else repr(name) for name in report.columns]
+    width = min(max(map(len, names)), 40)
+    print()
+    for name, (kind, reason) in zip(names, report.columns.values(), strict=True):
+        print(f"  {name:<{width}}  {kind:<9}  {reason}".rstrip())
+    print()
+    for warning in report.warnings:
+        print(f"Warning: {warning}")
+    print(f"Wrote {out}. Next: xcrossnet train {shlex.quote(str(out))} --out runs/first")
 
 
 @app.command()

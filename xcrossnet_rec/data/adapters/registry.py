@@ -5,7 +5,13 @@ from importlib import import_module
 from xcrossnet_rec.data.adapters.base import Adapter
 from xcrossnet_rec.errors import UserError
 
-ADAPTERS: dict[str, str] = {}
+ADAPTERS: dict[str, str] = {
+    "ipinyou": "ipinyou:IPinYou",
+    "kdd12": "kdd12:Kdd12",
+    "kkbox": "kkbox:KKBox",
+    "kkbox_bars": "kkbox:KKBoxBars",
+    "ml1m": "movielens:MovieLens",
+}
 """Each name's `module:Class` within this package."""
 
 

@@ -1,0 +1,5 @@
+# The BARS copy Criteo_x4, which holds FCN's very splits:
+#   data.train=DIR/train.csv data.valid=DIR/valid.csv data.test=DIR/test.csv
+extends: data_fcn.yaml
+data:
+  format: {separator: ",", names: []}

@@ -1,0 +1,9 @@
+# The BARS copy KKBox_x1, which holds FCN's very splits, joined already:
+#   data.train=DIR/train.csv data.valid=DIR/valid.csv data.test=DIR/test.csv
+extends: data_fcn.yaml
+data:
+  adapter: kkbox_bars
+  label: label
+  columns:
+    genre_ids: {separator: " "}
+    artist_name: {separator: " "}

@@ -1,0 +1,1 @@
+"""`init`: from a sample of the rows to a config that trains as it stands."""
