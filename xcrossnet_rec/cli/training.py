@@ -40,6 +40,7 @@ def demo(
     print(
         f"\nThese test rows are synthetic. The best AUC possible on them is {report.best_auc:.4f}."
     )
+    _write_report(out / "run")
     config = _CRITEO_CONFIG if _CRITEO_CONFIG.exists() else report.config
     print("To train on real Criteo files:")
     print(f"  xcrossnet train {shlex.quote(str(config))} --out runs/criteo data.train=train.txt")
@@ -50,6 +51,7 @@ def train(
     config: ConfigFile,
     out: Annotated[Path, typer.Option(metavar="RUN", help="The run folder.")],
     overrides: OverrideList = None,
+    report: Annotated[bool, typer.Option(help="Write RUN/report.html, in one process.")] = True,
 ) -> None:
     """Prepare data if needed, train and evaluate. Run again, it resumes."""
     import xcrossnet_rec
@@ -58,6 +60,11 @@ def train(
     metrics = xcrossnet_rec.train(checked, out)
     if os.environ.get("RANK", "0") == "0":
         print_summary(metrics, out)
+        # Scoring on one CPU core should not keep a cluster's nodes waiting.
+        if report and os.environ.get("WORLD_SIZE", "1") == "1":
+            _write_report(out)
+        elif report:
+            print(f"For its report: xcrossnet report {shlex.quote(str(out))}")
 
 
 @app.command()
@@ -90,6 +97,15 @@ def predict(
 
     rows = xcrossnet_rec.predict(model, file, out, keep or ())
     print(f"Wrote {rows:,} probabilities to {out}.")
+
+
+def _write_report(run: Path) -> None:
+    import xcrossnet_rec
+
+    try:
+        print(f"Its report is {shlex.quote(str(xcrossnet_rec.report(run)))}.")
+    except (xcrossnet_rec.UserError, OSError) as error:
+        print(f"The run is sound, but its report was not written: {error}")
 
 
 def print_summary(metrics: Mapping[str, Any], run: Path) -> None:

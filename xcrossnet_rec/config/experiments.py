@@ -85,6 +85,8 @@ class CompareConfig(Settings):
     model_configs: Text | None = None
     """A folder, relative to the file that names it, in which `MODEL.yaml` gives a model's `model`,
     `train` and `sharding` sections. What this config sets goes on top."""
+    settings: dict[str, Any] = Field(default_factory=dict)
+    """Overrides for every model that has the key, as in `model.hidden: [64, 64]`."""
     variants: dict[Text, dict[str, Any]] = Field(default_factory=dict)
     """Named sets of overrides, as in `no attention: {model.attention: false}`."""
     grid: Axes = Field(default_factory=dict)

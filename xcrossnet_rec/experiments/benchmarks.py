@@ -56,7 +56,7 @@ def changed_settings(study: Config, overridden: list[str]) -> list[str]:
             return any(f"{key}.".startswith(f"{other}.") for other in overridden)
         return not key.startswith("checkpoint.")
 
-    settings = dotted(given(study))
+    settings = dotted(given(study)) | dotted(study.compare.settings)
     keys = [key for key in settings if key not in _NO_DEPARTURE and is_change(key)]
     return [f"{key}={spell(settings[key])}" for key in keys]
 

@@ -11,7 +11,7 @@ from xcrossnet_rec.config import Config, load_config
 from xcrossnet_rec.config.experiments import CompareConfig
 from xcrossnet_rec.config.model import ModelConfig
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.models.registry import resolve, settings_class
+from xcrossnet_rec.models.registry import model_names, resolve, settings_class
 
 MAX_CANDIDATES = 2000
 _MODEL_SECTIONS = ("model", "train", "sharding", "checkpoint")
@@ -32,6 +32,7 @@ def candidates(study: Config) -> list[Candidate]:
     compare = study.compare
     models = dict.fromkeys(compare.models or [study.model.name])
     variants = {name: dotted(keys) for name, keys in compare.variants.items()} or {"": {}}
+    shared = dotted(compare.settings)
     found: dict[str, Candidate] = {}
     used: set[str] = set()
     for model, variant in product(models, variants):
@@ -43,7 +44,7 @@ def candidates(study: Config) -> list[Candidate]:
                     f"The study has more than {MAX_CANDIDATES:,} candidates. Shorten compare.grid, "
                     "or search so large a space with `xcrossnet tune`."
                 )
-            overrides = _applicable(variants[variant] | full_point, model)
+            overrides = _applicable(shared | variants[variant] | full_point, model)
             used |= overrides.keys()
             point = {key: value for key, value in full_point.items() if key in overrides}
             if compare.sweeps and not point.keys() & compare.sweeps.keys():
@@ -60,6 +61,9 @@ def candidates(study: Config) -> list[Candidate]:
             )
         if key == "train.seed" or key.startswith(("compare", "tune")):
             raise UserError(f"compare: '{key}' cannot be varied. Seeds are set by compare.seeds.")
+    for key in shared.keys() - used:  # `--models` may have left out the models that it was for
+        if not any(has_key(model, key) for model in model_names()):
+            raise UserError(f"compare.settings: no model has the key '{key}'.")
     if compare.baseline is not None and compare.baseline not in found:
         raise UserError(
             f"compare.baseline: no candidate is named '{compare.baseline}'. "

@@ -28,8 +28,10 @@ def data_of(run: RunFolder) -> Prepared:
     """The run's prepared data, made again from the raw files if the cache has lost it."""
     header = run.header()
     try:
-        is_cached = Path(header["prepared_data"]).is_dir()
-        data = Prepared.open(header["prepared_data"]) if is_cached else prepare(run.config())
+        if Path(header["prepared_data"]).is_dir():
+            data = Prepared.open(header["prepared_data"])
+        else:
+            data = prepare(run.self_contained(run.config()))
     except UserError as error:
         raise UserError(f"This needs the data that {run.path} was trained on. {error}") from None
     if data.fingerprint != header["data_fingerprint"]:

@@ -1,10 +1,10 @@
 """Trials as TorchX jobs."""
 
-import inspect
 import time
 from collections import deque
 from collections.abc import Generator, Iterable
 from contextlib import suppress
+from dataclasses import asdict, replace
 from typing import Any
 
 from torchx import specs
@@ -14,8 +14,8 @@ from torchx.runner import config as torchxconfig
 from xcrossnet_rec.config.experiments import JobsConfig
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.experiments.trials import Trial
-from xcrossnet_rec.launch import components
-from xcrossnet_rec.storage import write_text
+from xcrossnet_rec.launch.submission import Request
+from xcrossnet_rec.models.registry import GBDT
 
 _SECONDS_BETWEEN_LOOKS = {"local_cwd": 0.2}
 _SECONDS_BETWEEN_LOOKS_AT_A_CLUSTER = 15
@@ -30,13 +30,13 @@ def run_as_jobs(trials: Iterable[Trial], settings: JobsConfig) -> Generator[Tria
     running: dict[str, Trial] = {}
     scheduler = settings.scheduler or ""
     with get_runner() as runner:
-        scheduler_options = _scheduler_options(runner, scheduler, settings)
+        request, options = _request(settings), _scheduler_options(runner, scheduler, settings)
         while waiting or running:
             while waiting and len(running) < settings.at_once:
                 trial = waiting.popleft()
                 handle = trial.state.get("job")
                 if not (handle and _is_alive(runner, handle)):
-                    handle = _submit(runner, trial, settings, scheduler_options)
+                    handle = _submit(runner, _app(request, trial), scheduler, options)
                     trial.note("running", job=handle)
                 running[handle] = trial
             ended = [handle for handle in running if not _is_alive(runner, handle)]
@@ -58,16 +58,13 @@ def _scheduler_options(runner: Runner, scheduler: str, settings: JobsConfig) -> 
     return options
 
 
-def _component_options(settings: JobsConfig) -> dict[str, Any]:
-    defaults = {
-        name: parameter.default
-        for name, parameter in inspect.signature(components.train).parameters.items()
-        if parameter.default is not parameter.empty
-    }
-    options = torchxconfig.get_configs("component", "xcrossnet.train") | settings.options
-    _refuse_unknown("options", options, list(defaults))
+def _request(settings: JobsConfig) -> Request:
+    defaults = asdict(Request())
+    _refuse_unknown("options", settings.options, list(defaults))
+    stored = torchxconfig.get_configs("component", "xcrossnet.train")
+    options = {name: stored[name] for name in stored if name in defaults} | settings.options
     try:
-        return {name: type(defaults[name])(value) for name, value in options.items()}
+        return Request(**{name: type(defaults[name])(value) for name, value in options.items()})
     except ValueError as error:
         raise UserError(f"compare.jobs.options: a whole number is needed: {error}.") from None
 
@@ -78,17 +75,19 @@ def _refuse_unknown(key: str, options: Iterable[str], known: list[str]) -> None:
             raise UserError(f"compare.jobs.{key}: unknown key '{name}'. Known: {', '.join(known)}.")
 
 
-def _submit(runner: Runner, trial: Trial, settings: JobsConfig, options: dict[str, Any]) -> str:
-    component = _component_options(settings)
-    if trial.config.sharding.type == "none" or trial.config.model.name == "gbdt":
-        component["j"] = "1x1"
-    config = trial.run.path / "submitted.yaml"
-    write_text(config, trial.config.to_yaml())
-    app = components.train(config=str(config), out=str(trial.run.path.resolve()), **component)
+def _app(request: Request, trial: Trial) -> specs.AppDef:
+    """What the `train` component submits, but with no report of each trial."""
+    if trial.config.sharding.type == "none" or trial.config.model.name == GBDT:
+        request = replace(request, j="1x1")
+    out = str(trial.run.path.resolve())
+    return request.app(["train", f"--out={out}", "--no-report"], trial.config, writes=out)
+
+
+def _submit(runner: Runner, app: specs.AppDef, scheduler: str, options: dict[str, Any]) -> str:
     try:
-        return runner.run(app, settings.scheduler, options)
+        return runner.run(app, scheduler, options)
     except Exception as error:  # each scheduler has errors of its own
-        raise UserError(f"{settings.scheduler} did not take the job: {error}") from None
+        raise UserError(f"{scheduler} did not take the job: {error}") from None
 
 
 def _is_alive(runner: Runner, handle: str) -> bool:

@@ -97,7 +97,7 @@ def lines(
         colour = legend[one.name] = one.colour or COLOURS[at % len(COLOURS)]
         axes.errorbar(one.x, one.y, one.error, fmt=one.style, color=colour, elinewidth=1, capsize=2)
     if diagonal:
-        top = max(axes.get_xlim()[1], axes.get_ylim()[1])
+        top = min(1.0, max(axes.get_xlim()[1], axes.get_ylim()[1]))
         axes.plot([0, top], [0, top], color=GREY, linewidth=1, linestyle="--", zorder=1)
         axes.set(xlim=(0, top), ylim=(0, top))
     if ticks:
@@ -105,7 +105,9 @@ def lines(
         slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if is_crowded else {}
         axes.set_xticks(range(len(ticks)), ticks, **slant)
     elif all(isinstance(value, int) for one in series for value in one.x):
-        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
+        axes.xaxis.set_major_locator(
+            MaxNLocator(8, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
+        )
     axes.set(xlabel=label(x, 60), ylabel=y)
     return legend if len(legend) > 1 else None
 

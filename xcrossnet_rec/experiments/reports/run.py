@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from heapq import nlargest
 from typing import Any
 
+import numpy as np
+
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.experiments.folders import EXPLANATION
@@ -115,7 +117,9 @@ def validation_curve(
 def _learning(history: Sequence[Mapping[str, Any]], monitor: str) -> list[plots.Plot]:
     if not history:
         return []
-    trained = [entry for entry in history if entry["train_loss"] is not None]
+    # A last stretch of a few steps has a mean that is mostly noise.
+    spans = np.diff([entry["step"] for entry in history], prepend=0)
+    trained = [entry for entry, span in zip(history, spans, strict=True) if 5 * span > spans[0]]
     steps, losses = ([entry[key] for entry in trained] for key in ("step", "train_loss"))
     metric = "logloss" if history[0]["valid"]["auc"] is None else "auc"
     valid = validation_curve("validation logloss", history, "step", "logloss")

@@ -1,0 +1,2 @@
+# The paper's Table 3, on Avazu. paper.yaml says which files to give.
+extends: [paper.yaml, ../baselines.yaml]

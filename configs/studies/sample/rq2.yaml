@@ -1,0 +1,2 @@
+# Figure 4 at small sizes. paper.yaml has the command.
+extends: [paper.yaml, ../cross_depth.yaml]
