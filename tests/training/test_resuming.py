@@ -21,6 +21,7 @@ from tests.training.runs import (
 )
 from xcrossnet_rec import UserError, load_config, train
 from xcrossnet_rec.errors import Interrupted, ReportedElsewhere
+from xcrossnet_rec.metrics import Scores
 from xcrossnet_rec.training.checkpoint import transfer
 from xcrossnet_rec.training.run_folder import RunFolder
 from xcrossnet_rec.training.trained_run import TrainedRun
@@ -146,6 +147,29 @@ def test_a_damaged_checkpoint_is_passed_over(config, finished, run, capsys, name
     assert f"is damaged: {name}" in said
     assert "Resuming from step 16" in said
     assert_same_state(run, finished, atol=0)
+
+
+def test_a_finished_run_whose_best_weights_are_damaged_gets_weights_again(config, run, capsys):
+    best = RunFolder(run).metrics()["best_step"]
+    flip_a_bit(RunFolder(run).checkpoint(best) / "rank0-0.safetensors")
+    train(config, run)
+    assert "is damaged" in capsys.readouterr().err
+    assert np.isfinite(predictions(run)).all()
+
+
+def test_a_signal_does_not_wait_for_a_validation_to_end(config, finished, tmp_path, monkeypatch):
+    add = Scores.add
+
+    def add_and_signal(*arguments):
+        add(*arguments)
+        signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch, pytest.raises(Interrupted, match="step 13"):
+        patch.setattr(Scores, "add", add_and_signal)
+        train(config, tmp_path, quiet=True)
+    assert not last_checkpoint(tmp_path).progress.history
+    assert train(config, tmp_path, quiet=True)["test"] == RunFolder(finished).metrics()["test"]
+    assert_same_state(tmp_path, finished, atol=0)
 
 
 def test_a_run_with_no_sound_checkpoint_is_refused_and_kept(config, run):

@@ -1,6 +1,7 @@
 """Exact metrics over a whole split, however its rows are spread over the ranks."""
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ def evaluate_split(
     progress: Progress,
     scratch: Path,
     world: World,
+    after_batch: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
     """Each rank sorts its scores into `scratch`, and rank 0 merges them."""
     folders = [scratch / f"scores-{rank}" for rank in range(world.size)]
@@ -38,6 +40,7 @@ def evaluate_split(
                     for column in (batch.labels, batch.weights, batch.groups)
                 )
                 scores.add(labels, probabilities, weights, groups)
+            after_batch()
 
     def close() -> None:
         if not is_finite:

@@ -11,9 +11,11 @@ from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
 from xcrossnet_rec.data.preparation import prepare
 from xcrossnet_rec.data.prepared import Prepared
 from xcrossnet_rec.embedding.planning import check_kernels
+from xcrossnet_rec.errors import DamagedFile
 from xcrossnet_rec.metrics import Scores
 from xcrossnet_rec.models.registry import GBDT, resolve
 from xcrossnet_rec.storage import write_json
+from xcrossnet_rec.training.checkpoint.shelf import Shelf
 from xcrossnet_rec.training.inheritance import inherit_groups
 from xcrossnet_rec.training.loop import OnValidation, Trainer
 from xcrossnet_rec.training.monitor import Monitor
@@ -53,16 +55,19 @@ def train(
         parent = None
         if config.train.init_from and not world.first(run.has_results):
             parent = Parent(config, world)
-        data = world.agree(lambda: prepare(run.self_contained(config)))
+        data = world.agree(lambda: prepare(run.self_contained(config), report=monitor.preparing))
         world.first(lambda: run.check_data(config, data.fingerprint))
         if not test:
             data.splits.pop("test", None)
 
-        if (metrics := world.first(lambda: _final_metrics(run, config, data))) is not None:
+        metrics = world.first(lambda: _final_metrics(run, config, data))
+        if metrics is not None and not _has_damaged_weights(run, metrics, world):
             if changes:
                 raise world.once(run.refusal("that has finished, with other settings", changes))
             monitor.say(f"{run.path} has already finished. Nothing was trained.")
             return metrics
+        if skipped := data.statistics.skipped_rows:
+            monitor.warn(f"Skipped {skipped:,} bad rows, such as {data.statistics.first_skipped}")
         for change in changes:
             monitor.warn(f"{change}.")
         return _fit(config, data, run, world, monitor, on_validation, parent)
@@ -76,6 +81,13 @@ def _final_metrics(run: RunFolder, config: Config, data: Prepared) -> dict[str, 
         return metrics
     last_step = Schedule(config.train, data.splits["train"].rows).last_step
     return metrics if metrics["steps"] >= last_step else None
+
+
+def _has_damaged_weights(run: RunFolder, metrics: dict[str, Any], world: World) -> bool:
+    """Such a run is not finished after all: resuming it is the way to get weights back."""
+    if metrics.get("best_step") not in world.first(run.saved_steps):
+        return False
+    return isinstance(Shelf(run, 1, world).open(metrics["best_step"]), DamagedFile)
 
 
 def _fit(

@@ -103,8 +103,10 @@ class Learner:
     def averaged(self, in_use: bool) -> Iterator[None]:
         """Put the moving average in the weights' place for a while."""
         self._swap(in_use)
-        yield
-        self._swap(in_use)
+        try:
+            yield
+        finally:
+            self._swap(in_use)
 
     def state(self) -> State:
         """Live views of every tensor, under names and shapes that no plan affects.

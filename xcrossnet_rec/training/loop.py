@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import count, islice
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +21,7 @@ from xcrossnet_rec.training.monitor import Monitor
 from xcrossnet_rec.training.network import matmul_precision
 from xcrossnet_rec.training.progress import Progress, Schedule
 from xcrossnet_rec.training.run_folder import RunFolder
-from xcrossnet_rec.training.stopping import StopRequest
+from xcrossnet_rec.training.stopping import Stopped, StopRequest
 from xcrossnet_rec.training.world import World
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ class Trainer:
         self._world, self._monitor = world, monitor
         self._shelf = Shelf(run, config.checkpoint.keep, world)
         self._schedule = Schedule(config.train, data.splits["train"].rows)
+        self._stop = StopRequest(world)
         self._unread_losses: list[Tensor] = []
         self._clock = time.perf_counter()
         self.learner = Learner(config, data.layout, world)
@@ -62,7 +63,7 @@ class Trainer:
     def fit(self, on_validation: OnValidation | None = None) -> None:
         progress, schedule = self.progress, self._schedule
         watching = self._monitor.watch(self._run.tensorboard, progress, schedule.last_step)
-        with watching, StopRequest(self._world) as stop:
+        with watching, self._stop, self._saving_when_stopped():
             while True:
                 if schedule.owes_validation(progress):
                     metrics = self._validate()
@@ -71,7 +72,7 @@ class Trainer:
                 if schedule.is_over(progress):
                     return
                 with matmul_precision(self._config.train.precision):
-                    self._train_until(schedule.next_validation(progress.step), stop)
+                    self._train_until(schedule.next_validation(progress.step))
 
     def results(self) -> dict[str, Any]:
         """The best weights' metrics, and how training went. It leaves those weights loaded."""
@@ -99,7 +100,17 @@ class Trainer:
             "history": progress.history,
         }
 
-    def _train_until(self, last_step: int, stop: StopRequest) -> None:
+    @contextmanager
+    def _saving_when_stopped(self) -> Iterator[None]:
+        try:
+            yield
+        except Stopped:
+            self._read_losses()
+            self._save()
+            message = f"Stopped by a signal, and saved at step {self.progress.step:,}."
+            raise self._world.once(Interrupted(f"{message} Run it again to resume.")) from None
+
+    def _train_until(self, last_step: int) -> None:
         """The rows end at `last_step`, so that the pipeline is empty for the validation."""
         progress, learner = self.progress, self.learner
         save_every = self._config.checkpoint.every_steps
@@ -111,16 +122,14 @@ class Trainer:
                 progress.step += 1
                 progress.averaged |= learner.sweep(progress.step)
                 self._unread_losses.append(scored.loss)
-                is_stopping = stop.is_agreed()
-                is_due = save_every and progress.step % save_every == 0
-                is_saving = is_stopping or (is_due and progress.step < last_step)
+                self._stop.check()
+                is_saving = (
+                    save_every and progress.step % save_every == 0 and progress.step < last_step
+                )
                 if is_saving or progress.step % _STEPS_BETWEEN_LOOKS == 0:
                     self._read_losses()
                 if is_saving:
                     self._save()
-                if is_stopping:
-                    message = f"Stopped by a signal, and saved at step {progress.step:,}."
-                    raise self._world.once(Interrupted(f"{message} Run it again to resume."))
                 self._prepare_step()
         self._read_losses()
 
@@ -164,16 +173,19 @@ class Trainer:
         self._monitor.trained(progress.step, sum(losses) / len(losses), rows / seconds, scale)
 
     def _validate(self) -> dict[str, Any]:
-        metrics = self._evaluate("valid", self.progress)
+        metrics = self._evaluate("valid", self.progress, self._stop.check)
         self._schedule.record(self.progress, metrics)
         self._save()
         self._monitor.validated(self.progress, metrics)
         return metrics
 
-    def _evaluate(self, split: str, progress: Progress) -> dict[str, Any]:
+    def _evaluate(
+        self, split: str, progress: Progress, after_batch: Callable[[], None] = lambda: None
+    ) -> dict[str, Any]:
         rows, batch_size = self._splits[split], self._config.train.batch_size
-        scratch = self._run.scratch
-        return evaluate_split(self.learner, rows, batch_size, progress, scratch, self._world)
+        return evaluate_split(
+            self.learner, rows, batch_size, progress, self._run.scratch, self._world, after_batch
+        )
 
     def _save(self) -> None:
         with self.learner.shards.editing():

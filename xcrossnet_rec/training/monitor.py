@@ -1,5 +1,6 @@
 """What a run shows while it trains: a progress bar, a line a validation, and curves."""
 
+import math
 import time
 from pathlib import Path
 from typing import Any, Self
@@ -27,12 +28,16 @@ class Monitor:
         )
         self._warnings = Console(stderr=True, quiet=not is_first_rank, markup=False, soft_wrap=True)
         self._curves: SummaryWriter | None = None
+        self._last_line = -math.inf
 
     def say(self, text: str) -> None:
         self._console.print(text)
 
     def warn(self, text: str) -> None:
         self._warnings.print(f"Warning: {text}", highlight=False)
+
+    def preparing(self, stage: str, done: int, total: int) -> None:
+        self._now_and_then(f"Preparing the data: {stage}, {done:,}/{total:,}")
 
     def watch(self, folder: Path, progress: Progress, last_step: int) -> Self:
         """Show training from `progress` on, for the length of a `with` block."""
@@ -47,8 +52,8 @@ class Monitor:
             console=self._console,
             transient=True,
             disable=not self._console.is_terminal or self._console.quiet,
-            refresh_per_second=2,
-            redirect_stdout=False,  # pdb needs the real one
+            auto_refresh=False,  # pdb needs the real stdout, and no thread drawing over it
+            redirect_stdout=False,
         )
         self._task = self._bar.add_task("", total=last_step, completed=progress.step)
         return self
@@ -65,10 +70,9 @@ class Monitor:
 
     def trained(self, step: int, loss: float, rows_per_second: float, rate_scale: float) -> None:
         status = f"loss {loss:.4f}  {rows_per_second:,.0f} rows/s"
-        self._bar.update(self._task, completed=step, description=status)
-        if self._bar.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
-            self._last_line = time.monotonic()
-            self.say(f"step {step:,}/{self._last_step:,}  {status}")
+        self._bar.update(self._task, completed=step, description=status, refresh=True)
+        if self._bar.disable:
+            self._now_and_then(f"step {step:,}/{self._last_step:,}  {status}")
         values = {"loss": loss, "rows_per_second": rows_per_second, "rate_scale": rate_scale}
         self._plot("train", step, values)
 
@@ -80,6 +84,11 @@ class Monitor:
             + ("  best" if progress.best_step == progress.step else "")
         )
         self._plot("valid", progress.step, metrics)
+
+    def _now_and_then(self, text: str) -> None:
+        if time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            self.say(text)
 
     def _plot(self, section: str, step: int, values: dict[str, Any]) -> None:
         for name, value in values.items():

@@ -13,6 +13,10 @@ from xcrossnet_rec.training.world import World
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
+class Stopped(Exception):
+    """Raised on every rank at the same batch."""
+
+
 class StopRequest:
     def __init__(self, world: World) -> None:
         self._world = world
@@ -30,17 +34,18 @@ class StopRequest:
         for number, handler in self._former.items():
             signal.signal(number, handler)
 
-    def is_agreed(self) -> bool:
-        """Call once a step on every rank. A vote is read a step later, so no rank waits for it."""
+    def check(self) -> None:
+        """Call once a batch on every rank. A vote is read a batch later, so none waits for it."""
         if self._world.control is None:
-            return self._is_signalled
+            if self._is_signalled:
+                raise Stopped
+            return
         if self._counting is not None:
             self._counting.wait()
             if self._votes.item():
-                return True
+                raise Stopped
         self._votes.fill_(self._is_signalled)
         self._counting = dist.all_reduce(self._votes, group=self._world.control, async_op=True)
-        return False
 
     def _note(self, number: int, _frame: Any) -> None:
         if self._is_signalled and number == signal.SIGINT and self._world.size == 1:
