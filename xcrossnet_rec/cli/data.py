@@ -116,8 +116,11 @@ def _totals_table(prepared: "Prepared", published: "PublishedConfig | None") -> 
 
 def _drift_table(prepared: "Prepared") -> "Table":
     rows = [
-        [one.name, *map(_share, (one.oov_rate, one.missing_rate, one.parent_missing_rate))]
-        + [_count(one.added), _count(one.evicted)]
+        [
+            one.name,
+            *map(_share, (one.oov_rate, one.missing_rate, one.parent_missing_rate)),
+            *map(_count, (one.added, one.evicted)),
+        ]
         for one in prepared.statistics.drift
     ]
     return _table(["Column", "OOV", "Missing", "Missing before", "Added", "Evicted"], rows)

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from xcrossnet_rec.config.data import DataConfig, FormatConfig
 from xcrossnet_rec.data.adapters.registry import find_adapter
 from xcrossnet_rec.data.blocks import Block, Request
-from xcrossnet_rec.data.cells import BadCells, canonical, distinct_texts
+from xcrossnet_rec.data.cells import BadCells, distinct_categories
 from xcrossnet_rec.data.files import InputFile, list_files
 from xcrossnet_rec.data.reading import read_blocks
 from xcrossnet_rec.errors import UserError
@@ -81,9 +81,9 @@ def _text_frame(block: Block, names: Sequence[str], format: FormatConfig) -> pl.
     columns: dict[str, Any] = {}
     for name in names:
         try:
-            texts, codes = distinct_texts(block.table[name], format)
+            texts, codes = distinct_categories(block.table[name], format)
         except BadCells as fault:
             place = f"{block.origin}, {block.locate(int(fault.rows.argmax()))}, column '{name}'"
             raise UserError(f"{place}: the cell {fault.reason}. {fault.fix}") from None
-        columns[name] = pc.if_else(pc.equal(texts, ""), None, canonical(texts)).take(codes)
+        columns[name] = pc.if_else(pc.equal(texts, ""), None, texts).take(codes)
     return pl.DataFrame(pa.table(columns))

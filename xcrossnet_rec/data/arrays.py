@@ -26,19 +26,23 @@ class MappedArrays:
     """Reads what `write_arrays` stored, with no copy: numbers as NumPy arrays, text as Arrow's."""
 
     def __init__(self, path: Path) -> None:
+        self._path = path
         try:
             with pa.memory_map(str(path)) as file:
                 self._batch = pa.ipc.open_file(file).get_batch(0)
-            self._batch.validate()
         except (OSError, ValueError, pa.ArrowException) as error:
             raise UserError(f"{path} is missing or damaged: {error}") from error
 
-    def __contains__(self, name: str) -> bool:
-        return bool(self._batch.schema.get_field_index(name) >= 0)
-
     def __getitem__(self, name: str) -> Any:
-        array = self._batch.column(name).values
+        try:
+            array = self._batch.column(name).values
+            array.validate()
+        except (KeyError, pa.ArrowException) as error:
+            raise UserError(f"{self._path} is damaged: {error}") from error
         return array.to_numpy() if pa.types.is_primitive(array.type) else array
+
+    def get(self, name: str) -> Any:
+        return self[name] if self._batch.schema.get_field_index(name) >= 0 else None
 
 
 def starts_of(lengths: NDArray[np.integer]) -> NDArray[np.int64]:

@@ -1,7 +1,8 @@
 """What every reader takes and gives."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import pyarrow as pa
 
@@ -30,9 +31,19 @@ class Block:
     header: Sequence[str]  # all of the file's columns
     locate: Callable[[int], str]  # a row's place, such as "line 7"
     skipped: list[str] = field(default_factory=list)  # why each malformed row was left out
+    sparse: bool = False  # as JSON is, whose writers leave out null values
+
+    def filled(self, names: Sequence[str]) -> Self:
+        """With null columns for those that a sparse block has no value of."""
+        table = self.table
+        for name in dict.fromkeys(names) if self.sparse else ():
+            if table.schema.get_field_index(name) < 0:
+                table = table.append_column(name, pa.nulls(table.num_rows, pa.string()))
+        return replace(self, table=table)
 
     def require(self, names: Sequence[str]) -> None:
-        absent = [name for name in dict.fromkeys(names) if name not in self.table.column_names]
+        present = set(self.table.column_names)
+        absent = [name for name in dict.fromkeys(names) if name not in present]
         if absent:
             raise UserError(
                 f"{self.origin} has no column {_some(absent)}. Its columns are "
@@ -42,6 +53,15 @@ class Block:
 
 PendingBlock = Callable[[], Block]
 """Parses a block when called, in any thread."""
+
+
+def refuse_absent(absent_from_each_block: Sequence[Sequence[str]], origin: str) -> None:
+    """A sparse block may lack a column, but one that all lack is a mistake."""
+    if absent := sorted(set.intersection(*map(set, absent_from_each_block or [()]))):
+        raise UserError(
+            f"No row of {origin} has the column {_some(absent)}. Add it, if only as null, "
+            "or correct the name."
+        )
 
 
 def _some(names: Sequence[str]) -> str:

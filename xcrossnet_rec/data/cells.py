@@ -4,6 +4,7 @@ Each parser takes a column of any Arrow type. Most work on its distinct values, 
 logs are far fewer than its rows.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -21,7 +22,13 @@ POSITIVE_LABELS = ("1", "true", "yes", "t", "y")
 NEGATIVE_LABELS = ("0", "-1", "false", "no", "f", "n")
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-_NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:inf|infinity|nan))$"
+_FINITE = r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?"
+_NUMBER = rf"^({_FINITE}|[-+]?(?i:inf|infinity|nan))$"
+_DIGIT_GAP = "[ '\u00a0\u202f\u2019]"
+_BRACKETED = r"""^\[(\s*['"].*|[^\[\]]*)\]$"""
+# Quoted either way; an integer before a space, as NumPy prints them; or all up to a comma.
+_LIST_ITEM = r"""\s*(?:"([^"]*)"|'([^']*)'|(-?\d+)\.?(?:\s|$)|([^,]+))\s*,?"""
+_UNCLEAR = "may be a decimal or thousands"
 _MISSING_KEY = text_keys(pa.array([""]))[0]
 
 
@@ -112,8 +119,12 @@ def distinct_texts(column: Any, format: FormatConfig) -> tuple[pa.Array, NDArray
     if sizes.max(initial=0) > MAX_CELL_BYTES:
         reason = f"is longer than the limit of {MAX_CELL_BYTES:,} bytes"
         refuse((sizes > MAX_CELL_BYTES)[codes], reason, "Shorten it.")
+    return _blank_markers(texts, format), codes
+
+
+def _blank_markers(texts: pa.Array, format: FormatConfig) -> pa.Array:
     absent = pc.is_in(texts, pa.array(format.missing, texts.type))
-    return (pc.if_else(absent, "", texts) if absent.true_count else texts), codes
+    return pc.if_else(absent, "", texts) if absent.true_count else texts
 
 
 def _spell(values: pa.Array, codes: NDArray[np.int32]) -> pa.Array:
@@ -145,9 +156,15 @@ def canonical(texts: pa.Array) -> pa.Array:
     return texts if respelled.equals(spelled) else pc.replace_with_mask(texts, suspects, respelled)
 
 
-def parse_categories(column: Any, format: FormatConfig) -> Tokens:
+def distinct_categories(column: Any, format: FormatConfig) -> tuple[pa.Array, NDArray[np.int32]]:
+    """`distinct_texts` in canonical form, where the marker `-1` makes `-1.0` missing too."""
     texts, codes = distinct_texts(column, format)
-    return Tokens.of(canonical(texts), codes)
+    respelled = canonical(texts)
+    return (texts if respelled is texts else _blank_markers(respelled, format)), codes
+
+
+def parse_categories(column: Any, format: FormatConfig) -> Tokens:
+    return Tokens.of(*distinct_categories(column, format))
 
 
 def parse_lists(column: Any, format: FormatConfig, separator: str, limit: int | None) -> Tokens:
@@ -169,30 +186,25 @@ def parse_lists(column: Any, format: FormatConfig, separator: str, limit: int | 
     if limit is None:
         reason = f"has more than the limit of {MAX_LIST_LENGTH:,} items"
         refuse(lengths > kept, reason, "Set the column's max_length to keep the first ones.")
-    codes = items.codes[present][spans(starts_of(lengths), kept)]
-    return replace(items, codes=codes, lengths=kept.astype(np.int32))
+    leading = items.codes[present][spans(starts_of(lengths), kept)]
+    return replace(items, codes=leading, lengths=kept.astype(np.int32))
 
 
 def _split(texts: pa.Array, separator: str) -> pa.Array:
-    bracketed = matches(texts, r"^\[.*\]$")
-    if bracketed.any():
-        bare = pc.replace_substring_regex(texts, r"""^\[\s*['"]?|['"]?\s*\]$""", "")
-        # NumPy prints arrays with spaces between the items, and no commas.
-        quoted = pc.replace_substring_regex(bare, r"""['"]\s*,?\s*['"]""", separator)
-        plain = pc.replace_substring_regex(bare, r"\s*,\s*|\s+", separator)
-        items = pc.if_else(matches(texts, r"""^\[\s*['"]"""), quoted, plain)
-        texts = pc.if_else(bracketed, items, texts)
-    return pc.split_pattern(texts, separator)
+    bracketed = matches(texts, _BRACKETED)
+    if not bracketed.any():
+        return pc.split_pattern(texts, separator)
+    inner = pc.utf8_slice_codeunits(texts, 1, -1)
+    items = pc.replace_substring_regex(inner, _LIST_ITEM, "\\1\\2\\3\\4\x1f")
+    plain = pc.replace_substring(texts, separator, "\x1f")
+    return pc.split_pattern(pc.if_else(bracketed, items, plain), "\x1f")
 
 
 def parse_numbers(column: Any, format: FormatConfig) -> NDArray[np.float32]:
     """Finite numbers, and NaN where missing. Those past float32's range take its limit."""
     column = as_array(column)
     if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
-        numbers = np.asarray(column.cast(pa.float64(), safe=False))
-        markers = pa.array(format.missing, pa.string())
-        absent = np.asarray(markers.filter(matches(markers, _NUMBER)).cast(pa.float64()))
-        return _as_float32(np.where(np.isin(numbers, absent), np.nan, numbers))
+        return _as_float32(np.asarray(column.cast(pa.float64(), safe=False)), format)
     texts, codes = distinct_texts(column, format)
     blank = np.asarray(pc.binary_length(texts)) == 0
     if format.decimal == "," or not (matches(texts, _NUMBER) | blank).all():
@@ -200,11 +212,14 @@ def parse_numbers(column: Any, format: FormatConfig) -> NDArray[np.float32]:
         fix = "Mend it, add it to data.format.missing, or make the column a category."
         refuse(~(matches(texts, _NUMBER) | blank)[codes], "is not a number", fix)
     numbers = np.asarray(pc.if_else(blank, "nan", texts).cast(pa.float64()))
-    return _as_float32(numbers).take(codes)
+    return _as_float32(numbers, format).take(codes)
 
 
-def _as_float32(numbers: NDArray[np.float64]) -> NDArray[np.float32]:
-    return np.clip(numbers, -_FLOAT32_MAX, _FLOAT32_MAX).astype(np.float32)
+def _as_float32(numbers: NDArray[np.float64], format: FormatConfig) -> NDArray[np.float32]:
+    narrow = np.clip(numbers, -_FLOAT32_MAX, _FLOAT32_MAX).astype(np.float32)
+    if markers := [float(text) for text in format.missing if re.fullmatch(_FINITE, text)]:
+        narrow[np.isin(narrow, np.array(markers, np.float32))] = np.nan
+    return narrow
 
 
 def _without_local_marks(
@@ -212,7 +227,8 @@ def _without_local_marks(
 ) -> pa.Array:
     """Rewrite decimal commas, digit grouping and booleans as plain numbers."""
     texts = pc.replace_substring(texts, "\u2212", "-")
-    texts = pc.replace_substring_regex(texts, "[ '\u00a0\u202f\u2019](\\d{3})", r"\1")
+    by_spaces = matches(texts, rf"^[-+]?\d{{1,3}}({_DIGIT_GAP}\d{{3}})+([.,]\d*)?$")
+    texts = pc.if_else(by_spaces, pc.replace_substring_regex(texts, _DIGIT_GAP, ""), texts)
     for word, digit in (("true", "1"), ("false", "0")):
         texts = pc.replace_substring_regex(texts, f"(?i)^{word}$", digit)
     by_commas = matches(texts, r"^[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$")
@@ -224,12 +240,15 @@ def _without_local_marks(
         if ((with_comma & ~by_commas) | (by_points & ~with_point)).any():
             unclear |= by_points & with_point
         fix = "Set data.format.decimal to the decimal mark, ',' or '.'."
-        refuse(unclear[codes], "may be a decimal or thousands", fix, skippable=False)
+        refuse(unclear[codes], _UNCLEAR, fix, skippable=False)
         by_points &= ~with_point
     elif format.decimal == ".":
         by_points = with_comma = np.zeros_like(by_points)
     else:
         by_commas = np.zeros_like(by_commas)
+        if matches(texts.filter(~by_points), r"^[-+]?\d*\.\d+$").any():
+            fix = "Other cells have a decimal point. Use only the mark in data.format.decimal."
+            refuse((by_points & with_point)[codes], _UNCLEAR, fix, skippable=False)
     texts = pc.if_else(by_commas, pc.replace_substring(texts, ",", ""), texts)
     texts = pc.if_else(by_points, pc.replace_substring(texts, ".", ""), texts)
     return pc.if_else(by_points | with_comma, pc.replace_substring(texts, ",", "."), texts)

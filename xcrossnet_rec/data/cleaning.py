@@ -34,7 +34,7 @@ class Input(Settings):
     max_length: int | None = None
     format: str | None = None
 
-    def parse(self, column: Any, format: FormatConfig) -> Column:
+    def read(self, column: Any, format: FormatConfig) -> Column:
         """Raises `BadCells`."""
         if self.kind == "number":
             return cells.parse_numbers(column, format)
@@ -90,6 +90,7 @@ class Cleaned:
     skipped: int  # bad rows left out
     first_fault: str | None
     label_spellings: set[str]
+    absent: list[str]  # the inputs' columns that a sparse block lacked
 
 
 def is_missing(column: Column) -> NDArray[np.bool_]:
@@ -113,6 +114,7 @@ class Cleaner:
     labelled: bool = False
     training: bool = False  # then the weight and group columns are required, not optional
     time: Input | None = None
+    time_is_optional: bool = False  # then a row with no time counts as the earliest
 
     @cached_property
     def _adapting(self) -> "Adapting | None":
@@ -123,34 +125,45 @@ class Cleaner:
         return Adapting(self.schema.adapter, self.side)
 
     @property
+    def _label_columns(self) -> tuple[str, ...]:
+        return self._adapting.adapter.label_inputs if self._adapting else (self.schema.label,)
+
+    @property
     def _required(self) -> list[str]:
         schema = self.schema
         names = [schema.label if self.labelled else None, *(one.source for one in schema.inputs)]
         if self.training:
-            names += [schema.weight, schema.group, self.time and self.time.source]
+            names += [schema.weight, schema.group, self.time.source if self.time else None]
         return [name for name in names if name is not None]
 
     def request(self, block_bytes: int, keep: Sequence[str] = ()) -> Request:
         schema, format = self.schema, self.schema.format
-        raw, labels, layouts = (), (schema.label,), []
-        if self._adapting:
-            raw, labels = self._adapting.columns, self._adapting.adapter.label_inputs
-            layouts += self._adapting.adapter.other_layouts
+        adapting = self._adapting
+        raw = adapting.columns if adapting else ()
+        layouts: list[Sequence[str]] = list(adapting.adapter.other_layouts) if adapting else []
         if not self.labelled:
             format = format.model_copy(update={"bad_rows": "refuse"})
-            for unknown in (labels, (*labels, schema.weight)):
+            for unknown in (self._label_columns, (*self._label_columns, schema.weight)):
                 layouts.append([name for name in format.names if name not in unknown])
         names = (*raw, schema.label, *self._required, schema.weight, schema.group, *keep)
         wanted = [name for name in dict.fromkeys(names) if name is not None]
         return Request(format, wanted, layouts, block_bytes)
 
     def clean(self, block: Block, *, every_row: bool = False) -> Cleaned:
+        """With `every_row`, empty rows are examples too."""
+        adapting, format = self._adapting, self.schema.format
+        sources = [] if adapting else [one.source for one in self.schema.inputs]
+        absent = sorted(set(sources) - set(block.table.column_names))
+        block = block.filled(absent)
+        if block.sparse and format.decimal == ",":  # JSON's numbers have a point in any country
+            format = format.model_copy(update={"decimal": None})
         table = block.table
         kept = np.arange(table.num_rows) if every_row else self._filled_rows(table)
-        adapting = self._adapting
-        if adapting and not set(self._required) <= set(table.column_names):
+        if not table.num_rows and block.sparse:
+            table = block.filled(self._required).table
+        elif adapting and not set(self._required) <= set(table.column_names):
             label = self.schema.label if self.labelled else None
-            table = adapting.apply(block, self.schema.format, label)
+            table = adapting.apply(block, format, label)
             if label:
                 kept = kept[np.asarray(table[label].is_valid())[kept]]
             made = f"The {adapting.name} adapter's output"
@@ -158,13 +171,12 @@ class Cleaner:
         else:
             block.require(self._required)
         skipped, first_fault = len(block.skipped), next(iter(block.skipped), None)
-        may_skip = self.labelled and self.schema.format.bad_rows == "skip"
+        may_skip = self.labelled and format.bad_rows == "skip"
         while True:
-            rows, spellings, faults = self._parse(
-                table.take(kept) if len(kept) < len(table) else table
-            )
+            remaining = table.take(kept) if len(kept) < len(table) else table
+            rows, spellings, faults = self._parse(remaining, format)
             if not faults:
-                return Cleaned(rows, kept, skipped, first_fault, spellings)
+                return Cleaned(rows, kept, skipped, first_fault, spellings, absent)
             fatal = [pair for pair in faults if not (may_skip and pair[1].skippable)]
             if fatal or not first_fault:
                 name, fault = min(fatal or faults, key=lambda pair: pair[1].rows.argmax())
@@ -182,24 +194,28 @@ class Cleaner:
     def _filled_rows(self, table: pa.Table) -> NDArray[np.int64]:
         """All rows but a spreadsheet's empty ones.
 
-        Only an empty label shows that such a row is no example whose features are all missing.
+        Only its empty label among filled ones tells such a row from one whose features are all
+        missing, which needs a prediction like any other.
         """
-        labels = self._adapting.adapter.label_inputs if self._adapting else (self.schema.label,)
-        names = [name for name in labels if name in table.column_names]
-        empty = np.arange(table.num_rows if names else 0)
+        names = [name for name in self._label_columns if name in table.column_names]
+        telling = names and (self.labelled or not cells.is_empty(table[names[0]]).all())
+        empty = np.arange(table.num_rows if telling else 0)
         for name in (*names, *table.column_names):
             if len(empty):
                 column = table[name] if len(empty) == table.num_rows else table[name].take(empty)
                 empty = empty[cells.is_empty(column)]
         return np.delete(np.arange(table.num_rows), empty)
 
-    def _parse(self, table: pa.Table) -> tuple[CleanRows, set[str], list[tuple[str, BadCells]]]:
+    def _parse(
+        self, table: pa.Table, format: FormatConfig
+    ) -> tuple[CleanRows, set[str], list[tuple[str, BadCells]]]:
         schema, faults = self.schema, []
+        present = set(table.column_names)
 
         def read(name: str | None, parse: Callable[[Any, FormatConfig], Any]) -> Any:
-            if name in table.column_names:
+            if name in present:
                 try:
-                    return parse(table[name], schema.format)
+                    return parse(table[name], format)
                 except BadCells as fault:
                     faults.append((str(name), fault))
             return None
@@ -212,10 +228,16 @@ class Cleaner:
             )
             labels, spellings = read(schema.label, classes) or (None, spellings)
             weights, groups = read(schema.weight, _weights), read(schema.group, _groups)
-        columns = {one.name: read(one.source, one.parse) for one in schema.inputs}
+        columns = {one.name: read(one.source, one.read) for one in schema.inputs}
         if self.time:
-            times = read(self.time.source, partial(_known_times, pattern=self.time.format))
+            times = read(self.time.source, self._times)
         return CleanRows(table.num_rows, columns, labels, weights, groups, times), spellings, faults
+
+    def _times(self, column: Any, format: FormatConfig) -> NDArray[np.float64]:
+        times = parse_times(column, format, self.time.format if self.time else None)
+        if not self.time_is_optional:
+            cells.refuse(np.isnan(times), "gives no time to split by", "Fill it in.")
+        return np.nan_to_num(times, nan=-1e300)
 
 
 def _shown(cell: pa.Scalar) -> str:
@@ -233,9 +255,3 @@ def _weights(column: Any, format: FormatConfig) -> NDArray[np.float32]:
 def _groups(column: Any, format: FormatConfig) -> NDArray[np.int64]:
     tokens = cells.parse_categories(column, format)
     return tokens.keys.view(np.int64)[tokens.codes]
-
-
-def _known_times(column: Any, format: FormatConfig, pattern: str | None) -> NDArray[np.float64]:
-    times = parse_times(column, format, pattern)
-    cells.refuse(np.isnan(times), "gives no time to split by", "Fill it in.")
-    return times

@@ -14,7 +14,7 @@ from pyarrow import csv as arrow_csv
 
 from xcrossnet_rec.data.blocks import Block, PendingBlock, Request, match_columns, plain_name
 from xcrossnet_rec.data.files import InputFile
-from xcrossnet_rec.data.lines import cut_pieces, open_text, read_head, wrong_encoding
+from xcrossnet_rec.data.lines import Bytes, cut_pieces, open_text, read_head, wrong_encoding
 from xcrossnet_rec.errors import UserError
 
 SEPARATORS = (",", "\t", ";", "|")
@@ -33,7 +33,7 @@ class _Dialect:
     def delimiter(self) -> str:
         return self.separator if len(self.separator.encode()) == 1 else _STAND_IN
 
-    def normalise(self, text: bytes) -> bytes:
+    def normalise(self, text: Bytes) -> Bytes:
         """The text with a one-byte separator, and no space between it and an opening quote."""
         delimiter = self.delimiter.encode()
         if self.delimiter != self.separator:
@@ -43,11 +43,10 @@ class _Dialect:
             text = re.sub(opening, b"", text)
         return text
 
-    def records(self, lines: Sequence[bytes]) -> Iterator[tuple[int, list[str]]]:
+    def records(self, lines: Sequence[Bytes]) -> Iterator[tuple[int, list[str]]]:
         """Each row's cells, with the index of its first line. Slow: for headers and messages."""
         texts = (self.normalise(line).decode(errors="replace") for line in lines)
-        quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
-        reader = csv.reader(texts, delimiter=self.delimiter, quoting=quoting)
+        reader = csv.reader(texts, delimiter=self.delimiter, quotechar='"' if self.quoted else None)
         start = 0
         for cells in reader:
             yield start, cells
@@ -88,21 +87,26 @@ def _find_layout(
     format = request.format
     given = [format.separator.strip(" ") or " "] if format.separator else []
     dialects = [_Dialect(mark, format.quoted) for mark in dict.fromkeys([*given, *SEPARATORS])]
-    rows = {dialect: [next(dialect.records([line]))[1] for line in lines] for dialect in dialects}
+    rows = {
+        dialect: [next(dialect.records(lines[at:]))[1] for at in range(len(lines))]
+        for dialect in dialects
+    }
     # Names such as `0` and `1` would make a header of any row.
-    wanted = {plain_name(name) for name in request.columns if not (format.names and name.isdigit())}
+    names_given = (*request.columns, *format.names)
+    known = {plain_name(name) for name in names_given if not (format.names and name.isdigit())}
     named, dialect, at = max(
         (
-            (len(wanted.intersection(map(plain_name, cells))), dialect, at)
+            (len(known.intersection(map(plain_name, cells))), dialect, at)
             for dialect in dialects
             for at, cells in enumerate(rows[dialect])
         ),
         key=lambda candidate: candidate[0],
     )
-    if named > (len(wanted) // 2 if format.names else 0):
-        if "\ufffd" in "".join(rows[dialect][at]) and named < len(wanted):
+    header = rows[dialect][at]
+    if named > (min(len(known), len(header)) // 2 if format.names else 0):
+        if "\ufffd" in "".join(header):
             raise wrong_encoding(f"{origin}, line {at + 1},", format.encoding)
-        return dialect, rows[dialect][at], at + 1
+        return dialect, header, at + len(",".join([*header, "."]).encode().splitlines())
     if not format.names:
         raise UserError(
             f"{origin} has no header that names columns such as '{request.columns[0]}': it begins "
@@ -118,7 +122,7 @@ def _find_layout(
 
 
 def _parse(
-    text: bytes,
+    text: Bytes,
     first_line: int,
     dialect: _Dialect,
     header: Sequence[str],
@@ -135,7 +139,7 @@ def _parse(
     def locate(row: int) -> str:
         return f"line {next(islice(lines_of_rows(True), row, None), first_line + row)}"
 
-    widths = []
+    widths: list[int] = []
 
     def note_malformed(row: arrow_csv.InvalidRow) -> str:
         if not row.text.strip(f'{dialect.delimiter} \t"'):
@@ -151,29 +155,28 @@ def _parse(
             raise wrong_encoding(f"{origin}, line {line},", request.format.encoding) from None
     plain = dialect.normalise(text)
     used = [str(position) for position in dict.fromkeys(positions.values())]
-    try:
-        table = arrow_csv.read_csv(
-            pa.BufferReader(plain),
-            arrow_csv.ReadOptions(
-                use_threads=False,
-                block_size=len(plain) + 1,
-                column_names=[str(position) for position in range(len(header))],
-            ),
-            arrow_csv.ParseOptions(
-                delimiter=dialect.delimiter,
-                quote_char='"' if dialect.quoted else False,
-                newlines_in_values=dialect.quoted,
-                invalid_row_handler=note_malformed,
-            ),
-            arrow_csv.ConvertOptions(
-                check_utf8=False,
-                include_columns=used,
-                column_types=dict.fromkeys(used, pa.string()),
-            ),
-        )
-    except pa.ArrowInvalid as error:
-        if not widths or request.format.bad_rows == "skip":
-            raise UserError(f"{origin}, from line {first_line}: {error}") from error
+    rules = arrow_csv.ParseOptions(
+        delimiter=dialect.delimiter,
+        quote_char='"' if dialect.quoted else False,
+        newlines_in_values=dialect.quoted,
+        invalid_row_handler=note_malformed,
+    )
+    types = arrow_csv.ConvertOptions(
+        check_utf8=False, include_columns=used, column_types=dict.fromkeys(used, pa.string())
+    )
+    numbered = [str(position) for position in range(len(header))]
+    # Steps that fit the CPU's cache are twice as fast, but fail on a row that is longer than one.
+    for step in (2**18, len(plain) + 2**18):
+        widths.clear()
+        steps = arrow_csv.ReadOptions(use_threads=False, block_size=step, column_names=numbered)
+        try:
+            table = arrow_csv.read_csv(pa.BufferReader(plain), steps, rules, types)
+            break
+        except pa.ArrowInvalid as error:
+            if widths and request.format.bad_rows == "refuse":
+                break
+            if step > 2**18:
+                raise UserError(f"{origin}, from line {first_line}: {error}") from error
     faults = []
     if widths:
         line = next(lines_of_rows(False), first_line)
@@ -190,16 +193,19 @@ def _parse(
 
 
 def _refuse_swallowed_rows(
-    text: bytes, rows: int, first_line: int, dialect: _Dialect, width: int, origin: str
+    text: Bytes, rows: int, first_line: int, dialect: _Dialect, width: int, origin: str
 ) -> None:
     """A stray opening quote makes one cell of the rows that follow it, and no parser minds."""
+
+    def spans_rows(cell: str) -> bool:
+        breaks = sum(1 for line in cell.split("\n")[1:] if line.strip())
+        return breaks > 0 and cell.count(dialect.delimiter) == breaks * (width - 1) > 0
+
     lines = text.splitlines(keepends=True)
     if len(lines) == rows:
         return
     for start, cells in dialect.records(lines):
-        if any(
-            "\n" in cell and cell.count(dialect.delimiter) >= max(width - 1, 2) for cell in cells
-        ):
+        if any(map(spans_rows, cells)):
             raise UserError(
                 f"{origin}, line {first_line + start}: a quote opens a cell that takes in the rows "
                 "after it. Close it, or set data.format.quoted=false if quotes are plain text here."

@@ -117,7 +117,10 @@ class Encoder:
 
     def clean(self, table: Any) -> CleanRows:
         """The canonical inputs of an Arrow, Polars or pandas table of raw columns, row for row."""
-        table = pa.table(table)
+        try:
+            table = pa.table(table)
+        except (pa.ArrowException, OverflowError) as error:
+            raise UserError(f"Give each column of the table one type: {error}") from error
         wanted = self._table_cleaner.request(0).columns
         block = table_block(table, wanted, "The table")
         return self._table_cleaner.clean(block, every_row=True).rows

@@ -77,7 +77,9 @@ def definitions(features: dict[str, ColumnConfig]) -> dict[str, dict[str, Any]]:
     }
 
 
-def refuse_schema_change(features: dict[str, ColumnConfig], parent: EncoderSpec) -> None:
+def refuse_schema_change(
+    features: dict[str, ColumnConfig], label: str, parent: EncoderSpec
+) -> None:
     """The parent's weights fit only the features that it was trained on."""
 
     def refuse(name: str, change: str) -> UserError:
@@ -86,6 +88,8 @@ def refuse_schema_change(features: dict[str, ColumnConfig], parent: EncoderSpec)
             "or train afresh without train.init_from."
         )
 
+    if plain_name(label) != plain_name(parent.reading.label):
+        raise refuse(label, f"is now the label, in place of '{parent.reading.label}'")
     now, before = definitions(features), parent.definitions
     for name in {**before, **now}:
         if name not in now or name not in before:

@@ -45,7 +45,11 @@ class InputFile:
         try:
             with pa.OSFile(self.path) if self.is_local else self.system.open(self.path) as file:
                 yield file
-        except (OSError, pa.ArrowException) as error:
+        except Exception as error:
+            # Each object store has errors of its own.
+            foreign = not (self.is_local or isinstance(error, UserError))
+            if not (foreign or isinstance(error, OSError | pa.ArrowException)):
+                raise
             raise UserError(
                 f"Cannot read {self.name} as {self.compression or self.type}: {error}. "
                 "Check that the file is whole, and that its name or data.format.type says "

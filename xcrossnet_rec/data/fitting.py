@@ -74,8 +74,8 @@ class Fitting:
         )
         if not (dense or parent) and self.data.frequency_dense:
             plain = [x for x in fields if x.table in sizes and features[x.input].kind == "category"]
-            tasks = [partial(self._fit_frequency, x, tables.index(x.table)) for x in plain]
-            dense = self.crew.share("weigh", tasks)
+            weighing = [partial(self._fit_frequency, x, tables.index(x.table)) for x in plain]
+            dense = self.crew.share("weigh", weighing)
         sampling = self.data.negative_sampling
         correct = sampling.splits == "train" if sampling.correct is None else sampling.correct
         layout = Layout(

@@ -29,7 +29,8 @@ def _salt(*seeds: int) -> NDArray[np.uint64]:
 
 def uniform(indices: NDArray[np.integer], *seeds: int) -> NDArray[np.float64]:
     """A draw from [0, 1) that depends on the index and the seeds alone."""
-    return (_mix(indices.astype(np.uint64) * _GOLDEN + _salt(*seeds)) >> np.uint64(11)) / 2.0**53
+    states: Any = indices.astype(np.uint64) * _GOLDEN + _salt(*seeds)
+    return (_mix(states) >> np.uint64(11)) / 2.0**53
 
 
 def permute(indices: NDArray[np.integer], size: int, *seeds: int) -> NDArray[np.int64]:

@@ -12,6 +12,7 @@ from xcrossnet_rec.errors import UserError
 
 MAX_LINE_BYTES = 16 * 2**20
 
+Bytes = bytes | bytearray
 Read = Callable[[int], bytes]
 
 
@@ -40,14 +41,15 @@ def read_head(read: Read) -> bytes:
 
 def cut_pieces(
     head: bytes, read: Read, size: int, *, line: int, quoted: bool, origin: str
-) -> Iterator[tuple[bytes, int]]:
+) -> Iterator[tuple[bytearray, int]]:
     """Yield pieces of about `size` bytes, each with the number of its first line."""
-    held, reach = head, size
+    held, reach = bytearray(head), size
     while True:
-        held += read(max(0, reach + 1 - len(held)))
-        end = len(held) if len(held) <= reach else _last_row_end(held, reach, quoted)
+        while len(held) <= reach and (more := read(2**20)):
+            held += more
         if not held:
             return
+        end = len(held) if len(held) <= reach else _last_row_end(held, reach, quoted)
         if not end:
             if reach >= MAX_LINE_BYTES:
                 raise UserError(
@@ -56,12 +58,13 @@ def cut_pieces(
                 )
             reach *= 2
             continue
-        piece, held, reach = held[:end], held[end:], size
+        piece, held, reach = held, held[end:], size
+        del piece[end:]
         yield piece, line
         line += _count(piece, b"\n", end) or _count(piece, b"\r", end)
 
 
-def _last_row_end(text: bytes, reach: int, quoted: bool) -> int:
+def _last_row_end(text: bytearray, reach: int, quoted: bool) -> int:
     """The end of the last line within `reach` that does not end inside a quoted cell, or 0."""
     newline = b"\n" if b"\n" in text else b"\r"
     last = end = text.rfind(newline, 0, reach - (newline == b"\r")) + 1
@@ -75,5 +78,7 @@ def _last_row_end(text: bytes, reach: int, quoted: bool) -> int:
     return last if last - end > 2**20 else end
 
 
-def _count(text: bytes, character: bytes, end: int) -> int:
-    return int(np.count_nonzero(np.frombuffer(text, np.uint8, end) == ord(character)))
+def _count(text: bytearray, character: bytes, end: int) -> int:
+    codes = np.frombuffer(text, np.uint8, end)  # several times as fast as `text.count`
+    steps = range(0, end, 2**18)
+    return sum(int(np.count_nonzero(codes[at : at + 2**18] == ord(character))) for at in steps)

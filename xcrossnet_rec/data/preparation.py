@@ -6,6 +6,7 @@ through the cache folder, and one that starts after a crash finds the finished t
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -34,7 +35,9 @@ from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.storage import write_json
 
 RECIPE = 1
-"""Part of every fingerprint. Raise it when the same input and settings would give other rows."""
+"""Part of every fingerprint. Raise it when the same input and settings would give other rows,
+as a changed default would.
+"""
 
 _WITHOUT_EFFECT = {*SPLITS, "side_files", "published", "cache", "workers"}
 
@@ -101,7 +104,7 @@ class _Job:
                 raise UserError(
                     f"train.init_from: {init_from} is not a run folder. Check the path."
                 )
-            refuse_schema_change(self.features, EncoderSpec.load(self.parent_folder))
+            refuse_schema_change(self.features, data.label, EncoderSpec.load(self.parent_folder))
             groups["parent"] = list_files(self.parent_folder, FormatConfig())
         self.groups = groups
         self.stamps = {file.name: stamp(file) for files in groups.values() for file in files}
@@ -140,7 +143,8 @@ class _Job:
             contents = {
                 name: list(threads.map(identify, files)) for name, files in self.groups.items()
             }
-        settings = self.data.model_dump(mode="json", exclude=_WITHOUT_EFFECT)
+        # Without the defaults, so that a key added by a later release changes no fingerprint.
+        settings = self.data.model_dump(mode="json", exclude=_WITHOUT_EFFECT, exclude_defaults=True)
         return short_hash([RECIPE, settings, contents])
 
     def _check_unchanged(self, file: InputFile) -> None:
@@ -160,15 +164,18 @@ class _Job:
         if sides:
             paths = {name: part_path(folder, "side", at) for at, name in enumerate(sides)}
             crew.share("join", [partial(self._store_side_table, *pair) for pair in paths.items()])
-        cleaner = partial(Cleaner, Schema.of(data), read_side_tables(folder, sides), True, True)
-        cleaners = {one: cleaner(self.time if one == "train" else None) for one in self.sources}
+        side = read_side_tables(folder, sides)
+        cleaner = Cleaner(Schema.of(data), side, labelled=True, training=True)
+        timed = replace(cleaner, time=self.time, time_is_optional=data.split.by != "time")
+        cleaners = dict.fromkeys(self.sources, cleaner) | {"train": timed}
         block_bytes = max(1, int(data.chunk_mb * 2**20))
         staged = stage(crew, self.sources, cleaners, block_bytes, self._check_unchanged)
 
         sampling = data.negative_sampling
-        if parent:  # its weights hold the odds that its own rate gave
+        if parent and parent.spec.negative_keep < 1 and sampling.positive_rate:
+            # The parent's weights hold the odds that its own share of negatives gave.
             same = {"keep": parent.spec.negative_keep, "positive_rate": None}
-            sampling = sampling.model_copy(update=same) if sampling.positive_rate else sampling
+            sampling = sampling.model_copy(update=same)
         training = assign_splits(crew, staged.chunks, list(self.features), self.cut, sampling)
         spec = Fitting(data, self.features, training, crew, folder, parent).fit(sides)
         encoder = Encoder(spec, folder)

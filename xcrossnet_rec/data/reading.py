@@ -11,7 +11,7 @@ import pyarrow as pa
 from xcrossnet_rec.data.blocks import Block, PendingBlock, Request, match_columns, table_block
 from xcrossnet_rec.data.delimited import read_delimited
 from xcrossnet_rec.data.files import InputFile
-from xcrossnet_rec.data.lines import cut_pieces, open_text, read_head, wrong_encoding
+from xcrossnet_rec.data.lines import Bytes, cut_pieces, open_text, read_head, wrong_encoding
 from xcrossnet_rec.errors import UserError
 
 
@@ -61,15 +61,12 @@ def _read_jsonl(file: InputFile, request: Request) -> Iterator[PendingBlock]:
             raise UserError(
                 f"{file.name} is a JSON array. Save it as JSON Lines: an object a line."
             )
-        # JSON writers leave out null values, so a column is absent only if no early row has it.
-        early = _objects(head[: head.rfind(b"\n") + 1] if len(head) > 2**19 else head)
-        header = list({key: None for _, row in early if isinstance(row, dict) for key in row})
         size = request.block_bytes // 4 + 1  # Python's objects take far more room than their text
         for text, line in cut_pieces(head, read, size, line=1, quoted=False, origin=file.name):
-            yield partial(_parse_jsonl, text, line, header, request, file.name)
+            yield partial(_parse_jsonl, text, line, request, file.name)
 
 
-def _objects(text: bytes) -> Iterator[tuple[int, Any]]:
+def _objects(text: Bytes) -> Iterator[tuple[int, Any]]:
     """Each line's index and value, or the error in reading it.
 
     Numbers stay text. Arrow's reader would round long ids, and fail on a column of 7 and "a".
@@ -83,9 +80,7 @@ def _objects(text: bytes) -> Iterator[tuple[int, Any]]:
                 yield index, error
 
 
-def _parse_jsonl(
-    text: bytes, first_line: int, header: list[str], request: Request, origin: str
-) -> Block:
+def _parse_jsonl(text: Bytes, first_line: int, request: Request, origin: str) -> Block:
     lines, skipped = [], []
     cells: dict[str, list[Any]] = {name: [] for name in request.columns}
     spellings: dict[tuple[str, ...], dict[str, str]] = {}
@@ -106,12 +101,11 @@ def _parse_jsonl(
         for name, column in cells.items():
             column.append(row.get(spelling.get(name)))
         lines.append(first_line + index)
-    present = set(
-        match_columns(list({key.strip().casefold() for key in header}), list(cells), origin)
-    )
-    present.update(*spellings.values())
-    table = pa.table({name: json_column(cells[name]) for name in cells if name in present})
-    return Block(table, origin, header, lambda row: f"line {lines[row]}", skipped)
+    present = {name for spelling in spellings.values() for name in spelling}
+    table = pa.table({name: json_column(column) for name, column in cells.items()})
+    table = table.select([name for name in cells if name in present])
+    header = list({key: None for keys in spellings for key in keys})
+    return Block(table, origin, header, lambda row: f"line {lines[row]}", skipped, sparse=True)
 
 
 def json_column(cells: list[Any]) -> pa.Array:

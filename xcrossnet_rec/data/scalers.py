@@ -84,7 +84,7 @@ def _fcn_intervals() -> tuple[Numbers, NDArray[np.int64]]:
     small = [1, 2, np.nextafter(np.float32(2), up)]
     large = np.where(near < exact, np.nextafter(near, up), near)
     edges = np.concatenate([negative, small, large]).astype(np.float32)
-    values = [np.arange(_FCN_LOWEST, 1), [1, 2, 0], np.arange(1, len(large) + 1)]
+    values = [np.arange(_FCN_LOWEST, 1), np.array([1, 2, 0]), np.arange(1, len(large) + 1)]
     return edges, np.concatenate(values)
 
 

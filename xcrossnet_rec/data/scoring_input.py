@@ -1,12 +1,15 @@
 """Streaming files of any size through a fitted encoder."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 
+from xcrossnet_rec.config.data import FormatConfig
+from xcrossnet_rec.data.blocks import refuse_absent
 from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, refuse_third_label
 from xcrossnet_rec.data.encoder import Encoder
-from xcrossnet_rec.data.files import Source, list_files
+from xcrossnet_rec.data.files import InputFile, Source, list_files
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.data.reading import read_blocks
 
@@ -18,19 +21,28 @@ def read_clean(
 ) -> Iterator[tuple[CleanRows, pa.Table]]:
     """Canonical inputs in order, a few megabytes at a time, with the `keep` columns as stored."""
     request = cleaner.request(_BLOCK_BYTES, keep)
-    # A file's name says what it is, even if the training files' names did not.
-    by_name = list_files(source, request.format.model_copy(update={"type": "auto"}))
     spellings: set[str] = set()
-    for named, configured in zip(by_name, list_files(source, request.format), strict=True):
-        silent = named.type == "text" and not {"csv", "tsv", "txt"} & set(named.path.split("."))
-        for pending in read_blocks(configured if silent else named, request):
+    absent: list[list[str]] = []
+    for file in _list_by_name(source, request.format):
+        for pending in read_blocks(file, request):
             block = pending()
+            lacking = [name for name in keep if name not in block.table.column_names]
+            block = block.filled(keep)
             block.require(keep)
-            cleaned = cleaner.clean(block)
+            cleaned = cleaner.clean(block, every_row=file.type != "text" and not cleaner.labelled)
             spellings |= cleaned.label_spellings
             refuse_third_label(spellings, block.origin)
             if cleaned.rows.size:
+                absent.append(cleaned.absent + lacking)
                 yield cleaned.rows, block.table.select(list(dict.fromkeys(keep))).take(cleaned.kept)
+    refuse_absent(absent, str(source))
+
+
+def _list_by_name(source: Source, format: FormatConfig) -> Iterator[InputFile]:
+    """A name that says what a file holds outranks the type that was set for the training files."""
+    for file in list_files(source, format.model_copy(update={"type": "auto"})):
+        silent = file.type == "text" and not {"csv", "tsv", "txt"} & set(file.path.split("."))
+        yield replace(file, type=format.type) if silent and format.type != "auto" else file
 
 
 def read_for_scoring(

@@ -4,6 +4,7 @@ The locks are `flock`s, which the system lets go when their holder dies.
 """
 
 import fcntl
+import json
 import os
 import threading
 from collections import deque
@@ -11,9 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
-
-from xcrossnet_rec.storage import read_json, write_json
+from typing import Any, BinaryIO, TypeVar
 
 T = TypeVar("T")
 
@@ -22,25 +21,37 @@ Report = Callable[[str, int, int], None]
 
 
 @contextmanager
-def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[bool]:
-    """Yield whether the lock is held, which with `wait` it always is."""
+def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[BinaryIO | None]:
+    """Yield the locked file, or without `wait` None if another holds it."""
+    mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
     with path.open("a+b") as file:
         try:
-            fcntl.flock(
-                file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (not wait) * fcntl.LOCK_NB
-            )
+            fcntl.flock(file, mode if wait else mode | fcntl.LOCK_NB)
         except BlockingIOError:
-            held = False
+            held = None
         else:
-            held = True
+            held = file
         yield held
+
+
+def _once(task: Callable[[], Any], file: BinaryIO) -> Any:
+    """The result that a locked file holds. An empty or torn one means the task is still to do."""
+    file.seek(0)
+    try:
+        return json.loads(file.read())["result"]
+    except ValueError:
+        pass
+    text = json.dumps({"result": task()})
+    file.truncate(0)
+    file.write(text.encode())
+    return json.loads(text)["result"]
 
 
 class Crew:
     """This process's threads. A task's result is a file in `folder`, so it is done once."""
 
     def __init__(self, folder: Path, workers: int | None, report: Report | None = None) -> None:
-        self.folder, self._report = folder, report
+        self.folder, self._report = folder, report or (lambda *_: None)
         self._workers = workers or min(len(os.sched_getaffinity(0)), 8)
         self._running = threading.Semaphore(self._workers)
         self._in_hand = threading.Semaphore(self._workers + 1)
@@ -50,33 +61,26 @@ class Crew:
         """Every task's JSON result: first do those that nobody holds, then wait for the rest."""
         folder = self.folder / stage
         folder.mkdir(parents=True, exist_ok=True)
-        results = [folder / f"{number}.json" for number in range(len(tasks))]
-        finished: set[Path] = set()
+        results: dict[int, Any] = {}
 
-        def attempt(task: Callable[[], Any], result: Path, wait: bool) -> None:
-            if not result.exists():
-                with locked(result.with_suffix(".lock"), wait=wait) as held:
-                    if not held:
-                        return
-                    if not result.exists():
-                        write_json(result, task())
-            finished.add(result)
-            if self._report:
-                self._report(stage, len(finished), len(tasks))
+        def attempt(number: int, wait: bool) -> None:
+            with locked(folder / str(number), wait=wait) as file:
+                if file:
+                    results[number] = _once(tasks[number], file)
+            self._report(stage, len(results), len(tasks))
 
-        if self._report:
-            self._report(stage, 0, len(tasks))
+        self._report(stage, 0, len(tasks))
         for wait in (False, True):
-            left = [pair for pair in zip(tasks, results, strict=True) if pair[1] not in finished]
+            left = [number for number in range(len(tasks)) if number not in results]
             with ThreadPoolExecutor(self._workers) as threads:
                 try:
-                    for future in [threads.submit(attempt, *pair, wait) for pair in left]:
+                    for future in [threads.submit(attempt, number, wait) for number in left]:
                         future.result()
                 except BaseException:
                     self._stopping.set()
                     threads.shutdown(cancel_futures=True)
                     raise
-        return [read_json(result) for result in results]
+        return [results[number] for number in range(len(tasks))]
 
     def checked(self, items: Iterable[T]) -> Iterator[T]:
         """Iterate within a task, but give up once another has failed or the user has."""

@@ -1,7 +1,7 @@
 """The first stage: each raw file is parsed once, into chunks that later stages read by column."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xcrossnet_rec.data.arrays import MappedArrays, write_arrays
-from xcrossnet_rec.data.blocks import PendingBlock
+from xcrossnet_rec.data.blocks import PendingBlock, refuse_absent
 from xcrossnet_rec.data.cells import Tokens
 from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, Column, refuse_third_label
 from xcrossnet_rec.data.files import InputFile
@@ -48,7 +48,7 @@ class Chunk:
 
     def read(self, names: Sequence[str]) -> CleanRows:
         arrays = MappedArrays(self.path)
-        extras = (arrays[name] if name in arrays else None for name in _EXTRAS)
+        extras = map(arrays.get, _EXTRAS)
         return CleanRows(self.rows, {name: _column(arrays, name) for name in names}, *extras)
 
     def assign(self, splits: NDArray[np.int8]) -> None:
@@ -61,10 +61,9 @@ class Chunk:
 
 
 def _column(arrays: MappedArrays, name: str) -> Column:
-    if f"numbers/{name}" in arrays:
-        return np.asarray(arrays[f"numbers/{name}"])
-    lengths = arrays[f"lengths/{name}"] if f"lengths/{name}" in arrays else None
-    return Tokens(*(arrays[f"{part}/{name}"] for part in ("values", "keys", "codes")), lengths)
+    if (numbers := arrays.get(f"numbers/{name}")) is not None:
+        return np.asarray(numbers)
+    return Tokens(*(arrays.get(f"{part.name}/{name}") for part in fields(Tokens)))
 
 
 @dataclass(frozen=True)
@@ -107,6 +106,7 @@ def stage(
         if not own:
             why = f" All were skipped as bad, first {first_fault}" if first_fault else ""
             raise UserError(f"data.{source} holds no rows ({sources[source][0].name}).{why}")
+        refuse_absent([note["absent"] for note in own], f"data.{source}")
         refuse_third_label({one for note in own for one in note["labels"]}, f"data.{source}")
         rows, positives = ([note[key] for note in own] for key in ("rows", "positives"))
         before = (accumulate(counts, initial=0) for counts in (rows, positives))
@@ -135,6 +135,7 @@ def _stage_block(
             "positives": int(np.count_nonzero(arrays["labels"])),
             "skipped": cleaned.skipped,
             "first_fault": cleaned.first_fault,
+            "absent": cleaned.absent,
             "labels": sorted(cleaned.label_spellings),
         }
         write_json(note_path, note)

@@ -3,6 +3,8 @@
 A time with a zone is moved to UTC. One without is taken as it stands.
 """
 
+from collections.abc import Callable
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -11,27 +13,24 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from xcrossnet_rec.config.data import FormatConfig
-from xcrossnet_rec.data.cells import as_array, canonical, distinct_texts, refuse
+from xcrossnet_rec.data.cells import as_array, distinct_categories, refuse
 from xcrossnet_rec.errors import UserError
 
-_CLOCKS = (
-    " %H:%M:%S%.f",
-    "",
-    " %H:%M:%S%.f%#z",
-    " %H:%M",
-    " %H:%M%#z",
-    " %I:%M:%S %p",
-    " %I:%M %p",
-)
-_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d %B %Y", "%B %d %Y", "%d-%B-%Y", "%d/%B/%Y")
-_SHORT_YEAR_DATES = ("%d-%B-%y", "%d.%m.%y")
+Seconds = NDArray[np.float64]
+
+_CLOCKS = (" %H:%M:%S%.f", "", " %H:%M:%S%.f%#z", " %H:%M", " %H:%M%#z")
+_CLOCKS_OF_12 = (" %I:%M:%S %p", " %I:%M %p")
+_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y")
+_NAMED_MONTHS = ("%d %B %Y", "%B %d %Y", "%d-%B-%Y", "%d-%B-%y", "%d/%B/%Y")
+_EITHER_ORDER = ("%d/%m/%Y", "%d-%m-%Y", "%d/%m/%y")
+_UNCLEAR = np.inf
 _COMPACT = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _COMPACT |= {17: "%Y%m%d%H%M%S%3f"}
 _EARLIEST, _LATEST = -2_208_988_800, 7_258_118_400  # the years 1900 and 2200
 _FIX = "Set the column's `format` to its pattern, such as '%d/%m/%Y %H:%M', or to `epoch`."
 
 
-def parse_times(column: Any, format: FormatConfig, pattern: str | None) -> NDArray[np.float64]:
+def parse_times(column: Any, format: FormatConfig, pattern: str | None) -> Seconds:
     """Whole seconds, and NaN where missing. `pattern` goes first, then every unambiguous form."""
     import polars as pl
 
@@ -42,34 +41,27 @@ def parse_times(column: Any, format: FormatConfig, pattern: str | None) -> NDArr
         ticks = 1000 ** ["s", "ms", "us", "ns"].index(column.type.unit)
         whole = np.asarray(column.cast(pa.int64()).fill_null(0)) // ticks
         return np.where(np.asarray(column.is_null()), np.nan, whole)
-    spelled, codes = distinct_texts(column, format)
-    texts = pl.Series(canonical(spelled))
+    spelled, codes = distinct_categories(column, format)
+    texts = pl.Series(spelled)
     seconds = np.full(len(texts), np.nan)
     unread = (texts != "").to_numpy().copy()
 
-    def take(read: Any) -> None:
-        if unread.any():
-            seconds[unread] = read(texts.filter(unread))
-            unread[~np.isnan(seconds)] = False
+    def take(read: Callable[[Any], Seconds]) -> None:
+        seconds[unread] = read(texts.filter(unread))
+        unread[~np.isnan(seconds)] = False
 
-    if pattern == "epoch":
-        take(lambda some: _epoch(some, earliest=-np.inf))
-    elif pattern:
-        take(lambda some: _by_pattern(some, pattern))
-    texts = _tidy(texts)
-    take(_digits)
-    # The leading figure tells apart 2024-01-02 and 24-01-02, which %Y alone would not.
-    for clock, date in product(_CLOCKS, (*_DATES, "%d.%m.%Y", *_SHORT_YEAR_DATES)):
-        take(lambda some, form=date + clock: _by_pattern(some, form))
-    for clock, (mark, year) in product(_CLOCKS, (("/", "%Y"), ("-", "%Y"), ("/", "%y"))):
-        if unread.any():
-            day_first, month_first = (
-                _by_pattern(texts, mark.join((*order, year)) + clock)
-                for order in (("%d", "%m"), ("%m", "%d"))
-            )
-            unclear = unread & (np.abs(day_first - month_first) > 0)
-            refuse(unclear[codes], "may have the day or the month first", _FIX, skippable=False)
-            take(lambda _, either=np.fmax(day_first, month_first): either[unread])
+    if pattern:
+        take(_epoch if pattern == "epoch" else partial(_by_pattern, pattern=pattern))
+    texts = _tidy(texts) if unread.any() else texts
+    # A column mostly has one form, so at first a form is tried on one value before all.
+    for thorough, read in product((False, True), _FORMS):
+        if not unread.any():
+            break
+        if thorough or not np.isnan(read(texts.slice(int(unread.argmax()), 1))[0]):
+            take(read)
+    refuse(
+        (seconds == _UNCLEAR)[codes], "may have the day or the month first", _FIX, skippable=False
+    )
     refuse(unread[codes], "is not a time in a known form", _FIX)
     return seconds.take(codes)
 
@@ -78,7 +70,9 @@ def _tidy(texts: Any) -> Any:
     """Drop what varies between spellings and says nothing: weekdays, commas, `T`, `3rd`."""
     return (
         texts.str.replace(r"^(?i:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? ", "")
+        .str.replace(r"^(\d{8})T(\d{6})Z?$", "$1$2")
         .str.replace(r"(\d)T(\d)", "$1 $2")
+        .str.replace(r"(/\d{4}):", "$1 ")
         .str.replace(r"(\d)(st|nd|rd|th)\b", "$1")
         .str.replace(r"(:\d\d),(\d)", "$1.$2")
         .str.replace_all(r",? +", " ")
@@ -87,7 +81,7 @@ def _tidy(texts: Any) -> Any:
     )
 
 
-def _by_pattern(texts: Any, pattern: str) -> NDArray[np.float64]:
+def _by_pattern(texts: Any, pattern: str) -> Seconds:
     import polars as pl
 
     pattern = pattern.replace(".%f", "%.f")  # Python's spelling of a fraction
@@ -101,7 +95,7 @@ def _by_pattern(texts: Any, pattern: str) -> NDArray[np.float64]:
     return np.where((seconds >= _EARLIEST) & (seconds < _LATEST), seconds, np.nan)
 
 
-def _epoch(texts: Any, earliest: float) -> NDArray[np.float64]:
+def _epoch(texts: Any, earliest: float = -np.inf) -> Seconds:
     """Seconds, or by their size milliseconds, microseconds or nanoseconds."""
     numbers = texts.cast(float, strict=False).to_numpy()
     for _ in range(3):
@@ -109,7 +103,7 @@ def _epoch(texts: Any, earliest: float) -> NDArray[np.float64]:
     return np.where((numbers > earliest) & (numbers < _LATEST), np.floor(numbers), np.nan)
 
 
-def _digits(texts: Any) -> NDArray[np.float64]:
+def _digits(texts: Any) -> Seconds:
     """Bare digits: a date from 1990 on such as 20240131, or else an epoch time from 1973 on."""
     seconds = _epoch(texts, earliest=1e8)
     for width, pattern in _COMPACT.items():
@@ -118,3 +112,17 @@ def _digits(texts: Any) -> NDArray[np.float64]:
             dates = _by_pattern(texts.filter(alike), pattern)
             seconds[alike] = np.where(np.isnan(dates), seconds[alike], dates)
     return seconds
+
+
+def _by_either_order(texts: Any, pattern: str) -> Seconds:
+    day_first = _by_pattern(texts, pattern)
+    month_first = _by_pattern(texts, f"%m{pattern[2]}%d{pattern[5:]}")
+    return np.where(np.abs(day_first - month_first) > 0, _UNCLEAR, np.fmax(day_first, month_first))
+
+
+_FORMS: list[Callable[[Any], Seconds]] = [_digits]
+_FORMS += [
+    partial(_by_either_order if date in _EITHER_ORDER else _by_pattern, pattern=date + clock)
+    for clock, date in product(_CLOCKS + _CLOCKS_OF_12, _DATES + _NAMED_MONTHS + _EITHER_ORDER)
+]
+"""No two read the same text differently: a year of two digits is out of range as `%Y`."""

@@ -10,7 +10,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from xcrossnet_rec.data.arrays import MappedArrays, write_arrays
-from xcrossnet_rec.errors import UserError
 
 Keys = NDArray[np.uint64]
 Counts = NDArray[np.int64]
@@ -56,8 +55,6 @@ class _Stored:
     def load(cls, path: Path) -> Self:
         """Memory-mapped, so any size loads at once."""
         arrays = MappedArrays(path)
-        if not all(one.name in arrays for one in fields(cls)):
-            raise UserError(f"{path} is damaged: it is not a vocabulary.")
         return cls(*(arrays[one.name] for one in fields(cls)))
 
 
