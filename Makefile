@@ -7,7 +7,9 @@ BUILD ?= $(shell $(PYTHON) -c 'import ctypes; ctypes.CDLL("libnvidia-ml.so.1")' 
 	&& echo cuda || echo cpu)
 
 BIN := $(VENV)/bin
-PEERS := $(VENV)-peers
+# Libraries whose versions clash with ours get environments of their own.
+PEERS := .venv-peers
+CLIENTS := .venv-clients
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: help install demo test lint format bench pins
@@ -20,7 +22,7 @@ install: $(VENV)/.installed ## Make the environment, with the pinned versions
 demo: install ## Generate clicks, train on two ranks, evaluate, export and predict
 	$(BIN)/xcrossnet demo $(ARGS)
 
-test: install ## Run the tests; ARGS go to pytest
+test: install $(CLIENTS)/.installed ## Run the tests; ARGS go to pytest
 	OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1 $(BIN)/pytest -n 2 $(ARGS)
 
 lint: install ## Check style, types and the direction of imports
@@ -50,6 +52,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	touch $@
 
 $(PEERS)/.installed: benchmarks/requirements-peers.txt
-	test -x $(PEERS)/bin/pip || $(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/pip install --quiet --requirement $<
+$(CLIENTS)/.installed: tests/serving/requirements-clients.txt
+$(PEERS)/.installed $(CLIENTS)/.installed:
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $^
 	touch $@

@@ -104,7 +104,7 @@ SAVINGS = {
 def test_a_file_as_people_save_it_gives_the_same_rows(tmp_path, clean, saving):
     (tmp_path / "log.csv").write_bytes(SAVINGS[saving](log()).encode())
     report = init(tmp_path / "log.csv", "click", tmp_path / "config.yaml")
-    assert kinds(report) == KINDS
+    assert (kinds(report), report.findings["Rows"]) == (KINDS, "600")
     assert encoded(report, tmp_path) == clean[1]
 
 
@@ -215,10 +215,18 @@ def test_a_column_that_gives_the_label_away_draws_a_warning(tmp_path):
     assert "# Warning: 'dwell' gives the label away" in report.path.read_text()
 
 
-def test_a_stray_word_among_numbers_draws_a_warning(tmp_path):
-    frame = log().astype({"price": object})
-    frame.loc[5, "price"] = "free"
-    assert "'price' holds numbers, but also 'free'" in run(tmp_path, frame).warnings[0]
+@pytest.mark.parametrize(
+    ("name", "cells", "warning"),
+    [
+        ("cost", [*range(ROWS - 1), "free"], "holds numbers, but also 'free'"),
+        ("cost", [f"${n}.50" for n in range(ROWS)], "holds numbers with a unit, such as '$0.50'"),
+        ("wait", [f"{n % 50} min" for n in range(ROWS)], "holds numbers with a unit"),
+        ("date", 45352 + np.arange(ROWS) / 24, "seems to hold a spreadsheet's day numbers"),
+    ],
+)
+def test_a_column_that_is_nearly_another_kind_draws_a_warning(tmp_path, name, cells, warning):
+    [found] = run(tmp_path, log().assign(**{name: cells})).warnings
+    assert found.startswith(f"{name!r} {warning}")
 
 
 def test_awkward_names_stay_text(tmp_path):

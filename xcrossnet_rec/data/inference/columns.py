@@ -35,6 +35,7 @@ _QUANTITY_WORDS = re.compile(
     r"|length|duration|clicks|views|visits|impressions|days|hours|minutes|seconds|ms|weight"
 )
 _TIME_WORDS = re.compile(r".*(time|timestamp|date)|ts|dt|at|day|hour|when")
+_WITH_UNIT = r"^(-?\p{Sc} ?-?[\d.,]+|-?[\d.,]+( ?[%\p{Sc}]| \pL{1,10}|ms|s|px|kg|km))$"
 _FEW_VALUES = 12
 
 
@@ -110,26 +111,36 @@ def decide(cells: Cells, format: FormatConfig, named: bool) -> Decision:
         return Decision(time, f"such as {cells.example}")
 
     unique = len(cells.codes) >= 20 and distinct >= 0.99 * len(cells.codes)
-    warning = None
     try:
         numbers = parse_numbers(cells.present, format).astype(np.float64)
     except BadCells as fault:
         if not fault.skippable:
             return Decision({"kind": "number"}, "")  # reading the rows names the line and the fix
-        odd = cells.counts[cells.counts > 0] @ fault.rows
-        if odd < 0.02 * cells.counts.sum() and distinct - fault.rows.sum() > _FEW_VALUES:
-            warning = (
-                f"holds numbers, but also {cells.present[fault.rows.argmax()].as_py()[:30]!r}. "
-                "If that means missing, add it to data.format.missing and make the column a number."
-            )
-        reason = ""
+        reason, warning = "", _spoiled_numbers(cells, fault.rows)
     else:
-        reason = _why_ids(cells, numbers, named, unique)
+        reason, warning = _why_ids(cells, numbers, named, unique), None
+        if digits_may_be_time and numbers.min() > 30_000 and numbers.max() < 60_000:
+            warning = "seems to hold a spreadsheet's day numbers. Save them as dates to get times."
         if not reason:
-            return Decision({"kind": "number"}, f"{numbers.min():,.7g} to {numbers.max():,.7g}")
-    if unique and not warning:
-        return Decision(None, "a row id: no value repeats")
+            span = f"{numbers.min():,.7g} to {numbers.max():,.7g}"
+            return Decision({"kind": "number"}, span, warning)
+    if unique:
+        return Decision(None, "a row id: its values hardly repeat", warning)
     return Decision({"kind": "category"}, f"{distinct:,} values{reason and ', '}{reason}", warning)
+
+
+def _spoiled_numbers(cells: Cells, unreadable: NDArray[np.bool_]) -> str | None:
+    """A warning, if the column would be numbers but for a stray word or a unit."""
+    example = repr(cells.present[unreadable.argmax()].as_py()[:30])
+    counts = cells.counts[cells.counts > 0]
+    if counts @ unreadable < 0.02 * counts.sum() and (~unreadable).sum() > _FEW_VALUES:
+        return (
+            f"holds numbers, but also {example}. "
+            "If that means missing, add it to data.format.missing and make the column a number."
+        )
+    if len(counts) > _FEW_VALUES and cells.share(_WITH_UNIT) > 0.9:
+        return f"holds numbers with a unit, such as {example}. Remove the unit to get numbers."
+    return None
 
 
 def _list_separator(cells: Cells, format: FormatConfig) -> str | None:

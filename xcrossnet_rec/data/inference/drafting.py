@@ -12,7 +12,6 @@ import pyarrow as pa
 from xcrossnet_rec.config import Config, Overrides, load_config
 from xcrossnet_rec.config.data import DataConfig, FormatConfig
 from xcrossnet_rec.data.blocks import plain_name
-from xcrossnet_rec.data.cells import is_empty
 from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, Schema, refuse_third_label
 from xcrossnet_rec.data.features import checked_features
 from xcrossnet_rec.data.files import list_files
@@ -120,12 +119,9 @@ def _columns(sample: Sample, names: Sequence[str], format: FormatConfig) -> list
     def part(table: pa.Table, name: str) -> Any:
         return table[name] if name in table.column_names else pa.nulls(len(table))
 
-    # A spreadsheet's empty rows are no part of the data.
-    tables = [
-        block.table.filter(~np.all([is_empty(column) for column in block.table.columns], axis=0))
-        for block in sample.blocks
+    return [
+        Cells.of(name, [part(table, name) for table in sample.tables], format) for name in names
     ]
-    return [Cells.of(name, [part(table, name) for table in tables], format) for name in names]
 
 
 def _decision(cells: Cells, heading: Heading, given: DataConfig, format: FormatConfig) -> Decision:

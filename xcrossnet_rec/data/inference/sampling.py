@@ -13,11 +13,13 @@ from difflib import get_close_matches
 from itertools import islice
 from math import ceil
 
+import numpy as np
+import pyarrow as pa
 from pyarrow import parquet
 
 from xcrossnet_rec.config.data import FormatConfig
 from xcrossnet_rec.data.blocks import Block, Request, match_columns, plain_name
-from xcrossnet_rec.data.cells import NEGATIVE_LABELS, POSITIVE_LABELS
+from xcrossnet_rec.data.cells import NEGATIVE_LABELS, POSITIVE_LABELS, is_empty
 from xcrossnet_rec.data.files import InputFile
 from xcrossnet_rec.data.lines import open_text, read_head, wrong_encoding
 from xcrossnet_rec.data.reading import read_blocks
@@ -45,6 +47,7 @@ class Heading:
 @dataclass(frozen=True)
 class Sample:
     blocks: list[Block]
+    tables: list[pa.Table]  # the blocks' rows, without a spreadsheet's empty ones
     total_rows: int
     extent: str  # how `total_rows` stands to the truth: "", "about" or "at least"
 
@@ -61,16 +64,16 @@ def find_heading(files: Sequence[InputFile], format: FormatConfig, label: str) -
         except UnicodeDecodeError:
             raise wrong_encoding(file.name, format.encoding) from None
         if text.strip() and file.type == "jsonl":
-            return _with_label(list(dict.fromkeys(_json_keys(text))), label, file)
+            return _with_label(list(dict.fromkeys(_json_keys(text, file))), label, file)
         if text.strip():
             return _delimited_heading(text, format, label, file)
     raise UserError(f"{files[0].name} is empty.")
 
 
-def _json_keys(text: str) -> Iterator[str]:
+def _json_keys(text: str, file: InputFile) -> Iterator[str]:
     if text.lstrip().startswith("["):
-        raise UserError("The file is a JSON array. Save it as JSON Lines: an object a line.")
-    for line in text.split("\n"):
+        raise UserError(f"{file.name} is a JSON array. Save it as JSON Lines: an object a line.")
+    for line in re.split("[\r\n]", text):
         with suppress(ValueError, AttributeError):  # the reader reports a bad line
             yield from json.loads(line).keys()
 
@@ -184,8 +187,12 @@ def read_sample(files: Sequence[InputFile], format: FormatConfig, names: Sequenc
     blocks = [pending() for pending in kept]
     for block in blocks:
         block.require(names[:1])
-    rows = sum(block.table.num_rows for block in blocks)
+    tables = [
+        block.table.filter(~np.all([is_empty(column) for column in block.table.columns], axis=0))
+        for block in blocks
+    ]
+    rows = sum(map(len, tables))
     if not rows:
         raise UserError(f"{files[0].name} holds no rows.")
     total = round(rows * passed / len(kept) * len(files) / len(chosen))
-    return Sample(blocks, total, "at least" if cut_short else "about" * (total != rows))
+    return Sample(blocks, tables, total, "at least" if cut_short else "about" * (total != rows))
