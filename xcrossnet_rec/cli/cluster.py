@@ -1,13 +1,36 @@
 """Commands: doctor and plan."""
 
+import json
+import os
+from dataclasses import asdict
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
+
+from xcrossnet_rec.cli.arguments import ConfigFile, OverrideList
+from xcrossnet_rec.errors import UserError
+
+if TYPE_CHECKING:
+    from xcrossnet_rec.embedding.cluster_plan import ClusterPlan
 
 app = typer.Typer()
 
 
 @app.command()
-def doctor() -> None:
+def doctor(
+    distributed: Annotated[
+        bool, typer.Option("--distributed", help="Check a cluster. Launch it on every rank.")
+    ] = False,
+    shared: Annotated[
+        Path, typer.Option(metavar="FOLDER", help="With --distributed: the storage to check.")
+    ] = Path(),
+) -> None:
     """Check the installation, and print the command that mends it."""
+    if distributed:
+        _check_cluster(shared)
+        return
     from xcrossnet_rec.install import doctor
 
     found = doctor()
@@ -16,3 +39,93 @@ def doctor() -> None:
     print(f"\n{found.advice() or 'The installation is sound.'}")
     if not found.ok:
         raise typer.Exit(1)
+
+
+@app.command()
+def plan(
+    config: ConfigFile,
+    overrides: OverrideList = None,
+    size: Annotated[str, typer.Option("-j", metavar="NODESxRANKS", help="The cluster.")] = "1x1",
+    gpu_gb: Annotated[float, typer.Option(help="Each GPU's memory. 0 plans for CPUs.")] = 80,
+    host_gb: Annotated[float, typer.Option(help="Each node's memory.")] = 512,
+    rows: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N,N,...",
+            help="Table sizes, in place of data: one for all, or one each in the config's order.",
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
+) -> None:
+    """Show each table's placement and each rank's memory, without the cluster."""
+    import xcrossnet_rec
+    from xcrossnet_rec.launch.job import parse_size
+
+    nodes, ranks = parse_size(size)
+    try:
+        table_rows = None if rows is None else [int(number) for number in rows.split(",")]
+    except ValueError:
+        raise UserError(f"--rows takes whole numbers, as in 40000000,1500. Got '{rows}'.") from None
+    checked = xcrossnet_rec.load_config(config, overrides or ())  # before the slow imports
+    planned = xcrossnet_rec.plan(
+        checked,
+        nodes=nodes,
+        ranks_per_node=ranks,
+        gpu_gb=gpu_gb,
+        host_gb=host_gb,
+        table_rows=table_rows,
+    )
+    if as_json:
+        print(json.dumps(asdict(planned), indent=2))
+    else:
+        _print_plan(planned, ranks)
+
+
+def _check_cluster(shared: Path) -> None:
+    from xcrossnet_rec.install import require_training_stack
+
+    require_training_stack()
+    from xcrossnet_rec.training.cluster_check import check_cluster
+
+    check_cluster(shared, lambda check, finding: print(f"{check:<18}{finding}", flush=True))
+    if "WORLD_SIZE" not in os.environ:
+        print(
+            "\nThat was one process. For a cluster: torchx run xcrossnet.doctor -j 2x8 --shared DIR"
+        )
+    elif os.environ["RANK"] == "0":
+        print("\nThe cluster is sound.")
+
+
+def _print_plan(planned: "ClusterPlan", ranks_per_node: int) -> None:
+    from rich.console import Console
+    from rich.filesize import decimal
+    from rich.table import Column, Table
+
+    def right(*headings: str) -> list[Column]:
+        return [Column(heading, justify="right") for heading in headings]
+
+    tables = Table("table", *right("rows", "width", "memory"), "sharding", "ranks", box=None)
+    for table in planned.tables:
+        holders = sorted({shard["rank"] for shard in table["shards"] if shard["size"][0]})
+        place = table["type"] + (", in host memory" if "uvm" in table["kernel"] else "")
+        sizes = f"{table['rows']:,}", str(table["width"]), decimal(table["bytes"])
+        tables.add_row(table["table"], *sizes, place, _spans(holders) or "all")
+    headings = "rank", "node", "shards", "tables", "dense", "of memory", "on host"
+    ranks = Table(*right(*headings), box=None)
+    for number, rank in enumerate(planned.ranks):
+        counts = map(str, (number, number // ranks_per_node, rank.shards))
+        share = f"{(rank.tables + rank.dense) / planned.memory:.0%}"
+        on_host = decimal(rank.host_tables) if rank.host_tables else "-"
+        ranks.add_row(*counts, decimal(rank.tables), decimal(rank.dense), share, on_host)
+    fullest = max(rank.tables + rank.dense for rank in planned.ranks)
+    Console(markup=False, emoji=False).print(tables, "", ranks, sep="")
+    print(
+        f"\nIt fits: the fullest rank holds {decimal(fullest)} of its {decimal(planned.memory)}.\n"
+        "Sizes are calculated, with optimizer state. Batches and activations come on top."
+    )
+
+
+def _spans(numbers: list[int]) -> str:
+    """`0-3,7` for 0, 1, 2, 3 and 7."""
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -13,9 +13,11 @@ from xcrossnet_rec.install import explained_imports
 _SET_PARENT_DEATH_SIGNAL = 1  # prctl(2)
 
 
-def main(message_file: str, *arguments: str) -> None:
+def main(launcher: str, message_file: str, *arguments: str) -> None:
     # An orphan would go on holding the run folder and its GPU.
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    if os.getppid() != int(launcher):  # it died while this process was starting
+        sys.exit(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher turns Ctrl-C into SIGTERM
     try:
         with explained_imports():

@@ -1,5 +1,6 @@
 """Where each table goes: TorchRec's planner, held to the config and to real memory sizes."""
 
+import logging
 from dataclasses import dataclass
 from math import ceil
 from typing import Any
@@ -129,10 +130,14 @@ def plan_tables(config: Config, tables: Tables, cluster: Cluster) -> EmbeddingMo
         proposer=[GreedyProposer(), GreedyProposer(use_depth=False), UniformProposer()],
         stats=NoopEmbeddingStats(),
     )
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)  # it warns that a data-parallel table has no shards
     try:
         plan = planner.plan(holder, [Sharder(config)]).get_plan_for_module("tables")
     except PlannerError:
         raise UserError(_why_no_plan(config, tables, cluster)) from None
+    finally:
+        logging.disable(disabled)
     for name, placed in plan.items():  # the wrong kernel would train with no optimizer
         assert placed.compute_kernel == "dense" or placed.sharding_type != "data_parallel"
         assert placed.compute_kernel in constraints[name].compute_kernels, name
@@ -169,6 +174,8 @@ def _constraints(
     kinds: list[str] = [sharding.tables.get(block.table, sharding.type)]
     if kinds == ["auto"]:
         kinds = _automatic_kinds(config, block.rows * width * 4, cluster, on_host)
+    if cluster.device == "cpu" and _leaves_a_rank_empty(kinds[0], block.rows, cluster):
+        kinds = ["table_wise"]
     kernels = ["fused_uvm_caching" if on_host else "fused"]
     if "data_parallel" in kinds:
         kernels = ["dense"] if len(kinds) == 1 else [*kernels, "dense"]
@@ -181,6 +188,12 @@ def _constraints(
         pooling_factors=[tables.layout.fields[field].ids_per_row for field in block.fields],
         cache_params=CacheParams(load_factor=sharding.cache_fraction) if on_host else None,
     )
+
+
+def _leaves_a_rank_empty(kind: str, rows: int, cluster: Cluster) -> bool:
+    """FBGEMM's CPU backward pass fails at random when a rank's last shard has no rows."""
+    parts = {"row_wise": cluster.ranks, "table_row_wise": cluster.ranks_per_node}.get(kind, 1)
+    return ceil(rows / parts) * (parts - 1) >= rows
 
 
 def _automatic_kinds(config: Config, size: int, cluster: Cluster, on_host: bool) -> list[str]:
@@ -199,20 +212,51 @@ def _automatic_kinds(config: Config, size: int, cluster: Cluster, on_host: bool)
 
 
 def _why_no_plan(config: Config, tables: Tables, cluster: Cluster) -> str:
-    needed = sum(block.rows for block in tables.blocks.values())
-    needed *= row_bytes(config, tables.block_width)
-    memory = cluster.gpu_memory if cluster.device == "cuda" else cluster.host_memory
-    available = memory * (1 - RESERVED_SHARE) * cluster.ranks
-    sizes = (
-        f"The tables and their optimizer state need {needed / 1e9:,.1f} GB, and "
-        f"{cluster.ranks} rank(s) have {available / 1e9:,.1f} GB for them"
-    )
-    if needed > available:
+    """The first limit that the tables exceed, and by how much."""
+    sharding, per_row = config.sharding, row_bytes(config, tables.block_width)
+    sizes = [(block.table, block.rows * per_row) for block in tables.blocks.values()]
+    on_host = sum(size for table, size in sizes if table in sharding.host_tables)
+    host_room = cluster.host_memory * (1 - RESERVED_SHARE) * cluster.ranks
+    if on_host > host_room:
         return (
-            f"{sizes}: {(needed - available) / 1e9:,.1f} GB too little. Add ranks, lower "
-            "model.embedding_dim, or set sharding.table_dtype=fp16 or sharding.host_tables."
+            f"sharding.host_tables need {_shortfall(on_host, host_room)} in host memory. Add nodes."
+        )
+
+    room = (cluster.gpu_memory or cluster.host_memory) * (1 - RESERVED_SHARE)
+    needed, fullest = 0.0, (0.0, "", "")
+    for table, size in sizes:
+        kind = sharding.tables.get(table, sharding.type)
+        held = size * (sharding.cache_fraction if table in sharding.host_tables else 1)
+        needed += held * (cluster.ranks if kind == "data_parallel" else 1)
+        parts = {
+            "table_wise": 1,
+            "data_parallel": 1,
+            "table_row_wise": cluster.ranks_per_node,
+            "column_wise": min(cluster.ranks, tables.block_width // WIDTH_MULTIPLE),
+        }
+        fullest = max(fullest, (held / parts.get(kind, cluster.ranks), table, kind))
+    total = "The tables and their optimizer state need"
+    if needed > room * cluster.ranks:
+        smaller = "lower model.embedding_dim, or set sharding.table_dtype=fp16"
+        fix = f"Use at least {ceil(needed / room)} ranks, {smaller} or sharding.host_tables."
+        if "data_parallel" in (sharding.type, *sharding.tables.values()):
+            fix = "Every rank holds all of a data_parallel table: try sharding.type=row_wise."
+        return (
+            f"{total} {_shortfall(needed, room * cluster.ranks)} on {cluster.ranks} rank(s). {fix}"
+        )
+    size, table, kind = fullest
+    if size > room:
+        return (
+            f"As {kind}, the table {table} needs {_shortfall(size, room)} on one rank. "
+            "Try sharding.type=row_wise."
         )
     return (
-        f"{sizes}, but the planner found no placement that fits each rank with "
-        f"sharding.type={config.sharding.type}. Try sharding.type=row_wise, or add ranks."
+        f"{total} {needed / 1e9:,.1f} GB of {room * cluster.ranks / 1e9:,.1f} GB, but with each "
+        f"batch's lookups the planner found no placement for sharding.type={sharding.type} that "
+        "fits every rank. Try sharding.type=row_wise or a smaller train.batch_size, or add ranks."
     )
+
+
+def _shortfall(needed: float, room: float) -> str:
+    missing = f"{(needed - room) / 1e9:,.1f} GB too little"
+    return f"{needed / 1e9:,.1f} GB and can have {room / 1e9:,.1f} GB: {missing}"

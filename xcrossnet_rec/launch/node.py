@@ -138,6 +138,8 @@ def main(job_id: str, node: str, host_variable: str, *packed: str) -> None:
         # Node 0 speaks for all, unless it may be the one that was lost.
         if node == "0" or isinstance(error, LostNode):
             print(f"Error: {error}", file=sys.stderr)
+        else:
+            time.sleep(1)  # a scheduler kills node 0 as soon as another node has failed
         sys.exit(error.exit_status)
 
 

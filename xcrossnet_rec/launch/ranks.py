@@ -12,7 +12,7 @@ from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.launch.job import HOW_TO_RESUME, LostContact
 
 PROGRAM = [sys.executable, "-P", "-m", "xcrossnet_rec.cli.rank"]
-"""Takes the file for an error's message, and then the arguments of `xcrossnet`."""
+"""Takes the launcher's process id, a file for an error's message, and the command's arguments."""
 
 
 class RankState(TypedDict):
@@ -36,7 +36,7 @@ class Ranks:
             self._messages[rank].unlink(missing_ok=True)
             place = {"RANK": rank, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": len(ranks)}
             self._processes[rank] = subprocess.Popen(
-                [*PROGRAM, str(self._messages[rank]), *arguments],
+                [*PROGRAM, str(os.getpid()), str(self._messages[rank]), *arguments],
                 env=os.environ | env | {name: str(value) for name, value in place.items()},
             )
 

@@ -18,10 +18,12 @@ from torchrec.distributed import comm
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.embedding.planning import Cluster
 from xcrossnet_rec.errors import ReportedElsewhere, UserError
+from xcrossnet_rec.launch.job import HOW_TO_RESUME, LostContact
 
 T = TypeVar("T")
 
 _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
+_SOURCE_LINE = re.compile(r"\[/\S+:\d+\] ")
 _PEER_GONE = re.compile(r"Connection (closed|reset|refused)|Broken pipe|Read error|remote process")
 
 
@@ -171,7 +173,6 @@ def _naming_lost_ranks(timeout_seconds: int) -> Iterator[None]:
             )
         else:
             raise
-        raise UserError(
-            f"Rank {os.environ.get('RANK', 0)} {cause}. Run the same command again to resume. "
-            f"({str(error).splitlines()[0]})"
-        ) from None
+        detail = _SOURCE_LINE.sub("", str(error)).splitlines()[0].split(". ")[0]
+        rank = os.environ.get("RANK", 0)
+        raise LostContact(f"Rank {rank} {cause} ({detail}).{HOW_TO_RESUME}") from None

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 
-from xcrossnet_rec.errors import DamagedFile, UserError
+from xcrossnet_rec.errors import DamagedFile, ReportedElsewhere, UserError
 from xcrossnet_rec.storage import flush_to_disk
 from xcrossnet_rec.training.checkpoint import transfer
 from xcrossnet_rec.training.checkpoint.stored import StoredCheckpoint
@@ -25,12 +25,15 @@ class Shelf:
             world.first(self._clear_scratch)
             transfer.save(state, progress, self._partial, world)
             world.first(lambda: self._publish(progress.step))
-        except OSError as error:
-            raise UserError(
+        except (OSError, ReportedElsewhere) as error:
+            if isinstance(error, ReportedElsewhere) and not isinstance(error.args[0], OSError):
+                raise
+            message = (
                 f"Could not save the checkpoint of step {progress.step:,} in "
                 f"{self._run.checkpoints}: {error}. Earlier checkpoints are intact. "
                 "Mend that, and run the same command again to resume."
-            ) from None
+            )
+            raise world.once(UserError(message)) from None
         finally:
             if world.rank == 0:
                 self._clear_scratch()

@@ -1,0 +1,179 @@
+"""The node launcher, with a small script for ranks so that each case takes a moment."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from xcrossnet_rec.errors import Interrupted, UserError
+from xcrossnet_rec.launch import node, ranks
+from xcrossnet_rec.launch.job import HOW_TO_RESUME, Job, LostContact
+from xcrossnet_rec.launch.link import Link, LostNode, listen
+from xcrossnet_rec.launch.local import run_locally
+
+# Rank r does what its r-th argument says in the first attempt, and succeeds in later ones.
+RANK = f"""
+import json, os, pathlib, signal, sys, time
+message, folder, *roles = sys.argv[2:]
+role = roles[int(os.environ["RANK"])]
+log = pathlib.Path(folder, os.environ["RANK"])
+if log.exists():
+    role = "succeed"
+if role == "save":
+    signal.signal(signal.SIGTERM, lambda *_: end("Saved.", 143))
+def end(text, status):
+    pathlib.Path(message).write_text(text)
+    sys.exit(status)
+with log.open("a") as file:
+    print(json.dumps(dict(os.environ)), file=file)
+if role == "mistake": end("No such file.", 3)
+if role == "wait": end("It waited.{HOW_TO_RESUME}", 75)
+if role == "die": os.kill(os.getpid(), signal.SIGKILL)
+if role == "abort": os.kill(os.getpid(), signal.SIGABRT)
+if role == "crash": sys.exit(1)
+if role in ("stick", "save"): time.sleep(600)
+"""
+
+
+@pytest.fixture
+def launch(tmp_path, monkeypatch):
+    monkeypatch.setattr(ranks, "PROGRAM", [sys.executable, "-S", "-c", RANK])
+    monkeypatch.setattr(node, "GRACE_SECONDS", 2)
+    monkeypatch.chdir(tmp_path)  # where an abort would leave its core
+
+    def launch(nodes, *roles, **settings):
+        """Each node's error or None, and each rank's environment in each attempt."""
+        job = Job([str(tmp_path), *roles], None, nodes, len(roles) // nodes, **settings)
+        job_id = uuid.uuid4().hex
+        with ThreadPoolExecutor(nodes) as pool:
+            running = [pool.submit(node.run_node, job, job_id, n) for n in range(nodes)]
+        logs = [(tmp_path / str(rank)).read_text().splitlines() for rank in range(len(roles))]
+        return [n.exception() for n in running], [list(map(json.loads, log)) for log in logs]
+
+    return launch
+
+
+def test_ranks_get_their_places_and_the_users_environment(launch):
+    errors, attempts = launch(2, *["succeed"] * 4, env={"MINE": "a,b $x", "WORLD_SIZE": "9"})
+    assert errors == [None, None]
+    names = ("RANK", "LOCAL_RANK", "GROUP_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE")
+    places = ["".join(env[name] for name in names) for (env,) in attempts]
+    assert places == ["00024", "11024", "20124", "31124"]
+    assert len({(env["MASTER_ADDR"], env["MASTER_PORT"]) for (env,) in attempts}) == 1
+    assert {env["MINE"] for (env,) in attempts} == {"a,b $x"}
+
+
+@pytest.mark.parametrize("nodes", [1, 3])
+@pytest.mark.parametrize(
+    ("roles", "cause"),
+    [
+        (["wait", "abort", "die"], "Rank 2 on HOST was killed by SIGKILL"),
+        (["wait", "crash", "wait"], "Rank 1 on HOST crashed with status 1"),
+        (["wait", "wait", "stick"], "Rank 2 on HOST stopped responding. It waited."),
+    ],
+)
+def test_every_node_names_the_rank_that_failed_first(launch, nodes, roles, cause):
+    errors, _ = launch(nodes, *roles)
+    for error in errors:
+        assert isinstance(error, LostContact)
+        assert str(error).startswith(cause.replace("HOST", socket.gethostname()))
+        assert str(error).count(HOW_TO_RESUME) == 1
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("failure", ["die", "stick"])
+def test_a_retry_restarts_every_rank(launch, capsys, nodes, failure):
+    errors, attempts = launch(nodes, "wait", failure, max_retries=3)
+    assert errors == [None] * nodes
+    assert [len(attempt) for attempt in attempts] == [2, 2]
+    assert capsys.readouterr().err.count("Restarting (1 of 3).") == 1
+
+
+def test_a_mistake_on_one_node_uses_no_retry_and_keeps_its_status(launch):
+    errors, attempts = launch(2, "wait", "mistake", max_retries=3)
+    assert [(str(error), error.exit_status) for error in errors] == [("No such file.", 3)] * 2
+    assert [len(attempt) for attempt in attempts] == [1, 1]
+
+
+def test_a_signal_to_one_node_lets_all_ranks_save_and_uses_no_retry(launch, tmp_path):
+    job = Job([str(tmp_path), "save", "save"], nodes=2, max_retries=3)
+    job_id = uuid.uuid4().hex
+
+    def signal_once_started():
+        while not all((tmp_path / rank).exists() for rank in "01"):
+            time.sleep(0.02)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(node.run_node, job, job_id, 0)  # a thread hears no signal
+        pool.submit(signal_once_started)
+        with pytest.raises(UserError, match="Saved"):
+            node.run_node(job, job_id, 1)
+    assert str(first.exception()) == "Saved."
+    assert first.exception().exit_status == Interrupted.exit_status
+
+
+def test_nodes_meet_when_their_port_is_taken(launch):
+    with listen() as taken:
+        errors, _ = launch(2, "succeed", "succeed", port=taken.getsockname()[1])
+    assert errors == [None, None]
+
+
+def test_two_jobs_on_one_port_keep_apart():
+    with listen() as probe:
+        job = Job([], nodes=2, port=probe.getsockname()[1])
+
+    def gather(job_id, number):
+        link = Link(job, job_id, number, "localhost")
+        with ExitStack() as stack:
+            stack.callback(link.close)
+            link.meet(lambda: False)
+            return link.gather(f"{job_id}{number}")
+
+    with ThreadPoolExecutor(4) as pool:
+        heard = list(pool.map(gather, "abab", [0, 0, 1, 1]))
+    assert heard == [["a0", "a1"], ["b0", "b1"]] * 2
+
+
+@pytest.mark.parametrize(("number", "missing"), [(0, "node 1, 2"), (2, "node 0")])
+def test_a_node_that_never_starts_is_named(number, missing):
+    with pytest.raises(LostNode, match=f"waited 1 s .* for {missing}\\."):
+        node.run_node(Job([], nodes=3, timeout_seconds=1), uuid.uuid4().hex, number)
+
+
+def test_a_killed_node_is_named_and_takes_its_ranks_with_it(tmp_path):
+    os.mkfifo(tmp_path / "config.yaml")  # reading it blocks the real ranks for ever
+    job = Job(["train", str(tmp_path / "config.yaml"), "--out=unused"], nodes=2)
+    launcher = [sys.executable, "-m", "xcrossnet_rec.launch.node", uuid.uuid4().hex]
+    env = os.environ | {"TMPDIR": str(tmp_path)}
+    nodes = [
+        subprocess.Popen([*launcher, n, "UNSET", *job.pack()], stderr=subprocess.PIPE, env=env)
+        for n in "01"
+    ]
+    try:
+        while not (children := psutil.Process(nodes[1].pid).children()):
+            assert nodes[1].poll() is None
+            time.sleep(0.02)
+        nodes[1].kill()
+        output = nodes[0].communicate(timeout=120)[1].decode()
+        nodes[1].communicate(timeout=120)  # the rank shares this pipe, which ends when it does
+    finally:
+        for process in nodes:
+            process.kill()
+    assert output == f"Error: Node 0 lost node 1, which has died or left.{HOW_TO_RESUME}\n"
+    assert len(children) == 1
+
+
+def test_real_ranks_leave_their_error_to_the_caller(capfd):
+    with pytest.raises(UserError, match=r"Cannot read the config absent\.yaml"):
+        run_locally(2, ["train", "absent.yaml", "--out=unused"])
+    assert capfd.readouterr() == ("", "")

@@ -1,0 +1,108 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from benchmarks.kills import CRITEO
+from xcrossnet_rec import UserError, load_config, plan, prepare
+from xcrossnet_rec.cli import app
+
+# The Criteo 1 TB log's table sizes, as TorchRec's DLRM examples state them.
+TERABYTE = [
+    *(45833188, 36746, 17245, 7413, 20243, 3, 7114, 1441, 62, 29275261, 1572176, 345138, 10),
+    *(2209, 11267, 128, 4, 974, 14, 48937457, 11316796, 40094537, 452104, 12606, 104, 35),
+]
+ROW = 128 * 4 + 4  # the values, and row-wise Adagrad's one sum
+
+
+def plan_terabyte(*overrides, **cluster):
+    return plan(CRITEO, ["model.embedding_dim=128", *overrides], table_rows=TERABYTE, **cluster)
+
+
+@pytest.mark.parametrize("nodes", [1, 4])
+def test_the_terabyte_tables_are_placed_whole_and_fit(nodes, caplog):
+    planned = plan_terabyte("train.batch_size=65536", nodes=nodes, ranks_per_node=8)
+    assert [table["rows"] for table in planned.tables] == TERABYTE
+    for table in planned.tables:
+        if table["type"] != "data_parallel":
+            assert table["bytes"] == table["rows"] * ROW
+    assert len(planned.ranks) == 8 * nodes
+    assert sum(rank.tables for rank in planned.ranks) == sum(t["bytes"] for t in planned.tables)
+    assert max(rank.tables for rank in planned.ranks) < 0.85 * 80e9
+    assert "WARNING" not in [record.levelname for record in caplog.records]
+
+
+def test_host_tables_leave_only_their_cache_on_the_gpu():
+    (rank,) = plan_terabyte("sharding.host_tables=[C1,C20]").ranks
+    on_host = (TERABYTE[0] + TERABYTE[19]) * ROW
+    assert rank.host_tables == on_host
+    assert rank.tables == pytest.approx(sum(TERABYTE) * ROW - 0.8 * on_host)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cluster", "message"),
+    [
+        ([], {}, "need 91.8 GB and can have 68.0 GB: 23.8 GB too little .* at least 2 ranks"),
+        ([], {"gpu_gb": 0, "host_gb": 64, "ranks_per_node": 2}, "37.4 GB too little"),
+        (
+            ["sharding.type=table_wise"],
+            {"ranks_per_node": 8, "gpu_gb": 24},
+            "the table C20 needs 25.3 GB and can have 20.4 GB: 4.9 GB too little",
+        ),
+        (["sharding.host_tables=[C1,C20,C22]"], {"host_gb": 64}, "15.2 GB too little in host"),
+        (
+            ["sharding.type=data_parallel"],
+            {"gpu_gb": 140, "ranks_per_node": 2},
+            r"4\d\.\d+ GB too little",
+        ),
+        (["sharding.type=none"], {}, "shards nothing"),
+        (["train.table_optimizer=adam"], {"gpu_gb": 0}, "adam on CPU"),
+        ([], {"gpu_gb": float("nan")}, "in gigabytes"),
+    ],
+)
+def test_what_cannot_be_planned_says_why_and_by_how_much(overrides, cluster, message):
+    with pytest.raises(UserError, match=message):
+        plan_terabyte(*overrides, **cluster)
+
+
+@pytest.mark.parametrize("overrides", [[], ["data.buckets=fcn", "data.scale=none"]])
+def test_stated_sizes_give_the_model_that_the_data_gives(tiny_config, overrides):
+    config = load_config(tiny_config, overrides)
+    tables = prepare(config).layout.tables
+    from_data = plan(config, ranks_per_node=2)
+    stated = plan(config, ranks_per_node=2, table_rows=[tables[f"C{i}"] for i in range(1, 27)])
+    assert {table["table"]: table["rows"] for table in from_data.tables} == tables
+    assert len(stated.tables) == len(from_data.tables)
+    assert stated.ranks[0].dense == from_data.ranks[0].dense
+
+
+def test_the_command_prints_tables_and_ranks_or_json():
+    command = ["plan", str(CRITEO), "-j", "2x2", "--rows", "1000000", "sharding.type=row_wise"]
+    lines = [line.split() for line in CliRunner().invoke(app, command).output.splitlines()]
+    assert ["C26", "1,000,000", "16", "68.0", "MB", "row_wise", "0-3"] in lines
+    assert ["3", "1", "26", "442.0", "MB"] in [line[:5] for line in lines]
+    ranks = json.loads(CliRunner().invoke(app, [*command, "--json"]).output)["ranks"]
+    assert [rank["tables"] for rank in ranks] == [442_000_000] * 4
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--rows", "1,2"], "or 26, for C1"),
+        (["--rows", "1e6"], "whole numbers"),
+        (["--rows", "0"], "at least one row"),
+        ([], "state table sizes with --rows"),
+    ],
+)
+def test_bad_sizes_are_refused(options, message):
+    error = CliRunner().invoke(app, ["plan", str(CRITEO), *options]).exception
+    assert isinstance(error, UserError)
+    assert message in str(error)
+
+
+@pytest.mark.parametrize("kind", ["row_wise", "table_row_wise"])
+def test_no_cpu_rank_gets_a_shard_without_rows(kind):
+    cluster = {"nodes": 2, "ranks_per_node": 4, "gpu_gb": 0}
+    tables = plan(CRITEO, {"sharding.type": kind}, table_rows=range(1, 27), **cluster).tables
+    assert min(shard["size"][0] for table in tables for shard in table["shards"]) == 1
+    assert [tables[rows - 1]["type"] for rows in (5, 8)] == ["table_wise", kind]

@@ -1,0 +1,149 @@
+"""`plan`: where the tables would go on a cluster that is only described."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil
+from typing import Any
+
+from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
+from xcrossnet_rec.data.layout import Layout, SparseField
+from xcrossnet_rec.embedding.planning import (
+    Cluster,
+    check_kernels,
+    describe,
+    plan_tables,
+    row_bytes,
+)
+from xcrossnet_rec.embedding.tables import Tables
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.models.registry import build_model
+
+_DENSE_COPIES = 4  # the weights, their gradient and Adam's two moments
+
+
+@dataclass
+class RankMemory:
+    """Calculated bytes, optimizer state included. Batches and activations come on top."""
+
+    dense: int
+    tables: int = 0
+    host_tables: int = 0
+    """Kept in host memory. Their GPU caches count among `tables`."""
+    shards: int = 0
+
+
+@dataclass(frozen=True)
+class ClusterPlan:
+    tables: list[dict[str, Any]]
+    """As in a run's `plan.json`, with the `bytes` of each."""
+    ranks: list[RankMemory]
+    memory: int
+    """The bytes that a rank has on its device."""
+
+
+def plan(
+    config: ConfigSource,
+    overrides: Overrides = (),
+    *,
+    nodes: int = 1,
+    ranks_per_node: int = 1,
+    gpu_gb: float = 80,
+    host_gb: float = 512,
+    table_rows: Sequence[int] | None = None,
+) -> ClusterPlan:
+    """Run the planner for `nodes` nodes with `host_gb` each, and a GPU of `gpu_gb` a rank.
+
+    With `gpu_gb=0` or `train.device=cpu` the ranks are on CPU. `table_rows` states the sizes of
+    the category and list columns' tables, in the config's order or one for all. Without it the
+    data is prepared, unless it already has been.
+    """
+    config = load_config(config, overrides)
+    if config.sharding.type == "none":
+        raise UserError("sharding.type=none shards nothing. Add sharding.type=auto to plan.")
+    if min(nodes, ranks_per_node) < 1 or not (0 <= gpu_gb < 1e6 and 0 < host_gb < 1e6):
+        raise UserError("A cluster needs at least one rank, and memory sizes in gigabytes.")
+    on_gpu = gpu_gb > 0 and config.train.device != "cpu"
+    cluster = Cluster(
+        device="cuda" if on_gpu else "cpu",
+        ranks=nodes * ranks_per_node,
+        ranks_per_node=ranks_per_node,
+        host_memory=int(host_gb * 1e9 / ranks_per_node),
+        gpu_memory=int(gpu_gb * 1e9) if on_gpu else 0,
+    )
+    check_kernels(config, cluster.device)
+    layout = _prepared_layout(config) if table_rows is None else _stated_layout(config, table_rows)
+    model = build_model(config.model, layout)
+    tables = Tables(layout, model.groups)
+    placed = describe(plan_tables(config, tables, cluster), tables)
+
+    copies = _DENSE_COPIES + bool(config.train.average_steps)
+    dense = copies * sum(parameter.nbytes for parameter in model.parameters())
+    ranks = [RankMemory(dense) for _ in range(cluster.ranks)]
+    for table in placed:
+        table["bytes"] = _add_table(config, table, ranks)
+    memory = cluster.gpu_memory or cluster.host_memory
+    if (needed := max(rank.dense + rank.tables for rank in ranks)) > memory:
+        raise UserError(
+            f"The fullest rank has {(needed - memory) / 1e9:,.2f} GB too little. It needs "
+            f"{dense / 1e9:,.2f} GB for the dense part and {(needed - dense) / 1e9:,.2f} GB for "
+            "tables, with their gradients. Shrink the model, or try sharding.type=row_wise."
+        )
+    return ClusterPlan(placed, ranks, memory)
+
+
+def _add_table(config: Config, table: dict[str, Any], ranks: list[RankMemory]) -> int:
+    """Charge each rank for its shards of `table`, and return the sum."""
+    whole = [table["rows"], table["width"]]
+    replicas = [{"rank": rank, "size": whole} for rank in range(len(ranks))]
+    total = 0
+    for shard in table["shards"] or replicas:
+        rank, (rows, width) = ranks[shard["rank"]], shard["size"]
+        size = rows * row_bytes(config, width)
+        if table["kernel"] == "dense":
+            size += rows * width * 4  # the gradient, which a fused kernel never stores
+        if table["table"] in config.sharding.host_tables:
+            rank.host_tables += size
+            rank.tables += ceil(size * config.sharding.cache_fraction)
+        else:
+            rank.tables += size
+        rank.shards += rows > 0
+        total += size
+    return total
+
+
+def _prepared_layout(config: Config) -> Layout:
+    from xcrossnet_rec.data.preparation import prepare
+
+    if not config.data.train:
+        raise UserError("Name the data with data.train=FILE, or state table sizes with --rows.")
+    return prepare(config).layout
+
+
+def _stated_layout(config: Config, table_rows: Sequence[int]) -> Layout:
+    """About what preparing would give. Buckets and dates get small tables of a nominal size."""
+    dense, fields, small = [], [], {}
+    for name, column in config.data.features.items():
+        if column.kind in ("category", "list"):
+            fields.append(SparseField(name=name, table=column.table or name))
+        if column.kind == "number" and column.scale != "none":
+            dense.append(name)
+        if column.kind == "number" and column.buckets != "none":
+            small[name] = column.bins or 1
+        small |= {f"{name}.{part}": 32 for part in column.parts or ()}
+    names = list(dict.fromkeys(field.table for field in fields))
+    if not names:
+        raise UserError("data.columns declares no category or list, so no size can be stated.")
+    if len(table_rows) not in (1, len(names)):
+        raise UserError(
+            f"--rows gives {len(table_rows)} sizes. Give one for all tables, or {len(names)}, "
+            f"for {', '.join(names)}."
+        )
+    if not all(0 < rows < 1 << 40 for rows in table_rows):
+        raise UserError("--rows: a table has at least one row, and at most a trillion.")
+    sizes = list(table_rows) * (len(names) // len(table_rows))
+    fields += [SparseField(name=name, table=name) for name in small]
+    if not dense and config.data.frequency_dense:
+        features = config.data.features.items()
+        dense = [name for name, c in features if c.kind == "category" and not c.hash_size]
+    tables = dict(zip(names, sizes, strict=True)) | small
+    return Layout(dense=tuple(dense), fields=tuple(fields), tables=tables, positive_rate=0.5)
