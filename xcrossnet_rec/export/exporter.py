@@ -121,6 +121,7 @@ def _write(run: TrainedRun, precision: Precision, folder: Path) -> Manifest:
     libraries = {name: version(name) for name in ("torch", "onnx", "onnxruntime")}
     return Manifest.write(
         folder,
+        run_id=run.checkpoint.id,
         model=run.config.model.name,
         precision=precision,
         inputs=[tensor for tensor, _ in graph_inputs(encoder.spec.reading)],

@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 OPSET = 20  # the first with string operators
 _IR_VERSION = 10
 _ORT_OPERATORS = {"MurmurHash3": "com.microsoft", "Tokenizer": "com.microsoft"}
-_ALIGNMENT = 1 << 16  # what every system can memory-map
+_ALIGNMENT = 64  # bytes
 
 Part = tuple[str, Sequence[str]]
 """A value, and the names of its columns."""

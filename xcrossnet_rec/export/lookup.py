@@ -39,8 +39,12 @@ class Lookups:
         sizes = np.stack([self._sizes[table] for table in tables], axis=1)[:, None]  # [3, 1, n]
         starts = sizes.cumsum(axis=0) - sizes + [self._starts[table] for table in tables]
         slots = graph.Add(graph.Mod(fingerprints, sizes), starts)
-        is_there = graph.cast(graph.Equal(graph.Gather(self._keys, slots), fingerprints), np.int32)
-        rows = graph.Mul(is_there, graph.Gather(self._rows, slots))
+        flat, shape = graph.Reshape(slots, [-1]), graph.Shape(slots)
+        keys, rows = (  # GatherElements is five times as quick as Gather on single numbers
+            graph.Reshape(graph.GatherElements(stored, flat), shape, allowzero=1)
+            for stored in (self._keys, self._rows)
+        )
+        rows = graph.Mul(rows, graph.cast(graph.Equal(keys, fingerprints), np.int32))
         return graph.cast(graph.ReduceMax(rows, [0], keepdims=0), np.int64)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from xcrossnet_rec.data.layout import Layout
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.graph import OPSET
+from xcrossnet_rec.export.speedups import speed_up
 from xcrossnet_rec.models.base import Model
 
 
@@ -55,6 +56,7 @@ def translate(model: Model, layout: Layout, name: str) -> onnx.ModelProto:
     proto = program.model_proto
     for part in (*proto.graph.node, *proto.graph.value_info, *proto.graph.initializer):
         del part.metadata_props[:]  # stack traces, with this machine's paths
+    speed_up(proto)
     return proto
 
 

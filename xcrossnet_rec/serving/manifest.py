@@ -75,6 +75,8 @@ class Manifest(Settings):
     format_version: int = FORMAT_VERSION
     id: str
     """A digest of all the other keys, and so of the whole bundle."""
+    run_id: str
+    """A digest of the checkpoint that it was made from."""
     model: str
     precision: Precision
     inputs: tuple[Tensor, ...]

@@ -58,8 +58,7 @@ def put_in_place(staged: Path, bundle: Path) -> bool:
     for path in (*staged.iterdir(), staged):
         flush_to_disk(path)
     # Neither a damaged bundle nor the same one again may push out the bundle to go back to.
-    former = _id(bundle)
-    keep = former not in (None, _id(staged))
+    keep = _id(bundle) != _id(staged) and _is_sound(bundle)
     if bundle.exists():
         _exchange(staged, bundle)
     else:
@@ -92,6 +91,13 @@ def _id(bundle: Path) -> str | None:
     with suppress(UserError):
         return Manifest.read(bundle).id
     return None
+
+
+def _is_sound(bundle: Path) -> bool:
+    with suppress(UserError):
+        Manifest.read(bundle).verify(bundle)
+        return True
+    return False
 
 
 def _exchange(first: Path, second: Path) -> None:

@@ -1,0 +1,57 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.serving.shop import shop_config, shop_rows, write_csv
+from xcrossnet_rec import export_bundle, train
+
+ROOT = Path(__file__).parent.parent.parent
+
+
+@pytest.fixture(scope="session")
+def shop_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shop")
+    train(shop_config(folder), folder / "run", quiet=True)
+    return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def shop_bundle(shop_run):
+    """Shared, so tests that change a bundle take `bundle`."""
+    return export_bundle(shop_run, shop_run.parent / "bundle").path
+
+
+@pytest.fixture(scope="session")
+def int8_export(shop_run):
+    """Another bundle of the same columns, whose probabilities differ a little."""
+    return export_bundle(shop_run, shop_run.parent / "int8", quantize="int8")
+
+
+@pytest.fixture
+def bundle(shop_bundle, tmp_path):
+    return shutil.copytree(shop_bundle, tmp_path / "bundle")
+
+
+@pytest.fixture(scope="session")
+def rows():
+    return list(shop_rows(600, seed=1))
+
+
+@pytest.fixture(scope="session")
+def holdout(rows, tmp_path_factory):
+    return write_csv(tmp_path_factory.mktemp("holdout") / "holdout.csv", rows)
+
+
+@pytest.fixture(scope="session")
+def clients_python():
+    python = ROOT / ".venv-clients/bin/python"
+    if not python.exists():
+        pytest.skip("`make test` has not made .venv-clients from requirements-clients.txt")
+    return python
+
+
+@pytest.fixture(scope="session")
+def sample_bundle():
+    """Format version 1, of a tiny XCrossNet on synthetic rows in Criteo's layout."""
+    return ROOT / "tests/formats/bundle-v1"

@@ -1,0 +1,59 @@
+"""A real server on a free loopback port."""
+
+import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from tempfile import TemporaryFile
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+
+@dataclass
+class Server:
+    url: str
+    client: httpx.Client
+    process: subprocess.Popen
+    log_file: object
+
+    def version(self):
+        return self.client.get("/v2/models/xcrossnet").json()["versions"][0]
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.client.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        return sum(
+            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+        )
+
+    def log(self):
+        self.log_file.seek(0)
+        return self.log_file.read()
+
+
+@contextmanager
+def running_server(bundle, *options):
+    command = [sys.executable, "-m", "xcrossnet_rec", "serve", str(bundle), "--port=0"]
+    command += ["--poll-seconds=0.05", *options]
+    with (
+        TemporaryFile("a+") as log,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+    ):
+        try:
+            found = re.search(r"http://\S+", process.stdout.readline())
+            assert found, (log.seek(0), log.read())
+            with httpx.Client(base_url=found[0], timeout=120, trust_env=False) as client:
+                client.get("/v2/health/ready").raise_for_status()
+                yield Server(found[0], client, process, log)
+        finally:
+            process.terminate()
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)

@@ -1,0 +1,96 @@
+"""A bundle gives its run's probabilities, whatever the model and however it was trained."""
+
+import os
+
+import numpy as np
+import pyarrow.parquet
+import pytest
+
+from tests.models.building import NEURAL, small_settings
+from tests.ranks import run_ranks, train_each
+from tests.serving.shop import COLUMNS, shop_config
+from xcrossnet_rec import evaluate, export_bundle, load, load_config, predict, train
+
+# Between them these use every kind of layer that the others do. An export takes seconds.
+VARIED = {"autoint", "fcn", "ffm", "fgcnn", "xdeepfm"}
+SHARDING_TYPES = ["table_wise", "row_wise", "column_wise", "table_row_wise", "data_parallel"]
+ALL_MODELS = bool(os.environ.get("XCROSSNET_SLOW_TESTS"))
+
+
+def assert_same_probabilities(run, source, folder):
+    report = export_bundle(run, folder / "bundle")
+    found = []
+    for model in (run, report.path):
+        predict(model, source, folder / "p.parquet")
+        found.append(pyarrow.parquet.read_table(folder / "p.parquet")["probability"].to_numpy())
+    assert found[0].std() > 1e-4  # or anything would pass
+    assert max(report.largest_difference, np.abs(found[0] - found[1]).max()) < 1e-5
+    return report.path
+
+
+@pytest.mark.parametrize("name", NEURAL)
+def test_every_model(name, holdout, rows, tmp_path):
+    if not (ALL_MODELS or name in VARIED):
+        pytest.skip("XCROSSNET_SLOW_TESTS=1 exports every model")
+    config = shop_config(tmp_path).model_dump(exclude_unset=True) | {"model": small_settings(name)}
+    train(config, tmp_path / "run", {"train.max_steps": 8}, quiet=True)
+    bundle = assert_same_probabilities(tmp_path / "run", holdout, tmp_path)
+    alone = load(bundle).predict(rows[:1])
+    assert alone == pytest.approx(load(tmp_path / "run").predict(rows[:2])[:1], abs=1e-5)
+
+
+@pytest.fixture(scope="module")
+def sharded_runs(tiny_config, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharded")
+    config = load_config(tiny_config, {"train.max_steps": 4, "model.cross_layers": 1})
+    jobs = [(load_config(config, {"sharding.type": t}), folder / t) for t in SHARDING_TYPES]
+    run_ranks(2, train_each, jobs)
+    return folder
+
+
+@pytest.mark.parametrize("sharding", SHARDING_TYPES)
+def test_xcrossnet_from_two_ranks(sharding, sharded_runs, clicks, tmp_path):
+    assert_same_probabilities(sharded_runs / sharding, clicks, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("columns", "model"),
+    [
+        (["user", "tags"], {"name": "xcrossnet", "attention_size": 64, "norm": "batch"}),
+        (["price"], {"numeric_segments": 4, "dense_inputs": False, "first_order": True}),
+    ],
+    ids=["hashed columns alone", "one number alone"],
+)
+def test_narrow_schemas_and_shared_settings(columns, model, holdout, tmp_path):
+    config = shop_config(tmp_path, {name: COLUMNS[name] for name in columns})
+    overrides = {f"model.{key}": value for key, value in model.items()} | {"train.max_steps": 8}
+    train(config, tmp_path / "run", overrides, quiet=True)
+    assert_same_probabilities(tmp_path / "run", holdout, tmp_path)
+
+
+def test_a_bundle_carries_its_adapter_and_side_tables(tiny_config, request, tmp_path):
+    users = [f"{user}::{'FM'[user % 2]}::25::{user % 5}::00501" for user in range(20)]
+    movies = [f"{m}::Film ({1960 + 4 * m})::{'Drama|War' if m % 2 else 'Comedy'}" for m in range(9)]
+    ratings = [f"{u}::{m}::{1 + (u + m) % 5}::978300760" for u in range(20) for m in range(9)]
+    for name, lines in (("users", users), ("movies", movies), ("ratings", ratings)):
+        (tmp_path / f"{name}.dat").write_text("\n".join(lines) + "\n")
+    overrides = {"data.train": str(tmp_path / "ratings.dat"), "data.cache": str(tmp_path / "cache")}
+    overrides |= {"model.name": "fm", "sharding.type": "none", "train.table_init_std": 0.3}
+    run, config = tmp_path / "run", request.config.rootpath / "configs/ml1m/data_fcn.yaml"
+    train(config, run, overrides | {"train.max_steps": 1}, quiet=True)
+    bundle = assert_same_probabilities(run, tmp_path / "ratings.dat", tmp_path)
+    (tmp_path / "users.dat").unlink()
+    scorer, rows = load(bundle), [{"movie_id": movie} for movie in (1, 2.0, "unseen")]
+    assert scorer.columns == ("user_id", "movie_id")
+    expected = load(run).predict([row | {"user_id": "3"} for row in rows])
+    assert scorer.predict(rows, {"user_id": 3}) == pytest.approx(expected, abs=1e-5)
+
+
+def test_int8_on_real_criteo_rows(real_data, request, tmp_path):
+    files = {f"data.{s}": str(real_data / f"criteo/{s}.txt") for s in ("train", "valid", "test")}
+    config = request.config.rootpath / "configs/criteo/xcrossnet_small.yaml"
+    overrides = files | {"data.cache": str(tmp_path / "cache"), "train.epochs": 2}
+    metrics = train(config, tmp_path / "run", overrides, quiet=True)
+    report = export_bundle(tmp_path / "run", tmp_path / "bundle", quantize="int8")
+    assert report.quantization.bytes_before >= 3 * report.quantization.bytes_after
+    assert evaluate(report.path, files["data.test"])["auc"] >= metrics["test"]["auc"] - 0.0005
