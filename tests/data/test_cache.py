@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from tests.data.logs import config, contents, make_rows, prepared_from, save, scored
+from tests.data.logs import config, contents, make_rows, prepared_from, save, scored, vocabulary
 from xcrossnet_rec import UserError, load_config, prepare, prune
 from xcrossnet_rec.cli import app
 from xcrossnet_rec.data import cache, staging
@@ -63,6 +63,15 @@ def test_a_changed_input_is_never_served_stale(settled, tmp_path, parts, monkeyp
     after = prepared_from(tmp_path, parts)
     totals = [sum(split.positives for split in one.splits.values()) for one in (before, after)]
     assert totals[1] == totals[0] + 1
+
+
+def test_a_renamed_partition_is_another_input(tmp_path):
+    rows = [{"label": at % 2} for at in range(40)]
+    folder = save(tmp_path / "table/city=Oslo/0.csv", rows).parent
+    for city in ("Oslo", "Lima"):
+        folder = folder.rename(folder.with_name(f"city={city}"))
+        prepared = prepared_from(tmp_path, folder.parent, {"city": "category"})
+        assert vocabulary(prepared, "city") == {city: 1}
 
 
 def test_a_file_that_changes_while_it_is_read_is_refused(tmp_path, parts):

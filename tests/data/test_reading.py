@@ -3,14 +3,26 @@
 import csv
 import gzip
 import re
+from collections import Counter
+from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
 
-from tests.data.logs import as_text, contents, listed, make_rows, prepared_from, save, scored
-from xcrossnet_rec import UserError
+from tests.data.logs import (
+    as_text,
+    contents,
+    listed,
+    make_rows,
+    prepared_from,
+    save,
+    scored,
+    vocabulary,
+)
+from xcrossnet_rec import UserError, prepare
 from xcrossnet_rec.config.data import FormatConfig
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.files import list_files
@@ -267,3 +279,22 @@ def test_tables_in_memory(frame, clean):
     encoder = Encoder.load(clean[0].encoder_path)
     assert listed([encoder.encode(frame(ROWS))]) == scored(*clean, need_labels=False)
     assert len(encoder.encode(frame(ROWS)[:0])) == 0
+
+
+@pytest.mark.parametrize("name", ["criteo/valid.txt", "criteo-terabyte-head.tsv"])
+def test_real_criteo_rows(name, real_data, tmp_path):
+    path = real_data / name
+    data = {"train": path, "valid": path, "split.test": 0, "cache": tmp_path, "chunk_mb": 0.5}
+    config = Path(__file__).parents[2] / "configs/criteo/data.yaml"
+    prepared = prepare(config, {f"data.{key}": value for key, value in data.items()})
+    cells = np.array([line.split("\t") for line in path.read_text().splitlines()])
+    (rows,) = prepared.splits["valid"].batches(len(cells))
+    assert rows.labels.tolist() == cells[:, 0].astype(int).tolist()
+    numbers = np.where(cells[:, 1:14] == "", "0", cells[:, 1:14]).astype(float)
+    logs = np.sign(numbers) * np.log1p(np.abs(numbers))
+    scaled = (logs - logs.mean(axis=0)) / logs.std(axis=0)
+    np.testing.assert_allclose(rows.dense, scaled.clip(-5, 5), atol=1e-5)
+    for at, ids in enumerate(rows.ids.reshape(26, -1)):
+        known, column = vocabulary(prepared, f"C{at + 1}"), cells[:, 14 + at].tolist()
+        assert set(known) == {value for value, count in Counter(column).items() if count >= 10}
+        assert ids.tolist() == [known.get(value, 0) for value in column]

@@ -44,6 +44,7 @@ Scale = Literal["log", "standard", "quantile", "none"]
 Buckets = Literal["none", "fcn", "quantile"]
 TimePart = Literal["hour", "weekday", "weekend", "day", "month"]
 
+_MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "None", "\\N")
 _KEYS_OF_KIND = {
     "number": {"scale", "fill", "buckets", "bins"},
     "category": {"min_count", "max_size", "hash_size", "table"},
@@ -123,7 +124,7 @@ class FormatConfig(Settings):
     """The text encoding, such as `latin-1` or `utf-16`."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark. Unset: either, and a number such as `1,234` is refused as ambiguous."""
-    missing: Texts = ("NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "None", "\\N")
+    missing: Texts = _MISSING
     """Cells that count as missing, beside empty ones."""
     bad_rows: Literal["refuse", "skip"] = "refuse"
     """`skip` leaves out, and counts, rows with the wrong number of cells or an unreadable one."""

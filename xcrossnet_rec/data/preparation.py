@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from random import SystemRandom
 
 from xcrossnet_rec.config import ConfigSource, Overrides, load_config
 from xcrossnet_rec.config.data import DataConfig, FormatConfig
@@ -131,18 +132,19 @@ class _Job:
 
     def fingerprint(self, cache: Path) -> str:
         """A hash of the settings and the files' content, wherever the files lie."""
-        named = [column.source for column in self.features.values()]
-        named += [self.data.label, self.data.weight, self.data.group, self.data.split.time]
-        wanted = {plain_name(name) for name in named if name}
+        request = Cleaner(Schema.of(self.data), training=True, time=self.time).request(0)
+        wanted = set(map(plain_name, request.columns))
+        # In an order of its own, so that processes hash different files and share the results.
+        files = [file for group in self.groups.values() for file in group]
+        SystemRandom().shuffle(files)
+        with ThreadPoolExecutor(8) as threads:
+            digests = dict(threads.map(lambda file: (file.name, digest(file, cache)), files))
 
         def identify(file: InputFile) -> object:
             partitions = [x for x in file.partitions.items() if plain_name(x[0]) in wanted]
-            return file.type, file.compression, partitions, digest(file, cache)
+            return file.type, file.compression, partitions, digests[file.name]
 
-        with ThreadPoolExecutor(8) as threads:
-            contents = {
-                name: list(threads.map(identify, files)) for name, files in self.groups.items()
-            }
+        contents = {name: list(map(identify, group)) for name, group in self.groups.items()}
         # Without the defaults, so that a key added by a later release changes no fingerprint.
         settings = self.data.model_dump(mode="json", exclude=_WITHOUT_EFFECT, exclude_defaults=True)
         return short_hash([RECIPE, settings, contents])

@@ -27,7 +27,10 @@ _UNCLEAR = np.inf
 _COMPACT = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _COMPACT |= {17: "%Y%m%d%H%M%S%3f"}
 _EARLIEST, _LATEST = -2_208_988_800, 7_258_118_400  # the years 1900 and 2200
-_FIX = "Set the column's `format` to its pattern, such as '%d/%m/%Y %H:%M', or to `epoch`."
+_FIX = (
+    "Set the column's `format` (or data.split.time_format) to its pattern, such as "
+    "'%d/%m/%Y %H:%M', or to `epoch` for seconds since 1970."
+)
 
 
 def parse_times(column: Any, format: FormatConfig, pattern: str | None) -> Seconds:
