@@ -127,6 +127,8 @@ def _print_table(table: Any, title: str) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
+    from xcrossnet_rec.experiments import tables
+
     if not table.rows:
         return
     columns = (
@@ -135,7 +137,7 @@ def _print_table(table: Any, title: str) -> None:
     )
     shown = Table(*columns, box=None, pad_edge=False)
     for cells in table.rows:
-        shown.add_row(*cells)
+        shown.add_row(*(tables.printable(cell) for cell in cells))
     # As wide as it needs: a terminal wraps long lines, where Rich would cut figures short.
     console = Console(markup=False, emoji=False, highlight=False, width=10_000)
     if title:

@@ -20,7 +20,7 @@ def _by_dotted_key(values: Any) -> Any:
     """An override such as `compare.grid.train.dense_lr=[...]` arrives nested. `null` drops one."""
 
     def flat(nested: dict[str, Any], prefix: str) -> dict[str, Any]:
-        found = {}
+        found: dict[str, Any] = {}
         for key, value in nested.items():
             if isinstance(value, dict) and not value.keys() & Range.model_fields.keys():
                 found |= flat(value, f"{prefix}{key}.")
@@ -44,6 +44,8 @@ class PaperConfig(Settings):
     """The paper and its table."""
     rows: PositiveInt
     """The rows of all its splits together."""
+    protocol: Text | None = None
+    """A config with its `data` section, relative to the file that names it."""
     scores: dict[Text, tuple[float, float]] = Field(default_factory=dict)
     """AUC and logloss, by the candidate's name."""
     departures: tuple[str, ...] = ()
@@ -69,8 +71,8 @@ class JobsConfig(Settings):
 
     scheduler: str | None = None
     """Such as `slurm`, `kubernetes` or `local_cwd`. Unset: trials run in this process."""
-    at_once: PositiveInt = 4
-    """How many jobs are submitted at a time."""
+    at_once: PositiveInt | None = None
+    """How many jobs are submitted at a time. Unset: 4, and 1 with `local_cwd`."""
     options: dict[str, int | str] = Field(default_factory=dict)
     """Options of the `train` component, such as `j` and `gpu`. `.torchxconfig` fills in others."""
     scheduler_options: dict[str, bool | int | str] = Field(default_factory=dict)
@@ -160,6 +162,7 @@ def anchor_paths(values: dict[str, Any], folder: Path) -> None:
         return
     datasets = compare.get("datasets")
     entries = datasets.values() if isinstance(datasets, dict) else ()
-    for owner, key in [(compare, "model_configs"), *((entry, "config") for entry in entries)]:
+    places = [(compare, "model_configs"), (compare.get("paper"), "protocol")]
+    for owner, key in [*places, *((entry, "config") for entry in entries)]:
         if isinstance(owner, dict) and isinstance(owner.get(key), str):
             owner[key] = str(folder / owner[key])

@@ -48,17 +48,17 @@ def present_datasets(study: Config) -> tuple[dict[str, Config], dict[str, str]]:
     return present, absent
 
 
-def changed_settings(study: Config, overridden: list[str]) -> list[str]:
+def changed_settings(study: Config) -> list[str]:
     """What a study sets on top of a paper's configs, as overrides."""
-
-    def is_change(key: str) -> bool:
-        if key.startswith("data.") and not study.compare.datasets:  # it holds the protocol itself
-            return any(f"{key}.".startswith(f"{other}.") for other in overridden)
-        return not key.startswith("checkpoint.")
-
+    paper = study.compare.paper
+    protocol = dotted(given(load_config(paper.protocol))) if paper and paper.protocol else {}
     settings = dotted(given(study)) | dotted(study.compare.settings)
-    keys = [key for key in settings if key not in _NO_DEPARTURE and is_change(key)]
-    return [f"{key}={spell(settings[key])}" for key in keys]
+    return [
+        f"{key}={spell(value)}"
+        for key, value in settings.items()
+        if not (key in _NO_DEPARTURE or key.startswith("checkpoint."))
+        and (key, value) not in protocol.items()
+    ]
 
 
 def beside_paper(

@@ -80,7 +80,7 @@ def given(config: Config) -> dict[str, Any]:
 
 
 def dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         is_section = isinstance(value, dict)
         flat |= dotted(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}

@@ -55,11 +55,11 @@ def describe_number(encoder: Encoder, at: int, value: float) -> str:
     """The raw number that a dense value stands for."""
     transform = encoder.spec.dense[at]
     if isinstance(transform, Ranked):
-        places = np.flatnonzero(np.float32(transform.values) == np.float32(value))
+        places = np.flatnonzero(np.array(transform.values, np.float32) == np.float32(value))
         return _intervals(transform.edges, places) if len(places) else MISSING
     assert isinstance(transform, Scaled)
-    if value == transform.missing == 0 and transform.mean != 0:  # `fill` is unset
-        return MISSING
+    if value == transform.missing == 0 and encoder.spec.missing_rates[transform.input]:
+        return MISSING  # with `fill` set, the model sees that number
     scaled = value * transform.std + transform.mean
     if abs(scaled) < 1e-6 * abs(transform.mean):  # float32's rounding of a zero
         scaled = 0.0

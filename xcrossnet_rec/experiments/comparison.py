@@ -1,7 +1,7 @@
 """`compare`: models by settings by seeds, on data that is prepared once."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -26,9 +26,8 @@ def compare(
 
     It writes that file and `report.html` in `out`. Run again, it trains only what is missing.
     """
-    overrides = overrides if isinstance(overrides, Mapping) else list(overrides)
     study, out = load_config(config, overrides), Path(out)
-    changes = changed_settings(study, [key.partition("=")[0] for key in overrides])
+    changes = changed_settings(study)
 
     def say(text: str) -> None:
         if not quiet:

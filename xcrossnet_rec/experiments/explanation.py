@@ -22,6 +22,8 @@ from xcrossnet_rec.training.run_folder import RunFolder
 from xcrossnet_rec.training.trained_run import TrainedRun, to_probabilities
 
 MAX_ROWS = 1_000_000
+MAX_COLUMNS = 1000
+MAX_CELLS = 50_000_000  # rows times columns, each of which keeps a score
 MAX_PAIRED_COLUMNS = 40  # each pair costs a pass over the rows
 _BLOCK_ROWS = 2000
 _PAIR_ROWS = 500
@@ -46,6 +48,10 @@ def explain(
     trained, valid = TrainedRun(run), data_of(folder).splits["valid"]
     chosen = _row_of_split(valid, row) if source is None else _row_of_file(trained, source, row)
     probe = Probe(trained, columns_of(trained.encoder))
+    if (count := len(probe.columns)) > MAX_COLUMNS:
+        raise UserError(f"explain takes up to {MAX_COLUMNS:,} columns, and this run has {count:,}.")
+    if count * min(rows, valid.rows) > MAX_CELLS:
+        raise UserError(f"With {count} columns, --rows can be at most {MAX_CELLS // count:,}.")
 
     block_count = ceil(rows / _BLOCK_ROWS)
     block_rows = rows // block_count

@@ -1,12 +1,12 @@
 """The JSON files that experiments store, and the folders that hold them."""
 
-import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from xcrossnet_rec.data.sharing import locked
 from xcrossnet_rec.errors import DamagedFile, Interrupted, UserError
 from xcrossnet_rec.storage import read_versioned, write_json
 
@@ -54,13 +54,11 @@ def claimed(folder: Path, record: Record) -> Iterator[None]:
         except DamagedFile as error:  # it may be another program's file of the same name
             raise DamagedFile(f"{error} Remove it, or choose another --out.") from None
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+    with locked(folder / ".lock", wait=False) as is_alone:
+        if not is_alone:
             raise UserError(
                 f"Another command is writing to {folder}. Stop it, or choose another --out."
-            ) from None
+            )
         try:
             yield
         except KeyboardInterrupt:

@@ -1,9 +1,11 @@
 """Trials as TorchX jobs."""
 
+import signal
+import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterable
-from contextlib import suppress
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -17,8 +19,8 @@ from xcrossnet_rec.experiments.trials import Trial
 from xcrossnet_rec.launch.submission import Request
 from xcrossnet_rec.models.registry import GBDT
 
-_SECONDS_BETWEEN_LOOKS = {"local_cwd": 0.2}
-_SECONDS_BETWEEN_LOOKS_AT_A_CLUSTER = 15
+_CLUSTER_JOBS_AT_ONCE = 4
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def run_as_jobs(trials: Iterable[Trial], settings: JobsConfig) -> Generator[Trial, None, None]:
@@ -29,10 +31,12 @@ def run_as_jobs(trials: Iterable[Trial], settings: JobsConfig) -> Generator[Tria
     waiting = deque(sorted(trials, key=lambda trial: trial.state["status"] != "running"))
     running: dict[str, Trial] = {}
     scheduler = settings.scheduler or ""
-    with get_runner() as runner:
+    is_local = scheduler.startswith("local")
+    at_once = settings.at_once or (1 if is_local else _CLUSTER_JOBS_AT_ONCE)
+    with _runner(scheduler) as runner:
         request, options = _request(settings), _scheduler_options(runner, scheduler, settings)
         while waiting or running:
-            while waiting and len(running) < settings.at_once:
+            while waiting and len(running) < at_once:
                 trial = waiting.popleft()
                 handle = trial.state.get("job")
                 if not (handle and _is_alive(runner, handle)):
@@ -43,14 +47,30 @@ def run_as_jobs(trials: Iterable[Trial], settings: JobsConfig) -> Generator[Tria
             for handle in ended:
                 yield _collect(runner, handle, running.pop(handle))
             if not ended:
-                time.sleep(
-                    _SECONDS_BETWEEN_LOOKS.get(scheduler, _SECONDS_BETWEEN_LOOKS_AT_A_CLUSTER)
+                time.sleep(0.2 if is_local else 15)
+
+
+@contextmanager
+def _runner(scheduler: str) -> Iterator[Runner]:
+    """Either signal closes it, which ends local jobs. It leaves no signal handler behind."""
+    is_main = threading.current_thread() is threading.main_thread()
+    former = {number: signal.getsignal(number) for number in _SIGNALS if is_main}
+    try:
+        with get_runner() as runner:
+            if scheduler not in (known := runner.scheduler_backends()):
+                raise UserError(
+                    f"TorchX has no scheduler '{scheduler}'. Known: {', '.join(known)}."
                 )
+            runner.scheduler_run_opts(scheduler)  # a local one sets handlers of its own here
+            for number in former:
+                signal.signal(number, signal.default_int_handler)
+            yield runner
+    finally:
+        for number, handler in former.items():
+            signal.signal(number, handler)
 
 
 def _scheduler_options(runner: Runner, scheduler: str, settings: JobsConfig) -> dict[str, Any]:
-    if scheduler not in (known := runner.scheduler_backends()):
-        raise UserError(f"TorchX has no scheduler '{scheduler}'. Known: {', '.join(known)}.")
     options: dict[str, Any] = dict(settings.scheduler_options)
     known = [name for name, _ in runner.scheduler_run_opts(scheduler)]
     _refuse_unknown("scheduler_options", options, known)
@@ -91,7 +111,10 @@ def _submit(runner: Runner, app: specs.AppDef, scheduler: str, options: dict[str
 
 
 def _is_alive(runner: Runner, handle: str) -> bool:
-    status = runner.status(handle)
+    try:
+        status = runner.status(handle)
+    except Exception as error:
+        raise UserError(f"Cannot ask after {handle}: {error}. Run again to take it up.") from None
     return status is not None and not status.is_terminal()
 
 

@@ -66,6 +66,7 @@ def distribution(values: Range) -> distributions.BaseDistribution:
     """Choices go by their place in the list, since Optuna takes no lists as values."""
     if values.choices is not None:
         return distributions.CategoricalDistribution(range(len(values.choices)))
+    assert values.low is not None and values.high is not None
     if isinstance(values.low, int) and isinstance(values.high, int):
         return distributions.IntDistribution(values.low, values.high, values.log)
     return distributions.FloatDistribution(values.low, values.high, values.log)

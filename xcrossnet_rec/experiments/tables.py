@@ -21,6 +21,11 @@ def figure(value: float | None, pattern: str = ".4f") -> str:
     return NOTHING if value is None else format(value, pattern)
 
 
+def printable(text: str) -> str:
+    """Without the control characters that would steer a terminal or spoil a picture."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
 def chance(p: float | None) -> str:
     return "<0.001" if p is not None and p < 0.001 else figure(p, ".3f")
 

@@ -8,6 +8,7 @@ compare:
   paper:
     source: the XCrossNet paper, Tables 3 and 4
     rows: 40428967
+    protocol: ../../avazu/data_paper.yaml
     departures:
       - The random 80/20 split is this project's own draw.
       - The minimum count of 20 is inferred from the number of features.

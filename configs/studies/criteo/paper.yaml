@@ -8,6 +8,7 @@ compare:
   paper:
     source: the XCrossNet paper, Tables 3 and 4
     rows: 99616043
+    protocol: ../../criteo/data_paper.yaml
     departures:
       - The paper does not name its eight days. Days 6 to 13 are inferred.
       - Numbers get 100 quantile buckets; the paper gives no count.

@@ -8,6 +8,7 @@ compare:
   paper:
     source: the XCrossNet paper, Tables 3 and 4
     rows: 19495974
+    protocol: ../../ipinyou/data_paper.yaml
     departures:
       - The minimum count of 1 is inferred from the number of features.
       - iPinYou has no numbers, so XCrossNet's dense values are the fields' log frequencies.

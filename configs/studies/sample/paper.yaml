@@ -24,5 +24,4 @@ compare:
   paper:
     departures:
       - A small sample of Criteo's Kaggle set stands in for a week of the 1 TB log.
-      - No negative rows are dropped, numbers get 16 buckets, and the minimum count is 10.
       - XCrossNet's dense values are signed logarithms, standardised; the paper does not say.

@@ -50,7 +50,7 @@ def sample_of(run: RunFolder, encoder: Encoder | None = None) -> Sample:
         run.config().model.name == "gbdt"
         or file.stat().st_mtime >= run.metrics_file.stat().st_mtime
     )
-    source = np.load(file, mmap_mode="r") if is_stored else TrainedRun(run.path)
+    source: Any = np.load(file, mmap_mode="r") if is_stored else TrainedRun(run.path)
     cells: dict[tuple[str, int], list[Any]] = {key: [] for key in _segment_keys(encoder)}
     labels, scores, weights = [], [], []
     for start, rows in held_out.spread_blocks(data.splits[name], MAX_ROWS):
@@ -63,10 +63,8 @@ def sample_of(run: RunFolder, encoder: Encoder | None = None) -> Sample:
         for (kind, at), kept in cells.items():
             kept.append(rows.dense[:, at].copy() if kind == "dense" else ids[at].astype(np.int32))
     joined = {key: np.concatenate(cells.pop(key)) for key in list(cells)}
-    outcomes = (np.concatenate(parts) for parts in (labels, scores, weights))
-    return Sample(
-        name, data.splits[name].rows, next(outcomes), next(outcomes), next(outcomes), joined
-    )
+    positive, scored, weighted = (np.concatenate(parts) for parts in (labels, scores, weights))
+    return Sample(name, data.splits[name].rows, positive, scored, weighted, joined)
 
 
 def curves(samples: Mapping[str, Sample]) -> list[plots.Plot]:

@@ -15,6 +15,8 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
+from xcrossnet_rec.experiments.tables import printable
+
 # Told apart with any common colour blindness.
 COLOURS = ("#2f5fd0", "#e0731d", "#14917a", "#b4458f", "#5bb0e5", "#8c7a1c")
 GREY = "#9aa3b2"
@@ -121,7 +123,7 @@ def dots(axes: Axes, values: Mapping[str, Sequence[float]], x: str) -> None:
         axes.plot(np.mean(some), place, "|", color="#101f4d", markersize=11, markeredgewidth=2)
     axes.set_yticks(range(len(values)), [label(name) for name in values])
     axes.set(xlabel=x, ylim=(len(values) - 0.4, -0.6))
-    axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     _resize(axes, height=height_for(len(values)))
 
 
@@ -151,7 +153,7 @@ def heat_map(axes: Axes, names: Sequence[str], values: Sequence[Sequence[float]]
     axes.grid(False)
     axes.spines[:].set_visible(False)
     bar = axes.figure.colorbar(image, shrink=0.6, aspect=30, pad=0.02)
-    bar.outline.set_visible(False)  # type: ignore[operator]
+    bar.ax.spines[:].set_visible(False)
     _resize(axes, height=4.8)
 
 
@@ -161,7 +163,7 @@ def height_for(line_count: int) -> float:
 
 def label(text: str, most: int = _LABEL_CHARACTERS) -> str:
     """User's text, cut to fit beside an axis. Tables show it whole."""
-    text = "".join(character if character.isprintable() else " " for character in text)
+    text = printable(text)
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
 
 
