@@ -9,7 +9,7 @@ import time
 
 import typer
 
-from xcrossnet_rec.cli import cluster, data, experiments, models, setup, shipping, training
+from xcrossnet_rec.cli import cluster, daily, data, experiments, models, setup, shipping, training
 from xcrossnet_rec.errors import ReportedElsewhere, UserError
 from xcrossnet_rec.install import explained_imports
 
@@ -22,7 +22,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _commands in (setup, data, training, shipping, experiments, models, cluster):
+for _commands in (setup, data, training, shipping, daily, experiments, models, cluster):
     app.add_typer(_commands.app)
 
 

@@ -1,0 +1,266 @@
+"""A day's job: its parent, its gate, and what it leaves when it fails or runs twice."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch.distributed as dist
+
+from benchmarks.week import with_shuffled_labels
+from tests.ranks import Ranks
+from tests.serving.running import running_server, wait_until
+from xcrossnet_rec import UserError, export_bundle, load_config, retrain, roll_back
+from xcrossnet_rec.daily.lineage import run_id, serving_run_id
+from xcrossnet_rec.daily.record import Day
+from xcrossnet_rec.export.gate import GateRefused
+from xcrossnet_rec.serving.manifest import Manifest
+from xcrossnet_rec.serving.replacement import staging
+from xcrossnet_rec.storage import read_json
+from xcrossnet_rec.training.parent import parent_report
+from xcrossnet_rec.training.run_folder import RunFolder
+
+ROWS, TRAINING_ROWS = 4000, 3000
+# So few rows are noisy.
+MARGINS = {"auc_margin": 0.02, "calibration_margin": 0.2}
+
+
+class Site:
+    """A folder of days' runs, and the bundle that they ship to."""
+
+    def __init__(self, folder, config, days):
+        self.folder, self.config, self.days = folder, config, days
+        self.runs, self.bundle = folder / "runs", folder / "bundle"
+
+    def retrain(self, name, file, overrides=None, **options):
+        config = load_config(self.config, {"data.train": str(file), **(overrides or {})})
+        return retrain(config, self.runs / name, self.bundle, quiet=True, **MARGINS | options)
+
+    def record(self, name):
+        return Day.read(RunFolder(self.runs / name))
+
+    def is_serving(self, name):
+        return serving_run_id(self.bundle) == run_id(RunFolder(self.runs / name))
+
+    def shipped_files(self):
+        return {path: path.read_bytes() for path in self.folder.glob("bundle*/*")}
+
+    def relabelled(self, change):
+        """Day 2, with each label replaced by `change(row number, label)`."""
+        lines = enumerate(self.days[2].read_text().splitlines(keepends=True))
+        path = self.folder / "relabelled.csv"
+        path.write_text("".join(f"{change(at, int(line[0]))}{line[1:]}" for at, line in lines))
+        return path
+
+
+def write_day(path, day):
+    """Clicks that a linear model learns in a few steps."""
+    random = np.random.default_rng(day)
+    price, ad, page = random.normal(size=ROWS), *random.integers(20, size=(2, ROWS))
+    labels = random.random(ROWS) < 1 / (1 + np.exp(1.5 + 1.5 * price - 2 * np.sin(ad)))
+    rows = zip(labels, price, ad, page, strict=True)
+    path.write_text("".join("{:d},{:.3f},ad{},page{}\n".format(int(y), *x) for y, *x in rows))
+    return path
+
+
+@pytest.fixture(scope="module")
+def two_days(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("retraining")
+    days = [write_day(folder / f"day_{day}.csv", day) for day in range(4)]
+    config = {
+        "data": {
+            "format": {"names": ["label", "price", "ad", "page"]},
+            "columns": {"price": "number", "ad": "category"},
+            "split": {"valid": 0.25},
+            "cache": str(folder / "cache"),
+        },
+        "model": {"name": "lr"},
+        "sharding": {"type": "none"},
+        "train": {"batch_size": 100, "dense_lr": 0.2, "table_lr": 0.5, "schedule": "linear"},
+    }
+    site = Site(folder / "site", load_config(config, ["train.device=cpu", "train.threads=1"]), days)
+    for day in (0, 1):
+        site.retrain(str(day), days[day])
+    shutil.copytree(site.folder, folder / "snapshot")
+    return site
+
+
+@pytest.fixture
+def site(two_days):
+    """Days 0 and 1 have been shipped."""
+    shutil.rmtree(two_days.folder)
+    shutil.copytree(two_days.folder.with_name("snapshot"), two_days.folder)
+    return two_days
+
+
+def test_the_first_day_starts_cold_and_the_next_continues_it(site):
+    first, second = site.record("0"), site.record("1")
+    assert (first.verdict, first.parent, first.baseline) == ("accepted", None, None)
+    assert (second.verdict, second.parent) == ("accepted", str(site.runs / "0"))
+    assert second.new["rows"] == second.baseline["rows"] == ROWS - TRAINING_ROWS
+    assert site.is_serving("1")
+
+
+def test_no_day_ships_twice_even_after_a_rollback(site):
+    for _ in range(2):
+        before = site.shipped_files()
+        for day in (1, 0):
+            assert site.retrain(str(day), site.days[day]) == site.record(str(day))
+        assert site.shipped_files() == before
+        roll_back(site.bundle)
+    with pytest.raises(UserError, match="on other data"):
+        site.retrain("1", site.days[2])
+    with pytest.raises(UserError, match=r"has been shipped.*train\.epochs"):
+        site.retrain("1", site.days[1], {"train.epochs": 2})
+
+
+def test_a_day_that_was_rolled_back_is_not_continued(site):
+    roll_back(site.bundle)
+    assert site.retrain("2", site.days[2]).parent == str(site.runs / "0")
+
+
+def test_a_lost_bundle_does_not_lead_to_a_cold_start(site):
+    shutil.rmtree(site.bundle)
+    assert site.retrain("2", site.days[2]).parent == str(site.runs / "1")
+
+
+def test_a_shuffled_day_is_refused_and_the_server_goes_on(site):
+    shuffled = with_shuffled_labels(site.days[2], site.folder / "shuffled.csv")
+    before, example = site.shipped_files(), read_json(site.bundle / "example.json")
+    with running_server(site.bundle) as server:
+
+        def answer():
+            return server.client.post("/predict", json=example).raise_for_status().json()
+
+        earlier = answer()
+        for holdout in (None, shuffled, site.days[3]):
+            with pytest.raises(GateRefused, match="guessing can reach") as refusal:
+                site.retrain("2", shuffled, holdout=holdout)
+        assert site.record("2").reason == str(refusal.value)
+        assert site.shipped_files() == before
+        assert answer() == earlier
+
+        assert site.retrain("3", site.days[3]).parent == str(site.runs / "1")
+        wait_until(lambda: server.version() == Manifest.read(site.bundle).id)
+        assert answer() != earlier
+    with pytest.raises(GateRefused):
+        site.retrain("2", shuffled)
+    assert site.is_serving("3")
+
+
+def test_a_shuffled_first_day_is_refused(site):
+    shutil.rmtree(site.runs)
+    shutil.rmtree(site.bundle)
+    with pytest.raises(GateRefused, match="new model's AUC"):
+        site.retrain("0", with_shuffled_labels(site.days[0], site.folder / "shuffled.csv"))
+    assert not site.bundle.exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda at, label: 1 - label, r"former model's AUC is 0\.[12]"),
+        (lambda at, label: label * (at % 2), "The click rate is"),
+        (lambda at, label: label if at % 3 else int(at % 10 < 3), "--drop-margin"),
+        (lambda at, label: label * (at < TRAINING_ROWS), "validation rows:\n  .*AUC"),
+        (lambda at, label: label if at >= TRAINING_ROWS else 1 - label, "new model's AUC"),
+    ],
+    ids=["inverted", "half the clicks lost", "a third noise", "clicks end", "bad training rows"],
+)
+def test_a_day_of_broken_labels_is_refused(site, change, message):
+    with pytest.raises(GateRefused, match=message):
+        site.retrain("2", site.relabelled(change))
+    assert site.is_serving("1")
+
+
+def test_a_worse_model_is_refused_until_a_margin_allows_it(site):
+    day = site.relabelled(lambda at, label: label if at >= TRAINING_ROWS or at % 2 else 0)
+    with pytest.raises(GateRefused, match="--calibration-margin") as refusal:
+        site.retrain("2", day)
+    assert site.record("2").new == refusal.value.gate.new
+    assert site.retrain("2", day, calibration_margin=1).reason is None
+    assert site.is_serving("2")
+
+
+def test_a_refused_day_that_is_shipped_by_hand_is_continued(site):
+    with pytest.raises(GateRefused):
+        site.retrain("2", site.days[2], rate_factor=1)
+    export_bundle(site.runs / "2", site.bundle)
+    assert site.retrain("3", site.days[3]).parent == str(site.runs / "2")
+
+
+def test_a_failure_at_any_step_leaves_the_bundle_and_the_day_can_be_run_again(site):
+    before, torn = site.shipped_files(), site.folder / "torn.csv"
+    torn.write_text(site.days[2].read_text() + "1,2\n")
+    with pytest.raises(UserError, match=r"torn\.csv"):
+        site.retrain("2", torn)
+    with pytest.raises(UserError, match="not finite"):
+        site.retrain("2", site.days[2], {"train.dense_lr": 1e38})
+    with pytest.raises(UserError, match=r"torn\.csv"):
+        site.retrain("2", site.days[2], holdout=torn)
+    with staging(site.bundle), pytest.raises(UserError, match="Another job is replacing"):
+        site.retrain("2", site.days[2])
+    assert site.shipped_files() == before
+    assert site.record("2").verdict == "pending"
+
+    shutil.rmtree(site.runs / "1")
+    assert site.retrain("2", site.days[2]).verdict == "accepted"
+    assert site.is_serving("2")
+
+
+def test_a_day_killed_just_after_the_swap_keeps_the_way_back(site):
+    before = site.shipped_files()
+    site.record("1").write(RunFolder(site.runs / "1"), verdict="pending", new=None, baseline=None)
+    assert site.retrain("1", site.days[1]).verdict == "accepted"
+    assert site.shipped_files() == before
+
+
+def test_an_unfinished_day_does_not_displace_a_later_one(site):
+    with staging(site.bundle), pytest.raises(UserError):
+        site.retrain("2", site.days[2])
+    site.retrain("3", site.days[3])
+    with pytest.raises(UserError, match="has been replaced since"):
+        site.retrain("2", site.days[2], holdout=site.days[2])
+    assert site.is_serving("3")
+
+
+def test_another_schema_starts_afresh_and_is_gated_on_raw_rows(site):
+    wider = {"data.columns.page": "category"}
+    with pytest.raises(UserError, match="the column 'page' is new"):
+        site.retrain("2", site.days[2], wider)
+    with pytest.raises(UserError, match="Give --holdout"):
+        site.retrain("2", site.days[2], wider, afresh=True)
+    day = site.retrain("2", site.days[2], wider, afresh=True, holdout=site.days[3])
+    assert day.parent is None and day.baseline["rows"] == ROWS
+    assert site.is_serving("2")
+
+
+def test_a_bundle_whose_run_lies_elsewhere_needs_it_named(site):
+    moved = (site.runs / "1").rename(site.folder / "elsewhere")
+    with pytest.raises(UserError, match=r"No run in .* made the bundle"):
+        site.retrain("2", site.days[2])
+    assert site.retrain("2", site.days[2], {"train.init_from": str(moved)}).parent == str(moved)
+
+
+def test_rows_that_chose_the_best_step_are_flagged(site, capsys):
+    with pytest.raises(GateRefused):
+        site.retrain("2", site.days[2], {"train.validate_every": 10}, rate_factor=1)
+    assert "chose the best step" in capsys.readouterr().err
+
+
+def retrain_on_a_rank(site):
+    day = site.retrain("2", site.days[2], {"sharding.type": "row_wise"})
+    return day, dist.is_initialized()
+
+
+def test_on_two_ranks_the_first_ships_after_the_group_has_closed(site):
+    outcomes = Ranks(2, retrain_on_a_rank, site).outcomes()
+    assert outcomes == [(site.record("2"), False), (None, False)]
+    assert read_json(site.runs / "2/plan.json")["ranks"] == 2
+    assert site.is_serving("2")
+
+
+def test_version_1_of_a_days_files_still_opens():
+    run = RunFolder(Path(__file__).parents[1] / "formats/day-v1")
+    day = Day.read(run)
+    assert day.verdict == "accepted" and day.baseline == parent_report(run)["valid"]

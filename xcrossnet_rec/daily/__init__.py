@@ -1,0 +1,1 @@
+"""A day of retraining: which run it continues, whether it may ship, and the job itself."""

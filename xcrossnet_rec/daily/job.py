@@ -1,0 +1,165 @@
+"""`retrain`: prepare, train, gate and export one day."""
+
+from pathlib import Path
+from typing import Literal
+
+from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
+from xcrossnet_rec.daily.checks import check_day
+from xcrossnet_rec.daily.lineage import find_parent, run_id, serving_run_id
+from xcrossnet_rec.daily.record import Day
+from xcrossnet_rec.data.files import list_files
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.export.exporter import export_bundle
+from xcrossnet_rec.export.gate import Gate, GateRefused
+from xcrossnet_rec.models.registry import GBDT
+from xcrossnet_rec.serving.replacement import require_replaceable
+from xcrossnet_rec.training.job import train
+from xcrossnet_rec.training.monitor import Monitor
+from xcrossnet_rec.training.parent import parent_report
+from xcrossnet_rec.training.run_folder import RunFolder, config_changes
+from xcrossnet_rec.training.world import join
+
+_LENGTH = ("train.epochs", "train.max_steps", "train.patience")
+
+
+def retrain(
+    config: ConfigSource,
+    out: str | Path,
+    bundle: str | Path,
+    overrides: Overrides = (),
+    *,
+    holdout: str | Path | None = None,
+    afresh: bool = False,
+    quantize: Literal["int8", "fp16"] | None = None,
+    auc_margin: float = 0.002,
+    calibration_margin: float = 0.05,
+    drop_margin: float = 0.05,
+    rate_factor: float = 1.5,
+    quiet: bool = False,
+) -> Day | None:
+    """Continue the run that `bundle` came from in `out`, and replace `bundle` unless it is worse.
+
+    A refusal raises `GateRefused`. On several ranks, call it on each: all train, and then all but
+    rank 0 return None.
+    """
+    config, run, bundle = load_config(config, overrides), RunFolder(out), Path(bundle).resolve()
+    if not (min(auc_margin, calibration_margin, drop_margin) >= 0 and rate_factor >= 1):
+        raise UserError("A margin cannot be negative, and --rate-factor must be at least 1.")
+    with join(config) as world:
+        day = world.first(lambda: _begin(config, run, bundle, holdout, afresh))
+        parent = config.train.init_from or (None if afresh else day.parent)
+        # A test split would only keep rows from training.
+        config = load_config(config, {"train.init_from": parent, "data.split.test": 0})
+        metrics = train(config, run.path, quiet=quiet)
+    if world.rank > 0:  # the group is closed, so no rank waits while the bundle is built
+        return None
+
+    monitor = Monitor(True, quiet)
+    with run.locked():
+        day = Day.read(run) or day
+        if day.verdict == "accepted":
+            monitor.say(f"{run.path} was shipped before. Nothing was replaced.")
+            return day
+        serving, report = _still_serving(day, run, bundle), parent_report(run)
+        figures = {"new": metrics["valid"], "baseline": report and report["valid"]}
+        day = day.model_copy(update=figures | {"reason": None})
+        if serving == run_id(run):  # exported by hand, or by an attempt that was then killed
+            return day.write(run, verdict="accepted")
+        holdout = holdout if serving else None
+        if report and not holdout and len(metrics["history"]) > 1:
+            monitor.warn(
+                "The validation rows chose the best step, so they flatter it at the gate. "
+                "Validate once (one epoch), or give --holdout."
+            )
+        try:
+            check_day(metrics["valid"], report, drop_margin, rate_factor)
+            if report and not holdout:
+                Gate(metrics["valid"], report["valid"], auc_margin, calibration_margin).enforce()
+            gate = export_bundle(
+                run.path,
+                bundle,
+                quantize=quantize,
+                baseline=bundle if holdout else None,
+                holdout=holdout,
+                auc_margin=auc_margin,
+                calibration_margin=calibration_margin,
+            ).gate
+        except GateRefused as refusal:
+            day.write(run, verdict="refused", reason=str(refusal), **_figures(refusal.gate))
+            raise
+        return day.write(run, verdict="accepted", **_figures(gate))
+
+
+def _begin(
+    config: Config, run: RunFolder, bundle: Path, holdout: str | Path | None, afresh: bool
+) -> Day:
+    """Settle the day's parent, and find before training whatever would keep it from shipping."""
+    if config.model.name == GBDT:
+        raise UserError("gbdt keeps no model to continue or ship. Choose another model.name.")
+    if afresh and config.train.init_from:
+        raise UserError("--afresh continues no run. Leave it out, or unset train.init_from.")
+    if run.path.resolve().is_relative_to(bundle) or bundle.is_relative_to(run.path.resolve()):
+        raise UserError("--out and --bundle lie one in the other. Give each a folder of its own.")
+    if holdout is not None:
+        list_files(holdout, config.data.format)
+    require_replaceable(bundle)
+    with run.locked():
+        if run.has_results():
+            day = _taken_up(config, run, bundle)
+        else:
+            serving, parent = serving_run_id(bundle), config.train.init_from
+            if not (parent or afresh) and (found := find_parent(run, bundle, serving)):
+                parent = str(found)
+            day = Day(bundle=str(bundle), parent=parent, replaces=serving)
+        if day.verdict != "accepted":
+            if holdout is None and _replaces_a_stranger(day, run):
+                raise UserError(
+                    f"This day does not continue the run that made {bundle}, so only raw rows "
+                    "can compare the two. Give --holdout FILE, which neither has trained on."
+                )
+            day.write(run)
+    return day
+
+
+def _taken_up(config: Config, run: RunFolder, bundle: Path) -> Day:
+    """The day that an earlier attempt began."""
+    if (day := Day.read(run)) is None:
+        raise UserError(
+            f"{run.path} holds a run that `retrain` did not start. Choose another --out, or ship "
+            "that run with `xcrossnet export`."
+        )
+    if day.bundle != str(bundle):
+        raise run.refusal("for another bundle", [day.bundle])
+    if day.verdict == "accepted" or _still_serving(day, run, bundle) == (run_id(run) or ""):
+        # Training on would change the weights by which later days recognise their parent.
+        changes = config_changes(run.config(), config)
+        if longer := [changes[key] for key in _LENGTH if key in changes]:
+            raise run.refusal("that has been shipped, with other settings", longer)
+    return day
+
+
+def _replaces_a_stranger(day: Day, run: RunFolder) -> bool:
+    """Whether the serving model is another than the day's parent."""
+    if day.replaces is None or day.parent is None:
+        return day.replaces is not None
+    if run.has_results() and (report := parent_report(run)):
+        return bool(report["run_id"] != day.replaces)
+    # Of a parent that has no id, `train` says what is wrong.
+    return run_id(RunFolder(Path(day.parent).expanduser())) not in (None, day.replaces)
+
+
+def _still_serving(day: Day, run: RunFolder, bundle: Path) -> str | None:
+    """The serving bundle's `run_id`. An old day that is run again must not displace a newer one."""
+    serving = serving_run_id(bundle)
+    if serving in (None, day.replaces, run_id(run)):
+        return serving
+    if day.verdict == "refused":
+        raise GateRefused(str(day.reason))
+    raise UserError(
+        f"{bundle} has been replaced since {run.path} began, and stays as it is. To add this "
+        "day's rows to the model that is serving now, choose another --out."
+    )
+
+
+def _figures(gate: Gate | None) -> dict[str, object]:
+    return {"new": gate.new, "baseline": gate.baseline} if gate else {}
