@@ -1,5 +1,7 @@
 """The graph encodes raw cells exactly as training does."""
 
+from datetime import datetime
+
 import numpy as np
 import onnxruntime
 import pyarrow as pa
@@ -9,6 +11,7 @@ from hypothesis import strategies as st
 
 from tests.serving.shop import COLUMNS, ITEMS, shop_config
 from xcrossnet_rec import prepare
+from xcrossnet_rec.data.cleaning import Schema
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.vocabulary import Vocabulary
 from xcrossnet_rec.export import lookup
@@ -147,12 +150,16 @@ def test_python_values_encode_as_training_does(both, data):
         )
     )
     category = data.draw(st.sampled_from([text, st.integers(-3, 9), st.floats() | st.booleans()]))
+    moments = st.datetimes(datetime(1900, 1, 1), datetime(2199, 1, 1))
     joined = st.builds(str.join, st.sampled_from("|;"), st.lists(text, max_size=5))
     kinds = {
         "number": number,
         "category": category,
         "list": data.draw(st.sampled_from([joined, st.lists(category, max_size=5)])),
-        "timestamp": st.sampled_from(["1901-02-03", "29 Feb 2024 23:59", 1700000000123, ""]),
+        "timestamp": st.sampled_from(["1901-02-03", "29 Feb 2024 23:59", 1700000000123, ""])
+        | st.integers(10**9, 21 * 10**8)
+        | st.integers(10**12, 21 * 10**11)
+        | st.builds("{}{}".format, moments.map(datetime.isoformat), st.sampled_from(["", "Z"])),
     }
     features = reversed(both.encoder.spec.reading.inputs)
     row = st.fixed_dictionaries({one.source: st.none() | kinds[one.kind] for one in features})
@@ -177,6 +184,15 @@ def test_a_long_list_is_not_padded_onto_many_rows(tmp_path):
     feed = both.feeder.from_rows(rows)
     assert sum(batch["list_0"].size for batch in batches(feed)) < 50_000
     both.assert_same(feed, rows)
+
+
+@pytest.mark.parametrize("decimal", [None, ",", "."])
+def test_a_float_is_never_read_as_thousands(decimal, tmp_path):
+    data = shop_config(tmp_path, SCHEMAS["one number"], format={"decimal": decimal}).data
+    reader = RowReader(Schema.of(data), {})
+    rows = [{"price": 1.234}, {"price": "2.5" if decimal == "." else "2,5"}, {"price": np.nan}]
+    for read in (reader.clean(rows).columns["price"], Feeder(reader).from_rows(rows)["numbers"]):
+        np.testing.assert_equal(read.ravel(), np.float32([1.234, 2.5, np.nan]))
 
 
 def vocabulary_of(values):

@@ -86,6 +86,7 @@ def test_unseen_missing_and_extreme_values_give_a_probability(model, rows):
         ("item", "\ud800"),
         pytest.param("item", "é" * 500_001, id="long cell"),
         ("when", "01/02/2024"),
+        ("when", "2024-02-30 10:00:00"),
         ("seen", [["a"]]),
         pytest.param("tags", "a;" * 10_001, id="long list"),
     ],

@@ -7,6 +7,12 @@ from typing import Any
 from xcrossnet_rec.errors import UserError
 
 
+def chance_auc(metrics: dict[str, Any]) -> float:
+    """Three standard errors above the AUC of random scores, on the rows behind these metrics."""
+    rows, rate = metrics["rows"], metrics["positive_rate"]
+    return 0.5 + 3 * sqrt((rows + 1) / (12 * rows**2 * rate * (1 - rate)))
+
+
 @dataclass(frozen=True)
 class Gate:
     """Two models' metrics on the same held-out rows."""
@@ -29,16 +35,12 @@ class Gate:
                 f"(--calibration-margin is {self.calibration_margin:g})"
             )
         # Where the holdout's own labels are noise, both models score 0.5 and neither is worse.
-        if self.new != self.baseline and self.new["auc"] + self.auc_margin < self._chance():
-            faults.append(f"on so many rows, chance alone reaches an AUC of {self._chance():.4f}")
+        chance = chance_auc(self.new)
+        if self.new != self.baseline and self.new["auc"] + self.auc_margin < chance:
+            faults.append(f"on so many rows, chance alone reaches an AUC of {chance:.4f}")
         if faults:
             message = f"The new model is refused, and nothing was replaced: {' and '.join(faults)}."
             raise GateRefused(f"{message}\n{self}", self)
-
-    def _chance(self) -> float:
-        """Three standard errors above the AUC of random scores."""
-        rows, rate = self.new["rows"], self.new["positive_rate"]
-        return 0.5 + 3 * sqrt((rows + 1) / (12 * rows**2 * rate * (1 - rate)))
 
     def __str__(self) -> str:
         heading = f"On {self.new['rows']:,} held-out rows"

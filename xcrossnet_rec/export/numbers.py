@@ -1,7 +1,7 @@
 """In the graph: the transforms of numbers and times, each applied to all its columns at once."""
 
-import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -38,8 +38,9 @@ class Numbers:
         missing = graph.IsNaN(raw)
         values = graph.Clip(raw, -_LARGEST, _LARGEST)
         for marker in markers:
-            if re.fullmatch(r"-?\d+(\.\d+)?", marker):
-                missing = graph.Or(missing, graph.Equal(values, np.float32(marker)))
+            with suppress(ValueError):
+                if abs(float(marker)) <= float(_LARGEST):
+                    missing = graph.Or(missing, graph.Equal(values, np.float32(marker)))
         return cls(graph, names, values, missing)
 
     def scaled(self, transforms: Sequence[Scaled]) -> str:

@@ -1,30 +1,36 @@
 """From rows to the graph's input tensors.
 
-The graph reads plain numbers and any text itself, so such cells go straight in. All else is
-first parsed as a file's cells are.
+Cells in their commonest forms go straight in, since parsing a few of them would cost more than
+scoring them. All others are parsed as a file's cells are, which also words the errors.
 """
 
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.config.data import MAX_CELL_BYTES
+from xcrossnet_rec.config.data import MAX_CELL_BYTES, MAX_LIST_LENGTH
 from xcrossnet_rec.data.cells import Tokens
 from xcrossnet_rec.data.cleaning import CleanRows, Input
 from xcrossnet_rec.serving.manifest import DATATYPES, Tensor, graph_inputs
-from xcrossnet_rec.serving.rows import Row, RowReader, is_table, pick, with_context
+from xcrossnet_rec.serving.rows import BadRows, Row, RowReader, is_table, pick, with_context
 
 Feed = dict[str, Any]
 """Each input's `[B, columns]` array. A list's may still be `Tokens`, which `batches` pads."""
 
 _ROWS_AT_A_TIME = 512  # so that the model's temporaries stay small
 _ITEMS_AT_A_TIME = 1 << 15
+_TIMES_PARSED_SINGLY = 2  # and remembered: an hour such as 14102100 comes again and again
 _NONE = type(None)
 _PLAIN_DIGITS = re.compile(r"[-0-9.]*")
+_PRINTED_LIST = re.compile(r"^\[|\x1f")
+_ISO_TIME = re.compile(r"((?:19|20)\d\d-\d\d-\d\d[ T]\d\d:\d\d:\d\d)(\.\d{1,9})?Z?", re.ASCII)
+_EPOCH_TIME = re.compile(r"1[0-8]\d{8}(\d{3})?", re.ASCII)  # seconds or milliseconds
 
 
 class Feeder:
@@ -32,6 +38,8 @@ class Feeder:
         self._reader = reader
         self._inputs = {tensor.name: (tensor, ones) for tensor, ones in graph_inputs(reader.schema)}
         self._points_are_decimal = reader.schema.format.decimal != ","
+        self._missing = set(reader.schema.format.missing)
+        self._parsed_time = lru_cache(1024)(self._parse_time)
 
     def from_rows(self, rows: Any, context: Row | None = None) -> Feed:
         """From a list of dicts, or a table."""
@@ -48,15 +56,19 @@ class Feeder:
     def from_cells(self, name: str, cells: list[Any]) -> Any:
         """One input, from its columns' raw cells row by row."""
         tensor, features = self._inputs[name]
-        plain = None
-        with suppress(ValueError, OverflowError):
-            if name == "categories":
-                plain = plain_texts(cells)
-            elif name == "numbers":
+        kind, plain = features[0].kind, None
+        with suppress(ValueError, OverflowError, BadRows):
+            if kind == "category":
+                plain = _plain_texts(cells)
+            elif kind == "number":
                 plain = self._plain_numbers(cells)
+            elif kind == "list":
+                plain = self._plain_lists(cells, features[0].separator)
+            else:
+                plain = self._plain_times(cells, features)
         if plain is None:
             return _stack(tensor, features, self._reader.clean_cells(features, cells))
-        return plain.reshape(-1, len(features))
+        return plain if kind == "list" else plain.reshape(-1, len(features))
 
     def from_clean(self, rows: CleanRows) -> Feed:
         return {name: _stack(tensor, ones, rows) for name, (tensor, ones) in self._inputs.items()}
@@ -72,8 +84,47 @@ class Feeder:
         with np.errstate(over="ignore"):  # the graph clips infinities
             return np.array(cells, np.float64).astype(np.float32)
 
+    def _plain_lists(self, cells: list[Any], separator: str | None) -> NDArray[np.object_] | None:
+        kinds = set(map(type, cells))
+        if kinds <= {str, _NONE}:
+            texts = [(cell or "").strip() for cell in cells]
+            if _plain_texts(texts) is None or any(map(_PRINTED_LIST.search, texts)):
+                return None
+            cells = [[] if text in self._missing else text.split(separator) for text in texts]
+        elif not kinds <= {list, _NONE}:
+            return None
+        lists = [cell or [] for cell in cells]
+        width = max([1, *map(len, lists)])
+        if width > MAX_LIST_LENGTH or width * len(lists) > _ITEMS_AT_A_TIME:
+            return None
+        items = _plain_texts([item for one in lists for item in one + [""] * (width - len(one))])
+        return None if items is None else items.reshape(-1, width)
 
-def plain_texts(cells: list[Any]) -> NDArray[np.object_] | None:
+    def _plain_times(self, cells: list[Any], features: list[Input]) -> NDArray[np.float64] | None:
+        if not set(map(type, cells)) <= {str, int, _NONE}:
+            return None
+        pairs = list(zip(cycle(features), cells))
+        seconds = {pair: self._usual_time(*pair) for pair in set(pairs)}
+        others = [pair for pair, found in seconds.items() if found is None]
+        if len(others) > _TIMES_PARSED_SINGLY or any(len(str(cell)) > 64 for _, cell in others):
+            return None
+        seconds |= {pair: self._parsed_time(*pair) for pair in others}
+        return np.array([seconds[pair] for pair in pairs], np.float64)
+
+    def _usual_time(self, feature: Input, cell: Any) -> float | None:
+        """The seconds of ISO 8601 with no offset, or of an epoch time that spells no date."""
+        text = str(cell)
+        if feature.format not in (None, "epoch") or text in self._missing:
+            return None
+        if match := _ISO_TIME.fullmatch(text):
+            return float(np.datetime64(match[1], "s").astype(np.int64))
+        return float(text[:10]) if _EPOCH_TIME.fullmatch(text) else None
+
+    def _parse_time(self, feature: Input, cell: Any) -> float:
+        return np.asarray(self._reader.clean_cells([feature], [cell]).columns[feature.name])[0]
+
+
+def _plain_texts(cells: list[Any]) -> NDArray[np.object_] | None:
     """The cells as text, if they are only text, integers and nulls, and none is too long."""
     try:
         joined = "".join(cells)

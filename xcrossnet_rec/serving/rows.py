@@ -17,6 +17,7 @@ from xcrossnet_rec.errors import UserError
 
 Row = Mapping[str, Any]
 _SEQUENCES = (list, tuple, np.ndarray)
+_FRACTIONS = (float, np.floating, Decimal)
 
 
 class BadRows(UserError):
@@ -70,6 +71,9 @@ class RowReader:
         self._sources = tuple(dict.fromkeys(one.source for one in schema.inputs))
         self.columns = self._adapter.inputs if self._adapter else self._sources
         """The raw columns that a row must have."""
+        self._numbers = {one.source for one in schema.inputs if one.kind == "number"}
+        if schema.format.decimal != ",":  # the usual spelling serves a category as well
+            self._numbers -= {one.source for one in schema.inputs if one.kind != "number"}
 
     def cleaner(self, labelled: bool) -> Cleaner:
         """For files."""
@@ -85,13 +89,15 @@ class RowReader:
         rows = with_context(rows, context)
         columns = self._wanted(list(rows[0]) if rows else self._sources)
         cells = pick(rows, columns)
-        table = {name: _column(cells[at :: len(columns)], name) for at, name in enumerate(columns)}
+        table = {
+            name: self._column(cells[at :: len(columns)], name) for at, name in enumerate(columns)
+        }
         return _clean(self._cleaner, pa.table(table))
 
     def clean_cells(self, features: Sequence[Input], cells: Sequence[Any]) -> CleanRows:
         """The same for some of the features, from their cells row by row."""
         table = {
-            one.source: _column(cells[at :: len(features)], one.source)
+            one.source: self._column(cells[at :: len(features)], one.source)
             for at, one in enumerate(features)
         }
         schema = self.schema.model_copy(update={"inputs": features, "adapter": None})
@@ -112,15 +118,24 @@ class RowReader:
         table = {}
         for name in wanted:
             if name in own and is_pandas:
-                table[name] = _from_pandas(rows.iloc[:, own[name]], name)
+                table[name] = self._from_pandas(rows.iloc[:, own[name]], name)
             elif name in own:
                 table[name] = rows.column(own[name])
             elif name in given:
-                cell = _column([context[shared[given[name]]]], name)
+                cell = self._column([context[shared[given[name]]]], name)
                 table[name] = cell.take(np.zeros(len(rows), np.int64))
             else:
                 raise BadRows(f"The table has no column '{name}'. Add it there or to the context.")
         return pa.table(table)
+
+    def _from_pandas(self, series: Any, name: str) -> pa.Array:
+        """A column of Python objects may mix types, which Arrow would refuse or coerce."""
+        return self._column(series.tolist(), name) if series.dtype == object else pa.array(series)
+
+    def _column(self, cells: Sequence[Any], name: str) -> pa.Array:
+        if name in self._numbers:  # as text, 1.234 might be read as thousands
+            cells = [f"{float(c):.17e}" if isinstance(c, _FRACTIONS) else c for c in cells]
+        return _text_column(cells, name)
 
 
 def _clean(cleaner: Cleaner, table: pa.Table) -> CleanRows:
@@ -131,12 +146,7 @@ def _clean(cleaner: Cleaner, table: pa.Table) -> CleanRows:
         raise BadRows(str(error)) from None
 
 
-def _from_pandas(series: Any, name: str) -> pa.Array:
-    """A column of Python objects may mix types, which Arrow would refuse or coerce."""
-    return _column(series.tolist(), name) if series.dtype == object else pa.array(series)
-
-
-def _column(cells: Sequence[Any], name: str) -> pa.Array:
+def _text_column(cells: Sequence[Any], name: str) -> pa.Array:
     """Text, or lists of text if any cell is a list."""
     texts: list[Any] = []
     try:
@@ -160,7 +170,7 @@ def _column(cells: Sequence[Any], name: str) -> pa.Array:
 
 def _text(cell: Any) -> str | None:
     """A value as a CSV file would hold it."""
-    if not isinstance(cell, str | int | float):
+    if not isinstance(cell, str | int | float | list | dict):
         cell = pa.scalar(cell, from_pandas=True).as_py()  # NumPy's scalars, pandas' nulls
     if isinstance(cell, str | bytes):
         return (cell.encode() if isinstance(cell, str) else cell).decode()  # or it is not Unicode
