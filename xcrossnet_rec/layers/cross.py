@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from xcrossnet_rec.layers.linear import Linear
+
 
 class _RankOneLayers(nn.Module):
     def __init__(self, width: int, layers: int) -> None:
@@ -41,9 +43,9 @@ class MatrixCross(nn.Module):
     def __init__(self, width: int, layers: int, rank: int | None = None) -> None:
         super().__init__()
         self.layers = nn.ModuleList(
-            nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
+            nn.Sequential(Linear(width, rank, bias=False), Linear(rank, width))
             if rank
-            else nn.Linear(width, width)
+            else Linear(width, width)
             for _ in range(layers)
         )
 

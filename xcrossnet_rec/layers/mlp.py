@@ -5,12 +5,13 @@ from typing import Literal
 
 from torch import nn
 
+from xcrossnet_rec.layers.linear import Linear
 from xcrossnet_rec.layers.normalisation import GlobalBatchNorm
 
 Activation = Literal["relu", "leaky_relu", "prelu", "elu", "gelu", "silu", "tanh", "sigmoid"]
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
-    "relu": nn.ReLU,
+    "relu": lambda: nn.ReLU(inplace=True),
     "leaky_relu": nn.LeakyReLU,
     "prelu": nn.PReLU,
     "elu": nn.ELU,
@@ -36,12 +37,12 @@ class Mlp(nn.Sequential):
         super().__init__()
         for width in hidden:
             # Batch norm cancels a bias, whose gradient would be rounding noise.
-            self.append(nn.Linear(inputs, width, bias=norm != "batch"))
+            self.append(Linear(inputs, width, bias=norm != "batch"))
             if norm != "none":
                 self.append(GlobalBatchNorm(width) if norm == "batch" else nn.LayerNorm(width))
             self.append(_ACTIVATIONS[activation]())
             self.append(nn.Dropout(dropout))  # even at 0, so that stored weights keep their names
             inputs = width
         if outputs is not None:
-            self.append(nn.Linear(inputs, outputs))
+            self.append(Linear(inputs, outputs))
         self.width = outputs or inputs

@@ -1,7 +1,11 @@
 """Products of every pair of fields."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+
+from xcrossnet_rec.layers.linear import is_eager_cpu
 
 
 class FieldPairs(nn.Module):
@@ -14,18 +18,46 @@ class FieldPairs(nn.Module):
     def __init__(self, fields: int, diagonal: bool = False) -> None:
         super().__init__()
         left, right = torch.triu_indices(fields, fields, offset=0 if diagonal else 1)
-        self.count = len(left)
+        self.count, self.diagonal = len(left), diagonal
         self.register_buffer("left", left.clone(), persistent=False)
         self.register_buffer("right", right.clone(), persistent=False)
         self.register_buffer("flat", left * fields + right, persistent=False)
 
     def forward(self, vectors: Tensor) -> Tensor:
         """Each pair's inner product: `[B, N, K]` to `[B, P]`."""
-        return (vectors @ vectors.transpose(1, 2)).flatten(1).index_select(1, self.flat)
+        if is_eager_cpu(vectors) and self.count:
+            return _InnerProducts.apply(vectors, self)
+        return _inner_products(vectors, self.flat)
 
     def sides(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
         """Each pair's two vectors: `[B, N, K]` to `[B, P, K]` twice."""
         return vectors.index_select(1, self.left), vectors.index_select(1, self.right)
+
+
+def _inner_products(vectors: Tensor, flat: Tensor) -> Tensor:
+    return (vectors @ vectors.transpose(1, 2)).flatten(1).index_select(1, flat)
+
+
+class _InnerProducts(torch.autograd.Function):
+    """Both factors are the same vectors, so the backward pass needs one product, not two."""
+
+    @staticmethod
+    def forward(context: Any, vectors: Tensor, pairs: FieldPairs) -> Tensor:
+        context.save_for_backward(vectors)
+        context.pairs = pairs
+        return _inner_products(vectors, pairs.flat)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (vectors,), pairs = context.saved_tensors, context.pairs
+        rows, fields, _ = vectors.shape
+        pair_at = pairs.flat.new_zeros(fields, fields)
+        pair_at[pairs.left, pairs.right] = pair_at[pairs.right, pairs.left] = torch.arange(
+            pairs.count
+        )
+        symmetric = gradient.index_select(1, pair_at.flatten()).view(rows, fields, fields)
+        symmetric.diagonal(dim1=1, dim2=2).mul_(2 if pairs.diagonal else 0)
+        return symmetric @ vectors, None
 
 
 def sum_of_pair_products(vectors: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from xcrossnet_rec.layers.linear import Linear, linear
 from xcrossnet_rec.layers.pairs import FieldPairs
 
 
@@ -11,7 +12,7 @@ class ProductLayer(nn.Module):
 
     def __init__(self, fields: int, dim: int, size: int) -> None:
         super().__init__()
-        self.first_order = nn.Linear(fields * dim, size, bias=False)
+        self.first_order = Linear(fields * dim, size, bias=False)
         self.theta = nn.Parameter(torch.randn(size, fields) / fields**0.5)
         self.pairs = FieldPairs(fields, diagonal=True)
         # The Gram form multiplies (N + 1) / 2K times as much, but needs no [B, K, T] tensor.
@@ -20,7 +21,7 @@ class ProductLayer(nn.Module):
     def forward(self, vectors: Tensor) -> Tensor:
         """`[B, N, K]` to `[B, 2, T]`: P1, then P2."""
         if self.use_gram:
-            second = self.pairs(vectors) @ self.pair_weights().T
+            second = linear(self.pairs(vectors), self.pair_weights())
         else:
             second = (vectors.transpose(1, 2) @ self.theta.T).square().sum(1)
         return torch.stack([self.first_order(vectors.flatten(1)), second], dim=1)

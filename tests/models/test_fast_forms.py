@@ -1,0 +1,98 @@
+"""The forms written for speed, against the plain equations at sizes that call for them."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from benchmarks import plain
+from xcrossnet_rec.layers import attention
+from xcrossnet_rec.layers.linear import Linear
+from xcrossnet_rec.layers.pairs import FieldPairs
+from xcrossnet_rec.models.base import Shape
+from xcrossnet_rec.models.xcrossnet import XCrossNet
+from xcrossnet_rec.training.acceleration import compile_dense, matmul_precision
+
+SHAPE = Shape(dense=3, fields=12, dim=6)
+SETTINGS = XCrossNet.Settings(product_size=67, attention_size=65, hidden=(66, 65))
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
+
+
+def with_gradients(outputs, leaves):
+    upstream = torch.linspace(-1, 2, outputs.numel()).view_as(outputs).to(outputs)
+    return [outputs.detach().clone(), *torch.autograd.grad(outputs, leaves, upstream)]
+
+
+def assert_xcrossnet_is_plain(model, forward, rows, **tolerance):
+    like = next(model.parameters())
+    dense = torch.randn(rows, SHAPE.dense).to(like).requires_grad_()
+    vectors = (0.3 * torch.randn(rows, SHAPE.fields, SHAPE.dim)).to(like).requires_grad_()
+    leaves = [dense, vectors, *model.parameters()]
+    wanted = with_gradients(plain.xcrossnet(model, dense, vectors), leaves)
+    got = with_gradients(forward(dense, {"vectors": vectors}).logits, leaves)
+    torch.testing.assert_close(got, wanted, check_dtype=False, **tolerance)
+
+
+@pytest.mark.parametrize("widths", [(67, 65), (64, 65), (67, 64)])
+@pytest.mark.parametrize("rows", [(0,), (1,), (5,), (0, 2), (5, 2)])
+@pytest.mark.parametrize("bias", [True, False])
+def test_aligned_linear_equals_torchs(widths, rows, bias):
+    layer = Linear(*widths, bias=bias).double()
+    inputs = torch.randn(*rows, widths[0], dtype=torch.float64, requires_grad=True)
+    leaves, outputs = [inputs, *layer.parameters()], layer(inputs)
+    assert rows != (5,) or outputs.stride(0) % 8 == 0
+    wanted = functional.linear(inputs, layer.weight, layer.bias).relu()
+    torch.testing.assert_close(
+        with_gradients(outputs.relu_(), leaves), with_gradients(wanted, leaves)
+    )
+
+
+@pytest.mark.parametrize("diagonal", [True, False])
+@pytest.mark.parametrize("fields", [1, 2, 5])
+def test_inner_products_pass_back_the_gradient_of_each_pair(diagonal, fields):
+    pairs, vectors = FieldPairs(fields, diagonal), torch.randn(3, fields, 4, requires_grad=True)
+    left, right = pairs.sides(vectors)
+    torch.testing.assert_close(
+        with_gradients(pairs(vectors), [vectors]), with_gradients((left * right).sum(2), [vectors])
+    )
+
+
+@pytest.mark.parametrize("rows", [0, 1, 8, 11])
+def test_xcrossnet_equals_the_plain_equations_across_chunks(rows, monkeypatch):
+    four_rows = 4 * (SETTINGS.cross_layers + 1) * 2 * SETTINGS.attention_size
+    monkeypatch.setattr(attention, "_CHUNK_VALUES", four_rows // torch.get_num_threads())
+    model = XCrossNet(SETTINGS, SHAPE).double()
+    assert_xcrossnet_is_plain(model, model, rows)
+
+
+def test_saturated_attention_stays_finite():
+    layer = attention.CrossAttention(3, 4, 5)
+    inputs = [(1e6 * torch.randn(6, 2, width)).requires_grad_() for width in (3, 4)]
+    for values in with_gradients(layer(*inputs)[0], [*inputs, *layer.parameters()]):
+        assert values.isfinite().all()
+
+
+def test_xcrossnet_compiles_to_one_graph_that_equals_the_plain_equations():
+    model = XCrossNet(SETTINGS, SHAPE).double()
+    assert_xcrossnet_is_plain(model, torch.compile(model, backend="aot_eager", fullgraph=True), 5)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16"])
+def test_precision_is_set_for_a_while_in_a_way_that_the_compiler_can_read(precision):
+    def flags():
+        return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+
+    before = flags()
+    with matmul_precision(precision):
+        assert flags() == (precision != "fp32",) * 2
+        assert (torch.get_float32_matmul_precision() == "highest") == (precision == "fp32")
+    assert flags() == before
+
+
+@needs_gpu
+@pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-4), (True, 0.2)])
+def test_the_captured_graph_equals_the_plain_equations(bf16, tolerance):
+    model = XCrossNet(SETTINGS, SHAPE).cuda()
+    compiled = compile_dense(model, torch.device("cuda"))
+    forward = torch.autocast("cuda", torch.bfloat16, enabled=bf16)(compiled)
+    for _ in range(3):  # it warms up, records and replays
+        assert_xcrossnet_is_plain(model, forward, 16, atol=tolerance, rtol=tolerance)
