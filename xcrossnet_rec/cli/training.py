@@ -17,6 +17,12 @@ ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="A run or bun
 Source = Annotated[str, typer.Argument(metavar="FILE", help="Raw rows: a file, folder or glob.")]
 
 _CRITEO_CONFIG = Path("configs/criteo/xcrossnet.yaml")  # in a checkout, not in an installed wheel
+_PARTS = {
+    "data": "data wait",
+    "tables": "tables",
+    "communication": "communication",
+    "dense": "dense work",
+}
 _HEADINGS = {
     "auc": "AUC",
     "group_auc": "grouped AUC",
@@ -117,6 +123,12 @@ def print_summary(metrics: Mapping[str, Any], run: Path) -> None:
             f"{metrics['steps']:,} steps in {pace}{ending}; best at step {metrics['best_step']:,}"
         )
     print(f"Trained {pace}. The run is in {shlex.quote(str(run))}.")
+    if parts := metrics.get("step_milliseconds"):
+        total = sum(parts.values())
+        shares = ", ".join(f"{name} {parts[key] / total:.0%}" for key, name in _PARTS.items())
+        print(f"A step took {total:,.1f} ms: {shares}.")
+    if (traces := run / "profile").is_dir():
+        print(f"Each rank's trace is in {shlex.quote(str(traces))}. Open it in Perfetto.")
 
 
 def print_metrics(by_name: Mapping[str, Mapping[str, Any]]) -> None:

@@ -39,9 +39,10 @@ class TableOptimizer:
         return [(s.weight, p.grad) for s, p in self._unfused if p.grad is not None]
 
     def step(self) -> None:
-        for shard, parameter in self._unfused:
-            assert parameter.grad is not None, f"no gradient reached the table {shard.table}"
-            self._update(shard, parameter.grad)
+        if self._unfused:
+            gradients = [gradient for _, gradient in self.gradients()]
+            assert len(gradients) == len(self._unfused), "no gradient reached a table"
+            self._update([shard for shard, _ in self._unfused], gradients)
         self.steps += 1
 
     def decay(self) -> None:
@@ -53,23 +54,31 @@ class TableOptimizer:
             for shard in self._shards:
                 shard.weight.mul_(factor)
 
-    def _update(self, shard: Shard, gradient: Tensor) -> None:
-        """FBGEMM's update rules, for a whole table's gradient."""
+    def _update(self, shards: list[Shard], gradients: list[Tensor]) -> None:
+        """FBGEMM's update rules for whole tables, in as few kernels for many tables as for one."""
         rate, eps = self._settings.table_rate * self._scale, self._settings.table_epsilon
+        weights = [shard.weight for shard in shards]
+        state = {name: [shard.state[name] for shard in shards] for name in shards[0].state}
         match self._settings.table_optimizer:
             case "sgd":
-                shard.weight.sub_(gradient, alpha=rate)
+                torch._foreach_add_(weights, gradients, alpha=-rate)
             case "rowwise_adagrad":
-                squares = shard.state["row_sum"].add_(gradient.square().mean(1, keepdim=True))
-                shard.weight.addcdiv_(gradient, squares.sqrt().add_(eps), value=-rate)
+                joined, rows = torch.cat(gradients), [len(weight) for weight in weights]
+                squares = torch.linalg.vector_norm(joined, dim=1, keepdim=True).square_()
+                torch._foreach_add_(
+                    state["row_sum"], squares.split(rows), alpha=1 / joined.shape[1]
+                )
+                joined /= torch.cat(state["row_sum"]).sqrt_().add_(eps)
+                torch._foreach_add_(weights, joined.split(rows), alpha=-rate)
             case "adagrad":
-                squares = shard.state["sum"].addcmul_(gradient, gradient)
-                shard.weight.addcdiv_(gradient, squares.sqrt().add_(eps), value=-rate)
+                torch._foreach_addcmul_(state["sum"], gradients, gradients)
+                roots = torch._foreach_sqrt(state["sum"])
+                torch._foreach_add_(roots, eps)
+                torch._foreach_addcdiv_(weights, gradients, roots, value=-rate)
             case "adam":
-                moments = [shard.state["exp_avg"]], [shard.state["exp_avg_sq"]]
-                steps = [torch.full((), float(self.steps), device=gradient.device)]
+                steps = torch.full([len(shards)], float(self.steps), device=weights[0].device)
                 adam(
-                    [shard.weight], [gradient], *moments, [], steps,
+                    weights, gradients, state["exp_avg"], state["exp_avg_sq"], [], list(steps),
                     lr=rate, eps=eps, beta1=0.9, beta2=0.999,
                     weight_decay=0.0, amsgrad=False, maximize=False, fused=True,
                 )  # fmt: skip

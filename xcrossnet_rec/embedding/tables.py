@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import ceil
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -80,6 +81,19 @@ def _leave_unset(weight: Tensor) -> Tensor:
     return weight
 
 
+class _Permute(torch.autograd.Function):
+    """`index_select`, whose own backward pass would add into zeros, on a GPU atomically."""
+
+    @staticmethod
+    def forward(context: Any, values: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        context.inverse = inverse
+        return values.index_select(1, order)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient.index_select(1, context.inverse), None, None
+
+
 class Regroup(nn.Module):
     """Turns a lookup's result, whose keys come in the plan's order, into the model's groups."""
 
@@ -87,7 +101,7 @@ class Regroup(nn.Module):
         super().__init__()
         self._tables = tables
         self._keys = tables.output_keys()
-        self._order: Tensor | None = None
+        self._orders: tuple[Tensor, Tensor] | None = None
 
     def forward(self, pooled: KeyedTensor, rows: int, divisors: Tensor | None) -> dict[str, Tensor]:
         """From `[B or more, keys * block_width]` to each group's `[B, N, width]`."""
@@ -95,12 +109,11 @@ class Regroup(nn.Module):
         if len(values) > rows:  # the batch was padded with empty bags
             values = values[:rows]
         if keys != self._keys:
-            if self._order is None:
-                self._order = torch.tensor(
-                    [keys.index(k) for k in self._keys], device=values.device
-                )
+            if self._orders is None:
+                order = torch.tensor([keys.index(k) for k in self._keys], device=values.device)
+                self._orders = order, order.argsort()
             values = values.unflatten(1, (len(keys), tables.block_width))
-            values = values.index_select(1, self._order)
+            values = _Permute.apply(values, *self._orders)
         values = values.reshape(len(values), len(tables.layout.fields), tables.padded_width)
         if divisors is not None:
             values = values / divisors

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Size, Tensor, nn
 from torchrec.distributed import TrainPipelineSparseDist
+from torchrec.distributed.batched_embedding_kernel import BaseBatchedEmbeddingBag
 
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.data.layout import Layout, Rows
@@ -23,6 +24,7 @@ from xcrossnet_rec.training.checkpoint.stored import StoredCheckpoint, table_key
 from xcrossnet_rec.training.checkpoint.transfer import Pieces, State
 from xcrossnet_rec.training.network import Head, Network, Scored, parallelise
 from xcrossnet_rec.training.optimizer import Optimizer
+from xcrossnet_rec.training.profiling import Stopwatch
 from xcrossnet_rec.training.world import World
 
 
@@ -48,7 +50,8 @@ class Learner:
         torch.manual_seed(settings.seed)
         self.model = world.agree(lambda: build_model(config.model, layout)).to(world.device)
         self.tables = tables = Tables(layout, self.model.groups)
-        head = Head(self.model, tables, world, settings.precision)
+        self.stopwatch = watch = Stopwatch(world)
+        head = Head(self.model, tables, world, settings, watch)
 
         self.placement: list[dict[str, Any]] = []
         pipeline: Any
@@ -63,11 +66,13 @@ class Learner:
             self.network = Network(unbuilt, head)
             self._module = parallelise(self.network, plan, config, world)
             pipeline = TrainPipelineSparseDist
-        if settings.compile:
-            self.model.compile()
+            for module in nn.ModuleList(self.network.tables._lookups).modules():
+                if isinstance(module, BaseBatchedEmbeddingBag):
+                    watch.watch(module, "tables")
 
         self.shards = LocalShards(self.network.tables, tables, settings.table_optimizer)
-        self.optimizer = Optimizer(self.model, TableOptimizer(self.shards, settings), settings)
+        table_optimizer = TableOptimizer(self.shards, settings)
+        self.optimizer = Optimizer(self.model, table_optimizer, settings, watch)
         self._pipeline = pipeline(self._module, self.optimizer, world.device)
         self._dense = self.model.state_dict()
         self._floats = {key: t for key, t in self._dense.items() if t.is_floating_point()}
@@ -80,11 +85,14 @@ class Learner:
     def run(self, rows: Iterator[Rows], training: bool) -> Generator[Scored, None, None]:
         """Take a step for each item asked for. Another run may start only once this one ends."""
         self._module.train(training)
+        watch = self.stopwatch
         with closing(prefetch(rows, self.layout, self._world.device, self._bags)) as batches:
+            timed = iter(lambda: watch.call("data", next, batches, None), None)
             while True:
+                watch.switch(watch.exchange)
                 try:
                     with torch.set_grad_enabled(training):
-                        scored = self._pipeline.progress(batches)
+                        scored = self._pipeline.progress(timed)
                 except StopIteration:
                     return
                 yield scored

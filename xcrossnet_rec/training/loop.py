@@ -14,11 +14,13 @@ from torch import Tensor
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.errors import DamagedFile, Interrupted
+from xcrossnet_rec.training.acceleration import matmul_precision
+from xcrossnet_rec.training.allocator import keeping_freed_memory
 from xcrossnet_rec.training.checkpoint.shelf import Shelf
 from xcrossnet_rec.training.evaluation import evaluate_split
 from xcrossnet_rec.training.learner import Learner
 from xcrossnet_rec.training.monitor import Monitor
-from xcrossnet_rec.training.network import matmul_precision
+from xcrossnet_rec.training.profiling import tracing
 from xcrossnet_rec.training.progress import Progress, Schedule
 from xcrossnet_rec.training.run_folder import RunFolder
 from xcrossnet_rec.training.stopping import Stopped, StopRequest
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
 
 OnValidation = Callable[[int, dict[str, Any]], None]
 
-_STEPS_BETWEEN_LOOKS = 10  # reading the loss makes the host wait for the GPU
+_STEPS_BETWEEN_LOOKS = {"cpu": 10, "cuda": 100}  # reading the loss makes the host wait for the GPU
 
 
 class Trainer:
@@ -63,7 +65,7 @@ class Trainer:
     def fit(self, on_validation: OnValidation | None = None) -> None:
         progress, schedule = self.progress, self._schedule
         watching = self._monitor.watch(self._run.tensorboard, progress, schedule.last_step)
-        with watching, self._stop, self._saving_when_stopped():
+        with watching, self._stop, self._saving_when_stopped(), keeping_freed_memory():
             while True:
                 if schedule.owes_validation(progress):
                     metrics = self._validate()
@@ -93,6 +95,7 @@ class Trainer:
             "stopped_early": progress.step < self._schedule.last_step,
             "train_seconds": progress.seconds,
             "rows_per_second": progress.rows / progress.seconds if progress.seconds else 0.0,
+            "step_milliseconds": self.learner.stopwatch.milliseconds_a_step(),
             "parameters": {
                 "dense": sum(parameter.numel() for parameter in self.learner.model.parameters()),
                 "tables": sum(tables.layout.tables.values()) * tables.width,
@@ -113,23 +116,33 @@ class Trainer:
     def _train_until(self, last_step: int) -> None:
         """The rows end at `last_step`, so that the pipeline is empty for the validation."""
         progress, learner = self.progress, self.learner
-        save_every = self._config.checkpoint.every_steps
+        save_every, watch = self._config.checkpoint.every_steps, learner.stopwatch
+        look_every = _STEPS_BETWEEN_LOOKS[self._world.device.type]
+        trace = self._run.path / "profile" / f"rank{self._world.rank}.json"
+        is_traced = self._config.train.profile and watch.steps == 0
         rows = islice(self._training_rows(progress.step), last_step - progress.step)
         self._clock = time.perf_counter()
         self._prepare_step()
-        with closing(learner.run(rows, training=True)) as steps:
+        with (
+            tracing(trace if is_traced else None, last_step - progress.step) as end_step,
+            watch.running("dense"),
+            closing(learner.run(rows, training=True)) as steps,
+        ):
             for scored in steps:
                 progress.step += 1
-                progress.averaged |= learner.sweep(progress.step)
+                watch.steps += 1
+                progress.averaged |= watch.call("tables", learner.sweep, progress.step)
                 self._unread_losses.append(scored.loss)
-                self._stop.check()
+                watch.call(watch.exchange, self._stop.check)
                 is_saving = (
                     save_every and progress.step % save_every == 0 and progress.step < last_step
                 )
-                if is_saving or progress.step % _STEPS_BETWEEN_LOOKS == 0:
+                if is_saving or progress.step % look_every == 0:
                     self._read_losses()
                 if is_saving:
                     self._save()
+                with watch.running(None):
+                    end_step()
                 self._prepare_step()
         self._read_losses()
 
@@ -183,11 +196,13 @@ class Trainer:
         self, split: str, progress: Progress, after_batch: Callable[[], None] = lambda: None
     ) -> dict[str, Any]:
         rows, batch_size = self._splits[split], self._config.train.batch_size
-        return evaluate_split(
-            self.learner, rows, batch_size, progress, self._run.scratch, self._world, after_batch
-        )
+        scratch, world = self._run.scratch, self._world
+        with matmul_precision("fp32"):  # so that reported metrics are those of the shipped model
+            return evaluate_split(
+                self.learner, rows, batch_size, progress, scratch, world, after_batch
+            )
 
     def _save(self) -> None:
-        with self.learner.shards.editing():
+        with self.learner.stopwatch.running(None), self.learner.shards.editing():
             self._shelf.save(self.learner.state(), self.progress)
         self._clock = time.perf_counter()

@@ -7,12 +7,15 @@ from torch.nn.utils import get_total_norm
 from xcrossnet_rec.config.training import TrainConfig
 from xcrossnet_rec.embedding.optimizer import TableOptimizer
 from xcrossnet_rec.models.base import Model, ParameterGroup
+from xcrossnet_rec.training.profiling import Stopwatch
 
 
 class Optimizer:
-    def __init__(self, model: Model, tables: TableOptimizer, settings: TrainConfig) -> None:
+    def __init__(
+        self, model: Model, tables: TableOptimizer, settings: TrainConfig, watch: Stopwatch
+    ) -> None:
         self.tables = tables
-        self._model, self._settings = model, settings
+        self._model, self._settings, self._watch = model, settings, watch
         self._groups = [(g, self._build(g)) for g in model.parameter_groups() if g.parameters]
         self._step, self._scale = 0, 1.0
 
@@ -27,6 +30,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self) -> None:
+        self._watch.switch("dense")
         settings = self._settings
         due = [(g, optimizer) for g, optimizer in self._groups if self._step % g.period == g.phase]
         dense: list[tuple[Tensor, Tensor]] = [
@@ -40,7 +44,7 @@ class Optimizer:
         for group, optimizer in due:
             optimizer.param_groups[0]["lr"] = (group.lr or settings.dense_lr) * self._scale
             optimizer.step()
-        self.tables.step()
+        self._watch.call("tables", self.tables.step)
 
     def dense_state(self) -> dict[str, Tensor]:
         """Adam's live tensors, keyed `PARAMETER/NAME`."""
@@ -65,9 +69,9 @@ class Optimizer:
 
 
 def _add_l2(pairs: list[tuple[Tensor, Tensor]], strength: float) -> None:
-    if strength:
-        for weight, gradient in pairs:
-            gradient.add_(weight, alpha=strength)
+    if strength and pairs:
+        weights, gradients = zip(*pairs, strict=True)
+        torch._foreach_add_(gradients, weights, alpha=strength)
 
 
 def _clip(pairs: list[tuple[Tensor, Tensor]], limit: float) -> None:

@@ -1,0 +1,93 @@
+"""The split of a step, the trace, and what a step may not do on a GPU."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.ranks import run_ranks, train_each
+from xcrossnet_rec import load_config, prepare, train
+from xcrossnet_rec.cli.training import print_summary
+from xcrossnet_rec.training import profiling
+from xcrossnet_rec.training.learner import Learner
+from xcrossnet_rec.training.world import World, join
+
+
+def test_the_stopwatch_charges_both_passes_and_nothing_while_it_stands(monkeypatch):
+    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now / 1000)
+    monkeypatch.setattr(profiling, "time", clock)
+
+    class Spend(torch.autograd.Function):
+        @staticmethod
+        def forward(context, values, forward, backward):
+            clock.now += forward
+            context.cost = backward
+            return values + 1
+
+        @staticmethod
+        def backward(context, gradient):
+            clock.now += context.cost
+            return gradient, None, None
+
+    watch = profiling.Stopwatch(World(torch.device("cpu"), size=2))
+    assert watch.milliseconds_a_step() == {}
+
+    def step():
+        watch.switch("communication")
+        looked_up = watch.call("tables", Spend.apply, torch.ones((), requires_grad=True), 1, 2)
+        received = Spend.apply(looked_up, 10, 20)
+        watch.switch_at_gradient(received, "communication")
+        watch.switch("dense")
+        Spend.apply(received, 100, 200).backward()
+
+    step()
+    with watch.running("dense"):
+        for _ in range(2):
+            watch.steps += 1
+            step()
+            with watch.running(None):
+                step()
+    wanted = {"data": 0, "tables": 3, "communication": 30, "dense": 300}
+    assert watch.milliseconds_a_step() == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize(("sharding", "steps"), [("auto", 12), ("none", 2)])
+def test_a_run_reports_its_split_and_writes_a_trace(tiny_config, tmp_path, capsys, sharding, steps):
+    settings = {"train.profile": True, "train.max_steps": steps, "sharding.type": sharding}
+    metrics = train(load_config(tiny_config, settings), tmp_path, quiet=True)
+    parts = metrics["step_milliseconds"]
+    assert {part for part, time in parts.items() if time} == {"data", "tables", "dense"}
+
+    events = json.loads((tmp_path / "profile/rank0.json").read_text())["traceEvents"]
+    assert sum(event["name"] == "Optimizer.step#Adam.step" for event in events) == min(steps, 5)
+    print_summary(metrics, tmp_path)
+    printed = capsys.readouterr().out
+    assert "communication 0%, dense work" in printed
+    assert "profile" in printed
+
+
+def test_two_ranks_report_their_communication_and_each_write_a_trace(tiny_config, tmp_path):
+    config = load_config(tiny_config, {"train.profile": True, "train.max_steps": 3})
+    for (metrics,) in run_ranks(2, train_each, [(config, tmp_path)]):
+        assert all(metrics["step_milliseconds"].values())
+    assert {path.name for path in (tmp_path / "profile").iterdir()} == {"rank0.json", "rank1.json"}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
+@pytest.mark.parametrize("settings", [[], ["train.precision=bf16", "train.compile=true"]])
+def test_the_host_runs_ahead_of_a_busy_gpu(tiny_config, settings):
+    config = load_config(tiny_config, ["train.device=cuda", *settings])
+    data = prepare(config)
+    with join(config) as world:
+        learner = Learner(config, data.layout, world)
+        learner.shards.initialise(0, 0.01)
+        steps = learner.run(data.splits["train"].batches(64), training=True)
+        with learner.stopwatch.running("dense"):
+            for _ in range(5):
+                next(steps)
+            torch.cuda._sleep(4_000_000_000)  # cycles: far longer than a step
+            slept = torch.cuda.current_stream().record_event()
+            loss = next(steps).loss
+            assert not slept.query(), "the step waited for the main stream"
+        assert loss.isfinite()

@@ -1,0 +1,32 @@
+"""Lets one step's temporary tensors reuse the memory of the step before."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+MMAP_THRESHOLD = 256 << 20  # larger blocks still come from the system and go straight back
+TRIM_THRESHOLD = 1 << 30
+_OLD_MMAP_LIMIT = 32 << 20  # older versions of glibc refuse more
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """By default glibc hands freed tensors back to the system, and each step faults them in anew.
+
+    The thresholds cannot be read, so they stay with the process. A user's own are respected.
+    """
+    is_chosen = {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"} & set(os.environ)
+    if is_chosen or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    if not libc.mallopt(_M_MMAP_THRESHOLD, MMAP_THRESHOLD):
+        libc.mallopt(_M_MMAP_THRESHOLD, _OLD_MMAP_LIMIT)
+    libc.mallopt(_M_TRIM_THRESHOLD, TRIM_THRESHOLD)
+    try:
+        yield
+    finally:
+        libc.malloc_trim(0)
