@@ -11,7 +11,6 @@ COMMENTS: dict[tuple[str, ...], str] = {
     ("data", "min_count"): "rarer values share one out-of-vocabulary row",
     ("data", "max_size"): "the most rows that a table has",
     ("model",): "`xcrossnet models` lists the others",
-    ("model", "first_order"): "adds logistic regression's logit, a strong start on few rows",
     ("train", "batch_size"): "over all ranks together",
     ("train", "epochs"): "at most: training stops when validation no longer gains",
     ("train", "table_decay"): "shrinks every table row each step, which keeps rare values small",
@@ -41,8 +40,7 @@ def recipe(rows: int) -> dict[str, dict[str, Any]]:
         model = {"embedding_dim": 16, "hidden": [400, 400], "product_size": 128}
         data |= {"min_count": 10, "max_size": 10_000_000}
         train |= {"epochs": 3, "validate_every": round(steps / 4), "warmup_steps": 100}
-    shared = {"name": "xcrossnet", "first_order": True}
-    return {"data": data, "model": shared | model, "train": train}
+    return {"data": data, "model": {"name": "xcrossnet", **model}, "train": train}
 
 
 def _rounded(value: float) -> float:
