@@ -11,6 +11,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 from tests.data.logs import (
     as_text,
@@ -263,6 +264,19 @@ def test_a_decimal_comma_setting_does_not_misread_points(tmp_path):
 def test_a_row_with_nothing_but_an_id_is_scored(name, clean, tmp_path):
     rows = [{"id": 1, **ROWS[0], "label": None}, {"id": 2, **dict.fromkeys(ROWS[0])}]
     assert len(scored(clean[0], save(tmp_path / name, rows), need_labels=False)) == 2
+
+
+def test_parquet_as_other_libraries_write_it(clean, tmp_path):
+    rows = [*ROWS, dict.fromkeys(ROWS[0])]  # with an empty row
+    frame = pl.DataFrame(rows).with_columns(pl.col("user").cast(pl.String).cast(pl.Categorical))
+    frame.write_parquet(tmp_path / "polars.parquet")
+    parquet.write_table(pa.table(pl.DataFrame(rows)), tmp_path / "views.parquet")
+    pd.DataFrame(rows).astype({"city": "category"}).to_parquet(tmp_path / "pandas.parquet")
+    encoder = Encoder.load(clean[0].encoder_path)
+    for path in tmp_path.iterdir():
+        ((found, kept),) = read_for_scoring(encoder, path, need_labels=True, keep=["city"])
+        assert listed([found]) == scored(*clean)
+        assert kept["city"].to_pylist() == [row["city"] for row in ROWS]
 
 
 def test_kept_columns_are_as_stored(clean, tmp_path):

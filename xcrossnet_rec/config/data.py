@@ -259,7 +259,7 @@ class DataConfig(Settings):
     cache: Text = "~/.cache/xcrossnet"
     """Where encoded shards go. With several nodes, storage that they share."""
     workers: PositiveInt | None = None
-    """Threads that prepare data in each process. Unset: the cores, up to 8."""
+    """Threads that prepare data in each process. Unset: one more than the cores, up to 8."""
     chunk_mb: Annotated[float, Field(gt=0, le=512)] = 32
     """How much of a file a thread parses at a time."""
 

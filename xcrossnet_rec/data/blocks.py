@@ -98,5 +98,18 @@ def match_columns(header: Sequence[str], wanted: Sequence[str], origin: str) -> 
 
 def table_block(table: pa.Table, wanted: Sequence[str], origin: str, first_row: int = 1) -> Block:
     positions = match_columns(table.column_names, wanted, origin)
-    chosen = table.select(list(positions.values())).rename_columns(list(positions))
+    columns = [_without_views(table.column(position)) for position in positions.values()]
+    chosen = pa.table(columns, names=list(positions)) if columns else table.select([])
     return Block(chosen, origin, table.column_names, lambda row: f"row {first_row + row}")
+
+
+def _without_views(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Polars holds text as views, from which Arrow cannot take rows."""
+
+    def plain(type: pa.DataType) -> pa.DataType:
+        if pa.types.is_list(type) or pa.types.is_large_list(type):
+            return pa.large_list(plain(type.value_type))
+        views = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+        return next((other for view, other in views.items() if type == view), type)
+
+    return column.cast(plain(column.type))

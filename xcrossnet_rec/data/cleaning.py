@@ -151,25 +151,15 @@ class Cleaner:
 
     def clean(self, block: Block, *, every_row: bool = False) -> Cleaned:
         """With `every_row`, empty rows are examples too."""
-        adapting, format = self._adapting, self.schema.format
-        sources = [] if adapting else [one.source for one in self.schema.inputs]
-        absent = sorted(set(sources) - set(block.table.column_names))
-        block = block.filled(absent)
+        format = self.schema.format
         if block.sparse and format.decimal == ",":  # JSON's numbers have a point in any country
             format = format.model_copy(update={"decimal": None})
-        table = block.table
-        kept = np.arange(table.num_rows) if every_row else self._filled_rows(table)
-        if not table.num_rows and block.sparse:
-            table = block.filled(self._required).table
-        elif adapting and not set(self._required) <= set(table.column_names):
-            label = self.schema.label if self.labelled else None
-            table = adapting.apply(block, format, label)
-            if label:
-                kept = kept[np.asarray(table[label].is_valid())[kept]]
-            made = f"The {adapting.name} adapter's output"
-            Block(table, made, table.column_names, block.locate).require(self._required)
-        else:
-            block.require(self._required)
+        sources = [] if self._adapting else [one.source for one in self.schema.inputs]
+        absent = sorted(set(sources) - set(block.table.column_names))
+        block = block.filled(absent if block.table.num_rows else self._required)
+        kept = np.arange(block.table.num_rows) if every_row else self._filled_rows(block.table)
+        table, kept = self._adapted(block, kept, format)
+
         skipped, first_fault = len(block.skipped), next(iter(block.skipped), None)
         may_skip = self.labelled and format.bad_rows == "skip"
         while True:
@@ -185,11 +175,25 @@ class Cleaner:
                 first_fault = f"{place}: {_shown(table[name][row])} {fault.reason}."
             if fatal:
                 hint = " To leave such rows out, set data.format.bad_rows=skip."
-                raise UserError(
-                    f"{first_fault} {fault.fix}{hint * (self.training and fault.skippable)}"
-                )
+                hint = hint if self.training and fault.skippable else ""
+                raise UserError(f"{first_fault} {fault.fix}{hint}")
             bad = np.any([fault.rows for _, fault in faults], axis=0)
             kept, skipped = kept[~bad], skipped + int(bad.sum())
+
+    def _adapted(
+        self, block: Block, kept: NDArray[np.int64], format: FormatConfig
+    ) -> tuple[pa.Table, NDArray[np.int64]]:
+        """The required columns, through the adapter unless they are there, and the rows kept."""
+        adapting = self._adapting
+        if adapting and not set(self._required) <= set(block.table.column_names):
+            label = self.schema.label if self.labelled else None
+            table = adapting.apply(block, format, label)
+            if label:
+                kept = kept[np.asarray(table[label].is_valid())[kept]]
+            origin = f"The {adapting.name} adapter's output"
+            block = Block(table, origin, table.column_names, block.locate)
+        block.require(self._required)
+        return block.table, kept
 
     def _filled_rows(self, table: pa.Table) -> NDArray[np.int64]:
         """All rows but a spreadsheet's empty ones.

@@ -29,7 +29,7 @@ def _salt(*seeds: int) -> NDArray[np.uint64]:
 
 def uniform(indices: NDArray[np.integer], *seeds: int) -> NDArray[np.float64]:
     """A draw from [0, 1) that depends on the index and the seeds alone."""
-    states: Any = indices.astype(np.uint64) * _GOLDEN + _salt(*seeds)
+    states = np.add(indices.astype(np.uint64) * _GOLDEN, _salt(*seeds))
     return (_mix(states) >> np.uint64(11)) / 2.0**53
 
 

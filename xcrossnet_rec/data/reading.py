@@ -72,7 +72,7 @@ def _objects(text: Bytes) -> Iterator[tuple[int, Any]]:
     Numbers stay text. Arrow's reader would round long ids, and fail on a column of 7 and "a".
     """
     decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
-    for index, line in enumerate(text.splitlines()):
+    for index, line in enumerate(bytes(text).splitlines()):
         if line.strip():
             try:
                 yield index, decoder.decode(line.decode())

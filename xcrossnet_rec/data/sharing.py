@@ -52,7 +52,8 @@ class Crew:
 
     def __init__(self, folder: Path, workers: int | None, report: Report | None = None) -> None:
         self.folder, self._report = folder, report or (lambda *_: None)
-        self._workers = workers or min(len(os.sched_getaffinity(0)), 8)
+        # One more than the cores, since at any time one may be waiting for the disk.
+        self._workers = workers or min(len(os.sched_getaffinity(0)) + 1, 8)
         self._running = threading.Semaphore(self._workers)
         self._in_hand = threading.Semaphore(self._workers + 1)
         self._stopping = threading.Event()
