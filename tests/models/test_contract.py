@@ -5,8 +5,10 @@ import math
 import pytest
 import torch
 
-from tests.models.building import NEURAL, random_inputs, small_model
+from tests.models.building import NEURAL, layout, random_inputs, small_model
+from xcrossnet_rec.config.model import ModelConfig
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.models.registry import build_model
 
 RECIPE = {
     "dropout": 0.2,
@@ -165,3 +167,11 @@ def test_xcrossnet_shows_its_attention():
     attention = model(*random_inputs(model, 5)).extras["attention"]
     assert attention.shape == (5, 3, 2)
     torch.testing.assert_close(attention.sum((1, 2)), torch.ones(5))
+
+
+@pytest.mark.parametrize("name", NEURAL)
+def test_default_sizes_stay_finite_where_the_encoder_clips(name):
+    config = ModelConfig(name=name, **({"cross_layers": 8} if name == "xcrossnet" else {}))
+    model = build_model(config, layout(dense=13)).eval()
+    _, groups = random_inputs(model, 8)
+    assert model(5 * torch.randn(8, 13).sign(), groups).logits.isfinite().all()
