@@ -29,7 +29,7 @@ def _salt(*seeds: int) -> NDArray[np.uint64]:
 
 def uniform(indices: NDArray[np.integer], *seeds: int) -> NDArray[np.float64]:
     """A draw from [0, 1) that depends on the index and the seeds alone."""
-    states = np.add(indices.astype(np.uint64) * _GOLDEN, _salt(*seeds))
+    states = indices.astype(np.uint64) * _GOLDEN + _salt(*seeds)
     return (_mix(states) >> np.uint64(11)) / 2.0**53
 
 
@@ -40,7 +40,7 @@ def permute(indices: NDArray[np.integer], size: int, *seeds: int) -> NDArray[np.
     """
     half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
-    round_keys = _mix(_salt(*seeds) + np.arange(4, dtype=np.uint64))
+    round_keys = _mix(np.add(_salt(*seeds), np.arange(4, dtype=np.uint64)))
     result = indices.astype(np.uint64)
     outside = np.arange(len(result))
     while len(outside):
