@@ -35,7 +35,7 @@ class PlainPipeline:
         self._network, self._optimizer, self._device = network, optimizer, device
 
     def progress(self, batches: Iterator[Batch]) -> Scored:
-        loss, scored = self._network(next(batches).to(self._device))
+        loss, scored = self._network(next(batches).to(self._device, non_blocking=True))
         if self._network.training:
             self._optimizer.zero_grad()
             loss.backward()

@@ -1,0 +1,91 @@
+"""Training processes that take turns, so that a machine's changing speed is shared among them.
+
+A contender runs its library's own loop, which is held after an optimizer step. This file needs
+torch alone, as the peers' environment imports it too.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+ROOT = Path(__file__).parent.parent
+_WARM_UP_STEPS = 3
+_REPLY = "reply "  # tells replies from whatever the libraries print
+
+
+class Contender:
+    """The driver's end: `python -m MODULE JOB` on `ranks` processes, of which the first replies."""
+
+    def __init__(
+        self, python: str, module: str, job: dict[str, Any], env: dict[str, str], log: Path
+    ) -> None:
+        self._log, self.turns = log, []
+        with log.open("w") as errors:
+            self._processes = [
+                subprocess.Popen(
+                    [python, "-m", module, json.dumps(job)],
+                    env=env | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                    cwd=ROOT,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL if rank else subprocess.PIPE,
+                    stderr=errors,
+                    text=True,
+                )
+                for rank in range(int(env.get("WORLD_SIZE", 1)))
+            ]
+
+    def reply(self) -> dict[str, Any]:
+        for line in self._processes[0].stdout:
+            if line.startswith(_REPLY):
+                return json.loads(line.removeprefix(_REPLY))
+        raise SystemExit(f"A contender ended early:\n{self._log.read_text()[-3000:]}")
+
+    def take_turn(self, seconds: float) -> None:
+        print(seconds, file=self._processes[0].stdin, flush=True)
+        self.turns.append(self.reply())
+
+    def peak_bytes(self) -> int:
+        """The ranks' largest resident sizes together, without any loader's worker processes."""
+        statuses = (Path(f"/proc/{one.pid}/status").read_text() for one in self._processes)
+        return sum(1024 * int(re.search(r"VmHWM:\s+(\d+)", status)[1]) for status in statuses)
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+            process.wait()
+
+
+def reply(**values: Any) -> None:
+    print(f"\n{_REPLY}{json.dumps(values)}", flush=True)
+
+
+def take_turns(
+    multiple: int = 1,
+    report: Callable[[], dict[str, Any]] = dict,
+    waiting: Callable[[], AbstractContextManager] = nullcontext,
+) -> None:
+    """The contender's end. A turn is a `multiple` of steps, and replies with their mean time."""
+    steps, wanted, started = -_WARM_UP_STEPS, 0.0, time.perf_counter()
+
+    def after_step(*_: object) -> None:
+        nonlocal steps, wanted, started
+        steps += 1
+        seconds = time.perf_counter() - started
+        if steps < 0 or steps % multiple or seconds < wanted:
+            return
+        with waiting():
+            reply(milliseconds=1000 * seconds / max(1, steps), **report())
+            if not (line := sys.stdin.readline()):
+                os._exit(0)  # the driver has gone
+        steps, wanted, started = 0, float(line), time.perf_counter()
+
+    register_optimizer_step_post_hook(after_step)
