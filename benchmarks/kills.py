@@ -19,6 +19,7 @@ import torch
 from tests.ranks import Ranks, run_ranks
 from xcrossnet_rec import load_config, synth, train
 from xcrossnet_rec.config import Config
+from xcrossnet_rec.launch.node import GRACE_SECONDS
 from xcrossnet_rec.training.checkpoint.stored import StoredCheckpoint
 from xcrossnet_rec.training.run_folder import RunFolder
 
@@ -73,7 +74,7 @@ def differences(run: Path, other: Path) -> list[str]:
 
 def drill(config: Config, folder: Path, kills: int, seed: int) -> tuple[list[Kill], list[str]]:
     """The kills that were made, and the `differences` from the undisturbed run."""
-    config = load_config(config, {**STATEFUL, "train.max_steps": STEPS_PER_KILL * (kills + 1)})
+    config = load_config(config, {**STATEFUL, "train.max_steps": STEPS_PER_KILL * (kills + 2)})
     run, chance, made = folder / "killed", random.Random(seed), []
     partial = RunFolder(run).checkpoints / "partial"
     moments = cycle(["start", "save", "step", "save"])
@@ -81,16 +82,21 @@ def drill(config: Config, folder: Path, kills: int, seed: int) -> tuple[list[Kil
         moment, victims = next(moments), chance.choice([[0], [1], [0, 1]])
         ranks = Ranks(2, _train, config, run)
         if moment == "start":  # while it joins, prepares, plans or loads
-            time.sleep(chance.uniform(0, 1.5))
+            until, saved = time.monotonic() + chance.uniform(0, 1.5), last_saved(run)
+            while time.monotonic() < until and last_saved(run) == saved:
+                time.sleep(0.002)
         else:
             step = max(last_saved(run) + 1, STEPS_PER_KILL * number + chance.randrange(6))
             _wait(ranks, lambda step=step: last_saved(run) >= step)
             if moment == "save":
                 _wait(ranks, lambda: any(partial.glob("*.safetensors")))
-            time.sleep(chance.uniform(0, 0.005 if moment == "save" else 0.1))
+            time.sleep(chance.uniform(0, 0.003 if moment == "save" else 0.05))
         was_saving = moment != "start" and partial.exists()
         for victim in victims:
             ranks.processes[victim].kill()
+        for process in ranks.processes:  # as the launcher does with a rank that is left waiting
+            process.join(GRACE_SECONDS)
+            process.kill()
         outcomes = ranks.outcomes()
         if not all(isinstance(outcomes[victim], EOFError) for victim in victims):
             raise RuntimeError(f"the run ended before it was killed: {outcomes}")

@@ -17,6 +17,7 @@ chmod 755 "$work"
 cd "$work"
 hostname localhost
 ip link set lo up
+ip address add 10.77.0.1/32 dev lo  # Slurm resolves no name on a host that has only 127.0.0.1
 mount -t tmpfs none /run
 mkdir /run/munge state
 
@@ -39,8 +40,8 @@ SchedulerParameters=bf_interval=2
 AuthInfo=cred_expire=10
 AccountingStorageType=accounting_storage/slurmdbd
 AccountingStorageHost=127.0.0.1
-NodeName=localhost NodeAddr=127.0.0.1 Port=6830 CPUs=4 RealMemory=64000
-NodeName=second NodeHostname=localhost NodeAddr=127.0.0.1 Port=6831 CPUs=4 RealMemory=64000
+NodeName=first NodeAddr=127.0.0.1 Port=6830 CPUs=4 RealMemory=64000
+NodeName=second NodeAddr=127.0.0.1 Port=6831 CPUs=4 RealMemory=64000
 PartitionName=trial Nodes=ALL Default=YES
 END
 cat >slurmdbd.conf <<END
@@ -51,7 +52,7 @@ StorageHost=127.0.0.1
 StorageUser=root
 END
 chmod 600 slurmdbd.conf
-{ cat /etc/hosts; echo "127.0.0.1 second"; } >hosts
+{ cat /etc/hosts; echo "127.0.0.1 first second"; } >hosts
 mount --bind hosts /etc/hosts
 
 # TorchX reads a job's state with sacct, which needs the accounting database.
@@ -64,7 +65,7 @@ until_ready mariadb-admin --no-defaults --socket=/run/database ping
 slurmdbd -D 2>slurmdbd.log &
 until_ready sacctmgr list cluster
 slurmctld -D 2>slurmctld.log &
-for node in localhost second; do slurmd -D -N $node 2>"slurmd-$node.log" & done
+for node in first second; do slurmd -D -N $node 2>"slurmd-$node.log" & done
 until_ready srun --nodes 2 --mem 1 true
 sinfo --version
 

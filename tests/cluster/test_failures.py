@@ -74,7 +74,7 @@ def test_torchx_restarts_two_nodes_after_a_rank_is_killed(tiny_config, tmp_path)
         *(Path(sys.executable).with_name("torchx"), "run", "-s", "local_cwd"),
         *(f"{ROOT}/jobs/train.py:train", "-j", "2x1", "--max_retries", "1"),
         *("--config", "config.yaml", "--out", run.name),
-        *("--", "train.max_steps=40", "train.patience=null", "checkpoint.every_steps=3"),
+        *("--", "train.max_steps=80", "train.patience=null", "checkpoint.every_steps=5"),
     ]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(
@@ -92,7 +92,7 @@ def test_torchx_restarts_two_nodes_after_a_rank_is_killed(tiny_config, tmp_path)
     assert "Resuming from step" in output
     assert "Traceback" not in output
     assert "Warning" not in output
-    assert RunFolder(run).metrics()["steps"] == 40
+    assert RunFolder(run).metrics()["steps"] == 80
 
 
 def test_cutting_the_link_between_two_nodes_ends_the_job_and_it_resumes(tiny_config, tmp_path):

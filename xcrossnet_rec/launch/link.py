@@ -136,6 +136,7 @@ class Link:
             unless_kept.callback(peer.close)
             peer.send(self._greeting)
             if (node := peer.receive()) in self._missing():
+                peer.send("welcome")
                 self._peers[node] = peer
                 unless_kept.pop_all()
 
@@ -146,6 +147,8 @@ class Link:
                 unless_kept.callback(peer.close)
                 if peer.receive() == self._greeting:
                     peer.send(self.node)
+                    peer.connection.settimeout(self._job.timeout_seconds)
+                    peer.receive()  # node 0 may have given up on a slow answer
                     self._peers[0] = peer
                     unless_kept.pop_all()
                     return

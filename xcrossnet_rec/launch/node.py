@@ -119,9 +119,15 @@ def _gloo_interface(link: Link) -> dict[str, str]:
 def _stop_requests() -> Iterator[threading.Event]:
     """Turn SIGTERM and Ctrl-C into a flag, so that the ranks get the time to save."""
     stop = threading.Event()
+
+    def note(number: int, _frame: object) -> None:
+        if stop.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait for the save
+        stop.set()
+
     is_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
-    former = {number: signal.signal(number, lambda *_: stop.set()) for number in numbers}
+    former = {number: signal.signal(number, note) for number in numbers}
     try:
         yield stop
     finally:
