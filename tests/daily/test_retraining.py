@@ -126,6 +126,7 @@ def test_a_lost_bundle_does_not_lead_to_a_cold_start(site):
 
 def test_a_shuffled_day_is_refused_and_the_server_goes_on(site):
     shuffled = with_shuffled_labels(site.days[2], site.folder / "shuffled.csv")
+    also_shuffled = with_shuffled_labels(site.days[3], site.folder / "holdout.csv")
     before, example = site.shipped_files(), read_json(site.bundle / "example.json")
     with running_server(site.bundle) as server:
 
@@ -133,7 +134,7 @@ def test_a_shuffled_day_is_refused_and_the_server_goes_on(site):
             return server.client.post("/predict", json=example).raise_for_status().json()
 
         earlier = answer()
-        for holdout in (None, shuffled, site.days[3]):
+        for holdout in (None, also_shuffled, site.days[3]):
             with pytest.raises(GateRefused, match="guessing can reach") as refusal:
                 site.retrain("2", shuffled, holdout=holdout)
         assert site.record("2").reason == str(refusal.value)
@@ -220,7 +221,7 @@ def test_an_unfinished_day_does_not_displace_a_later_one(site):
         site.retrain("2", site.days[2])
     site.retrain("3", site.days[3])
     with pytest.raises(UserError, match="has been replaced since"):
-        site.retrain("2", site.days[2], holdout=site.days[2])
+        site.retrain("2", site.days[2], holdout=site.days[0])
     assert site.is_serving("3")
 
 
@@ -230,6 +231,8 @@ def test_another_schema_starts_afresh_and_is_gated_on_raw_rows(site):
         site.retrain("2", site.days[2], wider)
     with pytest.raises(UserError, match="Give --holdout"):
         site.retrain("2", site.days[2], wider, afresh=True)
+    with pytest.raises(UserError, match=r"both name .*day_2\.csv"):
+        site.retrain("2", site.days[2], wider, afresh=True, holdout=site.days[2].parent / "day_*")
     day = site.retrain("2", site.days[2], wider, afresh=True, holdout=site.days[3])
     assert day.parent is None and day.baseline["rows"] == ROWS
     assert site.is_serving("2")

@@ -4,13 +4,10 @@ The gate compares two models on the same rows, so it cannot see a fault in those
 labels both score 0.5, and where clicks were lost, the model that learnt so looks better.
 """
 
-from math import sqrt
 from typing import Any
 
-from xcrossnet_rec.export.gate import GateRefused
+from xcrossnet_rec.export.gate import GateRefused, chance_auc
 from xcrossnet_rec.metrics import Metrics
-
-_STANDARD_ERRORS = 3  # which chance exceeds on about one day in 700
 
 
 def check_day(
@@ -29,9 +26,7 @@ def check_day(
 def _faults(
     valid: Metrics, parent: dict[str, Any] | None, drop_margin: float, rate_factor: float
 ) -> list[str]:
-    rows, rate = valid["rows"], valid["positive_rate"]
-    # The spread of the Mann-Whitney statistic, for scores that know nothing of the labels.
-    chance = 0.5 + _STANDARD_ERRORS * sqrt((rows + 1) / (12 * rows**2 * rate * (1 - rate)))
+    chance, rate = chance_auc(valid), valid["positive_rate"]
     # Only the parent shows inverted labels, which the new model learns as well as true ones.
     aucs = {"new": valid["auc"]} | ({"former": parent["valid"]["auc"]} if parent else {})
     faults = [

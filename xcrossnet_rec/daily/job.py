@@ -7,7 +7,7 @@ from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
 from xcrossnet_rec.daily.checks import check_day
 from xcrossnet_rec.daily.lineage import find_parent, run_id, serving_run_id
 from xcrossnet_rec.daily.record import Day
-from xcrossnet_rec.data.files import list_files
+from xcrossnet_rec.data.files import Source, list_files
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.exporter import export_bundle
 from xcrossnet_rec.export.gate import Gate, GateRefused
@@ -42,15 +42,15 @@ def retrain(
     A refusal raises `GateRefused`. On several ranks, call it on each: all train, and then all but
     rank 0 return None.
     """
-    config, run, bundle = load_config(config, overrides), RunFolder(out), Path(bundle).resolve()
+    given, run, bundle = load_config(config, overrides), RunFolder(out), Path(bundle).resolve()
     if not (min(auc_margin, calibration_margin, drop_margin) >= 0 and rate_factor >= 1):
         raise UserError("A margin cannot be negative, and --rate-factor must be at least 1.")
-    with join(config) as world:
-        day = world.first(lambda: _begin(config, run, bundle, holdout, afresh))
-        parent = config.train.init_from or (None if afresh else day.parent)
+    with join(given) as world:
+        day = world.first(lambda: _begin(given, run, bundle, holdout, afresh))
+        parent = given.train.init_from or (None if afresh else day.parent)
         # A test split would only keep rows from training.
-        config = load_config(config, {"train.init_from": parent, "data.split.test": 0})
-        metrics = train(config, run.path, quiet=quiet)
+        changes = {"train.init_from": parent, "data.split.test": 0}
+        metrics = train(given, run.path, changes, quiet=quiet)
     if world.rank > 0:  # the group is closed, so no rank waits while the bundle is built
         return None
 
@@ -101,7 +101,7 @@ def _begin(
     if run.path.resolve().is_relative_to(bundle) or bundle.is_relative_to(run.path.resolve()):
         raise UserError("--out and --bundle lie one in the other. Give each a folder of its own.")
     if holdout is not None:
-        list_files(holdout, config.data.format)
+        _require_unseen(holdout, config)
     require_replaceable(bundle)
     with run.locked():
         if run.has_results():
@@ -119,6 +119,17 @@ def _begin(
                 )
             day.write(run)
     return day
+
+
+def _require_unseen(holdout: str | Path, config: Config) -> None:
+    def names(source: Source) -> set[str]:
+        return {file.name for file in list_files(source, config.data.format)}
+
+    if both := names(holdout) & (names(config.data.train) if config.data.train else set()):
+        raise UserError(
+            f"--holdout and data.train both name {min(both)}, so the gate would reward learning "
+            "it by heart. Give other rows, or leave --holdout out."
+        )
 
 
 def _taken_up(config: Config, run: RunFolder, bundle: Path) -> Day:
