@@ -206,6 +206,8 @@ def test_fnn_is_not_pretrained_again(day_config, child_of, days, tmp_path):
         ({"model.name": "gbdt"}, "model.name was xcrossnet and is now gbdt"),
         ({"model.embedding_dim": 4}, "model.embedding_dim was 8 and is now 4"),
         ({"model.activation": "tanh"}, "model.activation was relu and is now tanh"),
+        ({"data.positive": 0}, r"data.positive was \[\] and is now \['0'\]"),
+        ({"data.missing_is_oov": True}, "data.missing_is_oov was False"),
         ({"data.columns.C9": "category"}, "the column 'C9' is new"),
         ({"data.columns.C7": None}, "the column 'C7' is gone"),
         ({"data.columns.C2.hash_size": 32}, "the column 'C2' had hash_size 64"),

@@ -25,6 +25,8 @@ REPORT = "report.json"
 
 # No weight's meaning depends on these.
 _FREE = {f"model.{key}" for key in ("dropout", "embedding_dropout", "field_dropout")}
+# `prepare` checks the columns. These keys change what a label or the OOV row stands for.
+_FIXED = ("model.", "data.positive", "data.missing_is_oov")
 _ADAGRADS = {"adagrad", "rowwise_adagrad"}  # either's state gives the other's
 _COLUMNS_SHOWN = 50
 
@@ -75,10 +77,10 @@ class Parent:
             raise UserError(f"train.init_from: {path} is not a run folder. Check the path.")
         config = self._run.config()
         changes = config_changes(config, self._config)
-        if fixed := [changes[k] for k in changes if k.startswith("model.") and k not in _FREE]:
+        if fixed := [changes[k] for k in changes if k.startswith(_FIXED) and k not in _FREE]:
             raise UserError(
                 f"train.init_from: {path} holds another model: {'; '.join(fixed[:6])}. "
-                "Keep that run's model, or train afresh without train.init_from."
+                "Keep that run's settings, or train afresh without train.init_from."
             )
         if config.model.name == GBDT:
             raise UserError("train.init_from: gbdt keeps no model to continue. Unset it.")
