@@ -11,7 +11,7 @@ from tests.ranks import run_ranks, train_each
 from tests.serving.shop import COLUMNS, shop_config
 from xcrossnet_rec import evaluate, export_bundle, load, load_config, predict, train
 
-# Between them these use every kind of layer that the others do. An export takes seconds.
+# An export takes seconds, so the default is a few models that differ widely in their layers.
 VARIED = {"autoint", "fcn", "ffm", "fgcnn", "xdeepfm"}
 SHARDING_TYPES = ["table_wise", "row_wise", "column_wise", "table_row_wise", "data_parallel"]
 ALL_MODELS = bool(os.environ.get("XCROSSNET_SLOW_TESTS"))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from xcrossnet_rec.data.transforms import Bucketed, Calendar, Ranked, Scaled
 from xcrossnet_rec.export.graph import Graph
@@ -91,12 +91,15 @@ class Numbers:
 
 def calendar_rows(graph: Graph, seconds: str, transforms: Sequence[Calendar]) -> str:
     """`[B, n]` seconds to int64 rows, read from one tabulated cycle of each part."""
-    cycles, starts = {}, {}
+    cycles: dict[str, NDArray[np.int8]] = {}
+    starts = {}
     for one in transforms:
         if one.part not in cycles:
             period, step = _CYCLES[one.part]
             starts[one.part] = sum(map(len, cycles.values()))
-            cycles[one.part] = one.apply(np.arange(period) * float(step)).astype(np.int8)
+            cycles[one.part] = one.apply(np.arange(0, period * step, step, np.float64)).astype(
+                np.int8
+            )
     periods, steps = np.array([_CYCLES[one.part] for one in transforms]).T
     known = graph.Less(graph.Abs(seconds), 2.0**53)  # neither NaN nor infinite
     passed = graph.Floor(graph.Div(graph.Where(known, seconds, 0.0), steps.astype(np.float64)))

@@ -56,7 +56,8 @@ class Feeder:
     def from_cells(self, name: str, cells: list[Any]) -> Any:
         """One input, from its columns' raw cells row by row."""
         tensor, features = self._inputs[name]
-        kind, plain = features[0].kind, None
+        kind = features[0].kind
+        plain: NDArray[Any] | None = None
         with suppress(ValueError, OverflowError, BadRows):
             if kind == "category":
                 plain = _plain_texts(cells)
@@ -143,14 +144,14 @@ def batches(feed: Feed) -> Iterator[dict[str, NDArray[Any]]]:
     lists = {name: value for name, value in feed.items() if isinstance(value, Tokens)}
     first = next(iter(feed.values()))
     start, size = 0, len(_lengths(first) if isinstance(first, Tokens) else first)
-    padders = {name: _Padder(tokens) for name, tokens in lists.items()}
+    sliceable = feed | {name: _Padder(tokens) for name, tokens in lists.items()}
     while start < size:
         stop = min(size, start + _ROWS_AT_A_TIME)
         for tokens in lists.values():
             longest = np.maximum.accumulate(_lengths(tokens)[start:stop])
             padded = longest * np.arange(1, len(longest) + 1)
             stop = start + max(1, int((padded <= _ITEMS_AT_A_TIME).sum()))
-        yield {name: padders.get(name, value)[start:stop] for name, value in feed.items()}
+        yield {name: value[start:stop] for name, value in sliceable.items()}
         start = stop
 
 
