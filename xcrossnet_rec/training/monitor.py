@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -66,7 +67,8 @@ class Monitor:
         if not self._bar.disable:
             self._bar.stop()
         if self._curves is not None:
-            self._curves.close()
+            with suppress(OSError):  # it would hide the error that is ending the run
+                self._curves.close()
 
     def trained(self, step: int, loss: float, rows_per_second: float, rate_scale: float) -> None:
         status = f"loss {loss:.4f}  {rows_per_second:,.0f} rows/s"
@@ -93,4 +95,8 @@ class Monitor:
     def _plot(self, section: str, step: int, values: dict[str, Any]) -> None:
         for name, value in values.items():
             if self._curves is not None and isinstance(value, float):
-                self._curves.add_scalar(f"{section}/{name}", value, step)
+                try:
+                    self._curves.add_scalar(f"{section}/{name}", value, step)
+                except OSError as error:  # the disk may have room again by the next save
+                    self._curves = None
+                    self.warn(f"The TensorBoard curves end at step {step:,}: {error}.")

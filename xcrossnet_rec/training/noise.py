@@ -1,6 +1,7 @@
 """Keeps the libraries' remarks about one another off the terminal. Their errors still show."""
 
 import logging
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,13 +18,24 @@ def _is_worth_showing(record: logging.LogRecord) -> bool:
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
     root, handlers = logging.getLogger(), logging.getLogger().handlers[:]
+    report = threading.excepthook
+
+    def report_unless_tensorboards(failure: threading.ExceptHookArgs) -> None:
+        """TensorBoard raises its writer thread's error again in ours."""
+        if not type(failure.thread).__module__.startswith("tensorboard"):
+            report(failure)
+
+    threading.excepthook = report_unless_tensorboards
     for name in _LOGGERS:
         logging.getLogger(name).addFilter(_is_worth_showing)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=_LIBRARY_MODULES)
+            # Said of data-parallel tables on CPU, whose results the tests show to be right.
+            warnings.filterwarnings("ignore", "fbgemm::dense_embedding.*autograd kernel")
             yield
     finally:
+        threading.excepthook = report
         root.handlers = handlers  # writing to the root logger adds one
         for name in _LOGGERS:
             logging.getLogger(name).removeFilter(_is_worth_showing)
