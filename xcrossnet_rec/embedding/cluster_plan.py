@@ -94,7 +94,7 @@ def plan(
 def _add_table(config: Config, table: dict[str, Any], ranks: list[RankMemory]) -> int:
     """Charge each rank for its shards of `table`, and return the sum."""
     whole = [table["rows"], table["width"]]
-    replicas = [{"rank": rank, "size": whole} for rank in range(len(ranks))]
+    replicas: list[Any] = [{"rank": rank, "size": whole} for rank in range(len(ranks))]
     total = 0
     for shard in table["shards"] or replicas:
         rank, (rows, width) = ranks[shard["rank"]], shard["size"]

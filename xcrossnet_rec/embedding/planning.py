@@ -244,10 +244,10 @@ def _why_no_plan(config: Config, tables: Tables, cluster: Cluster) -> str:
         return (
             f"{total} {_shortfall(needed, room * cluster.ranks)} on {cluster.ranks} rank(s). {fix}"
         )
-    size, table, kind = fullest
-    if size > room:
+    largest, table, way = fullest
+    if largest > room:
         return (
-            f"As {kind}, the table {table} needs {_shortfall(size, room)} on one rank. "
+            f"As {way}, the table {table} needs {_shortfall(largest, room)} on one rank. "
             "Try sharding.type=row_wise."
         )
     return (
