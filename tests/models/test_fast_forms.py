@@ -64,6 +64,14 @@ def test_xcrossnet_equals_the_plain_equations_across_chunks(rows, monkeypatch):
     assert_xcrossnet_is_plain(model, model, rows)
 
 
+@pytest.mark.parametrize("widths", [(1, 1, 1), (1, 2, 2), (2, 1, 2), (2, 2, 1), (3, 67, 65)])
+def test_gradients_have_their_parameters_strides_as_ddp_wants(widths):
+    layer = attention.CrossAttention(*widths)
+    layer(torch.randn(4, 2, widths[0]), torch.randn(4, 2, widths[1]))[0].sum().backward()
+    for name, parameter in layer.named_parameters():
+        assert parameter.grad.stride() == parameter.stride(), name
+
+
 def test_saturated_attention_stays_finite():
     layer = attention.CrossAttention(3, 4, 5)
     inputs = [(1e6 * torch.randn(6, 2, width)).requires_grad_() for width in (3, 4)]

@@ -1,12 +1,14 @@
-"""The split of a step, the trace, and what a step may not do on a GPU."""
+"""The split of a step, the trace, compiling, and what a step may not do on a GPU."""
 
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.ranks import run_ranks, train_each
+from tests.training.runs import COMPARABLE, assert_same_state
 from xcrossnet_rec import load_config, prepare, train
 from xcrossnet_rec.cli.training import print_summary
 from xcrossnet_rec.training import profiling
@@ -65,6 +67,21 @@ def test_a_run_reports_its_split_and_writes_a_trace(tiny_config, tmp_path, capsy
     printed = capsys.readouterr().out
     assert "communication 0%, dense work" in printed
     assert "profile" in printed
+
+
+def train_compiled(jobs):
+    """With the compiler's tracing and DDP's hooks, but not its slow generation of C++."""
+    torch.compile = partial(torch.compile, backend="aot_eager")
+    return train_each(jobs), torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def test_a_compiled_model_trains_like_an_eager_one_on_two_ranks(tiny_config, tmp_path):
+    config = load_config(tiny_config, COMPARABLE | {"model.norm": "batch", "train.max_steps": 4})
+    jobs = [
+        (load_config(config, {"train.compile": on}), tmp_path / str(on)) for on in (True, False)
+    ]
+    assert all(graphs for _, graphs in run_ranks(2, train_compiled, jobs))
+    assert_same_state(tmp_path / "True", tmp_path / "False", atol=1e-5)
 
 
 def test_two_ranks_report_their_communication_and_each_write_a_trace(tiny_config, tmp_path):

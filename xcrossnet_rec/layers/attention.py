@@ -83,4 +83,6 @@ class _ChunkedScores(torch.autograd.Function):
             by_order = functools.reduce(torch.add, slopes.unbind(2)).flatten(0, 1)  # [rows * I, Z]
             to_dense[rows].flatten(0, 1).copy_((weight_4q @ by_order.T).T)
             to_weight.addmm_(dense[rows].flatten(0, 1).T, by_order)
-        return to_dense, to_projected, (to_weight * query_4).T, to_query
+        # DDP wants the weight's own strides, which `contiguous` does not give a lone column.
+        to_weight = (to_weight * query_4).T.clone(memory_format=torch.contiguous_format)
+        return to_dense, to_projected, to_weight, to_query
