@@ -28,7 +28,8 @@ def compile_dense(model: nn.Module, device: torch.device) -> Callable[..., Any]:
 def matmul_precision(precision: str) -> Iterator[None]:
     """Let a GPU's matrix products and convolutions round to TF32, unless `precision` is fp32."""
     # Once `fp32_precision` is set, reading `allow_tf32` raises, and the compiler still reads it.
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
+    cudnn: Any = torch.backends.cudnn  # a module that replaces itself with an object
     former = matmul.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"
     matmul.allow_tf32 = cudnn.allow_tf32 = precision != "fp32"
     try:
