@@ -97,9 +97,9 @@ def calendar_rows(graph: Graph, seconds: str, transforms: Sequence[Calendar]) ->
         if one.part not in cycles:
             period, step = _CYCLES[one.part]
             starts[one.part] = sum(map(len, cycles.values()))
-            cycles[one.part] = one.apply(np.arange(0, period * step, step, np.float64)).astype(
-                np.int8
-            )
+            cycles[one.part] = one.apply(
+                np.arange(0, period * step, step, dtype=np.float64)
+            ).astype(np.int8)
     periods, steps = np.array([_CYCLES[one.part] for one in transforms]).T
     known = graph.Less(graph.Abs(seconds), 2.0**53)  # neither NaN nor infinite
     passed = graph.Floor(graph.Div(graph.Where(known, seconds, 0.0), steps.astype(np.float64)))
