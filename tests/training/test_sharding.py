@@ -47,6 +47,8 @@ def test_every_plan_gives_the_debug_modes_predictions(twenty_steps, name):
 @pytest.mark.parametrize("name", [*TYPES[1:], "mixed"])
 def test_the_plan_is_the_one_asked_for(twenty_steps, name):
     plan = json.loads((twenty_steps / name / "plan.json").read_text())
+    if plan["ranks"] == 3 and name.endswith("row_wise"):  # C9's 4 rows would leave a rank none
+        assert plan["tables"].pop(8)["type"] == "table_wise"
     types = {table["table"]: table["type"] for table in plan["tables"]}
     assert types == {t: MIXED.get(t, "table_wise") if name == "mixed" else name for t in types}
     assert all((t["kernel"] == "fused") == (t["type"] != "data_parallel") for t in plan["tables"])
