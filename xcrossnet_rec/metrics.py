@@ -79,12 +79,8 @@ class Scores:
         positive, negative = weight * label, weight * (1 - label)
         likelihood = np.where(label == 1, probability, 1 - probability)
         loss = -np.log(likelihood.clip(_EPSILON, 1 - _EPSILON))
-        self._sums += (
-            len(label),
-            positive.sum(),
-            negative.sum(),
-            weight @ loss,
-            weight @ probability,
+        self._sums += np.array(
+            [len(label), positive.sum(), negative.sum(), weight @ loss, weight @ probability]
         )
 
         columns = {
@@ -189,7 +185,7 @@ def _merge(runs: Sequence[Path], layout: np.dtype[np.void]) -> Iterator[Tallies]
     """Yield the tallies of sorted files in order, with no key divided between two blocks."""
 
     def key(tally: np.void) -> tuple[float, ...]:
-        return tally.item()[:-2]
+        return tuple(tally.item()[:-2])
 
     share = max(ROWS_IN_MEMORY // len(runs), 2)
     windows = [np.empty(0, layout)] * len(runs)

@@ -24,22 +24,22 @@ KINDS = {
 }
 
 
-def log():
+def log(rows=ROWS):
     random = np.random.default_rng(0)
-    price = random.lognormal(2, 1, ROWS).round(2)
-    seconds = pd.to_timedelta(np.arange(ROWS) * 4001, "s")
+    price = random.lognormal(2, 1, rows).round(2)
+    seconds = pd.to_timedelta(np.arange(rows) * 4001, "s")
     return pd.DataFrame(
         {
-            "request": [f"r{n}" for n in range(ROWS)],
+            "request": [f"r{n}" for n in range(rows)],
             "when": pd.Timestamp("2024-03-01") + seconds,
-            "user_id": random.zipf(1.5, ROWS) % 200,
-            "views_per_user": random.geometric(0.1, ROWS),
-            "price": np.where(random.random(ROWS) < 0.1, np.nan, price),
-            "postal": random.choice(["007", "0420", "1234"], ROWS),
-            "site": random.choice(["news", "Portland, OR", "games"], ROWS),
-            "tags": ["|".join(random.choice(list("abcdef"), n)) for n in random.poisson(2, ROWS)],
+            "user_id": random.zipf(1.5, rows) % 200,
+            "views_per_user": random.geometric(0.1, rows),
+            "price": np.where(random.random(rows) < 0.1, np.nan, price),
+            "postal": random.choice(["007", "0420", "1234"], rows),
+            "site": random.choice(["news", "Portland, OR", "games"], rows),
+            "tags": ["|".join(random.choice(list("abcdef"), n)) for n in random.poisson(2, rows)],
             "version": "v2",
-            "click": (random.random(ROWS) < price / (price + 8)).astype(int),
+            "click": (random.random(rows) < price / (price + 8)).astype(int),
         }
     )
 
@@ -304,7 +304,7 @@ def test_more_rows_get_a_larger_model_and_batch():
 
 
 def test_the_command_says_what_it_decided_and_the_config_trains(tmp_path):
-    log().to_csv(tmp_path / "log.csv", index=False)
+    log(6000).to_csv(tmp_path / "log.csv", index=False)
     command = f"init {tmp_path}/log.csv --label click --out {tmp_path}/c.yaml data.cache={tmp_path}"
     said = CliRunner().invoke(app, command).output
     assert "user_id         category" in said

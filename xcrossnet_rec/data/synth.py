@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -171,7 +172,7 @@ def _identity(field: str, ranks: Integers, day: int) -> NDArray[np.uint64]:
     return np.where((generation > 0) & (ranks > 0), _hash(identity ^ generation << 8), identity)
 
 
-def _hash(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _hash(values: NDArray[Any]) -> NDArray[np.uint64]:
     """SplitMix64's mixing step."""
     values = (values ^ values >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ values >> 27) * np.uint64(0x94D049BB133111EB)
