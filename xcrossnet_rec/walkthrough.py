@@ -49,7 +49,7 @@ class DemoReport:
     """XCrossNet's metrics on the test rows."""
     logistic_regression: dict[str, Any]
     """The same for a linear model on the same encoded rows."""
-    best_auc: float
+    best_auc: float | None
     """What the probabilities that generated the test rows score."""
 
 

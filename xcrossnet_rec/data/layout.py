@@ -1,7 +1,7 @@
 """What encoded rows look like: all that training knows of the data."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,7 +59,7 @@ class Rows:
         """The rows from `start` up to `stop`."""
         wanted = np.zeros(self.lengths.shape, dtype=bool)
         wanted[:, start:stop] = True
-        columns = (self.labels, self.weights, self.groups)
+        columns: list[Any] = [self.labels, self.weights, self.groups]
         return Rows(
             self.dense[start:stop],
             self.ids[np.repeat(wanted, self.lengths.reshape(-1))],

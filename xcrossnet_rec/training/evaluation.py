@@ -35,11 +35,11 @@ def evaluate_split(
             probabilities = to_probabilities(logits, learner.layout)
             is_finite &= not np.isnan(probabilities).any()
             if is_finite:  # a rank that left the loop now would leave the others waiting
-                labels, weights, groups = (
+                weights, groups = (
                     None if column is None else column.cpu().numpy()
-                    for column in (batch.labels, batch.weights, batch.groups)
+                    for column in (batch.weights, batch.groups)
                 )
-                scores.add(labels, probabilities, weights, groups)
+                scores.add(batch.labels.cpu().numpy(), probabilities, weights, groups)
             after_batch()
 
     def close() -> None:

@@ -49,8 +49,8 @@ def train(
         monitor = Monitor(world.rank == 0, quiet)
         world.first(lambda: check_kernels(config, world.device.type))
         world.first(lambda: held.enter_context(run.locked()))
-        for setting, folder in {"--out": run.path, "data.cache": config.data.cache}.items():
-            require_shared(setting, Path(folder).expanduser(), world)
+        require_shared("--out", run.path, world)
+        require_shared("data.cache", Path(config.data.cache).expanduser(), world)
         changes = world.first(lambda: run.check_settings(config))
         parent = None
         if config.train.init_from and not world.first(run.has_results):
@@ -152,6 +152,7 @@ def _fit_yardstick(config: Config, data: Prepared, run: RunFolder) -> dict[str, 
         np.save(run.predictions / f"{name}.npy", probabilities)
         scores, start = Scores(), 0
         for rows in data.splits[name].batches(config.train.batch_size):
+            assert rows.labels is not None
             scores.add(
                 rows.labels, probabilities[start : start + len(rows)], rows.weights, rows.groups
             )

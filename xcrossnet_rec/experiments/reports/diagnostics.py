@@ -63,7 +63,8 @@ def sample_of(run: RunFolder, encoder: Encoder | None = None) -> Sample:
         for (kind, at), kept in cells.items():
             kept.append(rows.dense[:, at].copy() if kind == "dense" else ids[at].astype(np.int32))
     joined = {key: np.concatenate(cells.pop(key)) for key in list(cells)}
-    positive, scored, weighted = (np.concatenate(parts) for parts in (labels, scores, weights))
+    positive = np.concatenate(labels)
+    scored, weighted = np.concatenate(scores), np.concatenate(weights)
     return Sample(name, data.splits[name].rows, positive, scored, weighted, joined)
 
 
