@@ -23,6 +23,4 @@ sharding:
 
 compare:
   title: XCrossNet's ablations on synthetic clicks
-  seeds: 5
-  variants:  # what the cross layers add where attention does not average their orders
-    XCrossNet-AL-CL: {model.attention: false, model.cross_layers: 0}
+  seeds: 3

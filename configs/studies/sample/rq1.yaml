@@ -3,6 +3,8 @@ extends: [paper.yaml, ../baselines.yaml]
 
 compare:
   title: XCrossNet and its baselines on a Criteo sample
+  seeds: 1
+  finalist_seeds: 3
   settings:
     model.maps: [8, 8]
     model.micro_hidden: 8

@@ -2,6 +2,7 @@
 extends: [paper.yaml, ../hyperparameters.yaml]
 
 compare:
+  seeds: 1
   sweeps:
     model.embedding_dim: [4, 8, 16, 32]
     model.attention_size: [8, 16, 32, 64, 128]
