@@ -25,10 +25,15 @@ from xcrossnet_rec import load_config
 
 PEERS = ("DeepCTR-Torch", "FuxiCTR", "torch-rechub")
 OURS = "xcrossnet-rec"
-VALIDATE_EVERY, PATIENCE = 250, 3
-# Both were chosen on the validation rows.
-RECIPE = {"train.dense_lr": 3e-3, "train.table_lr": 0.1, "train.table_eps": 1e-3}
-PEER_RATE = 1e-3
+VALIDATE_EVERY, PATIENCE = 125, 2
+# Chosen on the validation rows: ours among six settings, the peer's among 1e-3, 3e-3 and 1e-2.
+RECIPE = {
+    "train.dense_lr": 1e-2,
+    "train.table_lr": 0.1,
+    "train.table_eps": 2e-2,
+    "train.average_steps": 40,
+}
+PEER_RATE = 3e-3
 
 
 def product_rate() -> float:
