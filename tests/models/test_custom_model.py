@@ -21,12 +21,13 @@ def test_the_example_trains_sharded_and_its_bundle_needs_no_code(clicks, tmp_pat
     overrides = [
         *re.search(r"-- data.train=clicks.tsv (.*)", page)[1].split(),
         *(f"data.train={clicks}", "data.cache=cache", "train.epochs=2", "train.device=cpu"),
+        *("train.batch_size=100", "train.dense_lr=0.01"),  # enough to learn from so few rows
     ]
     config = load_config(ROOT / re.search(r"--config (\S+)", page)[1], overrides)
 
     [metrics], _ = run_ranks(2, train_each, [(config, "run")])
     first, last = (validation["train_loss"] for validation in metrics["history"])
-    assert last < first
+    assert last < first - 0.02
 
     predict("run", clicks, "run.csv")
     export_bundle("run", "bundle")
