@@ -125,7 +125,7 @@ def test_members_pass_back_the_gradient_of_the_gumbel_softmax():
 @pytest.mark.parametrize("shape", [(7, 3), (7, 3, 5), (7, 3, 2, 4)])
 def test_batch_norm_equals_torchs(shape):
     ours = GlobalBatchNorm(3).double()
-    torchs = (nn.BatchNorm2d if len(shape) == 4 else nn.BatchNorm1d)(3).double()
+    torchs = (nn.BatchNorm2d if len(shape) == 4 else nn.BatchNorm1d)(3, momentum=None).double()
     values = (torch.randn(shape).double() + 100).requires_grad_()
     upstream = torch.randn(shape).double()
     for training in (True, True, False):
@@ -135,3 +135,16 @@ def test_batch_norm_equals_torchs(shape):
             leaves = [values, layer.weight, layer.bias]
             results.append([outputs, *torch.autograd.grad(outputs, leaves, upstream)])
         torch.testing.assert_close(*results)
+
+
+def test_batch_norm_scores_tiny_values_as_it_trained_on_them_from_the_first_step():
+    layer, values = GlobalBatchNorm(3), 0.01 * torch.randn(1000, 3)
+    trained = layer(values)
+    torch.testing.assert_close(layer.eval()(values), trained, atol=1e-2, rtol=0)
+
+
+def test_batch_norm_forgets_old_batches_at_its_momentum():
+    layer = GlobalBatchNorm(1, momentum=0.25)
+    for mean in [0.0] * 6 + [8.0]:
+        layer(torch.full((2, 1), mean))
+    assert layer.running_mean.item() == 2

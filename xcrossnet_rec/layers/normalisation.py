@@ -7,10 +7,15 @@ from xcrossnet_rec.layers.global_batch import GlobalBatchLayer
 
 
 class GlobalBatchNorm(GlobalBatchLayer):
-    """`nn.BatchNorm1d` over the global batch, for values `[B, channels, ...]`."""
+    """`nn.BatchNorm1d` over the global batch, for values `[B, channels, ...]`.
+
+    The running statistics start as plain means. Embeddings' variance can be 1e-4 or less, which
+    the usual starting value of 1 would swamp for a hundred steps.
+    """
 
     running_mean: Tensor
     running_var: Tensor
+    batches: Tensor
 
     def __init__(self, channels: int, momentum: float = 0.1, eps: float = 1e-5) -> None:
         super().__init__()
@@ -19,6 +24,7 @@ class GlobalBatchNorm(GlobalBatchLayer):
         self.bias = nn.Parameter(torch.zeros(channels))
         self.register_buffer("running_mean", torch.zeros(channels))
         self.register_buffer("running_var", torch.ones(channels))
+        self.register_buffer("batches", torch.zeros((), dtype=torch.int64))
 
     def forward(self, values: Tensor) -> Tensor:
         values = values.to(self.weight.dtype)  # bf16 cannot count a batch's rows
@@ -39,8 +45,9 @@ class GlobalBatchNorm(GlobalBatchLayer):
         mean = totals[:-1] / count
         var = self.global_sum((values - _by_channel(mean, values)).square().sum(others)) / count
         with torch.no_grad():
-            self.running_mean.lerp_(mean, self.momentum)
-            self.running_var.lerp_(var * count / (count - 1).clamp(min=1), self.momentum)
+            share = self.batches.add_(1).to(mean.dtype).reciprocal().clamp(min=self.momentum)
+            self.running_mean.lerp_(mean, share)
+            self.running_var.lerp_(var * count / (count - 1).clamp(min=1), share)
         return mean, var
 
 
