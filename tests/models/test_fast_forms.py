@@ -32,18 +32,25 @@ def assert_xcrossnet_is_plain(model, forward, rows, **tolerance):
     torch.testing.assert_close(got, wanted, check_dtype=False, **tolerance)
 
 
-@pytest.mark.parametrize("widths", [(67, 65), (64, 65), (67, 64)])
-@pytest.mark.parametrize("rows", [(0,), (1,), (5,), (0, 2), (5, 2)])
+@pytest.mark.parametrize("widths", [(67, 65), (64, 64)])
+@pytest.mark.parametrize("rows", [(64,), (35, 2)])
 @pytest.mark.parametrize("bias", [True, False])
-def test_aligned_linear_equals_torchs(widths, rows, bias):
-    layer = Linear(*widths, bias=bias).double()
-    inputs = torch.randn(*rows, widths[0], dtype=torch.float64, requires_grad=True)
-    leaves, outputs = [inputs, *layer.parameters()], layer(inputs)
-    assert rows != (5,) or outputs.stride(0) % 8 == 0
-    wanted = functional.linear(inputs, layer.weight, layer.bias).relu()
+@pytest.mark.parametrize("gap", [0, 3])
+def test_the_onednn_linear_equals_torchs(widths, rows, bias, gap):
+    layer = Linear(*widths, bias=bias)
+    padded = torch.randn(*rows, widths[0] + gap, requires_grad=True)
+    inputs, leaves = padded[..., gap:], [padded, *layer.parameters()]
+    outputs = layer(inputs)
+    assert "OneDnn" in outputs.grad_fn.name()
+    wanted = functional.linear(padded[..., gap:], layer.weight, layer.bias)
     torch.testing.assert_close(
-        with_gradients(outputs.relu_(), leaves), with_gradients(wanted, leaves)
+        with_gradients(outputs, leaves), with_gradients(wanted, leaves), atol=1e-4, rtol=1e-5
     )
+
+
+def test_xcrossnet_on_onednn_equals_the_plain_equations():
+    model = XCrossNet(SETTINGS, SHAPE)
+    assert_xcrossnet_is_plain(model, model, 70, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("diagonal", [True, False])

@@ -6,6 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from xcrossnet_rec.layers.linear import Linear
+
 
 class CompressedInteraction(nn.Module):
     """`X_k[h] = sum over i, j of W_k[h,i,j] X_(k-1)[i] * X_0[j]`, each map summed over K."""
@@ -13,7 +15,7 @@ class CompressedInteraction(nn.Module):
     def __init__(self, fields: int, maps: Sequence[int]) -> None:
         super().__init__()
         self.layers = nn.ModuleList(
-            nn.Linear(before * fields, after, bias=False)
+            Linear(before * fields, after, bias=False)
             for before, after in pairwise([fields, *maps])
         )
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from xcrossnet_rec.layers.linear import Linear
 from xcrossnet_rec.layers.normalisation import GlobalBatchNorm
 
 
@@ -64,7 +65,7 @@ class FeatureGeneration(nn.Module):
             self.recombinations.append(
                 nn.Sequential(
                     nn.Flatten(),
-                    nn.Linear(after * fields * dim, new * fields * dim),
+                    Linear(after * fields * dim, new * fields * dim),
                     nn.Tanh(),
                     nn.Unflatten(1, (new * fields, dim)),
                 )

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from xcrossnet_rec.layers.linear import Linear
 from xcrossnet_rec.layers.normalisation import GlobalBatchNorm
 
 
@@ -11,7 +12,7 @@ class MaskedCross(nn.Module):
 
     def __init__(self, width: int, heads: int, batch_norm: bool) -> None:
         super().__init__()
-        self.project = nn.Linear(width, width // 2, bias=False)
+        self.project = Linear(width, width // 2, bias=False)
         nn.init.xavier_normal_(self.project.weight)
         self.batch_norm = GlobalBatchNorm(heads) if batch_norm else nn.Identity()
         self.layer_norm = nn.LayerNorm(width // 2)
