@@ -230,6 +230,15 @@ def test_ipinyou(tmp_path):
     ]
 
 
+def test_an_ipinyou_day_with_no_click_log_is_not_read_as_a_day_with_no_clicks(tmp_path):
+    config = configured("ipinyou/data_fcn", tmp_path)
+    (tmp_path / "training3rd/clk.20131020.txt.bz2").rename(tmp_path / "training3rd/clk.other.bz2")
+    with pytest.raises(UserError, match=r"imp\.20131020\.txt\.bz2 has no clk\.\* file"):
+        prepare(config)
+    named = load_config(config, {"data.side_files.clicks": f"{tmp_path}/training*/clk.*"})
+    assert cleaned(named)["label"][-1] == 1
+
+
 def test_kkbox(tmp_path):
     table = cleaned(configured("kkbox/data_fcn", tmp_path))
     assert first(table, 3, "label", "language", "country", "age_band", "city", "genre_ids") == [
@@ -276,7 +285,12 @@ def test_the_papers_criteo_balances_every_split_and_corrects_nothing(tmp_path):
         ("ml1m", "movies.dat", None, "data.side_files.movies"),
         ("kdd12", "training.txt", "-1" + "\t1" * 11, "line 1.*'Click -1'"),
         ("kdd12", "userid_profile.txt", "1\tM\t3\n", "should hold whole numbers"),
-        ("ipinyou", "training2nd/imp.1", impression("a", "c", "", "", 0, kind=2), "logtype 2"),
+        (
+            "ipinyou",
+            "training2nd/imp.20130606",
+            impression("a", "c", "", "", 0, kind=2),
+            "logtype 2",
+        ),
         ("kkbox", "members.csv", "msno,city\nm1,1\n", "no column 'bd'"),
     ],
 )

@@ -23,6 +23,8 @@ class SideFile:
     """Its name as downloaded, or a glob, looked for beside each file of `data.train`."""
     columns: tuple[str, ...]
     format: FormatConfig
+    one_for_each: str | None = None
+    """The first word in the names of files that each have their own: `imp.DAY` has `clk.DAY`."""
 
 
 class Adapter:

@@ -30,7 +30,9 @@ class IPinYou(Adapter):
     label_inputs = ("bidid", "logtype")
     optional_inputs = ("clicks",)
     other_layouts = ((*LOG_COLUMNS, "clicks", "conversions"),)
-    side_files = MappingProxyType({"clicks": SideFile("clk.*", ("bidid", "creative"), _CLICK_LOG)})
+    side_files = MappingProxyType(
+        {"clicks": SideFile("clk.*", ("bidid", "creative"), _CLICK_LOG, one_for_each="imp")}
+    )
 
     def index(self, name: str, table: pl.DataFrame) -> pl.DataFrame:
         return table.select(_AD_SHOWN).drop_nulls().unique().sort("shown")
