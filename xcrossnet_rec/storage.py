@@ -1,7 +1,10 @@
 """Writing that survives a crash: a reader sees the old file or the new one, never a part."""
 
+import ctypes
+import errno
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from xcrossnet_rec.errors import DamagedFile, UserError
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def flush_to_disk(path: Path) -> None:
@@ -31,6 +36,22 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def exchange_folders(first: Path, second: Path) -> None:
+    """Swap two folders in one step where the file system can, as local ones do."""
+    rename = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
+    if rename is not None:
+        if rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0:
+            return
+        if (code := ctypes.get_errno()) not in (errno.EINVAL, errno.ENOSYS):
+            raise OSError(code, os.strerror(code), str(second))
+    # NFS cannot. There `second` is absent for an instant.
+    aside = second.with_name(f".{second.name}.aside")
+    shutil.rmtree(aside, ignore_errors=True)
+    second.rename(aside)
+    first.rename(second)
+    aside.rename(first)
 
 
 def write_text(path: Path, text: str) -> None:

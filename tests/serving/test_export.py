@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from tests.serving.shop import write_csv
-from xcrossnet_rec import UserError, evaluate, export_bundle, load, roll_back, train
+from xcrossnet_rec import UserError, evaluate, export_bundle, load, roll_back, storage, train
 from xcrossnet_rec.cli import app
 from xcrossnet_rec.export import exporter, network, tables
 from xcrossnet_rec.export.gate import Gate, GateRefused
@@ -131,7 +131,7 @@ def test_the_former_bundle_is_kept_and_one_step_goes_back(
     can_exchange, quickly, shop_run, bundle, monkeypatch
 ):
     if not can_exchange:
-        monkeypatch.setattr(replacement, "_RENAME_EXCHANGE", 1 << 20)  # EINVAL, as from NFS
+        monkeypatch.setattr(storage, "_RENAME_EXCHANGE", 1 << 20)  # EINVAL, as from NFS
     first = id_of(bundle)
     with pytest.raises(UserError, match="no bundle to go back to"):
         roll_back(bundle)
@@ -240,6 +240,6 @@ def test_a_bundle_of_a_later_release_is_refused(bundle):
 
 def test_a_swap_during_loading_gives_the_new_bundle_whole(bundle, int8_export, monkeypatch):
     other, read = shutil.copytree(int8_export.path, bundle.parent / "other"), Manifest.read
-    swap_once = cache(lambda: replacement._exchange(other, bundle))
+    swap_once = cache(lambda: storage.exchange_folders(other, bundle))
     monkeypatch.setattr(Manifest, "read", lambda folder: (read(folder), swap_once())[0])
     assert bundle_module.Bundle(bundle).manifest.id == int8_export.bundle_id

@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,8 +24,11 @@ from xcrossnet_rec import UserError, load_config, train
 from xcrossnet_rec.errors import Interrupted, ReportedElsewhere
 from xcrossnet_rec.metrics import Scores
 from xcrossnet_rec.training.checkpoint import transfer
+from xcrossnet_rec.training.checkpoint.shelf import Shelf
+from xcrossnet_rec.training.progress import Schedule
 from xcrossnet_rec.training.run_folder import RunFolder
 from xcrossnet_rec.training.trained_run import TrainedRun
+from xcrossnet_rec.training.world import World
 
 
 @pytest.fixture(scope="module")
@@ -157,6 +161,14 @@ def test_a_finished_run_whose_best_weights_are_damaged_gets_weights_again(config
     assert np.isfinite(predictions(run)).all()
 
 
+def test_validating_a_step_again_keeps_its_training_loss(config, finished):
+    progress = last_checkpoint(finished).progress
+    last = progress.history[-1]
+    progress.forget_best()
+    Schedule(config.train, training_rows=1000).record(progress, last["valid"])
+    assert progress.history[-1]["train_loss"] == pytest.approx(last["train_loss"])
+
+
 def test_a_signal_does_not_wait_for_a_validation_to_end(config, finished, tmp_path, monkeypatch):
     add = Scores.add
 
@@ -170,6 +182,21 @@ def test_a_signal_does_not_wait_for_a_validation_to_end(config, finished, tmp_pa
     assert not last_checkpoint(tmp_path).progress.history
     assert train(config, tmp_path, quiet=True)["test"] == RunFolder(finished).metrics()["test"]
     assert_same_state(tmp_path, finished, atol=0)
+
+
+def test_saving_a_step_again_never_leaves_the_run_without_it(config, run, monkeypatch):
+    rename, folder, steps_in_view = Path.rename, RunFolder(run), []
+
+    def rename_and_look(*paths):
+        rename(*paths)
+        steps_in_view.append(folder.saved_steps())
+
+    monkeypatch.setattr(Path, "rename", rename_and_look)
+    progress = last_checkpoint(run).progress
+    state = {"ones": transfer.Pieces.whole(torch.ones(2))}
+    Shelf(folder, 1, World(torch.device("cpu"))).save(state, progress)
+    assert list(last_checkpoint(run).shapes) == ["ones"]
+    assert all(progress.step in steps for steps in steps_in_view)
 
 
 def test_a_run_with_no_sound_checkpoint_is_refused_and_kept(config, run):

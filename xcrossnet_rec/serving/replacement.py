@@ -1,9 +1,6 @@
 """Putting a bundle in another's place, and going back. A reader sees one whole bundle."""
 
-import ctypes
-import errno
 import fcntl
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,9 +8,7 @@ from pathlib import Path
 
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.serving.manifest import TABLES, Manifest, is_bundle_file
-from xcrossnet_rec.storage import flush_to_disk
-
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+from xcrossnet_rec.storage import exchange_folders, flush_to_disk
 
 
 def previous_of(bundle: Path) -> Path:
@@ -60,12 +55,12 @@ def put_in_place(staged: Path, bundle: Path) -> bool:
     # Neither a damaged bundle nor the same one again may push out the bundle to go back to.
     keep = _id(bundle) != _id(staged) and _is_sound(bundle)
     if bundle.exists():
-        _exchange(staged, bundle)
+        exchange_folders(staged, bundle)
     else:
         staged.rename(bundle)
     if keep:
         previous_of(bundle).mkdir(exist_ok=True)
-        _exchange(staged, previous_of(bundle))
+        exchange_folders(staged, previous_of(bundle))
     flush_to_disk(bundle.parent)
     return keep
 
@@ -80,7 +75,7 @@ def roll_back(bundle: str | Path) -> str:
         manifest = Manifest.read(previous)
         manifest.verify(previous)
         if bundle.exists():
-            _exchange(previous, bundle)
+            exchange_folders(previous, bundle)
         else:
             previous.rename(bundle)
         flush_to_disk(bundle.parent)
@@ -98,19 +93,3 @@ def _is_sound(bundle: Path) -> bool:
         Manifest.read(bundle).verify(bundle)
         return True
     return False
-
-
-def _exchange(first: Path, second: Path) -> None:
-    """Swap two folders in one step where the file system can, as local ones do."""
-    rename = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
-    if rename is not None:
-        if rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0:
-            return
-        if (code := ctypes.get_errno()) not in (errno.EINVAL, errno.ENOSYS):
-            raise OSError(code, os.strerror(code), str(second))
-    # NFS cannot. There `second` is absent for an instant, which a server sits out.
-    aside = second.with_name(f".{second.name}.aside")
-    shutil.rmtree(aside, ignore_errors=True)
-    second.rename(aside)
-    first.rename(second)
-    aside.rename(first)

@@ -30,11 +30,16 @@ class Progress:
     def is_validated(self) -> bool:
         return bool(self.history) and self.history[-1]["step"] == self.step
 
+    @property
+    def steps_since_validation(self) -> int:
+        return self.step - (self.history[-1]["step"] if self.history else 0)
+
     def forget_best(self) -> None:
         """Start the search for the best weights again, from this step's."""
         self.best_step, self.best_score, self.stale_validations = None, None, 0
         if self.is_validated:
-            self.history.pop()  # which has it validated again
+            last = self.history.pop()  # which has it validated again
+            self.loss_sum = (last["train_loss"] or 0.0) * self.steps_since_validation
 
     def diverged(self, what: str) -> UserError:
         return UserError(
@@ -80,8 +85,7 @@ class Schedule:
 
     def record(self, progress: Progress, metrics: dict[str, Any]) -> None:
         """Take a validation into account."""
-        settings = self._settings
-        steps = progress.step - (progress.history[-1]["step"] if progress.history else 0)
+        settings, steps = self._settings, progress.steps_since_validation
         progress.history.append(
             {
                 "step": progress.step,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from xcrossnet_rec.errors import DamagedFile, ReportedElsewhere, UserError
-from xcrossnet_rec.storage import flush_to_disk
+from xcrossnet_rec.storage import exchange_folders, flush_to_disk
 from xcrossnet_rec.training.checkpoint import transfer
 from xcrossnet_rec.training.checkpoint.stored import StoredCheckpoint
 from xcrossnet_rec.training.progress import Progress
@@ -77,8 +77,9 @@ class Shelf:
     def _publish(self, step: int) -> None:
         self._discarded.mkdir()
         if self._run.checkpoint(step).exists():  # saved on a signal, and now validated
-            self._discard(step)
-        self._partial.rename(self._run.checkpoint(step))
+            exchange_folders(self._partial, self._run.checkpoint(step))
+        else:
+            self._partial.rename(self._run.checkpoint(step))
         flush_to_disk(self._run.checkpoints)
         steps = self._run.saved_steps()
         kept: set[int | None] = set(steps[-self._keep :])
