@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -90,6 +91,13 @@ def test_the_debug_mode_has_no_process_group_and_shows_gradients(tiny_config):
         learner.shards.initialise(0, 0.01)
         next(learner.run(data.splits["train"].batches(64), training=True))
         assert all(table.grad.any() for table in learner.network.tables.parameters())
+
+
+def test_a_job_of_one_leaves_the_callers_tracebacks_alone(tiny_config):
+    hook = sys.excepthook
+    with join(load_config(tiny_config)):
+        assert dist.is_initialized()
+    assert sys.excepthook is hook
 
 
 def test_the_lookup_is_really_pipelined(tiny_config):

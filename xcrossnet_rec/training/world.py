@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -124,9 +125,11 @@ def _process_group(alone: World, size: int, timeout_seconds: int) -> Iterator[Wo
     if is_ours and size > 1:
         dist.init_process_group(backend, timeout=timeout)
     elif is_ours:
+        hook = sys.excepthook
         dist.init_process_group(
             backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1
         )
+        sys.excepthook = hook  # torch's would mark the caller's later tracebacks "[rank0]"
     world = replace(alone, rank=dist.get_rank(), size=dist.get_world_size())
     try:
         if world.size > 1:
