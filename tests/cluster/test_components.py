@@ -115,8 +115,9 @@ def test_a_component_is_the_same_by_file_and_by_name(name, options, arguments, t
             assert unpack(command).arguments == arguments
 
 
-def test_the_local_profile_asks_for_two_ranks_and_retries():
-    request = dry_run("local", "xcrossnet.train", "--config", PAPER, "--out", "r", "data.train=x")
+@pytest.mark.parametrize("job", [["xcrossnet.train"], ["xcrossnet.daily", "--bundle", "b"]])
+def test_the_local_profile_asks_for_two_ranks_and_retries(job):
+    request = dry_run("local", *job, "--config", PAPER, "--out", "r", "data.train=x")
     words = "".join(request.replace("'", "").split())
     assert '"ranks_per_node":2,"max_retries":2' in words
 
