@@ -18,6 +18,7 @@ import torch
 from torch.nn.functional import embedding
 
 import xcrossnet_rec
+from benchmarks import plain
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.training.trained_run import TrainedRun
 
@@ -54,11 +55,26 @@ def joined(run: TrainedRun, encoded: Rows) -> Callable[[], Any]:
     return eager(run, encoded, lambda: embedding(ids, table))
 
 
-def by_field(run: TrainedRun, encoded: Rows) -> Callable[[], Any]:
+def by_field(run: TrainedRun, encoded: Rows, plainly: bool = False) -> Callable[[], Any]:
     """Eager PyTorch as it is usually written: a table in memory and a lookup for each field."""
     tables = [torch.cat(list(run.tables[field.table].chunks())) for field in run.layout.fields]
     ids = list(torch.from_numpy(encoded.ids).view(len(tables), -1))
-    return eager(run, encoded, lambda: torch.stack(list(map(embedding, ids, tables)), dim=1))
+    score = plain_equations if plainly else eager
+    return score(run, encoded, lambda: torch.stack(list(map(embedding, ids, tables)), dim=1))
+
+
+def plain_equations(
+    run: TrainedRun, encoded: Rows, look_up: Callable[[], torch.Tensor]
+) -> Callable[[], Any]:
+    """XCrossNet as the paper writes it, with none of our layers' fast forms."""
+    dense, model = torch.from_numpy(encoded.dense), run.model
+
+    @torch.inference_mode()
+    def score() -> Any:
+        logits = plain.xcrossnet(model.network, dense, look_up()) + model.base_logit
+        return logits.sigmoid().numpy()
+
+    return score
 
 
 def eager(run: TrainedRun, encoded: Rows, look_up: Callable[[], torch.Tensor]) -> Callable[[], Any]:
@@ -100,6 +116,8 @@ def compare(run: Path, bundle: Path, clicks: Path, options: argparse.Namespace) 
             "eager, tables in memory, from ready ids": by_field(trained, encoded),
             "eager, one joined table, from ready ids": joined(trained, encoded),
         }
+        if options.config == PAPER_CONFIG:
+            ways["eager, the plain equations, from ready ids"] = by_field(trained, encoded, True)
         assert all(abs(way() - scorer.predict(rows)).max() < 1e-5 for way in ways.values())
         times = median_ms(list(ways.values()), options.repeats * (5 if count == 1 else 1), clock)
         for name, taken in zip(ways, times, strict=True):

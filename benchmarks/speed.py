@@ -12,19 +12,24 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from benchmarks.turns import ROOT, Contender
 from benchmarks.workloads import BATCH, CONFIG, Workloads, product_flops
 from xcrossnet_rec import load_config
+from xcrossnet_rec.layers.linear import linear
 
 PEERS = ("DeepCTR-Torch", "FuxiCTR", "torch-rechub")
 OURS = "xcrossnet-rec"
+KINDS = ("tuned", "defaults")
+PRECISIONS = ("fp32", "bf16")
 VALIDATE_EVERY, PATIENCE = 125, 2
 # Chosen on the validation rows: ours among six settings, the peer's among 1e-3, 3e-3 and 1e-2.
 RECIPE = {
@@ -37,15 +42,29 @@ PEER_RATE = 3e-3
 
 
 def product_rate() -> float:
-    """FLOP/s of a large fp32 matrix product: the best of a few."""
+    """FLOP/s of a large fp32 matrix product: the best of a few, by MKL or by oneDNN."""
     size = 1536
-    left, right, out = torch.ones(3, size, size)
+    left, right = torch.ones(2, size, size)
     times = []
-    for _ in range(5):
+    for multiply in 2 * [functional.linear, linear]:
         started = time.perf_counter()
-        torch.mm(left, right.T, out=out)
+        multiply(left, right)
         times.append(time.perf_counter() - started)
     return 2 * size**3 / min(times)
+
+
+def in_each_precision(
+    work: Workloads, settings: dict[str, Any], options: argparse.Namespace
+) -> dict[str, Contender]:
+    return {
+        f"{OURS}, {precision}": work.ours("steps", settings | {"train.precision": precision})
+        for precision in options.precisions
+    }
+
+
+def print_ratios(steps: dict[str, float], other: str) -> None:
+    for name in (name for name in steps if name.startswith(OURS)):
+        print(f"{name} is {steps[other] / steps[name]:.2f}x as fast as {other}")
 
 
 def race(
@@ -87,35 +106,29 @@ def _split(first: dict[str, Any], last: dict[str, Any]) -> str:
 
 
 def peers(work: Workloads, options: argparse.Namespace) -> None:
-    for table_rows in options.table_rows:
-        for model in options.models:
-            settings = work.hashed(model, table_rows, options.rows // 10)
-            job = {"task": "steps", "train": work.for_peers(settings), "workers": options.workers}
-            kinds = {"tuned": True}
-            if table_rows <= options.defaults_up_to:
-                kinds["defaults"] = False
-            contenders = {OURS: work.ours("steps", settings)} | {
-                f"{library}, {kind}": work.peer(library, model, tuned=tuned, **job)
-                for kind, tuned in kinds.items()
-                for library in options.peers
-            }
-            title = f"{model}, {table_rows:,} table rows"
-            steps = race(title, contenders, product_flops(settings), options)
-            for kind in kinds:
-                fastest = min((name for name in steps if name.endswith(kind)), key=steps.get)
-                print(f"{steps[fastest] / steps[OURS]:.2f}x as fast as {fastest}")
+    for table_rows, model, kind in product(options.table_rows, options.models, options.kinds):
+        settings = work.hashed(model, table_rows, options.rows // 10)
+        job = {"task": "steps", "train": work.for_peers(settings), "workers": options.workers}
+        theirs = {
+            f"{library}, {kind}": work.peer(library, model, tuned=kind == "tuned", **job)
+            for library in options.peers
+        }
+        contenders = in_each_precision(work, settings, options) | theirs
+        title = f"{model}, {table_rows:,} table rows"
+        steps = race(title, contenders, product_flops(settings), options)
+        print_ratios(steps, min(theirs, key=steps.get))
 
 
 def plain(work: Workloads, options: argparse.Namespace) -> None:
     settings = work.hashed("xcrossnet", options.table_rows[0], options.rows // 10)
-    contenders = {
-        OURS: work.ours("steps", settings),
+    plainly = {
         "plain": work.ours("plain", settings),
         "plain, default allocator": replace(work, tunes_allocator=False).ours("plain", settings),
     }
+    contenders = in_each_precision(work, settings, options) | plainly
     steps = race("XCrossNet at the paper's size", contenders, product_flops(settings), options)
-    for name in list(steps)[1:]:
-        print(f"{steps[name] / steps[OURS]:.2f}x as fast as {name}")
+    for name in plainly:
+        print_ratios(steps, name)
 
 
 def sizes(work: Workloads, options: argparse.Namespace) -> None:
@@ -135,12 +148,14 @@ def sizes(work: Workloads, options: argparse.Namespace) -> None:
 def ranks(work: Workloads, options: argparse.Namespace) -> None:
     for model in ("xcrossnet", "deepfm"):
         settings = work.hashed(model, options.table_rows[0], options.rows // 10)
+        # Two threads exchange nothing, so they show what the second core is worth.
         contenders = {
-            f"{count} x 1 thread": work.ours("steps", settings, count, threads=1)
-            for count in (1, 2)
+            f"{count} x {threads} thread(s)": work.ours("steps", settings, count, threads)
+            for count, threads in ((1, 1), (2, 1), (1, 2))
         }
-        one, two = race(f"{model} on ranks", contenders, product_flops(settings), options).values()
-        print(f"Two ranks are {one / two:.2f}x as fast as one")
+        steps = race(f"{model} on ranks", contenders, product_flops(settings), options)
+        one, two_ranks, two_threads = steps.values()
+        print(f"Two ranks are {one / two_ranks:.2f}x as fast, two threads {one / two_threads:.2f}x")
 
 
 def auc(work: Workloads, options: argparse.Namespace) -> None:
@@ -213,12 +228,14 @@ def main() -> None:
     add("--most-table-rows", type=int, default=100_000_000)
     add("--models", nargs="+", choices=["deepfm", "dcnv2"], default=["deepfm", "dcnv2"])
     add("--threads", type=int, default=min(len(os.sched_getaffinity(0)), torch.get_num_threads()))
-    add("--turns", type=int, default=5)
-    add("--seconds", type=float, default=1.0, help="the least length of a turn")
+    add("--turns", type=int, default=12)
+    add("--seconds", type=float, default=0.5, help="the least length of a turn")
     add("--peers", nargs="+", choices=PEERS, default=PEERS)
     add("--peer-python", default=str(ROOT / ".venv-peers/bin/python"))
     add("--workers", type=int, default=0, help="loader processes of the peers that take any")
-    add("--defaults-up-to", type=int, default=1_000_000, help="table rows, for untuned peers too")
+    add("--kinds", nargs="+", choices=KINDS, default=KINDS, help="of the peers' settings")
+    has_bf16 = torch.cpu.get_capabilities().get("avx512_bf16")
+    add("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS[: 2 if has_bf16 else 1])
     add("--auc-peer", choices=PEERS, default="FuxiCTR")
     add("--peer-rate", type=float, default=PEER_RATE, help="Adam's rate for the peer in auc")
     add("--epochs", type=int, default=3, help="the most, in auc")
