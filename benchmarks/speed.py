@@ -1,6 +1,6 @@
 """Training speed on the CPU, beside other libraries: python -m benchmarks.speed [CASE ...]
 
-With no case it runs all, in about 15 minutes on two cores and 14 GB of memory. The rows are
+With no case it runs all, in about 25 minutes on two cores and 16 GB of memory. The rows are
 synthetic, in Criteo's shape. docs/performance.md gives the method.
 """
 
@@ -169,7 +169,7 @@ def auc(work: Workloads, options: argparse.Namespace) -> None:
         with closing(contender):
             for _ in range(last_step // every):
                 got, seconds = contender.reply(), time.perf_counter() - started
-                print(f"{name:<16}step {got['step']:>5}  AUC {got['auc']:.4f}  {seconds:6.1f} s")
+                print(f"{name:<22}step {got['step']:>5}  AUC {got['auc']:.4f}  {seconds:6.1f} s")
                 yield got["auc"], seconds
 
     print(f"\n## deepfm from {options.rows:,} raw rows (load average {os.getloadavg()[0]:.1f})")
@@ -196,12 +196,14 @@ def auc(work: Workloads, options: argparse.Namespace) -> None:
 
     settings = work.model("deepfm") | RECIPE
     settings |= {"data.train": train, "data.valid": valid, "data.split.test": 0}
-    settings |= {"data.cache": str(work.scratch / "empty-cache"), "train.patience": None}
     settings |= {"train.max_steps": last_step, "train.validate_every": every}
-    with closing(validations(OURS, work.ours("learn", settings))) as curve:
-        seconds = next((seconds for score, seconds in curve if score >= best), None)
-    ours = "never" if seconds is None else f"{seconds:.0f} s, {best_seconds / seconds:.2f}x as soon"
-    print(f"AUC {best:.4f}: {library} {best_seconds:.0f} s, {OURS} {ours}")
+    for precision in options.precisions:
+        name, empty_cache = f"{OURS}, {precision}", str(work.scratch / f"cache-{precision}")
+        own = {"train.precision": precision, "train.patience": None, "data.cache": empty_cache}
+        with closing(validations(name, work.ours("learn", settings | own))) as curve:
+            ours = next((seconds for score, seconds in curve if score >= best), None)
+        result = "never" if ours is None else f"{ours:.0f} s, {best_seconds / ours:.2f}x as soon"
+        print(f"AUC {best:.4f}: {library} {best_seconds:.0f} s, {name} {result}")
 
 
 def start(_work: Workloads, _options: argparse.Namespace) -> None:
