@@ -1,6 +1,6 @@
 """Training speed on the CPU, beside other libraries: python -m benchmarks.speed [CASE ...]
 
-With no case it runs all, in about 25 minutes on two cores and 16 GB of memory. The rows are
+With no case it runs all, in about 25 minutes on two cores and 18 GB of memory. The rows are
 synthetic, in Criteo's shape. docs/performance.md gives the method.
 """
 
