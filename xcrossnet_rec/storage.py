@@ -39,7 +39,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def exchange_folders(first: Path, second: Path) -> None:
-    """Swap two folders in one step where the file system can, as local ones do."""
+    """Swap two folders, in one step where the file system can, as local ones do.
+
+    If there is no `second`, `first` just takes its name.
+    """
+    if not second.exists():
+        first.rename(second)
+        return
     rename = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
     if rename is not None:
         if rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0:

@@ -54,12 +54,8 @@ def put_in_place(staged: Path, bundle: Path) -> bool:
         flush_to_disk(path)
     # Neither a damaged bundle nor the same one again may push out the bundle to go back to.
     keep = _id(bundle) != _id(staged) and _is_sound(bundle)
-    if bundle.exists():
-        exchange_folders(staged, bundle)
-    else:
-        staged.rename(bundle)
+    exchange_folders(staged, bundle)
     if keep:
-        previous_of(bundle).mkdir(exist_ok=True)
         exchange_folders(staged, previous_of(bundle))
     flush_to_disk(bundle.parent)
     return keep
@@ -74,10 +70,7 @@ def roll_back(bundle: str | Path) -> str:
     with staging(bundle):
         manifest = Manifest.read(previous)
         manifest.verify(previous)
-        if bundle.exists():
-            exchange_folders(previous, bundle)
-        else:
-            previous.rename(bundle)
+        exchange_folders(previous, bundle)
         flush_to_disk(bundle.parent)
     return manifest.id
 

@@ -76,10 +76,8 @@ class Shelf:
 
     def _publish(self, step: int) -> None:
         self._discarded.mkdir()
-        if self._run.checkpoint(step).exists():  # saved on a signal, and now validated
-            exchange_folders(self._partial, self._run.checkpoint(step))
-        else:
-            self._partial.rename(self._run.checkpoint(step))
+        # A step that was saved on a signal is saved again once it is validated.
+        exchange_folders(self._partial, self._run.checkpoint(step))
         flush_to_disk(self._run.checkpoints)
         steps = self._run.saved_steps()
         kept: set[int | None] = set(steps[-self._keep :])
