@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from glob import escape
-from pathlib import PurePath
 from typing import Any
 
 import polars as pl
@@ -10,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from xcrossnet_rec.config.data import DataConfig, FormatConfig
-from xcrossnet_rec.data.adapters.base import SideFile
 from xcrossnet_rec.data.adapters.registry import find_adapter
 from xcrossnet_rec.data.blocks import Block, Request
 from xcrossnet_rec.data.cells import BadCells, distinct_categories
@@ -20,7 +18,8 @@ from xcrossnet_rec.errors import UserError
 
 
 def find_side_files(data: DataConfig, train: Sequence[InputFile]) -> dict[str, list[InputFile]]:
-    side_files = find_adapter(str(data.adapter)).side_files
+    adapter = find_adapter(str(data.adapter))
+    side_files = adapter.side_files
     for name in data.side_files.keys() - side_files.keys():
         raise UserError(f"data.side_files: there is no '{name}'. Known: {', '.join(side_files)}.")
     folders = dict.fromkeys(escape(file.name.rpartition("/")[0]) for file in train)
@@ -31,27 +30,9 @@ def find_side_files(data: DataConfig, train: Sequence[InputFile]) -> dict[str, l
             found[name] = list_files(source, side.format)
         except UserError as error:
             raise UserError(f"{error} Or say where it is, in data.side_files.{name}.") from None
-        if side.one_for_each and name not in data.side_files:
-            _require_one_each(name, side, train, found[name])
+        if name not in data.side_files:
+            adapter.check_found([file.name for file in train], [file.name for file in found[name]])
     return found
-
-
-def _require_one_each(
-    name: str, side: SideFile, train: Sequence[InputFile], found: Sequence[InputFile]
-) -> None:
-    """A day whose click log is missing would pass for a day with no clicks."""
-    present = {tuple(PurePath(file.name).name.split(".")[1:2]) for file in found}
-    is_served = {
-        file.name: tuple(words[1:2]) in present
-        for file in train
-        if (words := PurePath(file.name).name.split("."))[0] == side.one_for_each
-    }
-    if any(is_served.values()) and not all(is_served.values()):
-        lonely = next(file for file, served in is_served.items() if not served)
-        raise UserError(
-            f"{lonely} has no {side.pattern} file of its day, though other days have theirs. Add "
-            f"it, or go on without by naming the files in data.side_files.{name}."
-        )
 
 
 def read_side_table(adapter_name: str, name: str, files: Sequence[InputFile]) -> pa.Table:

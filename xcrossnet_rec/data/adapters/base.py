@@ -4,7 +4,7 @@ Every frame that an adapter is given holds canonical text: trimmed, `7.0` as `7`
 missing. It may return columns of any type, lists included.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -23,8 +23,6 @@ class SideFile:
     """Its name as downloaded, or a glob, looked for beside each file of `data.train`."""
     columns: tuple[str, ...]
     format: FormatConfig
-    one_for_each: str | None = None
-    """The first word in the names of files that each have their own: `imp.DAY` has `clk.DAY`."""
 
 
 class Adapter:
@@ -37,6 +35,9 @@ class Adapter:
     other_layouts: ClassVar[tuple[tuple[str, ...], ...]] = ()
     """What a file with no header may hold in place of `data.format.names`."""
     side_files: ClassVar[Mapping[str, SideFile]] = {}
+
+    def check_found(self, train: Sequence[str], found: Sequence[str]) -> None:
+        """Refuse the side files that a pattern `found`, if they do not cover those of `train`."""
 
     def index(self, name: str, table: pl.DataFrame) -> pl.DataFrame:
         """Reduce a side file to what `features` and `label` join with."""

@@ -1,5 +1,7 @@
 """iPinYou, seasons 2 and 3: impression logs labelled by click logs, and the test files."""
 
+from collections.abc import Sequence
+from pathlib import PurePath
 from types import MappingProxyType
 
 import polars as pl
@@ -7,6 +9,7 @@ import polars as pl
 from xcrossnet_rec.config.data import FormatConfig
 from xcrossnet_rec.data.adapters.base import Adapter, Side, SideFile
 from xcrossnet_rec.data.adapters.steps import as_number, label_where
+from xcrossnet_rec.errors import UserError
 
 LOG_COLUMNS = (
     *("bidid", "timestamp", "logtype", "ipinyouid", "useragent", "IP", "region", "city"),
@@ -30,9 +33,18 @@ class IPinYou(Adapter):
     label_inputs = ("bidid", "logtype")
     optional_inputs = ("clicks",)
     other_layouts = ((*LOG_COLUMNS, "clicks", "conversions"),)
-    side_files = MappingProxyType(
-        {"clicks": SideFile("clk.*", ("bidid", "creative"), _CLICK_LOG, one_for_each="imp")}
-    )
+    side_files = MappingProxyType({"clicks": SideFile("clk.*", ("bidid", "creative"), _CLICK_LOG)})
+
+    def check_found(self, train: Sequence[str], found: Sequence[str]) -> None:
+        """A day whose click log is missing would pass for a day with no clicks."""
+        days = {_kind_and_day(file)[1] for file in found}
+        impressions = [file for file in train if _kind_and_day(file)[0] == "imp"]
+        lonely = [file for file in impressions if _kind_and_day(file)[1] not in days]
+        if 0 < len(lonely) < len(impressions):
+            raise UserError(
+                f"{lonely[0]} has no clk.* file of its day, though other days have theirs. Add "
+                "it, or go on without by naming the files in data.side_files.clicks."
+            )
 
     def index(self, name: str, table: pl.DataFrame) -> pl.DataFrame:
         return table.select(_AD_SHOWN).drop_nulls().unique().sort("shown")
@@ -55,6 +67,12 @@ class IPinYou(Adapter):
         clicked = _AD_SHOWN.is_in(side["clicks"]["shown"].implode()).fill_null(False)
         impression = pl.col("logtype") == "1"
         return rows.select(label_where(clicked, valid=impression, cell="logtype"))[:, 0]
+
+
+def _kind_and_day(file: str) -> tuple[str, str]:
+    """`imp.20130606.txt.bz2` gives `imp` and `20130606`."""
+    kind, _, rest = PurePath(file).name.partition(".")
+    return kind, rest.partition(".")[0]
 
 
 def _first_named(words: tuple[str, ...]) -> pl.Expr:
