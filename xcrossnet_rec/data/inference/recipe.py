@@ -12,7 +12,7 @@ COMMENTS: dict[tuple[str, ...], str] = {
     ("data", "max_size"): "the most rows that a table has",
     ("model",): "`xcrossnet models` lists the others",
     ("train", "batch_size"): "over all ranks together",
-    ("train", "epochs"): "at most: training stops when validation no longer gains",
+    ("train", "epochs"): "at most: training stops once validation stops improving",
     ("train", "table_decay"): "shrinks every table row each step, which keeps rare values small",
     ("train", "average_steps"): "validate and ship a moving average of the weights",
 }
