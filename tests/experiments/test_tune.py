@@ -109,6 +109,15 @@ def test_mistakes_are_refused(searched, slow_learner, override, message):
     assert (searched[0] / "search.json").read_bytes() == before
 
 
+@pytest.mark.parametrize(
+    ("decay", "ends"), [(0, (1e-6, 1e-2)), (0.006, (0.0012, 0.03)), (0.5, (0.02, 0.5))]
+)
+def test_the_default_space_searches_around_the_configs_decay(tiny_config, decay, ends):
+    config = load_config(tiny_config, {"train.table_decay": decay})
+    values = search_space.default_space(config)["train.table_decay"]
+    assert (values.low, values.high) == ends
+
+
 def test_every_model_has_a_sound_default_space():
     for name in model_names():
         config = load_config({"model": {"name": name}})

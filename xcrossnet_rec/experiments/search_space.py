@@ -32,7 +32,7 @@ def default_space(config: Config) -> dict[str, Range]:
         space = {
             "train.dense_lr": _around(config.train.dense_lr, 5),
             "train.table_lr": _around(config.train.table_rate, 10),
-            "train.table_decay": {"low": 1e-6, "high": 1e-2, "log": True},
+            "train.table_decay": _decays(config.train.table_decay),
             "model.embedding_dim": [8, 16, 32],
             "model.numeric_segments": [0, 8, 32],
             "model.dropout": {"low": 0.0, "high": 0.3},
@@ -83,6 +83,11 @@ def settings_at(space: dict[str, Range], draws: dict[str, Any]) -> dict[str, Any
         return min(max(float(f"{draw:.3g}"), values.low or 0), values.high or 0)
 
     return {key: value(space[key], draw) for key, draw in draws.items()}
+
+
+def _decays(decay: float) -> dict[str, Any]:
+    """A config that sets a decay knows its scale. One that sets none gets a wide search."""
+    return _around(min(decay, 0.1), 5) if decay else _around(1e-4, 100)
 
 
 def _around(rate: float, factor: float) -> dict[str, Any]:
