@@ -14,11 +14,11 @@ from statistics import fmean, stdev
 import numpy as np
 
 from xcrossnet_rec import load_config, model_names, prepare, train
+from xcrossnet_rec.cluster.local import run_locally
 from xcrossnet_rec.experiments.held_out import predictions_file, read_outcomes, save_predictions
 from xcrossnet_rec.experiments.significance import delong, losses, paired_mean, placements
-from xcrossnet_rec.launch.local import run_locally
+from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import read_json, write_json
-from xcrossnet_rec.training.run_folder import RunFolder
 
 CONFIGS = Path(__file__).parent.parent / "configs/criteo"
 RECIPE = CONFIGS / "xcrossnet_small.yaml"

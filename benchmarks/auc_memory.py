@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from xcrossnet_rec.metrics import Scores, summarise
+from xcrossnet_rec.tasks.metrics import Scores, summarise
 
 BATCH = 100_000
 

@@ -18,8 +18,8 @@ from typing import NamedTuple
 from torchx.specs import macros
 
 from benchmarks.kills import last_saved, small_config
+from xcrossnet_rec.cluster import components
 from xcrossnet_rec.config import Config
-from xcrossnet_rec.launch import components
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 

@@ -18,10 +18,10 @@ import torch
 
 from tests.ranks import Ranks, run_ranks
 from xcrossnet_rec import load_config, synth, train
+from xcrossnet_rec.cluster.node import GRACE_SECONDS
 from xcrossnet_rec.config import Config
-from xcrossnet_rec.launch.node import GRACE_SECONDS
-from xcrossnet_rec.training.checkpoint.stored import StoredCheckpoint
-from xcrossnet_rec.training.run_folder import RunFolder
+from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
+from xcrossnet_rec.runs.folder import RunFolder
 
 CRITEO = Path(__file__).parent.parent / "configs/criteo/data.yaml"
 STEPS_PER_KILL = 12

@@ -20,7 +20,7 @@ from torch.nn.functional import embedding
 import xcrossnet_rec
 from benchmarks import plain
 from xcrossnet_rec.data.layout import Rows
-from xcrossnet_rec.training.trained_run import TrainedRun
+from xcrossnet_rec.runs.trained import TrainedRun
 
 PAPER_CONFIG = Path(__file__).parent.parent / "configs/criteo/xcrossnet_paper.yaml"
 

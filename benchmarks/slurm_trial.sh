@@ -97,6 +97,6 @@ kill -KILL "$(pgrep --newest --full xcrossnet_rec.cli.rank)"
 until_ready has_saved 80
 cat slurm-"$job"-train-0.{out,err}
 echo "=== Killing a node's launcher: Slurm should requeue the job"
-kill -KILL "$(pgrep --newest --full "^$bin/python.* xcrossnet_rec.launch.node")"
+kill -KILL "$(pgrep --newest --full "^$bin/python.* xcrossnet_rec.cluster.node")"
 finish "$job"
 finish "$(submit xcrossnet.export --run run --out bundle "${small[@]}")"

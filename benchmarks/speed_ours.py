@@ -18,10 +18,10 @@ from xcrossnet_rec.models.registry import build_model, resolve
 
 def steps(config: Config, run: Path) -> None:
     """The loop of `xcrossnet train`, reading from disk, with no validation."""
+    from xcrossnet_rec.cluster.world import join
+    from xcrossnet_rec.runs.folder import RunFolder
     from xcrossnet_rec.training.loop import Trainer
     from xcrossnet_rec.training.monitor import Monitor
-    from xcrossnet_rec.training.run_folder import RunFolder
-    from xcrossnet_rec.training.world import join
 
     config = load_config(config, {"train.max_steps": 10**9, "train.validate_every": 10**9})
     config = config.model_copy(update={"model": resolve(config.model)})

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from xcrossnet_rec import evaluate, load_config, synth, train
-from xcrossnet_rec.serving.manifest import Manifest
+from xcrossnet_rec.bundle.manifest import Manifest
 from xcrossnet_rec.storage import read_json
 
 ROOT = Path(__file__).parent.parent

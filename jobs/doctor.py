@@ -5,7 +5,7 @@ from typing import Any
 
 from torchx.specs import AppDef
 
-from xcrossnet_rec.launch import components
+from xcrossnet_rec.cluster import components
 
 
 @wraps(components.doctor)  # TorchX wants a definition here, and takes the options from that one

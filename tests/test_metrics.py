@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
-from xcrossnet_rec import UserError, metrics
-from xcrossnet_rec.metrics import Scores, score, summarise
+from xcrossnet_rec import UserError
+from xcrossnet_rec.tasks import metrics
+from xcrossnet_rec.tasks.metrics import Scores, score, summarise
 
 
 def sample(seed, rows=600, decimals=2):

@@ -10,17 +10,17 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from xcrossnet_rec.bundle.loaded import Bundle
+from xcrossnet_rec.bundle.manifest import GRAPH, MANIFEST
+from xcrossnet_rec.bundle.prediction_file import PROBABILITY, write_predictions
+from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.data.cleaning import CleanRows
-from xcrossnet_rec.data.files import Source, list_files
+from xcrossnet_rec.data.read.files import Source, list_files
 from xcrossnet_rec.data.scoring_input import read_clean
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.install import explained_imports
-from xcrossnet_rec.metrics import Scores
-from xcrossnet_rec.serving.bundle import Bundle
-from xcrossnet_rec.serving.manifest import GRAPH, MANIFEST
-from xcrossnet_rec.serving.prediction_file import PROBABILITY, write_predictions
-from xcrossnet_rec.serving.rows import RowReader
-from xcrossnet_rec.training.run_folder import RunFolder
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.tasks.metrics import Scores
 
 
 class Scorer:
@@ -83,7 +83,7 @@ class _Run:
 
     def __init__(self, path: Path) -> None:
         with explained_imports():
-            from xcrossnet_rec.training.trained_run import TrainedRun
+            from xcrossnet_rec.runs.trained import TrainedRun
         self._run = TrainedRun(path)
         self._encoder = self._run.encoder
         self.reader = RowReader(self._encoder.spec.reading, self._encoder.side_tables)

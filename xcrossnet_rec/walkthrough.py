@@ -10,16 +10,16 @@ import yaml
 from scipy import sparse
 from sklearn.linear_model import LogisticRegression
 
+from xcrossnet_rec.cluster.local import run_locally
 from xcrossnet_rec.config import load_config
 from xcrossnet_rec.data.layout import Layout, Rows
-from xcrossnet_rec.data.preparation import prepare
-from xcrossnet_rec.data.prepared import Prepared
+from xcrossnet_rec.data.prepare.job import prepare
+from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.data.synth import synth
 from xcrossnet_rec.install import require_training_stack
-from xcrossnet_rec.launch.local import run_locally
-from xcrossnet_rec.metrics import score
 from xcrossnet_rec.scoring import predict
 from xcrossnet_rec.storage import read_json, write_text
+from xcrossnet_rec.tasks.metrics import score
 
 _RANKS = 2
 _ROWS = {"train": 150_000, "valid": 10_000, "test": 20_000}

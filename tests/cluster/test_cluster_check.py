@@ -8,7 +8,8 @@ import torch.distributed as dist
 
 from tests.ranks import run_ranks
 from xcrossnet_rec import UserError
-from xcrossnet_rec.training import cluster_check, shared_storage
+from xcrossnet_rec.cluster import check as cluster_check
+from xcrossnet_rec.cluster import shared_storage
 from xcrossnet_rec.training.learner import Learner
 
 

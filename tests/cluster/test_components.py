@@ -15,8 +15,8 @@ from torchx.runner import get_runner
 from torchx.specs import macros
 
 from xcrossnet_rec import load_config
-from xcrossnet_rec.launch import components
-from xcrossnet_rec.launch.job import Job
+from xcrossnet_rec.cluster import components
+from xcrossnet_rec.cluster.job import Job
 
 ROOT = Path(__file__).parents[2]
 PAPER = str(ROOT / "configs/criteo/xcrossnet_paper.yaml")
@@ -25,7 +25,7 @@ VOLUME = "type=volume,src=claim,dst=/shared"
 
 
 def unpack(command):
-    return Job.unpack(command[command.index("xcrossnet_rec.launch.node") + 4 :])
+    return Job.unpack(command[command.index("xcrossnet_rec.cluster.node") + 4 :])
 
 
 def dry_run(profile, *arguments):

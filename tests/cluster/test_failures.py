@@ -16,9 +16,9 @@ from benchmarks import cut_link, kills
 from benchmarks.kills import differences, last_saved
 from tests.ranks import Ranks, run_ranks
 from xcrossnet_rec import UserError, load_config, train
-from xcrossnet_rec.launch.job import HOW_TO_RESUME, LostContact
-from xcrossnet_rec.training.checkpoint.stored import StoredCheckpoint
-from xcrossnet_rec.training.run_folder import RunFolder
+from xcrossnet_rec.cluster.job import HOW_TO_RESUME, LostContact
+from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
+from xcrossnet_rec.runs.folder import RunFolder
 
 ROOT = Path(__file__).parents[2]
 ENDLESS = {"train.max_steps": 100_000, "train.patience": None, "checkpoint.every_steps": 3}

@@ -14,11 +14,11 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
+from xcrossnet_rec.cluster import node, ranks
+from xcrossnet_rec.cluster.job import HOW_TO_RESUME, Job, LostContact
+from xcrossnet_rec.cluster.link import Link, LostNode, listen
+from xcrossnet_rec.cluster.local import run_locally
 from xcrossnet_rec.errors import Interrupted, UserError
-from xcrossnet_rec.launch import node, ranks
-from xcrossnet_rec.launch.job import HOW_TO_RESUME, Job, LostContact
-from xcrossnet_rec.launch.link import Link, LostNode, listen
-from xcrossnet_rec.launch.local import run_locally
 
 # Rank r does what its r-th argument says in the first attempt, and succeeds in later ones.
 RANK = f"""
@@ -153,7 +153,7 @@ def test_a_node_that_never_starts_is_named(number, missing):
 def test_a_killed_node_is_named_and_takes_its_ranks_with_it(tmp_path):
     os.mkfifo(tmp_path / "config.yaml")  # reading it blocks the real ranks for ever
     job = Job(["train", str(tmp_path / "config.yaml"), "--out=unused"], nodes=2)
-    launcher = [sys.executable, "-m", "xcrossnet_rec.launch.node", uuid.uuid4().hex]
+    launcher = [sys.executable, "-m", "xcrossnet_rec.cluster.node", uuid.uuid4().hex]
     env = os.environ | {"TMPDIR": str(tmp_path)}
     nodes = [
         subprocess.Popen([*launcher, n, "UNSET", *job.pack()], stderr=subprocess.PIPE, env=env)

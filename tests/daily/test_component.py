@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from xcrossnet_rec.launch.components import daily
-from xcrossnet_rec.launch.job import Job
+from xcrossnet_rec.cluster.components import daily
+from xcrossnet_rec.cluster.job import Job
 
 CONFIG = str(Path(__file__).parents[2] / "configs/synthetic/daily.yaml")
 PLACES = {"config": CONFIG, "out": "/shared/runs/1", "bundle": "/shared/bundle"}

@@ -10,9 +10,9 @@ from tests.ranks import run_ranks, train_each
 from tests.training.runs import COMPARABLE, assert_same_state, last_state
 from xcrossnet_rec import UserError, evaluate, load_config, prepare, train
 from xcrossnet_rec.data.scoring_input import read_for_scoring
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.trained import TrainedRun
 from xcrossnet_rec.storage import read_json
-from xcrossnet_rec.training.run_folder import RunFolder
-from xcrossnet_rec.training.trained_run import TrainedRun
 
 DEBUG = {"sharding.type": "none"}
 NO_STEPS = {"train.max_steps": 0}

@@ -11,14 +11,14 @@ from benchmarks.week import with_shuffled_labels
 from tests.ranks import Ranks
 from tests.serving.running import running_server, wait_until
 from xcrossnet_rec import UserError, export_bundle, load_config, retrain, roll_back
+from xcrossnet_rec.bundle.manifest import Manifest
+from xcrossnet_rec.bundle.replacement import staging
 from xcrossnet_rec.daily.lineage import run_id, serving_run_id
 from xcrossnet_rec.daily.record import Day
 from xcrossnet_rec.export.gate import GateRefused
-from xcrossnet_rec.serving.manifest import Manifest
-from xcrossnet_rec.serving.replacement import staging
+from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import read_json
 from xcrossnet_rec.training.parent import parent_report
-from xcrossnet_rec.training.run_folder import RunFolder
 
 ROWS, TRAINING_ROWS = 4000, 3000
 # So few rows are noisy.

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from xcrossnet_rec import UserError, load_config, prepare, synth, train
-from xcrossnet_rec.data.cells import Tokens
+from xcrossnet_rec.columns.cells import Tokens
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.scoring_input import read_clean
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.data.logs import COLUMNS, listed, make_rows, prepared_from, save, scored
-from xcrossnet_rec.data import encoding
+from xcrossnet_rec.data.prepare import writing as encoding
 
 
 @pytest.fixture(scope="module")

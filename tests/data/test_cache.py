@@ -12,9 +12,10 @@ from typer.testing import CliRunner
 from tests.data.logs import config, contents, make_rows, prepared_from, save, scored, vocabulary
 from xcrossnet_rec import UserError, load_config, prepare, prune
 from xcrossnet_rec.cli import app
-from xcrossnet_rec.data import cache, staging
 from xcrossnet_rec.data.encoder import Encoder
-from xcrossnet_rec.data.prepared import Prepared
+from xcrossnet_rec.data.prepare import staging
+from xcrossnet_rec.data.store import cache
+from xcrossnet_rec.data.store.dataset import Prepared
 
 ROWS = make_rows(120)
 SPAWN = multiprocessing.get_context("spawn")

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.utils import murmurhash3_32
 
-from xcrossnet_rec.config.data import FormatConfig
-from xcrossnet_rec.data import cells
-from xcrossnet_rec.data.cells import BadCells
-from xcrossnet_rec.data.hashing import murmur3, permute, text_keys
-from xcrossnet_rec.data.times import parse_times
+from xcrossnet_rec.columns import cells
+from xcrossnet_rec.columns.cells import BadCells
+from xcrossnet_rec.columns.times import parse_times
+from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.hashing import murmur3, permute, text_keys
 
 FORMAT = FormatConfig()
 MOMENT = datetime(2024, 3, 17, 14, 5, tzinfo=UTC)

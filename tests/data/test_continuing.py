@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from tests.data.logs import COLUMNS, contents, listed, make_rows, prepared_from, save, vocabulary
 from xcrossnet_rec import UserError
+from xcrossnet_rec.columns.vocabulary import Admission, History, Vocabulary
 from xcrossnet_rec.data.encoder import Encoder
-from xcrossnet_rec.data.hashing import text_keys
-from xcrossnet_rec.data.prepared import Prepared
-from xcrossnet_rec.data.vocabulary import Admission, History, Vocabulary
+from xcrossnet_rec.data.store.dataset import Prepared
+from xcrossnet_rec.hashing import text_keys
 
 
 def day(folder, ads, parent=None, **data):

@@ -10,8 +10,8 @@ from sklearn.utils import murmurhash3_32
 
 from tests.data.logs import contents, make_rows, prepared_from, save, scored, vocabulary
 from xcrossnet_rec import UserError
+from xcrossnet_rec.columns.scalers import fit_fcn_buckets, fit_quantile_buckets
 from xcrossnet_rec.data.encoder import Encoder
-from xcrossnet_rec.data.scalers import fit_fcn_buckets, fit_quantile_buckets
 
 ROWS = make_rows(300)
 

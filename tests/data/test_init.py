@@ -7,8 +7,8 @@ from typer.testing import CliRunner
 
 from xcrossnet_rec import UserError, evaluate, init, load_config, prepare, train
 from xcrossnet_rec.cli import app
-from xcrossnet_rec.data.inference import sampling
-from xcrossnet_rec.data.inference.recipe import recipe
+from xcrossnet_rec.data.init import sampling
+from xcrossnet_rec.data.init.recipe import recipe
 
 ROWS = 600
 KINDS = {

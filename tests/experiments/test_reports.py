@@ -14,8 +14,8 @@ from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.experiments import held_out, tables
 from xcrossnet_rec.experiments.folders import EXPLANATION
 from xcrossnet_rec.experiments.reports import diagnostics
+from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import read_json, write_json
-from xcrossnet_rec.training.run_folder import RunFolder
 
 SAMPLES = Path(__file__).parent.parent / "formats/experiments-v1"
 

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 import xcrossnet_rec
 from xcrossnet_rec import UserError, load_config, tune
 from xcrossnet_rec.cli import app
-from xcrossnet_rec.data.shards import Split
+from xcrossnet_rec.data.store.shards import Split
 from xcrossnet_rec.experiments import search_space, tuning
 from xcrossnet_rec.models.registry import model_names
 

@@ -10,7 +10,7 @@ from tests.models.building import NEURAL, small_settings
 from tests.ranks import run_ranks, train_each
 from tests.training.runs import COMPARABLE, assert_same_state, predictions
 from xcrossnet_rec import load_config, prepare, train
-from xcrossnet_rec.training.run_folder import RunFolder
+from xcrossnet_rec.runs.folder import RunFolder
 
 # Whatever ties a row's result to the rest of its batch, or to the step's number, is switched on.
 OWN = {

@@ -11,16 +11,16 @@ from hypothesis import strategies as st
 
 from tests.serving.shop import COLUMNS, ITEMS, shop_config
 from xcrossnet_rec import prepare
+from xcrossnet_rec.bundle.feeding import Feeder, batches
+from xcrossnet_rec.bundle.rows import RowReader
+from xcrossnet_rec.columns.vocabulary import Vocabulary
 from xcrossnet_rec.data.cleaning import Schema
 from xcrossnet_rec.data.encoder import Encoder
-from xcrossnet_rec.data.vocabulary import Vocabulary
 from xcrossnet_rec.export import lookup
 from xcrossnet_rec.export.encoding import GraphEncoder
 from xcrossnet_rec.export.graph import Graph
 from xcrossnet_rec.export.tables import first_rows
 from xcrossnet_rec.export.texts import fingerprints, fingerprints_of
-from xcrossnet_rec.serving.feeding import Feeder, batches
-from xcrossnet_rec.serving.rows import RowReader
 
 SCHEMAS = {
     "all kinds": COLUMNS,

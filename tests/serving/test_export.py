@@ -14,13 +14,13 @@ from typer.testing import CliRunner
 
 from tests.serving.shop import write_csv
 from xcrossnet_rec import UserError, evaluate, export_bundle, load, roll_back, storage, train
+from xcrossnet_rec.bundle import loaded as bundle_module
+from xcrossnet_rec.bundle import replacement
+from xcrossnet_rec.bundle.manifest import Manifest
 from xcrossnet_rec.cli import app
 from xcrossnet_rec.export import exporter, network, tables
 from xcrossnet_rec.export.gate import Gate, GateRefused
-from xcrossnet_rec.serving import bundle as bundle_module
-from xcrossnet_rec.serving import replacement
-from xcrossnet_rec.serving.manifest import Manifest
-from xcrossnet_rec.training.trained_run import TrainedRun
+from xcrossnet_rec.runs.trained import TrainedRun
 
 
 @pytest.fixture(scope="module")

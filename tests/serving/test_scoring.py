@@ -15,7 +15,7 @@ import pytest
 
 from tests.serving.shop import write_csv
 from xcrossnet_rec import UserError, evaluate, load, predict
-from xcrossnet_rec.metrics import score
+from xcrossnet_rec.tasks.metrics import score
 
 
 @pytest.fixture(params=["shop_run", "shop_bundle"])

@@ -16,7 +16,7 @@ import pytest
 
 from tests.serving.running import running_server, wait_until
 from xcrossnet_rec import UserError, load, roll_back, serve
-from xcrossnet_rec.serving.manifest import Manifest
+from xcrossnet_rec.bundle.manifest import Manifest
 
 INFER = "/v2/models/xcrossnet/infer"
 ROW = {"price": 9.5, "age": None, "visits": 3, "item": "7", "user": "u1", "city": "Rome"}

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from xcrossnet_rec import prepare
-from xcrossnet_rec.training.checkpoint.stored import StoredCheckpoint
-from xcrossnet_rec.training.run_folder import RunFolder
-from xcrossnet_rec.training.trained_run import TrainedRun
+from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.trained import TrainedRun
 
 # Adam's default epsilon magnifies rounding, which would hide what these tests compare.
 COMPARABLE = {"train.table_optimizer": "sgd", "train.dense_eps": 1e-4, "train.patience": None}

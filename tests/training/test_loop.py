@@ -16,14 +16,14 @@ from torchrec.distributed.train_pipeline.runtime_forwards import PipelinedForwar
 from tests.ranks import Ranks, run_ranks, train_each
 from tests.training.runs import last_state, predictions
 from xcrossnet_rec import UserError, load_config, prepare, train
+from xcrossnet_rec.cluster.world import join
 from xcrossnet_rec.config.training import TrainConfig
 from xcrossnet_rec.embedding.batch import Batch
 from xcrossnet_rec.errors import ReportedElsewhere
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.progress import Progress, Schedule
+from xcrossnet_rec.runs.trained import TrainedRun
 from xcrossnet_rec.training.learner import Learner
-from xcrossnet_rec.training.progress import Progress, Schedule
-from xcrossnet_rec.training.run_folder import RunFolder
-from xcrossnet_rec.training.trained_run import TrainedRun
-from xcrossnet_rec.training.world import join
 
 
 def test_the_papers_optimizer_is_plain_adam_on_the_regularised_loss(tiny_config, tmp_path):

@@ -11,9 +11,9 @@ from tests.ranks import run_ranks, train_each
 from tests.training.runs import COMPARABLE, assert_same_state
 from xcrossnet_rec import load_config, prepare, train
 from xcrossnet_rec.cli.training import print_summary
+from xcrossnet_rec.cluster.world import World, join
 from xcrossnet_rec.training import profiling
 from xcrossnet_rec.training.learner import Learner
-from xcrossnet_rec.training.world import World, join
 
 
 def test_the_stopwatch_charges_both_passes_and_nothing_while_it_stands(monkeypatch):

@@ -21,14 +21,14 @@ from tests.training.runs import (
     predictions,
 )
 from xcrossnet_rec import UserError, load_config, train
+from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.errors import Interrupted, ReportedElsewhere
-from xcrossnet_rec.metrics import Scores
-from xcrossnet_rec.training.checkpoint import transfer
-from xcrossnet_rec.training.checkpoint.shelf import Shelf
-from xcrossnet_rec.training.progress import Schedule
-from xcrossnet_rec.training.run_folder import RunFolder
-from xcrossnet_rec.training.trained_run import TrainedRun
-from xcrossnet_rec.training.world import World
+from xcrossnet_rec.runs.checkpoint import transfer
+from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.progress import Schedule
+from xcrossnet_rec.runs.trained import TrainedRun
+from xcrossnet_rec.tasks.metrics import Scores
 
 
 @pytest.fixture(scope="module")
@@ -99,9 +99,9 @@ def test_ranks_and_plans_may_change_on_the_way(tiny_config, tmp_path):
 def restore_and_save(config, source, target):
     """Load a run's last checkpoint under another plan, and save it with no step taken."""
     from xcrossnet_rec import prepare
-    from xcrossnet_rec.training.checkpoint.shelf import Shelf
+    from xcrossnet_rec.cluster.world import join
+    from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
     from xcrossnet_rec.training.learner import Learner
-    from xcrossnet_rec.training.world import join
 
     transfer.PIECE_BYTES = 256  # so that even these tables go in many pieces
     with join(config) as world:
@@ -110,7 +110,7 @@ def restore_and_save(config, source, target):
             last_checkpoint(source),
         )
         learner.restore(checkpoint)
-        Shelf(RunFolder(target), 1, world).save(learner.state(), checkpoint.progress)
+        CheckpointManager(RunFolder(target), 1, world).save(learner.state(), checkpoint.progress)
 
 
 def test_adagrad_state_arrives_intact_under_any_plan(config, finished, tmp_path):
@@ -194,7 +194,7 @@ def test_saving_a_step_again_never_leaves_the_run_without_it(config, run, monkey
     monkeypatch.setattr(Path, "rename", rename_and_look)
     progress = last_checkpoint(run).progress
     state = {"ones": transfer.Pieces.whole(torch.ones(2))}
-    Shelf(folder, 1, World(torch.device("cpu"))).save(state, progress)
+    CheckpointManager(folder, 1, World(torch.device("cpu"))).save(state, progress)
     assert list(last_checkpoint(run).shapes) == ["ones"]
     assert all(progress.step in steps for steps in steps_in_view)
 
@@ -288,7 +288,7 @@ def train_in_own_folder(config, root):
     folder = root / os.environ["RANK"]
     folder.mkdir()
     os.chdir(folder)
-    sys.modules["xcrossnet_rec.training.shared_storage"].SECONDS_TO_SHOW = 0.2
+    sys.modules["xcrossnet_rec.cluster.shared_storage"].SECONDS_TO_SHOW = 0.2
     train(config, "run")
 
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from rich.table import Table
 
     from xcrossnet_rec.config.data import PublishedConfig
-    from xcrossnet_rec.data.prepared import Prepared
+    from xcrossnet_rec.data.store.dataset import Prepared
 
 app = typer.Typer()
 
@@ -23,7 +23,7 @@ def prepare(config: ConfigFile, overrides: OverrideList = None) -> None:
     from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
     from xcrossnet_rec.config import load_config
-    from xcrossnet_rec.data import preparation
+    from xcrossnet_rec.data.prepare import job
 
     loaded, errors = load_config(config, overrides or ()), Console(stderr=True)
     parts = (SpinnerColumn(), "{task.description}", MofNCompleteColumn(), TimeElapsedColumn())
@@ -33,7 +33,7 @@ def prepare(config: ConfigFile, overrides: OverrideList = None) -> None:
         def report(stage: str, done: int, total: int) -> None:
             bar.update(task, description=f"Preparing: {stage}", completed=done, total=total)
 
-        prepared = preparation.prepare(loaded, report=report)
+        prepared = job.prepare(loaded, report=report)
 
     console, statistics = Console(markup=False, emoji=False, highlight=False), prepared.statistics
     published = loaded.data.published
@@ -59,7 +59,7 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")] = False,
 ) -> None:
     """Remove prepared data that has not been used lately. Data in use always stays."""
-    from xcrossnet_rec.data.cache import prune as prune_cache
+    from xcrossnet_rec.data.store.cache import prune as prune_cache
 
     entries = prune_cache(cache, days, dry_run)
     gone = "would be removed" if dry_run else "removed"

@@ -24,7 +24,7 @@ def init(
     overrides: OverrideList = None,
 ) -> None:
     """Look at a click log, and write a commented config that trains on it."""
-    from xcrossnet_rec.data.inference.drafting import init
+    from xcrossnet_rec.data.init.drafting import init
 
     report = init(file, label, out, positive or (), overrides or ())
     for name, finding in report.findings.items():

@@ -1,11 +1,25 @@
 """What every section of a config shares."""
 
 from difflib import get_close_matches
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from xcrossnet_rec.errors import UserError
+
+
+def _as_text(value: Any) -> Any:
+    """YAML reads `1` and `true` as other types, but here they name a column or a cell's value."""
+    return str(value) if isinstance(value, int | float) or hasattr(value, "__fspath__") else value
+
+
+def _as_several(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else (value,)
+
+
+Text = Annotated[str, BeforeValidator(_as_text)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_several)]
+Files = Text | tuple[Text, ...]
 
 
 class Settings(BaseModel):

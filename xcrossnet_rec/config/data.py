@@ -1,40 +1,24 @@
 """The `data` section."""
 
-import codecs
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BeforeValidator,
     Field,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     SerializerFunctionWrapHandler,
-    field_validator,
     model_serializer,
     model_validator,
 )
 
-from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.config.base import Files, Settings, Text, Texts
+from xcrossnet_rec.config.format import MAX_COLUMNS, FormatConfig
 
-MAX_COLUMNS = 10_000
-MAX_CELL_BYTES = 1_000_000
 MAX_LIST_LENGTH = 10_000
 MAX_TABLE_ROWS = 2**31 - 1
 
 
-def _as_text(value: Any) -> Any:
-    """YAML reads `1` and `true` as other types, but here they name a column or a cell's value."""
-    return str(value) if isinstance(value, int | float) or hasattr(value, "__fspath__") else value
-
-
-def _as_several(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else (value,)
-
-
-Text = Annotated[str, BeforeValidator(_as_text)]
-Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_several)]
-Files = Text | tuple[Text, ...]
 Share = Annotated[float, Field(ge=0, lt=1)]
 TableRows = Annotated[int, Field(ge=2, le=MAX_TABLE_ROWS)]
 HashSize = Annotated[int, Field(ge=0, le=MAX_TABLE_ROWS)]
@@ -44,7 +28,6 @@ Scale = Literal["log", "standard", "quantile", "none"]
 Buckets = Literal["none", "fcn", "quantile"]
 TimePart = Literal["hour", "weekday", "weekend", "day", "month"]
 
-_MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "None", "\\N")
 _KEYS_OF_KIND = {
     "number": {"scale", "fill", "buckets", "bins"},
     "category": {"min_count", "max_size", "hash_size", "table"},
@@ -107,41 +90,6 @@ class ColumnConfig(Settings):
     @model_serializer(mode="wrap")
     def _without_unset_keys(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         return {key: value for key, value in serialize(self).items() if value is not None}
-
-
-class FormatConfig(Settings):
-    """How files are read."""
-
-    type: Literal["auto", "text", "parquet", "jsonl"] = "auto"
-    """`auto` goes by the file's name: `.parquet`, `.jsonl`, `.ndjson`, `.json`, or else text."""
-    separator: Annotated[str, Field(min_length=1)] | None = None
-    """Tried first. Then whichever of comma, tab, semicolon and bar gives the expected columns."""
-    names: Annotated[Texts, Field(max_length=MAX_COLUMNS)] = ()
-    """The columns of text files that have no header, in order."""
-    quoted: bool = True
-    """Whether `"` quotes a cell. Switch it off for logs that hold stray quotes."""
-    encoding: str = "utf-8"
-    """The text encoding, such as `latin-1` or `utf-16`."""
-    decimal: Literal[".", ","] | None = None
-    """The decimal mark. Unset: either, and a number such as `1,234` is refused as ambiguous."""
-    missing: Texts = _MISSING
-    """Cells that count as missing, beside empty ones."""
-    bad_rows: Literal["refuse", "skip"] = "refuse"
-    """`skip` leaves out, and counts, rows with the wrong number of cells or an unreadable one."""
-
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, name: str) -> str:
-        try:
-            "".encode(name)
-            return codecs.lookup(name).name
-        except LookupError:
-            raise ValueError("no such text encoding. Try utf-8, latin-1 or utf-16") from None
-
-    @field_validator("separator")
-    @classmethod
-    def _spelled_tab(cls, separator: str | None) -> str | None:
-        return "\t" if separator in ("\\t", "tab") else separator
 
 
 class SplitConfig(Settings):

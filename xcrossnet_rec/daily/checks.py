@@ -7,7 +7,7 @@ labels both score 0.5, and where clicks were lost, the model that learnt so look
 from typing import Any
 
 from xcrossnet_rec.export.gate import GateRefused, chance_auc
-from xcrossnet_rec.metrics import Metrics
+from xcrossnet_rec.tasks.metrics import Metrics
 
 
 def check_day(

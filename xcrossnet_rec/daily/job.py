@@ -3,21 +3,21 @@
 from pathlib import Path
 from typing import Literal
 
+from xcrossnet_rec.bundle.replacement import require_replaceable
+from xcrossnet_rec.cluster.world import join
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
 from xcrossnet_rec.daily.checks import check_day
 from xcrossnet_rec.daily.lineage import find_parent, run_id, serving_run_id
 from xcrossnet_rec.daily.record import Day
-from xcrossnet_rec.data.files import Source, list_files
+from xcrossnet_rec.data.read.files import Source, list_files
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.exporter import export_bundle
 from xcrossnet_rec.export.gate import Gate, GateRefused
 from xcrossnet_rec.models.registry import GBDT
-from xcrossnet_rec.serving.replacement import require_replaceable
+from xcrossnet_rec.runs.folder import RunFolder, config_changes
 from xcrossnet_rec.training.job import train
 from xcrossnet_rec.training.monitor import Monitor
 from xcrossnet_rec.training.parent import parent_report
-from xcrossnet_rec.training.run_folder import RunFolder, config_changes
-from xcrossnet_rec.training.world import join
 
 _LENGTH = ("train.epochs", "train.max_steps", "train.patience")
 

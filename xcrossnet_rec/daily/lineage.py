@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from xcrossnet_rec.bundle.manifest import Manifest
 from xcrossnet_rec.daily.record import DAY_FILE, Day
 from xcrossnet_rec.errors import DamagedFile, UserError
-from xcrossnet_rec.serving.manifest import Manifest
-from xcrossnet_rec.training.checkpoint.stored import StoredCheckpoint
-from xcrossnet_rec.training.run_folder import RunFolder
+from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
+from xcrossnet_rec.runs.folder import RunFolder
 
 
 def run_id(run: RunFolder) -> str | None:

@@ -3,8 +3,8 @@
 from typing import Any, Literal, Self
 
 from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import read_versioned, write_json
-from xcrossnet_rec.training.run_folder import RunFolder
 
 FORMAT_VERSION = 1
 DAY_FILE = "day.json"

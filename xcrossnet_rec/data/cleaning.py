@@ -9,16 +9,17 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from xcrossnet_rec.columns import cells
+from xcrossnet_rec.columns.cells import BadCells, Tokens
+from xcrossnet_rec.columns.times import parse_times
 from xcrossnet_rec.config.base import Settings
-from xcrossnet_rec.config.data import DataConfig, FormatConfig, Kind
-from xcrossnet_rec.data import cells
-from xcrossnet_rec.data.blocks import Block, Request
-from xcrossnet_rec.data.cells import BadCells, Tokens
-from xcrossnet_rec.data.times import parse_times
+from xcrossnet_rec.config.data import DataConfig, Kind
+from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.data.read.blocks import Block, Request
 from xcrossnet_rec.errors import UserError
 
 if TYPE_CHECKING:
-    from xcrossnet_rec.data.adapting import Adapting
+    from xcrossnet_rec.data.derive.adapting import Adapting
 
 Column = NDArray[Any] | Tokens
 """float32 numbers or float64 seconds, NaN where missing; or categories or lists."""
@@ -120,7 +121,7 @@ class Cleaner:
     def _adapting(self) -> "Adapting | None":
         if self.schema.adapter is None:
             return None
-        from xcrossnet_rec.data.adapting import Adapting  # brings in Polars
+        from xcrossnet_rec.data.derive.adapting import Adapting  # brings in Polars
 
         return Adapting(self.schema.adapter, self.side)
 

@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from xcrossnet_rec.columns.cells import Tokens
+from xcrossnet_rec.columns.transforms import DenseTransform, FieldTransform, Frequency, Lookup
+from xcrossnet_rec.columns.vocabulary import History, Vocabulary
 from xcrossnet_rec.config.base import Settings
-from xcrossnet_rec.data.blocks import table_block
-from xcrossnet_rec.data.cells import Tokens
 from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, Schema
 from xcrossnet_rec.data.layout import Layout, Rows
-from xcrossnet_rec.data.transforms import DenseTransform, FieldTransform, Frequency, Lookup
-from xcrossnet_rec.data.vocabulary import History, Vocabulary
+from xcrossnet_rec.data.read.blocks import table_block
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.storage import read_versioned, replacing, write_json
 

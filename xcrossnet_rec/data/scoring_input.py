@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from xcrossnet_rec.config.data import FormatConfig
-from xcrossnet_rec.data.blocks import refuse_absent
+from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, refuse_third_label
 from xcrossnet_rec.data.encoder import Encoder
-from xcrossnet_rec.data.files import InputFile, Source, list_files
 from xcrossnet_rec.data.layout import Rows
-from xcrossnet_rec.data.reading import read_blocks
+from xcrossnet_rec.data.read.blocks import refuse_absent
+from xcrossnet_rec.data.read.files import InputFile, Source, list_files
+from xcrossnet_rec.data.read.formats import read_blocks
 
 _BLOCK_BYTES = 4 * 2**20
 

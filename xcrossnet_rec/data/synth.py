@@ -17,8 +17,8 @@ import pyarrow.csv
 from numpy.typing import NDArray
 
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.metrics import Scores
 from xcrossnet_rec.storage import replacing
+from xcrossnet_rec.tasks.metrics import Scores
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]

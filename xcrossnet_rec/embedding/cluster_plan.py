@@ -112,7 +112,7 @@ def _add_table(config: Config, table: dict[str, Any], ranks: list[RankMemory]) -
 
 
 def _prepared_layout(config: Config) -> Layout:
-    from xcrossnet_rec.data.preparation import prepare
+    from xcrossnet_rec.data.prepare.job import prepare
 
     if not config.data.train:
         raise UserError("Name the data with data.train=FILE, or state table sizes with --rows.")

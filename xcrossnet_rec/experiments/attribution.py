@@ -13,8 +13,8 @@ from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.experiments.columns import Column
 from xcrossnet_rec.experiments.held_out import weights_of
 from xcrossnet_rec.experiments.significance import Floats, losses, paired_mean
-from xcrossnet_rec.metrics import score
-from xcrossnet_rec.training.trained_run import TrainedRun, to_probabilities
+from xcrossnet_rec.runs.trained import TrainedRun, to_probabilities
+from xcrossnet_rec.tasks.metrics import score
 
 
 class Inputs(NamedTuple):

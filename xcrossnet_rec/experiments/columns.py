@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from xcrossnet_rec.columns.transforms import Bucketed, Calendar, Frequency, Hashed, Ranked, Scaled
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.layout import Rows
-from xcrossnet_rec.data.transforms import Bucketed, Calendar, Frequency, Hashed, Ranked, Scaled
 
 MISSING = "(missing)"
 _LIST_ITEMS_SHOWN = 5

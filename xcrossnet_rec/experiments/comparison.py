@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
-from xcrossnet_rec.data.preparation import prepare
-from xcrossnet_rec.data.prepared import Prepared
+from xcrossnet_rec.data.prepare.job import prepare
+from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.experiments.benchmarks import beside_paper, changed_settings, present_datasets
 from xcrossnet_rec.experiments.candidates import Candidate, candidates

@@ -9,7 +9,7 @@ import torch
 
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.data.scoring_input import read_for_scoring
-from xcrossnet_rec.data.shards import Split
+from xcrossnet_rec.data.store.shards import Split
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.experiments import attribution, internals
 from xcrossnet_rec.experiments.attribution import Probe
@@ -18,8 +18,8 @@ from xcrossnet_rec.experiments.folders import EXPLANATION
 from xcrossnet_rec.experiments.held_out import data_of
 from xcrossnet_rec.experiments.reports import report
 from xcrossnet_rec.models.registry import GBDT
-from xcrossnet_rec.training.run_folder import RunFolder
-from xcrossnet_rec.training.trained_run import TrainedRun, to_probabilities
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.trained import TrainedRun, to_probabilities
 
 MAX_ROWS = 1_000_000
 MAX_COLUMNS = 1000

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from xcrossnet_rec.data.sharing import locked
+from xcrossnet_rec.data.prepare.executor import locked
 from xcrossnet_rec.errors import DamagedFile, Interrupted, UserError
 from xcrossnet_rec.storage import read_versioned, write_json
 

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xcrossnet_rec.data.layout import Rows
-from xcrossnet_rec.data.preparation import prepare
-from xcrossnet_rec.data.prepared import Prepared
-from xcrossnet_rec.data.shards import Split
+from xcrossnet_rec.data.prepare.job import prepare
+from xcrossnet_rec.data.store.dataset import Prepared
+from xcrossnet_rec.data.store.shards import Split
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.trained import TrainedRun
 from xcrossnet_rec.storage import replacing
-from xcrossnet_rec.training.run_folder import RunFolder
-from xcrossnet_rec.training.trained_run import TrainedRun
 
 _ROWS_AT_A_TIME = 16_384
 _SAMPLE_BLOCK = 1000

@@ -14,7 +14,7 @@ from xcrossnet_rec.experiments.significance import Floats
 from xcrossnet_rec.layers.cross import DenseCross
 from xcrossnet_rec.models.fcn import ECN
 from xcrossnet_rec.models.xcrossnet import XCrossNet
-from xcrossnet_rec.training.trained_run import TrainedRun
+from xcrossnet_rec.runs.trained import TrainedRun
 
 Polynomial = dict[tuple[int, ...], float]  # a coefficient for each sorted tuple of dense values
 

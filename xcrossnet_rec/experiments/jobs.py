@@ -13,10 +13,10 @@ from torchx import specs
 from torchx.runner import Runner, get_runner
 from torchx.runner import config as torchxconfig
 
+from xcrossnet_rec.cluster.submission import Request
 from xcrossnet_rec.config.experiments import JobsConfig
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.experiments.trials import Trial
-from xcrossnet_rec.launch.submission import Request
 from xcrossnet_rec.models.registry import GBDT
 
 _CLUSTER_JOBS_AT_ONCE = 4

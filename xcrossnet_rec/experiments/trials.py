@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from xcrossnet_rec.config import Config
-from xcrossnet_rec.data.prepared import Prepared
+from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import Interrupted, UserError
 from xcrossnet_rec.experiments.held_out import final_split, predictions_file, save_predictions
+from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import read_json, write_json, write_text
-from xcrossnet_rec.training.run_folder import RunFolder
 
 # These do not change what is learned, so a study may go on with other values.
 CIRCUMSTANCES = {"threads", "timeout_seconds", "profile", "device", "compile"}

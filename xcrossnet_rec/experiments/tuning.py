@@ -18,7 +18,7 @@ from optuna.trial import TrialState
 
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
 from xcrossnet_rec.config.experiments import Range, TuneConfig
-from xcrossnet_rec.data.preparation import prepare
+from xcrossnet_rec.data.prepare.job import prepare
 from xcrossnet_rec.errors import Interrupted, UserError
 from xcrossnet_rec.experiments import search_space
 from xcrossnet_rec.experiments.folders import SEARCH, claimed

@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
+from xcrossnet_rec.bundle.loaded import Bundle
+from xcrossnet_rec.bundle.manifest import Precision
+from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.data.cleaning import CleanRows, Input
 from xcrossnet_rec.data.encoder import Encoder
-from xcrossnet_rec.data.files import Source
 from xcrossnet_rec.data.layout import Rows
-from xcrossnet_rec.data.prepared import Prepared
+from xcrossnet_rec.data.read.files import Source
 from xcrossnet_rec.data.scoring_input import read_clean
+from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.tables import RoundedTable
-from xcrossnet_rec.metrics import Scores
-from xcrossnet_rec.serving.bundle import Bundle
-from xcrossnet_rec.serving.manifest import Precision
-from xcrossnet_rec.serving.rows import RowReader
-from xcrossnet_rec.training.trained_run import TrainedRun
+from xcrossnet_rec.runs.trained import TrainedRun
+from xcrossnet_rec.tasks.metrics import Scores
 
 TOLERANCE = 1e-4  # rounding gives about 1e-7, and a mistake far more
 _CHECKED_ROWS = 4096

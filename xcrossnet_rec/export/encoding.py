@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from xcrossnet_rec.data.cleaning import Input
-from xcrossnet_rec.data.encoder import Encoder
-from xcrossnet_rec.data.transforms import (
+from xcrossnet_rec.bundle.manifest import DATATYPES, graph_inputs
+from xcrossnet_rec.columns.transforms import (
     Bucketed,
     Calendar,
     Frequency,
@@ -19,12 +18,13 @@ from xcrossnet_rec.data.transforms import (
     Ranked,
     Scaled,
 )
+from xcrossnet_rec.data.cleaning import Input
+from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.export.graph import Graph, Part
 from xcrossnet_rec.export.lookup import Lookups
 from xcrossnet_rec.export.numbers import Numbers, calendar_rows
 from xcrossnet_rec.export.tables import first_rows
 from xcrossnet_rec.export.texts import LOW_HALF, fingerprints, fingerprints_of
-from xcrossnet_rec.serving.manifest import DATATYPES, graph_inputs
 
 
 @dataclass(frozen=True)

@@ -9,20 +9,9 @@ import numpy as np
 import onnx
 
 from xcrossnet_rec import __version__
-from xcrossnet_rec.data.encoder import part_path, write_side_table
-from xcrossnet_rec.data.files import Source
-from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.export import checking
-from xcrossnet_rec.export.encoding import GraphEncoder
-from xcrossnet_rec.export.gate import Gate
-from xcrossnet_rec.export.graph import Graph
-from xcrossnet_rec.export.network import translate
-from xcrossnet_rec.export.other_runtimes import write_safetensors, write_triton
-from xcrossnet_rec.export.tables import store_tables
-from xcrossnet_rec.scoring import evaluate
-from xcrossnet_rec.serving import replacement
-from xcrossnet_rec.serving.bundle import Bundle
-from xcrossnet_rec.serving.manifest import (
+from xcrossnet_rec.bundle import replacement
+from xcrossnet_rec.bundle.loaded import Bundle
+from xcrossnet_rec.bundle.manifest import (
     EXAMPLE,
     GRAPH,
     TABLES,
@@ -32,8 +21,19 @@ from xcrossnet_rec.serving.manifest import (
     Tensor,
     graph_inputs,
 )
+from xcrossnet_rec.data.encoder import part_path, write_side_table
+from xcrossnet_rec.data.read.files import Source
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.export import checking
+from xcrossnet_rec.export.encoding import GraphEncoder
+from xcrossnet_rec.export.gate import Gate
+from xcrossnet_rec.export.graph import Graph
+from xcrossnet_rec.export.network import translate
+from xcrossnet_rec.export.other_runtimes import write_safetensors, write_triton
+from xcrossnet_rec.export.tables import store_tables
+from xcrossnet_rec.runs.trained import TrainedRun
+from xcrossnet_rec.scoring import evaluate
 from xcrossnet_rec.storage import write_json
-from xcrossnet_rec.training.trained_run import TrainedRun
 
 
 @dataclass(frozen=True)

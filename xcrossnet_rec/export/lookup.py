@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.data.vocabulary import Vocabulary
+from xcrossnet_rec.columns.vocabulary import Vocabulary
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.graph import Graph
 from xcrossnet_rec.export.tables import first_rows

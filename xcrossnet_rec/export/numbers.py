@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from xcrossnet_rec.data.transforms import Bucketed, Calendar, Ranked, Scaled
+from xcrossnet_rec.columns.transforms import Bucketed, Calendar, Ranked, Scaled
 from xcrossnet_rec.export.graph import Graph
 
 _LARGEST = np.finfo(np.float32).max

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from safetensors.torch import save
 
-from xcrossnet_rec.serving.manifest import Manifest
+from xcrossnet_rec.bundle.manifest import Manifest
+from xcrossnet_rec.runs.trained import TrainedRun
 from xcrossnet_rec.storage import replacing, write_text
-from xcrossnet_rec.training.trained_run import TrainedRun
 
 TRITON_MODEL = "xcrossnet"
 _HEADER_LENGTH = struct.Struct("<Q")

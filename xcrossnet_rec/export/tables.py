@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from xcrossnet_rec.bundle.manifest import Precision
 from xcrossnet_rec.export.graph import Graph
-from xcrossnet_rec.serving.manifest import Precision
-from xcrossnet_rec.training.checkpoint.stored import StoredTable
+from xcrossnet_rec.runs.checkpoint.stored import StoredTable
 
 _LARGEST_HALF = float(np.finfo(np.float16).max)
 _LEVELS = np.float32(127)

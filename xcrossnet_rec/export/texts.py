@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from xcrossnet_rec.data.hashing import murmur3
 from xcrossnet_rec.export.graph import Graph, texts
+from xcrossnet_rec.hashing import murmur3
 
 LOW_HALF = 1 << 32  # a fingerprint modulo this is the hash that hashed columns use
 

@@ -1,1 +1,1 @@
-"""The bundle format, scoring with it, and the server. Nothing here needs torch."""
+"""The HTTP server. Nothing here imports torch."""

@@ -18,13 +18,13 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from xcrossnet_rec import __version__
+from xcrossnet_rec.bundle.feeding import Feed
+from xcrossnet_rec.bundle.loaded import Bundle
+from xcrossnet_rec.bundle.rows import BadRows
 from xcrossnet_rec.serving import messages, openapi, protocol
-from xcrossnet_rec.serving.bundle import Bundle
-from xcrossnet_rec.serving.feeding import Feed
 from xcrossnet_rec.serving.live import LiveBundle
 from xcrossnet_rec.serving.messages import Refusal
 from xcrossnet_rec.serving.monitoring import Monitor
-from xcrossnet_rec.serving.rows import BadRows
 from xcrossnet_rec.serving.settings import ServerSettings
 
 BUNDLE_HEADER = "X-Bundle-Id"

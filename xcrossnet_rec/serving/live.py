@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.serving.bundle import Bundle
 from xcrossnet_rec.serving.monitoring import Monitor
 
 _log = logging.getLogger("uvicorn.error")

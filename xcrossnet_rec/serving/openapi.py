@@ -7,9 +7,9 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
+from xcrossnet_rec.bundle.feeding import batches
+from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.serving import messages
-from xcrossnet_rec.serving.bundle import Bundle
-from xcrossnet_rec.serving.feeding import batches
 from xcrossnet_rec.serving.settings import ServerSettings
 
 OPEN_ROUTES = frozenset({"/v2/health/live", "/v2/health/ready", "/docs", "/openapi.json"})

@@ -16,9 +16,9 @@ from fastapi import FastAPI
 from uvicorn.config import STARTUP_FAILURE
 from uvicorn.supervisors import Multiprocess
 
+from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.serving.app import create_app
-from xcrossnet_rec.serving.bundle import Bundle
 from xcrossnet_rec.serving.monitoring import SHARED_FOLDER
 from xcrossnet_rec.serving.settings import ServerSettings
 

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from xcrossnet_rec.metrics import Scores, summarise
+from xcrossnet_rec.cluster.world import World
+from xcrossnet_rec.runs.progress import Progress
+from xcrossnet_rec.runs.trained import to_probabilities
+from xcrossnet_rec.tasks.metrics import Scores, summarise
 from xcrossnet_rec.training.learner import Learner
-from xcrossnet_rec.training.progress import Progress
-from xcrossnet_rec.training.trained_run import to_probabilities
-from xcrossnet_rec.training.world import World
 
 if TYPE_CHECKING:
-    from xcrossnet_rec.data.shards import Split
+    from xcrossnet_rec.data.store.shards import Split
 
 
 def evaluate_split(

@@ -14,8 +14,8 @@ from sklearn.preprocessing import TargetEncoder
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.config.model import GbdtSettings
 from xcrossnet_rec.data.layout import Layout, Rows
-from xcrossnet_rec.data.prepared import Prepared
-from xcrossnet_rec.data.shards import Split
+from xcrossnet_rec.data.store.dataset import Prepared
+from xcrossnet_rec.data.store.shards import Split
 from xcrossnet_rec.errors import UserError
 
 _FOLDS = 5

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from xcrossnet_rec.embedding.shards import LocalShards, Shard
-from xcrossnet_rec.training.checkpoint.stored import StoredCheckpoint, StoredTable, table_key
-from xcrossnet_rec.training.trained_run import TrainedRun
+from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint, StoredTable, table_key
+from xcrossnet_rec.runs.trained import TrainedRun
 
 _VALUES_AT_A_TIME = 1 << 22
 _OTHER_ADAGRAD = {"sum": "row_sum", "row_sum": "sum"}

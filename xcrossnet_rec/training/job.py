@@ -7,25 +7,25 @@ from typing import Any
 
 import numpy as np
 
+from xcrossnet_rec.cluster.shared_storage import require_shared
+from xcrossnet_rec.cluster.world import World, join
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
-from xcrossnet_rec.data.preparation import prepare
-from xcrossnet_rec.data.prepared import Prepared
+from xcrossnet_rec.data.prepare.job import prepare
+from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.embedding.planning import check_kernels
 from xcrossnet_rec.errors import DamagedFile
-from xcrossnet_rec.metrics import Scores
 from xcrossnet_rec.models.registry import GBDT, resolve
+from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.progress import Schedule
+from xcrossnet_rec.runs.trained import TrainedRun
 from xcrossnet_rec.storage import write_json
-from xcrossnet_rec.training.checkpoint.shelf import Shelf
+from xcrossnet_rec.tasks.metrics import Scores
 from xcrossnet_rec.training.inheritance import inherit_groups
+from xcrossnet_rec.training.library_logs import quiet_libraries
 from xcrossnet_rec.training.loop import OnValidation, Trainer
 from xcrossnet_rec.training.monitor import Monitor
-from xcrossnet_rec.training.noise import quiet_libraries
 from xcrossnet_rec.training.parent import Parent
-from xcrossnet_rec.training.progress import Schedule
-from xcrossnet_rec.training.run_folder import RunFolder
-from xcrossnet_rec.training.shared_storage import require_shared
-from xcrossnet_rec.training.trained_run import TrainedRun
-from xcrossnet_rec.training.world import World, join
 
 
 def train(
@@ -87,7 +87,7 @@ def _has_damaged_weights(run: RunFolder, metrics: dict[str, Any], world: World) 
     """Such a run is not finished after all: resuming it is the way to get weights back."""
     if metrics.get("best_step") not in world.first(run.saved_steps):
         return False
-    return isinstance(Shelf(run, 1, world).open(metrics["best_step"]), DamagedFile)
+    return isinstance(CheckpointManager(run, 1, world).open(metrics["best_step"]), DamagedFile)
 
 
 def _fit(

@@ -10,6 +10,7 @@ from torch import Size, Tensor, nn
 from torchrec.distributed import TrainPipelineSparseDist
 from torchrec.distributed.batched_embedding_kernel import BaseBatchedEmbeddingBag
 
+from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.data.layout import Layout, Rows
 from xcrossnet_rec.embedding.batch import Batch, prefetch
@@ -18,14 +19,13 @@ from xcrossnet_rec.embedding.planning import describe, plan_tables
 from xcrossnet_rec.embedding.shards import LocalShards
 from xcrossnet_rec.embedding.tables import Tables
 from xcrossnet_rec.models.registry import build_model
+from xcrossnet_rec.runs.checkpoint import transfer
+from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint, table_key
+from xcrossnet_rec.runs.checkpoint.transfer import Pieces, State
 from xcrossnet_rec.training.averaging import MovingAverage
-from xcrossnet_rec.training.checkpoint import transfer
-from xcrossnet_rec.training.checkpoint.stored import StoredCheckpoint, table_key
-from xcrossnet_rec.training.checkpoint.transfer import Pieces, State
 from xcrossnet_rec.training.network import Head, Network, Scored, parallelise
 from xcrossnet_rec.training.optimizer import Optimizer
 from xcrossnet_rec.training.profiling import Stopwatch
-from xcrossnet_rec.training.world import World
 
 
 class PlainPipeline:

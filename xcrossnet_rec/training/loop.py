@@ -11,23 +11,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xcrossnet_rec.cluster.stopping import Stopped, StopRequest
+from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.errors import DamagedFile, Interrupted
+from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.progress import Progress, Schedule
 from xcrossnet_rec.training.acceleration import matmul_precision
 from xcrossnet_rec.training.allocator import keeping_freed_memory
-from xcrossnet_rec.training.checkpoint.shelf import Shelf
 from xcrossnet_rec.training.evaluation import evaluate_split
 from xcrossnet_rec.training.learner import Learner
 from xcrossnet_rec.training.monitor import Monitor
 from xcrossnet_rec.training.profiling import tracing
-from xcrossnet_rec.training.progress import Progress, Schedule
-from xcrossnet_rec.training.run_folder import RunFolder
-from xcrossnet_rec.training.stopping import Stopped, StopRequest
-from xcrossnet_rec.training.world import World
 
 if TYPE_CHECKING:
-    from xcrossnet_rec.data.prepared import Prepared
+    from xcrossnet_rec.data.store.dataset import Prepared
 
 OnValidation = Callable[[int, dict[str, Any]], None]
 
@@ -40,7 +40,7 @@ class Trainer:
     ) -> None:
         self._config, self._splits, self._run = config, data.splits, run
         self._world, self._monitor = world, monitor
-        self._shelf = Shelf(run, config.checkpoint.keep, world)
+        self._checkpoints = CheckpointManager(run, config.checkpoint.keep, world)
         self._schedule = Schedule(config.train, data.splits["train"].rows)
         self._stop = StopRequest(world)
         self._unread_losses: list[Tensor] = []
@@ -50,13 +50,13 @@ class Trainer:
 
     def resume(self) -> bool:
         """Take up the newest sound checkpoint, if there is one."""
-        if (checkpoint := self._shelf.newest(self._monitor.warn)) is None:
+        if (checkpoint := self._checkpoints.newest(self._monitor.warn)) is None:
             return False
         self.learner.restore(checkpoint)
         self.progress = progress = checkpoint.progress
         self._monitor.say(f"Resuming from step {progress.step:,}.")
         if progress.best_step is not None and progress.best_step != progress.step:
-            best = self._shelf.open(progress.best_step)
+            best = self._checkpoints.open(progress.best_step)
             if isinstance(best, DamagedFile):
                 self._monitor.warn(f"{best} It held the best weights, which will be chosen anew.")
                 progress.forget_best()
@@ -80,7 +80,7 @@ class Trainer:
         """The best weights' metrics, and how training went. It leaves those weights loaded."""
         progress = best = self.progress
         if progress.best_step is not None and progress.best_step != progress.step:
-            checkpoint = self._shelf.open(progress.best_step)
+            checkpoint = self._checkpoints.open(progress.best_step)
             if isinstance(checkpoint, DamagedFile):
                 raise self._world.once(checkpoint)
             self.learner.restore(checkpoint)
@@ -204,5 +204,5 @@ class Trainer:
 
     def _save(self) -> None:
         with self.learner.stopwatch.running(None), self.learner.shards.editing():
-            self._shelf.save(self.learner.state(), self.progress)
+            self._checkpoints.save(self.learner.state(), self.progress)
         self._clock = time.perf_counter()

@@ -10,7 +10,7 @@ from rich import progress as bars
 from rich.console import Console
 from torch.utils.tensorboard import SummaryWriter
 
-from xcrossnet_rec.training.progress import Progress
+from xcrossnet_rec.runs.progress import Progress
 
 _SECONDS_BETWEEN_LINES = 15  # in a log file, where a bar cannot be drawn
 

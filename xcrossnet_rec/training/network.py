@@ -9,6 +9,7 @@ from torchrec import EmbeddingBagCollection, KeyedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.types import EmbeddingModuleShardingPlan, ShardingEnv, ShardingPlan
 
+from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.config.training import TrainConfig
 from xcrossnet_rec.embedding.batch import Batch
@@ -18,7 +19,6 @@ from xcrossnet_rec.layers.global_batch import GlobalBatchLayer
 from xcrossnet_rec.models.base import Model
 from xcrossnet_rec.training.acceleration import compile_dense
 from xcrossnet_rec.training.profiling import Stopwatch
-from xcrossnet_rec.training.world import World
 
 
 class Scored(NamedTuple):

@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
+from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.config import Config
-from xcrossnet_rec.data.prepared import ColumnDrift, Prepared
+from xcrossnet_rec.data.store.dataset import ColumnDrift, Prepared
 from xcrossnet_rec.errors import DamagedFile, UserError
 from xcrossnet_rec.models.registry import GBDT
+from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
+from xcrossnet_rec.runs.folder import RunFolder, config_changes
+from xcrossnet_rec.runs.progress import Progress
 from xcrossnet_rec.storage import read_versioned, write_json
-from xcrossnet_rec.training.checkpoint.shelf import Shelf
 from xcrossnet_rec.training.evaluation import evaluate_split
 from xcrossnet_rec.training.inheritance import inherit_rows, renew_rows
 from xcrossnet_rec.training.learner import Learner
 from xcrossnet_rec.training.monitor import Monitor
-from xcrossnet_rec.training.progress import Progress
-from xcrossnet_rec.training.run_folder import RunFolder, config_changes
-from xcrossnet_rec.training.world import World
 
 FORMAT_VERSION = 1
 REPORT = "report.json"
@@ -42,7 +42,7 @@ class Parent:
         self._config, self._world = config, world
         self._run = RunFolder(Path(str(config.train.init_from)).expanduser())
         self._settings, self._metrics, self._layout = world.first(self._read)
-        found = Shelf(self._run, 1, world).open(self._metrics["best_step"])
+        found = CheckpointManager(self._run, 1, world).open(self._metrics["best_step"])
         if isinstance(found, DamagedFile):
             raise world.once(DamagedFile(f"train.init_from: {found} Continue an earlier run."))
         self._checkpoint = found
@@ -69,7 +69,9 @@ class Parent:
 
         renew_rows(learner.shards, data.fresh_rows, settings.seed, settings.table_init_std)
         with learner.shards.editing():  # from this checkpoint on, the parent may be deleted
-            Shelf(run, self._config.checkpoint.keep, world).save(learner.state(), Progress())
+            CheckpointManager(run, self._config.checkpoint.keep, world).save(
+                learner.state(), Progress()
+            )
 
     def _read(self) -> tuple[Any, dict[str, Any], dict[str, Any]]:
         path = self._run.path

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar, get_args
 import torch
 from torch import Tensor, nn, profiler
 
-from xcrossnet_rec.training.world import World
+from xcrossnet_rec.cluster.world import World
 
 T = TypeVar("T")
 Part = Literal["data", "tables", "communication", "dense"]

@@ -11,8 +11,8 @@ from xcrossnet_rec.experiments.folders import RESULTS, SEARCH
 from xcrossnet_rec.experiments.reports.run import run_page
 from xcrossnet_rec.experiments.reports.search import search_page
 from xcrossnet_rec.experiments.reports.study import study_page
+from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import write_text
-from xcrossnet_rec.training.run_folder import RunFolder
 
 _TEMPLATES = Environment(
     loader=PackageLoader(__name__),

@@ -13,9 +13,9 @@ from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.experiments import columns, held_out
 from xcrossnet_rec.experiments.reports import plots
 from xcrossnet_rec.experiments.significance import Floats
-from xcrossnet_rec.metrics import score
-from xcrossnet_rec.training.run_folder import RunFolder
-from xcrossnet_rec.training.trained_run import TrainedRun
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.trained import TrainedRun
+from xcrossnet_rec.tasks.metrics import score
 
 MAX_ROWS = 500_000
 MAX_SEGMENTED_COLUMNS = 60

@@ -11,7 +11,7 @@ from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.experiments.folders import EXPLANATION
 from xcrossnet_rec.experiments.reports import diagnostics, plots
 from xcrossnet_rec.experiments.tables import METRIC_NAMES, figure, from_lines, places
-from xcrossnet_rec.training.run_folder import RunFolder
+from xcrossnet_rec.runs.folder import RunFolder
 
 _WORST_SEGMENTS = 6
 _METRICS = {

@@ -15,7 +15,7 @@ from xcrossnet_rec.experiments.reports.run import (
     validation_curve,
 )
 from xcrossnet_rec.experiments.tables import METRIC_NAMES, Json
-from xcrossnet_rec.training.run_folder import RunFolder
+from xcrossnet_rec.runs.folder import RunFolder
 
 _MOST_CURVES = len(plots.COLOURS)
 _MOST_DOTS = 40

@@ -1,0 +1,1 @@
+"""The bundle format, and scoring with it. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Ranks, launching them, and the TorchX components."""

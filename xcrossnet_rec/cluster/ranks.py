@@ -1,0 +1,92 @@
+"""One node's ranks as processes, and what the way in which a job's ranks ended says of why."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import TypedDict
+
+from xcrossnet_rec.cluster.job import HOW_TO_RESUME, LostContact
+from xcrossnet_rec.errors import UserError
+
+PROGRAM = [sys.executable, "-P", "-m", "xcrossnet_rec.cli.rank"]
+"""Takes the launcher's process id, a file for an error's message, and the command's arguments."""
+
+
+class RankState(TypedDict):
+    rank: int
+    host: str
+    status: int | None
+    """None while it runs, and negative if a signal killed it."""
+    message: str | None
+    """That of the `UserError` which ended it."""
+
+
+class Ranks:
+    """Processes that get the environment variables which torchrun would give them."""
+
+    def __init__(
+        self, ranks: range, arguments: list[str], env: dict[str, str], scratch: Path
+    ) -> None:
+        self._messages = {rank: scratch / f"message-{rank}" for rank in ranks}
+        self._processes = {}
+        for local_rank, rank in enumerate(ranks):
+            self._messages[rank].unlink(missing_ok=True)
+            place = {"RANK": rank, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": len(ranks)}
+            self._processes[rank] = subprocess.Popen(
+                [*PROGRAM, str(os.getpid()), str(self._messages[rank]), *arguments],
+                env=os.environ | env | {name: str(value) for name, value in place.items()},
+            )
+
+    def states(self) -> list[RankState]:
+        states = []
+        for rank, process in self._processes.items():
+            status, file = process.poll(), self._messages[rank]
+            message = file.read_text("utf-8") if status and file.exists() else None
+            states.append(
+                RankState(rank=rank, host=socket.gethostname(), status=status, message=message)
+            )
+        return states
+
+    def ask_to_stop(self) -> None:
+        for process in self._processes.values():
+            process.terminate()
+
+    def kill(self) -> None:
+        for process in self._processes.values():
+            process.kill()
+        for process in self._processes.values():
+            process.wait()
+
+
+def root_cause(states: list[RankState]) -> UserError:
+    """The one error that explains a failed job. It is a `LostContact` if a retry could help."""
+    failed = [state for state in states if state["status"]]
+    for state in failed:
+        if state["message"] and state["status"] != LostContact.exit_status:
+            error = UserError(state["message"])
+            error.exit_status = state["status"] or 1
+            return error
+    # A rank that aborts has often only lost its peer, so one that was killed comes first.
+    dead = sorted(
+        (s for s in failed if not s["message"]), key=lambda s: s["status"] == -signal.SIGABRT
+    )
+    if dead:
+        return LostContact(f"{_name(dead[0])} {_death(dead[0]['status'] or 0)}.")
+    stuck = [_name(state) for state in states if state["status"] is None]
+    report = str(failed[0]["message"]).removesuffix(HOW_TO_RESUME)
+    return LostContact(f"{', '.join(stuck)} stopped responding. {report}" if stuck else report)
+
+
+def _name(state: RankState) -> str:
+    return f"Rank {state['rank']} on {state['host']}"
+
+
+def _death(status: int) -> str:
+    if status > 0:
+        return f"crashed with status {status}: see its output above"
+    if status == -signal.SIGKILL:
+        return "was killed by SIGKILL, which is often the system's answer to a lack of memory"
+    return f"was killed by signal {-status} ({signal.strsignal(-status)})"

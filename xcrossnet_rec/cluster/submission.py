@@ -1,0 +1,141 @@
+"""From a component's options to the `AppDef` that TorchX submits, checked on the way."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+from torchx import specs
+from torchx.util.types import to_dict, to_list
+
+from xcrossnet_rec.cluster.job import Job, parse_size
+from xcrossnet_rec.config import Config, load_config
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.install import explained_imports
+from xcrossnet_rec.models import registry
+
+CPUS_PER_RANK = 4
+MEGABYTES_PER_RANK = 16_000
+_CONTAINER_SCHEDULERS = ("kubernetes", "kubernetes_mcad", "local_docker", "aws_batch", "gcp_batch")
+
+
+@contextmanager
+def one_message() -> Iterator[None]:
+    """TorchX would print an error with its traceback."""
+    try:
+        with explained_imports():
+            yield
+    except UserError as error:
+        sys.exit(f"Error: {error}")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a component asks of the scheduler. `components.train` describes each field."""
+
+    j: str = "1x1"
+    cpu: int = 0
+    gpu: int = 0
+    memMB: int = 0
+    h: str = ""
+    image: str = ""
+    mounts: str = ""
+    env: str = ""
+    max_retries: int = 0
+    requeues: int = 0
+    port: int = 0
+
+    def config(self, path: str, overrides: Iterable[str]) -> Config:
+        """Read the config here, so that a mistake in it costs no wait in a queue."""
+        config = load_config(path, overrides)
+        if not config.data.train:
+            raise UserError(f"{path} names no training data. End with: -- data.train=FILE")
+        if config.model.name in registry.model_names() or not self.image:
+            registry.resolve(config.model)  # a user's own model may exist only in the image
+        return config
+
+    def app(
+        self, arguments: list[str], config: Config | None = None, writes: str = ""
+    ) -> specs.AppDef:
+        """A job that runs `xcrossnet ARGUMENTS` on every rank, and leaves its result in `writes`.
+
+        The config's path on the node goes in after the first argument.
+        """
+        nodes, ranks = parse_size(self.j)
+        for option in ("cpu", "gpu", "memMB", "max_retries", "requeues", "port"):
+            if getattr(self, option) < 0:
+                raise UserError(f"--{option} cannot be negative.")
+        if self.port > 65_000:
+            raise UserError("--port can be at most 65000.")
+        job = Job(
+            arguments,
+            None
+            if config is None
+            else config.model_dump(mode="json", by_alias=True, exclude_unset=True),
+            nodes,
+            ranks,
+            self.max_retries,
+            (config or Config()).train.timeout_seconds,
+            self.port,
+            self._environment(),
+        )
+        place = [specs.macros.app_id, specs.macros.replica_id, specs.macros.rank0_env]
+        role = _Role(
+            name=arguments[0],
+            image=self.image,
+            # No shell is involved, and without an image the nodes use this very environment.
+            entrypoint="python" if self.image else sys.executable,
+            args=["-P", "-m", "xcrossnet_rec.cluster.node", *place, *job.pack()],
+            num_replicas=nodes,
+            resource=self._resource(ranks),
+            max_retries=self.requeues,
+            mounts=self._mounts(writes),
+        )
+        return specs.AppDef(f"xcrossnet-{arguments[0]}", [role])
+
+    def _resource(self, ranks: int) -> specs.Resource:
+        if self.h and self.h not in specs.named_resources:
+            raise UserError(f"TorchX knows no host type '{self.h}'. Use --cpu, --gpu and --memMB.")
+        cpu, megabytes = self.cpu or CPUS_PER_RANK * ranks, self.memMB or MEGABYTES_PER_RANK * ranks
+        resource = specs.resource(cpu, self.gpu, megabytes, self.h or None)
+        if 0 < resource.gpu < ranks:
+            raise UserError(
+                f"-j {self.j} starts {ranks} ranks a node, which has {resource.gpu} GPU(s). "
+                "Each rank needs a GPU of its own."
+            )
+        return resource
+
+    def _environment(self) -> dict[str, str]:
+        try:
+            return to_dict(self.env)
+        except ValueError:
+            raise UserError(f"--env takes NAME=value,OTHER=value. Got '{self.env}'.") from None
+
+    def _mounts(self, writes: str) -> list[Any]:
+        try:
+            mounts = specs.parse_mounts(to_list(self.mounts))
+        except (KeyError, ValueError):
+            raise UserError(
+                "--mounts takes type=bind,src=HOST_PATH,dst=PATH or "
+                f"type=volume,src=CLAIM,dst=PATH, one after another. Got '{self.mounts}'."
+            ) from None
+        writable = [m.dst_path for m in mounts if not getattr(m, "read_only", True)]
+        if self.image and writes and not any(map(PurePosixPath(writes).is_relative_to, writable)):
+            raise UserError(
+                f"{writes} would be lost with the container. Give an absolute path inside one of "
+                "the writable --mounts."
+            )
+        return mounts
+
+
+class _Role(specs.Role):
+    def pre_proc(self, scheduler: str, dryrun_info: Any) -> Any:
+        """TorchX calls this with the scheduler's name, which a component is not told."""
+        with one_message():
+            if scheduler in _CONTAINER_SCHEDULERS and not self.image:
+                raise UserError(f"{scheduler} needs --image. The Dockerfile builds one.")
+            if scheduler in ("slurm", "local_cwd") and (self.image or self.mounts):
+                raise UserError(f"{scheduler} runs no container. Leave out --image and --mounts.")
+        return dryrun_info

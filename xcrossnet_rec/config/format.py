@@ -1,0 +1,47 @@
+"""The `data.format` section."""
+
+import codecs
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from xcrossnet_rec.config.base import Settings, Texts
+
+MAX_COLUMNS = 10_000
+MAX_CELL_BYTES = 1_000_000
+_MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "None", "\\N")
+
+
+class FormatConfig(Settings):
+    """How files are read."""
+
+    type: Literal["auto", "text", "parquet", "jsonl"] = "auto"
+    """`auto` goes by the file's name: `.parquet`, `.jsonl`, `.ndjson`, `.json`, or else text."""
+    separator: Annotated[str, Field(min_length=1)] | None = None
+    """Tried first. Then whichever of comma, tab, semicolon and bar gives the expected columns."""
+    names: Annotated[Texts, Field(max_length=MAX_COLUMNS)] = ()
+    """The columns of text files that have no header, in order."""
+    quoted: bool = True
+    """Whether `"` quotes a cell. Switch it off for logs that hold stray quotes."""
+    encoding: str = "utf-8"
+    """The text encoding, such as `latin-1` or `utf-16`."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark. Unset: either, and a number such as `1,234` is refused as ambiguous."""
+    missing: Texts = _MISSING
+    """Cells that count as missing, beside empty ones."""
+    bad_rows: Literal["refuse", "skip"] = "refuse"
+    """`skip` leaves out, and counts, rows with the wrong number of cells or an unreadable one."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            "".encode(name)
+            return codecs.lookup(name).name
+        except LookupError:
+            raise ValueError("no such text encoding. Try utf-8, latin-1 or utf-16") from None
+
+    @field_validator("separator")
+    @classmethod
+    def _spelled_tab(cls, separator: str | None) -> str | None:
+        return "\t" if separator in ("\\t", "tab") else separator

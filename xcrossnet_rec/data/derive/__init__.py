@@ -1,0 +1,1 @@
+"""Columns that a log does not hold itself."""

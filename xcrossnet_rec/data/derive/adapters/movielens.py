@@ -1,0 +1,44 @@
+"""MovieLens-1M: ratings joined with their users and movies."""
+
+from types import MappingProxyType
+
+import polars as pl
+
+from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.data.derive.adapters.base import Adapter, Side, SideFile
+from xcrossnet_rec.data.derive.adapters.steps import as_number, label_where, look_up, sorted_by
+
+
+def _dat_file(name: str, columns: tuple[str, ...]) -> SideFile:
+    format = FormatConfig(separator="::", names=columns, quoted=False, encoding="latin-1")
+    return SideFile(name, columns, format)
+
+
+class MovieLens(Adapter):
+    inputs = ("user_id", "movie_id")
+    label_inputs = ("rating",)
+    optional_inputs = ("timestamp",)
+    side_files = MappingProxyType(
+        {
+            "users": _dat_file("users.dat", ("user_id", "gender", "age", "occupation", "zip")),
+            "movies": _dat_file("movies.dat", ("movie_id", "title", "genres")),
+        }
+    )
+
+    def index(self, name: str, table: pl.DataFrame) -> pl.DataFrame:
+        if name == "users":
+            return sorted_by(table, "user_id", "users.dat")
+        decade = pl.col("title").str.extract(r"\((\d{3})\d\)$") + "0"
+        return sorted_by(
+            table.select("movie_id", "genres", decade=decade), "movie_id", "movies.dat"
+        )
+
+    def features(self, rows: pl.DataFrame, side: Side) -> pl.DataFrame:
+        users = look_up(rows["user_id"], side["users"])
+        movies = look_up(rows["movie_id"], side["movies"])
+        return rows.drop("rating", strict=False).hstack(users).hstack(movies)
+
+    def label(self, rows: pl.DataFrame, side: Side) -> pl.Series:
+        rating = as_number("rating")
+        liked = pl.when(rating != 3).then(rating > 3)
+        return rows.select(label_where(liked, valid=rating.is_between(0.5, 5), cell="rating"))[:, 0]

@@ -1,0 +1,1 @@
+"""From raw files to a cache entry: stage, split, fit and write."""

@@ -1,0 +1,84 @@
+"""A text file as UTF-8 pieces that end where a row ends, so that threads can parse them apart."""
+
+import codecs
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import pyarrow as pa
+
+from xcrossnet_rec.data.read.files import InputFile
+from xcrossnet_rec.errors import UserError
+
+MAX_LINE_BYTES = 16 * 2**20
+
+Bytes = bytes | bytearray
+Read = Callable[[int], bytes]
+
+
+@contextmanager
+def open_text(file: InputFile, encoding: str) -> Iterator[Read]:
+    """Yield a function that reads the next bytes, decompressed and in UTF-8."""
+    with file.open() as stored:
+        stream = pa.input_stream(stored, compression=file.compression)
+        try:
+            yield pa.transcoding_input_stream(stream, encoding, "utf-8").read
+        except UnicodeError as error:
+            raise wrong_encoding(file.name, encoding) from error
+
+
+def wrong_encoding(place: str, encoding: str) -> UserError:
+    return UserError(
+        f"{place} is not {encoding} text. Set data.format.encoding to the file's encoding, "
+        "such as latin-1 or utf-16."
+    )
+
+
+def read_head(read: Read) -> bytes:
+    """Enough of the start to find a header in, without a byte-order mark."""
+    return read(2**20).removeprefix(codecs.BOM_UTF8)
+
+
+def cut_pieces(
+    head: bytes, read: Read, size: int, *, line: int, quoted: bool, origin: str
+) -> Iterator[tuple[bytearray, int]]:
+    """Yield pieces of about `size` bytes, each with the number of its first line."""
+    held, reach = bytearray(head), size
+    while True:
+        while len(held) <= reach and (more := read(2**20)):
+            held += more
+        if not held:
+            return
+        end = len(held) if len(held) <= reach else _last_row_end(held, reach, quoted)
+        if not end:
+            if reach >= MAX_LINE_BYTES:
+                raise UserError(
+                    f"{origin}, line {line}: the line is longer than the limit of "
+                    f"{MAX_LINE_BYTES >> 20} MB. Check that this is a text file with a row a line."
+                )
+            reach *= 2
+            continue
+        piece, held, reach = held, held[end:], size
+        del piece[end:]
+        yield piece, line
+        line += _count(piece, b"\n", end) or _count(piece, b"\r", end)
+
+
+def _last_row_end(text: bytearray, reach: int, quoted: bool) -> int:
+    """The end of the last line within `reach` that does not end inside a quoted cell, or 0."""
+    newline = b"\n" if b"\n" in text else b"\r"
+    last = end = text.rfind(newline, 0, reach - (newline == b"\r")) + 1
+    if not (quoted and b'"' in text):
+        return last
+    quotes = _count(text, b'"', end)
+    while quotes % 2:  # step back to the line before that of the last quote
+        before = text.rfind(newline, 0, text.rfind(b'"', 0, end)) + 1
+        quotes, end = quotes - text.count(b'"', before, end), before
+    # A quote that stays open for longer than any cell is a stray one, as in `5" disk`.
+    return last if last - end > 2**20 else end
+
+
+def _count(text: bytearray, character: bytes, end: int) -> int:
+    codes = np.frombuffer(text, np.uint8, end)  # several times as fast as `text.count`
+    steps = range(0, end, 2**18)
+    return sum(int(np.count_nonzero(codes[at : at + 2**18] == ord(character))) for at in steps)

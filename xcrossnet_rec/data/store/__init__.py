@@ -1,0 +1,1 @@
+"""The cache of encoded rows, and batches from it."""

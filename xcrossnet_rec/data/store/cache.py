@@ -1,0 +1,157 @@
+"""The cache folder: telling inputs apart by content, marking entries in use, and pruning."""
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+import shutil
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from xcrossnet_rec.config.data import DataConfig
+from xcrossnet_rec.data.prepare.executor import locked
+from xcrossnet_rec.data.read.files import InputFile
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.storage import write_text
+
+_LEASE_FILE = "in-use.lock"
+_DIGESTS = "digests"
+_ENTRY_NAME = re.compile(r"[0-9a-f]{32}(\.pruned-[0-9a-f]+)?")
+_SPAN = 256 * 2**20  # of a file that one thread hashes
+_CLOCK_TICK_SECONDS = 2  # the coarsest that file systems keep times in
+
+
+def short_hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def stamp(file: InputFile) -> list[Any]:
+    """What changes whenever a file's content does. Unlike mtime, no program can set ctime back."""
+    try:
+        if not file.is_local:
+            info = file.system.info(file.path)
+            marks = ("ETag", "etag", "generation", "md5Hash", "mtime", "LastModified", "created")
+            return [file.name, info["size"], *(str(info.get(mark)) for mark in marks)]
+        status = Path(file.path).stat()
+    except OSError as error:
+        raise UserError(f"Cannot read {file.name}: {error}") from error
+    return [file.path, status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def digest(file: InputFile, cache: Path) -> str:
+    """A hash of a file's content, remembered until its stamp changes.
+
+    An object store's own version mark stands in, since reading an object twice is dear.
+    """
+    before = stamp(file)
+    if not file.is_local and set(before[2:]) != {"None"}:
+        return short_hash(before)
+    memo = cache / _DIGESTS / short_hash(before)
+    if memo.exists():
+        return memo.read_text()
+    # A second write within the same tick of the clock would leave the stamp as it is.
+    if not file.is_local or time.time() - before[-1] / 1e9 < _CLOCK_TICK_SECONDS:
+        return _hash_content(file, before[1])
+    memo.parent.mkdir(parents=True, exist_ok=True)
+    with locked(memo.with_suffix(".lock")):
+        if not memo.exists():
+            write_text(memo, _hash_content(file, before[1]))
+    return memo.read_text()
+
+
+def _hash_content(file: InputFile, size: int) -> str:
+    def hash_span(start: int) -> str:
+        state = hashlib.sha256()
+        with file.open() as stored:
+            stored.seek(start)
+            for _ in range(min(_SPAN, size - start + 2**20) >> 20):
+                state.update(stored.read(2**20))
+        return state.hexdigest()
+
+    with ThreadPoolExecutor(4) as threads:
+        return short_hash(list(threads.map(hash_span, range(0, size, _SPAN))))
+
+
+class Lease:
+    """While one exists, `prune` leaves the entry alone. Taking one counts as using the entry."""
+
+    def __init__(self, entry: Path, *, create: bool = False) -> None:
+        self._descriptor: int | None = None
+        path = entry / _LEASE_FILE
+        while True:
+            if create:
+                entry.mkdir(parents=True, exist_ok=True)
+            try:
+                self._descriptor = os.open(path, os.O_RDONLY | create * os.O_CREAT, 0o666)
+            except FileNotFoundError:
+                if not create:
+                    return
+                continue
+            fcntl.flock(self._descriptor, fcntl.LOCK_SH)
+            if path.exists() and os.path.samestat(path.stat(), os.fstat(self._descriptor)):
+                break
+            self.release()  # pruned while we waited
+        with suppress(OSError):  # a cache may be read-only
+            os.utime(path)
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            descriptor, self._descriptor = self._descriptor, None
+            os.close(descriptor)
+
+    def __del__(self) -> None:
+        with suppress(Exception):
+            self.release()
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    path: Path
+    size: int  # in bytes
+    idle_days: float
+    outcome: str  # "removed", "in use" or "recent"
+
+
+def prune(
+    cache: str | Path | None = None, days: float = 7, dry_run: bool = False
+) -> list[CacheEntry]:
+    """Remove the prepared data that nothing has opened for `days`, and that nothing has open."""
+    folder = Path(cache or DataConfig().cache).expanduser()
+    if not folder.is_dir():
+        raise UserError(f"There is no cache at {folder}. Give the folder that data.cache names.")
+    entries = []
+    try:
+        for path in sorted(folder.iterdir()):
+            if _ENTRY_NAME.fullmatch(path.name) and (path / _LEASE_FILE).exists():
+                entries.append(_prune_entry(path, days, dry_run))
+        for memo in () if dry_run else folder.glob(f"{_DIGESTS}/{'[0-9a-f]' * 32}*"):
+            if _idle_days(memo) > max(days, 30):
+                memo.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot prune {folder}: {error}") from error
+    return entries
+
+
+def _idle_days(path: Path) -> float:
+    return max(0.0, time.time() - path.stat().st_mtime) / 86_400
+
+
+def _prune_entry(path: Path, days: float, dry_run: bool) -> CacheEntry:
+    with locked(path / _LEASE_FILE, wait=False) as free:
+        idle, size = _idle_days(path / _LEASE_FILE), 0
+        for file in path.rglob("*"):
+            with suppress(FileNotFoundError):  # an entry in use may be under construction
+                size += file.stat().st_size
+        outcome = "in use" if not free else "recent" if idle < days else "removed"
+        if outcome != "removed" or dry_run:
+            return CacheEntry(path, size, idle, outcome)
+        # It leaves under another name, so that a half-deleted entry is never found.
+        doomed = path.rename(path.with_name(f"{path.name[:32]}.pruned-{uuid.uuid4().hex[:8]}"))
+    shutil.rmtree(doomed)
+    return CacheEntry(path, size, idle, outcome)

@@ -1,1 +1,0 @@
-"""Starting a command on many ranks: TorchX components, and the launcher that each node runs."""

@@ -1,0 +1,97 @@
+"""A run's checkpoints: each appears whole or not at all, and old ones are pruned."""
+
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+
+from xcrossnet_rec.cluster.world import World
+from xcrossnet_rec.errors import DamagedFile, ReportedElsewhere, UserError
+from xcrossnet_rec.runs.checkpoint import transfer
+from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.progress import Progress
+from xcrossnet_rec.storage import exchange_folders, flush_to_disk
+
+
+class CheckpointManager:
+    def __init__(self, run: RunFolder, keep: int, world: World) -> None:
+        self._run, self._keep, self._world = run, keep, world
+        self._partial = run.checkpoints / "partial"
+        self._discarded = run.checkpoints / "discarded"
+
+    def save(self, state: transfer.State, progress: Progress) -> None:
+        world = self._world
+        try:
+            world.first(self._clear_scratch)
+            transfer.save(state, progress, self._partial, world)
+            world.first(lambda: self._publish(progress.step))
+        except (OSError, ReportedElsewhere) as error:
+            if isinstance(error, ReportedElsewhere) and not isinstance(error.args[0], OSError):
+                raise
+            message = (
+                f"Could not save the checkpoint of step {progress.step:,} in "
+                f"{self._run.checkpoints}: {error}. Earlier checkpoints are intact. "
+                "Mend that, and run the same command again to resume."
+            )
+            raise world.once(UserError(message)) from None
+        finally:
+            if world.rank == 0:
+                self._clear_scratch()
+
+    def open(self, step: int) -> StoredCheckpoint | DamagedFile:
+        """A checkpoint, once the ranks have checked it between them, or what is wrong with it."""
+        path, world = self._run.checkpoint(step), self._world
+
+        def find_fault() -> DamagedFile | None:
+            try:
+                StoredCheckpoint(path).verify(world.rank, world.size)
+            except DamagedFile as fault:
+                return fault
+            return None
+
+        return next(filter(None, world.each(find_fault)), None) or StoredCheckpoint(path)
+
+    def newest(self, warn: Callable[[str], None]) -> StoredCheckpoint | None:
+        """The newest sound checkpoint. Newer, damaged ones are reported and set aside."""
+        steps = self._world.first(self._run.saved_steps)
+        for step in reversed(steps):
+            found = self.open(step)
+            if isinstance(found, StoredCheckpoint):
+                self._set_aside([later for later in steps if later > step])
+                return found
+            warn(f"{found} Passing over it.")
+        if steps:
+            message = f"Every checkpoint in {self._run.checkpoints} is damaged."
+            raise self._world.once(UserError(f"{message} Remove that folder to start again."))
+        return None
+
+    def _set_aside(self, steps: list[int]) -> None:
+        def rename() -> None:
+            for path in map(self._run.checkpoint, steps):
+                damaged = path.with_name(f"damaged-{path.name}")
+                shutil.rmtree(damaged, ignore_errors=True)
+                path.rename(damaged)
+
+        self._world.first(rename)
+
+    def _publish(self, step: int) -> None:
+        self._discarded.mkdir()
+        # A step that was saved on a signal is saved again once it is validated.
+        exchange_folders(self._partial, self._run.checkpoint(step))
+        flush_to_disk(self._run.checkpoints)
+        steps = self._run.saved_steps()
+        kept: set[int | None] = set(steps[-self._keep :])
+        for newer in steps[-self._keep :]:  # whichever is resumed from, its best is still there
+            with suppress(DamagedFile):
+                kept.add(StoredCheckpoint(self._run.checkpoint(newer)).progress.best_step)
+        for old in steps:
+            if old not in kept:
+                self._discard(old)
+
+    def _discard(self, step: int) -> None:
+        """Renamed first, so that a crash cannot leave a half-deleted checkpoint in view."""
+        self._run.checkpoint(step).rename(self._discarded / str(step))
+
+    def _clear_scratch(self) -> None:
+        for folder in (self._partial, self._discarded):
+            shutil.rmtree(folder, ignore_errors=True)

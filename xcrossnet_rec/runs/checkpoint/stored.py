@@ -1,0 +1,149 @@
+"""A checkpoint on disk, as one process reads it. Nothing in it is code or a pickle.
+
+manifest.json      the format version, and every other file's SHA-256
+contents.json      the run's progress, and each tensor's shape and pieces
+*.safetensors      the pieces: rectangles of a tensor, small enough to read whole
+"""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from xcrossnet_rec.errors import DamagedFile
+from xcrossnet_rec.runs.progress import Progress
+from xcrossnet_rec.storage import read_json, read_versioned
+
+FORMAT_VERSION = 1
+MANIFEST, CONTENTS = "manifest.json", "contents.json"
+
+
+def table_key(table: str, part: str) -> str:
+    """`part` is `weight`, `average`, or a name from the optimizer's state."""
+    return f"tables/{table}/{part}"
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class StoredPiece:
+    path: Path
+    key: str
+    offset: list[int]
+    size: list[int]
+
+    def map(self) -> Tensor:
+        """The values, memory-mapped for as long as the result lives."""
+        with safe_open(self.path, framework="pt") as file:
+            return file.get_tensor(self.key)
+
+
+class StoredTable:
+    """The first `width` columns of a stored matrix, read as float32 and never whole."""
+
+    def __init__(self, pieces: list[StoredPiece], rows: int, width: int) -> None:
+        self.rows, self.width = rows, width
+        self._pieces = [piece for piece in pieces if piece.offset[1] < width]
+
+    def read(self, start: int, stop: int) -> Tensor:
+        """Consecutive rows, `[stop - start, width]`."""
+        values = torch.empty(stop - start, self.width)
+        for piece in self._pieces:
+            (row, column), (rows, columns) = piece.offset, piece.size
+            low, high = max(start, row), min(stop, row + rows)
+            if low < high:
+                part = piece.map()[low - row : high - row, : self.width - column]
+                values[low - start : high - start, column : column + columns] = part
+        return values
+
+    def chunks(self, values: int = 1 << 23) -> Iterator[Tensor]:
+        """All the rows in order, about so many values at a time."""
+        rows = max(1, values // self.width)
+        for start in range(0, self.rows, rows):
+            yield self.read(start, min(start + rows, self.rows))
+
+    def take(self, ids: Any) -> Tensor:
+        """The rows named, `[len(ids), width]`."""
+        ids = torch.as_tensor(ids)
+        if len(ids) and not 0 <= ids.min() <= ids.max() < self.rows:
+            raise IndexError(f"an id lies outside a table of {self.rows} rows")
+        values = torch.empty(len(ids), self.width)
+        for piece, mapped in zip(self._pieces, self._mapped, strict=True):
+            (row, column), (rows, columns) = piece.offset, piece.size
+            here = ((ids >= row) & (ids < row + rows)).nonzero().squeeze(1)
+            part = mapped[ids[here] - row, : self.width - column]
+            values[here, column : column + columns] = part.float()
+        return values
+
+    @cached_property
+    def _mapped(self) -> list[Tensor]:
+        return [piece.map() for piece in self._pieces]
+
+
+class StoredCheckpoint:
+    def __init__(self, path: Path) -> None:
+        """Open the checkpoint, checking all but its tensors, which `verify` checks."""
+        self.path = path
+        try:
+            self._digests = read_versioned(path / MANIFEST, FORMAT_VERSION).get("sha256", {})
+        except DamagedFile:
+            raise self._damaged(MANIFEST) from None
+        self._check(CONTENTS)
+        contents = read_json(path / CONTENTS)
+        self.progress = Progress(**contents["progress"])
+        self.shapes: dict[str, list[int]] = {}
+        self.pieces: dict[str, list[StoredPiece]] = {}
+        for name, tensor in contents["tensors"].items():
+            self.shapes[name] = tensor["shape"]
+            self.pieces[name] = [
+                StoredPiece(path / Path(p["file"]).name, p["key"], p["offset"], p["size"])
+                for p in tensor["pieces"]
+            ]
+
+    @property
+    def id(self) -> str:
+        """A digest of all that it holds, wherever it lies."""
+        return sha256(self.path / MANIFEST)[:32]
+
+    def verify(self, rank: int = 0, ranks: int = 1) -> None:
+        """Check the tensor files, or one rank's share of them, against the manifest."""
+        files = {piece.path.name for pieces in self.pieces.values() for piece in pieces}
+        for name in sorted(files)[rank::ranks]:
+            self._check(name)
+
+    def table(self, table: str, part: str | None = None, width: int | None = None) -> StoredTable:
+        """A table's `part`, which by default is the weights to score with."""
+        key = table_key(table, part or ("average" if self.progress.averaged else "weight"))
+        rows, columns = self.shapes[key]
+        return StoredTable(self.pieces[key], rows, width or columns)
+
+    def dense(self, prefix: str) -> dict[str, Tensor]:
+        """The unsharded tensors whose keys start with `prefix`."""
+        return {
+            key.removeprefix(prefix): pieces[0].map().clone()
+            for key, pieces in self.pieces.items()
+            if key.startswith(prefix)
+        }
+
+    def dense_weights(self) -> dict[str, Tensor]:
+        """The model's state dict to score with."""
+        return self.dense("model/") | (self.dense("average/") if self.progress.averaged else {})
+
+    def _check(self, name: str) -> None:
+        path = self.path / name
+        if not path.is_file() or sha256(path) != self._digests.get(name):
+            raise self._damaged(name)
+
+    def _damaged(self, name: str) -> DamagedFile:
+        return DamagedFile(
+            f"The checkpoint {self.path} is damaged: {name} is missing, cut short or changed."
+        )

@@ -1,0 +1,180 @@
+"""A run folder: its layout, its lock, and which configs may continue in it."""
+
+import fcntl
+import platform
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from xcrossnet_rec import __version__
+from xcrossnet_rec.config import Config, load_config
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.storage import read_json, read_versioned, write_json, write_text
+
+if TYPE_CHECKING:
+    from xcrossnet_rec.data.store.dataset import Prepared
+
+FORMAT_VERSION = 1
+
+# A checkpoint's weights, optimizer state and data position mean nothing once these change.
+_FIXED = (
+    "model.",
+    "train.seed",
+    "train.batch_size",
+    "train.table_optimizer",
+    "train.table_init_std",
+    "train.average_steps",
+    "train.monitor",
+    "train.init_from",
+)
+# These say how long and where a run trains, not what it learns. The data has its fingerprint.
+_FREE = (
+    "data.",
+    "sharding.",
+    "checkpoint.",
+    "compare.",
+    "tune.",
+    *(f"train.{key}" for key in ("epochs", "max_steps", "patience", "timeout_seconds")),
+    *(f"train.{key}" for key in ("device", "threads", "compile", "profile")),
+)
+_LIBRARIES = ("torch", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu", "numpy", "polars", "pyarrow")
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.header_file = self.path / "run.json"
+        self.config_file = self.path / "config.yaml"
+        self.plan_file = self.path / "plan.json"
+        self.metrics_file = self.path / "metrics.json"  # written last: the mark of a finished run
+        self.encoder = self.path / "encoder"
+        self.parent = self.path / "parent"  # all that is kept of the run in `train.init_from`
+        self.checkpoints = self.path / "checkpoints"
+        self.tensorboard = self.path / "tensorboard"
+        self.pretraining = self.path / "pretraining"
+        self.predictions = self.path / "predictions"  # kept by gbdt, which keeps no model
+        self.scratch = self.path / "scratch"
+
+    def header(self) -> dict[str, Any]:
+        if not self.header_file.is_file():
+            raise UserError(f"{self.path} is not a run folder: it holds no run.json.")
+        return read_versioned(self.header_file, FORMAT_VERSION)
+
+    def config(self) -> Config:
+        self.header()
+        return load_config(self.config_file)
+
+    def metrics(self) -> dict[str, Any] | None:
+        """None until the run has finished."""
+        return read_json(self.metrics_file) if self.metrics_file.exists() else None
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:09d}"
+
+    def saved_steps(self) -> list[int]:
+        names = (path.name.removeprefix("step-") for path in self.checkpoints.glob("step-*"))
+        return sorted(int(name) for name in names if name.isdigit())
+
+    def has_results(self) -> bool:
+        """Whether anything here would be lost by starting again."""
+        return self.header_file.exists() and (
+            self.metrics_file.exists() or bool(self.saved_steps())
+        )
+
+    def self_contained(self, config: Config) -> Config:
+        """`config` for preparing this run's data again, whatever has become of its parent."""
+        if not (config.train.init_from and self.has_results() and self.parent.exists()):
+            return config
+        train = config.train.model_copy(update={"init_from": str(self.parent)})
+        return config.model_copy(update={"train": train})
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other jobs out. The kernel holds the lock, so it ends with the process."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / ".lock").open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(
+                    f"Another job is writing to {self.path}. Stop it, or choose another --out."
+                ) from None
+            yield
+
+    def check_settings(self, config: Config) -> list[str]:
+        """Refuse a config that cannot continue here. Return its other changes that matter."""
+        if not self.header_file.exists():
+            for path in vars(self).values():
+                if path != self.path and path.exists():
+                    raise UserError(
+                        f"{self.path} is not a run folder, and training would overwrite {path}. "
+                        "Choose another --out."
+                    )
+        if not self.has_results():
+            return []
+        changes = config_changes(self.config(), config)
+        if fixed := [text for key, text in changes.items() if key.startswith(_FIXED)]:
+            raise self.refusal("with other settings", fixed)
+        return [text for key, text in changes.items() if not key.startswith(_FREE)]
+
+    def check_data(self, config: Config, fingerprint: str) -> None:
+        if self.has_results() and self.header()["data_fingerprint"] != fingerprint:
+            raise self.refusal(
+                "on other data", self.data_changes(config) or ["the files' contents have changed"]
+            )
+
+    def data_changes(self, config: Config) -> list[str]:
+        changes = config_changes(self.config(), config)
+        return [text for key, text in changes.items() if key.startswith("data.")]
+
+    def refusal(self, what: str, differences: list[str]) -> UserError:
+        return UserError(
+            f"{self.path} holds a run {what}: {'; '.join(differences[:6])}. Choose another --out."
+        )
+
+    def begin(self, config: Config, prepared: "Prepared") -> None:
+        """Record what is about to be trained."""
+        is_new = not self.has_results()
+        header = {
+            "format_version": FORMAT_VERSION,
+            "versions": library_versions(),
+            "data_fingerprint": prepared.fingerprint,
+            "prepared_data": str(prepared.path.resolve()),
+            "parent": config.train.init_from,
+            "layout": prepared.layout.model_dump(mode="json"),
+        }
+        write_json(self.header_file, header)
+        write_text(self.config_file, config.to_yaml())
+        self.metrics_file.unlink(missing_ok=True)
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        if is_new:
+            for leftover in (self.encoder, self.tensorboard, self.parent):
+                shutil.rmtree(leftover, ignore_errors=True)
+            shutil.copytree(prepared.encoder_path, self.encoder)
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"xcrossnet-rec": __version__, "python": platform.python_version()}
+    for library in _LIBRARIES:
+        with suppress(PackageNotFoundError):
+            versions[library] = version(library)
+    return versions
+
+
+def config_changes(before: Config, after: Config) -> dict[str, str]:
+    old, new = (dict(_dotted(config.model_dump(mode="json"))) for config in (before, after))
+    keys = [key for key in old | new if old.get(key) != new.get(key)]
+    if "model.name" in keys:  # the two models' own settings differ as a matter of course
+        keys = ["model.name"]
+    return {key: f"{key} was {old.get(key)} and is now {new.get(key)}" for key in keys}
+
+
+def _dotted(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
