@@ -13,7 +13,9 @@ from pydantic import (
 )
 
 from xcrossnet_rec.config.base import Files, Settings, Text, Texts
+from xcrossnet_rec.config.derive import DeriveKeys
 from xcrossnet_rec.config.format import MAX_COLUMNS, FormatConfig
+from xcrossnet_rec.config.labels import LabelKeys
 
 MAX_LIST_LENGTH = 10_000
 MAX_TABLE_ROWS = 2**31 - 1
@@ -149,7 +151,7 @@ class PublishedConfig(Settings):
     """Why the figures may differ."""
 
 
-class DataConfig(Settings):
+class DataConfig(DeriveKeys, LabelKeys):
     train: Files | None = None
     """A file, folder, glob or object-store URL, or a list of them."""
     valid: Files | None = None

@@ -31,6 +31,8 @@ class FormatConfig(Settings):
     """Cells that count as missing, beside empty ones."""
     bad_rows: Literal["refuse", "skip"] = "refuse"
     """`skip` leaves out, and counts, rows with the wrong number of cells or an unreadable one."""
+    rules: Literal[1, 2] = 2
+    """The version of the reading rules. A stored run, lineage or study keeps its own."""
 
     @field_validator("encoding")
     @classmethod

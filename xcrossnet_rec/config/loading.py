@@ -9,9 +9,13 @@ import yaml
 from pydantic import Field
 
 from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.config.blend import BlendConfig
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.experiments import CompareConfig, TuneConfig, anchor_paths
+from xcrossnet_rec.config.history import HistoryConfig
 from xcrossnet_rec.config.model import ModelConfig
+from xcrossnet_rec.config.tasks import TasksConfig
+from xcrossnet_rec.config.tracking import TrackingConfig
 from xcrossnet_rec.config.training import CheckpointConfig, ShardingConfig, TrainConfig
 from xcrossnet_rec.errors import UserError
 
@@ -23,9 +27,13 @@ class Config(Settings):
 
     data: DataConfig = Field(default_factory=DataConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
+    history: HistoryConfig = Field(default_factory=HistoryConfig)
+    tasks: TasksConfig = Field(default_factory=TasksConfig)
+    blend: BlendConfig = Field(default_factory=BlendConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
     sharding: ShardingConfig = Field(default_factory=ShardingConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    tracking: TrackingConfig = Field(default_factory=TrackingConfig)
     compare: CompareConfig = Field(default_factory=CompareConfig)
     tune: TuneConfig = Field(default_factory=TuneConfig)
 

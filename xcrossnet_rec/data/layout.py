@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
 from xcrossnet_rec.config.base import Settings
 
@@ -19,6 +20,20 @@ class SparseField(Settings):
     """The mean number of ids, which only a list makes other than one."""
 
 
+class SequenceField(Settings):
+    """One of the S ordered lists of ids, oldest first, that reach the model unpooled."""
+
+    name: str
+    table: str
+    max_length: int
+    target: str | None = None
+    """The field that holds the candidate, in the same table."""
+    beside: str | None = None
+    """The sequence whose items these describe. The two line up from their newest ends."""
+    ids_per_row: float = 1.0
+    """The mean length."""
+
+
 class Layout(Settings):
     """An encoder's output, described without its vocabularies."""
 
@@ -28,6 +43,9 @@ class Layout(Settings):
     """At least one."""
     tables: dict[str, int]
     """Each table's number of rows."""
+    sequences: tuple[SequenceField, ...] = ()
+    vectors: dict[str, int] = Field(default_factory=dict)
+    """Each vector's length. Together they are V long."""
     positive_rate: float
     """Among the rows that are trained on, so after any down-sampling."""
     logit_offset: float = 0.0
@@ -40,10 +58,11 @@ class Rows:
 
     dense: NDArray[np.float32]  # [B, M]
     ids: NDArray[np.int64]  # [lengths.sum()]: field by field, and within a field row by row
-    lengths: NDArray[np.int32]  # [N, B]
+    lengths: NDArray[np.int32]  # [N + S, B]: the fields, then the sequences
     labels: NDArray[np.float32] | None = None  # [B]
     weights: NDArray[np.float32] | None = None  # [B]
     groups: NDArray[np.int64] | None = None  # [B], equal where the group column is equal
+    vectors: NDArray[np.float32] | None = None  # [B, V], side by side; zeros where missing
 
     def __len__(self) -> int:
         return len(self.dense)
@@ -53,13 +72,15 @@ class Rows:
         is_mean = np.array([field.pooling == "mean" for field in layout.fields])
         if not is_mean.any():
             return None
-        return np.where(is_mean, self.lengths.T.clip(min=1), 1).astype(np.float32)[..., None]
+        return np.where(is_mean, self.lengths[: len(is_mean)].T.clip(min=1), 1).astype(np.float32)[
+            ..., None
+        ]
 
     def cut(self, start: int, stop: int) -> "Rows":
         """The rows from `start` up to `stop`."""
         wanted = np.zeros(self.lengths.shape, dtype=bool)
         wanted[:, start:stop] = True
-        columns: list[Any] = [self.labels, self.weights, self.groups]
+        columns: list[Any] = [self.labels, self.weights, self.groups, self.vectors]
         return Rows(
             self.dense[start:stop],
             self.ids[np.repeat(wanted, self.lengths.reshape(-1))],
