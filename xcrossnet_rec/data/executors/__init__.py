@@ -1,0 +1,1 @@
+"""Where block-wise work runs."""

@@ -1,0 +1,27 @@
+"""Locks between processes. They are `flock`s, which the system lets go when their holder dies."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+
+@contextmanager
+def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[IO[bytes] | None]:
+    """Yield the locked file, or without `wait` None if another holds it.
+
+    A shared lock, which `filelock` lacks, only reads the file, so it works on read-only storage.
+    """
+    mode, access = (fcntl.LOCK_SH, "rb") if shared else (fcntl.LOCK_EX, "a+b")
+    with open(
+        path, access, opener=lambda at, flags: os.open(at, flags | os.O_CREAT, 0o666)
+    ) as file:
+        try:
+            fcntl.flock(file, mode if wait else mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            held = None
+        else:
+            held = file
+        yield held

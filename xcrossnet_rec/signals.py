@@ -1,0 +1,34 @@
+"""The two signals that ask a program to stop: SIGTERM and Ctrl-C."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+@contextmanager
+def on_stop(handler: Callable[[int, Any], Any] = signal.default_int_handler) -> Iterator[None]:
+    """Give both to `handler`, by default as a KeyboardInterrupt. Only the main thread gets any."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
+    former = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, before in former.items():
+            signal.signal(number, before)
+
+
+@contextmanager
+def stop_requests(*, insistent: bool = True) -> Iterator[threading.Event]:
+    """Turn both into a flag, to give time to save. If `insistent`, a second Ctrl-C gives none."""
+    stop = threading.Event()
+
+    def note(number: int, _frame: Any) -> None:
+        if insistent and stop.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        stop.set()
+
+    with on_stop(note):
+        yield stop
