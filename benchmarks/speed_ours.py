@@ -28,15 +28,15 @@ def steps(config: Config, run: Path) -> None:
     with join(config) as world:
         monitor = Monitor(world.rank == 0, quiet=True)
         trainer = Trainer(config, prepare(config), RunFolder(run), world, monitor)
-        learner, watch = trainer.learner, trainer.learner.stopwatch
-        learner.shards.initialise(config.train.seed, config.train.table_init_std)
+        engine, watch = trainer.engine, trainer.engine.stopwatch
+        engine.shards.initialise(config.train.seed, config.train.table_init_std)
 
         def totals() -> dict[str, Any]:
             parts = watch.milliseconds_a_step()
             return {"totals": {part: time * watch.steps for part, time in parts.items()}}
 
         if world.rank == 0:  # with decay, every turn pays for its share of the sweeps
-            multiple = learner.optimizer.tables.sweep_every if config.train.table_decay else 1
+            multiple = engine.optimizer.tables.sweep_every if config.train.table_decay else 1
             take_turns(multiple, totals, lambda: watch.running(None))
         trainer.fit()
 

@@ -23,7 +23,7 @@ from xcrossnet_rec.errors import ReportedElsewhere
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.progress import Progress, Schedule
 from xcrossnet_rec.runs.trained import TrainedRun
-from xcrossnet_rec.training.learner import Learner
+from xcrossnet_rec.training.engine import Engine
 
 
 def test_the_papers_optimizer_is_plain_adam_on_the_regularised_loss(tiny_config, tmp_path):
@@ -87,10 +87,10 @@ def test_the_debug_mode_has_no_process_group_and_shows_gradients(tiny_config):
     config, data = load_config(tiny_config, ["sharding.type=none"]), prepare(tiny_config)
     with join(config) as world:
         assert not dist.is_initialized()
-        learner = Learner(config, data.layout, world)
-        learner.shards.initialise(0, 0.01)
-        next(learner.run(data.splits["train"].batches(64), training=True))
-        assert all(table.grad.any() for table in learner.network.tables.parameters())
+        engine = Engine(config, data.layout, world)
+        engine.shards.initialise(0, 0.01)
+        next(engine.run(data.splits["train"].batches(64), training=True))
+        assert all(table.grad.any() for table in engine.network.tables.parameters())
 
 
 def test_a_job_of_one_leaves_the_callers_tracebacks_alone(tiny_config):
@@ -103,9 +103,9 @@ def test_a_job_of_one_leaves_the_callers_tracebacks_alone(tiny_config):
 def test_the_lookup_is_really_pipelined(tiny_config):
     data = prepare(tiny_config)
     with join(tiny_config) as world:
-        learner = Learner(tiny_config, data.layout, world)
-        list(learner.run(data.splits["valid"].batches(64), training=False))
-        assert isinstance(learner.network.tables.forward, PipelinedForward)
+        engine = Engine(tiny_config, data.layout, world)
+        list(engine.run(data.splits["valid"].batches(64), training=False))
+        assert isinstance(engine.network.tables.forward, PipelinedForward)
 
 
 def test_a_batch_moves_and_records_every_tensor():

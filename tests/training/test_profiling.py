@@ -13,7 +13,7 @@ from xcrossnet_rec import load_config, prepare, train
 from xcrossnet_rec.cli.training import print_summary
 from xcrossnet_rec.cluster.world import World, join
 from xcrossnet_rec.training import profiling
-from xcrossnet_rec.training.learner import Learner
+from xcrossnet_rec.training.engine import Engine
 
 
 def test_the_stopwatch_charges_both_passes_and_nothing_while_it_stands(monkeypatch):
@@ -97,10 +97,10 @@ def test_the_host_runs_ahead_of_a_busy_gpu(tiny_config, settings):
     config = load_config(tiny_config, ["train.device=cuda", *settings])
     data = prepare(config)
     with join(config) as world:
-        learner = Learner(config, data.layout, world)
-        learner.shards.initialise(0, 0.01)
-        steps = learner.run(data.splits["train"].batches(64), training=True)
-        with learner.stopwatch.running("dense"):
+        engine = Engine(config, data.layout, world)
+        engine.shards.initialise(0, 0.01)
+        steps = engine.run(data.splits["train"].batches(64), training=True)
+        with engine.stopwatch.running("dense"):
             for _ in range(5):
                 next(steps)
             torch.cuda._sleep(4_000_000_000)  # cycles: far longer than a step

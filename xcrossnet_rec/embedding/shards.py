@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torchrec.distributed.batched_embedding_kernel import BatchedFusedEmbeddingBag
+from torchrec.distributed.batched_embedding_kernel import (
+    BaseBatchedEmbeddingBag,
+    BatchedFusedEmbeddingBag,
+)
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 
 from xcrossnet_rec.embedding.tables import Tables
@@ -41,12 +44,15 @@ class LocalShards:
     def __init__(self, collection: nn.Module, tables: Tables, optimizer: str) -> None:
         self.tables = tables
         self.kernels: list[Any] = []  # FBGEMM's fused modules
+        self.lookups: list[nn.Module] = []  # TorchRec's wrappers of all kernels, fused or not
         self._shards: list[Shard] = []
         unfused = list(tables.blocks)
         if isinstance(collection, ShardedEmbeddingBagCollection):
             plan = collection.module_sharding_plan
             unfused = [name for name in unfused if plan[name].compute_kernel == "dense"]
             for module in nn.ModuleList(collection._lookups).modules():
+                if isinstance(module, BaseBatchedEmbeddingBag):
+                    self.lookups.append(module)
                 if isinstance(module, BatchedFusedEmbeddingBag):
                     self._add_fused(module, optimizer)
         for name in unfused:

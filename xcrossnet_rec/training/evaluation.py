@@ -11,14 +11,14 @@ from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.runs.progress import Progress
 from xcrossnet_rec.runs.trained import to_probabilities
 from xcrossnet_rec.tasks.metrics import Scores, summarise
-from xcrossnet_rec.training.learner import Learner
+from xcrossnet_rec.training.engine import Engine
 
 if TYPE_CHECKING:
     from xcrossnet_rec.data.store.shards import Split
 
 
 def evaluate_split(
-    learner: Learner,
+    engine: Engine,
     split: "Split",
     batch_size: int,
     progress: Progress,
@@ -30,9 +30,9 @@ def evaluate_split(
     folders = [scratch / f"scores-{rank}" for rank in range(world.size)]
     scores, is_finite = Scores(folders[world.rank]), True
     rows = split.batches(batch_size, rank=world.rank, world=world.size)
-    with learner.averaged(progress.averaged):
-        for batch, logits, _ in learner.run(rows, training=False):
-            probabilities = to_probabilities(logits, learner.layout)
+    with engine.averaged(progress.averaged):
+        for batch, logits, _ in engine.run(rows, training=False):
+            probabilities = to_probabilities(logits, engine.layout)
             is_finite &= not np.isnan(probabilities).any()
             if is_finite:  # a rank that left the loop now would leave the others waiting
                 weights, groups = (

@@ -21,8 +21,8 @@ from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.progress import Progress, Schedule
 from xcrossnet_rec.training.acceleration import matmul_precision
 from xcrossnet_rec.training.allocator import keeping_freed_memory
+from xcrossnet_rec.training.engine import Engine
 from xcrossnet_rec.training.evaluation import evaluate_split
-from xcrossnet_rec.training.learner import Learner
 from xcrossnet_rec.training.monitor import Monitor
 from xcrossnet_rec.training.profiling import tracing
 
@@ -45,14 +45,16 @@ class Trainer:
         self._stop = StopRequest(world)
         self._unread_losses: list[Tensor] = []
         self._clock = time.perf_counter()
-        self.learner = Learner(config, data.layout, world)
+        self.engine = Engine(config, data.layout, world)
+        self.learner = self.engine
+        self.engine.stopwatch.charge(self._stop, "check", self.engine.stopwatch.exchange)
         self.progress = Progress()
 
     def resume(self) -> bool:
         """Take up the newest sound checkpoint, if there is one."""
         if (checkpoint := self._checkpoints.newest(self._monitor.warn)) is None:
             return False
-        self.learner.restore(checkpoint)
+        self.engine.restore(checkpoint)
         self.progress = progress = checkpoint.progress
         self._monitor.say(f"Resuming from step {progress.step:,}.")
         if progress.best_step is not None and progress.best_step != progress.step:
@@ -65,7 +67,7 @@ class Trainer:
     def fit(self, on_validation: OnValidation | None = None) -> None:
         progress, schedule = self.progress, self._schedule
         watching = self._monitor.watch(self._run.tensorboard, progress, schedule.last_step)
-        with watching, self._stop, self._saving_when_stopped(), keeping_freed_memory():
+        with watching, self._saving_when_stopped(), keeping_freed_memory():
             while True:
                 if schedule.owes_validation(progress):
                     metrics = self._validate()
@@ -83,21 +85,21 @@ class Trainer:
             checkpoint = self._checkpoints.open(progress.best_step)
             if isinstance(checkpoint, DamagedFile):
                 raise self._world.once(checkpoint)
-            self.learner.restore(checkpoint)
+            self.engine.restore(checkpoint)
             best = checkpoint.progress
         metrics = {"valid": best.history[-1]["valid"]}
         if "test" in self._splits:
             metrics["test"] = self._evaluate("test", best)
-        tables = self.learner.tables
+        tables = self.engine.tables
         return metrics | {
             "best_step": best.step,
             "steps": progress.step,
             "stopped_early": progress.step < self._schedule.last_step,
             "train_seconds": progress.seconds,
             "rows_per_second": progress.rows / progress.seconds if progress.seconds else 0.0,
-            "step_milliseconds": self.learner.stopwatch.milliseconds_a_step(),
+            "step_milliseconds": self.engine.stopwatch.milliseconds_a_step(),
             "parameters": {
-                "dense": sum(parameter.numel() for parameter in self.learner.model.parameters()),
+                "dense": sum(parameter.numel() for parameter in self.engine.model.parameters()),
                 "tables": sum(tables.layout.tables.values()) * tables.width,
             },
             "history": progress.history,
@@ -106,7 +108,8 @@ class Trainer:
     @contextmanager
     def _saving_when_stopped(self) -> Iterator[None]:
         try:
-            yield
+            with self._stop.listening():
+                yield
         except Stopped:
             self._read_losses()
             self._save()
@@ -115,8 +118,8 @@ class Trainer:
 
     def _train_until(self, last_step: int) -> None:
         """The rows end at `last_step`, so that the pipeline is empty for the validation."""
-        progress, learner = self.progress, self.learner
-        save_every, watch = self._config.checkpoint.every_steps, learner.stopwatch
+        progress, engine = self.progress, self.engine
+        save_every, watch = self._config.checkpoint.every_steps, engine.stopwatch
         look_every = _STEPS_BETWEEN_LOOKS[self._world.device.type]
         trace = self._run.path / "profile" / f"rank{self._world.rank}.json"
         is_traced = self._config.train.profile and watch.steps == 0
@@ -126,14 +129,14 @@ class Trainer:
         with (
             tracing(trace if is_traced else None, last_step - progress.step) as end_step,
             watch.running("dense"),
-            closing(learner.run(rows, training=True)) as steps,
+            closing(engine.run(rows, training=True)) as steps,
         ):
             for scored in steps:
                 progress.step += 1
                 watch.steps += 1
-                progress.averaged |= watch.call("tables", learner.sweep, progress.step)
+                progress.averaged |= engine.sweep(progress.step)
                 self._unread_losses.append(scored.loss)
-                watch.call(watch.exchange, self._stop.check)
+                self._stop.check()
                 is_saving = (
                     save_every and progress.step % save_every == 0 and progress.step < last_step
                 )
@@ -162,7 +165,7 @@ class Trainer:
     def _prepare_step(self) -> None:
         """Set the coming step's rates and random numbers, both functions of its number alone."""
         step, device = self.progress.step, self._world.device
-        self.learner.optimizer.schedule(step, self._schedule.rate_scale(self.progress))
+        self.engine.optimizer.schedule(step, self._schedule.rate_scale(self.progress))
         entropy = np.random.SeedSequence([self._config.train.seed, step, self._world.rank])
         seed = int(entropy.generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
@@ -199,10 +202,10 @@ class Trainer:
         scratch, world = self._run.scratch, self._world
         with matmul_precision("fp32"):  # so that reported metrics are those of the shipped model
             return evaluate_split(
-                self.learner, rows, batch_size, progress, scratch, world, after_batch
+                self.engine, rows, batch_size, progress, scratch, world, after_batch
             )
 
     def _save(self) -> None:
-        with self.learner.stopwatch.running(None), self.learner.shards.editing():
-            self._checkpoints.save(self.learner.state(), self.progress)
+        with self.engine.stopwatch.running(None), self.engine.shards.editing():
+            self._checkpoints.save(self.engine.state(), self.progress)
         self._clock = time.perf_counter()

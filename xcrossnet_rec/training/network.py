@@ -18,7 +18,6 @@ from xcrossnet_rec.embedding.tables import Regroup, Tables
 from xcrossnet_rec.layers.global_batch import GlobalBatchLayer
 from xcrossnet_rec.models.base import Model
 from xcrossnet_rec.training.acceleration import compile_dense
-from xcrossnet_rec.training.profiling import Stopwatch
 
 
 class Scored(NamedTuple):
@@ -27,62 +26,47 @@ class Scored(NamedTuple):
     loss: Tensor  # of the global batch, so equal on every rank; 0 in evaluation
 
 
-class Head(nn.Module):
+class DensePart(nn.Module):
     """All that follows the lookup. The pipeline traces its parent, and treats this as a leaf."""
 
-    def __init__(
-        self, model: Model, tables: Tables, world: World, settings: TrainConfig, watch: Stopwatch
-    ) -> None:
+    def __init__(self, model: Model, tables: Tables, world: World, settings: TrainConfig) -> None:
         super().__init__()
-        self.model = model
-        self.regroup = Regroup(tables)
-        self._world, self._precision, self._watch = world, settings.precision, watch
+        self.model, self.regroup, self.global_sum = model, Regroup(tables), world.sum
+        self._device, self._in_bf16 = world.device, settings.precision == "bf16"
         self._train_forward = (
             compile_dense(model, world.device) if settings.compile else model.__call__
         )
         for layer in model.modules():
             if isinstance(layer, GlobalBatchLayer):
-                layer.global_sum = self._global_sum
+                layer.global_sum = lambda values: self.global_sum(values)
 
     def forward(self, pooled: KeyedTensor, batch: Batch) -> tuple[Tensor, Scored]:
-        self._watch.switch_at_gradient(pooled.values(), self._watch.exchange)  # it waits for them
-        self._watch.switch("dense")
         embeddings = self.regroup(pooled, len(batch.dense), batch.divisors)
-        in_bf16 = self.training and self._precision == "bf16"
-        with torch.autocast(self._world.device.type, torch.bfloat16, enabled=in_bf16):
-            # Evaluation is not compiled: it would take longer to compile than to run.
-            output = (self._train_forward if self.training else self.model)(batch.dense, embeddings)
+        if not self.training:  # not compiled: it would take longer to compile than to run
+            logits = self.model(batch.dense, embeddings).logits
+            return logits.new_zeros(()), Scored(batch, logits, logits.new_zeros(()))
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._in_bf16):
+            output = self._train_forward(batch.dense, embeddings)
         output = output._replace(logits=output.logits.float())
 
         def mean(values: Tensor) -> Tensor:
             weights = torch.ones_like(batch.labels) if batch.weights is None else batch.weights
-            total, weight = self._global_sum(torch.stack([(values * weights).sum(), weights.sum()]))
+            total, weight = self.global_sum(torch.stack([(values * weights).sum(), weights.sum()]))
             return total / weight.clamp(min=torch.finfo(weight.dtype).tiny)
 
         # Every rank differentiates the global loss, which multiplies the gradients by the number
         # of ranks. DDP and TorchRec divide by it again.
-        if self.training:
-            loss = self.model.loss(output, batch.labels, mean)
-        else:
-            loss = output.logits.new_zeros(())
-        self._watch.switch(self._watch.exchange)
-        self._watch.switch_at_gradient(loss, "dense")
+        loss = self.model.loss(output, batch.labels, mean)
         return loss, Scored(batch, output.logits.detach(), loss.detach())
-
-    def _global_sum(self, values: Tensor) -> Tensor:
-        if self._world.size == 1:
-            return values
-        return self._watch.call("communication", self._world.sum, values)
 
 
 class Network(nn.Module):
-    def __init__(self, tables: EmbeddingBagCollection, head: Head) -> None:
+    def __init__(self, tables: EmbeddingBagCollection, dense_part: DensePart) -> None:
         super().__init__()
-        self.tables = tables
-        self.head = head
+        self.tables, self.dense_part = tables, dense_part
 
     def forward(self, batch: Batch) -> tuple[Tensor, Scored]:
-        return self.head(self.tables(batch.ids), batch)
+        return self.dense_part(self.tables(batch.ids), batch)
 
 
 def parallelise(

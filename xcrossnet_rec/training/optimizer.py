@@ -7,15 +7,11 @@ from torch.nn.utils import get_total_norm
 from xcrossnet_rec.config.training import TrainConfig
 from xcrossnet_rec.embedding.optimizer import TableOptimizer
 from xcrossnet_rec.models.base import Model, ParameterGroup
-from xcrossnet_rec.training.profiling import Stopwatch
 
 
 class Optimizer:
-    def __init__(
-        self, model: Model, tables: TableOptimizer, settings: TrainConfig, watch: Stopwatch
-    ) -> None:
-        self.tables = tables
-        self._model, self._settings, self._watch = model, settings, watch
+    def __init__(self, model: Model, tables: TableOptimizer, settings: TrainConfig) -> None:
+        self.tables, self._model, self._settings = tables, model, settings
         self._groups = [(g, self._build(g)) for g in model.parameter_groups() if g.parameters]
         self._step, self._scale = 0, 1.0
 
@@ -30,7 +26,6 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self) -> None:
-        self._watch.switch("dense")
         settings = self._settings
         due = [(g, optimizer) for g, optimizer in self._groups if self._step % g.period == g.phase]
         dense: list[tuple[Tensor, Tensor]] = [
@@ -44,7 +39,7 @@ class Optimizer:
         for group, optimizer in due:
             optimizer.param_groups[0]["lr"] = (group.lr or settings.dense_lr) * self._scale
             optimizer.step()
-        self._watch.call("tables", self.tables.step)
+        self.tables.step()
 
     def dense_state(self) -> dict[str, Tensor]:
         """Adam's live tensors, keyed `PARAMETER/NAME`."""

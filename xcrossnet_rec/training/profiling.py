@@ -6,12 +6,15 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 import torch
-from torch import Tensor, nn, profiler
+from torch import Tensor, profiler
 
 from xcrossnet_rec.cluster.world import World
+
+if TYPE_CHECKING:
+    from xcrossnet_rec.training.engine import Engine
 
 T = TypeVar("T")
 Part = Literal["data", "tables", "communication", "dense"]
@@ -32,9 +35,33 @@ class Stopwatch:
         """What TorchRec does around its kernels, which on a lone rank sends nothing."""
         self._milliseconds = dict.fromkeys(get_args(Part), 0.0)
         self._part: Part | None = None
-        self._marks: deque[tuple[Part | None, Any]] = deque()
+        self._time = 0.0
+        self._events: deque[tuple[Part | None, Any]] = deque()
         on_gpu = world.device.type == "cuda"
         self._stream = torch.cuda.current_stream(world.device) if on_gpu else None
+
+    def attach(self, engine: "Engine") -> None:
+        """Time the engine's parts from outside, so that its step need not mention a clock."""
+        dense_part = engine.network.dense_part
+
+        def before(_: object, inputs: tuple[Any, ...]) -> None:
+            self.switch_at_gradient(inputs[0].values(), self.exchange)  # it waits for the lookup
+            self.switch("dense")
+
+        def after(_: object, __: object, output: tuple[Tensor, Any]) -> None:
+            self.switch(self.exchange)
+            self.switch_at_gradient(output[0], "dense")
+
+        dense_part.register_forward_pre_hook(before)
+        dense_part.register_forward_hook(after)
+        self.charge(engine, "step", self.exchange)
+        self.charge(engine.optimizer, "step", "dense")
+        self.charge(engine.optimizer.tables, "step", "tables")
+        self.charge(engine, "sweep", "tables")
+        for lookup in engine.shards.lookups:
+            self.charge(lookup, "forward", "tables")
+        if self.exchange == "communication":
+            self.charge(dense_part, "global_sum", "communication")
 
     def switch(self, part: Part) -> None:
         """If it is running, charge the time from now on to `part`."""
@@ -63,10 +90,13 @@ class Stopwatch:
             result.grad_fn.register_hook(lambda *_: self.switch(former))
         return result
 
-    def watch(self, module: nn.Module, part: Part) -> None:
-        """Treat every call of `module` as `call` does."""
-        forward = module.forward
-        module.forward = lambda *given, **named: self.call(part, lambda: forward(*given, **named))
+    def charge(self, owner: object, method: str, part: Part) -> None:
+        """Treat every call of `owner`'s `method` as `call` does."""
+        plain = getattr(owner, method)
+        setattr(owner, method, lambda *a, **named: self.call(part, lambda: plain(*a, **named)))
+
+    def waiting_for(self, batches: Iterator[T]) -> Iterator[T]:
+        return iter(lambda: self.call("data", next, batches, None), None)
 
     def switch_at_gradient(self, values: Tensor, part: Part) -> None:
         """Switch when the backward pass reaches `values`."""
@@ -83,32 +113,22 @@ class Stopwatch:
         }
 
     def _mark(self, part: Part | None) -> None:
-        if self._stream is None:
-            mark: Any = _HostEvent()
+        if self._stream is not None:
+            self._events.append(
+                (part, self._stream.record_event(torch.cuda.Event(enable_timing=True)))
+            )
+            self._settle()
         else:
-            mark = self._stream.record_event(torch.cuda.Event(enable_timing=True))
+            former, self._time = self._time, time.perf_counter()
+            if self._part is not None:
+                self._milliseconds[self._part] += 1000 * (self._time - former)
         self._part = part
-        self._marks.append((part, mark))
-        self._settle()
 
     def _settle(self) -> None:
-        while len(self._marks) > 1 and self._marks[1][1].query():
-            part, start = self._marks.popleft()
+        while len(self._events) > 1 and self._events[1][1].query():
+            part, start = self._events.popleft()
             if part is not None:
-                self._milliseconds[part] += start.elapsed_time(self._marks[0][1])
-
-
-class _HostEvent:
-    """The part of a CUDA event's interface that the stopwatch uses."""
-
-    def __init__(self) -> None:
-        self._time = time.perf_counter()
-
-    def query(self) -> bool:
-        return True
-
-    def elapsed_time(self, end: "_HostEvent") -> float:
-        return 1000 * (end._time - self._time)
+                self._milliseconds[part] += start.elapsed_time(self._events[0][1])
 
 
 @contextmanager
