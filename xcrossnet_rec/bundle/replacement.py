@@ -1,6 +1,5 @@
 """Putting a bundle in another's place, and going back. A reader sees one whole bundle."""
 
-import fcntl
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from xcrossnet_rec.bundle.manifest import TABLES, Manifest, is_bundle_file
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.locks import locked
 from xcrossnet_rec.storage import exchange_folders, flush_to_disk
 
 
@@ -20,11 +20,9 @@ def staging(bundle: Path) -> Iterator[Path]:
     """Keep other writers away from `bundle`, and yield an empty folder beside it."""
     bundle.parent.mkdir(parents=True, exist_ok=True)
     staged = bundle.with_name(f".{bundle.name}.staged")
-    with bundle.with_name(f".{bundle.name}.lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"Another job is replacing {bundle}. Wait for it to end.") from None
+    with locked(bundle.with_name(f".{bundle.name}.lock"), wait=False) as lock:
+        if lock is None:
+            raise UserError(f"Another job is replacing {bundle}. Wait for it to end.")
         shutil.rmtree(staged, ignore_errors=True)  # left by a job that was killed
         staged.mkdir()
         try:

@@ -152,7 +152,7 @@ def create_app(settings: ServerSettings) -> FastAPI:
 
     app = FastAPI(title="xcrossnet-rec", version=__version__, lifespan=lifespan, redoc_url=None)
     _add_routes(app.router, service)
-    app.add_middleware(_Door, settings=settings, monitor=service.monitor)
+    app.add_middleware(_AuthAndTiming, settings=settings, monitor=service.monitor)
     for kind in (Refusal, BadRows, HTTPException):
         app.add_exception_handler(kind, _explain)
     app.openapi = lambda: openapi.document(  # type: ignore[method-assign]
@@ -179,7 +179,7 @@ async def _explain(_: Request, error: Exception) -> Response:
     return JSONResponse({"error": str(error)}, error.status if isinstance(error, Refusal) else 422)
 
 
-class _Door:
+class _AuthAndTiming:
     """Checks each request's token before anything reads its body, and times its answer."""
 
     def __init__(self, app: ASGIApp, settings: ServerSettings, monitor: Monitor) -> None:

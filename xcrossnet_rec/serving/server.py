@@ -1,12 +1,9 @@
 """Running the server: its socket, its workers and its stop."""
 
 import os
-import signal
 import socket
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,6 +18,7 @@ from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.serving.app import create_app
 from xcrossnet_rec.serving.monitoring import SHARED_FOLDER
 from xcrossnet_rec.serving.settings import ServerSettings
+from xcrossnet_rec.signals import on_stop
 
 _STOP_SECONDS = 25  # within the 30 that Kubernetes allows
 _SILENT_WORKER_SECONDS = 60
@@ -60,7 +58,8 @@ def serve(
         timeout_graceful_shutdown=_STOP_SECONDS,
         timeout_worker_healthcheck=_SILENT_WORKER_SECONDS,
     )
-    with _listen(host, port) as listener, _stoppable():
+    # uvicorn raises the signal again once it has stopped. For us that is an ordinary end.
+    with _listen(host, port) as listener, on_stop(), suppress(KeyboardInterrupt):
         address = f"[{host}]" if ":" in host else host
         print(f"Serving {bundle} on http://{address}:{listener.getsockname()[1]}", flush=True)
         if workers == 1:
@@ -100,17 +99,3 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
-
-
-@contextmanager
-def _stoppable() -> Iterator[None]:
-    """uvicorn raises the signal again once it has stopped. For us that is an ordinary end."""
-    is_main = threading.current_thread() is threading.main_thread()
-    signals = (signal.SIGTERM, signal.SIGINT) if is_main else ()
-    before = {number: signal.signal(number, signal.default_int_handler) for number in signals}
-    try:
-        with suppress(KeyboardInterrupt):
-            yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
