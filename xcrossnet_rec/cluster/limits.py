@@ -1,0 +1,73 @@
+"""The memory and cores that this process may use: the machine's, or less in a container."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+MEMBERSHIPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# For cgroups v2 and v1: the limit, the use, and the part of the use that the system can drop.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+
+
+def memory_limit() -> int:
+    """In bytes, for all the processes of this container or machine."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory())])
+
+
+def free_memory() -> int:
+    """How many more bytes those processes may take."""
+    free = [psutil.virtual_memory().available, *(limit - used for limit, used in _memory())]
+    return max(0, min(free))
+
+
+def cores() -> int:
+    counts = [len(os.sched_getaffinity(0))]
+    for group in _groups("cpu"):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # absent, or "max"
+                quota, period = map(int, " ".join((group / f).read_text() for f in files).split())
+                counts += [math.ceil(quota / period)] if quota > 0 else []
+    return min(counts)
+
+
+def container() -> str:
+    """Equal for those processes of one machine that share `memory_limit`."""
+    limited = (str(group) for group in _groups("memory") if _limit_of(group) == memory_limit())
+    return next(limited, "")
+
+
+def _limit_of(group: Path) -> int | None:
+    for name, _, _ in _MEMORY_FILES:
+        with suppress(OSError, ValueError):
+            return int((group / name).read_text())
+    return None
+
+
+def _memory() -> Iterator[tuple[int, int]]:
+    """Each limit above this process, and how much of it is in use."""
+    for group in _groups("memory"):
+        if (limit := _limit_of(group)) is None:
+            continue
+        used = 0
+        for _, use, droppable in _MEMORY_FILES:
+            with suppress(OSError):
+                used = int((group / use).read_text())
+                counts = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+                used -= int(counts.get(droppable, 0))
+        yield limit, used
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """This process's cgroup and those above it. In a container, only the top one may exist."""
+    for line in MEMBERSHIPS.read_text().splitlines() if MEMBERSHIPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (CGROUPS / controllers / level for level in (own, *own.parents))
