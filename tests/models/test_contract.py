@@ -8,6 +8,7 @@ import torch
 from tests.models.building import NEURAL, layout, random_inputs, small_model
 from xcrossnet_rec.config.model import ModelConfig
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.models.base import Inputs
 from xcrossnet_rec.models.registry import build_model
 
 RECIPE = {
@@ -19,6 +20,10 @@ RECIPE = {
     "first_order": True,
 }
 NEED_PAIRS = {"afm", "ffm", "ipnn", "pin"}
+
+
+def network_embeddings(model, dense, groups):
+    return model.network_inputs(Inputs(dense, groups))[0].embeddings
 
 
 def step(model, rows, dense=3, fields=4):
@@ -92,7 +97,7 @@ def test_the_output_starts_at_the_base_rate_and_keeps_it():
 def test_field_dropout_takes_a_field_out_of_every_group():
     model = small_model("fm", field_dropout=0.5)
     dense, groups = random_inputs(model, 200)
-    seen = model.network_embeddings(dense, groups)
+    seen = network_embeddings(model, dense, groups)
     kept = seen["linear"] != 0
     assert 0.4 < kept.float().mean() < 0.6
     for group, values in groups.items():
@@ -101,7 +106,7 @@ def test_field_dropout_takes_a_field_out_of_every_group():
 
 def test_embedding_dropout_takes_single_values():
     model = small_model("dnn", embedding_dropout=0.5)
-    kept = model.network_embeddings(*random_inputs(model, 200))["vectors"] != 0
+    kept = network_embeddings(model, *random_inputs(model, 200))["vectors"] != 0
     assert 0.4 < kept.float().mean() < 0.6
     assert (kept.any(2) & ~kept.all(2)).any()
 
@@ -111,7 +116,7 @@ def test_embedding_norm_removes_the_vectors_scale(norm):
     model = small_model("fm", embedding_norm=norm)
     dense, groups = random_inputs(model, 50)
     small, large = (
-        model.network_embeddings(dense, {group: scale * v for group, v in groups.items()})
+        network_embeddings(model, dense, {group: scale * v for group, v in groups.items()})
         for scale in (100, 1000)
     )
     torch.testing.assert_close(small["vectors"], large["vectors"])
@@ -121,7 +126,7 @@ def test_embedding_norm_removes_the_vectors_scale(norm):
 def test_numbers_become_fields_after_the_others():
     model = small_model("fm", numeric_segments=4)
     dense, groups = random_inputs(model, 5)
-    seen = model.network_embeddings(dense, groups)
+    seen = network_embeddings(model, dense, groups)
     assert model.field_names == ("f0", "f1", "f2", "f3", "d0", "d1", "d2")
     assert torch.equal(seen["vectors"][:, :4], groups["vectors"])
     assert seen["linear"].shape == (5, 7, 1)

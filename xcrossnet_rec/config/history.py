@@ -1,10 +1,26 @@
 """The `history` section."""
 
-from typing import Literal
+from typing import Literal, Self
+
+from pydantic import PositiveInt, model_validator
 
 from xcrossnet_rec.config.base import Settings
 
 
 class HistoryConfig(Settings):
+    """How sequences become fields."""
+
     encoder: Literal["attention", "din", "transformer", "mean"] = "attention"
-    """What turns a sequence and its target into fields."""
+    """What weighs a sequence's items against its target."""
+    size: PositiveInt = 32
+    """The hidden width of `din` and `transformer`."""
+    heads: PositiveInt = 2
+    """The transformer's attention heads."""
+    layers: PositiveInt = 1
+    """The transformer's blocks."""
+
+    @model_validator(mode="after")
+    def _size_divides_into_heads(self) -> Self:
+        if self.encoder == "transformer" and self.size % self.heads:
+            raise ValueError(f"size ({self.size}) must be a multiple of heads ({self.heads}).")
+        return self

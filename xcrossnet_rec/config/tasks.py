@@ -1,10 +1,24 @@
 """The `tasks` section."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveInt
 
 from xcrossnet_rec.config.base import Settings
 
 
 class TasksConfig(Settings):
+    """What lies between the model's last hidden layer and several tasks' outputs."""
+
     sharing: Literal["shared", "mmoe", "ple"] = "shared"
-    """How several tasks share the model."""
+    """`shared` gives each task a tower. `mmoe` and `ple` put gated experts below the towers."""
+    tower_hidden: tuple[PositiveInt, ...] = (32,)
+    """The hidden layers of each task's tower."""
+    experts: PositiveInt = 4
+    """The experts that all tasks share, in `mmoe` and at each level of `ple`."""
+    expert_hidden: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (64,)
+    """Each expert's layers."""
+    own_experts: PositiveInt = 1
+    """The experts that each task has to itself at each level of `ple`."""
+    levels: PositiveInt = 2
+    """The levels of experts in `ple`."""

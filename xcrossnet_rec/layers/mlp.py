@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from torch import nn
+from torch import Tensor, nn
 
 from xcrossnet_rec.layers.linear import Linear
 from xcrossnet_rec.layers.normalisation import GlobalBatchNorm
@@ -46,3 +46,10 @@ class Mlp(nn.Sequential):
         if outputs is not None:
             self.append(Linear(inputs, outputs))
         self.width = outputs or inputs
+
+    def score(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The one output, `[B]`, and the hidden values that it is read from, `[B, H]`."""
+        *layers, output = self
+        for layer in layers:
+            values = layer(values)
+        return output(values).squeeze(1), values

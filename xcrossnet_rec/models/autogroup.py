@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from xcrossnet_rec.layers.grouping import GroupInteraction
 from xcrossnet_rec.models.base import Embeddings, Model, Output, ParameterGroup, Shape
-from xcrossnet_rec.models.parts import MlpSettings, Widths, side_by_side
+from xcrossnet_rec.models.parts import MlpSettings, Widths, read_out
 
 
 class AutoGroup(Model):
@@ -33,7 +33,7 @@ class AutoGroup(Model):
 
     def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
         crosses = [order(embeddings["vectors"]) for order in self.orders]
-        return Output(self.mlp(side_by_side(dense, *crosses)).squeeze(1))
+        return read_out(self.mlp, dense, *crosses)
 
     def parameter_groups(self) -> list[ParameterGroup]:
         structure = [order.get_parameter("structure") for order in self.orders]

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from xcrossnet_rec.layers.self_attention import FieldSelfAttention
 from xcrossnet_rec.models.base import Embeddings, Model, Output, Shape
-from xcrossnet_rec.models.parts import MlpSettings, side_by_side
+from xcrossnet_rec.models.parts import MlpSettings, read_out
 
 
 class AutoInt(Model):
@@ -36,4 +36,5 @@ class AutoInt(Model):
     def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
         vectors = embeddings["vectors"]
         attended = self.output(self.attention(vectors).flatten(1))
-        return Output((attended + self.mlp(side_by_side(dense, vectors))).squeeze(1))
+        deep, extras = read_out(self.mlp, dense, vectors)
+        return Output(attended.squeeze(1) + deep, extras)

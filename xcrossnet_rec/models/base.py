@@ -1,7 +1,7 @@
 """What the engine asks of a model."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
@@ -26,6 +26,9 @@ class Shape:
     fields: int  # N, at least 1
     dim: int  # K
     dropout: float = 0.0  # for its hidden layers
+    field_names: tuple[str, ...] = ()
+    sequences: Mapping[str, int] = field(default_factory=dict)  # each one's greatest length
+    vectors: Mapping[str, int] = field(default_factory=dict)  # each one's length
 
     @property
     def flat(self) -> int:
@@ -33,9 +36,35 @@ class Shape:
         return self.dense + self.fields * self.dim
 
 
+class History(NamedTuple):
+    """A sequence's items, right-aligned: the newest is last.
+
+    H is B, or a divisor of it when each history serves B / H rows that follow one another, as one
+    user's does for all of their candidates. L differs from batch to batch, and is at least 1.
+    """
+
+    embeddings: Embeddings  # each group's [H, L, width], with any finite values as padding
+    mask: Tensor  # [H, L], true where there is an item
+
+
+class Inputs(NamedTuple):
+    """All that a model is given of B rows."""
+
+    dense: Tensor  # [B, M]
+    embeddings: Embeddings
+    sequences: Mapping[str, History] = MappingProxyType({})
+    vectors: Mapping[str, Tensor] = MappingProxyType({})  # each [B, length]
+    field_names: tuple[str, ...] = ()
+
+    def field(self, name: str, group: str = "vectors") -> Tensor:
+        """One field's `[B, width]`."""
+        return self.embeddings[group][:, self.field_names.index(name)]
+
+
 class Output(NamedTuple):
     logits: Tensor  # [B]
     extras: Mapping[str, Tensor] = MappingProxyType({})
+    """Anything else by name. Several tasks share `hidden`, `[B, H]`, where there is one."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +95,10 @@ class Model(nn.Module):
     def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
         """Score B rows from `dense` `[B, M]` and each group's `[B, N, width]`."""
         raise NotImplementedError
+
+    def forward_inputs(self, inputs: Inputs) -> Output:
+        """Override this in place of `forward` to read sequences, vectors, or fields by name."""
+        return self(inputs.dense, inputs.embeddings)
 
     def loss(self, output: Output, labels: Tensor, mean: BatchMean) -> Tensor:
         """The scalar to minimise. Reduce over rows with `mean` alone, so that ranks agree."""

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from xcrossnet_rec.layers.convolution import PooledConvolutions
 from xcrossnet_rec.models.base import Embeddings, Model, Output, Shape
-from xcrossnet_rec.models.parts import MlpSettings, Widths, side_by_side
+from xcrossnet_rec.models.parts import MlpSettings, Widths, read_out
 
 
 class CCPM(Model):
@@ -26,4 +26,4 @@ class CCPM(Model):
 
     def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
         pooled = self.convolutions(embeddings["vectors"])
-        return Output(self.mlp(side_by_side(dense, pooled)).squeeze(1))
+        return read_out(self.mlp, dense, pooled)

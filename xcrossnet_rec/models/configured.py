@@ -1,4 +1,4 @@
-"""The settings that every model shares, applied around it."""
+"""All that is applied around a model: shared settings, histories, vectors and tasks."""
 
 import math
 
@@ -6,30 +6,51 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout
 
-from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.config import Config, Settings
 from xcrossnet_rec.config.model import ModelConfig
 from xcrossnet_rec.data.layout import Layout
 from xcrossnet_rec.layers.normalisation import GlobalBatchNorm
 from xcrossnet_rec.layers.numeric import NumericEmbedding
-from xcrossnet_rec.models.base import BatchMean, Embeddings, Model, Output, ParameterGroup, Shape
+from xcrossnet_rec.models.base import (
+    BatchMean,
+    Embeddings,
+    Inputs,
+    Model,
+    Output,
+    ParameterGroup,
+    Shape,
+)
+from xcrossnet_rec.models.fields import HistoryFields, VectorFields, added_fields
+from xcrossnet_rec.models.multitask import TaskCopies, TaskHeads, hidden_width
 from xcrossnet_rec.models.parts import FirstOrder
 
 
 class ConfiguredModel(Model):
     """Prepares the inputs of `network`, the model that `model.name` names, and adds to its logits.
 
-    With `numeric_segments`, the network sees N + M fields: the layout's, then the dense values.
+    The network's fields are the layout's, then the dense values if `numeric_segments` embeds them,
+    then those made of histories and of vectors. Its logits serve the main task.
     """
 
     base_logit: Tensor
 
     def __init__(
-        self, network: type[Model], settings: Settings, config: ModelConfig, layout: Layout
+        self, network: type[Model], settings: Settings, whole: Config, layout: Layout
     ) -> None:
+        config = whole.model
         embedded = layout.dense if config.numeric_segments else ()
-        names = (*(field.name for field in layout.fields), *embedded)
+        names = (*(field.name for field in layout.fields), *embedded, *added_fields(layout))
         dense = len(layout.dense) if config.dense_inputs else 0
-        shape = Shape(dense, len(names), config.embedding_dim, config.dropout)
+        sequences = {sequence.name: sequence.max_length for sequence in layout.sequences}
+        shape = Shape(
+            dense,
+            len(names),
+            config.embedding_dim,
+            config.dropout,
+            names,
+            sequences,
+            layout.vectors,
+        )
         super().__init__(settings, shape)
         self.config = config
         self.field_names = names
@@ -51,43 +72,92 @@ class ConfiguredModel(Model):
             if config.embedding_norm != "none" and width > 1:
                 self.norms[group] = _FieldNorm(shape.fields, width, config.embedding_norm)
 
+        row_width = sum(self.groups.values())
+        self.histories = HistoryFields(layout, row_width, whole.history)
+        self.projections = VectorFields(layout.vectors, row_width)
+
+        tasks = [task.name for task in getattr(layout, "tasks", ())]
+        self.heads = self.copies = None
+        if len(tasks) > 1 and (hidden := hidden_width(self.network, shape)):
+            self.heads = TaskHeads(tasks, hidden, whole.tasks, config.dropout)
+        elif len(tasks) > 1:
+            self.copies = TaskCopies({task: network(settings, shape) for task in tasks[1:]}, shape)
+
         rate = min(max(layout.positive_rate, 1e-6), 1 - 1e-6)
-        base_logit = math.log(rate / (1 - rate)) if config.start_at_base_rate else 0.0
+        starts = [task.initial_output for task in getattr(layout, "tasks", ())]
+        starts = starts or [math.log(rate / (1 - rate))]
+        starts = starts if config.start_at_base_rate else [0.0] * len(starts)
         # Stored, so that continuing on data with another click rate does not move predictions.
-        self.register_buffer("base_logit", torch.tensor([base_logit]))
+        self.register_buffer("base_logit", torch.tensor(starts))
 
     def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
-        embeddings = self.network_embeddings(dense, embeddings)
-        dense = dense if self.config.dense_inputs else dense[:, :0]
-        logits, extras = self.network(dense, embeddings)
-        if self.first_order is not None:
-            logits = logits + self.first_order(dense, embeddings["linear"])
-        return Output(logits + self.base_logit, extras)
+        """The main task's logits `[B]`, for rows with no sequence or vector."""
+        logits, extras = self.forward_inputs(Inputs(dense, embeddings))
+        return Output(logits[:, 0], extras)
 
-    def network_embeddings(self, dense: Tensor, embeddings: Embeddings) -> Embeddings:
-        """The looked-up groups as the network sees them, each `[B, len(field_names), width]`."""
-        kept_fields = None
+    def forward_inputs(self, inputs: Inputs) -> Output:
+        """Each task's raw output, `[B, T]`. The extra `history/NAME` is each item's weight."""
+        inputs, attention = self.network_inputs(inputs)
+        logits, extras = self.network.forward_inputs(inputs)
+        if self.first_order is not None:
+            logits = logits + self.first_order(inputs.dense, inputs.embeddings["linear"])
+        outputs, extras = logits[:, None], {**extras, **attention}
+        if self.heads is not None:
+            outputs = self.heads(extras["hidden"], outputs)
+        if self.copies is not None:
+            others, their_extras = self.copies(inputs)
+            outputs, extras = torch.cat([outputs, others], dim=1), extras | their_extras
+        return Output(outputs + self.base_logit, extras)
+
+    def network_inputs(self, inputs: Inputs) -> tuple[Inputs, dict[str, Tensor]]:
+        """The inputs as the network sees them, and the weights of each history's items."""
+        dense, kept_fields = inputs.dense, None
         if self.training and self.config.field_dropout:
             ones = dense.new_ones(dense.shape[0], len(self.field_names), 1)
             kept_fields = dropout(ones, self.config.field_dropout)
+        added, attention = self._added_fields(inputs._replace(field_names=self.field_names))
         prepared = {}
         for group in self.groups:
-            values = embeddings[group]
+            parts = [inputs.embeddings[group]]
             if group in self.numeric:
-                values = torch.cat([values, self.numeric[group](dense)], dim=1)
+                parts.append(self.numeric[group](dense))
+            if added:
+                parts.append(added[group])
+            values = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
             if group in self.norms:
                 values = self.norms[group](values)
             if kept_fields is not None:
                 values = values * kept_fields
             prepared[group] = dropout(values, self.config.embedding_dropout, self.training)
-        return prepared
+        dense = dense if self.config.dense_inputs else dense[:, :0]
+        seen = inputs._replace(dense=dense, embeddings=prepared, field_names=self.field_names)
+        return seen, attention
+
+    def _added_fields(self, inputs: Inputs) -> tuple[Embeddings, dict[str, Tensor]]:
+        fields, attention = self.histories(inputs, list(self.groups))
+        fields += self.projections(inputs.vectors)
+        if not fields:
+            return {}, attention
+        groups = torch.stack(fields, dim=1).split(list(self.groups.values()), dim=2)
+        return dict(zip(self.groups, groups, strict=True)), attention
 
     def loss(self, output: Output, labels: Tensor, mean: BatchMean) -> Tensor:
         return self.network.loss(output, labels, mean)
 
+    def task_loss(self, output: Output, task: int, labels: Tensor, mean: BatchMean) -> Tensor:
+        """A binary task's loss: the network's own where a network gives that task's logits."""
+        own = Output(output.logits[:, task], output.extras)
+        if task == 0:
+            return self.network.loss(own, labels, mean)
+        if self.copies is not None:
+            return self.copies.loss(task, own, labels, mean)
+        return super().loss(own, labels, mean)
+
     def parameter_groups(self) -> list[ParameterGroup]:
-        added = [p for name, p in self.named_parameters() if not name.startswith("network.")]
-        groups = (*self.network.parameter_groups(), ParameterGroup(added))
+        networks = [self.network, *(self.copies.networks() if self.copies is not None else ())]
+        groups = [group for network in networks for group in network.parameter_groups()]
+        theirs = {parameter for network in networks for parameter in network.parameters()}
+        groups.append(ParameterGroup([p for p in self.parameters() if p not in theirs]))
         return [group for group in groups if group.parameters]
 
     def pretraining(self) -> ModelConfig | None:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from xcrossnet_rec.layers.cross import VectorCross
 from xcrossnet_rec.models.base import Embeddings, Model, Output, Shape
-from xcrossnet_rec.models.parts import MlpSettings, side_by_side
+from xcrossnet_rec.models.parts import MlpSettings, read_out, side_by_side
 
 
 class CrossNetwork(Model):
@@ -39,4 +39,6 @@ class DCN(Model):
 
     def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
         inputs = side_by_side(dense, embeddings["vectors"])
-        return Output((self.output(self.cross(inputs)) + self.mlp(inputs)).squeeze(1))
+        crossed = self.output(self.cross(inputs)).squeeze(1)
+        deep, extras = read_out(self.mlp, inputs)
+        return Output(crossed + deep, extras)

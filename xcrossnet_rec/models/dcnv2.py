@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from xcrossnet_rec.layers.cross import MatrixCross
 from xcrossnet_rec.models.base import Embeddings, Model, Output, Shape
-from xcrossnet_rec.models.parts import MlpSettings, side_by_side
+from xcrossnet_rec.models.parts import MlpSettings, read_out, side_by_side
 
 
 class DCNv2(Model):
@@ -32,5 +32,6 @@ class DCNv2(Model):
         inputs = side_by_side(dense, embeddings["vectors"])
         crossed = self.cross(inputs)
         if self.output is None:
-            return Output(self.mlp(crossed).squeeze(1))
-        return Output((self.output(crossed) + self.mlp(inputs)).squeeze(1))
+            return read_out(self.mlp, crossed)
+        deep, extras = read_out(self.mlp, inputs)
+        return Output(self.output(crossed).squeeze(1) + deep, extras)

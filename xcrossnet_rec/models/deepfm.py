@@ -12,4 +12,5 @@ class DeepFM(WideDeep):
 
     def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
         pairs = sum_of_pair_products(embeddings["vectors"]).sum(1)
-        return Output(super().forward(dense, embeddings).logits + pairs)
+        logits, extras = super().forward(dense, embeddings)
+        return Output(logits + pairs, extras)

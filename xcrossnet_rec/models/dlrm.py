@@ -7,7 +7,7 @@ from torch import Tensor
 from xcrossnet_rec.layers.mlp import Mlp
 from xcrossnet_rec.layers.pairs import FieldPairs
 from xcrossnet_rec.models.base import Embeddings, Model, Output, Shape
-from xcrossnet_rec.models.parts import MlpSettings, require_pairs, side_by_side
+from xcrossnet_rec.models.parts import MlpSettings, read_out, require_pairs
 
 
 class DLRM(Model):
@@ -34,4 +34,4 @@ class DLRM(Model):
         if self.bottom is not None:
             dense = self.bottom(dense)
             vectors = torch.cat([dense[:, None], vectors], dim=1)
-        return Output(self.mlp(side_by_side(dense, self.pairs(vectors))).squeeze(1))
+        return read_out(self.mlp, dense, self.pairs(vectors))

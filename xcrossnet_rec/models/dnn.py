@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from xcrossnet_rec.models.base import Embeddings, Model, Output, Shape
-from xcrossnet_rec.models.parts import MlpSettings, side_by_side
+from xcrossnet_rec.models.parts import MlpSettings, read_out
 
 
 class DNN(Model):
@@ -17,4 +17,4 @@ class DNN(Model):
         self.mlp = settings.mlp(shape.flat, shape)
 
     def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
-        return Output(self.mlp(side_by_side(dense, embeddings["vectors"])).squeeze(1))
+        return read_out(self.mlp, dense, embeddings["vectors"])

@@ -7,7 +7,7 @@ from torch import Tensor
 from xcrossnet_rec.layers.convolution import FeatureGeneration
 from xcrossnet_rec.layers.pairs import FieldPairs
 from xcrossnet_rec.models.base import Embeddings, Model, Output, Shape
-from xcrossnet_rec.models.parts import MlpSettings, Widths, side_by_side
+from xcrossnet_rec.models.parts import MlpSettings, Widths, read_out
 
 
 class FGCNN(Model):
@@ -48,4 +48,4 @@ class FGCNN(Model):
     def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
         generated = self.generation(embeddings["generating"])
         vectors = torch.cat([embeddings["vectors"], generated], dim=1)
-        return Output(self.mlp(side_by_side(dense, vectors, self.pairs(vectors))).squeeze(1))
+        return read_out(self.mlp, dense, vectors, self.pairs(vectors))

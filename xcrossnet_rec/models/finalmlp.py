@@ -50,4 +50,5 @@ class FinalMLP(Model):
     def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
         inputs = side_by_side(dense, embeddings["vectors"])
         gates = 2 * self.gates.sigmoid()
-        return Output(self.fusion(self.first(inputs * gates[0]), self.second(inputs * gates[1])))
+        streams = self.first(inputs * gates[0]), self.second(inputs * gates[1])
+        return Output(self.fusion(*streams), {"hidden": side_by_side(*streams)})

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from xcrossnet_rec.config.model import ModelConfig
 from xcrossnet_rec.models.base import Embeddings, Model, Output, Shape
-from xcrossnet_rec.models.parts import MlpSettings, side_by_side
+from xcrossnet_rec.models.parts import MlpSettings, read_out
 
 
 class FNN(Model):
@@ -21,8 +21,7 @@ class FNN(Model):
         self.mlp = settings.mlp(shape.flat + shape.fields, shape)
 
     def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
-        inputs = side_by_side(dense, embeddings["vectors"], embeddings["linear"])
-        return Output(self.mlp(inputs).squeeze(1))
+        return read_out(self.mlp, dense, embeddings["vectors"], embeddings["linear"])
 
     def pretraining(self) -> ModelConfig | None:
         return ModelConfig(name="fm") if self.pretrain else None

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from xcrossnet_rec.layers.pairs import FieldPairs
 from xcrossnet_rec.models.base import Embeddings, Model, Output, Shape
-from xcrossnet_rec.models.parts import MlpSettings, require_pairs, side_by_side
+from xcrossnet_rec.models.parts import MlpSettings, read_out, require_pairs
 
 
 class IPNN(Model):
@@ -21,4 +21,4 @@ class IPNN(Model):
 
     def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
         vectors = embeddings["vectors"]
-        return Output(self.mlp(side_by_side(dense, vectors, self.pairs(vectors))).squeeze(1))
+        return read_out(self.mlp, dense, vectors, self.pairs(vectors))

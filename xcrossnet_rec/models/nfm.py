@@ -4,7 +4,7 @@ from torch import Tensor
 
 from xcrossnet_rec.layers.pairs import sum_of_pair_products
 from xcrossnet_rec.models.base import Embeddings, Model, Output, Shape
-from xcrossnet_rec.models.parts import FirstOrder, MlpSettings, side_by_side
+from xcrossnet_rec.models.parts import FirstOrder, MlpSettings, read_out
 
 
 class NFM(Model):
@@ -20,5 +20,5 @@ class NFM(Model):
         self.mlp = settings.mlp(shape.dense + shape.dim, shape)
 
     def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
-        deep = self.mlp(side_by_side(dense, sum_of_pair_products(embeddings["vectors"])))
-        return Output(self.first_order(dense, embeddings["linear"]) + deep.squeeze(1))
+        deep, extras = read_out(self.mlp, dense, sum_of_pair_products(embeddings["vectors"]))
+        return Output(self.first_order(dense, embeddings["linear"]) + deep, extras)

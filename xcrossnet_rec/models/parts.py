@@ -10,7 +10,7 @@ from xcrossnet_rec.config.base import Settings
 from xcrossnet_rec.config.model import Norm
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.layers.mlp import Activation, Mlp
-from xcrossnet_rec.models.base import Shape
+from xcrossnet_rec.models.base import Output, Shape
 
 Widths = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
 
@@ -39,6 +39,12 @@ class FirstOrder(nn.Module):
         """`[B, M]` and the looked-up `[B, N, 1]` to `[B]`."""
         logits = weights.flatten(1).sum(1) + self.bias
         return logits if self.weight is None else logits + (dense * self.weight).sum(1)
+
+
+def read_out(mlp: Mlp, *parts: Tensor) -> Output:
+    """An MLP's logits on `parts` side by side, with its last hidden values for other tasks."""
+    logits, hidden = mlp.score(side_by_side(*parts) if len(parts) > 1 else parts[0])
+    return Output(logits, {"hidden": hidden})
 
 
 def side_by_side(*parts: Tensor) -> Tensor:

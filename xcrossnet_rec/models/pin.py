@@ -5,7 +5,7 @@ from torch import Tensor
 
 from xcrossnet_rec.layers.micro_networks import MicroNetworks
 from xcrossnet_rec.models.base import Embeddings, Model, Output, Shape
-from xcrossnet_rec.models.parts import MlpSettings, require_pairs, side_by_side
+from xcrossnet_rec.models.parts import MlpSettings, read_out, require_pairs
 
 
 class PIN(Model):
@@ -29,4 +29,4 @@ class PIN(Model):
         self.mlp = settings.mlp(shape.dense + self.micro.pairs.count * outputs, shape)
 
     def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
-        return Output(self.mlp(side_by_side(dense, self.micro(embeddings["vectors"]))).squeeze(1))
+        return read_out(self.mlp, dense, self.micro(embeddings["vectors"]))

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.config import Config, Settings
 from xcrossnet_rec.config.model import GbdtSettings, ModelConfig
 from xcrossnet_rec.data.layout import Layout
 from xcrossnet_rec.errors import UserError
@@ -82,16 +82,20 @@ def describe(name: str) -> str:
     return "\n".join(lines)
 
 
-def build_model(config: ModelConfig, layout: Layout) -> "ConfiguredModel":
+def build_model(config: "Config | ModelConfig", layout: Layout) -> "ConfiguredModel":
     """The dense part of a model, with weights drawn from torch's global generator."""
     from xcrossnet_rec.models.configured import ConfiguredModel
 
-    if config.name == GBDT:
+    if isinstance(config, ModelConfig):
+        config = Config(model=config)
+    if config.model.name == GBDT:
         raise UserError(
             "gbdt is a yardstick for `train` and `compare`: it has no tables and keeps no model. "
             "Choose another model.name; `xcrossnet models` lists them."
         )
-    return ConfiguredModel(_model_class(config.name), _own_settings(config), config, layout)
+    return ConfiguredModel(
+        _model_class(config.model.name), _own_settings(config.model), config, layout
+    )
 
 
 def _own_settings(config: ModelConfig) -> Settings:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from xcrossnet_rec.models.base import Embeddings, Model, Output, Shape
-from xcrossnet_rec.models.parts import FirstOrder, MlpSettings, side_by_side
+from xcrossnet_rec.models.parts import FirstOrder, MlpSettings, read_out
 
 
 class WideDeep(Model):
@@ -19,5 +19,5 @@ class WideDeep(Model):
         self.mlp = settings.mlp(shape.flat, shape)
 
     def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
-        deep = self.mlp(side_by_side(dense, embeddings["vectors"])).squeeze(1)
-        return Output(self.first_order(dense, embeddings["linear"]) + deep)
+        deep, extras = read_out(self.mlp, dense, embeddings["vectors"])
+        return Output(self.first_order(dense, embeddings["linear"]) + deep, extras)

@@ -76,7 +76,8 @@ class XCrossNet(Model):
             joined, extras["attention"] = self.attention(dense_orders, sparse_orders)
         if self.joint_cross is not None:
             joined = self.joint_cross(joined).flatten(1)
-        return Output(self.mlp(joined).squeeze(1), extras)
+        logits, extras["hidden"] = self.mlp.score(joined)
+        return Output(logits, extras)
 
     def _sparse_orders(self, vectors: Tensor) -> Tensor:
         """`[B, N, K]` to `[B, orders, width]`."""

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from xcrossnet_rec.layers.compressed_interaction import CompressedInteraction
 from xcrossnet_rec.models.base import Embeddings, Model, Output, Shape
-from xcrossnet_rec.models.parts import FirstOrder, MlpSettings, Widths, side_by_side
+from xcrossnet_rec.models.parts import FirstOrder, MlpSettings, Widths, read_out
 
 
 class CIN(Model):
@@ -39,5 +39,5 @@ class XDeepFM(Model):
         self.mlp = settings.mlp(shape.flat, shape)
 
     def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
-        deep = self.mlp(side_by_side(dense, embeddings["vectors"])).squeeze(1)
-        return Output(self.cin(dense, embeddings).logits + deep)
+        deep, extras = read_out(self.mlp, dense, embeddings["vectors"])
+        return Output(self.cin(dense, embeddings).logits + deep, extras)

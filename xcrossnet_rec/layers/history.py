@@ -1,0 +1,101 @@
+"""Encoders that pool a history for each of the candidates that share it.
+
+Each maps items `[H, L, D]`, their mask `[H, L]` and candidates `[H, C, D]` to the pooled items
+`[H, C, D]` and their weights `[H, C, L]`. The newest item is last. An empty history pools to zero.
+"""
+
+import torch
+from torch import Tensor, nn
+
+
+class MeanPooling(nn.Module):
+    def forward(self, items: Tensor, mask: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor]:
+        weights = (mask / mask.sum(1, keepdim=True).clamp(min=1))[:, None].to(items.dtype)
+        count = candidates.shape[1]
+        return (weights @ items).expand(-1, count, -1), weights.expand(-1, count, -1)
+
+
+class TargetAttention(nn.Module):
+    """A softmax over each item's score for the candidate, plus a bias for its place."""
+
+    def __init__(self, max_length: int) -> None:
+        super().__init__()
+        self.recency = nn.Parameter(torch.zeros(max_length))
+
+    def scores(self, items: Tensor, candidates: Tensor) -> Tensor:
+        """`[H, C, L]`: the dot product."""
+        return candidates @ items.transpose(1, 2)
+
+    def forward(self, items: Tensor, mask: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor]:
+        scores = self.scores(items, candidates) + _by_place(self.recency, mask)
+        weights = _masked_softmax(scores, mask[:, None]) * mask[:, None]
+        return weights @ items, weights
+
+
+class DinAttention(TargetAttention):
+    """DIN (Zhou et al., 2018): an MLP scores the item, the candidate and their product."""
+
+    def __init__(self, max_length: int, width: int, size: int) -> None:
+        super().__init__(max_length)
+        self.from_item = nn.Linear(width, size)
+        self.from_candidate = nn.Linear(width, size, bias=False)
+        self.from_product = nn.Linear(width, size, bias=False)
+        self.output = nn.Sequential(nn.PReLU(), nn.Linear(size, 1, bias=False))
+
+    def scores(self, items: Tensor, candidates: Tensor) -> Tensor:
+        # The candidate scales the weights, so the [H, C, L, D] products are never made.
+        weights = candidates[:, :, :, None] * self.from_product.weight.T  # [H, C, D, size]
+        hidden = items[:, None] @ weights + self.from_item(items)[:, None]
+        return self.output(hidden + self.from_candidate(candidates)[:, :, None]).squeeze(3)
+
+
+class TransformerAttention(TargetAttention):
+    """BST's blocks (Chen et al., 2019) let the items see one another before they are pooled.
+
+    The candidate stays outside the blocks, so a history is encoded once for all candidates.
+    """
+
+    def __init__(self, max_length: int, width: int, size: int, heads: int, layers: int) -> None:
+        super().__init__(max_length)
+        self.embed = nn.Linear(width, size)
+        self.places = nn.Parameter(torch.randn(max_length, size) * 0.01)
+        self.blocks = nn.ModuleList(_Block(size, heads) for _ in range(layers))
+        self.output = nn.Linear(size, width, bias=False)
+        nn.init.zeros_(self.output.weight)  # normalised values would swamp the embeddings
+
+    def forward(self, items: Tensor, mask: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = self.embed(items) + _by_place(self.places, mask)
+        for block in self.blocks:
+            hidden = block(hidden, mask)
+        return super().forward(items + self.output(hidden), mask, candidates)
+
+
+class _Block(nn.Module):
+    """Self-attention, then a feed-forward layer, each with a residual and layer norm."""
+
+    def __init__(self, size: int, heads: int) -> None:
+        super().__init__()
+        self.parts = (3, heads, size // heads)
+        self.project = nn.Linear(size, 3 * size, bias=False)
+        self.merge = nn.Linear(size, size)
+        self.feed_forward = nn.Sequential(
+            nn.Linear(size, 2 * size), nn.LeakyReLU(), nn.Linear(2 * size, size)
+        )
+        self.norms = nn.ModuleList([nn.LayerNorm(size), nn.LayerNorm(size)])
+
+    def forward(self, hidden: Tensor, mask: Tensor) -> Tensor:
+        query, key, value = self.project(hidden).unflatten(2, self.parts).permute(2, 0, 3, 1, 4)
+        scores = (query * self.parts[2] ** -0.5) @ key.transpose(2, 3)
+        attended = _masked_softmax(scores, mask[:, None, None]) @ value
+        hidden = self.norms[0](hidden + self.merge(attended.transpose(1, 2).flatten(2)))
+        return self.norms[1](hidden + self.feed_forward(hidden))
+
+
+def _by_place(values: Tensor, mask: Tensor) -> Tensor:
+    """The L rows of `values`, which starts with the newest place, in a history's order."""
+    return values.index_select(0, torch.arange(mask.shape[1] - 1, -1, -1, device=mask.device))
+
+
+def _masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
+    # Not -inf, which would give an empty history NaN.
+    return torch.where(mask, scores, torch.finfo(scores.dtype).min).softmax(-1)

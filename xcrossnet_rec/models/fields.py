@@ -1,0 +1,125 @@
+"""Sequences and vectors as more fields, so that every model can use them.
+
+These modules see a table's whole row, `[..., W]`: all the model's groups side by side.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from xcrossnet_rec.config.history import HistoryConfig
+from xcrossnet_rec.data.layout import Layout, SequenceField
+from xcrossnet_rec.layers import history
+from xcrossnet_rec.layers.named import ByName
+from xcrossnet_rec.models.base import History, Inputs
+
+
+def added_fields(layout: Layout) -> list[str]:
+    """The names of the fields that `HistoryFields` and then `VectorFields` make."""
+    names = []
+    for parallel in _parallel_sequences(layout).values():
+        for sequence in parallel:
+            names.append(sequence.name)
+            if sequence.target is not None:
+                names.append(f"{sequence.name} * {sequence.target}")
+    return [*names, *layout.vectors]
+
+
+class HistoryFields(ByName):
+    """Each sequence gives its pooled items and, if it has a target, their product with that."""
+
+    def __init__(self, layout: Layout, width: int, config: HistoryConfig) -> None:
+        parallel = _parallel_sequences(layout)
+        super().__init__({name: _Encoder(parallel[name], width, config) for name in parallel})
+
+    def forward(self, inputs: Inputs, groups: list[str]) -> tuple[list[Tensor], dict[str, Tensor]]:
+        """The fields, each `[B, W]`, and each history's weights `[B, L]`."""
+        fields, weights = [], {}
+        for name, encoder in self.pairs():
+            made, weights[f"history/{name}"] = encoder(inputs, groups)
+            fields += made
+        return fields, weights
+
+
+class VectorFields(ByName):
+    """Each vector is projected into one field. A missing vector, all zeros, gives zeros."""
+
+    def __init__(self, lengths: Mapping[str, int], width: int) -> None:
+        layers = {name: nn.Linear(length, width, bias=False) for name, length in lengths.items()}
+        for layer in layers.values():  # about as small as an embedding starts
+            nn.init.normal_(layer.weight, std=0.01 / layer.in_features**0.5)
+        super().__init__(layers)
+
+    def forward(self, vectors: Mapping[str, Tensor]) -> list[Tensor]:
+        return [project(vectors[name]) for name, project in self.pairs()]
+
+
+class _Encoder(nn.Module):
+    """Pools a sequence and those beside it as one, whose items are their rows side by side."""
+
+    def __init__(self, parallel: list[SequenceField], width: int, config: HistoryConfig) -> None:
+        super().__init__()
+        self.parallel, self.width = parallel, width
+        self.pooling = _pooling(config, parallel[0].max_length, len(parallel) * width)
+        # A sequence with no target is weighed against a learnt one, which the mean would not use.
+        self.stand_ins = None
+        if config.encoder != "mean" and any(sequence.target is None for sequence in parallel):
+            self.stand_ins = nn.Parameter(torch.zeros(len(parallel), width))
+
+    def forward(self, inputs: Inputs, groups: list[str]) -> tuple[list[Tensor], Tensor]:
+        leader, *others = (inputs.sequences[sequence.name] for sequence in self.parallel)
+        histories, length = leader.mask.shape
+        items = [_rows([leader.embeddings[group] for group in groups])]
+        items += [_lined_up(other, groups, length) for other in others]
+        targets = [self._target(inputs, groups, at) for at in range(len(self.parallel))]
+
+        sharing = inputs.dense.shape[0] // torch.sym_max(histories, 1)
+        candidates = _rows(targets).reshape(histories, sharing, len(targets) * self.width)
+        pooled, weights = self.pooling(_rows(items), leader.mask, candidates)
+
+        fields = []
+        parts = pooled.flatten(0, 1).split(self.width, dim=1)
+        for sequence, part, target in zip(self.parallel, parts, targets, strict=True):
+            fields += [part] if sequence.target is None else [part, part * target]
+        return fields, weights.flatten(0, 1)
+
+    def _target(self, inputs: Inputs, groups: list[str], at: int) -> Tensor:
+        if (name := self.parallel[at].target) is not None:
+            return _rows([inputs.field(name, group) for group in groups])
+        zeros = inputs.dense.new_zeros(inputs.dense.shape[0], self.width)
+        return zeros if self.stand_ins is None else zeros + self.stand_ins[at]
+
+
+def _pooling(config: HistoryConfig, max_length: int, width: int) -> nn.Module:
+    match config.encoder:
+        case "mean":
+            return history.MeanPooling()
+        case "attention":
+            return history.TargetAttention(max_length)
+        case "din":
+            return history.DinAttention(max_length, width, config.size)
+        case "transformer":
+            sizes = config.size, config.heads, config.layers
+            return history.TransformerAttention(max_length, width, *sizes)
+
+
+def _parallel_sequences(layout: Layout) -> dict[str, list[SequenceField]]:
+    """Each sequence that lies beside no other, followed by those that lie beside it."""
+    return {
+        leader.name: [leader, *(other for other in layout.sequences if other.beside == leader.name)]
+        for leader in layout.sequences
+        if leader.beside is None
+    }
+
+
+def _rows(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(parts), dim=-1) if len(parts) > 1 else parts[0]
+
+
+def _lined_up(other: History, groups: list[str], length: int) -> Tensor:
+    """`[H, length, W]`: the newest items, and zeros where there are too few."""
+    items = _rows([other.embeddings[group] for group in groups]) * other.mask[:, :, None]
+    newest = torch.arange(length, device=items.device) + items.shape[1]
+    return pad(items, (0, 0, length, 0)).index_select(1, newest)
