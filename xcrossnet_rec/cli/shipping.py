@@ -85,6 +85,13 @@ def serve(
     threads: Annotated[int, typer.Option(help="Threads that share one request.")] = 1,
     max_rows: Annotated[int, typer.Option(help="The most rows in a request.")] = 10_000,
     max_body_mb: Annotated[float, typer.Option(help="The largest request body.")] = 16,
+    max_values: Annotated[
+        int, typer.Option(help="The most cells and list items in a request.")
+    ] = 1_000_000,
+    max_queue: Annotated[
+        int, typer.Option(help="The requests that a worker holds before it answers 503.")
+    ] = 64,
+    client_seconds: Annotated[float, typer.Option(help="How long a client may stall.")] = 10,
     poll_seconds: Annotated[float, typer.Option(help="How often to look for a new bundle.")] = 1,
     token_file: Annotated[
         Path | None,
@@ -106,6 +113,9 @@ def serve(
         threads=threads,
         max_rows=max_rows,
         max_body_mb=max_body_mb,
+        max_values=max_values,
+        max_queue=max_queue,
+        client_seconds=client_seconds,
         poll_seconds=poll_seconds,
         token=token and token.strip(),
     )

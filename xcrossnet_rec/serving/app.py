@@ -2,19 +2,17 @@
 
 import hmac
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 from numpy.typing import NDArray
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from xcrossnet_rec import __version__
@@ -22,13 +20,13 @@ from xcrossnet_rec.bundle.feeding import Feed
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.rows import BadRows
 from xcrossnet_rec.serving import messages, openapi, protocol
+from xcrossnet_rec.serving.admission import Admission
 from xcrossnet_rec.serving.live import LiveBundle
 from xcrossnet_rec.serving.messages import Refusal
 from xcrossnet_rec.serving.monitoring import Monitor
 from xcrossnet_rec.serving.settings import ServerSettings
 
 BUNDLE_HEADER = "X-Bundle-Id"
-_SMALL_BODY = 2048  # bytes. Scoring so little is quicker than handing it to a thread.
 _CONTEXT_BODIES = 8  # how many largest bodies a context may amount to, once copied to each row
 
 
@@ -37,17 +35,20 @@ class Service:
 
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
+        self._admission = Admission(settings)
         self.monitor = Monitor()
         self.bundles = LiveBundle(settings.bundle, settings.threads, self.monitor)
 
     async def predict(self, request: Request) -> Response:
         """A probability for each raw row, in order."""
-        return await self._answer(request, partial(self._predict, self.bundles.current))
+        return await self._admission.answer(request, partial(self._predict, self.bundles.current))
 
     async def infer(self, request: Request) -> Response:
         """Score the graph's tensors, given as JSON or in the binary extension."""
         json_length = request.headers.get(protocol.JSON_LENGTH)
-        return await self._answer(request, partial(self._infer, self._model(request), json_length))
+        return await self._admission.answer(
+            request, partial(self._infer, self._model(request), json_length)
+        )
 
     async def model_metadata(self, request: Request) -> messages.ModelMetadata:
         """The tensors, with the columns that each holds. The version is the bundle's id."""
@@ -78,7 +79,7 @@ class Service:
         return Response(report, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     def _predict(self, bundle: Bundle, body: bytes) -> Response:
-        request = messages.parse(messages.PredictRequest, body)
+        request = messages.parse(messages.PredictRequest, body, self._settings.max_values)
         self._limit_rows(len(request.rows))
         limit = _CONTEXT_BODIES * self._settings.max_body_bytes
         if request.context and len(to_json(request.context)) * len(request.rows) > limit:
@@ -91,8 +92,10 @@ class Service:
         )
 
     def _infer(self, bundle: Bundle, json_length: str | None, body: bytes) -> Response:
-        request, binary = protocol.split_body(body, json_length)
+        request, binary = protocol.split_body(body, json_length, self._settings.max_values)
         self._limit_rows(max((tensor.shape[0] for tensor in request.inputs), default=0))
+        cells = sum(tensor.shape[0] * tensor.shape[1] for tensor in request.inputs)
+        messages.limit_values(cells, self._settings.max_values)
         try:
             outputs = self._score(bundle, protocol.read_tensors(bundle, request, binary))
         except BadRows as error:
@@ -109,26 +112,6 @@ class Service:
         outputs = bundle.run(feed)
         self.monitor.scored(bundle.manifest.oov_columns, outputs)
         return outputs
-
-    async def _answer(self, request: Request, work: Callable[[bytes], Response]) -> Response:
-        body = await self._body(request)
-        return work(body) if len(body) <= _SMALL_BODY else await run_in_threadpool(work, body)
-
-    async def _body(self, request: Request) -> bytes:
-        if request.headers.get("content-encoding", "identity") != "identity":
-            raise Refusal(415, "Compressed bodies are not read. Send it uncompressed.")
-        limit, body = self._settings.max_body_bytes, bytearray()
-        too_large = Refusal(413, f"The body passes {limit:,} bytes. Split it (--max-body-mb).")
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise too_large
-        try:
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > limit:
-                    raise too_large
-        except ClientDisconnect:
-            raise Refusal(400, "The client left before it had sent the body.") from None
-        return bytes(body)
 
     def _limit_rows(self, rows: int) -> None:
         if rows > (limit := self._settings.max_rows):
@@ -176,7 +159,9 @@ def _add_routes(router: APIRouter, service: Service) -> None:
 async def _explain(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return JSONResponse({"error": error.detail}, error.status_code, error.headers)
-    return JSONResponse({"error": str(error)}, error.status if isinstance(error, Refusal) else 422)
+    status = error.status if isinstance(error, Refusal) else 422
+    headers = {"Retry-After": "1"} if status == 503 else None
+    return JSONResponse({"error": str(error)}, status, headers)
 
 
 class _AuthAndTiming:

@@ -10,7 +10,7 @@ from xcrossnet_rec.errors import UserError
 
 
 class Refusal(UserError):
-    """A request that is answered with a 4xx."""
+    """A request that is answered with a 4xx, or with 503."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -67,8 +67,8 @@ class WantedOutput(Message):
 
 class InferRequest(Message):
     id: str | None = None
-    inputs: list[InputTensor] = Field(max_length=16, fail_fast=True)
-    outputs: list[WantedOutput] | None = Field(None, max_length=16, fail_fast=True)
+    inputs: list[InputTensor] = Field(fail_fast=True)
+    outputs: list[WantedOutput] | None = Field(None, fail_fast=True)
     parameters: RequestParameters | None = None
 
 
@@ -100,7 +100,18 @@ class ServerMetadata(Message):
 M = TypeVar("M", bound=Message)
 
 
-def parse(kind: type[M], body: bytes) -> M:
+def limit_values(count: int, limit: int) -> None:
+    if count > limit:
+        raise Refusal(
+            413,
+            f"The request amounts to {count:,} values, and may hold {limit:,}. "
+            "Split it (--max-values).",
+        )
+
+
+def parse(kind: type[M], body: bytes, max_values: int) -> M:
+    if len(body) > max_values:  # parsed, the three bytes of `[],` take twenty times as many
+        limit_values(sum(map(body.count, b",[{")), max_values)
     try:
         values = from_json(body.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:

@@ -43,6 +43,7 @@ def document(app: FastAPI, settings: ServerSettings, bundle: Bundle) -> dict[str
                 for name in re.findall(r"{(\w+)}", path)
             ]
             if method == "post":
+                operation["responses"]["503"] = {"description": "Busy", **_json("Problem")}
                 body = "PredictRequest" if path == "/predict" else "InferRequest"
                 operation["requestBody"] = {"required": True, **_json(body)}
             if settings.token and path not in OPEN_ROUTES:

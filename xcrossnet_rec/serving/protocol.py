@@ -35,7 +35,7 @@ def describe(manifest: Manifest, name: str) -> messages.ModelMetadata:
     )
 
 
-def split_body(body: bytes, json_length: str | None) -> tuple[InferRequest, bytes]:
+def split_body(body: bytes, json_length: str | None, max_values: int) -> tuple[InferRequest, bytes]:
     """The request, and the binary tensors that follow it."""
     try:
         length = len(body) if json_length is None else int(json_length)
@@ -43,7 +43,7 @@ def split_body(body: bytes, json_length: str | None) -> tuple[InferRequest, byte
         length = -1
     if not 0 <= length <= len(body):
         raise Refusal(400, f"{JSON_LENGTH} must be a number of bytes within the body.")
-    return messages.parse(InferRequest, body[:length]), body[length:]
+    return messages.parse(InferRequest, body[:length], max_values), body[length:]
 
 
 def read_tensors(bundle: Bundle, request: InferRequest, binary: bytes) -> Feed:
@@ -86,11 +86,11 @@ def write_tensors(
     request: InferRequest, outputs: Mapping[str, NDArray[Any]], name: str, version: str
 ) -> tuple[bytes, bytes | None]:
     """The answer's JSON, and its binary tensors if any were asked for."""
-    tensors, binary = [], []
+    tensors, binary, left = [], [], dict(outputs)
     for wanted in request.outputs or [messages.WantedOutput(name="probability")]:
-        if wanted.name not in outputs:
-            raise Refusal(400, f"The outputs are: {', '.join(outputs)}.")
-        values = outputs[wanted.name]
+        if wanted.name not in left:
+            raise Refusal(400, f"The outputs are, once each: {', '.join(outputs)}.")
+        values = left.pop(wanted.name)
         tensor = messages.OutputTensor(
             name=wanted.name, datatype=f"FP{8 * values.itemsize}", shape=list(values.shape)
         )

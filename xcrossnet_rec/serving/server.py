@@ -16,6 +16,7 @@ from uvicorn.supervisors import Multiprocess
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.serving.app import create_app
+from xcrossnet_rec.serving.connections import TimedConnection
 from xcrossnet_rec.serving.monitoring import SHARED_FOLDER
 from xcrossnet_rec.serving.settings import ServerSettings
 from xcrossnet_rec.signals import on_stop
@@ -34,12 +35,15 @@ def serve(
     threads: int = 1,
     max_rows: int = 10_000,
     max_body_mb: float = 16,
+    max_values: int = 1_000_000,
+    max_queue: int = 64,
+    client_seconds: float = 10,
     poll_seconds: float = 1,
     token: str | None = None,
 ) -> None:
     """Serve a bundle over HTTP until SIGTERM or SIGINT, then finish the open requests.
 
-    Port 0 takes any free one. `threads` is for each worker.
+    Port 0 takes any free one. `threads` and `max_queue` are for each worker.
     """
     settings = ServerSettings.parse(locals() | {"bundle": Path(bundle).absolute()})
     if token is not None and token.split() != [token]:
@@ -54,6 +58,7 @@ def serve(
         factory=workers > 1,
         workers=workers,
         access_log=False,
+        http=partial(TimedConnection, seconds=client_seconds),  # type: ignore[arg-type]
         ws="none",
         timeout_graceful_shutdown=_STOP_SECONDS,
         timeout_worker_healthcheck=_SILENT_WORKER_SECONDS,

@@ -18,6 +18,9 @@ class ServerSettings(Settings):
     threads: PositiveInt
     max_rows: PositiveInt
     max_body_mb: PositiveFloat
+    max_values: PositiveInt
+    max_queue: PositiveInt
+    client_seconds: PositiveFloat
     poll_seconds: PositiveFloat
     token: SecretStr | None
 
