@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 from fsspec.core import url_to_fs
 
 from xcrossnet_rec.errors import UserError
@@ -31,9 +32,11 @@ class Workspace:
 
     location: str
     """An absolute folder, or a URL."""
+    local: str | None = None
+    """The folder for this machine's copies, in place of `copies_folder()`."""
 
     def __truediv__(self, name: str) -> "Workspace":
-        return Workspace(self._url(name))
+        return Workspace(self._url(name), self.local)
 
     @property
     def is_remote(self) -> bool:
@@ -45,7 +48,8 @@ class Workspace:
         if not self.is_remote:
             return Path(self.location)
         scheme, _, path = self.location.partition("://")
-        return copies_folder().joinpath(scheme, *path.replace("..", "%2E%2E").split("/"))
+        copies = Path(self.local).expanduser() if self.local else copies_folder()
+        return copies.joinpath(scheme, *path.replace("..", "%2E%2E").split("/"))
 
     def read(self, name: str) -> Path:
         """A local path that holds the file."""
@@ -57,6 +61,15 @@ class Workspace:
                     with replacing(path) as scratch, self._store(name) as (system, key):
                         system.get_file(key, str(scratch))
         return path
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[Any]:
+        """A seekable file, of which only the parts that are read are downloaded."""
+        if not self.is_remote or (self.folder / name).exists():
+            yield pa.memory_map(str(self.folder / name))  # left open: what was read points into it
+            return
+        with self._store(name) as (system, key), system.open(key, cache_type="none") as file:
+            yield pa.PythonFile(file, "r")
 
     @contextmanager
     def write(self, name: str) -> Iterator[Path]:
@@ -103,7 +116,7 @@ class Workspace:
     def _store(self, name: str) -> Iterator[tuple[Any, str]]:
         try:
             yield url_to_fs(self._url(name), use_listings_cache=False)
-        except ImportError:
+        except (ImportError, UserError):
             raise
         except Exception as error:  # each object store has errors of its own
             raise UserError(
