@@ -5,8 +5,9 @@ import errno
 import json
 import os
 import shutil
+import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,17 @@ from typing import Any
 from xcrossnet_rec.errors import DamagedFile, UserError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_DESCRIPTORS = {("dev", "stdout"), ("dev", "stderr"), ("dev", "fd"), ("proc", "self")}
+_FIXES = {
+    **dict.fromkeys(
+        (errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Make room there, or choose another place."
+    ),
+    **dict.fromkeys(
+        (errno.EROFS, errno.EACCES, errno.EPERM), "Get access to it, or choose another place."
+    ),
+}
+
+Header = dict[str, Any]
 
 
 def flush_to_disk(path: Path) -> None:
@@ -36,6 +48,43 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def output_file(path: Path) -> Iterator[Path]:
+    """`replacing`, for a place that the user named: a link, a pipe or a device is written through.
+
+    The files inside a folder of ours are only ever replaced, since someone else's run may hold
+    links that lead anywhere.
+    """
+    is_descriptor = path.absolute().parts[1:3] in _DESCRIPTORS  # perhaps open for appending
+    if not is_descriptor and (path.is_file() or path.is_dir() or not path.exists()):
+        with replacing(Path(os.path.realpath(path))) as scratch:
+            yield scratch
+        return
+    with tempfile.TemporaryDirectory() as folder:  # Parquet's writer seeks, which a pipe cannot
+        yield (scratch := Path(folder, path.name))
+        with scratch.open("rb") as source, path.open("ab") as target:
+            shutil.copyfileobj(source, target)
+
+
+class StorageError(UserError, OSError):
+    """The system refused a read or a write."""
+
+
+@contextmanager
+def explained_os_errors() -> Iterator[None]:
+    """For every public function, as `@explained_os_errors()`."""
+    try:
+        yield
+    except OSError as error:
+        # Libraries written in Rust give the system's words without its number.
+        fixes = [fix for code, fix in _FIXES.items() if os.strerror(code) in str(error)]
+        if isinstance(error, UserError) or not (fixes or error.errno):
+            raise
+        explained = StorageError(" ".join([f"{error}.", *fixes[:1]]))
+        explained.errno = error.errno
+        raise explained from error
 
 
 def exchange_folders(first: Path, second: Path) -> None:
@@ -76,15 +125,39 @@ def read_json(path: Path) -> Any:
         raise DamagedFile(f"{path} is missing or damaged: {error}") from error
 
 
-def read_versioned(path: Path, newest: int) -> dict[str, Any]:
-    """Read a stored format's JSON header, refusing one that a later release wrote."""
-    header = read_json(path)
-    version = header.get("format_version") if isinstance(header, dict) else None
-    if not isinstance(version, int):
-        raise DamagedFile(f"{path} is damaged: it states no format_version.")
-    if version > newest:
-        raise UserError(
-            f"{path} has format version {version}, and this release reads up to {newest}. "
-            "Upgrade xcrossnet-rec."
-        )
-    return header
+class StoredFormat:
+    """A kind of JSON file that states its `format_version`.
+
+    Each of `upgrades` turns one version's header into the next one's, starting from version 1. So
+    adding a step raises the version, and the code that reads a header knows only the newest.
+    """
+
+    def __init__(self, *upgrades: Callable[[Header], Header]) -> None:
+        self._upgrades, self.version = upgrades, len(upgrades) + 1
+
+    def read(self, path: Path, check: Callable[[Header], None] | None = None) -> Header:
+        """The header, upgraded. `check` sees it first as it was stored, as a digest must."""
+        header = read_json(path)
+        version = header.get("format_version") if isinstance(header, dict) else None
+        if not isinstance(version, int) or version < 1:
+            raise DamagedFile(f"{path} is damaged: it states no format_version.")
+        if version > self.version:
+            raise UserError(
+                f"{path} has format version {version}, and this release reads up to "
+                f"{self.version}. Upgrade xcrossnet-rec."
+            )
+        if check is not None:
+            check(header)
+        try:
+            for upgrade in self._upgrades[version - 1 :]:
+                header = upgrade(header)
+        except (LookupError, TypeError, AttributeError) as error:
+            raise DamagedFile(f"{path} is damaged: it is not of its version ({error}).") from None
+        return header | {"format_version": self.version}
+
+    def write(self, path: Path, content: Header) -> None:
+        write_json(path, {"format_version": None, **content} | {"format_version": self.version})
+
+
+def read_versioned(path: Path, newest: int) -> Header:
+    return StoredFormat(*[dict] * (newest - 1)).read(path)
