@@ -3,9 +3,8 @@
 A time with a zone is moved to UTC. One without is taken as it stands.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -18,11 +17,8 @@ from xcrossnet_rec.errors import UserError
 
 Seconds = NDArray[np.float64]
 
-_CLOCKS = (" %H:%M:%S%.f", "", " %H:%M:%S%.f%#z", " %H:%M", " %H:%M%#z")
-_CLOCKS_OF_12 = (" %I:%M:%S %p", " %I:%M %p")
-_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y")
-_NAMED_MONTHS = ("%d %B %Y", "%B %d %Y", "%d-%B-%Y", "%d-%B-%y", "%d/%B/%Y")
-_EITHER_ORDER = ("%d/%m/%Y", "%d-%m-%Y", "%d/%m/%y")
+_DATES = ("%Y-%m-%d", "%d.%m.%Y", "%d.%m.%y", "%d %B %Y", "%B %d %Y", "%d-%B-%y")
+_CLOCKS = ("%H:%M:%S%.f", "%H:%M", "%H:%M:%S%.f%#z", "%H:%M%#z", "%I:%M:%S%p", "%I:%M%p")
 _UNCLEAR = np.inf
 _COMPACT = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _COMPACT |= {17: "%Y%m%d%H%M%S%3f"}
@@ -45,43 +41,60 @@ def parse_times(column: Any, format: FormatConfig, pattern: str | None) -> Secon
         whole = np.asarray(column.cast(pa.int64()).fill_null(0)) // ticks
         return np.where(np.asarray(column.is_null()), np.nan, whole)
     spelled, codes = distinct_categories(column, format)
-    texts = pl.Series(spelled)
-    seconds = np.full(len(texts), np.nan)
-    unread = (texts != "").to_numpy().copy()
-
-    def take(read: Callable[[Any], Seconds]) -> None:
-        seconds[unread] = read(texts.filter(unread))
-        unread[~np.isnan(seconds)] = False
-
-    if pattern:
-        take(_epoch if pattern == "epoch" else partial(_by_pattern, pattern=pattern))
-    texts = _tidy(texts) if unread.any() else texts
-    # A column mostly has one form, so at first a form is tried on one value before all.
-    for thorough, read in product((False, True), _FORMS):
-        if not unread.any():
-            break
-        if thorough or not np.isnan(read(texts.slice(int(unread.argmax()), 1))[0]):
-            take(read)
+    own = [_epoch if pattern == "epoch" else pattern] if pattern else []
+    seconds = _first_of(pl.Series(spelled), [*own, _digits, _date_and_clock])
     refuse(
         (seconds == _UNCLEAR)[codes], "may have the day or the month first", _FIX, skippable=False
     )
+    unread = np.isnan(seconds) & (pl.Series(spelled) != "").to_numpy()
     refuse(unread[codes], "is not a time in a known form", _FIX)
     return seconds.take(codes)
 
 
-def _tidy(texts: Any) -> Any:
-    """Drop what varies between spellings and says nothing: weekdays, commas, `T`, `3rd`."""
-    return (
-        texts.str.replace(r"^(?i:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? ", "")
-        .str.replace(r"^(\d{8})T(\d{6})Z?$", "$1$2")
-        .str.replace(r"(\d)T(\d)", "$1 $2")
-        .str.replace(r"(/\d{4}):", "$1 ")
-        .str.replace(r"(\d)(st|nd|rd|th)\b", "$1")
-        .str.replace(r"(:\d\d),(\d)", "$1.$2")
-        .str.replace_all(r",? +", " ")
-        .str.replace(r" ?(Z|UTC|GMT)$", "")
-        .str.replace(r" ([-+]\d\d:?\d\d)$", "$1")
+def _first_of(texts: Any, forms: Iterable[str | Callable[[Any], Seconds]]) -> Seconds:
+    """Each text by the first pattern or function that reads it."""
+    seconds, filled = np.full(len(texts), np.nan), (texts != "").to_numpy()
+    for form in forms:
+        if (unread := filled & np.isnan(seconds)).any():
+            read = partial(_by_pattern, pattern=form) if isinstance(form, str) else form
+            seconds[unread] = read(texts.filter(unread))
+    return seconds
+
+
+def _date_and_clock(texts: Any) -> Seconds:
+    """The two halves are read apart, so any form of the one may go with any of the other."""
+    halves = texts.str.replace(r"(?:T|, +| +|(/\d{4}):)(\d\d?:)", "$1\n$2").str.splitn("\n", 2)
+    dates, clocks = halves.struct.unnest().fill_null("0:00")
+    seconds = np.zeros(len(texts))
+    for half, read in ((dates, _dates), (clocks, _clocks)):
+        encoded = half.to_arrow().dictionary_encode()
+        seconds += read(type(half)(encoded.dictionary)).take(encoded.indices)
+    return seconds
+
+
+def _dates(texts: Any) -> Seconds:
+    for written, plain in {
+        r"^(?i:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +| ?(Z|UTC|GMT)$": "",
+        r"(\d)(st|nd|rd|th)\b": "$1",
+        r",? +": " ",
+        r"^(\d{4})[/.](\d+)[/.]": "$1-$2-",
+        r"^(\d+)[-/](\pL+)[-/](\d{4})$": "$1 $2 $3",
+        r"^(\d\d?)-(\d+)-(\d{4})$": "$1/$2/$3",
+    }.items():
+        texts = texts.str.replace_all(written, plain)
+    return _first_of(texts, [*_DATES, _in_either_order])
+
+
+def _in_either_order(texts: Any) -> Seconds:
+    day_first, month_first = (
+        _first_of(texts, (f"{order}/%Y", f"{order}/%y")) for order in ("%d/%m", "%m/%d")
     )
+    return np.where(abs(day_first - month_first) > 0, _UNCLEAR, np.fmax(day_first, month_first))
+
+
+def _clocks(texts: Any) -> Seconds:
+    texts = texts.str.replace_all(r",? |(Z|UTC|GMT)$", "").str.replace(",", ".")
+    return _first_of("1970-01-01 " + texts, [f"%F {clock}" for clock in _CLOCKS])
 
 
 def _by_pattern(texts: Any, pattern: str) -> Seconds:
@@ -108,6 +121,7 @@ def _epoch(texts: Any, earliest: float = -np.inf) -> Seconds:
 
 def _digits(texts: Any) -> Seconds:
     """Bare digits: a date from 1990 on such as 20240131, or else an epoch time from 1973 on."""
+    texts = texts.str.replace(r" ?(Z|UTC|GMT)$", "").str.replace(r"^(\d{8})T(\d{6})$", "$1$2")
     seconds = _epoch(texts, earliest=1e8)
     for width, pattern in _COMPACT.items():
         alike = texts.str.contains(rf"^(199\d|20\d\d)\d{{{width - 4}}}$").to_numpy()
@@ -115,17 +129,3 @@ def _digits(texts: Any) -> Seconds:
             dates = _by_pattern(texts.filter(alike), pattern)
             seconds[alike] = np.where(np.isnan(dates), seconds[alike], dates)
     return seconds
-
-
-def _by_either_order(texts: Any, pattern: str) -> Seconds:
-    day_first = _by_pattern(texts, pattern)
-    month_first = _by_pattern(texts, f"%m{pattern[2]}%d{pattern[5:]}")
-    return np.where(np.abs(day_first - month_first) > 0, _UNCLEAR, np.fmax(day_first, month_first))
-
-
-_FORMS: list[Callable[[Any], Seconds]] = [_digits]
-_FORMS += [
-    partial(_by_either_order if date in _EITHER_ORDER else _by_pattern, pattern=date + clock)
-    for clock, date in product(_CLOCKS + _CLOCKS_OF_12, _DATES + _NAMED_MONTHS + _EITHER_ORDER)
-]
-"""No two read the same text differently: a year of two digits is out of range as `%Y`."""

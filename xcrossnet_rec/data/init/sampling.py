@@ -1,34 +1,26 @@
 """Finding a file's separator and columns with no config, and reading a sample of its rows."""
 
-import codecs
-import csv
-import io
-import json
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
-from itertools import islice
 from math import ceil
+from statistics import mode
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import parquet
 
 from xcrossnet_rec.columns.cells import NEGATIVE_LABELS, POSITIVE_LABELS, is_empty
 from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.data.read.blocks import Block, Request, match_columns, plain_name
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.read.formats import read_blocks
-from xcrossnet_rec.data.read.lines import open_text, read_head, wrong_encoding
+from xcrossnet_rec.data.read.lines import open_text, read_head
+from xcrossnet_rec.data.read.sniffing import sniff
 from xcrossnet_rec.errors import UserError
 
 CRITEO_NAMES = ("label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27)))
 
-# On a tie the earlier wins, since a comma may be a decimal mark.
-_SEPARATORS = ("\t", ";", "::", "|", ",")
 _HEAD_ROWS = 500
 _BLOCK_BYTES = 2**20
 _MOST_FILES, _BLOCKS_PASSED, _BLOCKS_KEPT = 256, 512, 32
@@ -54,28 +46,16 @@ class Sample:
 
 def find_heading(files: Sequence[InputFile], format: FormatConfig, label: str) -> Heading:
     for file in files:  # writers leave empty parts
-        if file.type == "parquet":
-            with file.open() as stored:
-                return _with_label(parquet.read_schema(stored).names, label, file)
-        with open_text(file, format.encoding) as read:
-            head = read_head(read)
-        try:  # the head may end within a character
-            text = codecs.utf_8_decode(head, "strict", False)[0]
-        except UnicodeDecodeError:
-            raise wrong_encoding(file.name, format.encoding) from None
-        if text.strip() and file.type == "jsonl":
-            return _with_label(list(dict.fromkeys(_json_keys(text, file))), label, file)
-        if text.strip():
-            return _delimited_heading(text, format, label, file)
+        if file.type == "text":
+            with open_text(file, format.encoding) as read:
+                head = read_head(read)
+            if head.strip():
+                return _delimited_heading(head, format, label, file)
+            continue
+        for pending in read_blocks(file, Request(format, [label], block_bytes=4 * _BLOCK_BYTES)):
+            if header := pending().header:
+                return _with_label(header, label, file)
     raise UserError(f"{files[0].name} is empty.")
-
-
-def _json_keys(text: str, file: InputFile) -> Iterator[str]:
-    if text.lstrip().startswith("["):
-        raise UserError(f"{file.name} is a JSON array. Save it as JSON Lines: an object a line.")
-    for line in re.split("[\r\n]", text):
-        with suppress(ValueError, AttributeError):  # the reader reports a bad line
-            yield from json.loads(line).keys()
 
 
 def _with_label(
@@ -97,28 +77,23 @@ def _with_label(
     return Heading(names, names[position], separator)
 
 
-def _delimited_heading(text: str, format: FormatConfig, label: str, file: InputFile) -> Heading:
-    given = [format.separator.strip(" ") or " "] if format.separator else []
-    tables = {mark: _table(text, mark, format.quoted) for mark in given or (*_SEPARATORS, " ")}
-
-    def fitness(mark: str) -> tuple[bool, bool, int, int]:
-        rows = tables[mark]
-        names_label = any(plain_name(label) in map(plain_name, row) for row in rows[:50])
-        return names_label, bool(rows) and mark != " ", len(rows), len(rows[0]) if rows else 0
-
-    separator = max(tables, key=fitness)
-    rows = tables[separator]
-    if not rows:
+def _delimited_heading(head: bytes, format: FormatConfig, label: str, file: InputFile) -> Heading:
+    found = sniff(head, format, [] if label.isdecimal() else [label], file.name)
+    separator = found.dialect.separator
+    records = found.dialect.records(head.splitlines(keepends=True)[:_HEAD_ROWS])
+    rows = [[cell.strip() for cell in cells] for _, cells in records if "".join(cells).strip()]
+    width = len(found.names) or mode(map(len, rows or [[]]))
+    if width < 2:
         raise UserError(
-            f"{file.name} seems to have one column: it begins {text.strip()[:60]!r}. "
+            f"{file.name} seems to have one column: it begins "
+            f"{head.decode(errors='replace').strip()[:60]!r}. "
             "Name its separator, as in data.format.separator='^'."
         )
     if format.names:
         return Heading(_with_label(format.names, label, file).names, label, separator, False)
-    # A spreadsheet pads a title with empty cells, so the header is the fullest line with the name.
-    headers = [row for row in rows[:50] if plain_name(label) in map(plain_name, row)]
-    if headers and not label.isdecimal():
-        return _with_label(max(headers, key=_filled), label, file, separator)
+    if found.names:
+        return _with_label(found.names, label, file, separator)
+    rows = [row for row in rows if len(row) == width]
     position = int(label) if label.isdecimal() else len(rows[0])
     if position >= len(rows[0]) or _begins_with_header(rows, position):
         return _with_label(rows[0], label, file, separator)
@@ -126,26 +101,6 @@ def _delimited_heading(text: str, format: FormatConfig, label: str, file: InputF
     if position == 0 and _is_criteo(rows):
         names = list(CRITEO_NAMES)
     return Heading(names, "label", separator, has_header=False)
-
-
-def _table(text: str, separator: str, quoted: bool) -> list[list[str]]:
-    """The first rows that have the usual number of cells, if that is more than one."""
-    delimiter = separator if len(separator) == 1 else "\x1f"
-    reader = csv.reader(
-        io.StringIO(text.replace(separator, delimiter), newline=""),
-        delimiter=delimiter,
-        skipinitialspace=separator != " ",
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-    )
-    rows = [[cell.strip() for cell in row] for row in islice(reader, _HEAD_ROWS)]
-    rows = [row for row in rows if any(row)]
-    widths = Counter(map(len, rows))
-    width = max(widths, key=widths.__getitem__, default=0)
-    return [row for row in rows if len(row) == width > 1]
-
-
-def _filled(row: Sequence[str]) -> int:
-    return sum(map(bool, row))
 
 
 def _begins_with_header(rows: list[list[str]], label: int) -> bool:
