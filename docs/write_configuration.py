@@ -1,10 +1,12 @@
 """Writes configuration.md from the settings classes: `python docs/write_configuration.py`."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
+from xcrossnet_rec.columns.base import Column
+from xcrossnet_rec.columns.registry import KINDS
 from xcrossnet_rec.config import Config, Settings
 
 PAGE = Path(__file__).with_name("configuration.md")
@@ -29,11 +31,24 @@ def page() -> str:
     for section, field in Config.model_fields.items():
         lines += [f"## {section}\n", "| Key | Default | Meaning |", "| --- | --- | --- |"]
         lines += [*_rows(field.annotation, f"{section}."), ""]
+    lines += [
+        "## Columns\n",
+        "The keys of `data.columns.NAME`. [Columns](columns.md) explains them.\n",
+    ]
+    shared = set(Column.model_fields)
+    for title, kind, known in [
+        ("Every kind", Column, {"name"}),
+        *((*k, shared) for k in KINDS.items()),
+    ]:
+        lines += [f"### {title}\n", "| Key | Default | Meaning |", "| --- | --- | --- |"]
+        lines += [*_rows(kind, "", known), ""]
     return "\n".join(lines)
 
 
-def _rows(settings: Any, prefix: str) -> Iterator[str]:
+def _rows(settings: Any, prefix: str, left_out: Container[str] = ()) -> Iterator[str]:
     for name, field in settings.model_fields.items():
+        if name in left_out:
+            continue
         key, kinds = prefix + (field.alias or name), list(_kinds(field.annotation))
         nested = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Settings)]
         choices = [
@@ -44,7 +59,7 @@ def _rows(settings: Any, prefix: str) -> Iterator[str]:
             meaning += f" Values: {', '.join(choices)}."
         if meaning or not nested:
             default = None if field.is_required() else field.get_default(call_default_factory=True)
-            is_unset = default in (None, (), {}, []) or isinstance(default, Settings)
+            is_unset = default in (None, "", (), {}, []) or isinstance(default, Settings)
             shown = "" if is_unset else f"`{json.dumps(default)}`"
             yield (
                 "| "
@@ -52,6 +67,8 @@ def _rows(settings: Any, prefix: str) -> Iterator[str]:
                 + " |"
             )
         for kind in nested:
+            if kind is Column:
+                continue
             is_named = get_origin(field.annotation) is dict
             yield from _rows(kind, f"{key}.NAME." if is_named else f"{key}.")
 

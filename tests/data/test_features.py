@@ -10,7 +10,7 @@ from sklearn.utils import murmurhash3_32
 
 from tests.data.logs import contents, make_rows, prepared_from, save, scored, vocabulary
 from xcrossnet_rec import UserError
-from xcrossnet_rec.columns.scalers import fit_fcn_buckets, fit_quantile_buckets
+from xcrossnet_rec.columns.number.fitting import fit_fcn_buckets, fit_quantile_buckets
 from xcrossnet_rec.data.encoder import Encoder
 
 ROWS = make_rows(300)
@@ -175,7 +175,6 @@ def test_weights_and_groups(tmp_path):
         ({}, "names no feature"),
         ({"Label": "category"}, "is the label"),
         ({"price": {"kind": "number", "min_count": 3}}, "does not apply to a number"),
-        ({"when": "timestamp", "when_hour": "category"}, "two fields or tables named 'when_hour'"),
         (
             {"a": "category", "b": {"kind": "list", "table": "a", "min_count": 9}},
             "differ in min_count",
@@ -186,3 +185,12 @@ def test_weights_and_groups(tmp_path):
 def test_faults_in_the_columns(columns, message, tmp_path):
     with pytest.raises(UserError, match=message):
         fitted(tmp_path, columns)
+
+
+def test_a_made_field_gives_way_to_a_column_of_its_name(tmp_path):
+    rows = [row | {"price_bucket": row["city"], "when_hour": row["user"]} for row in ROWS]
+    columns = {"price": "number", "when": {"kind": "timestamp", "parts": ["hour"]}}
+    columns |= {"price_bucket": "category", "when_hour": "category"}
+    layout = fitted(tmp_path, columns, rows, buckets="quantile")[0].layout
+    assert list(layout.tables) == ["price_bucket_", "when_hour_", "price_bucket", "when_hour"]
+    assert layout.tables["when_hour_"] == 25

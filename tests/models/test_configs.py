@@ -36,7 +36,7 @@ def outline(config, dense, fields):
 def test_fcn_has_the_parameters_in_its_authors_logs(data, fields, table_rows, logged):
     config = load_config(CONFIGS / data / "fcn.yaml")
     columns = config.data.features.values()
-    assert sum(len(column.parts or [column]) for column in columns) == fields
+    assert sum(len(getattr(column, "parts", [column])) for column in columns) == fields
     model = outline(config, fields, fields)
     dense = sum(parameter.numel() for parameter in model.parameters())
     assert dense + table_rows * sum(model.groups.values()) == logged

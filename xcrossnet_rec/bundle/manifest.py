@@ -9,8 +9,9 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from xcrossnet_rec.columns.base import Column
 from xcrossnet_rec.config.base import Settings
-from xcrossnet_rec.data.cleaning import Input, Schema
+from xcrossnet_rec.data.cleaning import Schema
 from xcrossnet_rec.errors import DamagedFile, UserError
 from xcrossnet_rec.storage import read_versioned, write_json
 
@@ -23,13 +24,9 @@ DATATYPES: dict[str, np.dtype[Any]] = {
     "BYTES": np.dtype(object),
 }
 
-Precision = Literal["fp32", "fp16", "int8"]
+_TYPE_ORDER = {"FP32": 0, "BYTES": 1, "FP64": 2}
 
-_SHARED_TENSORS = {
-    "number": ("numbers", "FP32"),
-    "category": ("categories", "BYTES"),
-    "timestamp": ("timestamps", "FP64"),
-}
+Precision = Literal["fp32", "fp16", "int8"]
 
 
 def is_bundle_file(name: str) -> bool:
@@ -47,18 +44,18 @@ class Tensor(Settings):
     columns: tuple[str, ...] = ()
 
 
-def graph_inputs(schema: Schema) -> list[tuple[Tensor, list[Input]]]:
-    """The graph's inputs, and the features in each: one for each kind, and one for each list."""
-    inputs = []
-    for kind, (name, datatype) in _SHARED_TENSORS.items():
-        if features := [one for one in schema.inputs if one.kind == kind]:
-            columns = tuple(one.source for one in features)
-            tensor = Tensor(name=name, datatype=datatype, shape=(-1, len(columns)), columns=columns)
-            inputs.append((tensor, features))
-    for at, one in enumerate(one for one in schema.inputs if one.kind == "list"):
-        tensor = Tensor(name=f"list_{at}", datatype="BYTES", shape=(-1, -1), columns=(one.source,))
-        inputs.append((tensor, [one]))
-    return inputs
+def graph_inputs(schema: Schema) -> list[tuple[Tensor, list[Column]]]:
+    """The graph's inputs, and the columns in each. The shared ones come first."""
+    inputs: dict[str, list[Column]] = {}
+    for one in sorted(schema.inputs, key=lambda c: (c.width is not None, _TYPE_ORDER[c.datatype])):
+        taken = sum(columns[0].tensor == one.tensor for columns in inputs.values())
+        inputs.setdefault(f"{one.tensor}_{taken}" if one.width else one.tensor, []).append(one)
+    return [(_tensor(name, columns), columns) for name, columns in inputs.items()]
+
+
+def _tensor(name: str, columns: list[Column]) -> Tensor:
+    shape, sources = (-1, columns[0].width or len(columns)), tuple(one.source for one in columns)
+    return Tensor(name=name, datatype=columns[0].datatype, shape=shape, columns=sources)
 
 
 class StoredFile(Settings):

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, Input, Schema
+from xcrossnet_rec.columns.base import Column
+from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, Schema
 from xcrossnet_rec.data.derive.adapters.registry import find_adapter
 from xcrossnet_rec.data.read.blocks import Block, match_columns
 from xcrossnet_rec.errors import UserError
@@ -71,9 +72,9 @@ class RowReader:
         self._sources = tuple(dict.fromkeys(one.source for one in schema.inputs))
         self.columns = self._adapter.inputs if self._adapter else self._sources
         """The raw columns that a row must have."""
-        self._numbers = {one.source for one in schema.inputs if one.kind == "number"}
+        self._numbers = {one.source for one in schema.inputs if one.datatype == "FP32"}
         if schema.format.decimal != ",":  # the usual spelling serves a category as well
-            self._numbers -= {one.source for one in schema.inputs if one.kind != "number"}
+            self._numbers -= {one.source for one in schema.inputs if one.datatype != "FP32"}
 
     def cleaner(self, labelled: bool) -> Cleaner:
         """For files."""
@@ -94,7 +95,7 @@ class RowReader:
         }
         return _clean(self._cleaner, pa.table(table))
 
-    def clean_cells(self, features: Sequence[Input], cells: Sequence[Any]) -> CleanRows:
+    def clean_cells(self, features: Sequence[Column], cells: Sequence[Any]) -> CleanRows:
         """The same for some of the features, from their cells row by row."""
         table = {
             one.source: self._column(cells[at :: len(features)], one.source)

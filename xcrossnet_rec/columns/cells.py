@@ -15,8 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import spans, starts_of
-from xcrossnet_rec.config.data import MAX_LIST_LENGTH
-from xcrossnet_rec.config.format import MAX_CELL_BYTES, FormatConfig
+from xcrossnet_rec.config.format import MAX_CELL_BYTES, MAX_LIST_LENGTH, FormatConfig
 from xcrossnet_rec.hashing import text_keys
 
 POSITIVE_LABELS = ("1", "true", "yes", "t", "y")

@@ -1,97 +1,25 @@
 """The `data` section."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     Field,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    SerializerFunctionWrapHandler,
-    model_serializer,
     model_validator,
 )
 
+from xcrossnet_rec.columns.base import Column
+from xcrossnet_rec.columns.category.kind import HashSize, TableRows
+from xcrossnet_rec.columns.number.kind import Bins, Buckets, Scale
+from xcrossnet_rec.columns.registry import AnyColumn
 from xcrossnet_rec.config.base import Files, Settings, Text, Texts
 from xcrossnet_rec.config.derive import DeriveKeys
 from xcrossnet_rec.config.format import MAX_COLUMNS, FormatConfig
 from xcrossnet_rec.config.labels import LabelKeys
 
-MAX_LIST_LENGTH = 10_000
-MAX_TABLE_ROWS = 2**31 - 1
-
-
 Share = Annotated[float, Field(ge=0, lt=1)]
-TableRows = Annotated[int, Field(ge=2, le=MAX_TABLE_ROWS)]
-HashSize = Annotated[int, Field(ge=0, le=MAX_TABLE_ROWS)]
-Bins = Annotated[int, Field(ge=2, le=10_000)]
-Kind = Literal["number", "category", "list", "timestamp"]
-Scale = Literal["log", "standard", "quantile", "none"]
-Buckets = Literal["none", "fcn", "quantile"]
-TimePart = Literal["hour", "weekday", "weekend", "day", "month"]
-
-_KEYS_OF_KIND = {
-    "number": {"scale", "fill", "buckets", "bins"},
-    "category": {"min_count", "max_size", "hash_size", "table"},
-    "list": {"min_count", "max_size", "hash_size", "table", "pooling", "separator", "max_length"},
-    "timestamp": {"parts", "format"},
-}
-_KIND_DEFAULTS = {"pooling": "mean", "separator": "|", "parts": ("hour", "weekday", "weekend")}
-
-
-class ColumnConfig(Settings):
-    """One feature. A bare kind, as in `price: number`, is short for `{kind: number}`."""
-
-    kind: Kind
-    """What the cells hold."""
-    source: Text | None = None
-    """The file's column, where it is not the feature's name. Two features may share one."""
-
-    scale: Scale | None = None
-    """Numbers. Unset: `data.scale`."""
-    fill: float | None = None
-    """Numbers. Unset: `data.fill`."""
-    buckets: Buckets | None = None
-    """Numbers. Unset: `data.buckets`."""
-    bins: Bins | None = None
-    """Numbers. Unset: `data.bins`."""
-
-    min_count: PositiveInt | None = None
-    """Categories and lists. Unset: `data.min_count`."""
-    max_size: TableRows | None = None
-    """Categories and lists. Unset: `data.max_size`."""
-    hash_size: HashSize | None = None
-    """Categories and lists. Unset: `data.hash_size`."""
-    table: Text | None = None
-    """Categories and lists that name the same table share its rows. Unset: the feature's name."""
-
-    pooling: Literal["sum", "mean"] | None = None
-    """Lists: how the items' vectors are combined. Unset: `mean`."""
-    separator: Annotated[str, Field(min_length=1)] | None = None
-    """Lists: what stands between the items of a text cell. Unset: `|`."""
-    max_length: Annotated[int, Field(ge=1, le=MAX_LIST_LENGTH)] | None = None
-    """Lists: keep only this many items, from the front."""
-
-    parts: Annotated[tuple[TimePart, ...], Field(min_length=1)] | None = None
-    """Timestamps: the fields to make. Unset: hour, weekday and weekend."""
-    format: str | None = None
-    """Timestamps: a pattern such as `%d/%m/%Y %H:%M`, or `epoch`. Unset: any unambiguous form."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _expand_bare_kind(cls, values: Any) -> Any:
-        return {"kind": values} if isinstance(values, str) else values
-
-    @model_validator(mode="after")
-    def _refuse_keys_of_other_kinds(self) -> Self:
-        for key, value in self:
-            if value is not None and key not in {"kind", "source", *_KEYS_OF_KIND[self.kind]}:
-                raise ValueError(f"'{key}' does not apply to a {self.kind}. Remove it.")
-        return self
-
-    @model_serializer(mode="wrap")
-    def _without_unset_keys(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: value for key, value in serialize(self).items() if value is not None}
 
 
 class SplitConfig(Settings):
@@ -175,7 +103,7 @@ class DataConfig(DeriveKeys, LabelKeys):
     """A column of sample weights."""
     group: Text | None = None
     """A column, such as the user, within whose values a grouped AUC is computed."""
-    columns: Annotated[dict[Text, ColumnConfig | None], Field(max_length=MAX_COLUMNS)] = Field(
+    columns: Annotated[dict[Text, AnyColumn | None], Field(max_length=MAX_COLUMNS)] = Field(
         default_factory=dict
     )
     """The features, by name. `null` leaves out one that an extended config declares."""
@@ -214,15 +142,6 @@ class DataConfig(DeriveKeys, LabelKeys):
     """How much of a file a thread parses at a time."""
 
     @property
-    def features(self) -> dict[str, ColumnConfig]:
-        """The columns in use, with each key of their kind set to its own value or the default."""
-        features = {}
-        for name, column in self.columns.items():
-            if column is not None:
-                defaults = {**dict(self), **_KIND_DEFAULTS, "format": None, "table": name}
-                unset = {key for key in _KEYS_OF_KIND[column.kind] if getattr(column, key) is None}
-                filled = {key: defaults.get(key) for key in unset}
-                features[name] = column.model_copy(
-                    update={**filled, "source": column.source or name}
-                )
-        return features
+    def features(self) -> dict[str, Column]:
+        """The columns in use, with their defaults filled in."""
+        return {name: one.resolve(name, self) for name, one in self.columns.items() if one}

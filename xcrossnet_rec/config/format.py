@@ -8,6 +8,7 @@ from pydantic import Field, field_validator
 from xcrossnet_rec.config.base import Settings, Texts
 
 MAX_COLUMNS = 10_000
+MAX_LIST_LENGTH = 10_000
 MAX_CELL_BYTES = 1_000_000
 _MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "None", "\\N")
 

@@ -10,10 +10,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from xcrossnet_rec.columns import cells
-from xcrossnet_rec.columns.cells import BadCells, Tokens
+from xcrossnet_rec.columns.base import Parsed, take
+from xcrossnet_rec.columns.cells import BadCells
+from xcrossnet_rec.columns.registry import AnyColumn
 from xcrossnet_rec.columns.times import parse_times
+from xcrossnet_rec.columns.timestamp.kind import Timestamp
 from xcrossnet_rec.config.base import Settings
-from xcrossnet_rec.config.data import DataConfig, Kind
+from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.data.read.blocks import Block, Request
 from xcrossnet_rec.errors import UserError
@@ -21,37 +24,13 @@ from xcrossnet_rec.errors import UserError
 if TYPE_CHECKING:
     from xcrossnet_rec.data.derive.adapting import Adapting
 
-Column = NDArray[Any] | Tokens
-"""float32 numbers or float64 seconds, NaN where missing; or categories or lists."""
-
-
-class Input(Settings):
-    """A feature: the column that it comes from, and how its cells are read."""
-
-    name: str
-    source: str
-    kind: Kind
-    separator: str | None = None
-    max_length: int | None = None
-    format: str | None = None
-
-    def read(self, column: Any, format: FormatConfig) -> Column:
-        """Raises `BadCells`."""
-        if self.kind == "number":
-            return cells.parse_numbers(column, format)
-        if self.kind == "timestamp":
-            return parse_times(column, format, self.format)
-        if self.kind == "list":
-            return cells.parse_lists(column, format, self.separator or "|", self.max_length)
-        return cells.parse_categories(column, format)
-
 
 class Schema(Settings):
     """All that is needed to read raw rows, and nothing that is fitted to them."""
 
     format: FormatConfig
     adapter: str | None
-    inputs: tuple[Input, ...]
+    inputs: tuple[AnyColumn, ...]
     label: str
     positive: tuple[str, ...]
     negative: tuple[str, ...]
@@ -60,26 +39,25 @@ class Schema(Settings):
 
     @classmethod
     def of(cls, data: DataConfig) -> Self:
-        keys = Input.model_fields.keys() - {"name"}
-        inputs = [
-            Input(name=name, **{key: getattr(column, key) for key in keys})
-            for name, column in data.features.items()
-        ]
         shared = {key: getattr(data, key) for key in cls.model_fields if key != "inputs"}
-        return cls(inputs=tuple(inputs), **shared)
+        return cls(inputs=tuple(one for one in data.features.values() if one.source), **shared)
+
+    @property
+    def timestamps(self) -> list[Timestamp]:
+        return [one for one in self.inputs if isinstance(one, Timestamp)]
 
 
 @dataclass(frozen=True)
 class CleanRows:
     size: int
-    columns: dict[str, Column]  # by input
+    columns: dict[str, Parsed]  # by input
     labels: NDArray[np.float32] | None = None
     weights: NDArray[np.float32] | None = None
     groups: NDArray[np.int64] | None = None
     times: NDArray[np.float64] | None = None  # where rows are split by time
 
     def take(self, rows: NDArray[np.integer]) -> Self:
-        columns = {name: column.take(rows) for name, column in self.columns.items()}
+        columns = {name: take(column, rows) for name, column in self.columns.items()}
         extras = (self.labels, self.weights, self.groups, self.times)
         return type(self)(len(rows), columns, *(x if x is None else x[rows] for x in extras))
 
@@ -92,10 +70,6 @@ class Cleaned:
     first_fault: str | None
     label_spellings: set[str]
     absent: list[str]  # the inputs' columns that a sparse block lacked
-
-
-def is_missing(column: Column) -> NDArray[np.bool_]:
-    return column.missing if isinstance(column, Tokens) else np.isnan(column)
 
 
 def refuse_third_label(spellings: Iterable[str], origin: str) -> None:
@@ -114,7 +88,7 @@ class Cleaner:
     side: Mapping[str, pa.Table] = field(default_factory=dict)
     labelled: bool = False
     training: bool = False  # then the weight and group columns are required, not optional
-    time: Input | None = None
+    time: Timestamp | None = None
     time_is_optional: bool = False  # then a row with no time counts as the earliest
 
     @cached_property
@@ -233,7 +207,7 @@ class Cleaner:
             )
             labels, spellings = read(schema.label, classes) or (None, spellings)
             weights, groups = read(schema.weight, _weights), read(schema.group, _groups)
-        columns = {one.name: read(one.source, one.read) for one in schema.inputs}
+        columns = {one.name: read(one.source, one.parse) for one in schema.inputs}
         if self.time:
             times = read(self.time.source, self._times)
         return CleanRows(table.num_rows, columns, labels, weights, groups, times), spellings, faults

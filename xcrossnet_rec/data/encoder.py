@@ -6,12 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from xcrossnet_rec.columns.cells import Tokens
-from xcrossnet_rec.columns.transforms import DenseTransform, FieldTransform, Frequency, Lookup
+from xcrossnet_rec.columns.transforms import Encoding, Transforms
 from xcrossnet_rec.columns.vocabulary import History, Vocabulary
-from xcrossnet_rec.config.base import Settings
 from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, Schema
 from xcrossnet_rec.data.layout import Layout, Rows
 from xcrossnet_rec.data.read.blocks import table_block
@@ -22,13 +20,11 @@ FORMAT_VERSION = 1
 SPEC_FILE = "encoder.json"
 
 
-class EncoderSpec(Settings):
+class EncoderSpec(Transforms):
     """Everything but the large arrays."""
 
     format_version: int = FORMAT_VERSION
     reading: Schema
-    dense: tuple[DenseTransform, ...]
-    fields: tuple[FieldTransform, ...]
     layout: Layout
     vocabularies: tuple[str, ...]
     """The tables that have one. Files go by position here, since a name may be any text."""
@@ -130,25 +126,18 @@ class Encoder:
         return self.transform(self.clean(table))
 
     def transform(self, rows: CleanRows) -> Rows:
-        ids: dict[str, NDArray[np.integer]] = {}
-        lengths = np.ones((len(self.spec.fields), rows.size), np.int32)
-        for at, field in enumerate(self.spec.fields):
-            column: Any = rows.columns[field.input]
-            if isinstance(field, Lookup):
-                found = field.apply(column, self.vocabularies[field.table])
-            else:
-                found = field.apply(column)
+        encoding, fields = Encoding(rows.columns, self.vocabularies), self.spec.id_fields
+        lengths = np.ones((len(fields), rows.size), np.int32)
+        for at, field in enumerate(fields):
+            encoding.ids[field.name] = ids = field.encode(encoding)
             # TorchRec would replace an id that is out of range, with no error.
-            if len(found) and not 0 <= found.min() <= found.max() < self.layout.tables[field.table]:
+            if len(ids) and not 0 <= ids.min() <= ids.max() < self.layout.tables[field.table]:
                 raise UserError(f"{self._folder} is damaged: '{field.name}' overruns its table.")
-            if isinstance(column, Tokens) and column.lengths is not None:
-                lengths[at] = column.lengths
-            ids[field.name] = found
+            cells = rows.columns.get(field.input)
+            if isinstance(cells, Tokens) and cells.lengths is not None:
+                lengths[at] = cells.lengths
         dense = np.empty((rows.size, len(self.spec.dense)), np.float32)
         for at, value in enumerate(self.spec.dense):
-            if isinstance(value, Frequency):
-                dense[:, at] = value.apply(ids[value.field], self.vocabularies[value.table])
-            else:
-                dense[:, at] = value.apply(np.asarray(rows.columns[value.input]))
-        flat = np.concatenate(list(ids.values()), dtype=np.int64)
+            dense[:, at] = value.encode(encoding)
+        flat = np.concatenate(list(encoding.ids.values()), dtype=np.int64)
         return Rows(dense, flat, lengths, rows.labels, rows.weights, rows.groups)

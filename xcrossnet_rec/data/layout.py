@@ -1,12 +1,15 @@
 """What encoded rows look like: all that training knows of the data."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from xcrossnet_rec.columns.transforms import Transforms
+from xcrossnet_rec.columns.vocabulary import Vocabulary
 from xcrossnet_rec.config.base import Settings
 
 
@@ -50,6 +53,25 @@ class Layout(Settings):
     """Among the rows that are trained on, so after any down-sampling."""
     logit_offset: float = 0.0
     """Added to a logit outside training, to undo negative down-sampling."""
+
+    @classmethod
+    def of(
+        cls,
+        fitted: Transforms,
+        vocabularies: Mapping[str, Vocabulary],
+        mean_lengths: Mapping[str, float],
+        **others: Any,
+    ) -> Self:
+        def described(field: Any, form: type[Settings]) -> dict[str, Any]:
+            keys = field.model_dump(include=set(form.model_fields))
+            return keys | {"ids_per_row": mean_lengths.get(field.input, 1.0)}
+
+        return cls(
+            dense=tuple(value.name for value in fitted.dense),
+            fields=tuple(SparseField(**described(one, SparseField)) for one in fitted.fields),
+            tables={field.table: field.table_rows(vocabularies) for field in fitted.id_fields},
+            **others,
+        )
 
 
 @dataclass(frozen=True)

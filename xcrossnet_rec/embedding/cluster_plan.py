@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from math import ceil
 from typing import Any
 
+from xcrossnet_rec.columns.base import Training
+from xcrossnet_rec.columns.transforms import Transforms
+from xcrossnet_rec.columns.vocabulary import Vocabulary
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
-from xcrossnet_rec.data.layout import Layout, SparseField
+from xcrossnet_rec.data.layout import Layout
 from xcrossnet_rec.embedding.planning import (
     Cluster,
     check_kernels,
@@ -120,17 +123,9 @@ def _prepared_layout(config: Config) -> Layout:
 
 
 def _stated_layout(config: Config, table_rows: Sequence[int]) -> Layout:
-    """About what preparing would give. Buckets and dates get small tables of a nominal size."""
-    dense, fields, small = [], [], {}
-    for name, column in config.data.features.items():
-        if column.kind in ("category", "list"):
-            fields.append(SparseField(name=name, table=column.table or name))
-        if column.kind == "number" and column.scale != "none":
-            dense.append(name)
-        if column.kind == "number" and column.buckets != "none":
-            small[name] = column.bins or 1
-        small |= {f"{name}.{part}": 32 for part in column.parts or ()}
-    names = list(dict.fromkeys(field.table for field in fields))
+    """About what preparing would give. Buckets get tables of a nominal size."""
+    columns = config.data.features.values()
+    names = list(dict.fromkeys(column.table_name for column in columns if column.table_name))
     if not names:
         raise UserError("data.columns declares no category or list, so no size can be stated.")
     if len(table_rows) not in (1, len(names)):
@@ -141,9 +136,11 @@ def _stated_layout(config: Config, table_rows: Sequence[int]) -> Layout:
     if not all(0 < rows < 1 << 40 for rows in table_rows):
         raise UserError("--rows: a table has at least one row, and at most a trillion.")
     sizes = list(table_rows) * (len(names) // len(table_rows))
-    fields += [SparseField(name=name, table=name) for name in small]
-    if not dense and config.data.frequency_dense:
-        features = config.data.features.items()
-        dense = [name for name, c in features if c.kind == "category" and not c.hash_size]
-    tables = dict(zip(names, sizes, strict=True)) | small
-    return Layout(dense=tuple(dense), fields=tuple(fields), tables=tables, positive_rate=0.5)
+    nothing = Training(
+        config.data, 1, lambda *_: iter(()), dict.fromkeys(names, Vocabulary.empty())
+    )
+    fitted = sum((column.fit(nothing) for column in columns), Transforms())
+    fitted += sum((column.extend(nothing, fitted) for column in columns), Transforms())
+    layout = Layout.of(fitted, nothing.vocabularies, {}, positive_rate=0.5)
+    tables = {name: max(rows, config.data.bins) for name, rows in layout.tables.items()}
+    return layout.model_copy(update={"tables": tables | dict(zip(names, sizes, strict=True))})

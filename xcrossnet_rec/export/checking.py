@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
-from datetime import date, timedelta
 from itertools import islice
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.manifest import Precision
 from xcrossnet_rec.bundle.rows import RowReader
-from xcrossnet_rec.data.cleaning import CleanRows, Input
+from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.data.read.files import Source
@@ -65,21 +64,10 @@ def find_sample(run: TrainedRun, holdout: Source | None) -> Sample:
 
 
 def made_up_rows(encoder: Encoder, count: int) -> list[dict[str, Any]]:
-    """Rows of no real event. Categories run down each vocabulary, from its commonest value."""
-    tables = {field.input: field.table for field in encoder.spec.fields}
-
-    def cell(feature: Input, row: int) -> Any:
-        if feature.kind == "number":
-            return row**2 + 1
-        if feature.kind == "timestamp":
-            return f"{date(2024, 1, 31) + timedelta(days=row)}T{(row + 12) % 24:02}:00:00"
-        known = encoder.vocabularies.get(tables[feature.name])
-        value = known.values[(row + 1) % len(known)].as_py() if known else f"id{row}"
-        return [value or ""] if feature.kind == "list" else value or ""
-
+    """Rows of no real event."""
     # Where features share a column, a number or a time is the form that all of them can read.
-    features = sorted(encoder.spec.reading.inputs, key=lambda f: f.kind in ("number", "timestamp"))
-    return [{one.source: cell(one, row) for one in features} for row in range(count)]
+    features = sorted(encoder.spec.reading.inputs, key=lambda one: one.datatype != "BYTES")
+    return [{one.source: one.example(row, encoder) for one in features} for row in range(count)]
 
 
 def largest_difference(run: TrainedRun, bundle: Bundle, sample: Sample) -> float:

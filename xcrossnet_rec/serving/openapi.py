@@ -55,7 +55,7 @@ def _describe_rows(schemas: dict[str, Any], bundle: Bundle) -> None:
     columns = {name: dict[str, Any](type=_CELL_TYPES) for name in bundle.reader.columns}
     for one in bundle.manifest.reading.inputs:
         if one.source in columns:
-            types = [*_CELL_TYPES, "array"] if one.kind == "list" else _CELL_TYPES
+            types = [*_CELL_TYPES, "array"] if one.width else _CELL_TYPES
             columns[one.source] = {"type": types, "description": f"A {one.kind}."}
     schemas["PredictRequest"]["examples"] = [{"rows": bundle.example}]
     schemas["PredictRequest"]["properties"]["rows"]["items"] = {

@@ -2,18 +2,19 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from xcrossnet_rec.columns.recognition import Cells, Decision
+from xcrossnet_rec.columns.registry import decide
 from xcrossnet_rec.config import Config, Overrides, load_config
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, Schema, refuse_third_label
-from xcrossnet_rec.data.init.columns import Cells, Decision, decide
 from xcrossnet_rec.data.init.labels import label_settings, label_warnings
 from xcrossnet_rec.data.init.recipe import COMMENTS, recipe
 from xcrossnet_rec.data.init.sampling import (
@@ -133,7 +134,7 @@ def _decision(cells: Cells, heading: Heading, given: DataConfig, format: FormatC
         return Decision(None, "the sample weight")
     if {*map(plain_name, heading.names)} == {*map(plain_name, CRITEO_NAMES)}:
         return Decision({"kind": "number" if cells.name[0] in "Ii" else "category"}, "as in Criteo")
-    return decide(cells, format, named=heading.has_header or bool(given.format.names))
+    return decide(replace(cells, named=heading.has_header or bool(given.format.names)), format)
 
 
 def _read_as_prepare_would(sample: Sample, data: DataConfig) -> list[CleanRows]:

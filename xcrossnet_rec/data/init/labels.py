@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from xcrossnet_rec.columns.base import Parsed
 from xcrossnet_rec.columns.cells import NEGATIVE_LABELS, POSITIVE_LABELS, Tokens, label_spelling
-from xcrossnet_rec.data.cleaning import CleanRows, Column
-from xcrossnet_rec.data.init.columns import Cells
+from xcrossnet_rec.columns.recognition import Cells
+from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.tasks.metrics import score
 
@@ -61,7 +62,7 @@ def label_warnings(parts: Sequence[CleanRows], labels: NDArray[np.float32]) -> I
             )
 
 
-def _comparable(column: Column) -> NDArray[Any]:
+def _comparable(column: Parsed) -> NDArray[Any]:
     """One value a row, equal in any two blocks where the cells are."""
     if not isinstance(column, Tokens):
         return column

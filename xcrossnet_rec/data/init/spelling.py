@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from xcrossnet_rec.columns.cells import matches
+from xcrossnet_rec.columns.recognition import Cells
 from xcrossnet_rec.config.format import FormatConfig
-from xcrossnet_rec.data.init.columns import Cells
 
 _MISSING_WORDS = ("?", "-", "--", ".", "na", "n/a", "nan", "null", "none", "nil", "missing")
 _NUMBER = r"^[-+]?[\d.,]*\d([eE][-+]?\d+)?$"

@@ -11,10 +11,11 @@ from functools import partial
 from pathlib import Path
 from random import SystemRandom
 
+from xcrossnet_rec.columns.timestamp.kind import Timestamp
 from xcrossnet_rec.config import ConfigSource, Overrides, load_config
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.format import FormatConfig
-from xcrossnet_rec.data.cleaning import Cleaner, Input, Schema
+from xcrossnet_rec.data.cleaning import Cleaner, Schema
 from xcrossnet_rec.data.encoder import (
     SPEC_FILE,
     Encoder,
@@ -112,10 +113,10 @@ class _Job:
         self.stamps = {file.name: stamp(file) for files in groups.values() for file in files}
         self.cut, self.time = self._plan_cut()
 
-    def _plan_cut(self) -> tuple[Cut, Input | None]:
+    def _plan_cut(self) -> tuple[Cut, Timestamp | None]:
         """A continued run validates on its latest rows, and keeps no test rows from training."""
         split, continued = self.data.split, self.parent_folder is not None
-        timestamps = [one for one in Schema.of(self.data).inputs if one.kind == "timestamp"]
+        timestamps = Schema.of(self.data).timestamps
         declared = [one for one in timestamps if split.time in (None, one.name, one.source)]
         source = declared[0].source if declared else split.time
         by: str = split.by
@@ -129,7 +130,7 @@ class _Job:
         if source is None:
             raise UserError("data.split.by is time, so name the time's column in data.split.time.")
         pattern = split.time_format or (declared[0].format if declared else None)
-        return cut, Input(name=source, source=source, kind="timestamp", format=pattern)
+        return cut, Timestamp(name=source, source=source, kind="timestamp", format=pattern)
 
     def fingerprint(self, cache: Path) -> str:
         """A hash of the settings and the files' content, wherever the files lie."""
@@ -179,7 +180,8 @@ class _Job:
             # The parent's weights hold the odds that its own share of negatives gave.
             same = {"keep": parent.spec.negative_keep, "positive_rate": None}
             sampling = sampling.model_copy(update=same)
-        training = assign_splits(crew, staged.chunks, list(self.features), self.cut, sampling)
+        names = [one.name for one in cleaner.schema.inputs]
+        training = assign_splits(crew, staged.chunks, names, self.cut, sampling)
         spec = Fitting(data, self.features, training, crew, folder, parent).fit(sides)
         encoder = Encoder(spec, folder)
         splits, counts = write_shards(

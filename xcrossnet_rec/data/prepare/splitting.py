@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from xcrossnet_rec.columns.base import is_missing
 from xcrossnet_rec.columns.cells import Tokens
 from xcrossnet_rec.columns.vocabulary import total_counts
 from xcrossnet_rec.config.data import SamplingConfig
-from xcrossnet_rec.data.cleaning import is_missing
 from xcrossnet_rec.data.prepare.executor import Crew
 from xcrossnet_rec.data.prepare.staging import SPLITS, Chunk
 from xcrossnet_rec.errors import UserError

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import MappedArrays, write_arrays
+from xcrossnet_rec.columns.base import Parsed
 from xcrossnet_rec.columns.cells import Tokens
-from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, Column, refuse_third_label
+from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, refuse_third_label
 from xcrossnet_rec.data.prepare.executor import Crew
 from xcrossnet_rec.data.read.blocks import PendingBlock, refuse_absent
 from xcrossnet_rec.data.read.files import InputFile
@@ -43,7 +44,7 @@ class Chunk:
     def extra(self, name: str) -> Any:
         return MappedArrays(self.path)[name]
 
-    def column(self, name: str) -> Column:
+    def column(self, name: str) -> Parsed:
         return _column(MappedArrays(self.path), name)
 
     def read(self, names: Sequence[str]) -> CleanRows:
@@ -60,7 +61,7 @@ class Chunk:
         return np.flatnonzero(splits == SPLITS.index(split))
 
 
-def _column(arrays: MappedArrays, name: str) -> Column:
+def _column(arrays: MappedArrays, name: str) -> Parsed:
     if (numbers := arrays.get(f"numbers/{name}")) is not None:
         return np.asarray(numbers)
     return Tokens(*(arrays.get(f"{part.name}/{name}") for part in fields(Tokens)))

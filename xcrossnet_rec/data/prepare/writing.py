@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from xcrossnet_rec.columns.cells import Tokens
-from xcrossnet_rec.columns.transforms import Lookup
 from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.prepare.executor import Crew
@@ -77,8 +76,8 @@ def write_shards(
 
 def _record_format(reader: Encoder, encoder: Encoder) -> RecordFormat:
     """For rows that were read by `reader`'s schema, and are encoded by `encoder`."""
-    schema, fields = reader.spec.reading, encoder.spec.fields
-    listed = {one.name for one in schema.inputs if one.kind == "list"}
+    schema, fields = reader.spec.reading, encoder.spec.id_fields
+    listed = {one.name for one in schema.inputs if one.is_jagged}
     ids = [np.min_scalar_type(encoder.layout.tables[field.table] - 1).str for field in fields]
     lists = [at for at, field in enumerate(fields) if field.input in listed]
     return RecordFormat(
@@ -93,9 +92,9 @@ def _record_format(reader: Encoder, encoder: Encoder) -> RecordFormat:
 def _count_unknown(encoder: Encoder, rows: CleanRows, split: str) -> dict[str, int]:
     """For each vocabulary's column, its values that are not missing, and those with no row."""
     counts = {}
-    for field in encoder.spec.fields:
-        tokens = rows.columns[field.input]
-        if isinstance(field, Lookup) and isinstance(tokens, Tokens):
+    for field in encoder.spec.id_fields:
+        tokens = rows.columns.get(field.input)
+        if field.vocabulary and isinstance(tokens, Tokens):
             uses = np.bincount(tokens.codes, minlength=len(tokens.keys)) * ~tokens.is_blank
             used = np.flatnonzero(uses)
             unknown = encoder.vocabularies[field.table].find(tokens.keys[used]) == 0
@@ -112,7 +111,7 @@ def _oov_rate(counts: Counter[str], split: str, name: str) -> float | None:
 
 def describe_columns(encoder: Encoder, counts: Counter[str]) -> tuple[ColumnStatistics, ...]:
     table_rows: Counter[str] = Counter()
-    for field in encoder.spec.fields:
+    for field in encoder.spec.id_fields:
         table_rows[field.input] += encoder.layout.tables[field.table]
     columns = []
     for one in encoder.spec.reading.inputs:
@@ -132,9 +131,7 @@ def describe_columns(encoder: Encoder, counts: Counter[str]) -> tuple[ColumnStat
 def describe_drift(
     encoder: Encoder, parent: Encoder, counts: Counter[str]
 ) -> tuple[ColumnDrift, ...]:
-    tables = {
-        field.input: field.table for field in encoder.spec.fields if isinstance(field, Lookup)
-    }
+    tables = {field.input: field.table for field in encoder.spec.id_fields if field.vocabulary}
     drift = []
     for name, missing_rate in encoder.spec.missing_rates.items():
         fresh, former_rows = np.zeros(0, np.int32), 0

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.columns.vocabulary import History
 from xcrossnet_rec.config.base import Settings
-from xcrossnet_rec.config.data import Kind
 from xcrossnet_rec.data.encoder import EncoderSpec, part_path
 from xcrossnet_rec.data.store.cache import Lease
 from xcrossnet_rec.data.store.shards import RecordFormat, Shard, Split
@@ -22,7 +21,7 @@ PARENT_VALID = "parent_valid"
 
 class ColumnStatistics(Settings):
     name: str
-    kind: Kind
+    kind: str
     table_rows: int
     missing_rate: float
     """In the training rows."""

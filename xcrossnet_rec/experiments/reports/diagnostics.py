@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from xcrossnet_rec.columns.transforms import MISSING
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.experiments import columns, held_out
 from xcrossnet_rec.experiments.reports import plots
@@ -136,9 +137,9 @@ def segments(sample: Sample, encoder: Encoder) -> dict[str, list[dict[str, Any]]
 def _segment_keys(encoder: Encoder | None) -> list[tuple[str, int]]:
     keys = []
     for column in columns.columns_of(encoder) if encoder else ():
-        if column.kind == "number" and column.dense:
+        if column.is_number:
             keys.append(("dense", column.dense[0]))
-        elif column.kind != "list":
+        elif not column.is_jagged:
             keys += [("field", at) for at in column.fields]
     return keys[:MAX_SEGMENTED_COLUMNS]
 
@@ -154,8 +155,8 @@ def _commonest(encoder: Encoder, at: int, ids: NDArray[Any]) -> Iterator[tuple[s
 def _quarters(encoder: Encoder, at: int, values: NDArray[Any]) -> Iterator[tuple[str, Any]]:
     describe = partial(columns.describe_number, encoder, at)
     blank = np.float32(getattr(encoder.spec.dense[at], "missing", np.nan))
-    is_missing = (values == blank) & (describe(float(blank)) == columns.MISSING)
-    yield columns.MISSING, is_missing
+    is_missing = (values == blank) & (describe(float(blank)) == MISSING)
+    yield MISSING, is_missing
     if is_missing.all():
         return
     edges = np.unique(np.quantile(values[~is_missing], [0.25, 0.5, 0.75, 1], method="lower"))

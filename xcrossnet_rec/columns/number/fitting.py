@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable
 from functools import cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.columns.transforms import Bucketed, Ranked, Scaled, signed_log
-from xcrossnet_rec.config.data import ColumnConfig
+from xcrossnet_rec.columns.number.transforms import Bucketed, Ranked, Scaled, signed_log
+from xcrossnet_rec.columns.transforms import moments
 
 Numbers = NDArray[np.float32]
 
@@ -17,20 +16,14 @@ _LEAST_BUCKET_ROWS = 5
 _FCN_LOWEST = -1024  # FCN's rule gives each negative integer a bucket; below this they share one
 
 
-def moments(values: NDArray[Any], weights: NDArray[Any] | None = None) -> dict[str, float]:
-    """The mean and standard deviation, which is 1 where the values do not vary."""
-    if not len(values) or values.min() == values.max():
-        return {"mean": float(values[0]) if len(values) else 0.0, "std": 1.0}
-    mean = float(np.average(values, weights=weights))
-    return {"mean": mean, "std": float(np.average((values - mean) ** 2, weights=weights)) ** 0.5}
-
-
-def fit_scaler(name: str, column: ColumnConfig, sample: Numbers, clip: float) -> Scaled | Ranked:
+def fit_scaler(
+    name: str, sample: Numbers, scale: str | None, filled_with: float | None, clip: float
+) -> Scaled | Ranked:
     missing = np.isnan(sample)
-    fill = None if column.fill is None else np.clip([column.fill], -3e38, 3e38).astype(np.float32)
+    fill = None if filled_with is None else np.clip([filled_with], -3e38, 3e38).astype(np.float32)
     known = sample[~missing] if fill is None else np.where(missing, fill, sample)
     scaler: Scaled | Ranked
-    if column.scale == "quantile":
+    if scale == "quantile":
         edges = _quantile_edges(known, _RANK_STEPS, least_rows=1)
         counts = np.bincount(np.searchsorted(edges, known, side="right"), minlength=1)
         ranks = np.cumsum(counts) - counts / 2
@@ -40,7 +33,7 @@ def fit_scaler(name: str, column: ColumnConfig, sample: Numbers, clip: float) ->
             name=name, input=name, edges=edges.tolist(), values=values.tolist(), missing=0
         )
     else:
-        log, wide = column.scale == "log", known.astype(np.float64)
+        log, wide = scale == "log", known.astype(np.float64)
         spread = moments(signed_log(wide) if log else wide)
         scaler = Scaled(name=name, input=name, log=log, clip=clip, missing=0, **spread)
     if fill is None:

@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from xcrossnet_rec.columns.cells import BadCells, matches
+from xcrossnet_rec.columns.recognition import Cells, Decision
 from xcrossnet_rec.columns.times import parse_times
 from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.errors import UserError
@@ -21,7 +22,12 @@ _CLOCK_FIELDS = {
 }
 
 
-def time_settings(
+def recognise_timestamp(cells: Cells, format: FormatConfig) -> Decision | None:
+    settings = _time_settings(cells.name, cells.present, format, cells.is_named_as_time)
+    return Decision(settings, f"such as {cells.example}") if settings else None
+
+
+def _time_settings(
     name: str, texts: pa.Array, format: FormatConfig, digits_may_be_time: bool | None
 ) -> dict[str, Any] | None:
     """The settings of a timestamp column with these distinct values, or None if it is not one.

@@ -1,0 +1,136 @@
+"""What a kind of column provides. No code outside this package asks which kind it holds."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import SerializerFunctionWrapHandler, model_serializer
+
+from xcrossnet_rec.columns.cells import Tokens
+from xcrossnet_rec.columns.transforms import Transforms
+from xcrossnet_rec.columns.vocabulary import Vocabulary
+from xcrossnet_rec.config.base import Settings, Text
+from xcrossnet_rec.config.format import FormatConfig
+
+if TYPE_CHECKING:
+    from xcrossnet_rec.columns.recognition import Cells, Decision
+    from xcrossnet_rec.config.data import DataConfig
+    from xcrossnet_rec.data.encoder import Encoder
+    from xcrossnet_rec.export.encoding import GraphEncoder
+
+Parsed = NDArray[Any] | Tokens
+"""A column of cells: floats a row, NaN where missing; or categories or lists of them."""
+
+
+def take(cells: Parsed, rows: NDArray[np.integer]) -> Parsed:
+    return cells.take(rows) if isinstance(cells, Tokens) else cells.take(rows, axis=0)
+
+
+def is_missing(cells: Parsed) -> NDArray[np.bool_]:
+    if isinstance(cells, Tokens):
+        return cells.missing
+    return np.isnan(cells if cells.ndim == 1 else cells[:, 0])
+
+
+@dataclass(frozen=True)
+class Training:
+    """What a column is fitted to."""
+
+    data: "DataConfig"
+    rows: int
+    read: Callable[[str, bool], Iterator[Any]]
+    """A column's parsed training cells, a chunk at a time: all, or a bounded sample."""
+    vocabularies: Mapping[str, Vocabulary]
+
+    def free_name(self, name: str) -> str:
+        """For a field that is made from a column: `name`, unless the config has taken it."""
+        tables = {column.table_name for column in self.data.columns.values() if column}
+        while self.data.columns.get(name) or name in tables:
+            name += "_"
+        return name
+
+
+class Column(Settings):
+    """One feature. A bare kind, as in `price: number`, is short for `{kind: number}`.
+
+    A subclass is a kind: its keys are its settings, and its methods take its cells from a file to
+    the exported graph. Scoring may rely only on the keys that say how cells are read, since
+    version 1 stored no others with a bundle.
+    """
+
+    kind: str
+    """What the cells hold."""
+    name: str = ""
+    source: Text = ""
+    """The file's column, where it is not the feature's name. Two features may share one."""
+
+    tensor: ClassVar[str]
+    """The graph's input. Columns that give the same name share it, a cell each."""
+    datatype: ClassVar[str]
+    """That input's: FP32, FP64 or BYTES."""
+    is_jagged: ClassVar[bool] = False
+    """Whether a cell holds any number of ids."""
+    free_keys: ClassVar[set[str]] = {"name", "source"}
+    """These may change from one day to the next, since no weight's meaning depends on them."""
+
+    @model_serializer(mode="wrap")
+    def _without_unset_keys(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in serialize(self).items() if value not in (None, "")}
+
+    @classmethod
+    def recognise(cls, cells: "Cells", format: FormatConfig) -> "Decision | None":
+        """What `init` makes of sampled cells. None leaves them to the other kinds."""
+        return None
+
+    def defaults(self, name: str, data: "DataConfig") -> dict[str, Any]:
+        """What unset keys stand for: by default, the keys of the same name in `data`."""
+        return {"source": name, **{key: getattr(data, key) for key, _ in self if key in vars(data)}}
+
+    def resolve(self, name: str, data: "DataConfig") -> Self:
+        """With its name, and its defaults filled in. Later methods are called on the result."""
+        unset = {
+            k: v for k, v in self.defaults(name, data).items() if getattr(self, k) in (None, "")
+        }
+        return self.model_copy(update=unset | {"name": name})
+
+    @property
+    def table_name(self) -> str | None:
+        """The table of its values, which other columns may share."""
+        return None
+
+    @property
+    def width(self) -> int | None:
+        """The values of a cell, -1 for any number, if it has a graph input to itself."""
+        return -1 if self.is_jagged else None
+
+    def parse(self, cells: Any, format: FormatConfig) -> Parsed:
+        """Read an Arrow column of any type, from a file, frame or request. Raises `BadCells`."""
+        raise NotImplementedError
+
+    @classmethod
+    def shortcut(
+        cls, columns: Sequence[Self], cells: list[Any], format: FormatConfig
+    ) -> NDArray[Any] | None:
+        """A request's cells, row by row, as their graph input, if their form needs no parsing.
+
+        Parsing a few cells costs more than scoring them. None, or a ValueError, declines.
+        """
+        return None
+
+    def fit(self, training: Training) -> Transforms:
+        raise NotImplementedError
+
+    def extend(self, training: Training, fitted: Transforms) -> Transforms:
+        """More transforms, which depend on what `fit` gave for all the columns."""
+        return Transforms()
+
+    @classmethod
+    def to_graph(cls, columns: Sequence[Self], raw: str, encoder: "GraphEncoder") -> None:
+        """Append what the transforms do to the graph input `raw`, which holds these columns."""
+        raise NotImplementedError
+
+    def example(self, row: int, encoder: "Encoder") -> Any:
+        """A cell of no real event, as JSON holds it."""
+        raise NotImplementedError

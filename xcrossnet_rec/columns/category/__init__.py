@@ -1,0 +1,1 @@
+"""Categories: a field, through a vocabulary or a hash."""

@@ -1,0 +1,1 @@
+"""Numbers: a dense value, a field of buckets, or both."""

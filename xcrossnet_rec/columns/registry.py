@@ -1,0 +1,51 @@
+"""The kinds by name."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, SerializeAsAny
+
+from xcrossnet_rec.columns.base import Column
+from xcrossnet_rec.columns.category.kind import Category
+from xcrossnet_rec.columns.lists import List
+from xcrossnet_rec.columns.number.kind import Number
+from xcrossnet_rec.columns.recognition import Cells, Decision
+from xcrossnet_rec.columns.timestamp.kind import Timestamp
+from xcrossnet_rec.config.format import FormatConfig
+
+# `init` asks them from the last to the first, so a narrower kind stands after a wider one.
+KINDS: dict[str, type[Column]] = {
+    "category": Category,
+    "number": Number,
+    "timestamp": Timestamp,
+    "list": List,
+}
+
+
+def decide(cells: Cells, format: FormatConfig) -> Decision:
+    """What `init` makes of a sampled column."""
+    if cells.fault:
+        return Decision(None, cells.fault)
+    if len(cells.texts) == 1:
+        return Decision(None, "constant" if len(cells.present) else "always missing")
+    return next(filter(None, (kind.recognise(cells, format) for kind in reversed(KINDS.values()))))
+
+
+def column_keys() -> set[str]:
+    return {key for kind in KINDS.values() for key in kind.model_fields} - {"name"}
+
+
+def _of_its_kind(values: Any) -> Any:
+    values = {"kind": values} if isinstance(values, str) else values
+    if not isinstance(values, dict):
+        return values
+    if (kind := KINDS.get(str(values.get("kind")))) is None:
+        raise ValueError(f"its kind must be one of {', '.join(KINDS)}")
+    others = column_keys() - kind.model_fields.keys()
+    for key in others & values.keys():
+        if values[key] is not None:
+            raise ValueError(f"'{key}' does not apply to a {values['kind']}. Remove it.")
+    unset = {key for key in column_keys() if values.get(key) is None}
+    return kind.model_validate({key: values[key] for key in values if key not in unset})
+
+
+AnyColumn = Annotated[SerializeAsAny[Column], BeforeValidator(_of_its_kind)]

@@ -1,0 +1,1 @@
+"""Timestamps: a field for each part of the calendar."""
