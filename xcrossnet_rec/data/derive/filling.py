@@ -1,0 +1,114 @@
+"""Filling in what rows lack from a model's side tables, the same way in training and scoring."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from xcrossnet_rec.columns.cells import BadCells, as_array, distinct_texts, is_empty
+from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.data.derive.side_table import Hashes, SideTable, hash_cells
+from xcrossnet_rec.errors import UserError
+
+
+class SideTables:
+    """A model's side tables, in the order in which they are looked up."""
+
+    def __init__(self, side: Mapping[str, pa.Table], format: FormatConfig) -> None:
+        self.tables = {
+            name: SideTable(one) for name, one in side.items() if SideTable.describes(one)
+        }
+        self._format = format
+        self.needs: dict[str, tuple[str, ...]] = {}
+        """For each column that they supply, the columns of a bare row by which it is found."""
+        for table in self.tables.values():
+            self.needs |= dict.fromkeys(table.columns, self.bare(table.keys))
+        cutoffs = [table.header.cutoff for table in self.tables.values()]
+        self.cutoff = max((one for one in cutoffs if one is not None), default=None)
+        """The state holds the log's rows from before this second. None without state."""
+        self.is_as_of = any(table.is_as_of for table in self.tables.values())
+
+    def __bool__(self) -> bool:
+        return bool(self.tables)
+
+    def bare(self, columns: Collection[str]) -> tuple[str, ...]:
+        """What a row must hold for all these columns to be known."""
+        return tuple({key: None for name in columns for key in self.needs.get(name, (name,))})
+
+    def fill(
+        self,
+        rows: pa.Table,
+        wanted: Collection[str] | None = None,
+        times: NDArray[np.float64] | None = None,
+        locate: Callable[[int], str] = "rows[{}]".format,
+    ) -> tuple[pa.Table, dict[str, NDArray[np.bool_]]]:
+        """The rows with each stored value that they lack, and by table the rows that matched.
+
+        A row's own value comes first, unless it is null or blank. A table whose key the rows lack
+        is passed over. With no `times`, values that change are the latest.
+        """
+        needed = set(self.needs if wanted is None else wanted)
+        for table in reversed(self.tables.values()):
+            needed.update(table.keys if needed & set(table.columns) else ())
+        hashes: dict[str, Hashes] = {}
+        matched = {}
+        for name, table in self.tables.items():
+            columns = [column for column in table.columns if column in needed]
+            if not (columns and set(table.keys) <= set(rows.column_names)):
+                continue
+            hashes |= {
+                key: self._hash(rows, key, locate) for key in table.keys if key not in hashes
+            }
+            found, matched[name] = table.lookup([hashes[key] for key in table.keys], columns, times)
+            for column in columns:
+                at = rows.schema.get_field_index(column)
+                if at < 0:
+                    rows = rows.append_column(column, found[column])
+                else:
+                    rows = rows.set_column(at, column, self._overlay(rows[column], found[column]))
+                    hashes.pop(column, None)
+        return rows, matched
+
+    def _hash(self, rows: pa.Table, key: str, locate: Callable[[int], str]) -> Hashes:
+        try:
+            return hash_cells(rows[key], self._format)
+        except BadCells as fault:
+            place = f"{locate(int(fault.rows.argmax()))}, column '{key}'"
+            raise UserError(f"{place}: the key {fault.reason}. Give one short value.") from None
+
+    def _overlay(self, own: Any, stored: Any) -> pa.Array:
+        own, stored, lacking = as_array(own), as_array(stored), is_empty(own)
+        if lacking.all() or not lacking.any():
+            return stored if lacking.any() else own
+        own, stored = of_one_type([own, stored], self._format)
+        rows = np.arange(len(own))
+        return pa.concat_arrays([own, stored]).take(rows + len(own) * lacking)
+
+
+def of_one_type(columns: list[pa.Array], format: FormatConfig) -> list[pa.Array]:
+    """Columns that parse as these do: as they are if their types agree, and else as text."""
+    if len({column.type for column in columns}) == 1:
+        return columns
+    flat = not all(hasattr(column, "value_lengths") for column in columns)
+    return [as_text(column, format, flat=flat) for column in columns]
+
+
+def as_text(column: pa.Array, format: FormatConfig, *, flat: bool) -> pa.Array:
+    """Text, or lists of text. With `flat`, a list is spelled `["a","b"]`."""
+    text = pa.large_string()
+    if not hasattr(column, "value_lengths"):
+        texts, codes = distinct_texts(column, format.model_copy(update={"missing": ()}))
+        if pa.types.is_floating(column.type) and format.decimal == ",":
+            texts = pc.replace_substring(texts, ".", ",")
+        return texts.cast(text).take(codes)
+    ends = np.cumsum(np.asarray(column.value_lengths().fill_null(0), np.int64))
+    items = as_text(as_array(column.flatten()), format, flat=True)
+    lists = pa.LargeListArray.from_arrays(np.append(0, ends), items, mask=column.is_null())
+    if not flat:
+        return lists
+    opening, comma, closing, nothing = (pa.scalar(mark, text) for mark in ('["', '","', '"]', ""))
+    spelled = pc.binary_join_element_wise(opening, pc.binary_join(lists, comma), closing, nothing)
+    return pc.if_else(np.diff(ends, prepend=0) > 0, spelled, nothing)

@@ -1,0 +1,180 @@
+"""From a user's files to a side table, through a sort on disk, so they may exceed memory."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from xcrossnet_rec.columns import cells
+from xcrossnet_rec.columns.cells import BadCells, as_array, distinct_categories
+from xcrossnet_rec.columns.times import parse_times
+from xcrossnet_rec.config.derive import JoinConfig
+from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.data.derive.filling import as_text
+from xcrossnet_rec.data.derive.side_table import (
+    KEY,
+    NO_KEY,
+    SINCE,
+    Header,
+    SideTable,
+    hash_cells,
+    key_columns,
+)
+from xcrossnet_rec.data.read.blocks import Block, Request, refuse_absent
+from xcrossnet_rec.data.read.files import InputFile
+from xcrossnet_rec.data.read.formats import read_blocks
+from xcrossnet_rec.errors import UserError
+
+Parser = Callable[[Any, FormatConfig], Any]
+
+SORTED_BYTES = 64 * 2**20  # at a time
+_SPELLED = "__spelled__"
+
+
+def write_join(
+    path: Path,
+    join: JoinConfig,
+    files: Sequence[InputFile],
+    format: FormatConfig,
+    wanted: Mapping[str, Sequence[Parser]],
+) -> tuple[str, ...]:
+    """Store the `wanted` columns that the files have, and name them.
+
+    Each column's parsers are tried on it here, where a bad cell's line is known.
+    """
+    keys = join.file_key or join.key
+    names = {
+        name.removeprefix(join.prefix): name
+        for name in wanted
+        if name.startswith(join.prefix) and name not in join.key
+    }
+    required = [*keys, *filter(None, [join.as_of])]
+    request = Request(format, list(dict.fromkeys([*required, *names])))
+    absent: list[list[str]] = []
+
+    def tables() -> Iterator[pa.Table]:
+        for pending in (one for file in files for one in read_blocks(file, request)):
+            block = pending()
+            if not (block.table.num_rows or block.header):
+                continue
+            absent.append([name for name in required if name not in block.table.column_names])
+            block = block.filled(required)
+            block.require(required)
+            yield _keyed(block, join, names, wanted, format)
+
+    origin = files[0].name if len(files) == 1 else str(join.files)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=path.parent, prefix=".sorting-") as scratch:
+        runs = _SortedRuns(Path(scratch), tables(), format)
+        refuse_absent(absent, origin)
+        if not runs.rows:
+            raise UserError(f"{origin} holds no row with a {', '.join(keys)}. Check the file.")
+        parts = (_without_repeats(part, join, origin) for part in runs.merged())
+        schema = runs.schema.remove(runs.schema.get_field_index(_SPELLED))
+        SideTable.write(path, Header(keys=join.key), schema, parts)
+    return tuple(name for name in wanted if name in schema.names)
+
+
+def _keyed(
+    block: Block,
+    join: JoinConfig,
+    names: Mapping[str, str],
+    wanted: Mapping[str, Sequence[Parser]],
+    format: FormatConfig,
+) -> pa.Table:
+    """The block's rows that have a key, under the log's names for their columns."""
+    if block.sparse and format.decimal == ",":  # JSON's numbers have a point in any country
+        format = format.model_copy(update={"decimal": None})
+
+    def read(name: str, parse: Parser) -> Any:
+        try:
+            return parse(block.table[name], format)
+        except BadCells as fault:
+            row = int(fault.rows.argmax())
+            place = f"{block.origin}, {block.locate(row)}, column '{name}'"
+            shown = repr(str(block.table[name][row].as_py() or "")[:60])
+            raise UserError(f"{place}: {shown} {fault.reason}. {fault.fix}") from None
+
+    keys = join.file_key or join.key
+    columns: dict[str, Any] = key_columns([read(key, hash_cells) for key in keys])
+    has_key = columns[KEY] != NO_KEY
+    texts = [texts.take(codes) for texts, codes in (read(key, distinct_categories) for key in keys)]
+    columns[_SPELLED] = pc.binary_join_element_wise(*(x.cast("string") for x in texts), ", ")
+
+    def since(column: Any, format: FormatConfig) -> Any:
+        times = parse_times(column, format, None)
+        cells.refuse(np.isnan(times) & has_key, "gives no time for as_of", "Fill it in.")
+        return times
+
+    if join.as_of:
+        columns[SINCE] = read(join.as_of, since)
+    for theirs, name in names.items():
+        if theirs in block.table.column_names:
+            parsed = [read(theirs, parse) for parse in wanted[name]]
+            # Numbers are kept parsed, since this file's decimal mark may not be the log's.
+            numbers = parsed and all(getattr(x, "dtype", 0) == "f4" and x.ndim == 1 for x in parsed)
+            columns[name] = (
+                pa.array(parsed[0], from_pandas=True) if numbers else as_array(block.table[theirs])
+            )
+    return pa.table(columns).filter(has_key)
+
+
+def _without_repeats(table: pa.Table, join: JoinConfig, origin: str) -> pa.Table:
+    repeated = np.diff(table[KEY].to_numpy()) == 0
+    if join.as_of:
+        repeated &= np.diff(table[SINCE].to_numpy()) == 0
+    if repeated.any():
+        keys, cell = ", ".join(join.file_key or join.key), str(table[_SPELLED][repeated.argmax()])
+        fix = f" with the same {join.as_of}. Keep one of them."
+        if not join.as_of:
+            fix = ". Keep one, widen the key, or name in `as_of` the time from which each holds."
+        raise UserError(f"{origin} has repeated keys: several rows for {keys} {cell[:80]!r}{fix}")
+    return table.drop_columns(_SPELLED)
+
+
+class _SortedRuns:
+    """Tables on disk, each in the order of its keys. Their columns and types may differ."""
+
+    def __init__(self, folder: Path, tables: Iterable[pa.Table], format: FormatConfig) -> None:
+        self._paths: list[Path] = []
+        self._format, self._bytes, self.rows = format, 0, 0
+        types: dict[str, set[pa.DataType]] = {}
+        for table in tables:
+            self._paths.append(folder / str(len(self._paths)))
+            SideTable.write(self._paths[-1], Header(keys=()), table.schema, [table.sort_by(KEY)])
+            self._bytes, self.rows = self._bytes + table.nbytes, self.rows + len(table)
+            for name, column in zip(table.column_names, table.columns, strict=True):
+                types.setdefault(name, set()).update(
+                    [column.type] * (column.null_count < len(table))
+                )
+        self.schema = pa.schema({name: _common_type(found) for name, found in types.items()})
+
+    def merged(self) -> Iterator[pa.Table]:
+        parts = self._bytes // SORTED_BYTES + 1
+        order = [(name, "ascending") for name in (KEY, SINCE) if name in self.schema.names]
+        for part in range(parts):
+            low, high = (part << 64) // parts, ((part + 1) << 64) // parts - 1
+            # Opened anew for each part, so that the pages read do not stay in memory.
+            runs = (one for path in self._paths for one in SideTable.open(path).between(low, high))
+            yield pa.Table.from_batches(map(self._conformed, runs), self.schema).sort_by(order)
+
+    def _conformed(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        def column(field: pa.Field) -> pa.Array:
+            if field.name not in batch.schema.names or batch[field.name].null_count == len(batch):
+                return pa.nulls(len(batch), field.type)
+            if batch[field.name].type == field.type:
+                return batch[field.name]
+            return as_text(batch[field.name], self._format, flat=field.type == pa.large_string())
+
+        return pa.record_batch(list(map(column, self.schema)), schema=self.schema)
+
+
+def _common_type(types: set[pa.DataType]) -> pa.DataType:
+    if len(types) == 1:
+        return types.pop()
+    are_lists = types and all(map(pa.types.is_nested, types))
+    return pa.large_list(pa.large_string()) if are_lists else pa.large_string()

@@ -1,0 +1,166 @@
+"""Raw columns by key, in a memory-mapped file: a join, the item catalogue, or the latest state.
+
+A side table is an Arrow file whose rows ascend by a hash of their key. Its schema's metadata says
+what the key is, so the file is whole by itself.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pydantic import Field
+
+from xcrossnet_rec.columns.cells import as_array, parse_categories
+from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.storage import replacing
+
+Hashes = NDArray[np.uint64]
+
+KEY, SINCE = "__key__", "__since__"
+NO_KEY = np.uint64(0)
+"""Stands for a key with a missing part, which matches nothing."""
+FORMAT_VERSION = 1
+_HEADER = b"xcrossnet.side_table"
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Header(Settings):
+    format_version: int = FORMAT_VERSION
+    keys: tuple[str, ...]
+    defaults: dict[str, Any] = Field(default_factory=dict)
+    """What an unknown key gets, where that is not a missing value."""
+    cutoff: float | None = None
+    """State only: it holds the log's rows from before this second, and no others."""
+
+
+def hash_cells(column: Any, format: FormatConfig) -> Hashes:
+    """Equal where the cells are one category, as 7, 7.0 and "7" are. Raises `BadCells`."""
+    tokens = parse_categories(column, format)
+    return np.where(tokens.is_blank, NO_KEY, tokens.keys).take(tokens.codes)
+
+
+def combine(parts: Sequence[Hashes]) -> Hashes:
+    """One hash for several columns, in their order."""
+    keys = parts[0]
+    for part in parts[1:]:
+        keys = (keys ^ (keys >> np.uint64(29))) * _ODD + part
+    return keys
+
+
+def key_columns(parts: Sequence[Hashes]) -> dict[str, Hashes]:
+    """The key, and its parts if it has several: by those, one user's rows can be found."""
+    if len(parts) == 1:
+        return {KEY: parts[0]}
+    whole = np.all([part != NO_KEY for part in parts], axis=0)
+    named = {f"__key{at}__": part for at, part in enumerate(parts)}
+    return {KEY: np.where(whole, combine(parts), NO_KEY), **named}
+
+
+class SideTable:
+    """Threads may share one."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.table = table
+        self.header = Header.model_validate_json(table.schema.metadata[_HEADER])
+        if self.header.format_version > FORMAT_VERSION:
+            raise UserError(
+                "A later release wrote this model's side tables. Upgrade xcrossnet-rec."
+            )
+        self.keys = self.header.keys
+        self.columns = tuple(name for name in table.column_names if not name.startswith("__"))
+        self.is_as_of = SINCE in table.column_names
+        # Rows are taken from one batch at a time, since Arrow would first copy all into one.
+        self._batches = [batch for batch in table.to_batches() if len(batch)]
+        self._keys = [batch[KEY].to_numpy() for batch in self._batches]
+        self._firsts = np.array([keys[0] for keys in self._keys], np.uint64)
+
+    @staticmethod
+    def describes(table: pa.Table) -> bool:
+        """Whether this is a side table, and not an adapter's."""
+        return _HEADER in (table.schema.metadata or {})
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        try:
+            with pa.memory_map(str(path)) as file:
+                return cls(pa.ipc.open_file(file).read_all())
+        except (OSError, KeyError, TypeError, ValueError, pa.ArrowException) as error:
+            raise UserError(f"{path} is missing or damaged: {error}") from error
+
+    @staticmethod
+    def write(path: Path, header: Header, schema: pa.Schema, parts: Iterable[pa.Table]) -> None:
+        """Store `parts`, whose keys ascend. No key may lie in two of them."""
+        schema = schema.with_metadata({_HEADER: header.model_dump_json()})
+        with replacing(path) as scratch, pa.ipc.new_file(str(scratch), schema) as writer:
+            for part in filter(len, parts):
+                writer.write_batch(
+                    pa.record_batch(list(map(as_array, part.columns)), schema=schema)
+                )
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def lookup(
+        self,
+        parts: Sequence[Hashes],
+        columns: Sequence[str] | None = None,
+        times: NDArray[np.float64] | None = None,
+    ) -> tuple[pa.Table, NDArray[np.bool_]]:
+        """The columns at each key, given as `hash_cells` of its parts, and which keys were found.
+
+        An `as_of` table gives the row that held at each of `times`, or its last where that is NaN.
+        """
+        names = list(self.columns if columns is None else columns)
+        keys = key_columns(parts)[KEY]
+        order = np.argsort(keys)  # ascending keys touch each page of the file once
+        borders = np.searchsorted(keys[order], self._firsts)
+        taken, places, count = [], np.full(len(keys), -1), 0
+        for at, asking in enumerate(np.split(order, borders)[1:]):
+            if len(asking):
+                rows, found = self._find(at, keys[asking], None if times is None else times[asking])
+                taken.append(self._batches[at].select(names).take(rows[found]))
+                places[asking[found]] = np.arange(count, count + found.sum())
+                count += int(found.sum())
+        schema = pa.schema([self.table.field(name) for name in names])
+        unknown = [pa.array([self.header.defaults.get(one.name)], one.type) for one in schema]
+        taken.append(pa.record_batch(unknown, schema=schema))
+        table = pa.Table.from_batches(taken, schema)
+        return table.take(np.where(places < 0, count, places)) if names else table, places >= 0
+
+    def _find(self, batch: int, keys: Hashes, times: Any) -> tuple[Any, NDArray[np.bool_]]:
+        known = self._keys[batch]
+        end = np.searchsorted(known, keys, side="right")
+        if self.is_as_of and times is not None:
+            since, low = self._batches[batch][SINCE].to_numpy(), np.searchsorted(known, keys)
+            while len(open := np.flatnonzero(low < end)):  # bisect within each key's rows
+                middle = (low[open] + end[open]) // 2
+                later = since[middle] > times[open]
+                end[open[later]], low[open[~later]] = middle[later], middle[~later] + 1
+        return end - 1, (end > 0) & (known[end - 1] == keys)
+
+    def between(self, low: int, high: int) -> Iterator[pa.RecordBatch]:
+        """The rows whose key is from `low` to `high`, both included."""
+        for batch, keys in zip(self._batches, self._keys, strict=True):
+            first = int(np.searchsorted(keys, np.uint64(low)))
+            yield batch[first : int(np.searchsorted(keys, np.uint64(high), side="right"))]
+
+    def write_without(self, path: Path, unwanted: Mapping[str, Hashes]) -> int:
+        """Store a copy less the rows whose key has one of these values, and count them."""
+        names = {
+            KEY if len(self.keys) == 1 else f"__key{at}__": key for at, key in enumerate(self.keys)
+        }
+        kept = [np.ones(len(batch), bool) for batch in self._batches]
+        for batch, keep in zip(self._batches, kept, strict=True):
+            for name, key in names.items():
+                if key in unwanted:
+                    keep &= ~np.isin(batch[name].to_numpy(), unwanted[key])
+        parts = (
+            pa.table(batch.filter(keep)) for batch, keep in zip(self._batches, kept, strict=True)
+        )
+        self.write(path, self.header, self.table.schema, parts)
+        return sum(int((~keep).sum()) for keep in kept)
