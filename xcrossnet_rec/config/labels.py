@@ -1,7 +1,122 @@
 """The keys of `data` that name several outcomes."""
 
-from xcrossnet_rec.config.base import Settings
+import re
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
+
+from xcrossnet_rec.config.base import Settings, Text, Texts
+
+if TYPE_CHECKING:
+    from xcrossnet_rec.tasks.base import Task
+
+MAX_TASKS = 100
+MAX_TOP_K = 10_000
+_SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
+
+
+class LabelConfig(Settings):
+    """One outcome. A bare kind, as in `watch_time: number`, is short for `{kind: number}`."""
+
+    kind: str = "binary"
+    """`binary` or `number`."""
+    weight: NonNegativeFloat = 1.0
+    """What its loss is multiplied by."""
+    after: Text | None = None
+    """The binary label without which this one is 0, as a click is to a purchase."""
+    delay: Text | None = None
+    """How long it takes to be known, as in `12h` or `3d`. Younger rows' labels count as missing."""
+    positive: Texts = ()
+    """Binary labels: like `data.positive`."""
+    negative: Texts = ()
+    """Binary labels: like `data.negative`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_bare_kind(cls, values: Any) -> Any:
+        return {"kind": values} if isinstance(values, str) else values
+
+    @field_validator("delay")
+    @classmethod
+    def _is_a_duration(cls, delay: str | None) -> str | None:
+        if delay is not None and not re.fullmatch(r"\d{1,9}(\.\d+)? ?[smhdw]", delay):
+            raise ValueError("write a number and a unit (s, m, h, d or w), such as 3d")
+        return delay
+
+    def task(self, name: str, top_k: tuple[int, ...]) -> "Task":
+        from xcrossnet_rec.tasks.registry import task_class  # which imports this package
+
+        kind = task_class(self.kind)
+        keys = self.model_dump(exclude={"kind", "weight", "delay"}, exclude_defaults=True)
+        for key in keys.keys() - kind.model_fields.keys():
+            raise ValueError(f"'{key}' does not apply to '{name}', a {self.kind}. Remove it")
+        delay = float(self.delay[:-1]) * _SECONDS[self.delay[-1]] if self.delay else None
+        return kind(name=name, delay=delay, optional=True, top_k=top_k, **keys)
 
 
 class LabelKeys(Settings):
-    pass
+    labels: Annotated[dict[Text, LabelConfig | None], Field(max_length=MAX_TASKS)] = Field(
+        default_factory=dict
+    )
+    """Several outcomes by column, in place of `label`. The first is the main task."""
+    top_k: tuple[Annotated[PositiveInt, Field(le=MAX_TOP_K)], ...] = (10,)
+    """The cut-offs of NDCG and recall within `data.group`."""
+
+    @field_validator("top_k", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        return value if isinstance(value, list | tuple) else (value,)
+
+    @property
+    def tasks(self) -> "tuple[Task, ...]":
+        """What is predicted, the main task first."""
+        from xcrossnet_rec.tasks.binary import BinaryTask  # which imports this package
+
+        declared = [one.task(name, self.top_k) for name, one in self.labels.items() if one]
+        data: Any = self
+        return tuple(declared) or (
+            BinaryTask(
+                name=data.label, positive=data.positive, negative=data.negative, top_k=self.top_k
+            ),
+        )
+
+    @property
+    def task_weights(self) -> tuple[float, ...]:
+        return tuple(label.weight for label in self.labels.values() if label) or (1.0,)
+
+    @model_validator(mode="after")
+    def _labels_fit_together(self) -> Self:
+        if not any(self.labels.values()):
+            return self
+        data: Any = self
+        tasks = {task.name: task for task in self.tasks}
+        main = next(iter(tasks.values()))
+        if data.label not in ("label", main.name):
+            raise ValueError(
+                f"set label or labels, not both. Put '{data.label}' in labels, or remove it"
+            )
+        if data.positive or data.negative:
+            raise ValueError(f"with labels, set positive and negative under labels.{main.name}")
+        if not any(self.task_weights):
+            raise ValueError("every label has a weight of 0, so nothing would be learnt")
+        for task in tasks.values():
+            _check_chain(task, tasks)
+        sampling = data.negative_sampling
+        if ((sampling.keep or 1) < 1 or sampling.positive_rate) and not main.has_logit:
+            raise ValueError(
+                f"negative_sampling goes by the first label, and '{main.name}' is not a binary one "
+                "without `after`. Put such a label first"
+            )
+        return self
+
+
+def _check_chain(task: "Task", tasks: "dict[str, Task]") -> None:
+    seen = [task.name]
+    while task.after is not None:
+        earlier = tasks.get(task.after)
+        if earlier is None or not earlier.is_event:
+            raise ValueError(f"labels.{task.name}.after must name another binary label in labels")
+        if earlier.name in seen:
+            raise ValueError(f"the labels {', '.join(seen)} come after one another in a circle")
+        seen.append(earlier.name)
+        task = earlier

@@ -1,0 +1,85 @@
+"""What every task has: a label to read, a link from the model's raw output, a loss and metrics."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.config.format import FormatConfig
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Metrics = dict[str, Any]
+Floats = NDArray[np.float64]
+
+
+class Sums(NamedTuple):
+    """Of the training rows that have the label. Rows that stand for several count as several."""
+
+    rows: float
+    total: float
+    squares: float
+    below_zero: float
+
+
+class Task(Settings):
+    """One outcome. A model gives one raw output a row for it, which `link` makes a prediction."""
+
+    output: ClassVar[str]
+    """What its predictions are called."""
+    is_event: ClassVar[bool] = False
+    """Whether it happens or not, so that another task can come `after` it."""
+
+    name: str
+    kind: str
+    after: str | None = None
+    delay: float | None = None
+    """In seconds."""
+    optional: bool = False
+    """Whether a row may lack the label."""
+    top_k: tuple[int, ...] = (10,)
+    mean: float = 0.0
+    """Fitted: the label's mean in training, among the rows where the `after` event happened."""
+    recalibration: tuple[float, float] = (1.0, 0.0)
+    """What a raw output is multiplied by, and what is then added, outside training."""
+
+    @property
+    def has_logit(self) -> bool:
+        """Whether the raw output is the log odds of the label, as a model's own loss assumes."""
+        return self.is_event and self.after is None
+
+    @property
+    def meaning(self) -> dict[str, Any]:
+        """What must stay the same for a model of this task to be trained further."""
+        return {"kind": self.kind, "after": self.after}
+
+    @property
+    def initial_output(self) -> float:
+        """The raw output that predicts the training mean."""
+        raise NotImplementedError
+
+    def parse(self, column: Any, format: FormatConfig) -> tuple[NDArray[np.float32], set[str]]:
+        """`[B]`, NaN where missing, and what `check_spellings` needs. Raises `BadCells`."""
+        raise NotImplementedError
+
+    def check_spellings(self, spellings: Iterable[str], origin: str) -> None:
+        """Refuse what shows only once all the blocks have been parsed."""
+
+    def is_positive(self, targets: NDArray[np.float32]) -> NDArray[np.bool_]:
+        """The rows that a stratified cut divides apart from the others."""
+        return np.zeros(len(targets), bool)
+
+    def fitted(self, sums: Sums, earlier: Self | None) -> Self:
+        """`earlier` is this task in the run that training continues from."""
+        raise NotImplementedError
+
+    def link(self, ops: Any, raw: Any) -> Any:
+        """The label's mean, given any `after` event. `ops` has ONNX's operators, as `Graph` has."""
+        raise NotImplementedError
+
+    def losses(self, raw: "Tensor", targets: "Tensor", log_chance: "Tensor") -> "Tensor":
+        """Each row's loss, where the `after` event has the log probability `log_chance`."""
+        raise NotImplementedError

@@ -1,0 +1,119 @@
+"""An outcome that happens or not, such as a click."""
+
+from collections.abc import Iterable, Sequence
+from math import log
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from xcrossnet_rec.columns import cells
+from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.tasks.base import Sums, Task
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+POSITIVE_LABELS = ("1", "true", "yes", "t", "y")
+NEGATIVE_LABELS = ("0", "-1", "false", "no", "f", "n")
+
+
+def label_spelling(texts: pa.Array) -> pa.Array:
+    """How labels are compared: in lower case, with no sign of plus and no final full stop."""
+    bare = pc.replace_substring_regex(pc.utf8_trim_whitespace(texts), r"^\+|\.$", "")
+    return cells.canonical(pc.utf8_lower(bare))
+
+
+def log_sigmoid(logits: "Tensor") -> "Tensor":
+    return -(-logits).logaddexp(logits.new_zeros(()))
+
+
+class BinaryTask(Task):
+    output = "probability"
+    is_event = True
+
+    kind: str = "binary"
+    positive: tuple[str, ...] = ()
+    negative: tuple[str, ...] = ()
+
+    @property
+    def meaning(self) -> dict[str, Any]:
+        yes, no = (sorted(set(values)) for values in self._classes())
+        if set(yes) <= set(POSITIVE_LABELS) and set(no) <= set(NEGATIVE_LABELS):
+            yes = no = []  # the default, spelled out
+        return {**super().meaning, "positive": yes, "negative": no}
+
+    @property
+    def initial_output(self) -> float:
+        rate = min(max(self.mean, 1e-6), 1 - 1e-6)
+        return log(rate / (1 - rate))
+
+    def parse(self, column: Any, format: FormatConfig) -> tuple[NDArray[np.float32], set[str]]:
+        yes, no = self._classes()
+        # A declared value is a label even if it would be missing elsewhere, such as `None`.
+        markers = tuple(marker for marker in format.missing if marker.lower() not in (*yes, *no))
+        texts, codes = cells.distinct_texts(column, format.model_copy(update={"missing": markers}))
+        texts = label_spelling(texts)
+
+        def among(values: Sequence[str]) -> NDArray[np.bool_]:
+            return np.asarray(pc.is_in(texts, pa.array(values, texts.type)))
+
+        missing, spellings = among([""]) & ~among([*yes, *no]), set()
+        if not self.optional:
+            cells.refuse(missing[codes], "is no label", "Fill it in.")
+        if yes and no:
+            fix = f"Add it to {self._keys}.positive or {self._keys}.negative."
+            cells.refuse(~(among([*yes, *no]) | missing)[codes], "is not one of the labels", fix)
+        elif not (yes or no):
+            reason = "is not a binary label (0/1, -1/1, true/false or yes/no)"
+            fix = f"Mend it, or list the positive values in {self._keys}.positive."
+            cells.refuse(~(among(POSITIVE_LABELS + NEGATIVE_LABELS) | missing)[codes], reason, fix)
+            yes, spellings = list(POSITIVE_LABELS), set(texts.to_pylist())
+        targets = np.where(missing, np.nan, among(yes) if yes else ~among(no))
+        return targets.astype(np.float32).take(codes), spellings
+
+    def check_spellings(self, spellings: Iterable[str], origin: str) -> None:
+        if {"0", "-1"} <= set(spellings):
+            raise UserError(
+                f"The labels of {origin} hold both 0 and -1, so they are not binary. "
+                f"Say which values count, in {self._keys}.positive and {self._keys}.negative."
+            )
+
+    def is_positive(self, targets: NDArray[np.float32]) -> NDArray[np.bool_]:
+        return np.asarray(targets == 1)
+
+    def fitted(self, sums: Sums, earlier: Self | None) -> Self:
+        if 0 < sums.total < sums.rows:
+            return self.model_copy(update={"mean": sums.total / sums.rows})
+        if earlier is not None and self.optional:  # a rare outcome may skip a day
+            return self.model_copy(update={"mean": earlier.mean})
+        side = "positive" if sums.total else "negative"
+        which = f" for '{self.name}'" if self.optional else ""
+        keys = self._keys if self.optional else "data.label and data.positive"
+        raise UserError(
+            f"All {sums.rows:,.0f} training rows are {side}{which}, so there is nothing to learn. "
+            f"Check {keys}, and that data.split leaves both classes."
+        )
+
+    def link(self, ops: Any, raw: Any) -> Any:
+        return ops.Sigmoid(raw)
+
+    def losses(self, raw: "Tensor", targets: "Tensor", log_chance: "Tensor") -> "Tensor":
+        """Cross-entropy of the product of both probabilities, as in ESMM, taken in logs."""
+        log_yes = log_chance + log_sigmoid(raw)
+        log_no_event = (-log_chance.expm1()).clamp(min=1e-30).log()
+        log_no = log_no_event.logaddexp(log_chance + log_sigmoid(-raw))
+        return -(targets * log_yes + (1 - targets) * log_no)
+
+    @property
+    def _keys(self) -> str:
+        return f"data.labels.{self.name}" if self.optional else "data"
+
+    def _classes(self) -> list[list[str]]:
+        return [
+            label_spelling(pa.array(values, pa.string())).to_pylist()
+            for values in (self.positive, self.negative)
+        ]

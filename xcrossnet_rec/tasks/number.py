@@ -1,0 +1,74 @@
+"""An outcome that is an amount, such as watch time or revenue.
+
+An amount that is never negative gets a log link and Poisson's deviance; any other gets squared
+error. Under both, the gradient is the estimate minus the label, so estimates are unbiased in the
+mean whatever the label's distribution. Regressing on the label's log would not be.
+"""
+
+from math import sqrt
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xcrossnet_rec.columns import cells
+from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.tasks.base import Sums, Task
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+MAX_AMOUNT = 1e18
+# From e^6 times the mean, the link goes on as a straight line, so that nothing overflows.
+_KNEE = 6.0
+
+
+class NumberTask(Task):
+    output = "estimate"
+
+    kind: str = "number"
+    spread: float = 1.0
+    """Fitted: the standard deviation."""
+    signed: bool = False
+    """Fitted: whether training held a negative label."""
+
+    @property
+    def initial_output(self) -> float:
+        return 0.0
+
+    def parse(self, column: Any, format: FormatConfig) -> tuple[NDArray[np.float32], set[str]]:
+        targets = cells.parse_numbers(column, format)
+        fix = "Mend it, or leave it empty."
+        cells.refuse(np.abs(targets) > MAX_AMOUNT, "is past a label's limit of 1e18", fix)
+        return targets, set()
+
+    def fitted(self, sums: Sums, earlier: Self | None) -> Self:
+        if earlier is not None:  # whose weights give raw outputs on its scale
+            return self.model_copy(update=earlier.model_dump(include={"mean", "spread", "signed"}))
+        mean = sums.total / sums.rows
+        variance = sums.squares / sums.rows - mean**2
+        if variance <= 1e-13 * mean**2:
+            raise UserError(
+                f"'{self.name}' is {mean:g} in all {sums.rows:,.0f} training rows, so there is "
+                f"nothing to learn. Check data.labels.{self.name}."
+            )
+        fit = {"mean": mean, "spread": sqrt(variance), "signed": sums.below_zero > 0}
+        return self.model_copy(update=fit)
+
+    def link(self, ops: Any, raw: Any) -> Any:
+        if self.signed:
+            return ops.Add(ops.Mul(raw, self.spread), self.mean)
+        bent = ops.Min(raw, _KNEE)
+        return ops.Mul(ops.Mul(ops.Exp(bent), ops.Add(ops.Sub(raw, bent), 1.0)), self.mean)
+
+    def losses(self, raw: "Tensor", targets: "Tensor", log_chance: "Tensor") -> "Tensor":
+        """Scaled so that at the start its gradient has the spread of a balanced binary task's."""
+        if self.signed:
+            estimates = log_chance.exp() * (raw + self.mean / self.spread)
+            return (estimates - targets / self.spread).square() / 4
+        bent, ratios = raw.clamp(max=_KNEE), (targets / self.mean).clamp(min=0)
+        beyond = raw - bent
+        integral = (bent + log_chance).exp() * (1 + beyond + beyond.square() / 2)  # of the link
+        deviance = integral - ratios * (raw + log_chance + 1) + ratios.xlogy(ratios)
+        return deviance * (self.mean / self.spread / 2)

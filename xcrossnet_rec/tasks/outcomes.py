@@ -1,0 +1,125 @@
+"""All of a model's T tasks together: how they are fitted, and what raw outputs predict."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.tasks.base import Floats, Sums, Task
+
+Targets = NDArray[np.float32]
+"""`[B, T]`, NaN where a label is missing."""
+
+# ONNX's operators on arrays, so that one `link` serves the run and its bundle.
+NUMPY = SimpleNamespace(
+    Add=np.add,
+    Sub=np.subtract,
+    Mul=np.multiply,
+    Min=np.minimum,
+    Exp=np.exp,
+    Sigmoid=lambda logits: 1 / (1 + np.exp(np.minimum(-logits, 709.0))),
+    Gather=np.take,
+    Concat=lambda *parts, axis: np.concatenate(parts, axis),
+)
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    tasks: tuple[Task, ...]
+    logit_offset: float = 0.0
+    """The log of the share of the main task's negatives that training kept."""
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(task.name for task in self.tasks)
+
+    @property
+    def outputs(self) -> dict[str, int]:
+        """The columns of predictions, each with its task's position."""
+        each = {f"{task.name}_{task.output}": at for at, task in enumerate(self.tasks)}
+        return {self.tasks[0].output: 0, **(each if len(each) > 1 else {})}
+
+    @property
+    def has_delay(self) -> bool:
+        return any(task.delay for task in self.tasks)
+
+    @cached_property
+    def order(self) -> list[tuple[int, int | None]]:
+        """Each task's position and that of its `after` event, with events before what follows."""
+        events = [None if t.after is None else self.names.index(t.after) for t in self.tasks]
+
+        def depth(at: int | None) -> int:
+            return 0 if at is None else 1 + depth(events[at])
+
+        return sorted(enumerate(events), key=lambda pair: depth(pair[0]))
+
+    def implied(self, targets: Targets) -> Targets:
+        """Logs often leave a purchase empty where there was no click. That is a 0."""
+        targets = targets.copy()
+        for at, event in self.order:
+            if event is not None:
+                targets[np.isnan(targets[:, at]) & (targets[:, event] == 0), at] = 0
+        return targets
+
+    def without_pending(self, targets: Targets, ages: Floats) -> Targets:
+        """Drop the labels of rows younger than their task's delay. `ages` are `[B]` seconds.
+
+        Early positives go too: keeping them alone would overstate the rate.
+        """
+        delays = np.array([task.delay or -np.inf for task in self.tasks])
+        return np.where(ages[:, None] < delays, np.float32("nan"), targets)
+
+    def sums(self, targets: Targets, keep: float = 1.0) -> Floats:
+        """`[T, 4]` for `fitted`, to be added over training rows that hold `keep` of negatives."""
+        weights = np.where(np.isnan(targets), 0.0, 1.0)
+        weights[targets[:, 0] == 0, 1:] /= keep
+        values = np.nan_to_num(targets).astype(np.float64)
+        terms = (1.0, values, values**2, values < 0)
+        return np.stack([(weights * term).sum(0) for term in terms], axis=1)
+
+    def fitted(self, sums: ArrayLike, earlier: Sequence[Task] = ()) -> tuple[Task, ...]:
+        """`earlier` holds the tasks of a run that training continues from."""
+        before = {(task.name, task.kind): task for task in earlier}
+        totals = [Sums(*row) for row in np.asarray(sums, np.float64).tolist()]
+        fitted = list(self.tasks)
+        for at, event in self.order:
+            task, own = self.tasks[at], totals[at]
+            parent = before.get((task.name, task.kind))
+            if not own.rows and parent is None:
+                pending = f" old enough for its delay of {task.delay:,.0f} s" if task.delay else ""
+                raise UserError(
+                    f"No training row has a label in '{task.name}'{pending}. Give rows that do, "
+                    "or take it out of data.labels."
+                )
+            if event is not None and totals[event].total:
+                # The main task's positives are all kept, so only its rows need the full count.
+                rows = max(totals[event].rows, own.rows) if event == 0 else totals[event].rows
+                given = own.rows * totals[event].total / rows
+                # At least one row more than its events, which need not all follow the other.
+                own = own._replace(rows=min(own.rows, max(given, task.is_event * own.total + 1)))
+            fitted[at] = task.fitted(own, parent)
+        return tuple(fitted)
+
+    def predict(self, raw: ArrayLike) -> Floats:
+        """`[B, T]` to `[B, T]`, in float64, where raw outputs that differ stay apart."""
+        return np.asarray(self.predict_in(NUMPY, np.asarray(raw, np.float64)))
+
+    def predict_in(self, graph: Any, raw: Any) -> Any:
+        """`predict` as operators of an export `Graph`, on float64 `[B, T]`."""
+        predictions: dict[int, Any] = {}
+        several = len(self.tasks) > 1
+        for at, event in self.order:
+            task = self.tasks[at]
+            slope, shift = task.recalibration
+            value = graph.Gather(raw, [at], axis=1) if several else raw
+            value = value if slope == 1 else graph.Mul(value, slope)
+            value = graph.Add(value, shift + (0.0 if at else slope * self.logit_offset))
+            value = task.link(graph, value)
+            predictions[at] = value if event is None else graph.Mul(value, predictions[event])
+        columns = [predictions[at] for at in range(len(self.tasks))]
+        return graph.Concat(*columns, axis=1) if several else columns[0]
