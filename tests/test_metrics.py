@@ -1,10 +1,30 @@
+from concurrent.futures import ThreadPoolExecutor
+from itertools import permutations
+from threading import Barrier
+
 import numpy as np
 import pytest
-from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.metrics import (
+    log_loss,
+    mean_absolute_error,
+    ndcg_score,
+    roc_auc_score,
+    root_mean_squared_error,
+)
 
 from xcrossnet_rec import UserError
-from xcrossnet_rec.tasks import metrics
-from xcrossnet_rec.tasks.metrics import Scores, score, summarise
+from xcrossnet_rec.tasks import tallies
+from xcrossnet_rec.tasks.binary import BinaryTask
+from xcrossnet_rec.tasks.collector import Collector, measure, summarise
+from xcrossnet_rec.tasks.monitoring import flat
+from xcrossnet_rec.tasks.number import NumberTask
+
+CLICK = BinaryTask(name="click", top_k=(1, 3))
+BOTH = CLICK.model_copy(update={"optional": True}), NumberTask(name="time", optional=True)
+
+
+def score(labels, predictions, weights=None, groups=None, task=CLICK):
+    return measure([task], np.c_[labels], np.c_[predictions], weights, groups)
 
 
 def sample(seed, rows=600, decimals=2):
@@ -52,27 +72,112 @@ def test_grouped_auc_is_the_weighted_mean_over_groups_with_both_classes():
     assert found == pytest.approx(np.average(aucs, weights=sizes), abs=1e-9)
 
 
-@pytest.mark.parametrize("held", [3, 40, 10_000])
+@pytest.mark.parametrize("decimals", [0, 1, 15])
+def test_top_metrics_are_the_mean_over_every_order_of_ties(decimals):
+    labels, probabilities, _, _ = sample(2, rows=200, decimals=decimals)
+    lists = [
+        (y, p)
+        for y, p in zip(labels.reshape(-1, 5), probabilities.reshape(-1, 5), strict=True)
+        if y.any()
+    ]
+    orders = np.array(list(permutations(range(5))))
+    ranked = np.concatenate(
+        [np.take_along_axis(y[orders], np.argsort(-p[orders], kind="stable"), 1) for y, p in lists]
+    ).astype(float)
+    expected = {"mrr": np.mean(1 / (ranked.argmax(1) + 1))}
+    for k in (1, 3):
+        expected[f"ndcg@{k}"] = ndcg_score(*map(np.float64, zip(*lists, strict=True)), k=k)
+        expected[f"recall@{k}"] = np.mean(ranked[:, :k].sum(1) / ranked.sum(1))
+    found = score(labels, probabilities, groups=np.arange(200) // 5)
+    assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-12)
+
+
+def amounts(seed, rows, decimals):
+    """Heavy-tailed labels, half of them 0, and estimates."""
+    random = np.random.default_rng(seed)
+    estimates = random.lognormal(size=rows)
+    labels = estimates * random.lognormal(size=rows) * (random.random(rows) < 0.5)
+    return labels.round(decimals), estimates.round(decimals)
+
+
+def pair_order(labels, estimates, weights):
+    pairs = np.outer(weights, weights) * (labels[:, None] > labels)
+    right = (np.sign(estimates[:, None] - estimates) + 1) / 2
+    return (pairs * right).sum() / pairs.sum() if pairs.any() else None
+
+
+@pytest.mark.parametrize("decimals", [0, 1, 15])
+def test_a_numbers_metrics_equal_plain_references(decimals):
+    (labels, estimates), (*_, weights, groups) = amounts(3, 600, decimals), sample(3)
+    each = [
+        (pair_order(labels[rows], estimates[rows], weights[rows]), weights[rows].sum())
+        for rows in groups == np.unique(groups)[:, None]
+    ]
+    values, sizes = zip(*(pair for pair in each if pair[0] is not None), strict=True)
+    expected = {
+        "rmse": root_mean_squared_error(labels, estimates, sample_weight=weights),
+        "mae": mean_absolute_error(labels, estimates, sample_weight=weights),
+        "xauc": pair_order(labels, estimates, weights),
+        "group_xauc": np.average(values, weights=sizes),
+        "calibration": weights @ estimates / (weights @ labels),
+        "mean": np.average(labels, weights=weights),
+        "mean_estimate": np.average(estimates, weights=weights),
+        "rows": 600,
+    }
+    found = score(labels, estimates, weights, groups, BOTH[1])["tasks"]["time"]
+    assert found == pytest.approx(expected, abs=1e-9)
+
+
+def on_ranks(folders):
+    """Every rank's summary, with a thread for each."""
+    barrier, results = Barrier(len(folders), timeout=60), [None] * len(folders)
+
+    def summary(rank):
+        def each(work):
+            results[rank] = work()
+            barrier.wait()
+            gathered = list(results)
+            barrier.wait()
+            return gathered
+
+        return summarise(BOTH, folders, rank, each)
+
+    with ThreadPoolExecutor(len(folders)) as pool:
+        return list(pool.map(summary, range(len(folders))))
+
+
+@pytest.mark.parametrize("held", [12, 60, 10_000])
 @pytest.mark.parametrize("decimals", [0, 2, 15])
 def test_ranks_spills_merge_to_the_result_in_memory(tmp_path, monkeypatch, held, decimals):
-    monkeypatch.setattr(metrics, "ROWS_IN_MEMORY", held)
-    columns = sample(held, rows=300, decimals=decimals)
+    labels, probabilities, *rest = sample(held, rows=200, decimals=decimals)
+    times, estimates = amounts(held, 200, decimals)
+    labels[::7], times[::5] = np.nan, np.nan
+    columns = np.c_[labels, times], np.c_[probabilities, estimates], *rest
+    expected = measure(BOTH, *columns)
+    assert [own["rows"] for own in expected["tasks"].values()] == [171, 160]
+
+    monkeypatch.setattr(tallies, "ROWS_IN_MEMORY", held)
     folders = [tmp_path / str(rank) for rank in range(4)]  # the last rank has no rows
-    ranks = [Scores(folder) for folder in folders]
-    for batch, rows in enumerate(np.split(np.arange(300), [0, 7, 50, 51, 90, 140, 200, 260])):
+    ranks = [Collector(BOTH, folder) for folder in folders]
+    for batch, rows in enumerate(np.split(np.arange(200), [0, 7, 50, 51, 90, 140, 180])):
         ranks[batch % 3].add(*(column[rows] for column in columns))
     for rank in ranks:
         rank.close()
-    assert summarise(folders) == pytest.approx(score(*columns), abs=1e-12)
+    first, *others = on_ranks(folders)
+    assert others == [first] * 3
+    for found in (first, summarise(BOTH, folders)):
+        assert flat(found) == pytest.approx(flat(expected), abs=1e-12)
 
 
 def test_a_reused_folder_holds_only_the_new_rows(tmp_path):
     for seed in (1, 2):
-        scores = Scores(tmp_path)
-        scores.add(*sample(seed))
+        labels, probabilities, *rest = sample(seed)
+        collector = Collector([CLICK], tmp_path)
+        collector.add(np.c_[labels], np.c_[probabilities], *rest)
         with pytest.raises(UserError):
-            summarise([tmp_path])  # not closed yet
-        assert scores.summary() == pytest.approx(score(*sample(seed)))
+            summarise([CLICK], [tmp_path])  # not closed yet
+        collector.close()
+        assert summarise([CLICK], [tmp_path]) == pytest.approx(score(*sample(seed)))
 
 
 @pytest.mark.parametrize(("label", "word"), [(0, "negative"), (1, "positive")])
@@ -85,7 +190,7 @@ def test_one_class_gives_a_message(label, word):
 
 def test_undefined_metrics_say_why():
     assert "no rows" in score([], [])["message"]
-    assert "no rows" in Scores().summary()["message"]
+    assert "no rows" in Collector(BOTH).summary()["tasks"]["time"]["message"]
     found = score([0, 1], [0.2, 0.7], groups=[1, 2])
     assert (found["auc"], found["group_auc"]) == (1, None)
     assert "no group holds both" in found["message"]

@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 from math import ceil, cos, pi
 from typing import Any
 
+from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.training import TrainConfig
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.tasks.monitoring import Monitor
 
 
 @dataclass
@@ -83,8 +85,10 @@ class Schedule:
         floor = settings.final_rate
         return progress.plateau_scale * (floor + (1 - floor) * left[settings.schedule])
 
-    def record(self, progress: Progress, metrics: dict[str, Any]) -> None:
-        """Take a validation into account."""
+    def record(
+        self, progress: Progress, metrics: dict[str, Any], data: DataConfig | None = None
+    ) -> None:
+        """Take a validation into account. `data` says what the tasks are. Unset: one label."""
         settings, steps = self._settings, progress.steps_since_validation
         progress.history.append(
             {
@@ -96,10 +100,9 @@ class Schedule:
             }
         )
         progress.loss_sum = 0.0
-        has_auc = settings.monitor == "auc" and metrics["auc"] is not None
-        score = metrics["auc"] if has_auc else -metrics["logloss"]
-        is_best = progress.best_score is None or score > progress.best_score
-        if is_best:
+        score = Monitor.of(settings.monitor, data or DataConfig()).score(metrics)
+        # Where no validation row has the label yet, the latest weights count as the best.
+        if score is None or progress.best_score is None or score > progress.best_score:
             progress.best_step, progress.best_score = progress.step, score
             progress.stale_validations = 0
         # A last validation off the schedule must not count against a run that is later extended.

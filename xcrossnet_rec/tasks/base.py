@@ -8,12 +8,15 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.config.base import Settings
 from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.tasks.tallies import Columns, Run, Sorter
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Metrics = dict[str, Any]
 Floats = NDArray[np.float64]
+
+NO_ROWS = "There are no rows to score, or all their weights are zero."
 
 
 class Sums(NamedTuple):
@@ -30,6 +33,8 @@ class Task(Settings):
 
     output: ClassVar[str]
     """What its predictions are called."""
+    error: ClassVar[str]
+    """The metric that is defined for any rows, and that a better model lowers."""
     is_event: ClassVar[bool] = False
     """Whether it happens or not, so that another task can come `after` it."""
 
@@ -82,4 +87,33 @@ class Task(Settings):
 
     def losses(self, raw: "Tensor", targets: "Tensor", log_chance: "Tensor") -> "Tensor":
         """Each row's loss, where the `after` event has the log probability `log_chance`."""
+        raise NotImplementedError
+
+    def signs(self, grouped: bool) -> dict[str, int]:
+        """The metrics that models can be ranked by, the usual one first. 1: higher is better."""
+        raise NotImplementedError
+
+    def row_errors(self, targets: Floats, predictions: Floats) -> Floats:
+        """Each row's part in the metric that `error` names."""
+        raise NotImplementedError
+
+    def metric_sums(self, targets: Floats, predictions: Floats, weights: Floats) -> list[float]:
+        """What `metrics` needs that can be added over batches."""
+        raise NotImplementedError
+
+    def tallied(
+        self, targets: Floats, predictions: Floats, weights: Floats, *, grouped: bool
+    ) -> Columns:
+        """What `metrics` needs in sorted order."""
+        raise NotImplementedError
+
+    def metrics(
+        self,
+        rows: int,
+        sums: list[float],
+        sorter: Sorter,
+        pooled: list[Run],
+        grouped: list[Run] | None = None,
+    ) -> Metrics:
+        """A metric that the rows leave undefined is None, and `message` says why."""
         raise NotImplementedError

@@ -12,13 +12,16 @@ from numpy.typing import NDArray
 from xcrossnet_rec.columns import cells
 from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.tasks.base import Sums, Task
+from xcrossnet_rec.tasks import ranking
+from xcrossnet_rec.tasks.base import NO_ROWS, Floats, Metrics, Sums, Task
+from xcrossnet_rec.tasks.tallies import Columns, Run, Sorter
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 POSITIVE_LABELS = ("1", "true", "yes", "t", "y")
 NEGATIVE_LABELS = ("0", "-1", "false", "no", "f", "n")
+_EPSILON = np.finfo(np.float64).eps  # scikit-learn's clipping
 
 
 def label_spelling(texts: pa.Array) -> pa.Array:
@@ -33,6 +36,7 @@ def log_sigmoid(logits: "Tensor") -> "Tensor":
 
 class BinaryTask(Task):
     output = "probability"
+    error = "logloss"
     is_event = True
 
     kind: str = "binary"
@@ -107,6 +111,63 @@ class BinaryTask(Task):
         log_no_event = (-log_chance.expm1()).clamp(min=1e-30).log()
         log_no = log_no_event.logaddexp(log_chance + log_sigmoid(-raw))
         return -(targets * log_yes + (1 - targets) * log_no)
+
+    def signs(self, grouped: bool) -> dict[str, int]:
+        within = ["group_auc", *ranking.top_metrics(self.top_k)] if grouped else []
+        return {"auc": 1, "logloss": -1, **dict.fromkeys(within, 1)}
+
+    def row_errors(self, targets: Floats, predictions: Floats) -> Floats:
+        likelihood = np.where(targets == 1, predictions, 1 - predictions)
+        return np.asarray(-np.log(likelihood.clip(_EPSILON, 1 - _EPSILON)))
+
+    def metric_sums(self, targets: Floats, predictions: Floats, weights: Floats) -> list[float]:
+        if not np.all((targets == 0) | (targets == 1)):
+            raise ValueError("Labels must be 0 or 1.")
+        if not np.all((predictions >= 0) & (predictions <= 1)):
+            raise UserError(
+                "The model gave a probability that is not a number from 0 to 1. "
+                "If its training diverged, lower train.dense_lr and train.table_lr."
+            )
+        classes = (weights * targets).sum(), (weights * (1 - targets)).sum()
+        return [*classes, weights @ self.row_errors(targets, predictions), weights @ predictions]
+
+    def tallied(
+        self, targets: Floats, predictions: Floats, weights: Floats, *, grouped: bool
+    ) -> Columns:
+        return ranking.columns(targets, predictions, weights, grouped)
+
+    def metrics(
+        self,
+        rows: int,
+        sums: list[float],
+        sorter: Sorter,
+        pooled: list[Run],
+        grouped: list[Run] | None = None,
+    ) -> Metrics:
+        positive, negative, loss, probability = sums
+        weight = positive + negative
+        metrics = {
+            **ranking.pooled(sorter, pooled),
+            "logloss": loss / weight if weight else None,
+            "normalised_entropy": None,
+            "calibration": probability / positive if positive else None,
+            "positive_rate": positive / weight if weight else None,
+            "rows": rows,
+            **({} if grouped is None else ranking.grouped(sorter, grouped, self.top_k)),
+        }
+        if positive and negative:
+            entropy = -positive * log(positive / weight) - negative * log(negative / weight)
+            metrics["normalised_entropy"] = loss / entropy
+            if metrics.get("group_auc", 0) is None:
+                metrics["message"] = "Grouped AUC is undefined: no group holds both classes."
+        elif weight:
+            metrics["message"] = (
+                f"AUC is undefined: all {rows:,} rows are {'posi' if positive else 'nega'}tive. "
+                "Use a split that holds both classes."
+            )
+        else:
+            metrics["message"] = NO_ROWS
+        return metrics
 
     @property
     def _keys(self) -> str:

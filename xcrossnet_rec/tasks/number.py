@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 from xcrossnet_rec.columns import cells
 from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.tasks.base import Sums, Task
+from xcrossnet_rec.tasks import pair_order
+from xcrossnet_rec.tasks.base import NO_ROWS, Floats, Metrics, Sums, Task
+from xcrossnet_rec.tasks.tallies import Columns, Run, Sorter
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,6 +28,7 @@ _KNEE = 6.0
 
 class NumberTask(Task):
     output = "estimate"
+    error = "rmse"
 
     kind: str = "number"
     spread: float = 1.0
@@ -72,3 +75,51 @@ class NumberTask(Task):
         integral = (bent + log_chance).exp() * (1 + beyond + beyond.square() / 2)  # of the link
         deviance = integral - ratios * (raw + log_chance + 1) + ratios.xlogy(ratios)
         return deviance * (self.mean / self.spread / 2)
+
+    def signs(self, grouped: bool) -> dict[str, int]:
+        return {"rmse": -1, "xauc": 1, "mae": -1, **({"group_xauc": 1} if grouped else {})}
+
+    def row_errors(self, targets: Floats, predictions: Floats) -> Floats:
+        return np.square(predictions - targets)
+
+    def metric_sums(self, targets: Floats, predictions: Floats, weights: Floats) -> list[float]:
+        if not np.isfinite(predictions).all():
+            raise UserError(
+                f"The model gave an estimate of '{self.name}' that is not finite. "
+                "If its training diverged, lower train.dense_lr and train.table_lr."
+            )
+        errors = self.row_errors(targets, predictions), np.abs(predictions - targets)
+        return [weights.sum(), *(weights @ values for values in (*errors, predictions, targets))]
+
+    def tallied(
+        self, targets: Floats, predictions: Floats, weights: Floats, *, grouped: bool
+    ) -> Columns:
+        return pair_order.columns(targets, predictions, weights)
+
+    def metrics(
+        self,
+        rows: int,
+        sums: list[float],
+        sorter: Sorter,
+        pooled: list[Run],
+        grouped: list[Run] | None = None,
+    ) -> Metrics:
+        weight, squared, absolute, estimated, total = sums
+        metrics = {
+            "rmse": sqrt(squared / weight) if weight else None,
+            **pair_order.pooled(sorter, pooled),
+            "mae": absolute / weight if weight else None,
+            # Where amounts of both signs cancel, a ratio of their sums says nothing.
+            "calibration": estimated / total if total > 0 and not self.signed else None,
+            "mean": total / weight if weight else None,
+            "mean_estimate": estimated / weight if weight else None,
+            "rows": rows,
+            **({} if grouped is None else pair_order.grouped(sorter, grouped)),
+        }
+        if not weight:
+            metrics["message"] = NO_ROWS
+        elif metrics["xauc"] is None:
+            metrics["message"] = f"XAUC is undefined: all {rows:,} rows have the same label."
+        elif metrics.get("group_xauc", 0) is None:
+            metrics["message"] = "Grouped XAUC is undefined: no group holds two different labels."
+        return metrics

@@ -1,14 +1,17 @@
 """A run's correction of its predictions, fitted after training and stored beside its weights."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from xcrossnet_rec.data.layout import Layout
 from xcrossnet_rec.storage import read_json
+
+if TYPE_CHECKING:
+    from xcrossnet_rec.data.layout import Layout
 
 FILE = "recalibration.json"
 
 
-def recalibrated(layout: Layout, run: Path) -> Layout:
+def recalibrated(layout: "Layout", run: Path) -> "Layout":
     """The layout whose tasks predict with the run's recalibration, if it has one."""
     if not (run / FILE).exists():
         return layout

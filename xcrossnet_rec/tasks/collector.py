@@ -1,0 +1,132 @@
+"""Exact metrics of every task, for any number of rows and ranks, in bounded memory."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from xcrossnet_rec.storage import read_json, write_json
+from xcrossnet_rec.tasks import tallies
+from xcrossnet_rec.tasks.base import Floats, Metrics, Task
+from xcrossnet_rec.tasks.tallies import Each, Run, Sorter
+
+_INDEX = "scores.json"
+
+Runs = dict[str, list[Run]]
+"""One task's, under `pooled` and, where rows have groups, `grouped`."""
+
+
+class Collector:
+    """Collects one rank's predictions: in `folder`, which it has to itself, or else in memory."""
+
+    def __init__(self, tasks: Sequence[Task], folder: Path | None = None) -> None:
+        self._tasks, self._sorter = tasks, Sorter(folder)
+        self._sums = [_sums(task, *np.zeros((3, 0))) for task in tasks]
+        self._runs: list[Runs] = [{"pooled": []} for _ in tasks]
+        self._held: list[list[np.ndarray]] = []
+        self._held_cells = 0
+        if folder:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / _INDEX).unlink(missing_ok=True)
+
+    def add(
+        self,
+        targets: ArrayLike,
+        predictions: ArrayLike,
+        weights: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+    ) -> None:
+        """Take `[B, T]` targets, NaN where missing, and predictions, and `[B]` of the others."""
+        target, prediction = np.array(targets, np.float64), np.array(predictions, np.float64)
+        weight = np.ones(len(target)) if weights is None else np.array(weights, np.float64)
+        if not target.shape == prediction.shape == (*weight.shape, len(self._tasks)):
+            raise ValueError("Labels, predictions and weights must be of one length.")
+        for at, task in enumerate(self._tasks):
+            known = ~np.isnan(target[:, at])
+            self._sums[at] += _sums(task, target[known, at], prediction[known, at], weight[known])
+        grouping = [] if groups is None else [np.array(groups, np.int64)]
+        self._held.append([target, prediction, weight, *grouping])
+        self._held_cells += target.size
+        if self._sorter.folder and self._held_cells >= tallies.ROWS_IN_MEMORY:
+            self._spill()
+
+    def close(self) -> None:
+        """Finish the folder, so that `summarise` can read it."""
+        self._spill()
+        if folder := self._sorter.folder:
+            runs = [
+                {scope: [vars(run) for run in runs] for scope, runs in own.items()}
+                for own in self._runs
+            ]
+            write_json(folder / _INDEX, {"sums": [s.tolist() for s in self._sums], "runs": runs})
+
+    def summary(self) -> Metrics:
+        """The metrics of this collector's rows alone."""
+        self._spill()
+        return _report(self._tasks, self._sums, self._runs, self._sorter)
+
+    def _spill(self) -> None:
+        if not self._held:
+            return
+        targets, predictions, weights, *groups = map(np.concatenate, zip(*self._held, strict=True))
+        self._held, self._held_cells = [], 0
+        for at, (task, runs) in enumerate(zip(self._tasks, self._runs, strict=True)):
+            counts = ~np.isnan(targets[:, at]) & (weights > 0)
+            rows = targets[counts, at], predictions[counts, at], weights[counts]
+            if groups:
+                runs.setdefault("grouped", [])
+            if counts.any():
+                runs["pooled"].append(self._sorter.store(task.tallied(*rows, grouped=False)))
+            if counts.any() and groups:
+                columns = {"group": groups[0][counts], **task.tallied(*rows, grouped=True)}
+                runs["grouped"].append(self._sorter.store(columns))
+
+
+def summarise(
+    tasks: Sequence[Task], folders: Iterable[Path], rank: int = 0, each: Each = Sorter.each
+) -> Metrics:
+    """The metrics of all the rows in closed collectors' folders, one a rank.
+
+    Every rank calls this, does its share of the merging, and gets the same result.
+    """
+    folders = list(folders)
+    indexes = [read_json(folder / _INDEX) for folder in folders]
+    sums = [np.sum([index["sums"][at] for index in indexes], axis=0) for at in range(len(tasks))]
+    runs: list[Runs] = [{} for _ in tasks]
+    for folder, index in zip(folders, indexes, strict=True):
+        for own, stored in zip(runs, index["runs"], strict=True):
+            for scope, entries in stored.items():
+                # Nodes may mount the folder at different paths.
+                moved = [
+                    {**one, "source": str(folder / Path(one["source"]).name)} for one in entries
+                ]
+                own.setdefault(scope, []).extend(Run(**one) for one in moved)
+    return _report(tasks, sums, runs, Sorter(folders[rank], rank, each))
+
+
+def measure(
+    tasks: Sequence[Task],
+    targets: ArrayLike,
+    predictions: ArrayLike,
+    weights: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+) -> Metrics:
+    """The metrics of rows held in memory."""
+    collector = Collector(tasks)
+    collector.add(targets, predictions, weights, groups)
+    return collector.summary()
+
+
+def _sums(task: Task, targets: Floats, predictions: Floats, weights: Floats) -> Floats:
+    return np.array([len(targets), *task.metric_sums(targets, predictions, weights)])
+
+
+def _report(
+    tasks: Sequence[Task], sums: Sequence[Floats], runs: Sequence[Runs], sorter: Sorter
+) -> Metrics:
+    each = {}
+    for task, (rows, *own), stored in zip(tasks, (s.tolist() for s in sums), runs, strict=True):
+        each[task.name] = task.metrics(int(rows), own, sorter, **stored)
+    main = each[tasks[0].name]
+    return {**main, "tasks": each} if tasks[0].optional else main
