@@ -11,6 +11,7 @@ from sklearn.utils import murmurhash3_32
 from xcrossnet_rec.columns import cells
 from xcrossnet_rec.columns.cells import BadCells
 from xcrossnet_rec.columns.times import parse_times
+from xcrossnet_rec.columns.values import column_of
 from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.hashing import murmur3, permute, text_keys
 
@@ -136,6 +137,39 @@ def test_spellings_of_lists(column):
     tokens = cells.parse_lists(pa.array(column), FORMAT, "|", 2)
     assert tokens.values.take(tokens.codes).to_pylist() == ["a b", "7", "7"]
     assert tokens.lengths.tolist() == [2, 0, 1]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        ["a|b||c", "", "7"],
+        ["['a', 'b', None, 'c']", "[ ]", "[7]"],
+        [["a", "b", None, "c"], [], [7.0]],
+        ["a|b|NA|c", None, np.array([7])],
+    ],
+)
+def test_a_list_can_keep_its_end_and_its_gaps(column):
+    tokens = cells.parse_lists(column_of(column), FORMAT, "|", 3, keep_last=True, keep_missing=True)
+    assert tokens.values.take(tokens.codes).to_pylist() == ["b", "", "c", "7"]
+    assert tokens.lengths.tolist() == [3, 0, 1]
+
+
+def test_python_values_are_spelled_as_in_a_file():
+    values = [2.50, np.float32(0.1), 7.0, np.int8(7), 10**30, True, Decimal("1E+3"), np.nan, "a"]
+    assert categories(column_of(values)) == [
+        *("2.5", "0.1", "7", "7", str(10**30), "true", "1000", "", "a")
+    ]
+    numbers = column_of([1.234, "1.234", Decimal("1.234")], numbers=True)
+    assert cells.parse_numbers(numbers, FormatConfig(decimal=",")) == pytest.approx(
+        [1.234, 1234, 1.234]
+    )
+
+
+@pytest.mark.parametrize("cell", [{"a": 1}, [[1]], "\ud800", object(), ["a", {}]])
+def test_a_value_that_is_no_cell_is_refused(cell):
+    with pytest.raises(BadCells) as caught:
+        column_of([["a", "b"], None, cell, "c"])
+    assert caught.value.rows.argmax() == 2
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ _BRACKETED = r"""^\[(\s*['"].*|[^\[\]]*)\]$"""
 # Quoted either way; an integer before a space, as NumPy prints them; or all up to a comma.
 _LIST_ITEM = r"""\s*(?:"([^"]*)"|'([^']*)'|(-?\d+)\.?(?:\s|$)|([^,]+))\s*,?"""
 _UNCLEAR = "may be a decimal or thousands"
+_TEXT_OR_ITEMS = pa.struct({"text": pa.large_string(), "items": pa.large_list(pa.large_string())})
 _MISSING_KEY = text_keys(pa.array([""]))[0]
 
 
@@ -108,8 +109,11 @@ def distinct_texts(column: Any, format: FormatConfig) -> tuple[pa.Array, NDArray
     """A column's distinct values as trimmed text, empty where missing, and each row's position."""
     column = as_array(column)
     if pa.types.is_nested(column.type):
-        refuse(np.asarray(column.is_valid()), "is not a single value", "Make the column a list.")
-        column = pa.nulls(len(column), pa.string())
+        lone, nested = pa.nulls(len(column), pa.string()), column
+        if column.type == _TEXT_OR_ITEMS:
+            lone, nested = column.flatten()
+        refuse(np.asarray(nested.is_valid()), "is not a single value", "Make the column a list.")
+        column = lone
     if pa.types.is_float16(column.type):
         column = column.cast(pa.float32())
     encoded = pc.dictionary_encode(column, null_encoding="encode")
@@ -167,37 +171,65 @@ def parse_categories(column: Any, format: FormatConfig) -> Tokens:
     return Tokens.of(*distinct_categories(column, format))
 
 
-def parse_lists(column: Any, format: FormatConfig, separator: str, limit: int | None) -> Tokens:
-    """Lists from real ones, from `a|b`, or from `["a", "b"]`. Missing items are left out."""
-    lists = as_array(column)
-    if not hasattr(lists, "value_lengths"):
-        texts, codes = distinct_texts(lists, format)
-        lists = _split(texts, separator).take(codes)
+def parse_lists(
+    column: Any,
+    format: FormatConfig,
+    separator: str,
+    limit: int | None,
+    *,
+    keep_last: bool = False,
+    keep_missing: bool = False,
+) -> Tokens:
+    """Lists of at most `limit` categories: the first ones, or with `keep_last` the last.
+
+    Missing items are left out, or with `keep_missing` stay in their places as the empty text.
+    """
+    lists = as_lists(column, format, separator)
     lengths = np.asarray(lists.value_lengths().fill_null(0), np.int64)
-    owners = np.repeat(np.arange(len(lists)), lengths)
     try:
         items = parse_categories(lists.flatten(), format)
     except BadCells as fault:
-        rows = np.bincount(owners[fault.rows], minlength=len(lists)) > 0
+        rows = _count_by_list(fault.rows, lengths) > 0
         raise BadCells(rows, f"has an item that {fault.reason}", "Mend it.") from None
-    present = ~items.missing
-    lengths = np.bincount(owners[present], minlength=len(lists))
+    codes = items.codes
+    if not keep_missing and items.is_blank.any():
+        present = ~items.missing
+        codes, lengths = codes[present], _count_by_list(present, lengths)
     kept = np.minimum(lengths, limit or MAX_LIST_LENGTH)
     if limit is None:
         reason = f"has more than the limit of {MAX_LIST_LENGTH:,} items"
-        refuse(lengths > kept, reason, "Set the column's max_length to keep the first ones.")
-    leading = items.codes[present][spans(starts_of(lengths), kept)]
-    return replace(items, codes=leading, lengths=kept.astype(np.int32))
+        refuse(lengths > kept, reason, "Set the column's max_length to keep some of them.")
+    if (kept < lengths).any():
+        codes = codes[spans(starts_of(lengths) + keep_last * (lengths - kept), kept)]
+    return replace(items, codes=codes, lengths=kept.astype(np.int32))
 
 
-def _split(texts: pa.Array, separator: str) -> pa.Array:
+def _count_by_list(items: NDArray[np.bool_], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.diff(np.searchsorted(np.flatnonzero(items), np.cumsum(lengths)), prepend=0)
+
+
+def holds_lists(column: pa.Array) -> bool:
+    """Whether the column is stored as lists, in all of its rows or in some."""
+    return hasattr(column, "value_lengths") or column.type == _TEXT_OR_ITEMS
+
+
+def as_lists(column: Any, format: FormatConfig, separator: str) -> pa.Array:
+    """Arrow lists from real ones, from `a|b`, or from `["a", "b"]`. A missing cell is null."""
+    column = as_array(column)
+    if hasattr(column, "value_lengths"):
+        return column
+    if column.type == _TEXT_OR_ITEMS:
+        texts, items = column.flatten()
+        return pc.coalesce(items, as_lists(texts, format, separator).cast(items.type))
+    texts, codes = distinct_texts(column, format)
     bracketed = matches(texts, _BRACKETED)
-    if not bracketed.any():
-        return pc.split_pattern(texts, separator)
-    inner = pc.utf8_slice_codeunits(texts, 1, -1)
-    items = pc.replace_substring_regex(inner, _LIST_ITEM, "\\1\\2\\3\\4\x1f")
-    plain = pc.replace_substring(texts, separator, "\x1f")
-    return pc.split_pattern(pc.if_else(bracketed, items, plain), "\x1f")
+    if bracketed.any():
+        inner = pc.utf8_trim_whitespace(pc.utf8_slice_codeunits(texts, 1, -1))
+        items = pc.replace_substring_regex(inner, _LIST_ITEM, "\\1\\2\\3\\4\x1f")
+        items = pc.replace_substring_regex(items, "\x1f$", "")
+        texts = pc.if_else(bracketed, items, pc.replace_substring(texts, separator, "\x1f"))
+        separator = "\x1f"
+    return pc.split_pattern(pc.if_else(pc.equal(texts, ""), None, texts), separator).take(codes)
 
 
 def parse_numbers(column: Any, format: FormatConfig) -> NDArray[np.float32]:

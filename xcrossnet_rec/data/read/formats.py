@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from xcrossnet_rec.columns.values import float_text
 from xcrossnet_rec.data.read.blocks import Block, PendingBlock, Request, match_columns, table_block
 from xcrossnet_rec.data.read.delimited import read_delimited
 from xcrossnet_rec.data.read.files import InputFile
@@ -66,12 +67,13 @@ def _read_jsonl(file: InputFile, request: Request) -> Iterator[PendingBlock]:
             yield partial(_parse_jsonl, text, line, request, file.name)
 
 
-def _objects(text: Bytes) -> Iterator[tuple[int, Any]]:
+def _objects(text: Bytes, rules: int) -> Iterator[tuple[int, Any]]:
     """Each line's index and value, or the error in reading it.
 
     Numbers stay text. Arrow's reader would round long ids, and fail on a column of 7 and "a".
     """
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+    fraction = str if rules < 2 else lambda text: float_text(float(text))
+    decoder = json.JSONDecoder(parse_int=str, parse_float=fraction, parse_constant=str)
     for index, line in enumerate(bytes(text).splitlines()):
         if line.strip():
             try:
@@ -84,7 +86,7 @@ def _parse_jsonl(text: Bytes, first_line: int, request: Request, origin: str) ->
     lines, skipped = [], []
     cells: dict[str, list[Any]] = {name: [] for name in request.columns}
     spellings: dict[tuple[str, ...], dict[str, str]] = {}
-    for index, row in _objects(text):
+    for index, row in _objects(text, request.format.rules):
         place = f"{origin}, line {first_line + index}"
         if isinstance(row, UnicodeError):
             raise wrong_encoding(f"{place},", request.format.encoding)
