@@ -26,8 +26,9 @@ from xcrossnet_rec.columns.vocabulary import (
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.data.cleaning import Schema
 from xcrossnet_rec.data.encoder import Encoder, EncoderSpec, part_path
+from xcrossnet_rec.data.executors.base import Executor
+from xcrossnet_rec.data.executors.threads import until_cancelled
 from xcrossnet_rec.data.layout import Layout
-from xcrossnet_rec.data.prepare.executor import Crew
 from xcrossnet_rec.data.prepare.features import definitions, vocabulary_columns
 from xcrossnet_rec.data.prepare.splitting import TrainingRows
 from xcrossnet_rec.hashing import uniform
@@ -42,7 +43,6 @@ class Fitting:
     data: DataConfig
     features: dict[str, Column]
     training: TrainingRows
-    crew: Crew
     folder: Path
     parent: Encoder | None
 
@@ -50,14 +50,15 @@ class Fitting:
     def generation(self) -> int:
         return self.parent.spec.generation + 1 if self.parent else 0
 
-    def fit(self, side_tables: tuple[str, ...]) -> EncoderSpec:
+    def fit(self, executor: Executor, side_tables: tuple[str, ...]) -> EncoderSpec:
         """Write the vocabularies into `folder`. A parent's transforms stay as they are."""
         features, training, parent = self.features, self.training, self.parent
         counted = vocabulary_columns(features)
         tables = list(dict.fromkeys([*(parent.spec.vocabularies if parent else ()), *counted]))
-        self.crew.share(
-            "vocabularies",
-            [partial(self._fit_table, at, one, counted[one]) for at, one in enumerate(tables)],
+        executor.map(
+            lambda table: self._fit_table(tables.index(table), table, counted[table]),
+            tables,
+            stage="vocabularies",
         )
         vocabularies = {
             table: Vocabulary.load(part_path(self.folder, "vocabulary", position))
@@ -65,9 +66,14 @@ class Fitting:
         }
         cells = Training(self.data, training.rows, self._cells, vocabularies)
         new = [c for c in features.values() if not (parent and c.name in parent.spec.definitions)]
+
+        def gather(stage: str, fit: Callable[[Column], Transforms]) -> Transforms:
+            results = executor.map(lambda one: fit(one).model_dump(mode="json"), new, stage=stage)
+            return sum(map(Transforms.parse, results), Transforms())
+
         fitted = parent.spec if parent else Transforms()
-        fitted += self._gather("fit", [partial(one.fit, cells) for one in new])
-        fitted += self._gather("extend", [partial(one.extend, cells, fitted) for one in new])
+        fitted += gather("fit", lambda column: column.fit(cells))
+        fitted += gather("extend", lambda column: column.extend(cells, fitted))
         sampling = self.data.negative_sampling
         correct = sampling.splits == "train" if sampling.correct is None else sampling.correct
         layout = Layout.of(
@@ -89,13 +95,9 @@ class Fitting:
             missing_rates=training.missing_rates,
         )
 
-    def _gather(self, stage: str, fits: list[Callable[[], Transforms]]) -> Transforms:
-        results = self.crew.share(stage, [partial(_as_json, fit) for fit in fits])
-        return sum(map(Transforms.parse, results), Transforms())
-
     def _cells(self, name: str, sampled: bool) -> Iterator[Any]:
         share = SAMPLE_ROWS / self.training.rows if sampled else 1
-        for chunk in self.crew.checked(self.training.chunks):
+        for chunk in until_cancelled(self.training.chunks):
             rows = chunk.rows_of("train")
             if share < 1:
                 rows = rows[
@@ -140,7 +142,3 @@ class Fitting:
             order[positions[new]] = found + np.arange(len(texts[-1]))
             found += len(texts[-1])
         return pa.concat_arrays(texts).take(order)
-
-
-def _as_json(fit: Callable[[], Transforms]) -> Any:
-    return fit().model_dump(mode="json")

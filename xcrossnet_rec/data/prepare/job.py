@@ -5,6 +5,7 @@ through the cache folder, and one that starts after a crash finds the finished t
 """
 
 import shutil
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -24,7 +25,8 @@ from xcrossnet_rec.data.encoder import (
     read_side_tables,
     write_side_table,
 )
-from xcrossnet_rec.data.prepare.executor import Crew, Report, locked
+from xcrossnet_rec.data.executors.base import Executor, Report
+from xcrossnet_rec.data.executors.threads import Threads
 from xcrossnet_rec.data.prepare.features import checked_features, refuse_schema_change
 from xcrossnet_rec.data.prepare.fitting import Fitting
 from xcrossnet_rec.data.prepare.splitting import Cut, assign_splits
@@ -35,14 +37,34 @@ from xcrossnet_rec.data.read.files import InputFile, list_files
 from xcrossnet_rec.data.store.cache import Lease, digest, short_hash, stamp
 from xcrossnet_rec.data.store.dataset import MANIFEST_FILE, Manifest, Prepared, Statistics
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.locks import locked
 from xcrossnet_rec.storage import write_json
 
 RECIPE = 1
-"""Part of every fingerprint. Raise it when the same input and settings would give other rows,
-as a changed default would.
-"""
+"""Raise it when the same input and settings would give other rows, as a changed default would."""
 
-_WITHOUT_EFFECT = {*SPLITS, "side_files", "published", "cache", "workers"}
+_WITHOUT_EFFECT = {"train", "valid", "test", "side_files", "published", "cache", "workers"}
+
+
+def fingerprint(
+    data: DataConfig, groups: Mapping[str, Sequence[InputFile]], columns: Sequence[str], cache: Path
+) -> str:
+    """The same wherever the files lie, unless a folder's name holds one of the `columns` read."""
+    wanted = set(map(plain_name, columns))
+    # In an order of its own, so that processes hash different files and share the results.
+    files = [file for group in groups.values() for file in group]
+    SystemRandom().shuffle(files)
+    with ThreadPoolExecutor(8) as threads:
+        digests = dict(threads.map(lambda file: (file.name, digest(file, cache)), files))
+
+    def identify(file: InputFile) -> object:
+        partitions = [x for x in file.partitions.items() if plain_name(x[0]) in wanted]
+        return file.type, file.compression, partitions, digests[file.name]
+
+    contents = {name: list(map(identify, group)) for name, group in groups.items()}
+    # Without the defaults, so that a key added by a later release changes no fingerprint.
+    settings = data.model_dump(mode="json", exclude=_WITHOUT_EFFECT, exclude_defaults=True)
+    return short_hash([RECIPE, settings, contents])
 
 
 def prepare(
@@ -57,13 +79,14 @@ def prepare(
     job = _Job(loaded.data, loaded.train.init_from)
     cache = Path(loaded.data.cache).expanduser().absolute()
     try:
-        entry = cache / job.fingerprint(cache)
+        columns = Cleaner(Schema.of(job.data), training=True, time=job.time).request(0).columns
+        entry = cache / fingerprint(job.data, job.groups, columns, cache)
         lease = Lease(entry, create=not (entry / MANIFEST_FILE).exists())
         work = entry / "work"
         if not (entry / MANIFEST_FILE).exists():
             with locked(entry / "work.lock", shared=True):
                 if not (entry / MANIFEST_FILE).exists():
-                    job.build(entry, Crew(work, loaded.data.workers, report))
+                    job.build(entry, Threads(work, loaded.data.workers, report))
         if work.exists():
             _tidy(entry)
     except OSError as error:
@@ -108,7 +131,7 @@ class _Job:
                     f"train.init_from: {init_from} is not a run folder. Check the path."
                 )
             refuse_schema_change(self.features, data.label, EncoderSpec.load(self.parent_folder))
-            groups["parent"] = list_files(self.parent_folder, FormatConfig())
+            groups["parent"] = list_files(self.parent_folder, FormatConfig(rules=1))
         self.groups = groups
         self.stamps = {file.name: stamp(file) for files in groups.values() for file in files}
         self.cut, self.time = self._plan_cut()
@@ -132,48 +155,36 @@ class _Job:
         pattern = split.time_format or (declared[0].format if declared else None)
         return cut, Timestamp(name=source, source=source, kind="timestamp", format=pattern)
 
-    def fingerprint(self, cache: Path) -> str:
-        """A hash of the settings and the files' content, wherever the files lie."""
-        request = Cleaner(Schema.of(self.data), training=True, time=self.time).request(0)
-        wanted = set(map(plain_name, request.columns))
-        # In an order of its own, so that processes hash different files and share the results.
-        files = [file for group in self.groups.values() for file in group]
-        SystemRandom().shuffle(files)
-        with ThreadPoolExecutor(8) as threads:
-            digests = dict(threads.map(lambda file: (file.name, digest(file, cache)), files))
-
-        def identify(file: InputFile) -> object:
-            partitions = [x for x in file.partitions.items() if plain_name(x[0]) in wanted]
-            return file.type, file.compression, partitions, digests[file.name]
-
-        contents = {name: list(map(identify, group)) for name, group in self.groups.items()}
-        # Without the defaults, so that a key added by a later release changes no fingerprint.
-        settings = self.data.model_dump(mode="json", exclude=_WITHOUT_EFFECT, exclude_defaults=True)
-        return short_hash([RECIPE, settings, contents])
-
     def _check_unchanged(self, file: InputFile) -> None:
         if stamp(file) != self.stamps[file.name]:
             raise UserError(f"{file.name} changed while it was read. Run again once it is written.")
 
-    def _store_side_table(self, name: str, path: Path) -> None:
+    def _store_side_table(self, folder: Path, name: str) -> None:
         from xcrossnet_rec.data.derive.adapting import read_side_table
 
+        path = part_path(folder, "side", list(self.side_files).index(name))
         write_side_table(path, read_side_table(str(self.data.adapter), name, self.side_files[name]))
         for file in self.side_files[name]:
             self._check_unchanged(file)
 
-    def build(self, entry: Path, crew: Crew) -> None:
+    def build(self, entry: Path, executor: Executor) -> None:
         data, folder, sides = self.data, entry / "encoder", tuple(self.side_files)
         parent = Encoder.load(self.parent_folder) if self.parent_folder else None
         if sides:
-            paths = {name: part_path(folder, "side", at) for at, name in enumerate(sides)}
-            crew.share("join", [partial(self._store_side_table, *pair) for pair in paths.items()])
+            executor.map(partial(self._store_side_table, folder), sides, stage="join")
         side = read_side_tables(folder, sides)
         cleaner = Cleaner(Schema.of(data), side, labelled=True, training=True)
         timed = replace(cleaner, time=self.time, time_is_optional=data.split.by != "time")
         cleaners = dict.fromkeys(self.sources, cleaner) | {"train": timed}
         block_bytes = max(1, int(data.chunk_mb * 2**20))
-        staged = stage(crew, self.sources, cleaners, block_bytes, self._check_unchanged)
+        staged = stage(
+            executor,
+            entry / "work/chunks",
+            self.sources,
+            cleaners,
+            block_bytes,
+            self._check_unchanged,
+        )
 
         sampling = data.negative_sampling
         if parent and parent.spec.negative_keep < 1 and sampling.positive_rate:
@@ -181,11 +192,11 @@ class _Job:
             same = {"keep": parent.spec.negative_keep, "positive_rate": None}
             sampling = sampling.model_copy(update=same)
         names = [one.name for one in cleaner.schema.inputs]
-        training = assign_splits(crew, staged.chunks, names, self.cut, sampling)
-        spec = Fitting(data, self.features, training, crew, folder, parent).fit(sides)
+        training = assign_splits(executor, staged.chunks, names, self.cut, sampling)
+        spec = Fitting(data, self.features, training, folder, parent).fit(executor, sides)
         encoder = Encoder(spec, folder)
         splits, counts = write_shards(
-            crew, staged.chunks, entry / "shards", encoder, parent, data.split.seed
+            executor, staged.chunks, entry / "shards", encoder, parent, data.split.seed
         )
         statistics = Statistics(
             columns=describe_columns(encoder, counts),
@@ -196,11 +207,11 @@ class _Job:
         )
         manifest = Manifest(fingerprint=entry.name, splits=splits, statistics=statistics)
 
-        def finish() -> None:
+        def finish(_: None) -> None:
             spec.save(folder)
             write_json(entry / MANIFEST_FILE, manifest.model_dump(mode="json"))
 
-        crew.share("finish", [finish])
+        executor.map(finish, [None], stage="finish")
 
 
 def _listed(data: DataConfig, split: str) -> list[InputFile]:

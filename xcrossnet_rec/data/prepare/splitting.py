@@ -13,7 +13,7 @@ from xcrossnet_rec.columns.base import is_missing
 from xcrossnet_rec.columns.cells import Tokens
 from xcrossnet_rec.columns.vocabulary import total_counts
 from xcrossnet_rec.config.data import SamplingConfig
-from xcrossnet_rec.data.prepare.executor import Crew
+from xcrossnet_rec.data.executors.base import Executor
 from xcrossnet_rec.data.prepare.staging import SPLITS, Chunk
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.hashing import permute, uniform
@@ -49,12 +49,16 @@ class TrainingRows:
 
 
 def assign_splits(
-    crew: Crew, chunks: Sequence[Chunk], names: Sequence[str], cut: Cut, sampling: SamplingConfig
+    executor: Executor,
+    chunks: Sequence[Chunk],
+    names: Sequence[str],
+    cut: Cut,
+    sampling: SamplingConfig,
 ) -> TrainingRows:
     own = [chunk for chunk in chunks if chunk.source == "train"]
     rows, positives = sum(chunk.rows for chunk in own), sum(chunk.positives for chunk in own)
     by_time = cut.by == "time" and (cut.valid or cut.test)
-    moments = crew.share("order", [partial(_time_borders, own, cut)])[0] if by_time else []
+    moments = executor.map(partial(_time_borders, own), [cut], stage="order")[0] if by_time else []
 
     def splits_of(chunk: Chunk) -> NDArray[np.int8]:
         splits = np.full(chunk.rows, SPLITS.index(chunk.source), np.int8)
@@ -81,7 +85,7 @@ def assign_splits(
 
     keep = sampling.keep or 1.0
     if sampling.positive_rate:
-        no, yes = np.sum(crew.share("count", [partial(count_classes, one) for one in own]), axis=0)
+        no, yes = np.sum(executor.map(count_classes, own, stage="count"), axis=0)
         keep = min(1.0, float(yes * (1 / sampling.positive_rate - 1) / max(no, 1))) or 1.0
 
     def assign(chunk: Chunk) -> dict[str, int]:
@@ -103,7 +107,7 @@ def assign_splits(
         return counts
 
     totals: Counter[str] = Counter()
-    for counts in crew.share("split", [partial(assign, chunk) for chunk in chunks]):
+    for counts in executor.map(assign, chunks, stage="split"):
         totals.update(counts)
     _refuse_useless_splits(totals, cut, rows)
     size = totals["train"]

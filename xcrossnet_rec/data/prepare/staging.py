@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, count
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ from xcrossnet_rec.arrays import MappedArrays, write_arrays
 from xcrossnet_rec.columns.base import Parsed
 from xcrossnet_rec.columns.cells import Tokens
 from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, refuse_third_label
-from xcrossnet_rec.data.prepare.executor import Crew
+from xcrossnet_rec.data.executors.base import Executor
+from xcrossnet_rec.data.executors.threads import spread
 from xcrossnet_rec.data.read.blocks import PendingBlock, refuse_absent
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.read.formats import read_blocks
@@ -75,7 +76,8 @@ class Staged:
 
 
 def stage(
-    crew: Crew,
+    executor: Executor,
+    folder: Path,
     sources: dict[str, list[InputFile]],
     cleaners: dict[str, Cleaner],
     block_bytes: int,
@@ -83,22 +85,18 @@ def stage(
 ) -> Staged:
     """Processes take a file each, and a process's threads share the blocks of its files."""
 
-    def stage_file(source: str, number: int, file: InputFile) -> list[dict[str, Any]]:
-        cleaner = cleaners[source]
-        unchanged = partial(check_unchanged, file)
+    def stage_file(task: tuple[str, int, InputFile]) -> list[dict[str, Any]]:
+        source, number, file = task
+        cleaner, unchanged = cleaners[source], partial(check_unchanged, file)
+        paths = (folder / f"{source}-{number}-{at}" for at in count())
+        blocks = zip(read_blocks(file, cleaner.request(block_bytes)), paths, strict=False)
         try:
-            return crew.spread(
-                partial(
-                    _stage_block, pending, cleaner, folder / f"{source}-{number}-{at}", unchanged
-                )
-                for at, pending in enumerate(read_blocks(file, cleaner.request(block_bytes)))
-            )
+            return spread(lambda block: _stage_block(*block, cleaner, unchanged), blocks)
         finally:
             unchanged()
 
-    folder = crew.folder / "chunks"
     files = [(source, *pair) for source in sources for pair in enumerate(sources[source])]
-    results = crew.share("read", [partial(stage_file, *file) for file in files])
+    results = executor.map(stage_file, files, stage="read")
     notes = [note for result in results for note in result]
     first_fault = next((note["first_fault"] for note in notes if note["skipped"]), None)
     chunks = []
@@ -117,7 +115,7 @@ def stage(
 
 
 def _stage_block(
-    pending: PendingBlock, cleaner: Cleaner, path: Path, check_unchanged: Callable[[], None]
+    pending: PendingBlock, path: Path, cleaner: Cleaner, check_unchanged: Callable[[], None]
 ) -> dict[str, Any]:
     note_path = path.with_suffix(".json")
     if not note_path.exists():  # else an interrupted run got this far

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,8 @@ import numpy as np
 from xcrossnet_rec.columns.cells import Tokens
 from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.data.encoder import Encoder
-from xcrossnet_rec.data.prepare.executor import Crew
+from xcrossnet_rec.data.executors.base import Executor
+from xcrossnet_rec.data.executors.threads import until_cancelled
 from xcrossnet_rec.data.prepare.staging import SPLITS, Chunk
 from xcrossnet_rec.data.store.dataset import (
     PARENT_VALID,
@@ -27,7 +27,7 @@ _SHUFFLE = 4  # keeps this use of the seed apart from the others
 
 
 def write_shards(
-    crew: Crew,
+    executor: Executor,
     chunks: Sequence[Chunk],
     folder: Path,
     encoder: Encoder,
@@ -39,11 +39,11 @@ def write_shards(
     formats = {name: _record_format(encoder, one) for name, one in encoders.items()}
     names = [one.name for one in encoder.spec.reading.inputs]
 
-    def write(number: int, group: Sequence[Chunk]) -> dict[str, Any]:
+    def write(number: int) -> dict[str, Any]:
         writers: dict[str, ShardWriter] = {}
         counts: Counter[str] = Counter()
         with ExitStack() as files:
-            for chunk in crew.checked(group):
+            for chunk in until_cancelled(chunks[number * size : (number + 1) * size]):
                 staged = chunk.read(names)
                 for split, one in encoders.items():
                     at = chunk.rows_of("valid" if split == PARENT_VALID else split)
@@ -63,8 +63,7 @@ def write_shards(
         return {"shards": shards, "counts": counts}
 
     size = -(-len(chunks) // MAX_SHARDS)
-    groups = [chunks[first : first + size] for first in range(0, len(chunks), size)]
-    results = crew.share("encode", [partial(write, *pair) for pair in enumerate(groups)])
+    results = executor.map(write, range(-(-len(chunks) // size)), stage="encode")
     splits, totals = {}, Counter[str]()
     for result in results:
         totals.update(result["counts"])

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from xcrossnet_rec.config.data import DataConfig
-from xcrossnet_rec.data.prepare.executor import locked
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.locks import locked
 from xcrossnet_rec.storage import write_text
 
 _LEASE_FILE = "in-use.lock"
