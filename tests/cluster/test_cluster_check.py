@@ -8,9 +8,9 @@ import torch.distributed as dist
 
 from tests.ranks import run_ranks
 from xcrossnet_rec import UserError
-from xcrossnet_rec.cluster import check as cluster_check
+from xcrossnet_rec.cli import cluster_check
 from xcrossnet_rec.cluster import shared_storage
-from xcrossnet_rec.training.learner import Learner
+from xcrossnet_rec.training.engine import Engine
 
 
 def check(folder, fault=None):
@@ -43,25 +43,25 @@ def local_locks():
 
 
 def other_arithmetic():
-    initialise = Learner.__init__
+    initialise = Engine.__init__
 
-    def with_other_weights(learner, config, layout, world):
-        initialise(learner, config, layout, world)
+    def with_other_weights(engine, config, layout, world):
+        initialise(engine, config, layout, world)
         if world.size > 1:
-            learner.model.base_logit += 0.01
+            engine.model.base_logit += 0.01
 
-    Learner.__init__ = with_other_weights
+    Engine.__init__ = with_other_weights
 
 
 def lossy_loading():
-    restore = Learner.restore
+    restore = Engine.restore
 
-    def restore_and_lose(learner, checkpoint):
-        restore(learner, checkpoint)
-        for shard in learner.shards:
+    def restore_and_lose(engine, checkpoint):
+        restore(engine, checkpoint)
+        for shard in engine.shards:
             shard.weight.zero_()
 
-    Learner.restore = restore_and_lose
+    Engine.restore = restore_and_lose
 
 
 def test_two_nodes_of_two_ranks_are_sound_and_nothing_is_left_behind(tmp_path):

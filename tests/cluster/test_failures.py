@@ -104,7 +104,7 @@ def test_cutting_the_link_between_two_nodes_ends_the_job_and_it_resumes(tiny_con
         outcome = cut_link.drill(tiny_config, tmp_path, namespaces, timeout=15)
     for node, (status, output) in enumerate(outcome.cut):
         assert status == LostContact.exit_status
-        assert f"Error: Node {node} lost node {1 - node}, which is stuck or cut off" in output
+        assert f"Error: Node {node} lost node {1 - node}, which is dead, stuck or cut" in output
         assert "Traceback" not in output
     assert [status for status, _ in outcome.resumed] == [0, 0]
     assert f"Resuming from step {outcome.saved_step:,}." in outcome.resumed[0][1]

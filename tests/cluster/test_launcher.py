@@ -9,14 +9,14 @@ import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import closing
 
 import psutil
 import pytest
 
 from xcrossnet_rec.cluster import node, ranks
-from xcrossnet_rec.cluster.job import HOW_TO_RESUME, Job, LostContact
-from xcrossnet_rec.cluster.link import Link, LostNode, listen
+from xcrossnet_rec.cluster.job import HOW_TO_RESUME, Job, LostContact, LostNode
+from xcrossnet_rec.cluster.link import Link
 from xcrossnet_rec.cluster.local import run_locally
 from xcrossnet_rec.errors import Interrupted, UserError
 
@@ -123,21 +123,18 @@ def test_a_signal_to_one_node_lets_all_ranks_save_and_uses_no_retry(launch, tmp_
 
 
 def test_nodes_meet_when_their_port_is_taken(launch):
-    with listen() as taken:
+    with socket.create_server(("127.0.0.1", 0)) as taken:
         errors, _ = launch(2, "succeed", "succeed", port=taken.getsockname()[1])
     assert errors == [None, None]
 
 
 def test_two_jobs_on_one_port_keep_apart():
-    with listen() as probe:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
         job = Job([], nodes=2, port=probe.getsockname()[1])
 
     def gather(job_id, number):
-        link = Link(job, job_id, number, "localhost")
-        with ExitStack() as stack:
-            stack.callback(link.close)
-            link.meet(lambda: False)
-            return link.gather(f"{job_id}{number}")
+        with closing(Link(job, job_id, number, "localhost")) as link:
+            return link.gather(f"{job_id}{number}", lambda: 60)
 
     with ThreadPoolExecutor(4) as pool:
         heard = list(pool.map(gather, "abab", [0, 0, 1, 1]))
@@ -150,27 +147,33 @@ def test_a_node_that_never_starts_is_named(number, missing):
         node.run_node(Job([], nodes=3, timeout_seconds=1), uuid.uuid4().hex, number)
 
 
-def test_a_killed_node_is_named_and_takes_its_ranks_with_it(tmp_path):
+@pytest.mark.parametrize(
+    ("victim", "cause"), [(0, "has died or left"), (1, "is dead, stuck or cut off: no word in 6 s")]
+)
+def test_a_killed_node_is_named_and_takes_its_ranks_with_it(tmp_path, victim, cause):
     os.mkfifo(tmp_path / "config.yaml")  # reading it blocks the real ranks for ever
-    job = Job(["train", str(tmp_path / "config.yaml"), "--out=unused"], nodes=2)
-    launcher = [sys.executable, "-m", "xcrossnet_rec.cluster.node", uuid.uuid4().hex]
-    env = os.environ | {"TMPDIR": str(tmp_path)}
-    nodes = [
-        subprocess.Popen([*launcher, n, "UNSET", *job.pack()], stderr=subprocess.PIPE, env=env)
-        for n in "01"
-    ]
+    job = Job(["train", str(tmp_path / "config.yaml"), "--out=unused"], nodes=2, timeout_seconds=6)
+    start = "import torch, sys; print(flush=True); input(); from xcrossnet_rec.cluster import node"
+    launcher = [sys.executable, "-c", f"{start}; node.main(*sys.argv[1:])", uuid.uuid4().hex]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    env = os.environ | {"TMPDIR": str(tmp_path), "TORCH_CPP_LOG_LEVEL": "FATAL"}
+    nodes = [subprocess.Popen([*launcher, n, "UNSET", *job.pack()], env=env, **pipes) for n in "01"]
     try:
-        while not (children := psutil.Process(nodes[1].pid).children()):
-            assert nodes[1].poll() is None
+        for process in nodes:  # a slow start must not use up the short time-out
+            process.stdout.readline()
+        for process in nodes:
+            os.write(process.stdin.fileno(), b"\n")
+        while not all(children := [psutil.Process(process.pid).children() for process in nodes]):
+            assert [process.poll() for process in nodes] == [None, None]
             time.sleep(0.02)
-        nodes[1].kill()
-        output = nodes[0].communicate(timeout=120)[1].decode()
-        nodes[1].communicate(timeout=120)  # the rank shares this pipe, which ends when it does
+        nodes[victim].kill()
+        # A rank shares its launcher's pipes, which end when both have.
+        output = [process.communicate(timeout=120)[1] for process in nodes][1 - victim].decode()
     finally:
         for process in nodes:
             process.kill()
-    assert output == f"Error: Node 0 lost node 1, which has died or left.{HOW_TO_RESUME}\n"
-    assert len(children) == 1
+    assert output == f"Error: Node {1 - victim} lost node {victim}, which {cause}.{HOW_TO_RESUME}\n"
+    assert list(map(len, children)) == [1, 1]
 
 
 def test_real_ranks_leave_their_error_to_the_caller(capfd):

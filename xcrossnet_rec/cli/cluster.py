@@ -85,7 +85,7 @@ def _check_cluster(shared: Path) -> None:
     from xcrossnet_rec.install import require_training_stack
 
     require_training_stack()
-    from xcrossnet_rec.cluster.check import check_cluster
+    from xcrossnet_rec.cli.cluster_check import check_cluster
 
     check_cluster(shared, lambda check, finding: print(f"{check:<18}{finding}", flush=True))
     if "WORLD_SIZE" not in os.environ:

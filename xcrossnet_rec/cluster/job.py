@@ -18,6 +18,10 @@ class LostContact(UserError):
     exit_status = os.EX_TEMPFAIL
 
 
+class LostNode(LostContact):
+    """The link between the nodes has failed, so each knows only its own side of the story."""
+
+
 def parse_size(size: str) -> tuple[int, int]:
     """Nodes and ranks a node, from `4x8`. A bare `8` is one node."""
     match = re.fullmatch(r"(?:([1-9][0-9]*)x)?([1-9][0-9]*)", size)

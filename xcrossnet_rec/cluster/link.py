@@ -1,155 +1,120 @@
-"""The link between a job's launchers, over which each hears how all the others' ranks fare.
+"""How a job's launchers hear from each other: through a `TCPStore` on node 0."""
 
-Every node holds one connection to node 0, and messages are lines of JSON.
-"""
-
-import hashlib
 import json
 import socket
+import threading
 import time
+import zlib
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
-from xcrossnet_rec.cluster.job import Job, LostContact
-from xcrossnet_rec.errors import Interrupted, UserError
+from xcrossnet_rec.cluster.job import Job, LostNode
+from xcrossnet_rec.errors import UserError
 
 _FIRST_PORT, _PORT_CHOICES = 20_000, 9_000  # below the range that Linux hands out itself
 _SPARE_PORTS = 4
-_GREETING_SECONDS = 2
-_LINE_BYTES = 1 << 24
-
-
-class LostNode(LostContact):
-    """The link has failed, so each node knows only its own side of the story."""
-
-
-def listen(port: int = 0) -> socket.socket:
-    if socket.has_dualstack_ipv6():
-        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
-    return socket.create_server(("", port))
-
-
-class _Peer:
-    def __init__(self, connection: socket.socket) -> None:
-        connection.settimeout(_GREETING_SECONDS)
-        self.connection, self._lines = connection, connection.makefile("rb")
-
-    def send(self, message: Any) -> None:
-        self.connection.sendall(json.dumps(message).encode() + b"\n")
-
-    def receive(self) -> Any:
-        line = self._lines.readline(_LINE_BYTES)
-        if not line.endswith(b"\n"):
-            raise ConnectionResetError
-        return json.loads(line)
-
-    def close(self) -> None:
-        self._lines.close()
-        self.connection.close()
+_TICK_SECONDS, _CONNECT_SECONDS = 0.02, 10
 
 
 class Link:
-    """This node's end of the link. `host` is node 0's name, as this node knows it."""
+    """This node's end. `host` is node 0's name, as this node knows it."""
 
     def __init__(self, job: Job, job_id: str, node: int, host: str) -> None:
-        self.node, self.host, self._job = node, host, job
-        digest = hashlib.sha256(job_id.encode())
-        self._greeting = digest.hexdigest()  # tells this job from whatever else holds a port
-        first = job.port or _FIRST_PORT + int(self._greeting, 16) % _PORT_CHOICES
+        self.node, self.host, self._job, self._id = node, host, job, f"job {job_id}"
+        first = job.port or _FIRST_PORT + zlib.crc32(job_id.encode()) % _PORT_CHOICES
         self._ports = range(first, first + 1 + _SPARE_PORTS)
-        self._peers: dict[int, _Peer] = {}
+        self._calls: dict[int, Future[Any]] = {}
+        self._store: Any = None
+        self._round = 0
+        self.route: list[str] = []
+        """This node's address and node 0's, on the way between them."""
 
-    def meet(self, is_stopping: Callable[[], bool]) -> None:
-        """Wait until all the nodes are connected. It does nothing if they already are."""
-        if self._peers or self._job.nodes == 1:
-            return
-        deadline = time.monotonic() + self._job.timeout_seconds
-        with ExitStack() as stack:
-            server = stack.enter_context(self._listen()) if self.node == 0 else None
-            while missing := self._missing():
-                if is_stopping():
-                    raise Interrupted("Stopped by a signal, before the nodes had met.")
-                if time.monotonic() > deadline:
-                    self.close()
-                    raise LostNode(
-                        f"Node {self.node} waited {self._job.timeout_seconds} s "
-                        f"(train.timeout_seconds) for node {', '.join(map(str, missing))}. Check "
-                        f"that all nodes have started, and can reach node 0 ({self.host}) on "
-                        f"port {self._ports[0]}."
-                    )
-                if server is None:
-                    self._call()
-                else:
-                    self._answer(server)
-        for peer in self._peers.values():
-            peer.connection.settimeout(self._job.timeout_seconds)
-
-    def gather(self, value: Any) -> list[Any]:
-        """Every node's `value`, in the order of the nodes."""
-        other = 0
-        try:
-            if self.node > 0:
-                self._peers[0].send(value)
-                return self._peers[0].receive()
-            values = [value]
-            for other in sorted(self._peers):
-                values.append(self._peers[other].receive())
-            for other in self._peers:
-                self._peers[other].send(values)
-            return values
-        except OSError as error:
-            self.close()
-            cause = "has died or left"
-            if not isinstance(error, ConnectionError):
-                seconds = self._job.timeout_seconds
-                cause = f"is stuck or cut off: no word in {seconds} s (train.timeout_seconds)"
-            raise LostNode(f"Node {self.node} lost node {other}, which {cause}.") from None
-
-    def own_addresses(self) -> set[str]:
-        """The addresses at which the other nodes see this one."""
-        addresses = (peer.connection.getsockname()[0] for peer in self._peers.values())
-        return {address.removeprefix("::ffff:") for address in addresses}
-
-    def close(self) -> None:
-        while self._peers:
-            self._peers.popitem()[1].close()
-
-    def _missing(self) -> list[int]:
-        expected = range(1, self._job.nodes) if self.node == 0 else [0]
-        return [node for node in expected if node not in self._peers]
-
-    def _listen(self) -> socket.socket:
-        for port in self._ports:
-            with suppress(OSError):
-                server = listen(port)
-                server.settimeout(0.2)
-                return server
-        raise UserError(
-            f"Node 0 cannot listen on any port from {self._ports[0]} to {self._ports[-1]}. "
-            "Name another with --port."
+    def gather(self, value: Any, patience: Callable[[], float]) -> list[Any]:
+        """Every node's `value`, in order. A node is lost once it is silent for `patience()` s."""
+        if self._job.nodes == 1:
+            return [value]
+        self._round += 1
+        started, silent, swap, cause = time.monotonic(), [0], None, ""
+        while not cause and (waited := time.monotonic() - started) <= patience():
+            time.sleep(_TICK_SECONDS)
+            self._store = self._store or (self._connect() if self.node else self._serve())
+            swap = swap or (self._store and _in_background(self._swap, self._round, value))
+            if swap and wait([swap], _TICK_SECONDS).done:
+                if swap.exception():
+                    silent, cause = [0], "has died or left"
+                    continue
+                heard, swap = swap.result(), None
+                if not (silent := [n for n, (at, _) in enumerate(heard) if at != self._round]):
+                    return [theirs for _, theirs in heard]
+        names, have_met = ", ".join(map(str, silent)), self._round > 1
+        self._store, self._round = None, 0
+        if have_met or cause:
+            cause = cause or f"is dead, stuck or cut off: no word in {int(waited)} s"
+            raise LostNode(f"Node {self.node} lost node {names}, which {cause}.")
+        raise LostNode(
+            f"Node {self.node} waited {int(waited)} s (train.timeout_seconds) for node {names}. "
+            f"Check that all nodes have started, and can reach node 0 ({self.host}) on "
+            f"port {self._ports[0]}."
         )
 
-    def _answer(self, server: socket.socket) -> None:
-        with suppress(OSError, ValueError), ExitStack() as unless_kept:
-            peer = _Peer(server.accept()[0])
-            unless_kept.callback(peer.close)
-            peer.send(self._greeting)
-            if (node := peer.receive()) in self._missing():
-                peer.send("welcome")
-                self._peers[node] = peer
-                unless_kept.pop_all()
+    def close(self) -> None:
+        with suppress(LostNode):
+            if self._store:  # node 0 keeps it up until all have read the last round
+                self.gather(None, lambda: 2)
+        self._store = None
 
-    def _call(self) -> None:
+    def _keys(self, at: int) -> list[str]:
+        """No node is ever two rounds ahead of another, so two sets of keys are enough."""
+        return [f"{at % 2}/{node}" for node in range(self._job.nodes)]
+
+    def _swap(self, at: int, value: Any) -> list[Any]:
+        store = self._store
+        store.set(self._keys(at)[self.node], json.dumps([at, value]))
+        return [json.loads(text) for text in store.multi_get(self._keys(at))]
+
+    def _serve(self) -> Any:
+        from torch.distributed import TCPStore
+
         for port in self._ports:
-            with suppress(OSError, ValueError), ExitStack() as unless_kept:
-                peer = _Peer(socket.create_connection((self.host, port), _GREETING_SECONDS))
-                unless_kept.callback(peer.close)
-                if peer.receive() == self._greeting:
-                    peer.send(self.node)
-                    peer.connection.settimeout(self._job.timeout_seconds)
-                    peer.receive()  # node 0 may have given up on a slow answer
-                    self._peers[0] = peer
-                    unless_kept.pop_all()
-                    return
+            with suppress(RuntimeError):  # the port is taken
+                store = TCPStore("localhost", port, is_master=True, wait_for_workers=False)
+                for key in (*self._keys(0), *self._keys(1), self._id):
+                    store.set(key, "[0, null]")
+                return store
+        raise UserError(f"Node 0 cannot listen on port {self._ports[0]}. Name another with --port.")
+
+    def _connect(self) -> Any:
+        from torch.distributed import TCPStore
+
+        def join(port: int) -> Any:
+            with socket.create_connection((self.host, port), _CONNECT_SECONDS) as probe:
+                self.route = [probe.getsockname()[0], probe.getpeername()[0]]
+            store = TCPStore(self.host, port, timeout=timedelta(seconds=_CONNECT_SECONDS))
+            # Neither another job's store will do, nor ours from before a node was lost.
+            return store.check([self._id]) and store.add(f"joined {self.node}", 1) == 1 and store
+
+        for port in self._ports:
+            call = self._calls.pop(port, None) or _in_background(join, port)
+            if not call.done():
+                self._calls[port] = call
+            elif not call.exception() and call.result():
+                return call.result()
         time.sleep(0.2)
+        return None
+
+
+def _in_background(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    """On a cut link, or a stranger's port, a call to the store outlasts its own time-out."""
+    result: Future[Any] = Future()
+
+    def call() -> None:
+        try:
+            result.set_result(function(*arguments))
+        except (OSError, RuntimeError) as error:
+            result.set_exception(error.with_traceback(None))  # which would keep the store open
+
+    threading.Thread(target=call, daemon=True).start()
+    return result

@@ -54,7 +54,7 @@ class Ranks:
         for process in self._processes.values():
             process.terminate()
 
-    def kill(self) -> None:
+    def close(self) -> None:
         for process in self._processes.values():
             process.kill()
         for process in self._processes.values():

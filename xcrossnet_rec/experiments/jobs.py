@@ -1,7 +1,5 @@
 """Trials as TorchX jobs."""
 
-import signal
-import threading
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -18,9 +16,9 @@ from xcrossnet_rec.config.experiments import JobsConfig
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.experiments.trials import Trial
 from xcrossnet_rec.models.registry import GBDT
+from xcrossnet_rec.signals import on_stop
 
 _CLUSTER_JOBS_AT_ONCE = 4
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def run_as_jobs(trials: Iterable[Trial], settings: JobsConfig) -> Generator[Trial, None, None]:
@@ -53,21 +51,12 @@ def run_as_jobs(trials: Iterable[Trial], settings: JobsConfig) -> Generator[Tria
 @contextmanager
 def _runner(scheduler: str) -> Iterator[Runner]:
     """Either signal closes it, which ends local jobs. It leaves no signal handler behind."""
-    is_main = threading.current_thread() is threading.main_thread()
-    former = {number: signal.getsignal(number) for number in _SIGNALS if is_main}
-    try:
-        with get_runner() as runner:
-            if scheduler not in (known := runner.scheduler_backends()):
-                raise UserError(
-                    f"TorchX has no scheduler '{scheduler}'. Known: {', '.join(known)}."
-                )
-            runner.scheduler_run_opts(scheduler)  # a local one sets handlers of its own here
-            for number in former:
-                signal.signal(number, signal.default_int_handler)
+    with on_stop(), get_runner() as runner:
+        if scheduler not in (known := runner.scheduler_backends()):
+            raise UserError(f"TorchX has no scheduler '{scheduler}'. Known: {', '.join(known)}.")
+        runner.scheduler_run_opts(scheduler)  # a local one sets handlers of its own here
+        with on_stop():
             yield runner
-    finally:
-        for number, handler in former.items():
-            signal.signal(number, handler)
 
 
 def _scheduler_options(runner: Runner, scheduler: str, settings: JobsConfig) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
 from xcrossnet_rec.runs.folder import RunFolder, library_versions
 from xcrossnet_rec.runs.progress import Progress
-from xcrossnet_rec.training.learner import Learner
+from xcrossnet_rec.training.engine import Engine
 from xcrossnet_rec.training.library_logs import quiet_libraries
 
 TOLERANCE = 1e-4
@@ -135,9 +135,9 @@ def _check_storage(run: RunFolder, world: World) -> str:
 def _check_training(
     config: Config, run: RunFolder, world: World, say: Callable[[str, str], None]
 ) -> None:
-    def learner(sharding: str, among: World = world) -> Learner:
+    def engine(sharding: str, among: World = world) -> Engine:
         settings = load_config(config, {"sharding.type": sharding})
-        made = Learner(settings, _LAYOUT, among)
+        made = Engine(settings, _LAYOUT, among)
         made.shards.initialise(settings.train.seed, settings.train.table_init_std)
         return made
 
@@ -151,16 +151,16 @@ def _check_training(
     # Each rank trains the unsharded model by itself, on all the ranks' rows.
     ours = slice(world.rank * _ROWS_PER_RANK, (world.rank + 1) * _ROWS_PER_RANK)
     steps = range(2 * _STEPS)
-    wanted = _logits(learner("none", World(world.device)), steps, world, slice(None))[:, ours]
+    wanted = _logits(engine("none", World(world.device)), steps, world, slice(None))[:, ours]
 
-    first = learner("row_wise")
+    first = engine("row_wise")
     got = _logits(first, steps[:_STEPS], world, ours)
     say("sharded training", "row-wise, " + compare("Sharded logits", got, wanted[:_STEPS]))
 
-    shelf, second = CheckpointManager(run, 1, world), learner("table_wise")
+    checkpoints, second = CheckpointManager(run, 1, world), engine("table_wise")
     with first.shards.editing():
-        shelf.save(first.state(), Progress(step=_STEPS))
-    checkpoint = shelf.open(_STEPS)
+        checkpoints.save(first.state(), Progress(step=_STEPS))
+    checkpoint = checkpoints.open(_STEPS)
     if isinstance(checkpoint, UserError):
         raise world.once(checkpoint)
     second.restore(checkpoint)
@@ -168,11 +168,11 @@ def _check_training(
     say("save and resume", "on table-wise, " + compare("Resumed logits", got, wanted[_STEPS:]))
 
 
-def _logits(learner: Learner, steps: range, world: World, share: slice) -> torch.Tensor:
+def _logits(engine: Engine, steps: range, world: World, share: slice) -> torch.Tensor:
     """Train on a share of each step's random rows. Returns `[steps, rows]`."""
     batches = (_random_rows(step, world.size * _ROWS_PER_RANK, share) for step in steps)
-    learner.optimizer.schedule(steps[0], 1.0)
-    return torch.stack([scored.logits for scored in learner.run(batches, training=True)])
+    engine.optimizer.schedule(steps[0], 1.0)
+    return torch.stack([scored.logits for scored in engine.run(batches, training=True)])
 
 
 def _random_rows(seed: int, count: int, share: slice) -> Rows:
