@@ -62,7 +62,7 @@ def test_a_list_gives_its_first_items():
         dense=np.zeros((3, 0), np.float32),
         ids=np.array([1, 2, 3, 4, 7, 8, 9]),
         lengths=np.array([[3, 0, 1], [1, 1, 1]], np.int32),
-        labels=np.zeros(3, np.float32),
+        targets=np.zeros((3, 1), np.float32),
     )
     columns = _columns(rows, layout(dense=0, fields=2).model_copy(update={"fields": fields}))
     assert columns.categories.tolist() == [[1, 2, 7], [-1, -1, 8], [4, -1, 9]]

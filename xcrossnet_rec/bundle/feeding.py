@@ -75,6 +75,7 @@ class _Padder:
 
     def __init__(self, tokens: Tokens) -> None:
         self._items, self._lengths = _texts(tokens), _lengths(tokens)
+        self._items[self._items == ""] = " "  # a missing item, where empty text is padding
         self._ends = np.append(0, np.cumsum(self._lengths))
 
     def __getitem__(self, rows: slice) -> NDArray[np.object_]:

@@ -182,4 +182,4 @@ def _random_rows(seed: int, count: int, share: slice) -> Rows:
     ]
     dense = random.standard_normal((count, len(_LAYOUT.dense)), np.float32)[share]
     labels = random.integers(2, size=count).astype(np.float32)[share]
-    return Rows(dense, ids.flatten(), np.ones(ids.shape, np.int32), labels)
+    return Rows(dense, ids.flatten(), np.ones(ids.shape, np.int32), labels[:, None])

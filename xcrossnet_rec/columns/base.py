@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -46,10 +47,13 @@ class Training:
 
     def free_name(self, name: str) -> str:
         """For a field that is made from a column: `name`, unless the config has taken it."""
-        tables = {column.table_name for column in self.data.columns.values() if column}
-        while self.data.columns.get(name) or name in tables:
+        while name in self._taken:
             name += "_"
         return name
+
+    @cached_property
+    def _taken(self) -> set[str | None]:
+        return {x for name, c in self.data.columns.items() if c for x in (name, c.table_name)}
 
 
 class Column(Settings):
@@ -65,6 +69,8 @@ class Column(Settings):
     name: str = ""
     source: Text = ""
     """The file's column, where it is not the feature's name. Two features may share one."""
+    serve_as: bool | int | float | str | None = None
+    """Learn from the column, but rank every candidate as if it held this value."""
 
     tensor: ClassVar[str]
     """The graph's input. Columns that give the same name share it, a cell each."""
@@ -72,7 +78,7 @@ class Column(Settings):
     """That input's: FP32, FP64 or BYTES."""
     is_jagged: ClassVar[bool] = False
     """Whether a cell holds any number of ids."""
-    free_keys: ClassVar[set[str]] = {"name", "source"}
+    free_keys: ClassVar[set[str]] = {"name", "source", "serve_as"}
     """These may change from one day to the next, since no weight's meaning depends on them."""
 
     @model_serializer(mode="wrap")
@@ -98,6 +104,11 @@ class Column(Settings):
     @property
     def table_name(self) -> str | None:
         """The table of its values, which other columns may share."""
+        return None
+
+    @property
+    def derivation(self) -> Any:
+        """How its cells are made from the log's earlier rows. None: the rows hold them."""
         return None
 
     @property

@@ -6,10 +6,13 @@ from pydantic import BeforeValidator, SerializeAsAny
 
 from xcrossnet_rec.columns.base import Column
 from xcrossnet_rec.columns.category.kind import Category
+from xcrossnet_rec.columns.cross import Cross
 from xcrossnet_rec.columns.lists import List
 from xcrossnet_rec.columns.number.kind import Number
 from xcrossnet_rec.columns.recognition import Cells, Decision
+from xcrossnet_rec.columns.sequence import Sequence
 from xcrossnet_rec.columns.timestamp.kind import Timestamp
+from xcrossnet_rec.columns.vector import Vector
 from xcrossnet_rec.config.format import FormatConfig
 
 # `init` asks them from the last to the first, so a narrower kind stands after a wider one.
@@ -18,6 +21,9 @@ KINDS: dict[str, type[Column]] = {
     "number": Number,
     "timestamp": Timestamp,
     "list": List,
+    "sequence": Sequence,
+    "vector": Vector,
+    "cross": Cross,
 }
 
 
@@ -40,6 +46,8 @@ def _of_its_kind(values: Any) -> Any:
         return values
     if (kind := KINDS.get(str(values.get("kind")))) is None:
         raise ValueError(f"its kind must be one of {', '.join(KINDS)}")
+    if "name" in values and "source" not in values:  # a stored column has both
+        raise ValueError("unknown key 'name'. To read another column, set 'source'.")
     others = column_keys() - kind.model_fields.keys()
     for key in others & values.keys():
         if values[key] is not None:

@@ -5,7 +5,7 @@ Each is plain data with a few lines of arithmetic, which the exported graph repe
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,9 @@ from pydantic import BeforeValidator, SerializeAsAny
 
 from xcrossnet_rec.columns.vocabulary import Vocabulary
 from xcrossnet_rec.config.base import Settings
+
+if TYPE_CHECKING:
+    from xcrossnet_rec.export.encoding import GraphEncoder
 
 MISSING = "(missing)"
 
@@ -43,6 +46,11 @@ class Transform(Settings):
         if not (stored_as := cls.model_fields["type"]).is_required():
             cls.types[stored_as.default] = cls
 
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Those whose cells decide its result."""
+        return (self.input,)
+
     def encode(self, rows: Encoding) -> NDArray[Any]:
         """Dense values `[B]`, or a field's ids: one a row, or all rows' end to end."""
         raise NotImplementedError
@@ -64,6 +72,15 @@ class FieldTransform(Transform):
     def table_rows(self, vocabularies: Mapping[str, Vocabulary]) -> int:
         raise NotImplementedError
 
+    def combine_in_graph(self, encoder: "GraphEncoder") -> None:
+        """For one that is made from other fields: append it, once their columns have been."""
+
+
+class VectorTransform(Transform):
+    """Its result is `[B, length]`."""
+
+    length: int
+
 
 def _of_its_type(values: Any) -> Any:
     if not isinstance(values, dict):
@@ -75,6 +92,7 @@ def _of_its_type(values: Any) -> Any:
 
 AnyTransform = Annotated[SerializeAsAny[Transform], BeforeValidator(_of_its_type)]
 AnyField = Annotated[SerializeAsAny[FieldTransform], BeforeValidator(_of_its_type)]
+AnyVector = Annotated[SerializeAsAny[VectorTransform], BeforeValidator(_of_its_type)]
 
 
 class Transforms(Settings):
@@ -82,11 +100,13 @@ class Transforms(Settings):
 
     dense: tuple[AnyTransform, ...] = ()
     fields: tuple[AnyField, ...] = ()
+    sequences: tuple[AnyField, ...] = ()
+    vectors: tuple[AnyVector, ...] = ()
 
     @property
     def id_fields(self) -> tuple[FieldTransform, ...]:
         """All that are looked up in a table, in the order of `Rows.lengths`."""
-        return self.fields
+        return self.fields + self.sequences
 
     def __add__(self, other: "Transforms") -> "Transforms":
         parts = Transforms.model_fields

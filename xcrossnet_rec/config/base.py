@@ -13,12 +13,12 @@ def _as_text(value: Any) -> Any:
     return str(value) if isinstance(value, int | float) or hasattr(value, "__fspath__") else value
 
 
-def _as_several(value: Any) -> Any:
+def as_several(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else (value,)
 
 
 Text = Annotated[str, BeforeValidator(_as_text)]
-Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_several)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(as_several)]
 Files = Text | tuple[Text, ...]
 
 

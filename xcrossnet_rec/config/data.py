@@ -128,6 +128,8 @@ class DataConfig(DeriveKeys, LabelKeys):
     """Put missing categories in the OOV row. Otherwise missing is a value like any other."""
     frequency_dense: bool = True
     """Where no number gives a dense value, use each field's log frequency in training."""
+    min_oov_share: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    """Train the OOV row on at least this share of a column's values, by hiding some at random."""
     max_waiting: NonNegativeInt = 1_000_000
     """How many not yet admitted values a vocabulary keeps counts of, for `train.init_from`."""
 

@@ -3,21 +3,25 @@
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import yaml
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from xcrossnet_rec.columns.registry import KINDS, column_keys
 from xcrossnet_rec.config.base import Settings
 from xcrossnet_rec.config.blend import BlendConfig
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.experiments import CompareConfig, TuneConfig, anchor_paths
 from xcrossnet_rec.config.history import HistoryConfig
+from xcrossnet_rec.config.labels import LabelConfig
 from xcrossnet_rec.config.model import ModelConfig
 from xcrossnet_rec.config.tasks import TasksConfig
 from xcrossnet_rec.config.tracking import TrackingConfig
 from xcrossnet_rec.config.training import CheckpointConfig, ShardingConfig, TrainConfig
 from xcrossnet_rec.errors import UserError
+
+_BY_COLUMN = ("columns", "labels")  # the keys of `data` whose own keys are columns
 
 Overrides = Iterable[str] | Mapping[str, Any]
 
@@ -36,6 +40,14 @@ class Config(Settings):
     tracking: TrackingConfig = Field(default_factory=TrackingConfig)
     compare: CompareConfig = Field(default_factory=CompareConfig)
     tune: TuneConfig = Field(default_factory=TuneConfig)
+
+    @model_validator(mode="after")
+    def _monitor_is_a_metric(self) -> Self:
+        from xcrossnet_rec.tasks.monitoring import Monitor  # which imports this package
+
+        if self.data.train is not None:  # a config with no data is only a part of one
+            Monitor.of(self.train.monitor, self.data)
+        return self
 
     def to_yaml(self) -> str:
         """Every key with its value, as a file that `load_config` reads back."""
@@ -60,7 +72,7 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides)
     # The name goes first, so that it drops the former model's settings and not the new one's.
     for key, value in sorted(pairs, key=lambda pair: pair[0] != "model.name"):
-        for part in reversed(key.split(".")):
+        for part in reversed(_path(key, value, values)):
             value = {part: value}
         values = _overlay(values, value)
     return Config.parse(values)
@@ -132,6 +144,23 @@ def _split(override: str) -> tuple[str, Any]:
     return key, value if is_plain_value or text.startswith(("[", "{", "'", '"')) else text
 
 
+def _path(key: str, value: Any, config: dict[str, Any]) -> list[str]:
+    """An override's key, cut at each dot that is not part of a column's name."""
+    parts = key.split(".")
+    if parts[0] != "data" or len(parts) < 4 or parts[1] not in _BY_COLUMN:
+        return parts
+    data = config.get("data")
+    declared = (data.get(parts[1]) if isinstance(data, dict) else None) or ()
+    names = {end: ".".join(parts[2:end]) for end in range(len(parts), 2, -1)}
+    ends = [end for end, name in names.items() if name in declared]
+    kind = value.get("kind") if isinstance(value, dict) else value
+    if parts[-1] == "kind" or str(kind) not in (*KINDS, "binary"):
+        keys = column_keys() | LabelConfig.model_fields.keys()
+        ends += [end for end in range(3, len(parts)) if parts[end] in keys]
+    end = [*ends, len(parts)][0]
+    return [*parts[:2], names[end], *parts[end:]]
+
+
 def _overlay(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
     """Merge two configs. Naming another model drops the former model's own settings."""
     former, model = base.get("model"), top.get("model")
@@ -143,7 +172,9 @@ def _overlay(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
     return _merge(base, top)
 
 
-def _merge(base: Any, top: Any) -> Any:
+def _merge(base: Any, top: Any, at: tuple[str, ...] = ()) -> Any:
+    if len(at) == 3 and at[1] in _BY_COLUMN and isinstance(base, str) and isinstance(top, dict):
+        base = {"kind": base}
     if isinstance(base, dict) and isinstance(top, dict):
-        return base | {key: _merge(base.get(key), value) for key, value in top.items()}
+        return base | {key: _merge(base.get(key), value, (*at, key)) for key, value in top.items()}
     return top

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from pydantic import model_validator
 
 from xcrossnet_rec.columns import cells
 from xcrossnet_rec.columns.base import Parsed, take
@@ -20,6 +21,8 @@ from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.data.read.blocks import Block, Request
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.tasks.outcomes import Outcomes
+from xcrossnet_rec.tasks.registry import AnyTask
 
 if TYPE_CHECKING:
     from xcrossnet_rec.data.derive.adapting import Adapting
@@ -31,16 +34,33 @@ class Schema(Settings):
     format: FormatConfig
     adapter: str | None
     inputs: tuple[AnyColumn, ...]
-    label: str
-    positive: tuple[str, ...]
-    negative: tuple[str, ...]
+    tasks: tuple[AnyTask, ...]
     weight: str | None
     group: str | None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _label_is_one_task(cls, values: Any) -> Any:
+        """As version 1 stored it."""
+        if "label" in (values := dict(values)):
+            classes = {key: values.pop(key) for key in ("positive", "negative")}
+            values["tasks"] = [{"kind": "binary", "name": values.pop("label"), **classes}]
+        return values
 
     @classmethod
     def of(cls, data: DataConfig) -> Self:
         shared = {key: getattr(data, key) for key in cls.model_fields if key != "inputs"}
         return cls(inputs=tuple(one for one in data.features.values() if one.source), **shared)
+
+    @property
+    def label(self) -> str:
+        """The main task's."""
+        return self.tasks[0].name
+
+    def check_spellings(self, parts: Sequence[Mapping[str, Iterable[str]]], origin: str) -> None:
+        """Refuse labels that make sense in each block's `label_spellings`, but not in all."""
+        for task in self.tasks:
+            task.check_spellings({one for part in parts for one in part.get(task.name, ())}, origin)
 
     @property
     def timestamps(self) -> list[Timestamp]:
@@ -51,14 +71,19 @@ class Schema(Settings):
 class CleanRows:
     size: int
     columns: dict[str, Parsed]  # by input
-    labels: NDArray[np.float32] | None = None
+    targets: NDArray[np.float32] | None = None  # [B, T], NaN where a label is missing
     weights: NDArray[np.float32] | None = None
     groups: NDArray[np.int64] | None = None
     times: NDArray[np.float64] | None = None  # where rows are split by time
 
+    @property
+    def labels(self) -> NDArray[np.float32] | None:
+        """`[B]`, the main task's."""
+        return None if self.targets is None else self.targets[:, 0]
+
     def take(self, rows: NDArray[np.integer]) -> Self:
         columns = {name: take(column, rows) for name, column in self.columns.items()}
-        extras = (self.labels, self.weights, self.groups, self.times)
+        extras = (self.targets, self.weights, self.groups, self.times)
         return type(self)(len(rows), columns, *(x if x is None else x[rows] for x in extras))
 
 
@@ -68,16 +93,8 @@ class Cleaned:
     kept: NDArray[np.int64]  # the block's rows that these are
     skipped: int  # bad rows left out
     first_fault: str | None
-    label_spellings: set[str]
+    label_spellings: dict[str, list[str]]  # by task
     absent: list[str]  # the inputs' columns that a sparse block lacked
-
-
-def refuse_third_label(spellings: Iterable[str], origin: str) -> None:
-    if {"0", "-1"} <= set(spellings):
-        raise UserError(
-            f"The labels of {origin} hold both 0 and -1, so they are not binary. "
-            "Say which values count, in data.positive and data.negative."
-        )
 
 
 @dataclass(frozen=True)
@@ -87,7 +104,7 @@ class Cleaner:
     schema: Schema
     side: Mapping[str, pa.Table] = field(default_factory=dict)
     labelled: bool = False
-    training: bool = False  # then the weight and group columns are required, not optional
+    training: bool = False  # then every label, the weight and the group are required
     time: Timestamp | None = None
     time_is_optional: bool = False  # then a row with no time counts as the earliest
 
@@ -100,14 +117,19 @@ class Cleaner:
         return Adapting(self.schema.adapter, self.side)
 
     @property
+    def _task_names(self) -> tuple[str, ...]:
+        return tuple(task.name for task in self.schema.tasks)
+
+    @property
     def _label_columns(self) -> tuple[str, ...]:
-        return self._adapting.adapter.label_inputs if self._adapting else (self.schema.label,)
+        return self._adapting.adapter.label_inputs if self._adapting else self._task_names
 
     @property
     def _required(self) -> list[str]:
         schema = self.schema
         names = [schema.label if self.labelled else None, *(one.source for one in schema.inputs)]
         if self.training:
+            names += self._task_names
             names += [schema.weight, schema.group, self.time.source if self.time else None]
         return [name for name in names if name is not None]
 
@@ -120,7 +142,7 @@ class Cleaner:
             format = format.model_copy(update={"bad_rows": "refuse"})
             for unknown in (self._label_columns, (*self._label_columns, schema.weight)):
                 layouts.append([name for name in format.names if name not in unknown])
-        names = (*raw, schema.label, *self._required, schema.weight, schema.group, *keep)
+        names = (*raw, *self._task_names, *self._required, schema.weight, schema.group, *keep)
         wanted = [name for name in dict.fromkeys(names) if name is not None]
         return Request(format, wanted, layouts, block_bytes)
 
@@ -130,6 +152,7 @@ class Cleaner:
         if block.sparse and format.decimal == ",":  # JSON's numbers have a point in any country
             format = format.model_copy(update={"decimal": None})
         sources = [] if self._adapting else [one.source for one in self.schema.inputs]
+        sources += [task.name for task in self.schema.tasks if task.optional and self.training]
         absent = sorted(set(sources) - set(block.table.column_names))
         block = block.filled(absent if block.table.num_rows else self._required)
         kept = np.arange(block.table.num_rows) if every_row else self._filled_rows(block.table)
@@ -187,7 +210,7 @@ class Cleaner:
 
     def _parse(
         self, table: pa.Table, format: FormatConfig
-    ) -> tuple[CleanRows, set[str], list[tuple[str, BadCells]]]:
+    ) -> tuple[CleanRows, dict[str, list[str]], list[tuple[str, BadCells]]]:
         schema, faults = self.schema, []
         present = set(table.column_names)
 
@@ -199,18 +222,23 @@ class Cleaner:
                     faults.append((str(name), fault))
             return None
 
-        labels = weights = groups = times = None
-        spellings: set[str] = set()
+        targets = weights = groups = times = None
+        spellings = {}
         if self.labelled:
-            classes = partial(
-                cells.parse_labels, positive=schema.positive, negative=schema.negative
-            )
-            labels, spellings = read(schema.label, classes) or (None, spellings)
+            targets = np.full((table.num_rows, len(schema.tasks)), np.nan, np.float32)
+            for at, task in enumerate(schema.tasks):
+                targets[:, at], spelled = read(task.name, task.parse) or (np.nan, ())
+                spellings[task.name] = sorted(spelled)
+            targets = Outcomes(schema.tasks).implied(targets)
             weights, groups = read(schema.weight, _weights), read(schema.group, _groups)
         columns = {one.name: read(one.source, one.parse) for one in schema.inputs}
         if self.time:
             times = read(self.time.source, self._times)
-        return CleanRows(table.num_rows, columns, labels, weights, groups, times), spellings, faults
+        return (
+            CleanRows(table.num_rows, columns, targets, weights, groups, times),
+            spellings,
+            faults,
+        )
 
     def _times(self, column: Any, format: FormatConfig) -> NDArray[np.float64]:
         times = parse_times(column, format, self.time.format if self.time else None)

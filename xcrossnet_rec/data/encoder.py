@@ -3,17 +3,23 @@
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
+from zlib import crc32
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
+from pydantic import Field
 
+from xcrossnet_rec.arrays import spans
 from xcrossnet_rec.columns.cells import Tokens
 from xcrossnet_rec.columns.transforms import Encoding, Transforms
 from xcrossnet_rec.columns.vocabulary import History, Vocabulary
+from xcrossnet_rec.config.format import MAX_LIST_LENGTH
 from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, Schema
 from xcrossnet_rec.data.layout import Layout, Rows
 from xcrossnet_rec.data.read.blocks import table_block
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.hashing import uniform
 from xcrossnet_rec.storage import read_versioned, replacing, write_json
 
 FORMAT_VERSION = 1
@@ -31,6 +37,8 @@ class EncoderSpec(Transforms):
     side_tables: tuple[str, ...] = ()
     """The adapter's."""
 
+    hidden_shares: dict[str, float] = Field(default_factory=dict)
+    """By field, the share of training ids that the OOV row takes the place of."""
     # The rest serves `train.init_from`.
     generation: int = 0
     """How many fits came before this one."""
@@ -125,19 +133,26 @@ class Encoder:
         """Encode an Arrow, Polars or pandas table of raw columns, row for row, without labels."""
         return self.transform(self.clean(table))
 
-    def transform(self, rows: CleanRows) -> Rows:
+    def transform(self, rows: CleanRows, training_rows: NDArray[np.int64] | None = None) -> Rows:
+        """`training_rows` numbers the rows if they are trained on, to choose the ids to hide."""
         encoding, fields = Encoding(rows.columns, self.vocabularies), self.spec.id_fields
         lengths = np.ones((len(fields), rows.size), np.int32)
         for at, field in enumerate(fields):
-            encoding.ids[field.name] = ids = field.encode(encoding)
+            ids = field.encode(encoding)
             # TorchRec would replace an id that is out of range, with no error.
             if len(ids) and not 0 <= ids.min() <= ids.max() < self.layout.tables[field.table]:
                 raise UserError(f"{self._folder} is damaged: '{field.name}' overruns its table.")
             cells = rows.columns.get(field.input)
             if isinstance(cells, Tokens) and cells.lengths is not None:
                 lengths[at] = cells.lengths
+            if training_rows is not None and (share := self.spec.hidden_shares.get(field.name)):
+                places = spans(training_rows * MAX_LIST_LENGTH, lengths[at])
+                ids = ids * (uniform(places, crc32(field.name.encode())) >= share)
+            encoding.ids[field.name] = ids
         dense = np.empty((rows.size, len(self.spec.dense)), np.float32)
         for at, value in enumerate(self.spec.dense):
             dense[:, at] = value.encode(encoding)
+        parts = [vector.encode(encoding) for vector in self.spec.vectors]
+        vectors = np.concatenate(parts, axis=1, dtype=np.float32) if parts else None
         flat = np.concatenate(list(encoding.ids.values()), dtype=np.int64)
-        return Rows(dense, flat, lengths, rows.labels, rows.weights, rows.groups)
+        return Rows(dense, flat, lengths, rows.targets, rows.weights, rows.groups, vectors)

@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from xcrossnet_rec.columns.transforms import Transforms
 from xcrossnet_rec.columns.vocabulary import Vocabulary
 from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.tasks.outcomes import Outcomes
+from xcrossnet_rec.tasks.registry import AnyTask
 
 
 class SparseField(Settings):
@@ -49,10 +52,22 @@ class Layout(Settings):
     sequences: tuple[SequenceField, ...] = ()
     vectors: dict[str, int] = Field(default_factory=dict)
     """Each vector's length. Together they are V long."""
+    tasks: tuple[AnyTask, ...]
+    """Fitted, and the main one first. Left out: one binary task at `positive_rate`."""
     positive_rate: float
     """Among the rows that are trained on, so after any down-sampling."""
     logit_offset: float = 0.0
     """Added to a logit outside training, to undo negative down-sampling."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_task_by_default(cls, values: Any) -> Any:
+        click = {"kind": "binary", "name": "label", "mean": dict(values).get("positive_rate")}
+        return {"tasks": [click], **dict(values)}
+
+    @property
+    def outcomes(self) -> Outcomes:
+        return Outcomes(self.tasks, self.logit_offset)
 
     @classmethod
     def of(
@@ -69,6 +84,10 @@ class Layout(Settings):
         return cls(
             dense=tuple(value.name for value in fitted.dense),
             fields=tuple(SparseField(**described(one, SparseField)) for one in fitted.fields),
+            sequences=tuple(
+                SequenceField(**described(one, SequenceField)) for one in fitted.sequences
+            ),
+            vectors={vector.name: vector.length for vector in fitted.vectors},
             tables={field.table: field.table_rows(vocabularies) for field in fitted.id_fields},
             **others,
         )
@@ -81,13 +100,18 @@ class Rows:
     dense: NDArray[np.float32]  # [B, M]
     ids: NDArray[np.int64]  # [lengths.sum()]: field by field, and within a field row by row
     lengths: NDArray[np.int32]  # [N + S, B]: the fields, then the sequences
-    labels: NDArray[np.float32] | None = None  # [B]
+    targets: NDArray[np.float32] | None = None  # [B, T], NaN where a label is missing
     weights: NDArray[np.float32] | None = None  # [B]
     groups: NDArray[np.int64] | None = None  # [B], equal where the group column is equal
     vectors: NDArray[np.float32] | None = None  # [B, V], side by side; zeros where missing
 
     def __len__(self) -> int:
         return len(self.dense)
+
+    @property
+    def labels(self) -> NDArray[np.float32] | None:
+        """`[B]`, the main task's."""
+        return None if self.targets is None else np.ascontiguousarray(self.targets[:, 0])
 
     def divisors(self, layout: Layout) -> NDArray[np.float32] | None:
         """`[B, N, 1]`, which turns summed embeddings into means. None if no field is a mean."""
@@ -100,12 +124,17 @@ class Rows:
 
     def cut(self, start: int, stop: int) -> "Rows":
         """The rows from `start` up to `stop`."""
-        wanted = np.zeros(self.lengths.shape, dtype=bool)
-        wanted[:, start:stop] = True
-        columns: list[Any] = [self.labels, self.weights, self.groups, self.vectors]
+        start, stop = min(start, len(self)), min(stop, len(self))
+        firsts = np.arange(len(self.lengths)) * len(self)
+        ends = zip(self._offsets[firsts + start], self._offsets[firsts + stop], strict=True)
+        columns: list[Any] = [self.targets, self.weights, self.groups, self.vectors]
         return Rows(
             self.dense[start:stop],
-            self.ids[np.repeat(wanted, self.lengths.reshape(-1))],
+            np.concatenate([self.ids[first:last] for first, last in ends]),
             self.lengths[:, start:stop],
             *(None if column is None else column[start:stop] for column in columns),
         )
+
+    @cached_property
+    def _offsets(self) -> NDArray[np.int64]:
+        return np.append(0, self.lengths.cumsum(dtype=np.int64))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from xcrossnet_rec.config.format import FormatConfig
-from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, refuse_third_label
+from xcrossnet_rec.data.cleaning import Cleaner, CleanRows
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.data.read.blocks import refuse_absent
@@ -21,7 +21,7 @@ def read_clean(
 ) -> Iterator[tuple[CleanRows, pa.Table]]:
     """Canonical inputs in order, a few megabytes at a time, with the `keep` columns as stored."""
     request = cleaner.request(_BLOCK_BYTES, keep)
-    spellings: set[str] = set()
+    spellings: list[dict[str, list[str]]] = []
     absent: list[list[str]] = []
     for file in _list_by_name(source, request.format):
         for pending in read_blocks(file, request):
@@ -30,8 +30,8 @@ def read_clean(
             block = block.filled(keep)
             block.require(keep)
             cleaned = cleaner.clean(block, every_row=file.type != "text" and not cleaner.labelled)
-            spellings |= cleaned.label_spellings
-            refuse_third_label(spellings, block.origin)
+            spellings += [cleaned.label_spellings] * (cleaned.label_spellings not in spellings)
+            cleaner.schema.check_spellings(spellings, block.origin)
             if cleaned.rows.size:
                 absent.append(cleaned.absent + lacking)
                 yield cleaned.rows, block.table.select(list(dict.fromkeys(keep))).take(cleaned.kept)

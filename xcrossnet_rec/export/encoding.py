@@ -33,10 +33,16 @@ class GraphEncoder:
         self._ids: list[Part] = []
         self._oov: list[Part] = []
         self._bags: dict[str, tuple[str, str]] = {}
+        self.sequences: dict[str, tuple[str, str]] = {}
+        """Each one's rows in its own table and its mask, `[B, L]`, with the newest last."""
+        self.vector_values: dict[str, str] = {}
+        """Each vector, `[B, length]`."""
         for tensor, columns in graph_inputs(self._spec.reading):
             width = tensor.shape[1] if tensor.shape[1] > 0 else f"{tensor.name}_items"
             graph.input(tensor.name, DATATYPES[tensor.datatype], ["rows", width])
             columns[0].to_graph(columns, tensor.name, self)
+        for field in self._spec.fields:
+            field.combine_in_graph(self)
 
     def dense(self) -> str:
         """`[B, M]`, where M is not 0."""
@@ -61,7 +67,8 @@ class GraphEncoder:
     # The rest serves the kinds.
 
     def transforms(self, of_type: type[T], columns: Sequence[Column]) -> list[T]:
-        names, transforms = {one.name for one in columns}, self._spec.dense + self._spec.id_fields
+        names, spec = {one.name for one in columns}, self._spec
+        transforms = spec.dense + spec.id_fields + spec.vectors
         return [one for one in transforms if isinstance(one, of_type) and one.input in names]
 
     def add(self, transforms: Sequence[Transform], results: str) -> None:
@@ -72,6 +79,12 @@ class GraphEncoder:
     def add_bag(self, field: FieldTransform, ids: str, weights: str) -> None:
         """A field that is the weighted sum of `[B, L]` ids."""
         self._bags[field.name] = ids, weights
+
+    def add_sequence(self, field: FieldTransform, ids: str, mask: str) -> None:
+        self.sequences[field.name] = ids, mask
+
+    def add_vector(self, vector: Transform, values: str) -> None:
+        self.vector_values[vector.name] = values
 
     def add_unknown(self, fields: Sequence[FieldTransform], shares: str) -> None:
         """`[B, n]`: how much of each cell has no row. Hashed fields have no use for it."""

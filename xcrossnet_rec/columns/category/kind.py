@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from xcrossnet_rec.data.encoder import Encoder
     from xcrossnet_rec.export.encoding import GraphEncoder
 
+_TRAINED_SHARE = 0.01  # of the rows: with fewer, a model learns little of what OOV means
 MAX_TABLE_ROWS = 2**31 - 1
 TableRows = Annotated[int, Field(ge=2, le=MAX_TABLE_ROWS)]
 HashSize = Annotated[int, Field(ge=0, le=MAX_TABLE_ROWS)]
@@ -50,6 +51,21 @@ class Ids(Column):
     def field(self, pooling: Any = "sum") -> FieldTransform:
         keys: Any = {"name": self.name, "input": self.name, "table": self.table, "pooling": pooling}
         return Hashed(size=self.hash_size, **keys) if self.hash_size else Lookup(**keys)
+
+    def hidden_share(self, training: Training) -> float:
+        """How many of its training values to pass off as unknown, for `data.min_oov_share`."""
+        if not training.data.min_oov_share:
+            return 0.0
+        uses = self._uses(training, sampled=True)
+        return max(0.0, training.data.min_oov_share - float(uses[0] / max(uses.sum(), 1)))
+
+    def _uses(self, training: Training, sampled: bool) -> NDArray[np.int64]:
+        """How often training looks up each row of its vocabulary."""
+        vocabulary = training.vocabularies[str(self.table)]
+        uses = np.zeros(len(vocabulary), np.int64)
+        for tokens in training.read(self.name, sampled):
+            np.add.at(uses, vocabulary.find(tokens.keys), tokens_uses(tokens))
+        return uses
 
     def example(self, row: int, encoder: "Encoder") -> Any:
         """Rows run down the vocabulary, from its commonest value."""
@@ -82,15 +98,17 @@ class Category(Ids):
         """Where no column gives a dense value, its log frequency does."""
         if fitted.dense or self.hash_size or not training.data.frequency_dense:
             return Transforms()
-        vocabulary = training.vocabularies[str(self.table)]
-        uses = np.zeros(len(vocabulary), np.int64)
-        for tokens in training.read(self.name, False):
-            np.add.at(uses, vocabulary.find(tokens.keys), tokens_uses(tokens))
+        data, vocabulary = training.data, training.vocabularies[str(self.table)]
+        uses = self._uses(training, sampled=False)
+        is_untrained = data.min_oov_share > 0 or uses[0] < _TRAINED_SHARE * uses.sum()
+        if oov_is_mean := bool(is_untrained and data.format.rules >= 2):
+            uses[0] = 0
         frequency = Frequency(
             name=f"{self.name}_frequency",
             input=self.name,
             table=str(self.table),
-            clip=training.data.clip,
+            clip=data.clip,
+            oov_is_mean=oov_is_mean,
             **moments(vocabulary.frequency[uses > 0].astype(np.float64), uses[uses > 0]),
         )
         return Transforms(dense=(frequency,))

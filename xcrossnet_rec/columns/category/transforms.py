@@ -55,6 +55,8 @@ class Frequency(Standardised):
 
     type: Literal["frequency"] = "frequency"
     table: str
+    oov_is_mean: bool = False
+    """Whether the OOV row gets 0. As a count of one, it may lie far outside what training saw."""
 
     @model_validator(mode="before")
     @classmethod
@@ -66,4 +68,5 @@ class Frequency(Standardised):
         return self.apply(rows.ids[self.input], rows.vocabularies[self.table])
 
     def apply(self, ids: NDArray[np.integer], vocabulary: Vocabulary) -> NDArray[np.float64]:
-        return self.standardise(vocabulary.frequency.take(ids).astype(np.float64))
+        values = self.standardise(vocabulary.frequency.take(ids).astype(np.float64))
+        return values * (ids > 0) if self.oov_is_mean else values

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +23,8 @@ def add_numbers(columns: Sequence[Any], raw: str, encoder: "GraphEncoder") -> No
         with suppress(ValueError):
             if abs(float(marker)) <= float(_LARGEST):
                 missing = graph.Or(missing, graph.Equal(values, np.float32(marker)))
+    for sentinels in zip_longest(*(one.missing or () for one in columns), fillvalue=np.nan):
+        missing = graph.Or(missing, graph.Equal(values, np.array(sentinels, np.float32)))
 
     def add(transforms: Sequence[Any], apply: Any, dtype: Any) -> None:
         if transforms:

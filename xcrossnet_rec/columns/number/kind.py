@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from xcrossnet_rec.columns.base import Column, Training
 from xcrossnet_rec.columns.cells import parse_numbers
 from xcrossnet_rec.columns.number import fitting, graph
 from xcrossnet_rec.columns.number.recognition import recognise_number
 from xcrossnet_rec.columns.transforms import Transforms
+from xcrossnet_rec.config.base import as_several
 from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.errors import UserError
 
@@ -35,6 +36,8 @@ class Number(Column):
     """Unset: `data.buckets`."""
     bins: Bins | None = None
     """Unset: `data.bins`."""
+    missing: Annotated[tuple[float, ...], BeforeValidator(as_several)] | None = None
+    """Numbers that stand for none, such as `[-1]` for "never". They stay off the scale."""
 
     tensor: ClassVar[str] = "numbers"
     datatype: ClassVar[str] = "FP32"
@@ -51,7 +54,9 @@ class Number(Column):
         return resolved
 
     def parse(self, cells: Any, format: FormatConfig) -> NDArray[np.float32]:
-        return parse_numbers(cells, format)
+        numbers = parse_numbers(cells, format)
+        is_sentinel = np.isin(numbers, np.array(self.missing or (), np.float32))
+        return np.where(is_sentinel, np.float32("nan"), numbers) if self.missing else numbers
 
     @classmethod
     def shortcut(

@@ -14,7 +14,7 @@ from xcrossnet_rec.columns.registry import decide
 from xcrossnet_rec.config import Config, Overrides, load_config
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.format import FormatConfig
-from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, Schema, refuse_third_label
+from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, Schema
 from xcrossnet_rec.data.init.labels import label_settings, label_warnings
 from xcrossnet_rec.data.init.recipe import COMMENTS, recipe
 from xcrossnet_rec.data.init.sampling import (
@@ -143,7 +143,7 @@ def _read_as_prepare_would(sample: Sample, data: DataConfig) -> list[CleanRows]:
     cleaner = Cleaner(Schema.of(data), labelled=True, training=True)
     cleaned = [cleaner.clean(block) for block in sample.blocks]
     origin = sample.blocks[0].origin
-    refuse_third_label({label for part in cleaned for label in part.label_spellings}, origin)
+    cleaner.schema.check_spellings([part.label_spellings for part in cleaned], origin)
     if not any(part.rows.size for part in cleaned):
         raise UserError(f"Every sampled row of {origin} is bad, first {cleaned[0].first_fault}")
     return [part.rows for part in cleaned]

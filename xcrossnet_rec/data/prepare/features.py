@@ -16,8 +16,9 @@ def checked_features(data: DataConfig) -> dict[str, Column]:
         raise UserError(
             "data.columns names no feature. List them, or let `xcrossnet init FILE` write a config."
         )
+    labels = {plain_name(task.name) for task in data.tasks}
     for name, column in features.items():
-        if plain_name(column.source) == plain_name(data.label):
+        if plain_name(column.source) in labels:
             raise UserError(f"data.columns.{name} is the label. Remove it from the features.")
     vocabulary_columns(features)
     return features

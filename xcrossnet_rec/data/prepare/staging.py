@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from xcrossnet_rec.arrays import MappedArrays, write_arrays
 from xcrossnet_rec.columns.base import Parsed
 from xcrossnet_rec.columns.cells import Tokens
-from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, refuse_third_label
+from xcrossnet_rec.data.cleaning import Cleaner, CleanRows
 from xcrossnet_rec.data.executors.base import Executor
 from xcrossnet_rec.data.executors.threads import spread
 from xcrossnet_rec.data.read.blocks import PendingBlock, refuse_absent
@@ -23,7 +23,7 @@ from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.storage import read_json, write_json
 
 SPLITS = ("train", "valid", "test")
-_EXTRAS = ("labels", "weights", "groups", "times")
+_EXTRAS = ("targets", "weights", "groups", "times")
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Chunk:
 
     def read(self, names: Sequence[str]) -> CleanRows:
         arrays = MappedArrays(self.path)
-        extras = map(arrays.get, _EXTRAS)
+        extras = [arrays["labels"][:, None], *map(arrays.get, _EXTRAS[1:])]
         return CleanRows(self.rows, {name: _column(arrays, name) for name in names}, *extras)
 
     def assign(self, splits: NDArray[np.int8]) -> None:
@@ -106,7 +106,7 @@ def stage(
             why = f" All were skipped as bad, first {first_fault}" if first_fault else ""
             raise UserError(f"data.{source} holds no rows ({sources[source][0].name}).{why}")
         refuse_absent([note["absent"] for note in own], f"data.{source}")
-        refuse_third_label({one for note in own for one in note["labels"]}, f"data.{source}")
+        cleaners[source].schema.check_spellings([note["labels"] for note in own], f"data.{source}")
         rows, positives = ([note[key] for note in own] for key in ("rows", "positives"))
         before = (accumulate(counts, initial=0) for counts in (rows, positives))
         for note, *counts in zip(own, rows, positives, *before, strict=False):
@@ -121,7 +121,7 @@ def _stage_block(
     if not note_path.exists():  # else an interrupted run got this far
         cleaned = cleaner.clean(pending())
         rows = cleaned.rows
-        arrays = {name: getattr(rows, name) for name in _EXTRAS}
+        arrays = {name: getattr(rows, name) for name in ("labels", *_EXTRAS[1:])}
         for name, column in rows.columns.items():
             parts = vars(column) if isinstance(column, Tokens) else {"numbers": column}
             arrays |= {f"{part}/{name}": array for part, array in parts.items()}
@@ -135,7 +135,7 @@ def _stage_block(
             "skipped": cleaned.skipped,
             "first_fault": cleaned.first_fault,
             "absent": cleaned.absent,
-            "labels": sorted(cleaned.label_spellings),
+            "labels": cleaned.label_spellings,
         }
         write_json(note_path, note)
     return dict(read_json(note_path))

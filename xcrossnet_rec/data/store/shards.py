@@ -204,7 +204,7 @@ class _Reader:
             dense=records["dense"].copy(),
             ids=ids.ravel(),
             lengths=lengths,
-            labels=records["label"].astype(np.float32),
+            targets=records["label"].astype(np.float32)[:, None],
             weights=records["weight"].copy() if format.weights else None,
             groups=records["group"].copy() if format.groups else None,
         )

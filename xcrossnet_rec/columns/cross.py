@@ -1,0 +1,100 @@
+"""`kind: cross`: a field with a row for each combination of other fields' rows."""
+
+from math import prod
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from xcrossnet_rec.columns.base import Column, Training
+from xcrossnet_rec.columns.category.kind import TableRows
+from xcrossnet_rec.columns.transforms import Encoding, FieldTransform, Transforms
+from xcrossnet_rec.config.base import Texts
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.hashing import uniform
+
+if TYPE_CHECKING:
+    from xcrossnet_rec.config.data import DataConfig
+    from xcrossnet_rec.export.encoding import GraphEncoder
+
+_PRIME = 2**31 - 1
+_MOST_ROWS = 1_000_000
+
+
+class Crossed(FieldTransform):
+    """The sum of the fields' ids times their strides, modulo a prime and then `size`."""
+
+    type: Literal["crossed"] = "crossed"
+    of: tuple[str, ...]
+    of_columns: tuple[str, ...]
+    strides: tuple[int, ...]
+    size: int
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.of_columns
+
+    def table_rows(self, _: Any) -> int:
+        return self.size
+
+    def encode(self, rows: Encoding) -> NDArray[np.int64]:
+        ids = np.stack([rows.ids[name] for name in self.of], axis=1, dtype=np.int64)
+        return (ids * self.strides % _PRIME).sum(axis=1) % _PRIME % self.size
+
+    def combine_in_graph(self, encoder: "GraphEncoder") -> None:
+        graph = encoder.graph
+        terms = graph.Mod(graph.Mul(encoder.ids(self.of), self.strides), _PRIME)
+        # ONNX Runtime's ReduceSum goes through floats, which hold these sums exactly.
+        encoder.add([self], graph.Mod(graph.Mod(graph.ReduceSum(terms, [1]), _PRIME), self.size))
+
+    def describe(self, result: Any, _: Any) -> str:
+        return f"(combination {result})"
+
+
+class Cross(Column):
+    of: Annotated[Texts, Field(min_length=2, max_length=8)]
+    """Categories, numbers that have buckets, or a timestamp's fields such as `when_hour`."""
+    hash_size: TableRows | None = None
+    """Its table's rows. Unset: one for each combination, or fewer if the data is small."""
+
+    tensor: ClassVar[str] = ""
+
+    def defaults(self, name: str, data: "DataConfig") -> dict[str, Any]:
+        if self.source or self.serve_as is not None:
+            raise UserError(f"data.columns.{name} is a cross, which has no source or serve_as.")
+        return {}
+
+    def fit(self, training: Training) -> Transforms:
+        return Transforms()
+
+    def extend(self, training: Training, fitted: Transforms) -> Transforms:
+        fields = [self._field(name, training, fitted) for name in self.of]
+        sizes = [field.table_rows(training.vocabularies) for field in fields]
+        size = self.hash_size or min(prod(sizes), 4 * training.rows, _MOST_ROWS)
+        if prod(sizes) <= size:
+            strides = [prod(sizes[:at]) for at in range(len(sizes))]
+        else:  # small strides would make the commonest values, whose rows come first, collide
+            strides = (uniform(np.arange(len(sizes))) * _PRIME).astype(np.int64).tolist()
+        crossed = Crossed(
+            name=self.name,
+            input=self.name,
+            table=training.free_name(f"{self.name}_cross"),
+            of=tuple(field.name for field in fields),
+            of_columns=tuple(field.input for field in fields),
+            strides=tuple(strides),
+            size=size,
+        )
+        return Transforms(fields=(crossed,))
+
+    def _field(self, name: str, training: Training, fitted: Transforms) -> FieldTransform:
+        columns = training.data.columns
+        single = [f for f in fitted.fields if (c := columns[f.input]) and not c.is_jagged]
+        found = [f for f in single if f.name == name] or [f for f in single if f.input == name]
+        if len(found) != 1:
+            choices = ", ".join(field.name for field in (found or single)[:30])
+            raise UserError(
+                f"data.columns.{self.name}.of: '{name}' is not one field with one value a row. "
+                f"A number needs buckets. Choose among {choices}."
+            )
+        return found[0]
