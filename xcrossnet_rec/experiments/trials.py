@@ -1,34 +1,34 @@
 """A trial: one candidate trained with one seed, in a run folder of its own."""
 
-import hashlib
-import json
-import re
 import time
 import traceback
 from collections.abc import Generator, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from xcrossnet_rec.config import Config
+from xcrossnet_rec.data.prepare.fingerprint import with_rules
 from xcrossnet_rec.data.store.dataset import Prepared
-from xcrossnet_rec.errors import Interrupted, UserError
+from xcrossnet_rec.errors import DamagedFile, Interrupted, UserError
+from xcrossnet_rec.experiments.folders import SEARCH
 from xcrossnet_rec.experiments.held_out import final_split, predictions_file, save_predictions
 from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.identity import CIRCUMSTANCES, identity, trial_folder  # noqa: F401
 from xcrossnet_rec.storage import read_json, write_json, write_text
 
-# These do not change what is learned, so a study may go on with other values.
-CIRCUMSTANCES = {"threads", "timeout_seconds", "profile", "device", "compile"}
 
-
-def identity(config: Config, fingerprint: str) -> str:
-    """A short hash of all that decides a run's result."""
-    decisive = config.model_dump(
-        mode="json", include={"model", "train", "sharding"}, exclude={"train": CIRCUMSTANCES}
-    )
-    text = json.dumps([decisive, fingerprint], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:10]
+def with_study_rules(config: Config, folder: Path) -> Config:
+    """`config` under the reading rules that the study or search in `folder` began with."""
+    if SEARCH.is_in(folder):
+        stored = SEARCH.read(folder)["identity"]
+        return with_rules(config, 1 if isinstance(stored, str) else stored["reading_rules"])
+    for header in sorted(folder.glob("trials/*/run.json")):
+        with suppress(DamagedFile):
+            return with_rules(config, RunFolder(header.parent).header()["reading_rules"])
+    return config
 
 
 class Trial:
@@ -36,9 +36,7 @@ class Trial:
 
     def __init__(self, study: Path, config: Config, data: Prepared) -> None:
         self.config, self.data = config, data
-        model = re.sub(r"\W", "_", config.model.name.rpartition(":")[2])
-        name = f"{model}-seed{config.train.seed}-{identity(config, data.fingerprint)}"
-        self.run = RunFolder(study / "trials" / name)
+        self.run = RunFolder(trial_folder(study, config, data.fingerprint))
         self._file = self.run.path / "trial.json"
         self.state: dict[str, Any] = (
             read_json(self._file) if self._file.exists() else {"status": "waiting"}

@@ -1,10 +1,10 @@
 """A run folder: its layout, its lock, and which configs may continue in it."""
 
-import fcntl
 import platform
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,16 +12,18 @@ from typing import TYPE_CHECKING, Any
 from xcrossnet_rec import __version__
 from xcrossnet_rec.config import Config, load_config
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.storage import read_json, read_versioned, write_json, write_text
+from xcrossnet_rec.locks import locked
+from xcrossnet_rec.runs.settings import MODEL_SECTIONS, config_changes
+from xcrossnet_rec.storage import StoredFormat, read_json, write_text
 
 if TYPE_CHECKING:
     from xcrossnet_rec.data.store.dataset import Prepared
 
-FORMAT_VERSION = 1
+FORMAT = StoredFormat(lambda first: first | {"reading_rules": 1})
 
 # A checkpoint's weights, optimizer state and data position mean nothing once these change.
 _FIXED = (
-    "model.",
+    *(f"{section}." for section in MODEL_SECTIONS),
     "train.seed",
     "train.batch_size",
     "train.table_optimizer",
@@ -35,6 +37,7 @@ _FREE = (
     "data.",
     "sharding.",
     "checkpoint.",
+    "tracking.",
     "compare.",
     "tune.",
     *(f"train.{key}" for key in ("epochs", "max_steps", "patience", "timeout_seconds")),
@@ -55,21 +58,26 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
         self.pretraining = self.path / "pretraining"
-        self.predictions = self.path / "predictions"  # kept by gbdt, which keeps no model
+        self.predictions = self.path / "predictions"
         self.scratch = self.path / "scratch"
 
     def header(self) -> dict[str, Any]:
         if not self.header_file.is_file():
             raise UserError(f"{self.path} is not a run folder: it holds no run.json.")
-        return read_versioned(self.header_file, FORMAT_VERSION)
+        return FORMAT.read(self.header_file)
 
     def config(self) -> Config:
-        self.header()
-        return load_config(self.config_file)
+        return load_config(self.config_file, {"data.format.rules": self.header()["reading_rules"]})
 
     def metrics(self) -> dict[str, Any] | None:
         """None until the run has finished."""
         return read_json(self.metrics_file) if self.metrics_file.exists() else None
+
+    def stored_predictions(self, split: str) -> Path | None:
+        """The file of a split's predictions, unless the run has trained on since it was written."""
+        file, saved = self.predictions / f"{split}.npy", map(self.checkpoint, self.saved_steps())
+        is_current = file.exists() and all(file.stat().st_mtime >= c.stat().st_mtime for c in saved)
+        return file if is_current else None
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:09d}"
@@ -95,13 +103,11 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Keep other jobs out. The kernel holds the lock, so it ends with the process."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("a") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+        with locked(self.path / ".lock", wait=False) as is_alone:
+            if not is_alone:
                 raise UserError(
                     f"Another job is writing to {self.path}. Stop it, or choose another --out."
-                ) from None
+                )
             yield
 
     def check_settings(self, config: Config) -> list[str]:
@@ -118,7 +124,11 @@ class RunFolder:
         changes = config_changes(self.config(), config)
         if fixed := [text for key, text in changes.items() if key.startswith(_FIXED)]:
             raise self.refusal("with other settings", fixed)
-        return [text for key, text in changes.items() if not key.startswith(_FREE)]
+        return [
+            text
+            for key, text in changes.items()
+            if not key.startswith(_FREE) or fnmatchcase(key, "data.labels.*.weight")
+        ]
 
     def check_data(self, config: Config, fingerprint: str) -> None:
         if self.has_results() and self.header()["data_fingerprint"] != fingerprint:
@@ -139,17 +149,17 @@ class RunFolder:
         """Record what is about to be trained."""
         is_new = not self.has_results()
         header = {
-            "format_version": FORMAT_VERSION,
             "versions": library_versions(),
             "data_fingerprint": prepared.fingerprint,
             "prepared_data": str(prepared.path.resolve()),
             "parent": config.train.init_from,
-            "layout": prepared.layout.model_dump(mode="json"),
+            "reading_rules": config.data.format.rules,
         }
-        write_json(self.header_file, header)
+        FORMAT.write(self.header_file, header)
         write_text(self.config_file, config.to_yaml())
         self.metrics_file.unlink(missing_ok=True)
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        for outdated in (self.scratch, self.predictions):
+            shutil.rmtree(outdated, ignore_errors=True)
         if is_new:
             for leftover in (self.encoder, self.tensorboard, self.parent):
                 shutil.rmtree(leftover, ignore_errors=True)
@@ -162,19 +172,3 @@ def library_versions() -> dict[str, str]:
         with suppress(PackageNotFoundError):
             versions[library] = version(library)
     return versions
-
-
-def config_changes(before: Config, after: Config) -> dict[str, str]:
-    old, new = (dict(_dotted(config.model_dump(mode="json"))) for config in (before, after))
-    keys = [key for key in old | new if old.get(key) != new.get(key)]
-    if "model.name" in keys:  # the two models' own settings differ as a matter of course
-        keys = ["model.name"]
-    return {key: f"{key} was {old.get(key)} and is now {new.get(key)}" for key in keys}
-
-
-def _dotted(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _dotted(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xcrossnet_rec.data.encoder import Encoder
+from xcrossnet_rec.data.encoder import Encoder, EncoderSpec
 from xcrossnet_rec.data.layout import Layout, Rows
 from xcrossnet_rec.errors import DamagedFile, UserError
 from xcrossnet_rec.models.base import Output
@@ -29,11 +29,11 @@ class TrainedRun:
     def __init__(self, path: str | Path) -> None:
         self.folder = RunFolder(path)
         self.config = self.folder.config()
-        self.layout = Layout.parse(self.folder.header()["layout"])
+        self.layout = EncoderSpec.load(self.folder.encoder).layout
         self.metrics = self.folder.metrics()
         _refuse_code_from(self.folder.path, self.config.model.name)
         with torch.random.fork_rng([]):  # the caller's random numbers stay as they were
-            self.model = build_model(self.config.model, self.layout).eval()
+            self.model = build_model(self.config, self.layout).eval()
         self.checkpoint = self._best_checkpoint()
         self.checkpoint.verify()
         try:

@@ -10,6 +10,7 @@ import numpy as np
 from xcrossnet_rec.cluster.shared_storage import require_shared
 from xcrossnet_rec.cluster.world import World, join
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
+from xcrossnet_rec.data.prepare.fingerprint import parent_rules, with_rules
 from xcrossnet_rec.data.prepare.job import prepare
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.embedding.planning import check_kernels
@@ -19,7 +20,7 @@ from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.progress import Schedule
 from xcrossnet_rec.runs.trained import TrainedRun
-from xcrossnet_rec.storage import write_json
+from xcrossnet_rec.storage import explained_os_errors, write_json
 from xcrossnet_rec.tasks.metrics import Scores
 from xcrossnet_rec.training.inheritance import inherit_groups
 from xcrossnet_rec.training.library_logs import quiet_libraries
@@ -28,6 +29,7 @@ from xcrossnet_rec.training.monitor import Monitor
 from xcrossnet_rec.training.parent import Parent
 
 
+@explained_os_errors()
 def train(
     config: ConfigSource,
     out: str | Path,
@@ -51,6 +53,7 @@ def train(
         world.first(lambda: held.enter_context(run.locked()))
         require_shared("--out", run.path, world)
         require_shared("data.cache", Path(config.data.cache).expanduser(), world)
+        config = with_rules(config, world.first(lambda: _stored_rules(run, config)))
         changes = world.first(lambda: run.check_settings(config))
         parent = None
         if config.train.init_from and not world.first(run.has_results):
@@ -71,6 +74,10 @@ def train(
         for change in changes:
             monitor.warn(f"{change}.")
         return _fit(config, data, run, world, monitor, on_validation, parent)
+
+
+def _stored_rules(run: RunFolder, config: Config) -> int | None:
+    return run.header()["reading_rules"] if run.has_results() else parent_rules(config)
 
 
 def _final_metrics(run: RunFolder, config: Config, data: Prepared) -> dict[str, Any] | None:
@@ -104,19 +111,19 @@ def _fit(
         metrics = _fit_yardstick(config, data, run)
     else:
         trainer = Trainer(config, data, run, world, monitor)
-        learner = trainer.learner
-        plan = {"ranks": world.size, "device": world.device.type, "tables": learner.placement}
+        engine = trainer.engine
+        plan = {"ranks": world.size, "device": world.device.type, "tables": engine.placement}
         is_resumed = trainer.resume()
         world.first(lambda: run.begin(config, data))
         world.first(lambda: write_json(run.plan_file, plan))
         if parent is not None:
-            parent.hand_over(learner, data, run, monitor)
+            parent.hand_over(engine, data, run, monitor)
         elif not is_resumed:
-            learner.shards.initialise(config.train.seed, config.train.table_init_std)
-            if (first := learner.model.pretraining()) is not None:
+            engine.shards.initialise(config.train.seed, config.train.table_init_std)
+            if (first := engine.model.pretraining()) is not None:
                 earlier = config.model_copy(update={"model": resolve(first)})
-                inherit_groups(learner.shards, _pretrain(earlier, data, run, world, monitor))
-        kinds = ", ".join(sorted({table["type"] for table in learner.placement})) or "debug mode"
+                inherit_groups(engine.shards, _pretrain(earlier, data, run, world, monitor))
+        kinds = ", ".join(sorted({table["type"] for table in engine.placement})) or "debug mode"
         monitor.say(
             f"Training {config.model.name} on {data.splits['train'].rows:,} rows: "
             f"{sum(data.layout.tables.values()):,} table rows, {kinds}, "

@@ -1,6 +1,7 @@
 """`train.init_from`: the run that another continues, and what it hands over."""
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,32 +9,38 @@ import torch
 
 from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.config import Config
+from xcrossnet_rec.config.training import TrainConfig
+from xcrossnet_rec.data.encoder import EncoderSpec
+from xcrossnet_rec.data.layout import Layout
+from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.store.dataset import ColumnDrift, Prepared
 from xcrossnet_rec.errors import DamagedFile, UserError
 from xcrossnet_rec.models.registry import GBDT
 from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
-from xcrossnet_rec.runs.folder import RunFolder, config_changes
+from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.progress import Progress
-from xcrossnet_rec.storage import read_versioned, write_json
+from xcrossnet_rec.runs.settings import config_changes
+from xcrossnet_rec.storage import StoredFormat
+from xcrossnet_rec.tasks.base import Task
+from xcrossnet_rec.training.engine import Engine
 from xcrossnet_rec.training.evaluation import evaluate_split
 from xcrossnet_rec.training.inheritance import inherit_rows, renew_rows
-from xcrossnet_rec.training.learner import Learner
 from xcrossnet_rec.training.monitor import Monitor
 
-FORMAT_VERSION = 1
+FORMAT = StoredFormat()
 REPORT = "report.json"
 
 # No weight's meaning depends on these.
 _FREE = {f"model.{key}" for key in ("dropout", "embedding_dropout", "field_dropout")}
-# `prepare` checks the columns. These keys change what a label or the OOV row stands for.
-_FIXED = ("model.", "data.positive", "data.missing_is_oov")
+# `prepare` checks the columns. The last key changes what the OOV row stands for.
+_FIXED = ("model.", "data.missing_is_oov")
 _ADAGRADS = {"adagrad", "rowwise_adagrad"}  # either's state gives the other's
 _COLUMNS_SHOWN = 50
 
 
 def parent_report(run: RunFolder) -> dict[str, Any] | None:
     """What a continued run found before it trained. None for a run that has no parent."""
-    return read_versioned(run.parent / REPORT, FORMAT_VERSION) if run.parent.exists() else None
+    return FORMAT.read(run.parent / REPORT) if run.parent.exists() else None
 
 
 class Parent:
@@ -47,8 +54,8 @@ class Parent:
             raise world.once(DamagedFile(f"train.init_from: {found} Continue an earlier run."))
         self._checkpoint = found
 
-    def hand_over(self, learner: Learner, data: Prepared, run: RunFolder, monitor: Monitor) -> None:
-        """Start `learner` where the parent stood, and leave in `run` all that it needs later."""
+    def hand_over(self, engine: Engine, data: Prepared, run: RunFolder, monitor: Monitor) -> None:
+        """Start `engine` where the parent stood, and leave in `run` all that it needs later."""
         settings, world = self._config.train, self._world
         optimizers = {settings.table_optimizer, self._settings.table_optimizer}
         keeps_state = len(optimizers) == 1 or optimizers == _ADAGRADS
@@ -57,29 +64,30 @@ class Parent:
                 f"train.table_optimizer was {self._settings.table_optimizer} and is now "
                 f"{settings.table_optimizer}, so its state starts afresh."
             )
-        world.agree(lambda: self._copy_into(learner, keeps_state))
+        world.agree(lambda: self._copy_into(engine, keeps_state))
 
-        # Until its evicted rows are renewed, the learner is the parent, sharded anew.
+        # Until its evicted rows are renewed, the engine is the parent, sharded anew.
         assert data.parent_valid is not None
         valid = evaluate_split(
-            learner, data.parent_valid, settings.batch_size, Progress(), run.scratch, world
+            engine, data.parent_valid, settings.batch_size, Progress(), run.scratch, world
         )
         world.first(lambda: self._record(valid, data, run))
         monitor.say(self._describe(valid, data))
 
-        renew_rows(learner.shards, data.fresh_rows, settings.seed, settings.table_init_std)
-        with learner.shards.editing():  # from this checkpoint on, the parent may be deleted
+        renew_rows(engine.shards, data.fresh_rows, settings.seed, settings.table_init_std)
+        with engine.shards.editing():  # from this checkpoint on, the parent may be deleted
             CheckpointManager(run, self._config.checkpoint.keep, world).save(
-                learner.state(), Progress()
+                engine.state(), Progress()
             )
 
-    def _read(self) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    def _read(self) -> tuple[TrainConfig, dict[str, Any], Layout]:
         path = self._run.path
         if not self._run.header_file.is_file():
             raise UserError(f"train.init_from: {path} is not a run folder. Check the path.")
         config = self._run.config()
         changes = config_changes(config, self._config)
-        if fixed := [changes[k] for k in changes if k.startswith(_FIXED) and k not in _FREE]:
+        fixed = [changes[key] for key in changes if key.startswith(_FIXED) and key not in _FREE]
+        if fixed := fixed + _label_changes(config.data.tasks, self._config.data.tasks):
             raise UserError(
                 f"train.init_from: {path} holds another model: {'; '.join(fixed[:6])}. "
                 "Keep that run's settings, or train afresh without train.init_from."
@@ -91,39 +99,38 @@ class Parent:
                 f"train.init_from: {path} has not finished. Run its command again to finish it, "
                 "or continue an earlier run."
             )
-        return config.train, metrics, self._run.header()["layout"]
+        return config.train, metrics, EncoderSpec.load(self._run.encoder).layout
 
     @torch.no_grad()
-    def _copy_into(self, learner: Learner, with_table_state: bool) -> None:
+    def _copy_into(self, engine: Engine, with_table_state: bool) -> None:
         checkpoint, weights = self._checkpoint, self._checkpoint.dense_weights()
         # The logits are those of down-sampled rows, so they move with the share that is kept.
-        weights["base_logit"] += self._layout["logit_offset"] - learner.layout.logit_offset
+        weights["base_logit"] += self._layout.logit_offset - engine.layout.logit_offset
         try:
-            learner.model.load_state_dict(weights)
+            engine.model.load_state_dict(weights)
         except RuntimeError as error:
             raise UserError(
                 f"train.init_from: the model's code has changed since {self._run.path} was "
                 f"trained. Train afresh without train.init_from. {error}"
             ) from None
         stored = checkpoint.dense("optimizer/")
-        for key, tensor in learner.optimizer.dense_state().items():
+        for key, tensor in engine.optimizer.dense_state().items():
             if key in stored:
                 tensor.copy_(stored[key])
-        inherit_rows(learner.shards, checkpoint, with_table_state)
+        inherit_rows(engine.shards, checkpoint, with_table_state)
         if with_table_state:  # Adam's count must not run ahead of its moments
-            learner.optimizer.tables.steps.copy_(checkpoint.pieces["table_steps"][0].map())
+            engine.optimizer.tables.steps.copy_(checkpoint.pieces["table_steps"][0].map())
 
     def _record(self, valid: dict[str, Any], data: Prepared, run: RunFolder) -> None:
         shutil.copytree(self._run.encoder, RunFolder(run.parent).encoder)
         report = {
-            "format_version": FORMAT_VERSION,
             "run": str(self._run.path.resolve()),
             "run_id": self._checkpoint.id,
             "own_valid": self._metrics["valid"],
             "valid": valid,
             "drift": [column.model_dump() for column in data.statistics.drift],
         }
-        write_json(run.parent / REPORT, report)
+        FORMAT.write(run.parent / REPORT, report)
 
     def _describe(self, valid: dict[str, Any], data: Prepared) -> str:
         def figures(metrics: dict[str, Any]) -> str:
@@ -139,6 +146,24 @@ class Parent:
                 *_drift_lines(data.statistics.drift),
             ]
         )
+
+
+def _label_changes(before: Sequence[Task], after: Sequence[Task]) -> list[str]:
+    """A task may be added, but the parent's outputs must go on standing for what they did."""
+    now, changes = {plain_name(task.name): task for task in after}, []
+    if plain_name(before[0].name) != plain_name(after[0].name):
+        return [f"the label was '{before[0].name}' and is now '{after[0].name}'"]
+    for task in before:
+        if (same := now.get(plain_name(task.name))) is None:
+            changes.append(f"the label '{task.name}' is gone (to ignore it, give it a weight of 0)")
+            continue
+        keys = f"data.labels.{same.name}" if same.optional else "data"
+        changes += [
+            f"{keys}.{key} was {old or 'unset'} and is now {same.meaning.get(key) or 'unset'}"
+            for key, old in task.meaning.items()
+            if old != same.meaning.get(key)
+        ]
+    return changes
 
 
 def _drift_lines(drift: tuple[ColumnDrift, ...]) -> list[str]:

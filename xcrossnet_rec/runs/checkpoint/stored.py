@@ -18,9 +18,9 @@ from torch import Tensor
 
 from xcrossnet_rec.errors import DamagedFile
 from xcrossnet_rec.runs.progress import Progress
-from xcrossnet_rec.storage import read_json, read_versioned
+from xcrossnet_rec.storage import StoredFormat, read_json
 
-FORMAT_VERSION = 1
+FORMAT = StoredFormat()
 MANIFEST, CONTENTS = "manifest.json", "contents.json"
 
 
@@ -94,7 +94,7 @@ class StoredCheckpoint:
         """Open the checkpoint, checking all but its tensors, which `verify` checks."""
         self.path = path
         try:
-            self._digests = read_versioned(path / MANIFEST, FORMAT_VERSION).get("sha256", {})
+            self._digests = FORMAT.read(path / MANIFEST).get("sha256", {})
         except DamagedFile:
             raise self._damaged(MANIFEST) from None
         self._check(CONTENTS)

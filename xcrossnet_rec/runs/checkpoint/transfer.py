@@ -30,7 +30,7 @@ from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.runs.checkpoint.stored import (
     CONTENTS,
-    FORMAT_VERSION,
+    FORMAT,
     MANIFEST,
     StoredCheckpoint,
     sha256,
@@ -199,7 +199,7 @@ class _Writer(dcp.FileSystemWriter):
             self._folder / CONTENTS, {"progress": asdict(self._progress), "tensors": tensors}
         )
         digests = dict(written.values()) | {CONTENTS: sha256(self._folder / CONTENTS)}
-        write_json(self._folder / MANIFEST, {"format_version": FORMAT_VERSION, "sha256": digests})
+        FORMAT.write(self._folder / MANIFEST, {"sha256": digests})
         flush_to_disk(self._folder)
 
 
