@@ -16,7 +16,7 @@ from xcrossnet_rec.experiments.folders import RESULTS, claimed
 from xcrossnet_rec.experiments.held_out import final_split
 from xcrossnet_rec.experiments.ranking import ranked, table
 from xcrossnet_rec.experiments.reports import report
-from xcrossnet_rec.experiments.trials import Trial, run_here
+from xcrossnet_rec.experiments.trials import Trial, run_here, with_study_rules
 
 
 def compare(
@@ -34,6 +34,7 @@ def compare(
             print(text, file=sys.stderr, flush=True)
 
     datasets, absent = present_datasets(study)
+    datasets = {name: with_study_rules(dataset, out) for name, dataset in datasets.items()}
     for name, reason in absent.items():
         say(f"Leaving out {name}. {reason}")
     fields = {name: candidates(dataset) for name, dataset in datasets.items()}

@@ -23,8 +23,9 @@ from xcrossnet_rec.errors import Interrupted, UserError
 from xcrossnet_rec.experiments import search_space
 from xcrossnet_rec.experiments.folders import SEARCH, claimed
 from xcrossnet_rec.experiments.reports import report
-from xcrossnet_rec.experiments.trials import describe_failure, identity
+from xcrossnet_rec.experiments.trials import describe_failure, with_study_rules
 from xcrossnet_rec.models.registry import resolve
+from xcrossnet_rec.runs.identity import identity, is_identity_of
 from xcrossnet_rec.storage import write_text
 from xcrossnet_rec.training.job import train
 
@@ -44,7 +45,8 @@ def tune(
 
     It writes that file, `best.yaml` and `report.html` in `out`. Run again, it goes on.
     """
-    config, out = load_config(config, overrides), Path(out)
+    out = Path(out)
+    config = with_study_rules(load_config(config, overrides), out)
     settings = config.tune
     space = settings.space or search_space.default_space(config)
     resolved = config.model_copy(update={"model": resolve(config.model)})
@@ -59,7 +61,7 @@ def tune(
         "space": {key: values.model_dump(mode="json") for key, values in space.items()},
     }
     with claimed(out, SEARCH), _quiet_optuna():
-        trials = _earlier_trials(out, header)
+        trials = _earlier_trials(out, header, resolved)
 
         def save() -> Record:
             best = _best(trials, settings.metric)
@@ -91,12 +93,14 @@ def _quiet_optuna() -> Iterator[None]:
         optuna.logging.set_verbosity(former)
 
 
-def _earlier_trials(out: Path, header: Record) -> list[Record]:
+def _earlier_trials(out: Path, header: Record, config: Config) -> list[Record]:
     if not SEARCH.is_in(out):
         if (out / BEST_CONFIG).exists() or any(out.glob("trial-*")):
             raise UserError(f"The search would overwrite files in {out}. Choose another --out.")
         return []
     earlier = SEARCH.read(out)
+    if is_identity_of(earlier["identity"], config, header["identity"]["data_fingerprint"]):
+        earlier["identity"] = header["identity"]
     words = {"identity": "config or data", "metric": "tune.metric", "space": "tune.space"}
     for key, what in words.items():
         if earlier[key] != header[key]:
