@@ -122,6 +122,7 @@ def test_a_numbers_metrics_equal_plain_references(decimals):
         "calibration": weights @ estimates / (weights @ labels),
         "mean": np.average(labels, weights=weights),
         "mean_estimate": np.average(estimates, weights=weights),
+        "nonzero_rate": np.average(labels != 0, weights=weights),
         "rows": 600,
     }
     found = score(labels, estimates, weights, groups, BOTH[1])["tasks"]["time"]
@@ -146,7 +147,7 @@ def on_ranks(folders):
         return list(pool.map(summary, range(len(folders))))
 
 
-@pytest.mark.parametrize("held", [12, 60, 10_000])
+@pytest.mark.parametrize("held", [30, 10_000])
 @pytest.mark.parametrize("decimals", [0, 2, 15])
 def test_ranks_spills_merge_to_the_result_in_memory(tmp_path, monkeypatch, held, decimals):
     labels, probabilities, *rest = sample(held, rows=200, decimals=decimals)

@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.config.base import Settings
 from xcrossnet_rec.config.format import FormatConfig
-from xcrossnet_rec.tasks.tallies import Columns, Run, Sorter
+from xcrossnet_rec.tasks import influence
+from xcrossnet_rec.tasks.influence import Influence, Judged
+from xcrossnet_rec.tasks.tallies import Columns, Floats, Metrics, Run, Sorter
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Metrics = dict[str, Any]
-Floats = NDArray[np.float64]
 
 NO_ROWS = "There are no rows to score, or all their weights are zero."
 
@@ -28,6 +28,13 @@ class Sums(NamedTuple):
     below_zero: float
 
 
+class LabelSummary(NamedTuple):
+    name: str  # of the mean, in prose
+    mean: float | None  # None where a ratio of two means says nothing
+    variance: float
+    nonzero_rate: float
+
+
 class Task(Settings):
     """One outcome. A model gives one raw output a row for it, which `link` makes a prediction."""
 
@@ -35,6 +42,8 @@ class Task(Settings):
     """What its predictions are called."""
     error: ClassVar[str]
     """The metric that is defined for any rows, and that a better model lowers."""
+    ordering: ClassVar[str]
+    """The metric of pair order, for which guessing gives 0.5. `group_` before it: by group."""
     is_event: ClassVar[bool] = False
     """Whether it happens or not, so that another task can come `after` it."""
 
@@ -116,4 +125,17 @@ class Task(Settings):
         grouped: list[Run] | None = None,
     ) -> Metrics:
         """A metric that the rows leave undefined is None, and `message` says why."""
+        raise NotImplementedError
+
+    def influence(self, metric: str, rows: Judged) -> Influence | None:
+        """Of the rows on one of `signs` or on `calibration`, for paired tests."""
+        shared = {
+            self.ordering: influence.of_pair_order,
+            f"group_{self.ordering}": influence.of_grouped_pair_order,
+            "calibration": influence.of_calibration,
+        }
+        return shared[metric](rows)
+
+    def label_summary(self, metrics: Metrics) -> LabelSummary:
+        """What the `metrics` of some rows say of their labels."""
         raise NotImplementedError

@@ -1,6 +1,7 @@
 """An outcome that happens or not, such as a click."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from math import log
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,8 +13,9 @@ from numpy.typing import NDArray
 from xcrossnet_rec.columns import cells
 from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.tasks import ranking
-from xcrossnet_rec.tasks.base import NO_ROWS, Floats, Metrics, Sums, Task
+from xcrossnet_rec.tasks import influence, ranking
+from xcrossnet_rec.tasks.base import NO_ROWS, Floats, LabelSummary, Metrics, Sums, Task
+from xcrossnet_rec.tasks.influence import Influence, Judged
 from xcrossnet_rec.tasks.tallies import Columns, Run, Sorter
 
 if TYPE_CHECKING:
@@ -37,6 +39,7 @@ def log_sigmoid(logits: "Tensor") -> "Tensor":
 class BinaryTask(Task):
     output = "probability"
     error = "logloss"
+    ordering = "auc"
     is_event = True
 
     kind: str = "binary"
@@ -168,6 +171,18 @@ class BinaryTask(Task):
         else:
             metrics["message"] = NO_ROWS
         return metrics
+
+    def influence(self, metric: str, rows: Judged) -> Influence | None:
+        if metric == "logloss":
+            return influence.of_mean(self.row_errors(rows.targets, rows.predictions), rows.weights)
+        if metric in ranking.top_metrics(self.top_k):
+            return influence.of_groups(rows, partial(ranking.by_group, metric, self.top_k))
+        return super().influence(metric, rows)
+
+    def label_summary(self, metrics: Metrics) -> LabelSummary:
+        rate = metrics["positive_rate"]
+        name = f"rate of {self.name}" if self.optional else "click rate"
+        return LabelSummary(name, rate, rate * (1 - rate), rate)
 
     @property
     def _keys(self) -> str:

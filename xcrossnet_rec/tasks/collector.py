@@ -20,7 +20,9 @@ Runs = dict[str, list[Run]]
 class Collector:
     """Collects one rank's predictions: in `folder`, which it has to itself, or else in memory."""
 
-    def __init__(self, tasks: Sequence[Task], folder: Path | None = None) -> None:
+    def __init__(self, tasks: Sequence[Task], folder: Path | None = None, held: int = 0) -> None:
+        """`held` is how many predictions wait in memory, if not the usual number."""
+        self._most_held = held or tallies.ROWS_IN_MEMORY
         self._tasks, self._sorter = tasks, Sorter(folder)
         self._sums = [_sums(task, *np.zeros((3, 0))) for task in tasks]
         self._runs: list[Runs] = [{"pooled": []} for _ in tasks]
@@ -48,7 +50,7 @@ class Collector:
         grouping = [] if groups is None else [np.array(groups, np.int64)]
         self._held.append([target, prediction, weight, *grouping])
         self._held_cells += target.size
-        if self._sorter.folder and self._held_cells >= tallies.ROWS_IN_MEMORY:
+        if self._sorter.folder and self._held_cells >= self._most_held:
             self._spill()
 
     def close(self) -> None:

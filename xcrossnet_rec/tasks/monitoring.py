@@ -60,6 +60,10 @@ class Monitor:
         """1 if higher is better, and -1 if lower is."""
         return self.task.signs(grouped=True)[self.metric]
 
+    @property
+    def is_grouped(self) -> bool:
+        return self.metric not in self.task.signs(grouped=False)
+
     def value(self, metrics: Metrics) -> float | None:
         return self._own(metrics).get(self.metric)
 
@@ -96,3 +100,9 @@ def flat(metrics: Metrics) -> dict[str, float]:
     for task, own in list(metrics.get("tasks", {}).items())[1:]:
         named |= {f"{task}.{name}": value for name, value in own.items()}
     return {name: value for name, value in named.items() if isinstance(value, float)}
+
+
+def of_task(metrics: Metrics, name: str, position: int) -> Metrics:
+    """One task's part of a split's metrics. Empty if they hold no such task."""
+    main = {key: value for key, value in metrics.items() if key != "tasks"}
+    return metrics.get("tasks", {}).get(name) or ({} if position else main)

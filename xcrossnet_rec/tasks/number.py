@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from xcrossnet_rec.columns import cells
 from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.tasks import pair_order
-from xcrossnet_rec.tasks.base import NO_ROWS, Floats, Metrics, Sums, Task
+from xcrossnet_rec.tasks import influence, pair_order
+from xcrossnet_rec.tasks.base import NO_ROWS, Floats, LabelSummary, Metrics, Sums, Task
+from xcrossnet_rec.tasks.influence import Influence, Judged
 from xcrossnet_rec.tasks.tallies import Columns, Run, Sorter
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ _KNEE = 6.0
 class NumberTask(Task):
     output = "estimate"
     error = "rmse"
+    ordering = "xauc"
 
     kind: str = "number"
     spread: float = 1.0
@@ -89,7 +91,8 @@ class NumberTask(Task):
                 "If its training diverged, lower train.dense_lr and train.table_lr."
             )
         errors = self.row_errors(targets, predictions), np.abs(predictions - targets)
-        return [weights.sum(), *(weights @ values for values in (*errors, predictions, targets))]
+        amounts = predictions, targets, targets != 0
+        return [weights.sum(), *(weights @ values for values in (*errors, *amounts))]
 
     def tallied(
         self, targets: Floats, predictions: Floats, weights: Floats, *, grouped: bool
@@ -104,7 +107,7 @@ class NumberTask(Task):
         pooled: list[Run],
         grouped: list[Run] | None = None,
     ) -> Metrics:
-        weight, squared, absolute, estimated, total = sums
+        weight, squared, absolute, estimated, total, nonzero = sums
         metrics = {
             "rmse": sqrt(squared / weight) if weight else None,
             **pair_order.pooled(sorter, pooled),
@@ -113,6 +116,7 @@ class NumberTask(Task):
             "calibration": estimated / total if total > 0 and not self.signed else None,
             "mean": total / weight if weight else None,
             "mean_estimate": estimated / weight if weight else None,
+            "nonzero_rate": nonzero / weight if weight else None,
             "rows": rows,
             **({} if grouped is None else pair_order.grouped(sorter, grouped)),
         }
@@ -123,3 +127,18 @@ class NumberTask(Task):
         elif metrics.get("group_xauc", 0) is None:
             metrics["message"] = "Grouped XAUC is undefined: no group holds two different labels."
         return metrics
+
+    def influence(self, metric: str, rows: Judged) -> Influence | None:
+        if metric == "mae":
+            return influence.of_mean(np.abs(rows.predictions - rows.targets), rows.weights)
+        if metric != "rmse":
+            return super().influence(metric, rows)
+        squared = influence.of_mean(self.row_errors(rows.targets, rows.predictions), rows.weights)
+        if squared is None or not squared.value:
+            return squared
+        return Influence(sqrt(squared.value), squared.rows / (2 * sqrt(squared.value)))
+
+    def label_summary(self, metrics: Metrics) -> LabelSummary:
+        mean = None if self.signed else metrics["mean"]
+        variance = max(self.spread, metrics["rmse"]) ** 2
+        return LabelSummary(f"mean of {self.name}", mean, variance, metrics["nonzero_rate"])

@@ -13,8 +13,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.tasks.base import Floats, Metrics
-from xcrossnet_rec.tasks.tallies import Columns, Run, Sorter, Tallies, before, groups_of, starts_of
+from xcrossnet_rec.tasks.tallies import (
+    Columns,
+    Floats,
+    Metrics,
+    Run,
+    Sorter,
+    Tallies,
+    before,
+    groups_of,
+    starts_of,
+)
 
 
 @dataclass

@@ -10,8 +10,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.tasks.base import Floats, Metrics
-from xcrossnet_rec.tasks.tallies import Columns, Run, Sorter, Tallies, before, groups_of, starts_of
+from xcrossnet_rec.tasks.influence import Judged
+from xcrossnet_rec.tasks.tallies import (
+    Columns,
+    Floats,
+    Metrics,
+    Run,
+    Sorter,
+    Tallies,
+    before,
+    groups_of,
+    starts_of,
+    tally,
+)
 
 _CELLS_AT_A_TIME = 1 << 20
 
@@ -42,21 +53,31 @@ def grouped(sorter: Sorter, runs: Sequence[Run], top_k: Sequence[int]) -> Metric
     return {n: float(t / c) if c else None for n, t, c in zip(names, totals, counts, strict=True)}
 
 
+def by_group(metric: str, top_k: Sequence[int], rows: Judged) -> Floats:
+    """One of `top_metrics` for each group of rows in memory. NaN where it has no positive."""
+    block = tally({"group": rows.groups, **columns(*rows[:3], grouped=True)})
+    sums = np.hstack(list(_groups([block], top_k)))
+    return np.asarray(_top_values(sums, top_k)[top_metrics(top_k).index(metric)])
+
+
 def _sum_over_groups(blocks: Iterable[Tallies], top_k: Sequence[int]) -> Floats:
     """`[2, metrics]`: the sums of the groups' values, and of their weights."""
-    sums = np.zeros((2, 2 + 2 * len(top_k)))
-    ideal = _discounts(max(top_k, default=0))
-    for area, positive, negative, _, hits, reciprocal, *tops in _groups(blocks, top_k):
-        both, some = (positive > 0) & (negative > 0), hits > 0
-        weight = (positive + negative)[both]
-        sums[:, 0] += area[both] / (positive * negative)[both] @ weight, weight.sum()
-        values = []
-        for k, gain, found in zip(top_k, tops[::2], tops[1::2], strict=True):
-            best = ideal[np.minimum(hits[some], k).astype(int)]
-            values += [gain[some] / best, found[some] / hits[some]]
-        sums[0, 1:] += [value.sum() for value in (*values, reciprocal[some])]
-        sums[1, 1:] += some.sum()
-    return sums
+    totals = np.zeros((2, 2 + 2 * len(top_k)))
+    for sums in _groups(blocks, top_k):
+        area, positive, negative = sums[:3, (sums[1] > 0) & (sums[2] > 0)]
+        weight, values = positive + negative, _top_values(sums, top_k)
+        totals[:, 0] += area / (positive * negative) @ weight, weight.sum()
+        totals[:, 1:] += np.nansum(values, axis=1), np.isfinite(values).sum(axis=1)
+    return totals
+
+
+def _top_values(sums: Floats, top_k: Sequence[int]) -> Floats:
+    """`[top_metrics, G]`, from what `_groups` yields."""
+    hits, reciprocal, *tops = sums[4:]
+    values, least_one = [], hits.clip(min=1)
+    for k, gain, found in zip(top_k, tops[::2], tops[1::2], strict=True):
+        values += [gain / _discounts(k)[least_one.clip(max=k).astype(int)], found / least_one]
+    return np.where(hits > 0, [*values, reciprocal], np.nan)
 
 
 def _groups(blocks: Iterable[Tallies], top_k: Sequence[int]) -> Iterator[Floats]:

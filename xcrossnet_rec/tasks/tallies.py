@@ -14,6 +14,8 @@ from uuid import uuid4
 import numpy as np
 from numpy.typing import NDArray
 
+Floats = NDArray[np.float64]
+Metrics = dict[str, Any]
 Tallies = NDArray[np.void]
 Columns = Mapping[str, NDArray[Any]]
 Each = Callable[[Callable[[], Any]], list[Any]]

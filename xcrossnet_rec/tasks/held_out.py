@@ -1,0 +1,82 @@
+"""Labelled rows with a model's predictions, held in memory."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.tasks.base import Floats, Metrics, Task
+from xcrossnet_rec.tasks.collector import measure
+from xcrossnet_rec.tasks.influence import Influence, Judged
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    tasks: tuple[Task, ...]
+    targets: NDArray[Any]  # [B, T]
+    predictions: Floats  # [B, T]
+    weights: NDArray[Any]  # [B]
+    groups: NDArray[np.int64] | None = None
+
+    @classmethod
+    def of(cls, tasks: Iterable[Task], rows: Any, predictions: Floats) -> Self:
+        """From clean or encoded `rows`."""
+        weights = np.ones(len(predictions)) if rows.weights is None else rows.weights
+        return cls(tuple(tasks), rows.targets, predictions, weights, rows.groups)
+
+    @classmethod
+    def joined(cls, parts: Iterable[Self]) -> Self:
+        first, *_ = every = list(parts)
+        names = [name for name, value in vars(first).items() if isinstance(value, np.ndarray)]
+        return replace(first, **{n: np.concatenate([getattr(p, n) for p in every]) for n in names})
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def take(self, rows: Any) -> Self:
+        arrays = {name: v[rows] for name, v in vars(self).items() if isinstance(v, np.ndarray)}
+        return replace(self, **arrays)
+
+    def metrics(self) -> Metrics:
+        return measure(self.tasks, self.targets, self.predictions, self.weights, self.groups)
+
+    def counted(self, at: int) -> NDArray[np.bool_]:
+        """The rows that the task at this position is judged on."""
+        return np.asarray(~np.isnan(self.targets[:, at]) & (self.weights > 0))
+
+    def judged(self, at: int) -> Judged:
+        rows = self.counted(at)
+        groups = np.zeros(rows.sum(), np.int64) if self.groups is None else self.groups[rows]
+        parts = self.targets[rows, at], self.predictions[rows, at], self.weights[rows]
+        targets, predictions, weights = (part.astype(np.float64) for part in parts)
+        return Judged(targets, predictions, weights, np.unique(groups, return_inverse=True)[1])
+
+    def influence(self, at: int, metric: str) -> Influence | None:
+        """Of the rows in `counted`. None where they leave the metric undefined."""
+        rows = self.judged(at)
+        return self.tasks[at].influence(metric, rows) if len(rows.targets) else None
+
+
+class Thinned:
+    """Every k-th row of a stream, with k doubled whenever there are over `most` predictions."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._stride, self._seen = most, 1, 0
+        self._parts: list[HeldOut] = []
+
+    def add(self, part: HeldOut) -> None:
+        self._parts.append(
+            part.take(np.arange(-self._seen % self._stride, len(part), self._stride))
+        )
+        self._seen += len(part)
+        while self._seen * len(part.tasks) > self._stride * self._most:
+            whole, self._stride = HeldOut.joined(self._parts), 2 * self._stride
+            self._parts = [whole.take(np.arange(0, len(whole), 2))]
+
+    def whole(self, source: object) -> HeldOut:
+        if not self._seen:
+            raise UserError(f"{source} has no rows. Name a file of labelled rows.")
+        return HeldOut.joined(self._parts)

@@ -1,0 +1,82 @@
+"""Each row's influence on a metric: to first order, what leaving the row out takes from it.
+
+The spread of two models' differences in influence, added up by group, is the jackknife's standard
+error of their gap, with no resampling to wait for. For AUC over single rows it is DeLong's.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xcrossnet_rec.tasks.pair_order import greater_before
+from xcrossnet_rec.tasks.tallies import Floats, starts_of
+
+
+class Judged(NamedTuple):
+    """One task's rows that have a label and a weight above 0. Each part is `[B]`."""
+
+    targets: Floats
+    predictions: Floats
+    weights: Floats
+    groups: NDArray[np.int64]  # numbered from 0, with no gaps
+
+
+class Influence(NamedTuple):
+    value: float
+    rows: Floats  # which add up to 0
+
+
+def of_mean(values: Floats, weights: Floats) -> Influence | None:
+    if not weights.any():
+        return None
+    shares = weights / weights.sum()
+    return Influence(float(shares @ values), shares * (values - shares @ values))
+
+
+def of_calibration(rows: Judged) -> Influence | None:
+    if (observed := rows.weights @ rows.targets) <= 0:
+        return None
+    ratio = float(rows.weights @ rows.predictions / observed)
+    return Influence(ratio, rows.weights * (rows.predictions - ratio * rows.targets) / observed)
+
+
+def of_pair_order(rows: Judged) -> Influence | None:
+    """AUC, or for more than two labels XAUC."""
+    right, pairs = _partners(rows._replace(groups=np.zeros_like(rows.groups)))
+    if not pairs.any():
+        return None
+    value = float(right.sum() / pairs.sum())
+    return Influence(value, 2 * (right - value * pairs) / pairs.sum())
+
+
+def of_grouped_pair_order(rows: Judged) -> Influence | None:
+    right, pairs = (np.bincount(rows.groups, sums)[rows.groups] for sums in _partners(rows))
+    return of_mean(right / np.where(pairs > 0, pairs, 1), rows.weights * (pairs > 0))
+
+
+def of_groups(rows: Judged, by_group: Callable[[Judged], Floats]) -> Influence | None:
+    """The plain mean of the groups' values, which are NaN where undefined."""
+    values = by_group(rows)[rows.groups]
+    return of_mean(np.nan_to_num(values), ~np.isnan(values) / np.bincount(rows.groups)[rows.groups])
+
+
+def _partners(rows: Judged) -> tuple[Floats, Floats]:
+    """The weight of each row's rightly ordered pairs in its group, and of all its unlike ones."""
+
+    def alike(*keys: Floats) -> Floats:
+        order = np.lexsort((*keys, rows.groups))
+        starts = starts_of(*(key[order] for key in (*keys, rows.groups)))
+        sums = np.empty(len(order))
+        sizes = np.diff(starts, append=len(order))
+        sums[order] = np.repeat(np.add.reduceat(rows.weights[order], starts), sizes)
+        return sums
+
+    targets, scores, weights, groups = rows
+    wrong = (alike(scores) - alike(targets, scores)) / 2
+    order = np.lexsort((targets, scores, groups))
+    for sign, way in ((1, order), (-1, order[::-1])):
+        wrong[way] += greater_before(sign * targets[way], weights[way], starts_of(groups[way]))
+    unlike = alike() - alike(targets)
+    return weights * (unlike - wrong), weights * unlike
