@@ -1,23 +1,22 @@
 """A run's best weights in one process, whatever trained them. It needs torch, not TorchRec."""
 
 import sys
-from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xcrossnet_rec.data.encoder import Encoder, EncoderSpec
 from xcrossnet_rec.data.layout import Layout, Rows
 from xcrossnet_rec.errors import DamagedFile, UserError
-from xcrossnet_rec.models.base import Output
+from xcrossnet_rec.models.base import History, Inputs, Output
 from xcrossnet_rec.models.registry import build_model
 from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
-from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.predictor import Predictor
 
-_ROWS_AT_A_TIME = 4096
+_ROWS_AT_A_TIME, _ITEMS_AT_A_TIME = 4096, 65_536  # bound the model's temporaries
 
 
 def to_probabilities(logits: Tensor, layout: Layout) -> NDArray[np.float64]:
@@ -25,12 +24,9 @@ def to_probabilities(logits: Tensor, layout: Layout) -> NDArray[np.float64]:
     return (logits.cpu().double() + layout.logit_offset).sigmoid().numpy()
 
 
-class TrainedRun:
+class TrainedRun(Predictor):
     def __init__(self, path: str | Path) -> None:
-        self.folder = RunFolder(path)
-        self.config = self.folder.config()
-        self.layout = EncoderSpec.load(self.folder.encoder).layout
-        self.metrics = self.folder.metrics()
+        super().__init__(path)
         _refuse_code_from(self.folder.path, self.config.model.name)
         with torch.random.fork_rng([]):  # the caller's random numbers stay as they were
             self.model = build_model(self.config, self.layout).eval()
@@ -45,30 +41,53 @@ class TrainedRun:
             name: self.checkpoint.table(name, width=width) for name in self.layout.tables
         }
 
-    @cached_property
-    def encoder(self) -> Encoder:
-        return Encoder.load(self.folder.encoder)
+    @property
+    def id(self) -> str:
+        return self.checkpoint.id
 
     def embeddings(self, rows: Rows) -> dict[str, Tensor]:
         """Each of the model's groups, `[B, N, width]`."""
-        widths = list(self.model.groups.values())
-        pooled = torch.zeros(len(rows), len(self.layout.fields), sum(widths))
-        ids = np.split(rows.ids, rows.lengths.sum(axis=1).cumsum()[:-1])
+        pooled = torch.zeros(len(rows), len(self.layout.fields), sum(self.model.groups.values()))
+        ids = _ids_by_key(rows)
         for index, field in enumerate(self.layout.fields):
             owners = torch.from_numpy(np.repeat(np.arange(len(rows)), rows.lengths[index]))
             pooled[:, index].index_add_(0, owners, self.tables[field.table].take(ids[index]))
         if (divisors := rows.divisors(self.layout)) is not None:
             pooled /= torch.from_numpy(divisors)
-        return dict(zip(self.model.groups, pooled.split(widths, dim=2), strict=True))
+        return self._by_group(pooled)
+
+    def inputs(self, rows: Rows) -> Inputs:
+        ids, histories, vectors = _ids_by_key(rows), {}, {}
+        for index, sequence in enumerate(self.layout.sequences, len(self.layout.fields)):
+            lengths = rows.lengths[index]
+            mask = torch.from_numpy(np.arange(lengths.max(initial=1), 0, -1) <= lengths[:, None])
+            items = torch.zeros(*mask.shape, sum(self.model.groups.values()))
+            items[mask] = self.tables[sequence.table].take(ids[index])
+            histories[sequence.name] = History(self._by_group(items), mask)
+        if sizes := self.layout.vectors:
+            parts = torch.tensor(rows.vectors).split(list(sizes.values()), dim=1)
+            vectors = dict(zip(sizes, parts, strict=True))
+        return Inputs(torch.tensor(rows.dense), self.embeddings(rows), histories, vectors)
 
     @torch.no_grad()
     def output(self, rows: Rows) -> Output:
-        return self.model(torch.tensor(rows.dense), self.embeddings(rows))
+        """The main task's logits `[B]`, and the model's extras."""
+        logits, extras = self.model.forward_inputs(self.inputs(rows))
+        return Output(logits[:, 0], extras)
 
-    def probabilities(self, rows: Rows) -> NDArray[np.float64]:
-        starts = range(0, max(1, len(rows)), _ROWS_AT_A_TIME)  # bounds the model's temporaries
-        logits = [self.output(rows.cut(start, start + _ROWS_AT_A_TIME)).logits for start in starts]
-        return to_probabilities(torch.cat(logits), self.layout)
+    @torch.no_grad()
+    def raw_outputs(self, rows: Rows) -> NDArray[np.float32]:
+        items = sum(sequence.max_length for sequence in self.layout.sequences)
+        step = max(1, min(_ROWS_AT_A_TIME, _ITEMS_AT_A_TIME // max(1, items)))
+        parts = (rows.cut(start, start + step) for start in range(0, max(1, len(rows)), step))
+        return torch.cat([self.model.forward_inputs(self.inputs(p)).logits for p in parts]).numpy()
+
+    def to_graph(self, graph: Any, encoded: Any) -> str:
+        return str(encoded.network(self))
+
+    def _by_group(self, values: Tensor) -> dict[str, Tensor]:
+        groups = self.model.groups
+        return dict(zip(groups, values.split(list(groups.values()), dim=2), strict=True))
 
     def _best_checkpoint(self) -> StoredCheckpoint:
         if self.metrics is not None:
@@ -80,6 +99,10 @@ class TrainedRun:
                 continue
             return StoredCheckpoint(self.folder.checkpoint(step if best is None else best))
         raise UserError(f"{self.folder.path} holds no sound checkpoint yet. Let it train further.")
+
+
+def _ids_by_key(rows: Rows) -> list[NDArray[np.int64]]:
+    return np.split(rows.ids, rows.lengths.sum(axis=1).cumsum()[:-1])
 
 
 def _refuse_code_from(run: Path, model_name: str) -> None:

@@ -1,0 +1,45 @@
+"""What a run has learnt, opened in one process to score and to export."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xcrossnet_rec.data.encoder import Encoder, EncoderSpec
+from xcrossnet_rec.data.layout import Rows
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.tasks.recalibration import recalibrated
+
+
+class Predictor:
+    def __init__(self, path: str | Path) -> None:
+        self.folder = RunFolder(path)
+        self.config, self.metrics = self.folder.config(), self.folder.metrics()
+        self.layout = recalibrated(EncoderSpec.load(self.folder.encoder).layout, self.folder.path)
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder.load(self.folder.encoder)
+
+    @property
+    def id(self) -> str:
+        """A digest of what was learnt, by which a bundle names its run."""
+        raise NotImplementedError
+
+    def raw_outputs(self, rows: Rows) -> NDArray[Any]:
+        """`[B, T]`, before the tasks' links."""
+        raise NotImplementedError
+
+    def to_graph(self, graph: Any, encoded: Any) -> str:
+        """Append `raw_outputs` to an export's `Graph`, on the `encoded` rows, and name them."""
+        raise NotImplementedError
+
+    def predictions(self, rows: Rows) -> NDArray[np.float64]:
+        """`[B, T]`, corrected for down-sampling and recalibrated."""
+        return self.layout.outcomes.predict(self.raw_outputs(rows))
+
+    def probabilities(self, rows: Rows) -> NDArray[np.float64]:
+        """`[B]`, the main task's predictions."""
+        return self.predictions(rows)[:, 0]
