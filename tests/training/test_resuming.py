@@ -101,16 +101,16 @@ def restore_and_save(config, source, target):
     from xcrossnet_rec import prepare
     from xcrossnet_rec.cluster.world import join
     from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
-    from xcrossnet_rec.training.learner import Learner
+    from xcrossnet_rec.training.engine import Engine
 
     transfer.PIECE_BYTES = 256  # so that even these tables go in many pieces
     with join(config) as world:
-        learner, checkpoint = (
-            Learner(config, prepare(config).layout, world),
+        engine, checkpoint = (
+            Engine(config, prepare(config).layout, world),
             last_checkpoint(source),
         )
-        learner.restore(checkpoint)
-        CheckpointManager(RunFolder(target), 1, world).save(learner.state(), checkpoint.progress)
+        engine.restore(checkpoint)
+        CheckpointManager(RunFolder(target), 1, world).save(engine.state(), checkpoint.progress)
 
 
 def test_adagrad_state_arrives_intact_under_any_plan(config, finished, tmp_path):

@@ -15,7 +15,6 @@ from xcrossnet_rec.data.layout import Layout
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.store.dataset import ColumnDrift, Prepared
 from xcrossnet_rec.errors import DamagedFile, UserError
-from xcrossnet_rec.models.registry import GBDT
 from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.progress import Progress
@@ -92,8 +91,6 @@ class Parent:
                 f"train.init_from: {path} holds another model: {'; '.join(fixed[:6])}. "
                 "Keep that run's settings, or train afresh without train.init_from."
             )
-        if config.model.name == GBDT:
-            raise UserError("train.init_from: gbdt keeps no model to continue. Unset it.")
         if (metrics := self._run.metrics()) is None:
             raise UserError(
                 f"train.init_from: {path} has not finished. Run its command again to finish it, "

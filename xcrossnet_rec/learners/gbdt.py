@@ -1,27 +1,90 @@
 """The yardstick: histogram gradient boosting on the rows that the neural models see."""
 
+import time
 from collections.abc import Iterator
 from math import ceil
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field, PositiveFloat, PositiveInt
 from scipy.special import expit
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.model_selection import KFold
 from sklearn.preprocessing import TargetEncoder
 
-from xcrossnet_rec.config import Config
-from xcrossnet_rec.config.model import GbdtSettings
+from xcrossnet_rec.config import Config, Settings
 from xcrossnet_rec.data.layout import Layout, Rows
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.data.store.shards import Split
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.learners.base import Job, Learner, around
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.predictor import Predictor
+from xcrossnet_rec.tasks.base import Metrics
+from xcrossnet_rec.tasks.collector import Collector
 
 _FOLDS = 5
 _PATIENCE = 30  # trees
 _LIST_ITEMS = 3
 _ROWS_AT_A_TIME = 65_536
+
+
+class GbdtSettings(Settings):
+    """The own keys of `gbdt`, which ignores the shared ones."""
+
+    trees: PositiveInt = 1000
+    """The most trees. Boosting stops earlier when the validation logloss stops falling."""
+    learning_rate: PositiveFloat = 0.03
+    """What each tree's output is multiplied by."""
+    leaves: Annotated[int, Field(ge=2)] = 31
+    """The most leaves of a tree."""
+    depth: PositiveInt | None = None
+    """The greatest depth of a tree. Unset: no limit."""
+    leaf_rows: PositiveInt = 20
+    """The fewest rows in a leaf."""
+    feature_share: Annotated[float, Field(gt=0, le=1)] = 0.3
+    """The share of the columns that each split chooses among."""
+    max_rows: PositiveInt = 5_000_000
+    """Fit on a random sample of this many rows where there are more: all are held in memory."""
+
+
+class Trees(Learner):
+    """It keeps its predictions for the held-out rows, and no model."""
+
+    Settings = GbdtSettings
+
+    def fit(self, job: Job) -> Metrics:
+        data, run, started = job.data, job.run, time.perf_counter()
+        run.begin(self.config, data)
+        predictions = fit_gbdt(self.config, data)
+        seconds = time.perf_counter() - started
+        run.predictions.mkdir(exist_ok=True)
+        metrics: Metrics = {}
+        for name, probabilities in predictions.items():
+            np.save(run.predictions / f"{name}.npy", probabilities)
+            collector = Collector(data.layout.tasks[:1])
+            for at, rows in enumerate(data.splits[name].batches(_ROWS_AT_A_TIME)):
+                assert rows.targets is not None
+                own = probabilities[at * _ROWS_AT_A_TIME :, None][: len(rows)]
+                collector.add(rows.targets[:, :1], own, rows.weights, rows.groups)
+            metrics[name] = collector.summary()
+        speed = {"train_seconds": seconds, "rows_per_second": data.splits["train"].rows / seconds}
+        return metrics | speed | {"history": []}
+
+    def load(self, run: RunFolder) -> Predictor:
+        raise UserError(
+            f"{run.path} keeps no model: gbdt is a yardstick for `train` and `compare`. "
+            "Choose another run."
+        )
+
+    def search_space(self) -> dict[str, Any]:
+        return {
+            "model.learning_rate": around(0.05, 4),
+            "model.leaves": {"low": 8, "high": 255, "log": True},
+            "model.leaf_rows": {"low": 5, "high": 200, "log": True},
+            "model.feature_share": {"low": 0.3, "high": 1.0},
+        }
 
 
 class _Columns(NamedTuple):

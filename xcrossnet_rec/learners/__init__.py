@@ -1,0 +1,1 @@
+"""What learns: a network on sharded tables, or anything else that can fit, score and export."""

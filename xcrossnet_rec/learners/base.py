@@ -1,0 +1,66 @@
+"""The interface of what learns. No code outside this package asks which learner it holds."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from xcrossnet_rec.config import Config
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.tasks.base import Metrics
+
+if TYPE_CHECKING:
+    from xcrossnet_rec.cluster.world import World
+    from xcrossnet_rec.data.store.dataset import Prepared
+    from xcrossnet_rec.runs.folder import RunFolder
+    from xcrossnet_rec.runs.predictor import Predictor
+    from xcrossnet_rec.training.loop import OnValidation
+    from xcrossnet_rec.training.monitor import Monitor
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a learner is fitted to, and where."""
+
+    data: "Prepared"
+    run: "RunFolder"
+    world: "World"
+    monitor: "Monitor"
+    on_validation: "OnValidation | None" = None
+
+
+class Learner:
+    """`check`, `is_finished` and `fit` are called on every rank, in that order."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    def check(self, run: "RunFolder", world: "World") -> None:
+        """Refuse what cannot work, before any data is prepared."""
+        if self.config.train.init_from:
+            self.require_continuable()
+
+    def require_continuable(self) -> None:
+        """Refuse, unless one of its runs can go on from another on new rows."""
+        name = self.config.model.name
+        raise UserError(f"{name} cannot continue a run on new rows. Choose another model.name.")
+
+    def is_finished(self, job: Job, metrics: Metrics) -> bool:
+        """Whether the run that ended with `metrics` has had all the training that is asked for."""
+        return True
+
+    def fit(self, job: Job) -> Metrics:
+        """Call `run.begin`, learn, save in the run's folder, and return what metrics.json holds."""
+        raise NotImplementedError
+
+    def load(self, run: "RunFolder") -> "Predictor":
+        """What `fit` saved, to score and to export."""
+        raise NotImplementedError
+
+    def search_space(self) -> dict[str, Any]:
+        """What `tune` searches by default, in the form of `tune.space`."""
+        raise NotImplementedError
+
+
+def around(value: float, factor: float) -> dict[str, Any]:
+    """A search range from `value / factor` to `value * factor`."""
+    low, high = (float(f"{end:.3g}") for end in (value / factor, value * factor))
+    return {"low": low, "high": high, "log": True}

@@ -1,0 +1,108 @@
+"""A network on sharded tables. It takes TorchRec to fit, and torch alone to load."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from xcrossnet_rec.errors import DamagedFile
+from xcrossnet_rec.learners.base import Job, Learner, around
+from xcrossnet_rec.models.registry import resolve
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.progress import Schedule
+from xcrossnet_rec.storage import write_json
+from xcrossnet_rec.tasks.base import Metrics
+
+if TYPE_CHECKING:
+    from xcrossnet_rec.cluster.world import World
+    from xcrossnet_rec.runs.trained import TrainedRun
+    from xcrossnet_rec.training.engine import Engine
+    from xcrossnet_rec.training.parent import Parent
+
+
+class NetworkLearner(Learner):
+    _parent: "Parent | None" = None
+
+    def check(self, run: RunFolder, world: "World") -> None:
+        from xcrossnet_rec.embedding.planning import check_kernels
+        from xcrossnet_rec.training.parent import Parent
+
+        world.first(lambda: check_kernels(self.config, world.device.type))
+        if self.config.train.init_from and not world.first(run.has_results):
+            self._parent = Parent(self.config, world)
+
+    def require_continuable(self) -> None:
+        pass
+
+    def is_finished(self, job: Job, metrics: Metrics) -> bool:
+        from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
+
+        settings, run, world = self.config.train, job.run, job.world
+        patience = world.first(lambda: run.config().train.patience)
+        has_stopped = metrics["stopped_early"] and settings.patience == patience
+        last_step = Schedule(settings, job.data.splits["train"].rows).last_step
+        if not has_stopped and metrics["steps"] < last_step:
+            return False
+        # Where the best weights are damaged, resuming is the way to get some back.
+        best = metrics["best_step"]
+        is_kept = best in world.first(run.saved_steps)
+        return not (
+            is_kept and isinstance(CheckpointManager(run, 1, world).open(best), DamagedFile)
+        )
+
+    def fit(self, job: Job) -> Metrics:
+        from xcrossnet_rec.training.loop import Trainer
+
+        config, data, run, world = self.config, job.data, job.run, job.world
+        trainer = Trainer(config, data, run, world, job.monitor)
+        engine = trainer.engine
+        plan = {"ranks": world.size, "device": world.device.type, "tables": engine.placement}
+        is_resumed = trainer.resume()
+        world.first(lambda: run.begin(config, data))
+        world.first(lambda: write_json(run.plan_file, plan))
+        if self._parent is not None:
+            self._parent.hand_over(engine, data, run, job.monitor)
+        elif not is_resumed:
+            self._initialise(engine, job)
+        kinds = ", ".join(sorted({table["type"] for table in engine.placement})) or "debug mode"
+        job.monitor.say(
+            f"Training {config.model.name} on {data.splits['train'].rows:,} rows: "
+            f"{sum(data.layout.tables.values()):,} table rows, {kinds}, "
+            f"{world.size} {world.device.type} rank{'s' * (world.size > 1)}."
+        )
+        trainer.fit(job.on_validation)
+        return trainer.results()
+
+    def load(self, run: RunFolder) -> "TrainedRun":
+        from xcrossnet_rec.runs.trained import TrainedRun
+
+        return TrainedRun(run.path)
+
+    def search_space(self) -> dict[str, Any]:
+        train = self.config.train
+        # A config that sets a decay knows its scale. One that sets none gets a wide search.
+        decays = around(min(train.table_decay, 0.1), 5) if train.table_decay else around(1e-4, 100)
+        return {
+            "train.dense_lr": around(train.dense_lr, 5),
+            "train.table_lr": around(train.table_rate, 10),
+            "train.table_decay": decays,
+            "model.embedding_dim": [8, 16, 32],
+            "model.numeric_segments": [0, 8, 32],
+            "model.dropout": {"low": 0.0, "high": 0.3},
+            "model.hidden": [[64, 32], [256, 128], [400, 400, 400]],
+            "model.cross_layers": {"low": 1, "high": 5},
+        }
+
+    def _initialise(self, engine: "Engine", job: Job) -> None:
+        """Draw the tables, or take them from a run inside this one, which resumes like any."""
+        from xcrossnet_rec.training.inheritance import inherit_groups
+
+        engine.shards.initialise(self.config.train.seed, self.config.train.table_init_std)
+        if (first := engine.model.pretraining()) is None:
+            return
+        earlier = NetworkLearner(self.config.model_copy(update={"model": resolve(first)}))
+        run, world = RunFolder(job.run.pretraining), job.world
+        world.first(lambda: run.check_settings(earlier.config))
+        world.first(lambda: run.check_data(earlier.config, job.data.fingerprint))
+        if world.first(run.metrics) is None:
+            metrics = earlier.fit(replace(job, run=run, on_validation=None))
+            world.first(lambda: write_json(run.metrics_file, metrics))
+        inherit_groups(engine.shards, world.agree(lambda: earlier.load(run)))
