@@ -5,7 +5,7 @@
 #   compare.datasets.criteo.train=FILE compare.datasets.criteo.valid=FILE ...
 compare:
   title: FCN's evaluation
-  models: [fcn, dcnv2, deepfm, xcrossnet]
+  models: [fcn, dcnv2, deepfm, xcrossnet, afn, edcn, masknet, cl4ctr, eulernet, final, rfm]
   seeds: 2
   finalist_seeds: 10
   datasets:

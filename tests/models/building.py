@@ -18,6 +18,11 @@ _SMALL = {
     "kernel": 3,
     "sets": (2, 3, 2),
     "head_size": 3,
+    "neurons": 3,
+    "blocks": (6, 5),
+    "orders": (3, 2),
+    "encoder_size": 4,
+    "group_size": 4,
 }
 
 

@@ -86,7 +86,9 @@ def field_aware(fields):
     for i, row in enumerate(fields):
         others = [j for j in range(len(fields)) if j != i]
         vector |= {(i, j): part for j, part in zip(others, row.chunk(len(others)), strict=True)}
-    return sum(dot(vector[i, j], vector[j, i]) for i, j in combinations(range(len(fields)), 2))
+    return torch.stack(
+        [vector[i, j] * vector[j, i] for i, j in combinations(range(len(fields)), 2)]
+    )
 
 
 def pair_attention(layer, fields):
@@ -256,6 +258,9 @@ def assert_equal_by_rows(module, inputs, batched, one_row):
 
     upstream = [torch.randn_like(outputs) for outputs in actual]
     leaves = [*inputs, *module.parameters()]
-    gradients = [torch.autograd.grad(outputs, leaves, upstream) for outputs in (actual, expected)]
+    gradients = [
+        torch.autograd.grad(outputs, leaves, upstream, materialize_grads=True)
+        for outputs in (actual, expected)
+    ]
     assert any(gradient.any() for gradient in gradients[1])
     torch.testing.assert_close(*gradients, rtol=1e-9, atol=1e-10)

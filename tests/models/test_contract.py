@@ -19,7 +19,7 @@ RECIPE = {
     "numeric_segments": 4,
     "first_order": True,
 }
-NEED_PAIRS = {"afm", "ffm", "ipnn", "pin"}
+NEED_PAIRS = {"afm", "ffm", "ipnn", "pin", "cgl", "onn", "fibinet"}
 
 
 def network_embeddings(model, dense, groups):

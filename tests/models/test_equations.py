@@ -1,19 +1,16 @@
 """Each whole model against its equations: how the layers are wired, and the losses."""
 
+from functools import partial
+from itertools import combinations
+
 import pytest
 import torch
 
 from tests.models import equations as eq
+from tests.models import zoo_equations as zoo
 from tests.models.building import NEURAL, random_inputs, small_model
+from tests.models.zoo_equations import join, lr
 from xcrossnet_rec.models.base import Output
-
-
-def join(*parts):
-    return torch.cat([part.flatten() for part in parts])
-
-
-def lr(net, d, linear, **_):
-    return net.first_order.bias[0] + eq.dot(net.first_order.weight, d) + linear.sum()
 
 
 def fm(net, d, vectors, linear):
@@ -103,7 +100,7 @@ MODELS = {
     "lr": lr,
     "fm": fm,
     "afm": afm,
-    "ffm": lambda n, d, field_aware, linear: lr(n, d, linear) + eq.field_aware(field_aware),
+    "ffm": lambda n, d, field_aware, linear: lr(n, d, linear) + eq.field_aware(field_aware).sum(),
     "nfm": lambda n, d, vectors, linear: (
         lr(n, d, linear) + dnn(n, d, sum(eq.pair_products(vectors)))
     ),
@@ -126,6 +123,17 @@ MODELS = {
     "finalmlp": finalmlp,
     "fcn": fcn,
     "ecn": fcn,
+    "cl4ctr": lambda n, d, **groups: fm(n, d, **groups) + dnn(n, d, **groups),
+    "hofm": zoo.hofm,
+    "cgl": zoo.cgl,
+    "onn": zoo.onn,
+    "fibinet": zoo.fibinet,
+    "afn": zoo.afn,
+    "edcn": zoo.edcn,
+    "masknet": zoo.masknet,
+    "eulernet": zoo.eulernet,
+    "final": zoo.final,
+    "rfm": zoo.rfm,
 }
 
 VARIANTS = {
@@ -151,6 +159,23 @@ VARIANTS = {
         lambda n, d, vectors: eq.mlp(n.mlp, eq.matrix_cross(n.cross, join(d, vectors))),
     ),
     "heads": ({"name": "fcn", "heads": 3}, fcn),
+    "fourth order": ({"name": "hofm", "order": 4}, zoo.hofm),
+    "user and ad": (
+        {"name": "cgl", "user_fields": ["f0", "f2"], "ad_fields": "f3"},
+        partial(zoo.cgl, users=[0, 2], ads=[3]),
+    ),
+    "one matrix": (
+        {"name": "fibinet", "bilinear": "all"},
+        partial(zoo.fibinet, matrix=lambda *_: 0),
+    ),
+    "a matrix a pair": (
+        {"name": "fibinet", "bilinear": "interaction"},
+        partial(zoo.fibinet, matrix=lambda pair, _: pair),
+    ),
+    "product bridge": ({"name": "edcn", "bridge": "product"}, partial(zoo.edcn, bridge=torch.mul)),
+    "parallel masks": ({"name": "masknet", "structure": "parallel"}, zoo.masknet),
+    "gated fields": ({"name": "final", "gate_fields": True}, zoo.final),
+    "two rotations": ({"name": "rfm", "attention_layers": 2, "heads": 2}, zoo.rfm),
 }
 
 
@@ -199,6 +224,48 @@ def test_afm_penalises_its_attention_matrix():
     penalty = 0.1 * model.network.attention.hidden.weight.square().sum()
     loss = model.loss(Output(logits), LABELS, torch.mean)
     torch.testing.assert_close(loss, log_loss(logits, LABELS) + penalty)
+
+
+def test_cgl_penalises_the_lengths_of_the_vectors_that_it_uses():
+    model = small_model("cgl", lasso=0.3, user_fields="f0", ad_fields=["f1", "f2"])
+    dense, groups = random_inputs(model, 5)
+    output = model(dense, groups)
+    used = groups["user"][:, 0], groups["ad"][:, 1], groups["ad"][:, 2]
+    penalty = 0.3 * sum(vector.norm() for field in used for vector in field) / 5
+    loss = model.loss(output, LABELS.float(), torch.mean)
+    torch.testing.assert_close(loss, log_loss(output.logits, LABELS.float()) + penalty)
+
+
+def test_cl4ctr_adds_contrast_alignment_and_uniformity():
+    model = small_model("cl4ctr", mask=0, contrast=0.5, regularity=0.2).double()
+    dense, groups = random_inputs(model, 5)
+    groups = {group: values.double() for group, values in groups.items()}
+    vectors, penalty = groups["vectors"], model.network.penalty
+    output = model(dense.double(), groups)
+
+    first, second = (view(penalty.encoder(vectors).flatten(1)) for view in penalty.projections)
+    contrast = (first - second).norm(dim=1).square().mean()
+    alignment = sum((a - b).square().sum() for a, b in combinations(vectors, 2)) / (10 * 4)
+    lengths = (vectors.norm(dim=2, keepdim=True).square() + 1e-4).sqrt()
+    uniformity = (vectors @ vectors.mT / (lengths @ lengths.mT)).mean()
+    expected = log_loss(output.logits, LABELS) + 0.5 * contrast + 0.2 * (alignment + uniformity)
+    actual = model.loss(output, LABELS, torch.mean)
+    torch.testing.assert_close(actual, expected)
+    gradients = [torch.autograd.grad(x, vectors, retain_graph=True) for x in (actual, expected)]
+    torch.testing.assert_close(*gradients)
+
+
+def test_finals_blocks_learn_from_their_mean():
+    first, second = (torch.randn(5).double().requires_grad_() for _ in range(2))
+    fused = (first + second) / 2
+    actual = small_model("final").loss(
+        Output(fused, {"gap": (first - second) / 2}), LABELS, torch.mean
+    )
+    teacher = fused.sigmoid().detach()
+    expected = log_loss(fused, LABELS) + log_loss(first, teacher) + log_loss(second, teacher)
+    torch.testing.assert_close(actual, expected)
+    gradients = [torch.autograd.grad(x, first, retain_graph=True) for x in (actual, expected)]
+    torch.testing.assert_close(*gradients)
 
 
 @pytest.mark.parametrize("better", ["ecn", "lcn", "neither"])

@@ -20,6 +20,9 @@ OWN = {
     "fgcnn": {"batch_norm": True},
     "autogroup": {"alternate": True},
     "fcn": {"batch_norm": True, "heads": 2},
+    "edcn": {"batch_norm": True},
+    "final": {"batch_norm": True},
+    "cl4ctr": {"mask": 0},  # like dropout, its masks differ with the number of ranks
 }
 STEPS = 6
 

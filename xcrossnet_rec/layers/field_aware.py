@@ -1,4 +1,4 @@
-"""FFM's interaction."""
+"""FFM's and ONN's interaction."""
 
 from torch import Tensor, nn
 
@@ -6,7 +6,7 @@ from xcrossnet_rec.layers.pairs import FieldPairs
 
 
 class FieldAwareProducts(nn.Module):
-    """The sum over i < j of `<v_(i,j), v_(j,i)>`, where field i has a vector for each other j."""
+    """`v_(i,j) * v_(j,i)` for each pair i < j, where field i has a vector for each other j."""
 
     forth: Tensor
     back: Tensor
@@ -20,7 +20,6 @@ class FieldAwareProducts(nn.Module):
         self.register_buffer("back", pairs.right * self.others + pairs.left, persistent=False)
 
     def forward(self, vectors: Tensor) -> Tensor:
-        """`[B, N, (N - 1) dim]` to `[B]`."""
+        """`[B, N, (N - 1) dim]` to `[B, P, dim]`."""
         vectors = vectors.unflatten(2, (self.others, self.dim)).flatten(1, 2)
-        products = vectors.index_select(1, self.forth) * vectors.index_select(1, self.back)
-        return products.flatten(1).sum(1)
+        return vectors.index_select(1, self.forth) * vectors.index_select(1, self.back)

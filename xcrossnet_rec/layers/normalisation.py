@@ -41,7 +41,7 @@ class GlobalBatchNorm(GlobalBatchLayer):
         others = [0, *range(2, values.ndim)]
         local_count = values.new_full((1,), values.numel() // values.shape[1])
         totals = self.global_sum(torch.cat([values.sum(others), local_count]))
-        count = totals[-1].detach()
+        count = totals[-1].detach().clamp(min=1)
         mean = totals[:-1] / count
         var = self.global_sum((values - _by_channel(mean, values)).square().sum(others)) / count
         with torch.no_grad():

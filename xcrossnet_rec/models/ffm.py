@@ -23,5 +23,5 @@ class FFM(Model):
         self.products = FieldAwareProducts(shape.fields, settings.field_aware_dim)
 
     def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
-        pairs = self.products(embeddings["field_aware"])
+        pairs = self.products(embeddings["field_aware"]).flatten(1).sum(1)
         return Output(self.first_order(dense, embeddings["linear"]) + pairs)

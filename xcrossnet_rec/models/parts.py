@@ -41,6 +41,23 @@ class FirstOrder(nn.Module):
         return logits if self.weight is None else logits + (dense * self.weight).sum(1)
 
 
+class NumbersAsFields(nn.Module):
+    """Appends each dense value as a field, `x_j v_j`, for models that know only fields."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.fields = shape.fields + shape.dense
+        self.directions = None
+        if shape.dense:
+            self.directions = nn.Parameter(torch.randn(shape.dense, shape.dim) * 0.01)
+
+    def forward(self, dense: Tensor, vectors: Tensor) -> Tensor:
+        """`[B, M]` and `[B, N, K]` to `[B, N + M, K]`."""
+        if self.directions is None:
+            return vectors
+        return torch.cat([vectors, dense[:, :, None] * self.directions], dim=1)
+
+
 def read_out(mlp: Mlp, *parts: Tensor) -> Output:
     """An MLP's logits on `parts` side by side, with its last hidden values for other tasks."""
     logits, hidden = mlp.score(side_by_side(*parts) if len(parts) > 1 else parts[0])

@@ -45,6 +45,17 @@ _NEURAL = {
     "finalmlp": ("finalmlp:FinalMLP", "Two gated MLPs, fused bilinearly"),
     "fcn": ("fcn:FCN", "Exponential and linear cross networks, trained with Tri-BCE"),
     "ecn": ("fcn:ECN", "FCN's exponential cross network alone"),
+    "hofm": ("hofm:HOFM", "FM with products of three or more fields"),
+    "cgl": ("cgl:CGL", "Coupled group lasso: a sparse low-rank match of user and ad"),
+    "onn": ("onn:ONN", "An MLP on the embeddings and FFM's inner products"),
+    "fibinet": ("fibinet:FiBiNET", "An MLP on bilinear products of reweighted fields"),
+    "afn": ("afn:AFN", "Products of learned powers of the fields, beside an MLP"),
+    "edcn": ("edcn:EDCN", "Cross and deep layers, bridged and gated at each depth"),
+    "masknet": ("masknet:MaskNet", "An MLP whose layers are masked by the row's embeddings"),
+    "cl4ctr": ("cl4ctr:CL4CTR", "DeepFM with contrastive losses on its embeddings"),
+    "eulernet": ("eulernet:EulerNet", "Interactions of learned order, in complex space"),
+    "final": ("final:FINAL", "Two blocks of factorized layers that teach each other"),
+    "rfm": ("rfm:RFM", "Fields as rotations, combined by self-attention"),
 }
 
 
