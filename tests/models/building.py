@@ -2,7 +2,7 @@
 
 import torch
 
-from xcrossnet_rec.config.model import ModelConfig
+from xcrossnet_rec.config import Config
 from xcrossnet_rec.data.layout import Layout, SparseField
 from xcrossnet_rec.models.registry import GBDT, build_model, model_names, settings_class
 
@@ -41,7 +41,7 @@ def layout(dense=3, fields=4, positive_rate=0.5):
 
 
 def small_model(name, dense=3, fields=4, positive_rate=0.5, **settings):
-    config = ModelConfig.parse(small_settings(name) | settings, "model")
+    config = Config.parse({"model": small_settings(name) | settings})
     return build_model(config, layout(dense, fields, positive_rate))
 
 

@@ -18,7 +18,7 @@ TABLE_3 = [
 
 def outline(config, dense, fields):
     with torch.device("meta"):
-        return build_model(config.model, layout(dense, fields))
+        return build_model(config, layout(dense, fields))
 
 
 # The authors' table rows include a padding row for each field, as does their count.

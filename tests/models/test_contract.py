@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.models.building import NEURAL, layout, random_inputs, small_model
+from xcrossnet_rec.config import Config
 from xcrossnet_rec.config.model import ModelConfig
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.models.base import Inputs
@@ -177,6 +178,6 @@ def test_xcrossnet_shows_its_attention():
 @pytest.mark.parametrize("name", NEURAL)
 def test_default_sizes_stay_finite_where_the_encoder_clips(name):
     config = ModelConfig(name=name, **({"cross_layers": 8} if name == "xcrossnet" else {}))
-    model = build_model(config, layout(dense=13)).eval()
+    model = build_model(Config(model=config), layout(dense=13)).eval()
     _, groups = random_inputs(model, 8)
     assert model(5 * torch.randn(8, 13).sign(), groups).logits.isfinite().all()

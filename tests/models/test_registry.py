@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from tests.models.building import layout
 from xcrossnet_rec.cli import app
-from xcrossnet_rec.config import Settings, load_config
+from xcrossnet_rec.config import Config, Settings, load_config
 from xcrossnet_rec.config.model import ModelConfig
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.models.base import Model
@@ -58,7 +58,7 @@ def test_the_settings_shown_are_a_config_of_the_defaults(name):
 )
 def test_a_mistake_names_its_cause(settings, message):
     with pytest.raises(UserError, match=message):
-        build_model(resolve(ModelConfig(**settings)), layout())
+        build_model(Config(model=resolve(ModelConfig(**settings))), layout())
 
 
 def test_names_are_listed_without_importing_torch():

@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
 from xcrossnet_rec.config.base import Settings
 
@@ -12,6 +12,9 @@ class HistoryConfig(Settings):
 
     encoder: Literal["attention", "din", "transformer", "mean"] = "attention"
     """What weighs a sequence's items against its target."""
+    match: NonNegativeFloat = 4.0
+    """Adds the pooled items' dot product with their target to the main task's output, weighted
+    by this at first. It makes items learn from one another at once. 0 leaves it out."""
     size: PositiveInt = 32
     """The hidden width of `din` and `transformer`."""
     heads: PositiveInt = 2

@@ -16,11 +16,14 @@ class MeanPooling(nn.Module):
 
 
 class TargetAttention(nn.Module):
-    """A softmax over each item's score for the candidate, plus a bias for its place."""
+    """A softmax over each item's score for the candidate, plus a bias for its place.
+
+    The biases start by weighing the nth newest item by one over the root of n.
+    """
 
     def __init__(self, max_length: int) -> None:
         super().__init__()
-        self.recency = nn.Parameter(torch.zeros(max_length))
+        self.recency = nn.Parameter(-0.5 * torch.arange(1, max_length + 1).log())
 
     def scores(self, items: Tensor, candidates: Tensor) -> Tensor:
         """`[H, C, L]`: the dot product."""

@@ -1,7 +1,5 @@
 """All that is applied around a model: shared settings, histories, vectors and tasks."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout
@@ -76,17 +74,16 @@ class ConfiguredModel(Model):
         self.histories = HistoryFields(layout, row_width, whole.history)
         self.projections = VectorFields(layout.vectors, row_width)
 
-        tasks = [task.name for task in getattr(layout, "tasks", ())]
+        tasks = [task.name for task in layout.tasks]
         self.heads = self.copies = None
         if len(tasks) > 1 and (hidden := hidden_width(self.network, shape)):
             self.heads = TaskHeads(tasks, hidden, whole.tasks, config.dropout)
         elif len(tasks) > 1:
             self.copies = TaskCopies({task: network(settings, shape) for task in tasks[1:]}, shape)
 
-        rate = min(max(layout.positive_rate, 1e-6), 1 - 1e-6)
-        starts = [task.initial_output for task in getattr(layout, "tasks", ())]
-        starts = starts or [math.log(rate / (1 - rate))]
-        starts = starts if config.start_at_base_rate else [0.0] * len(starts)
+        starts = [
+            task.initial_output if config.start_at_base_rate else 0.0 for task in layout.tasks
+        ]
         # Stored, so that continuing on data with another click rate does not move predictions.
         self.register_buffer("base_logit", torch.tensor(starts))
 
@@ -97,11 +94,13 @@ class ConfiguredModel(Model):
 
     def forward_inputs(self, inputs: Inputs) -> Output:
         """Each task's raw output, `[B, T]`. The extra `history/NAME` is each item's weight."""
-        inputs, attention = self.network_inputs(inputs)
+        inputs, of_histories = self.network_inputs(inputs)
         logits, extras = self.network.forward_inputs(inputs)
         if self.first_order is not None:
             logits = logits + self.first_order(inputs.dense, inputs.embeddings["linear"])
-        outputs, extras = logits[:, None], {**extras, **attention}
+        if "history_match" in of_histories:
+            logits = logits + of_histories["history_match"]
+        outputs, extras = logits[:, None], {**extras, **of_histories}
         if self.heads is not None:
             outputs = self.heads(extras["hidden"], outputs)
         if self.copies is not None:
@@ -110,12 +109,12 @@ class ConfiguredModel(Model):
         return Output(outputs + self.base_logit, extras)
 
     def network_inputs(self, inputs: Inputs) -> tuple[Inputs, dict[str, Tensor]]:
-        """The inputs as the network sees them, and the weights of each history's items."""
+        """The inputs as the network sees them, and the histories' extras."""
         dense, kept_fields = inputs.dense, None
         if self.training and self.config.field_dropout:
             ones = dense.new_ones(dense.shape[0], len(self.field_names), 1)
             kept_fields = dropout(ones, self.config.field_dropout)
-        added, attention = self._added_fields(inputs._replace(field_names=self.field_names))
+        added, extras = self._added_fields(inputs._replace(field_names=self.field_names))
         prepared = {}
         for group in self.groups:
             parts = [inputs.embeddings[group]]
@@ -131,15 +130,15 @@ class ConfiguredModel(Model):
             prepared[group] = dropout(values, self.config.embedding_dropout, self.training)
         dense = dense if self.config.dense_inputs else dense[:, :0]
         seen = inputs._replace(dense=dense, embeddings=prepared, field_names=self.field_names)
-        return seen, attention
+        return seen, extras
 
     def _added_fields(self, inputs: Inputs) -> tuple[Embeddings, dict[str, Tensor]]:
-        fields, attention = self.histories(inputs, list(self.groups))
+        fields, extras = self.histories(inputs, list(self.groups))
         fields += self.projections(inputs.vectors)
         if not fields:
-            return {}, attention
+            return {}, extras
         groups = torch.stack(fields, dim=1).split(list(self.groups.values()), dim=2)
-        return dict(zip(self.groups, groups, strict=True)), attention
+        return dict(zip(self.groups, groups, strict=True)), extras
 
     def loss(self, output: Output, labels: Tensor, mean: BatchMean) -> Tensor:
         return self.network.loss(output, labels, mean)

@@ -35,12 +35,15 @@ class HistoryFields(ByName):
         super().__init__({name: _Encoder(parallel[name], width, config) for name in parallel})
 
     def forward(self, inputs: Inputs, groups: list[str]) -> tuple[list[Tensor], dict[str, Tensor]]:
-        """The fields, each `[B, W]`, and each history's weights `[B, L]`."""
-        fields, weights = [], {}
+        """The fields, each `[B, W]`, with `history/NAME` `[B, L]` and `history_match` `[B]`."""
+        fields, matches, extras = [], [], {}
         for name, encoder in self.pairs():
-            made, weights[f"history/{name}"] = encoder(inputs, groups)
+            made, match, extras[f"history/{name}"] = encoder(inputs, groups)
             fields += made
-        return fields, weights
+            matches += match
+        if matches:
+            extras["history_match"] = sum(matches[1:], matches[0])
+        return fields, extras
 
 
 class VectorFields(ByName):
@@ -67,8 +70,16 @@ class _Encoder(nn.Module):
         self.stand_ins = None
         if config.encoder != "mean" and any(sequence.target is None for sequence in parallel):
             self.stand_ins = nn.Parameter(torch.zeros(len(parallel), width))
+        # Adam moves a weight by about its rate, so these start at one and the strength is apart.
+        self.strength = config.match
+        self.matches = nn.ParameterList(
+            torch.ones(width) for sequence in parallel if sequence.target and config.match
+        )
 
-    def forward(self, inputs: Inputs, groups: list[str]) -> tuple[list[Tensor], Tensor]:
+    def forward(
+        self, inputs: Inputs, groups: list[str]
+    ) -> tuple[list[Tensor], list[Tensor], Tensor]:
+        """The fields, what each product adds to the output, and the items' weights."""
         leader, *others = (inputs.sequences[sequence.name] for sequence in self.parallel)
         histories, length = leader.mask.shape
         items = [_rows([leader.embeddings[group] for group in groups])]
@@ -79,11 +90,16 @@ class _Encoder(nn.Module):
         candidates = _rows(targets).reshape(histories, sharing, len(targets) * self.width)
         pooled, weights = self.pooling(_rows(items), leader.mask, candidates)
 
-        fields = []
+        fields, products = [], []
         parts = pooled.flatten(0, 1).split(self.width, dim=1)
         for sequence, part, target in zip(self.parallel, parts, targets, strict=True):
-            fields += [part] if sequence.target is None else [part, part * target]
-        return fields, weights.flatten(0, 1)
+            fields.append(part)
+            if sequence.target is not None:
+                products.append(part * target)
+                fields.append(products[-1])
+        pairs = zip(products, self.matches, strict=False)
+        matches = [(product * weight).sum(1) * self.strength for product, weight in pairs]
+        return fields, matches, weights.flatten(0, 1)
 
     def _target(self, inputs: Inputs, groups: list[str], at: int) -> Tensor:
         if (name := self.parallel[at].target) is not None:

@@ -90,7 +90,8 @@ class _Amplifier(nn.Module):
         super().__init__()
         self.layer = nn.Sequential(nn.Dropout(dropout), Linear(inputs, outputs), nn.ReLU())
         self.groups = (outputs // group, group)
-        self.norms = nn.ModuleList(nn.LayerNorm(group) for _ in range(2))
+        # The ReLU leaves some groups nearly zero, which the usual epsilon would magnify 300-fold.
+        self.norms = nn.ModuleList(nn.LayerNorm(group, eps=0.1) for _ in range(2))
 
     def forward(self, *parts: Tensor) -> list[Tensor]:
         return [
