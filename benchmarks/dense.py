@@ -77,7 +77,7 @@ def compare(rows: int, forms: list[str], turns: int, device: torch.device) -> bo
     forwards = {
         "plain": partial(plain.xcrossnet, model),
         "eager": model,
-        "compiled": compile_dense(model, device),
+        "compiled": compile_dense(model, as_cuda_graph=device.type == "cuda"),
     }
     steps, errors, is_right = {}, {}, True
     for form in ("plain-fp32", *forms):

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -35,16 +36,20 @@ def steps(config: Config, run: Path) -> None:
             parts = watch.milliseconds_a_step()
             return {"totals": {part: time * watch.steps for part, time in parts.items()}}
 
+        def after_each_update(hook: Callable[[], None]) -> None:
+            update = engine.optimizer.step
+            engine.optimizer.step = lambda: (update(), hook())
+
         if world.rank == 0:  # with decay, every turn pays for its share of the sweeps
             multiple = engine.optimizer.tables.sweep_every if config.train.table_decay else 1
-            take_turns(multiple, totals, lambda: watch.running(None))
+            take_turns(multiple, totals, lambda: watch.running(None), after_each_update)
         trainer.fit()
 
 
 def plain_steps(config: Config, _run: Path) -> None:
     """The paper's equations on `nn.Embedding` and Adam, with the batches already in memory."""
     data, settings = prepare(config), config.train
-    model = build_model(resolve(config.model), data.layout).network
+    model = build_model(config, data.layout).network
     tables = nn.ModuleList(
         nn.Embedding(data.layout.tables[field.table], config.model.embedding_dim)
         for field in data.layout.fields

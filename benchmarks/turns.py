@@ -26,7 +26,13 @@ class Contender:
     """The driver's end: `python -m MODULE JOB` on `ranks` processes, of which the first replies."""
 
     def __init__(
-        self, python: str, module: str, job: dict[str, Any], env: dict[str, str], log: Path
+        self,
+        python: str,
+        module: str,
+        job: dict[str, Any],
+        env: dict[str, str],
+        log: Path,
+        root: Path = ROOT,
     ) -> None:
         self._log, self.turns = log, []
         with log.open("w") as errors:
@@ -34,7 +40,7 @@ class Contender:
                 subprocess.Popen(
                     [python, "-m", module, json.dumps(job)],
                     env=env | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-                    cwd=ROOT,
+                    cwd=root,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL if rank else subprocess.PIPE,
                     stderr=errors,
@@ -49,8 +55,11 @@ class Contender:
                 return json.loads(line.removeprefix(_REPLY))
         raise SystemExit(f"A contender ended early:\n{self._log.read_text()[-3000:]}")
 
-    def take_turn(self, seconds: float) -> None:
+    def start_turn(self, seconds: float) -> None:
         print(seconds, file=self._processes[0].stdin, flush=True)
+
+    def take_turn(self, seconds: float) -> None:
+        self.start_turn(seconds)
         self.turns.append(self.reply())
 
     def peak_bytes(self) -> int:
@@ -72,6 +81,7 @@ def take_turns(
     multiple: int = 1,
     report: Callable[[], dict[str, Any]] = dict,
     waiting: Callable[[], AbstractContextManager] = nullcontext,
+    after_each_step: Callable[[Callable[..., None]], object] = register_optimizer_step_post_hook,
 ) -> None:
     """The contender's end. A turn is a `multiple` of steps, and replies with their mean time."""
     steps, wanted, started = -_WARM_UP_STEPS, 0.0, time.perf_counter()
@@ -88,4 +98,4 @@ def take_turns(
                 os._exit(0)  # the driver has gone
         steps, wanted, started = 0, float(line), time.perf_counter()
 
-    register_optimizer_step_post_hook(after_step)
+    after_each_step(after_step)

@@ -32,11 +32,28 @@ def test_the_terabyte_tables_are_placed_whole_and_fit(nodes, caplog):
     assert "WARNING" not in [record.levelname for record in caplog.records]
 
 
-def test_host_tables_leave_only_their_cache_on_the_gpu():
-    (rank,) = plan_terabyte("sharding.host_tables=[C1,C20]").ranks
-    on_host = (TERABYTE[0] + TERABYTE[19]) * ROW
-    assert rank.host_tables == on_host
-    assert rank.tables == pytest.approx(sum(TERABYTE) * ROW - 0.8 * on_host)
+@pytest.mark.parametrize("average_steps", [0, 100])
+def test_host_tables_leave_only_their_cache_and_sums_on_the_gpu(average_steps):
+    settings = ["sharding.host_tables=[C1,C10,C20,C22]", f"train.average_steps={average_steps}"]
+    (rank,) = plan_terabyte(*settings).ranks
+    on_host, average = sum(TERABYTE[at] for at in (0, 9, 19, 21)), 512 * bool(average_steps)
+    assert rank.host_tables == on_host * (512 + average)
+    others = (sum(TERABYTE) - on_host) * (ROW + average)
+    assert rank.tables == pytest.approx(others + on_host * (4 + 4 + 0.2 * (512 + 16)))
+
+
+def test_the_dense_part_and_saving_take_room_from_the_tables():
+    def fits(*overrides, host_gb):
+        return plan(CRITEO, overrides, table_rows=[500_000], gpu_gb=0, host_gb=host_gb).ranks[0]
+
+    rank = fits(host_gb=2)
+    assert rank.tables + rank.dense + rank.saving < 1.2e9
+    with pytest.raises(UserError, match="too little"):
+        fits(host_gb=(rank.tables + rank.saving / 2) / 1e9 / 0.99)
+    with pytest.raises(UserError, match="too little"):
+        fits("model.hidden=[8000,8000]", host_gb=2)
+    with pytest.raises(UserError, match="leaves no room for tables"):
+        fits("model.hidden=[8000,8000]", host_gb=1)
 
 
 @pytest.mark.parametrize(

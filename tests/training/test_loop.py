@@ -17,6 +17,7 @@ from tests.ranks import Ranks, run_ranks, train_each
 from tests.training.runs import last_state, predictions
 from xcrossnet_rec import UserError, load_config, prepare, train
 from xcrossnet_rec.cluster.world import join
+from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.training import TrainConfig
 from xcrossnet_rec.embedding.batch import Batch
 from xcrossnet_rec.errors import ReportedElsewhere
@@ -90,7 +91,7 @@ def test_the_debug_mode_has_no_process_group_and_shows_gradients(tiny_config):
         engine = Engine(config, data.layout, world)
         engine.shards.initialise(0, 0.01)
         next(engine.run(data.splits["train"].batches(64), training=True))
-        assert all(table.grad.any() for table in engine.network.tables.parameters())
+        assert all(table.grad.any() for table in engine.network.pooled.parameters())
 
 
 def test_a_job_of_one_leaves_the_callers_tracebacks_alone(tiny_config):
@@ -101,15 +102,17 @@ def test_a_job_of_one_leaves_the_callers_tracebacks_alone(tiny_config):
 
 
 def test_the_lookup_is_really_pipelined(tiny_config):
-    data = prepare(tiny_config)
-    with join(tiny_config) as world:
-        engine = Engine(tiny_config, data.layout, world)
+    config, data = load_config(tiny_config, ["sharding.type=row_wise"]), prepare(tiny_config)
+    with join(config) as world:
+        engine = Engine(config, data.layout, world)
         list(engine.run(data.splits["valid"].batches(64), training=False))
-        assert isinstance(engine.network.tables.forward, PipelinedForward)
+        assert isinstance(engine.network.pooled.forward, PipelinedForward)
 
 
 def test_a_batch_moves_and_records_every_tensor():
     class Part:
+        device = "here"
+
         def __init__(self):
             self.streams = []
 
@@ -119,10 +122,12 @@ def test_a_batch_moves_and_records_every_tensor():
         def record_stream(self, stream):
             self.streams.append(stream)
 
-    batch = Batch(*(Part() for _ in Batch.__dataclass_fields__))
-    assert set(vars(batch.to("there", True)).values()) == {"there"}
+    parts = {name: Part() for name in Batch.__dataclass_fields__}
+    batch = Batch(**parts | {"masks": (parts["masks"],)})
+    moved = vars(batch.to("there", True))
+    assert moved == dict.fromkeys(parts, "there") | {"masks": ("there",)}
     batch.record_stream("stream")
-    assert all(part.streams == ["stream"] for part in vars(batch).values())
+    assert all(part.streams == ["stream"] for part in parts.values())
 
 
 def test_early_stopping_keeps_the_best_weights(tiny_config, tmp_path):
@@ -157,7 +162,7 @@ def test_a_plateau_cuts_the_rates_and_two_in_a_row_stop_the_run():
     schedule = Schedule(TrainConfig(epochs=9, batch_size=10, plateau_patience=1), 10)
     progress, seen = Progress(), []
     for progress.step, auc in enumerate([0.6, 0.5, 0.7, 0.7, 0.6], start=1):
-        schedule.record(progress, {"auc": auc})
+        schedule.record(progress, {"auc": auc}, DataConfig())
         seen.append((round(schedule.rate_scale(progress), 6), schedule.is_over(progress)))
     assert seen == [(1, False), (0.1, False), (0.1, False), (0.01, False), (0.001, True)]
     assert progress.best_step == 3

@@ -62,7 +62,7 @@ def test_a_run_reports_its_split_and_writes_a_trace(tiny_config, tmp_path, capsy
     assert {part for part, time in parts.items() if time} == {"data", "tables", "dense"}
 
     events = json.loads((tmp_path / "profile/rank0.json").read_text())["traceEvents"]
-    assert sum(event["name"] == "Optimizer.step#Adam.step" for event in events) == min(steps, 5)
+    assert sum(event["name"] == "aten::_fused_adam_" for event in events) == min(steps, 5)
     print_summary(metrics, tmp_path)
     printed = capsys.readouterr().out
     assert "communication 0%, dense work" in printed
@@ -91,6 +91,7 @@ def test_two_ranks_report_their_communication_and_each_write_a_trace(tiny_config
     assert {path.name for path in (tmp_path / "profile").iterdir()} == {"rank0.json", "rank1.json"}
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
 @pytest.mark.parametrize("settings", [[], ["train.precision=bf16", "train.compile=true"]])
 def test_the_host_runs_ahead_of_a_busy_gpu(tiny_config, settings):

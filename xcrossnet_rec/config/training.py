@@ -74,8 +74,9 @@ class TrainConfig(Settings):
 
     validate_every: PositiveInt | None = None
     """Steps between validations. Unset: each epoch."""
-    monitor: Literal["auc", "logloss"] = "auc"
-    """The validation metric that picks the best weights."""
+    monitor: str = "auc"
+    """The validation metric that picks the best weights: one of the main task's, such as
+    `group_auc`, or `TASK.METRIC`. For a number, `auc` stands for `rmse`."""
     patience: PositiveInt | None = 2
     """Stop after this many validations in a row with no gain. `null`: never."""
 
@@ -113,7 +114,8 @@ class ShardingConfig(Settings):
     cache_fraction: Annotated[float, Field(gt=0, le=1)] = 0.2
     """The share of a host table's rows that its GPU cache holds."""
     collectives: Literal["fp32", "fp16", "bf16"] = "fp32"
-    """CUDA only: the precision in which ranks exchange embeddings and their gradients."""
+    """CUDA only: the precision in which ranks exchange embeddings. Under both 16-bit settings
+    their gradients travel as `bf16`."""
 
 
 class CheckpointConfig(Settings):

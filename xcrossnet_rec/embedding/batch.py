@@ -12,8 +12,8 @@ from torch import Tensor
 from torchrec import KeyedJaggedTensor
 from torchrec.streamable import Pipelineable
 
-from xcrossnet_rec.data.layout import Layout, Rows
-from xcrossnet_rec.embedding.tables import feature_key
+from xcrossnet_rec.data.layout import Rows
+from xcrossnet_rec.embedding.tables import Tables
 
 _BATCHES_AHEAD = 4
 
@@ -23,36 +23,44 @@ class Batch(Pipelineable):
     """One rank's part of a global batch."""
 
     dense: Tensor  # [B, M]
-    ids: KeyedJaggedTensor  # N keys, of B bags or more
-    labels: Tensor  # [B]
+    pooled_ids: KeyedJaggedTensor | None  # keys of B bags or more
+    jagged_ids: KeyedJaggedTensor | None
+    targets: Tensor  # [B, T]
     weights: Tensor | None  # [B]
     groups: Tensor | None  # [B]
     divisors: Tensor | None  # [B, N, 1]: tables always sum, and these turn sums into means
+    vectors: Tensor | None  # [B, V]
+    masks: tuple[Tensor, ...]  # each sequence's [B, L], right-aligned
+    slots: tuple[Tensor, ...]  # where each of its items goes in the flattened mask
 
     @classmethod
-    def from_rows(cls, rows: Rows, layout: Layout, bags: int = 0) -> "Batch":
-        """Pad each key with empty bags up to `bags`, the same number on every rank.
-
-        Gloo cannot gather the gradients of row-wise tables from ranks of unequal batches.
-        """
+    def from_rows(
+        cls, rows: Rows, tables: Tables, bags: int = 0, fixed_shapes: bool = False
+    ) -> "Batch":
+        """L is the batch's longest sequence, or with `fixed_shapes` the longest possible."""
 
         def tensor(array: np.ndarray | None) -> Any:
             return None if array is None else torch.from_numpy(array)
 
-        divisors = rows.divisors(layout)
-        lengths = np.pad(rows.lengths, [(0, 0), (0, max(0, bags - len(rows)))])
-        ids = KeyedJaggedTensor(
-            keys=[feature_key(field) for field in range(len(layout.fields))],
-            values=tensor(rows.ids),
-            lengths=tensor(lengths.reshape(-1)),
-            stride=lengths.shape[1],
-            # Known here for nothing. Left out, it is read back from the device each step.
-            length_per_key=rows.lengths.sum(axis=1).tolist(),
+        layout, masks = tables.layout, []
+        for sequence, lengths in zip(
+            layout.sequences, rows.lengths[len(layout.fields) :], strict=True
+        ):
+            longest = sequence.max_length if fixed_shapes else lengths.max(initial=1)
+            masks.append(np.arange(longest, 0, -1) <= lengths[:, None])
+        columns = (rows.targets, rows.weights, rows.groups, rows.divisors(layout), rows.vectors)
+        return cls(
+            tensor(rows.dense),
+            tables.ids(rows, "pooled", bags),
+            tables.ids(rows, "jagged", bags),
+            *map(tensor, columns),
+            tuple(map(tensor, masks)),
+            tuple(tensor(np.flatnonzero(mask)) for mask in masks),
         )
-        columns = (rows.labels, rows.weights, rows.groups, divisors)
-        return cls(tensor(rows.dense), ids, *map(tensor, columns))
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
+        if self.dense.device == device:
+            return self
         return self._map(lambda part: part.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> "Batch":
@@ -62,26 +70,35 @@ class Batch(Pipelineable):
         self._map(lambda part: part.record_stream(stream))
 
     def _map(self, change: Callable[[Any], Any]) -> "Batch":
-        parts: list[Any] = [None if part is None else change(part) for part in vars(self).values()]
-        return Batch(*parts)
+        def changed(part: Any) -> Any:
+            if isinstance(part, tuple):
+                return tuple(map(change, part))
+            return None if part is None else change(part)
+
+        return Batch(*map(changed, vars(self).values()))
 
 
 def prefetch(
-    source: Iterator[Rows], layout: Layout, device: torch.device, bags: int = 0
+    source: Iterator[Rows], convert: Callable[[Rows], Batch], device: torch.device
 ) -> Generator[Batch, None, None]:
-    """Read and convert batches on a second thread, into pinned memory for a GPU."""
+    """Read and convert batches on a second thread, which also copies them to a GPU."""
+    stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def make_batch() -> Batch | None:
         if (rows := next(source, None)) is None:
             return None
-        batch = Batch.from_rows(rows, layout, bags)
-        if device.type != "cuda":
-            return batch
-        with torch.cuda.device(device):  # a new thread would otherwise open a context on GPU 0
-            return batch.pin_memory()
+        if stream is None:
+            return convert(rows)
+        # The device too, or a new thread would open a context on GPU 0.
+        with torch.cuda.device(device), torch.cuda.stream(stream):
+            batch = convert(rows).pin_memory().to(device, non_blocking=True)
+        stream.synchronize()
+        return batch
 
     with ThreadPoolExecutor(1, "prefetch") as thread:
         ahead = deque(thread.submit(make_batch) for _ in range(_BATCHES_AHEAD))
         while (batch := ahead.popleft().result()) is not None:
             ahead.append(thread.submit(make_batch))
+            if stream is not None:
+                batch.record_stream(torch.cuda.current_stream(device))
             yield batch

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import ceil
 from typing import Any
 
 from xcrossnet_rec.columns.base import Training
@@ -10,29 +9,17 @@ from xcrossnet_rec.columns.transforms import Transforms
 from xcrossnet_rec.columns.vocabulary import Vocabulary
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
 from xcrossnet_rec.data.layout import Layout
-from xcrossnet_rec.embedding.planning import (
+from xcrossnet_rec.embedding.memory import (
     Cluster,
-    check_kernels,
-    describe,
-    plan_tables,
-    row_bytes,
+    RankMemory,
+    dense_bytes,
+    rank_memory,
+    table_bytes,
 )
+from xcrossnet_rec.embedding.planning import check_kernels, describe, plan_tables
 from xcrossnet_rec.embedding.tables import Tables
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.models.registry import build_model
-
-_DENSE_COPIES = 4  # the weights, their gradient and Adam's two moments
-
-
-@dataclass
-class RankMemory:
-    """Calculated bytes, optimizer state included. Batches and activations come on top."""
-
-    dense: int
-    tables: int = 0
-    host_tables: int = 0
-    """Kept in host memory. Their GPU caches count among `tables`."""
-    shards: int = 0
 
 
 @dataclass(frozen=True)
@@ -75,43 +62,14 @@ def plan(
     )
     check_kernels(config, cluster.device)
     layout = _prepared_layout(config) if table_rows is None else _stated_layout(config, table_rows)
-    model = build_model(config.model, layout)
+    model = build_model(config, layout)
     tables = Tables(layout, model.groups)
-    placed = describe(plan_tables(config, tables, cluster), tables)
-
-    copies = _DENSE_COPIES + bool(config.train.average_steps)
-    dense = copies * sum(parameter.nbytes for parameter in model.parameters())
-    ranks = [RankMemory(dense) for _ in range(cluster.ranks)]
+    dense = dense_bytes(config, model)
+    placed = describe(config, plan_tables(config, tables, cluster, dense), tables)
     for table in placed:
-        table["bytes"] = _add_table(config, table, ranks)
-    memory = cluster.gpu_memory or cluster.host_memory
-    if (needed := max(rank.dense + rank.tables for rank in ranks)) > memory:
-        raise UserError(
-            f"The fullest rank has {(needed - memory) / 1e9:,.2f} GB too little. It needs "
-            f"{dense / 1e9:,.2f} GB for the dense part and {(needed - dense) / 1e9:,.2f} GB for "
-            "tables, with their gradients. Shrink the model, or try sharding.type=row_wise."
-        )
-    return ClusterPlan(placed, ranks, memory)
-
-
-def _add_table(config: Config, table: dict[str, Any], ranks: list[RankMemory]) -> int:
-    """Charge each rank for its shards of `table`, and return the sum."""
-    whole = [table["rows"], table["width"]]
-    replicas: list[Any] = [{"rank": rank, "size": whole} for rank in range(len(ranks))]
-    total = 0
-    for shard in table["shards"] or replicas:
-        rank, (rows, width) = ranks[shard["rank"]], shard["size"]
-        size = rows * row_bytes(config, width)
-        if table["kernel"] == "dense":
-            size += rows * width * 4  # the gradient, which a fused kernel never stores
-        if table["table"] in config.sharding.host_tables:
-            rank.host_tables += size
-            rank.tables += ceil(size * config.sharding.cache_fraction)
-        else:
-            rank.tables += size
-        rank.shards += rows > 0
-        total += size
-    return total
+        table["bytes"] = table_bytes(config, table, cluster.ranks)
+    ranks = rank_memory(config, placed, cluster.ranks, dense)
+    return ClusterPlan(placed, ranks, cluster.gpu_memory or cluster.host_memory)
 
 
 def _prepared_layout(config: Config) -> Layout:

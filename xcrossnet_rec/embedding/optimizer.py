@@ -31,6 +31,8 @@ class TableOptimizer:
         for kernel in self._shards.kernels:
             kernel.set_learning_rate(self._settings.table_rate * scale)
             kernel.iter_cpu.fill_(self.steps)  # evaluation advances the kernel's own count
+            if not self.steps:  # which it reads back from the device when this one is 0
+                kernel.iter.zero_()
         for _, parameter in self._unfused:
             parameter.grad = None
 
@@ -49,10 +51,7 @@ class TableOptimizer:
         """Shrink every row by what it owes for the last `sweep_every` steps."""
         if not self._settings.table_decay:
             return
-        factor = (1 - self._settings.table_decay * self._scale) ** self.sweep_every
-        with self._shards.editing():
-            for shard in self._shards:
-                shard.weight.mul_(factor)
+        self._shards.scale((1 - self._settings.table_decay * self._scale) ** self.sweep_every)
 
     def _update(self, shards: list[Shard], gradients: list[Tensor]) -> None:
         """FBGEMM's update rules for whole tables, in as few kernels for many tables as for one."""

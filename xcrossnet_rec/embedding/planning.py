@@ -1,13 +1,13 @@
 """Where each table goes: TorchRec's planner, held to the config and to real memory sizes."""
 
 import logging
-from dataclasses import dataclass
 from math import ceil
 from typing import Any
 
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import nn
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fbgemm_qcomm_codec import (
     CommType,
@@ -22,12 +22,14 @@ from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import CacheParams, EmbeddingModuleShardingPlan
 
 from xcrossnet_rec.config import Config
+from xcrossnet_rec.embedding.memory import Cluster, check_memory, room_for_tables, row_bytes
 from xcrossnet_rec.embedding.tables import WIDTH_MULTIPLE, Block, Tables
 from xcrossnet_rec.errors import UserError
 
-RESERVED_SHARE = 0.15
-"""The share of a rank's memory that is left for the dense part, batches and the runtime."""
+Plan = dict[str, EmbeddingModuleShardingPlan]
+"""Each collection's placement of its tables."""
 
+_INSTEAD_FOR_SEQUENCES = {"data_parallel": "table_wise", "table_row_wise": "row_wise"}
 # On CPU the planner balances lookups alone, and could leave one rank with most of the bytes.
 _CPU_ROW_WISE_BYTES = 128 << 20
 _FUSED_OPTIMIZERS = {
@@ -38,53 +40,39 @@ _FUSED_OPTIMIZERS = {
 }
 
 
-@dataclass(frozen=True)
-class Cluster:
-    """The hardware that a plan is made for. Memory is in bytes a rank."""
-
-    device: str
-    ranks: int
-    ranks_per_node: int
-    host_memory: int
-    gpu_memory: int = 0
-
-
-class Sharder(EmbeddingBagCollectionSharder):
-    """Shards a collection onto fused kernels that run the configured optimizer."""
-
-    def __init__(self, config: Config) -> None:
-        precision = CommType[config.sharding.collectives.upper()]
-        fused_params = {
-            "optimizer": _FUSED_OPTIMIZERS[config.train.table_optimizer],
-            "learning_rate": config.train.table_rate,
-            "eps": config.train.table_epsilon,
-        }
-        super().__init__(
-            fused_params, get_qcomm_codecs_registry(QCommsConfig(precision, precision))
-        )
-
+class _PooledSharder(EmbeddingBagCollectionSharder):
     def sharding_types(self, compute_device_type: str) -> list[str]:
         # The stock sharder offers no row-wise plans on CPU, though they run there.
         return super().sharding_types("cuda")
 
 
+def sharders(config: Config) -> list[Any]:
+    """They put both collections on fused kernels that run the configured optimizer."""
+    fused_params = {
+        "optimizer": _FUSED_OPTIMIZERS[config.train.table_optimizer],
+        "learning_rate": config.train.table_rate,
+        "eps": config.train.table_epsilon,
+    }
+    forward = CommType[config.sharding.collectives.upper()]
+    # A mean loss's gradients are too small for fp16, and no one loss scale suits every model.
+    backward = CommType.BF16 if forward == CommType.FP16 else forward
+    codecs = get_qcomm_codecs_registry(QCommsConfig(forward, backward))
+    return [
+        kind(dict(fused_params), codecs) for kind in (_PooledSharder, EmbeddingCollectionSharder)
+    ]
+
+
 def check_kernels(config: Config, device: str) -> None:
     """Refuse what the tables' kernels cannot do. It needs no data, so it can come first."""
-    train, sharding = config.train, config.sharding
+    sharding = config.sharding
     if sharding.type == "none":
         return
     kinds = {sharding.type, *sharding.tables.values()}
-    needs_gradients = {
-        "train.table_optimizer=adam on CPU": train.table_optimizer == "adam" and device == "cpu",
-        "train.table_l2 (train.table_decay does the same job on fused tables)": train.table_l2,
-        "train.clip_tables": train.clip_tables,
-    }
-    for setting, is_set in needs_gradients.items():
-        if is_set and kinds != {"data_parallel"}:
-            raise UserError(
-                f"Fused tables do not support {setting}. Change that setting, or use "
-                "sharding.type=none (one process) or sharding.type=data_parallel."
-            )
+    if (setting := _needing_gradients(config, device)) and kinds != {"data_parallel"}:
+        raise UserError(
+            f"Fused tables do not support {setting}. Change that setting, or use "
+            "sharding.type=none (one process) or sharding.type=data_parallel."
+        )
     if sharding.table_dtype != "fp32" and "data_parallel" in kinds:
         raise UserError("sharding.table_dtype=fp16 needs fused tables, not data_parallel ones.")
     if device != "cuda" and (sharding.host_tables or sharding.collectives != "fp32"):
@@ -93,16 +81,8 @@ def check_kernels(config: Config, device: str) -> None:
         )
 
 
-def row_bytes(config: Config, width: int) -> int:
-    """What one row costs: its values, its optimizer state and its moving average."""
-    state = {"sgd": 0, "rowwise_adagrad": 1, "adagrad": width, "adam": 2 * width}
-    average = width if config.train.average_steps else 0
-    values = width * (2 if config.sharding.table_dtype == "fp16" else 4)
-    return values + 4 * (state[config.train.table_optimizer] + average)
-
-
-def plan_tables(config: Config, tables: Tables, cluster: Cluster) -> EmbeddingModuleShardingPlan:
-    """Place every block of `tables` on the cluster, which need not be present."""
+def plan_tables(config: Config, tables: Tables, cluster: Cluster, dense: int = 0) -> Plan:
+    """Place `tables` beside `dense` bytes a rank on the cluster, which need not be present."""
     names = tables.layout.tables
     for name in (*config.sharding.tables, *config.sharding.host_tables):
         if name not in names:
@@ -111,17 +91,18 @@ def plan_tables(config: Config, tables: Tables, cluster: Cluster) -> EmbeddingMo
         name: _constraints(config, tables, block, cluster) for name, block in tables.blocks.items()
     }
     dtype = config.sharding.table_dtype
-    holder = nn.ModuleDict({"tables": tables.collection(torch.device("meta"), dtype)})
+    holder = nn.ModuleDict(tables.collections(torch.device("meta"), dtype))
     # The planner sees only the values, so it gets only their share of the memory.
     values = tables.block_width * (2 if dtype == "fp16" else 4)
-    usable = (1 - RESERVED_SHARE) * values / row_bytes(config, tables.block_width)
+    share = values / row_bytes(config, tables.block_width)
+    gpu_room, host_room = room_for_tables(cluster, dense)
     planner = EmbeddingShardingPlanner(
         topology=Topology(
             world_size=cluster.ranks,
             local_world_size=cluster.ranks_per_node,
             compute_device=cluster.device,
-            hbm_cap=int(cluster.gpu_memory * usable),
-            ddr_cap=int(cluster.host_memory * usable),
+            hbm_cap=int(gpu_room * share),
+            ddr_cap=int(host_room * share),
         ),
         batch_size=ceil(config.train.batch_size / cluster.ranks),
         constraints=constraints,
@@ -133,37 +114,73 @@ def plan_tables(config: Config, tables: Tables, cluster: Cluster) -> EmbeddingMo
     disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)  # it warns that a data-parallel table has no shards
     try:
-        plan = planner.plan(holder, [Sharder(config)]).get_plan_for_module("tables")
+        plan = planner.plan(holder, sharders(config)).plan
     except PlannerError:
-        raise UserError(_why_no_plan(config, tables, cluster)) from None
+        raise UserError(_why_no_plan(config, tables, cluster, dense)) from None
     finally:
         logging.disable(disabled)
-    for name, placed in plan.items():  # the wrong kernel would train with no optimizer
+    for name, block in tables.blocks.items():  # the wrong kernel would train with no optimizer
+        placed = plan[block.collection][name]
         assert placed.compute_kernel == "dense" or placed.sharding_type != "data_parallel"
         assert placed.compute_kernel in constraints[name].compute_kernels, name
+    check_memory(config, describe(config, plan, tables), cluster, dense)
     return plan
 
 
-def describe(plan: EmbeddingModuleShardingPlan, tables: Tables) -> list[dict[str, Any]]:
+def describe(config: Config, plan: Plan, tables: Tables) -> list[dict[str, Any]]:
     """A plan as plain data. A data-parallel table has no shards: every rank holds all of it."""
-    return [
-        {
-            "table": block.table,
-            "rows": block.rows,
-            "width": tables.block_width,
-            "type": plan[name].sharding_type,
-            "kernel": plan[name].compute_kernel,
-            "shards": [
-                {
-                    "rank": shard.placement.rank(),
-                    "offset": [shard.shard_offsets[0], block.column + shard.shard_offsets[1]],
-                    "size": shard.shard_sizes,
-                }
-                for shard in getattr(plan[name].sharding_spec, "shards", [])
-            ],
-        }
-        for name, block in tables.blocks.items()
-    ]
+    described = []
+    for name, block in tables.blocks.items():
+        placed, asked = plan[block.collection][name], _asked(config, block)
+        shards = [
+            {
+                "rank": shard.placement.rank(),
+                "offset": [shard.shard_offsets[0], block.column + shard.shard_offsets[1]],
+                "size": shard.shard_sizes,
+            }
+            for shard in getattr(placed.sharding_spec, "shards", [])
+        ]
+        table = {"table": block.table, "rows": block.rows, "width": tables.block_width}
+        table |= {"type": placed.sharding_type, "kernel": placed.compute_kernel, "shards": shards}
+        if block.collection == "jagged" and asked in _INSTEAD_FOR_SEQUENCES and not block.column:
+            table["note"] = (
+                f"The table {block.table} is {placed.sharding_type}: it holds a sequence, which "
+                f"TorchRec cannot shard {asked}."
+            )
+        described.append(table)
+    return described
+
+
+def _needing_gradients(config: Config, device: str) -> str | None:
+    """A setting that needs whole tables' gradients, which fused kernels never make."""
+    train = config.train
+    settings = {
+        "train.table_optimizer=adam on CPU": train.table_optimizer == "adam" and device == "cpu",
+        "train.table_l2 (train.table_decay does the same job on fused tables)": train.table_l2,
+        "train.clip_tables": train.clip_tables,
+    }
+    return next((setting for setting, is_set in settings.items() if is_set), None)
+
+
+def _asked(config: Config, block: Block) -> str:
+    return config.sharding.tables.get(block.table, config.sharding.type)
+
+
+def _for_sequences(config: Config, block: Block, kinds: list[str], device: str) -> list[str]:
+    """TorchRec's EmbeddingCollection has no `table_row_wise`, and its `data_parallel` fails."""
+    if possible := [kind for kind in kinds if kind not in _INSTEAD_FOR_SEQUENCES]:
+        return possible
+    cause = f"The table {block.table} holds a sequence, which TorchRec cannot shard {kinds[0]}"
+    if block.table in config.sharding.tables:
+        raise UserError(
+            f"{cause}. Set sharding.tables.{block.table} to table_wise, row_wise or column_wise."
+        )
+    if setting := _needing_gradients(config, device):
+        raise UserError(
+            f"{cause}, and fused tables do not support {setting}. Change that setting, or use "
+            "sharding.type=none (one process)."
+        )
+    return [_INSTEAD_FOR_SEQUENCES[kinds[0]]]
 
 
 def _constraints(
@@ -171,9 +188,11 @@ def _constraints(
 ) -> ParameterConstraints:
     sharding, width = config.sharding, tables.block_width
     on_host = block.table in sharding.host_tables
-    kinds: list[str] = [sharding.tables.get(block.table, sharding.type)]
+    kinds = [_asked(config, block)]
     if kinds == ["auto"]:
         kinds = _automatic_kinds(config, block.rows * width * 4, cluster, on_host)
+    if block.collection == "jagged":
+        kinds = _for_sequences(config, block, kinds, cluster.device)
     if cluster.device == "cpu" and _leaves_a_rank_empty(kinds[0], block.rows, cluster):
         kinds = ["table_wise"]
     kernels = ["fused_uvm_caching" if on_host else "fused"]
@@ -185,7 +204,7 @@ def _constraints(
         sharding_types=kinds,
         compute_kernels=kernels,
         min_partition=max((w for w in widths if width % w == 0), default=WIDTH_MULTIPLE),
-        pooling_factors=[tables.layout.fields[field].ids_per_row for field in block.fields],
+        pooling_factors=[max(tables.features[at].ids_per_row, 0.01) for at in block.features],
         cache_params=CacheParams(load_factor=sharding.cache_fraction) if on_host else None,
     )
 
@@ -211,18 +230,26 @@ def _automatic_kinds(config: Config, size: int, cluster: Cluster, on_host: bool)
     return kinds
 
 
-def _why_no_plan(config: Config, tables: Tables, cluster: Cluster) -> str:
+def _why_no_plan(config: Config, tables: Tables, cluster: Cluster, dense: int) -> str:
     """The first limit that the tables exceed, and by how much."""
     sharding, per_row = config.sharding, row_bytes(config, tables.block_width)
     sizes = [(block.table, block.rows * per_row) for block in tables.blocks.values()]
     on_host = sum(size for table, size in sizes if table in sharding.host_tables)
-    host_room = cluster.host_memory * (1 - RESERVED_SHARE) * cluster.ranks
+    gpu_room, rank_room = room_for_tables(cluster, dense)
+    host_room = rank_room * cluster.ranks
     if on_host > host_room:
         return (
             f"sharding.host_tables need {_shortfall(on_host, host_room)} in host memory. Add nodes."
         )
 
-    room = (cluster.gpu_memory or cluster.host_memory) * (1 - RESERVED_SHARE)
+    room = gpu_room if cluster.gpu_memory else rank_room
+    if room <= 0:
+        limit = cluster.gpu_memory or cluster.host_memory
+        return (
+            f"The dense part, with its gradient and optimizer state, takes {dense / 1e9:,.2f} GB "
+            f"of a rank's {limit / 1e9:,.2f} GB and leaves no room for tables. Shrink the model, "
+            "or give each rank more memory."
+        )
     needed, fullest = 0.0, (0.0, "", "")
     for table, size in sizes:
         kind = sharding.tables.get(table, sharding.type)

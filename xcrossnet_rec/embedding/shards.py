@@ -1,7 +1,7 @@
 """One view of the table values on this rank, whichever plan or kernel holds them."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torchrec.distributed.batched_embedding_kernel import (
-    BaseBatchedEmbeddingBag,
-    BatchedFusedEmbeddingBag,
-)
-from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+from torchrec.distributed.embedding_kernel import BaseEmbedding
+from torchrec.distributed.types import ShardedModule
+from torchrec.optim.fused import FusedOptimizerModule
 
 from xcrossnet_rec.embedding.tables import Tables
 
@@ -39,39 +37,55 @@ class Shard:
 
 
 class LocalShards:
-    """The shards of a collection, sharded or plain, that this rank holds."""
+    """The shards of the collections, sharded or plain, that this rank holds."""
 
-    def __init__(self, collection: nn.Module, tables: Tables, optimizer: str) -> None:
+    def __init__(self, collections: Mapping[str, Any], tables: Tables, optimizer: str) -> None:
         self.tables = tables
         self.kernels: list[Any] = []  # FBGEMM's fused modules
         self.lookups: list[nn.Module] = []  # TorchRec's wrappers of all kernels, fused or not
         self._shards: list[Shard] = []
-        unfused = list(tables.blocks)
-        if isinstance(collection, ShardedEmbeddingBagCollection):
-            plan = collection.module_sharding_plan
-            unfused = [name for name in unfused if plan[name].compute_kernel == "dense"]
-            for module in nn.ModuleList(collection._lookups).modules():
-                if isinstance(module, BaseBatchedEmbeddingBag):
-                    self.lookups.append(module)
-                if isinstance(module, BatchedFusedEmbeddingBag):
-                    self._add_fused(module, optimizer)
-        for name in unfused:
-            self._add_unfused(
-                name, collection.get_parameter(f"embedding_bags.{name}.weight"), optimizer
-            )
+        self._weights: list[Tensor] = []  # the shards' values and their caches, in few tensors
+        self._cached: list[Any] = []  # kernels whose tables are in host memory
+        for collection in collections.values():
+            if isinstance(collection, ShardedModule):
+                modules = nn.ModuleList(collection._lookups).modules()
+                self.lookups += [module for module in modules if isinstance(module, BaseEmbedding)]
+        for lookup in self.lookups:
+            if isinstance(lookup, FusedOptimizerModule):
+                self._add_fused(lookup, optimizer)
+        for name, block in tables.blocks.items():
+            collection = collections[block.collection]
+            plan = getattr(collection, "module_sharding_plan", None)
+            if plan is None or plan[name].compute_kernel == "dense":
+                (held,) = (child for child in collection.children() if hasattr(child, name))
+                self._add_unfused(name, held[name].weight, optimizer)
 
     def __iter__(self) -> Iterator[Shard]:
         return iter(self._shards)
 
     @contextmanager
-    def editing(self) -> Iterator[None]:
-        """Read or write the tensors directly, past any GPU cache in front of them."""
-        for kernel in self.kernels:
+    def reading(self) -> Iterator[None]:
+        """Read the tensors directly, once any GPU cache in front of them is written back."""
+        for kernel in self._cached:
             kernel.flush()
+        self._wait_for_gpu()
         with torch.no_grad():
             yield
-        for kernel in self.kernels:
+
+    @contextmanager
+    def editing(self) -> Iterator[None]:
+        """As `reading`, and write them too, which leaves the caches empty."""
+        with self.reading():
+            yield
+        for kernel in self._cached:
             kernel.reset_cache_states()
+
+    @torch.no_grad()
+    def scale(self, factor: float) -> None:
+        """Multiply every row where it lies: a host table on the host, and its cache on the GPU."""
+        self._wait_for_gpu()
+        if self._weights:
+            torch._foreach_mul_(self._weights, factor)
 
     def initialise(self, seed: int, std: float) -> None:
         """Draw values that depend on the seed, the table and the row, and not on the plan."""
@@ -96,20 +110,31 @@ class LocalShards:
         values[:, self.tables.width :] = 0
         return torch.from_numpy(values).mul_(std)
 
-    def _add_fused(self, module: BatchedFusedEmbeddingBag, optimizer: str) -> None:
+    def _wait_for_gpu(self) -> None:
+        if self._cached:  # the host is about to touch memory that queued kernels write
+            torch.cuda.synchronize()
+
+    def _add_fused(self, module: Any, optimizer: str) -> None:
         kernel, names = module.emb_module, STATE_NAMES[optimizer]
         self.kernels.append(kernel)
+        if kernel.lxu_cache_weights.numel():
+            self._cached.append(kernel)
+            self._weights.append(kernel.lxu_cache_weights)
         states = kernel.split_optimizer_states()
-        for index, weight in enumerate(kernel.split_embedding_weights()):
+        for index, weight in enumerate(map(_where_it_lies, kernel.split_embedding_weights())):
             if len(weight) == 0:  # a row-wise table with fewer rows than there are ranks
                 continue
             config = module.config.embedding_tables[index]
-            block, (row, column) = (
-                self.tables.blocks[config.name],
-                config.local_metadata.shard_offsets,
-            )
-            state = {name: states[index][i].view(len(weight), -1) for i, name in enumerate(names)}
-            self._shards.append(Shard(block.table, row, block.column + column, weight, state))
+            row, column = config.local_metadata.shard_offsets
+            column += self.tables.blocks[config.name].column
+            state = {
+                name: _where_it_lies(states[index][at]).view(len(weight), -1)
+                for at, name in enumerate(names)
+            }
+            self._weights.append(weight)
+            for table, rows in self.tables.tables_in(config.name):
+                own = {name: part[rows] for name, part in state.items()}
+                self._shards.append(Shard(table, row, column, weight[rows], own))
 
     def _add_unfused(self, name: str, parameter: nn.Parameter, optimizer: str) -> None:
         block, weight = self.tables.blocks[name], parameter.data
@@ -117,4 +142,11 @@ class LocalShards:
             name: torch.zeros_like(weight[:, :1] if name == "row_sum" else weight)
             for name in STATE_NAMES[optimizer]
         }
+        self._weights.append(weight)
         self._shards.append(Shard(block.table, 0, block.column, weight, state, parameter))
+
+
+def _where_it_lies(tensor: Tensor) -> Tensor:
+    """A host table passes for a CUDA tensor, so that all work on it would cross PCIe."""
+    is_on_host = tensor.is_cuda and torch.ops.fbgemm.is_uvm_tensor(tensor)
+    return torch.ops.fbgemm.uvm_to_cpu(tensor) if is_on_host else tensor

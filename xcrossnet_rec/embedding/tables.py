@@ -1,26 +1,37 @@
-"""How a model's embedding groups become TorchRec tables, and how lookups become groups again.
+"""How a model's embedding groups become TorchRec tables, and encoded ids their inputs.
 
-A row holds all the groups side by side, so an id is looked up, sent and updated once.
+A row holds all the groups side by side, so an id is looked up, sent and updated once. A table
+lies in the `pooled` collection, which sums each bag, unless a sequence reads it. It then lies in
+the `jagged` one, with every field that shares it, since two collections cannot share a table.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import ceil
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig, KeyedTensor
+from torchrec import (
+    DataType,
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    EmbeddingCollection,
+    EmbeddingConfig,
+    KeyedJaggedTensor,
+)
 
-from xcrossnet_rec.data.layout import Layout
+from xcrossnet_rec.data.layout import Layout, Rows
 
 WIDTH_MULTIPLE = 4  # FBGEMM refuses other widths
 MAX_WIDTH = 1024  # FBGEMM's CUDA kernels are reported to return zeros past this
 
-
-def feature_key(field: int) -> str:
-    return f"f{field}"
+_COLLECTIONS: dict[str, Any] = {
+    "pooled": (EmbeddingBagCollection, EmbeddingBagConfig),
+    "jagged": (EmbeddingCollection, EmbeddingConfig),
+}
 
 
 @dataclass(frozen=True)
@@ -30,95 +41,81 @@ class Block:
     table: str
     column: int
     rows: int
-    fields: tuple[int, ...]
+    features: tuple[int, ...]
+    collection: str
 
 
 class Tables:
     """The tables that a layout and a model's groups call for."""
 
     def __init__(self, layout: Layout, groups: Mapping[str, int]) -> None:
-        self.layout = layout
-        self.groups = dict(groups)
-        self.width = sum(groups.values())
+        self.layout, self.groups, self.width = layout, dict(groups), sum(groups.values())
         block_count = ceil(self.width / MAX_WIDTH)
         self.block_width = ceil(self.width / block_count / WIDTH_MULTIPLE) * WIDTH_MULTIPLE
         self.padded_width = block_count * self.block_width
+        self.features = (*layout.fields, *layout.sequences)
+        self._keys = [f"f{at}" for at in range(len(self.features))]
+        jagged = {sequence.table for sequence in layout.sequences}
         self.blocks: dict[str, Block] = {}
+        self.readers: dict[str, list[int]] = {}
+        """The features that each collection serves."""
         for table, rows in layout.tables.items():
-            fields = tuple(i for i, field in enumerate(layout.fields) if field.table == table)
+            features = tuple(at for at, one in enumerate(self.features) if one.table == table)
+            collection = "jagged" if table in jagged else "pooled"
+            self.readers[collection] = sorted([*self.readers.get(collection, ()), *features])
             for column in range(0, self.padded_width, self.block_width):
                 # A module's name must be plain, and a column's name can be any text.
                 name = f"t{len(self.blocks)}_{re.sub('[^A-Za-z0-9]', '_', table)}"
-                self.blocks[name] = Block(table, column, rows, fields)
+                self.blocks[name] = Block(table, column, rows, features, collection)
 
-    def collection(self, device: torch.device, dtype: str = "fp32") -> EmbeddingBagCollection:
-        """The collection, with its values not yet set."""
-        configs = [
-            EmbeddingBagConfig(
+    def collections(self, device: torch.device, dtype: str = "fp32") -> dict[str, nn.Module]:
+        """Those that hold a table, with their values not yet set."""
+        configs: dict[str, list[Any]] = {}
+        for name, block in self.blocks.items():
+            config = _COLLECTIONS[block.collection][1](
                 name=name,
                 num_embeddings=block.rows,
                 embedding_dim=self.block_width,
-                feature_names=[feature_key(field) for field in block.fields],
+                feature_names=[self._keys[at] for at in block.features],
                 data_type=DataType[dtype.upper()],
                 init_fn=_leave_unset,
             )
-            for name, block in self.blocks.items()
-        ]
-        return EmbeddingBagCollection(configs, device=device)
+            configs.setdefault(block.collection, []).append(config)
+        return {name: _COLLECTIONS[name][0](own, device=device) for name, own in configs.items()}
 
-    def output_keys(self) -> list[str]:
-        """The keys of a lookup's result, field by field and then block by block."""
-        is_split = self.block_width < self.padded_width
-        return [
-            f"{feature_key(field)}@{name}" if is_split else feature_key(field)
-            for field in range(len(self.layout.fields))
-            for name, block in self.blocks.items()
-            if field in block.fields
-        ]
+    def ids(self, rows: Rows, collection: str, bags: int = 0) -> KeyedJaggedTensor | None:
+        """A collection's input. Each key gets empty bags up to `bags`, one number on all ranks.
+
+        Gloo cannot gather the gradients of row-wise tables from ranks of unequal batches.
+        """
+        if (readers := self.readers.get(collection)) is None:
+            return None
+        keys, ids, lengths, counts = self._keys, rows.ids, rows.lengths, rows.lengths.sum(axis=1)
+        if len(readers) < len(keys):
+            by_feature = np.split(ids, counts.cumsum()[:-1])
+            keys, lengths, counts = [keys[at] for at in readers], lengths[readers], counts[readers]
+            ids = np.concatenate([by_feature[at] for at in readers])
+        if bags > len(rows):
+            lengths = np.pad(lengths, [(0, 0), (0, bags - len(rows))])
+        return KeyedJaggedTensor(
+            keys=keys,
+            values=torch.from_numpy(ids),
+            lengths=torch.from_numpy(lengths.reshape(-1)),
+            stride=lengths.shape[1],
+            # Known here for nothing. Left out, it is read back from the device each step.
+            length_per_key=counts.tolist(),
+        )
+
+    def output_keys(self, feature: int) -> list[str]:
+        """Where a lookup's result holds a feature, block by block."""
+        names = [name for name, block in self.blocks.items() if feature in block.features]
+        key = self._keys[feature]
+        return [f"{key}@{name}" for name in names] if len(names) > 1 else [key]
+
+    def tables_in(self, block: str) -> Iterator[tuple[str, slice]]:
+        """The tables that a shard of `block` holds, each with its rows of that shard."""
+        yield self.blocks[block].table, slice(None)
 
 
 def _leave_unset(weight: Tensor) -> Tensor:
     return weight
-
-
-class _Permute(torch.autograd.Function):
-    """`index_select`, whose own backward pass would add into zeros, on a GPU atomically."""
-
-    @staticmethod
-    def forward(context: Any, values: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-        context.inverse = inverse
-        return values.index_select(1, order)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient.index_select(1, context.inverse), None, None
-
-
-class Regroup(nn.Module):
-    """Turns a lookup's result, whose keys come in the plan's order, into the model's groups."""
-
-    def __init__(self, tables: Tables) -> None:
-        super().__init__()
-        self._tables = tables
-        self._keys = tables.output_keys()
-        self._orders: tuple[Tensor, Tensor] | None = None
-
-    def forward(self, pooled: KeyedTensor, rows: int, divisors: Tensor | None) -> dict[str, Tensor]:
-        """From `[B or more, keys * block_width]` to each group's `[B, N, width]`."""
-        tables, values, keys = self._tables, pooled.values().float(), pooled.keys()
-        if len(values) > rows:  # the batch was padded with empty bags
-            values = values[:rows]
-        if keys != self._keys:
-            if self._orders is None:
-                order = torch.tensor([keys.index(k) for k in self._keys], device=values.device)
-                self._orders = order, order.argsort()
-            values = values.unflatten(1, (len(keys), tables.block_width))
-            values = _Permute.apply(values, *self._orders)
-        values = values.reshape(len(values), len(tables.layout.fields), tables.padded_width)
-        if divisors is not None:
-            values = values / divisors
-        widths = list(tables.groups.values())
-        if widths == [tables.padded_width]:  # a split would copy the gradient for nothing
-            return dict.fromkeys(tables.groups, values)
-        *groups, _padding = values.split([*widths, tables.padded_width - tables.width], dim=2)
-        return dict(zip(tables.groups, groups, strict=True))

@@ -5,17 +5,16 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 
 
-def compile_dense(model: nn.Module, device: torch.device) -> Callable[..., Any]:
-    """`model`'s forward pass, compiled, to be called once a step.
+def compile_dense(function: Callable[..., Any], as_cuda_graph: bool) -> Callable[..., Any]:
+    """`function`, compiled for each shape that it meets, to be called once a step.
 
-    On a GPU it is replayed as a CUDA graph, since a step of a few thousand rows is otherwise
-    spent launching kernels. Each call then overwrites the results of the one before.
+    A step of a few thousand rows is spent launching kernels, unless they are replayed as a CUDA
+    graph. Each call then overwrites the results of the one before.
     """
-    mode = "reduce-overhead" if device.type == "cuda" else None
-    compiled = torch.compile(model, mode=mode)
+    mode = "reduce-overhead" if as_cuda_graph else None
+    compiled = torch.compile(function, mode=mode, dynamic=False)
 
     def forward(*inputs: Any) -> Any:
         torch.compiler.cudagraph_mark_step_begin()

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from math import ceil
 from typing import Any
 
@@ -13,9 +14,11 @@ from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.data.layout import Layout, Rows
 from xcrossnet_rec.embedding.batch import Batch, prefetch
+from xcrossnet_rec.embedding.memory import dense_bytes
 from xcrossnet_rec.embedding.optimizer import TableOptimizer
 from xcrossnet_rec.embedding.planning import describe, plan_tables
 from xcrossnet_rec.embedding.shards import LocalShards
+from xcrossnet_rec.embedding.stack import DirectLookup, StackedTables, can_stack
 from xcrossnet_rec.embedding.tables import Tables
 from xcrossnet_rec.models.registry import build_model
 from xcrossnet_rec.runs.checkpoint import transfer
@@ -45,29 +48,17 @@ class PlainPipeline:
 class Engine:
     def __init__(self, config: Config, layout: Layout, world: World) -> None:
         settings, self._world, self.layout = config.train, world, layout
-        self._bags = ceil(settings.batch_size / world.size) if world.size > 1 else 0
         torch.manual_seed(settings.seed)
-        self.model = world.agree(lambda: build_model(config.model, layout)).to(world.device)
-        self.tables = tables = Tables(layout, self.model.groups)
-        dense_part = DensePart(self.model, tables, world, settings)
-
+        self.model = world.agree(lambda: build_model(config, layout)).to(world.device)
+        self.tables = Tables(layout, self.model.groups)
         self.placement: list[dict[str, Any]] = []
-        pipeline: Any
-        if config.sharding.type == "none":
-            self.network = Network(tables.collection(world.device), dense_part)
-            self._module: nn.Module = self.network
-            pipeline = PlainPipeline
-        else:
-            plan = world.first(lambda: plan_tables(config, tables, world.cluster()))
-            self.placement = describe(plan, tables)
-            unbuilt = tables.collection(torch.device("meta"), config.sharding.table_dtype)
-            self.network = Network(unbuilt, dense_part)
-            self._module = parallelise(self.network, plan, config, world)
-            pipeline = TrainPipelineSparseDist
-
-        self.shards = LocalShards(self.network.tables, tables, settings.table_optimizer)
+        self._module, pipeline = self._build_network(config)
         self.optimizer = Optimizer(self.model, TableOptimizer(self.shards, settings), settings)
         self._pipeline = pipeline(self._module, self.optimizer, world.device)
+        bags = ceil(settings.batch_size / world.size) if world.size > 1 else 0
+        self._to_batch = partial(
+            Batch.from_rows, tables=self.tables, bags=bags, fixed_shapes=settings.compile
+        )
         self._dense = self.model.state_dict()
         self._floats = {key: t for key, t in self._dense.items() if t.is_floating_point()}
         self.average = None
@@ -81,7 +72,7 @@ class Engine:
     def run(self, rows: Iterator[Rows], training: bool) -> Generator[Scored, None, None]:
         """Take a step for each item asked for. Another run may start only once this one ends."""
         self._module.train(training)
-        with closing(prefetch(rows, self.layout, self._world.device, self._bags)) as ahead:
+        with closing(prefetch(rows, self._to_batch, self._world.device)) as ahead:
             batches = self.stopwatch.waiting_for(ahead)
             while scored := self.step(batches, training):
                 yield scored
@@ -98,7 +89,7 @@ class Engine:
             return False
         self.optimizer.tables.decay()
         if self.average is not None:
-            with self.shards.editing():
+            with self.shards.reading():
                 self.average.update(step)
         return self.average is not None
 
@@ -148,6 +139,32 @@ class Engine:
                     for (row, _), piece in state.pop(key).held.items():
                         piece.copy_(stored.read(row, row + len(piece)).mean(1, keepdim=True))
             transfer.load(state, checkpoint, self._world)
+
+    def _build_network(self, config: Config) -> tuple[nn.Module, Any]:
+        """Make `network` and `shards`. Returns the module to call, and its kind of pipeline."""
+        world, tables, optimizer = self._world, self.tables, config.train.table_optimizer
+        dense_part = DensePart(self.model, tables, config, world)
+        if config.sharding.type == "none":
+            collections = tables.collections(world.device)
+            self.network = Network(collections, dense_part)
+            self.shards = LocalShards(collections, tables, optimizer)
+            return self.network, PlainPipeline
+
+        dense = dense_bytes(config, self.model)
+        plan = world.first(lambda: plan_tables(config, tables, world.cluster(), dense))
+        self.placement = describe(config, plan, tables)
+        if is_stacked := world.size == 1 and can_stack(tables, plan):
+            self.tables = stacked = StackedTables(tables)
+            plan = stacked.plan(plan)
+        unbuilt = self.tables.collections(torch.device("meta"), config.sharding.table_dtype)
+        self.network = Network(unbuilt, dense_part)
+        module = parallelise(self.network, plan, config, world)
+        collections = {name: self.network.get_submodule(name) for name in unbuilt}
+        self.shards = LocalShards(collections, self.tables, optimizer)
+        if not is_stacked:
+            return module, TrainPipelineSparseDist
+        self.network.pooled = DirectLookup(*self.shards.lookups)
+        return self.network, PlainPipeline
 
     def _swap(self, in_use: bool) -> None:
         if self.average is not None and in_use:

@@ -9,8 +9,7 @@ import numpy as np
 
 from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.runs.progress import Progress
-from xcrossnet_rec.runs.trained import to_probabilities
-from xcrossnet_rec.tasks.metrics import Scores, summarise
+from xcrossnet_rec.tasks.collector import Collector, summarise
 from xcrossnet_rec.training.engine import Engine
 
 if TYPE_CHECKING:
@@ -26,20 +25,21 @@ def evaluate_split(
     world: World,
     after_batch: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
-    """Each rank sorts its scores into `scratch`, and rank 0 merges them."""
+    """Each rank sorts its scores into `scratch`, and then merges its share of all ranks'."""
     folders = [scratch / f"scores-{rank}" for rank in range(world.size)]
-    scores, is_finite = Scores(folders[world.rank]), True
+    outcomes = engine.layout.outcomes
+    scores, is_finite = Collector(outcomes.tasks, folders[world.rank]), True
     rows = split.batches(batch_size, rank=world.rank, world=world.size)
     with engine.averaged(progress.averaged):
         for batch, logits, _ in engine.run(rows, training=False):
-            probabilities = to_probabilities(logits, engine.layout)
-            is_finite &= not np.isnan(probabilities).any()
+            predictions = outcomes.predict(logits.cpu().numpy())
+            is_finite &= not np.isnan(predictions).any()
             if is_finite:  # a rank that left the loop now would leave the others waiting
                 weights, groups = (
                     None if column is None else column.cpu().numpy()
                     for column in (batch.weights, batch.groups)
                 )
-                scores.add(batch.labels.cpu().numpy(), probabilities, weights, groups)
+                scores.add(batch.targets.cpu().numpy(), predictions, weights, groups)
             after_batch()
 
     def close() -> None:
@@ -47,10 +47,8 @@ def evaluate_split(
             raise progress.diverged("A prediction")
         scores.close()
 
-    def merge() -> dict[str, Any]:
-        metrics = summarise(folders)
-        shutil.rmtree(scratch)
-        return metrics
-
     world.each(close)
-    return world.first(merge)
+    metrics = summarise(outcomes.tasks, folders, world.rank, world.each)
+    world.each(lambda: None)  # no rank still reads what the first is about to remove
+    world.first(lambda: shutil.rmtree(scratch))
+    return metrics

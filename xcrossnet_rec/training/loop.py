@@ -49,6 +49,9 @@ class Trainer:
         self.learner = self.engine
         self.engine.stopwatch.charge(self._stop, "check", self.engine.stopwatch.exchange)
         self.progress = Progress()
+        for table in self.engine.placement:
+            if "note" in table:
+                monitor.say(table["note"])
 
     def resume(self) -> bool:
         """Take up the newest sound checkpoint, if there is one."""
@@ -190,7 +193,7 @@ class Trainer:
 
     def _validate(self) -> dict[str, Any]:
         metrics = self._evaluate("valid", self.progress, self._stop.check)
-        self._schedule.record(self.progress, metrics)
+        self._schedule.record(self.progress, metrics, self._config.data)
         self._save()
         self._monitor.validated(self.progress, metrics)
         return metrics
@@ -206,6 +209,6 @@ class Trainer:
             )
 
     def _save(self) -> None:
-        with self.engine.stopwatch.running(None), self.engine.shards.editing():
+        with self.engine.stopwatch.running(None), self.engine.shards.reading():
             self._checkpoints.save(self.engine.state(), self.progress)
         self._clock = time.perf_counter()

@@ -1,83 +1,104 @@
 """The tables and the model as one module, and the parallelism that is applied to it."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torchrec import EmbeddingBagCollection, KeyedTensor
 from torchrec.distributed import DistributedModelParallel
-from torchrec.distributed.types import EmbeddingModuleShardingPlan, ShardingEnv, ShardingPlan
+from torchrec.distributed.types import ShardingEnv, ShardingPlan
 
 from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.config import Config
-from xcrossnet_rec.config.training import TrainConfig
 from xcrossnet_rec.embedding.batch import Batch
-from xcrossnet_rec.embedding.planning import Sharder
-from xcrossnet_rec.embedding.tables import Regroup, Tables
+from xcrossnet_rec.embedding.inputs import Regroup
+from xcrossnet_rec.embedding.planning import Plan, sharders
+from xcrossnet_rec.embedding.tables import Tables
 from xcrossnet_rec.layers.global_batch import GlobalBatchLayer
-from xcrossnet_rec.models.base import Model
+from xcrossnet_rec.models.base import Inputs
+from xcrossnet_rec.models.configured import ConfiguredModel
+from xcrossnet_rec.tasks.loss import training_loss
 from xcrossnet_rec.training.acceleration import compile_dense
 
 
 class Scored(NamedTuple):
     batch: Batch
-    logits: Tensor  # [B]
+    logits: Tensor  # [B, T], each task's raw output. A compiled step overwrites the last one's
     loss: Tensor  # of the global batch, so equal on every rank; 0 in evaluation
 
 
 class DensePart(nn.Module):
     """All that follows the lookup. The pipeline traces its parent, and treats this as a leaf."""
 
-    def __init__(self, model: Model, tables: Tables, world: World, settings: TrainConfig) -> None:
+    def __init__(
+        self, model: ConfiguredModel, tables: Tables, config: Config, world: World
+    ) -> None:
         super().__init__()
         self.model, self.regroup, self.global_sum = model, Regroup(tables), world.sum
-        self._device, self._in_bf16 = world.device, settings.precision == "bf16"
-        self._train_forward = (
-            compile_dense(model, world.device) if settings.compile else model.__call__
-        )
-        for layer in model.modules():
-            if isinstance(layer, GlobalBatchLayer):
-                layer.global_sum = lambda values: self.global_sum(values)
+        outcomes = tables.layout.outcomes
+        _ = outcomes.order  # cached now, since the compiler cannot follow that
+        self._loss = partial(training_loss, outcomes, config.data.task_weights)
+        self._device, self._in_bf16 = world.device, config.train.precision == "bf16"
+        layers = [layer for layer in model.modules() if isinstance(layer, GlobalBatchLayer)]
+        for layer in layers:
+            layer.global_sum = lambda values: self.global_sum(values)
 
-    def forward(self, pooled: KeyedTensor, batch: Batch) -> tuple[Tensor, Scored]:
-        embeddings = self.regroup(pooled, len(batch.dense), batch.divisors)
-        if not self.training:  # not compiled: it would take longer to compile than to run
-            logits = self.model(batch.dense, embeddings).logits
-            return logits.new_zeros(()), Scored(batch, logits, logits.new_zeros(()))
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._in_bf16):
-            output = self._train_forward(batch.dense, embeddings)
-        output = output._replace(logits=output.logits.float())
+        # No CUDA graph holds an all-reduce: NCCL would wait for that graph at exit, for ever.
+        on_gpu = world.device.type == "cuda"
+        self._train_forward, self._train_loss = model.forward_inputs, self.loss
+        if config.train.compile and world.size == 1:
+            self._train_loss = compile_dense(self.loss, as_cuda_graph=on_gpu)
+        elif config.train.compile:
+            self._train_forward = compile_dense(model.forward_inputs, on_gpu and not layers)
 
-        def mean(values: Tensor) -> Tensor:
-            weights = torch.ones_like(batch.labels) if batch.weights is None else batch.weights
-            total, weight = self.global_sum(torch.stack([(values * weights).sum(), weights.sum()]))
-            return total / weight.clamp(min=torch.finfo(weight.dtype).tiny)
+    def forward(self, pooled: Any, jagged: Any, batch: Batch) -> tuple[Tensor, Scored]:
+        inputs = self.regroup(pooled, jagged, batch)
+        if self.training:
+            loss, logits = self._train_loss(inputs, batch.targets, batch.weights)
+        else:  # not compiled: it would take longer to compile than to run
+            logits = self.model.forward_inputs(inputs).logits
+            loss = logits.new_zeros(())
+        return loss, Scored(batch, logits, loss.detach().clone())
 
-        # Every rank differentiates the global loss, which multiplies the gradients by the number
-        # of ranks. DDP and TorchRec divide by it again.
-        loss = self.model.loss(output, batch.labels, mean)
-        return loss, Scored(batch, output.logits.detach(), loss.detach())
+    def loss(
+        self, inputs: Inputs, targets: Tensor, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The global batch's loss, and this rank's raw outputs `[B, T]`.
+
+        Every rank differentiates that loss, which multiplies the gradients by the number of
+        ranks. DDP and TorchRec divide by it again.
+        """
+        if self._in_bf16:
+            with torch.autocast(self._device.type, torch.bfloat16):
+                output = self._train_forward(inputs)
+            output = output._replace(logits=output.logits.float())
+        else:
+            output = self._train_forward(inputs)
+        own_loss = partial(self.model.task_loss, output)
+        loss = self._loss(output.logits, targets, weights, self.global_sum, own_loss)
+        return loss, output.logits.detach()
 
 
 class Network(nn.Module):
-    def __init__(self, tables: EmbeddingBagCollection, dense_part: DensePart) -> None:
+    def __init__(self, collections: dict[str, nn.Module], dense_part: DensePart) -> None:
         super().__init__()
-        self.tables, self.dense_part = tables, dense_part
+        self.pooled, self.jagged = collections.get("pooled"), collections.get("jagged")
+        self.dense_part = dense_part
 
     def forward(self, batch: Batch) -> tuple[Tensor, Scored]:
-        return self.dense_part(self.tables(batch.ids), batch)
+        pooled = None if self.pooled is None else self.pooled(batch.pooled_ids)
+        jagged = None if self.jagged is None else self.jagged(batch.jagged_ids)
+        return self.dense_part(pooled, jagged, batch)
 
 
-def parallelise(
-    network: Network, plan: EmbeddingModuleShardingPlan, config: Config, world: World
-) -> nn.Module:
-    """Shard `network.tables` in place, and replicate the rest."""
+def parallelise(network: Network, plan: Plan, config: Config, world: World) -> nn.Module:
+    """Shard the network's collections in place, and replicate the rest."""
     return DistributedModelParallel(
         network,
         env=ShardingEnv.from_process_group(dist.group.WORLD),
         device=world.device,
-        plan=ShardingPlan({"tables": plan}),
-        sharders=[Sharder(config)],
+        plan=ShardingPlan(plan),
+        sharders=sharders(config),
         init_data_parallel=world.size > 1,
     )

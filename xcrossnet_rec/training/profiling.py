@@ -45,7 +45,10 @@ class Stopwatch:
         dense_part = engine.network.dense_part
 
         def before(_: object, inputs: tuple[Any, ...]) -> None:
-            self.switch_at_gradient(inputs[0].values(), self.exchange)  # it waits for the lookup
+            pooled, jagged, _ = inputs  # asking for their values waits for the other ranks
+            for result in (pooled, *(jagged.values() if jagged is not None else ())):
+                if result is not None and not isinstance(result, Tensor):
+                    self.switch_at_gradient(result.values(), self.exchange)
             self.switch("dense")
 
         def after(_: object, __: object, output: tuple[Tensor, Any]) -> None:

@@ -1,0 +1,205 @@
+"""What a GPU would run, as far as a CPU can tell: the `meta` device, codecs, and graphs."""
+
+from collections import Counter
+from itertools import repeat
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tests.models.building import NEURAL, small_settings
+from tests.training.made_up import made_up
+from xcrossnet_rec.cluster.world import World, join
+from xcrossnet_rec.embedding.batch import Batch
+from xcrossnet_rec.embedding.planning import sharders
+from xcrossnet_rec.training import network
+from xcrossnet_rec.training.engine import Engine
+
+META = torch.device("meta")
+RECIPE = {
+    "model.dropout": 0.1,
+    "model.field_dropout": 0.1,
+    "model.embedding_norm": "batch",
+    "model.numeric_segments": 4,
+    "model.first_order": True,
+    "train.clip_norm": 1.0,
+    "train.dense_l2": 0.1,
+    "train.table_decay": 0.1,
+    "train.average_steps": 2,
+    "train.sweep_every": 1,
+}
+
+
+class Operations(TorchDispatchMode):
+    """Records each operation, and refuses one that mixes devices as CUDA would, or copies across.
+
+    A meta tensor has no values, so whatever would make the host wait for a GPU fails by itself.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if torch.is_tensor(leaf)]
+        devices = {tensor.device for tensor in tensors if tensor.dim() or not tensor.is_cpu}
+        assert len(devices) <= 1, f"{operation} mixes devices"
+        self.seen.append((str(operation), [tuple(tensor.shape) for tensor in tensors]))
+        return result
+
+
+def step_on_meta(settings, steps=1, **shape):
+    """The operations of each whole step: lookup, forward, backward, update and sweep."""
+    config, layout, rows = made_up(settings | {"sharding.type": "none"}, **shape)
+    engine = Engine(config, layout, World(META))
+    recorded = []
+    for step in range(steps):
+        batch = Batch.from_rows(rows(step), engine.tables, fixed_shapes=True).to(META)
+        if not step:  # the order of the keys goes to the device once
+            engine.network.dense_part.regroup = warm(engine, batch)
+        with Operations() as operations:
+            assert engine.step(iter([batch]), training=True).loss.is_meta
+            engine.sweep(step)
+        recorded.append(operations.seen)
+    return recorded
+
+
+def warm(engine, batch):
+    whole = engine.network
+    jagged = None if whole.jagged is None else whole.jagged(batch.jagged_ids)
+    whole.dense_part.regroup(whole.pooled(batch.pooled_ids), jagged, batch)
+    return whole.dense_part.regroup
+
+
+@pytest.mark.parametrize("name", NEURAL)
+def test_every_models_step_stays_on_the_device_and_never_waits_for_it(name):
+    (operations,) = step_on_meta({"model": small_settings(name)})
+    assert any("fused_adam" in operation for operation, _ in operations)
+
+
+@pytest.mark.parametrize(
+    ("encoder", "sharing", "optimizer"),
+    [
+        ("attention", "shared", "rowwise_adagrad"),
+        ("din", "mmoe", "adagrad"),
+        ("transformer", "ple", "adam"),
+        ("mean", "shared", "sgd"),
+    ],
+)
+def test_so_do_histories_tasks_and_every_recipe(encoder, sharing, optimizer):
+    choices = {"history.encoder": encoder, "tasks.sharing": sharing}
+    settings = {"model": small_settings("xcrossnet"), "train.table_optimizer": optimizer}
+    assert step_on_meta(settings | RECIPE | choices, rich=True)
+
+
+def test_the_guard_catches_a_tensor_left_on_the_host_and_a_wait():
+    with Operations(), pytest.raises(AssertionError, match="mixes devices"):
+        torch.ones(3, device=META)[torch.arange(2)]
+    with pytest.raises(RuntimeError, match="meta"):
+        torch.ones((), device=META).item()
+
+
+@pytest.mark.parametrize(("name", "rich"), [("xcrossnet", True), ("dcnv2", False), ("fcn", False)])
+def test_the_dense_step_is_one_graph_of_fixed_shapes(name, rich, monkeypatch):
+    """With no break and no second graph for other rows, it can be replayed as a CUDA graph."""
+    graphs, compile_ = [], torch.compile
+
+    def strictly(function, mode, dynamic):
+        def keep(graph, _inputs):
+            graphs.append(graph)
+            return graph
+
+        return compile_(function, backend=keep, fullgraph=True, dynamic=dynamic)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", strictly)
+    settings = {"model": small_settings(name), "train.compile": True}
+    config, layout, rows = made_up(settings | (RECIPE if rich else {}), rich=rich)
+    with join(config) as world:
+        engine = Engine(config, layout, world)
+        engine.shards.initialise(0, 0.1)
+        losses = [scored.loss for scored in engine.run(map(rows, range(4)), training=True)]
+    (graph,) = graphs
+    assert "binary_cross_entropy" in graph.code
+    assert torch.stack(losses).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "norm", "as_cuda_graph"), [(1, "batch", True), (2, "none", True), (2, "batch", False)]
+)
+def test_no_cuda_graph_holds_an_all_reduce(ranks, norm, as_cuda_graph, monkeypatch):
+    config, layout, _ = made_up(
+        {"train.compile": True, "model.norm": norm, "sharding.type": "none"}
+    )
+    engine = Engine(config, layout, World(META))
+    compiled = []
+    monkeypatch.setattr(
+        network, "compile_dense", lambda *given, **named: compiled.append([*given, *named.values()])
+    )
+    gpu = World(torch.device("cuda"), size=ranks)
+    dense_part = network.DensePart(engine.model, engine.tables, config, gpu)
+    # The loss, which sums over the ranks, is compiled only where there is one.
+    assert compiled == [
+        [dense_part.loss if ranks == 1 else engine.model.forward_inputs, as_cuda_graph]
+    ]
+
+
+@pytest.fixture(scope="module", params=[2000, 65536])
+def exchanged(request):
+    """The embeddings and gradients of a step, after a few that let the weights move."""
+    settings = {"model.hidden": [32], "model.embedding_dim": 8, "model.product_size": 16}
+    config, layout, rows = made_up(settings, fields=8, batch=request.param)
+    with join(config) as world:
+        engine, seen = Engine(config, layout, world), []
+        engine.shards.initialise(0, config.train.table_init_std)
+
+        def keep(_module, _ids, embeddings):
+            embeddings.retain_grad()
+            seen.append(embeddings)
+
+        engine.network.pooled.register_forward_hook(keep)
+        list(engine.run(iter([*(rows(step).cut(0, 500) for step in range(5)), rows(5)]), True))
+    return config, seen[-1].detach(), seen[-1].grad
+
+
+@pytest.mark.parametrize("collectives", ["fp16", "bf16"])
+def test_each_codec_keeps_embeddings_and_their_gradients(exchanged, collectives):
+    config, embeddings, gradients = exchanged
+    sharding = config.sharding.model_copy(update={"collectives": collectives})
+    registries = [
+        s.qcomm_codecs_registry for s in sharders(config.model_copy(update={"sharding": sharding}))
+    ]
+    assert registries[0] is registries[1]
+    assert len(registries[0]) == 3  # pooled all-to-all and reduce-scatter, and sequences
+    for codecs in registries[0].values():
+        for codec, values in ((codecs.forward, embeddings), (codecs.backward, gradients)):
+            sent = codec.encode(values.flatten())
+            received = codec.decode(sent).view_as(values)
+            assert sent.nbytes == values.nbytes / 2
+            assert received.isfinite().all()
+            assert (received[values != 0] == 0).float().mean() < 1e-3
+            assert (received - values).norm() / values.norm() < 1e-2
+    assert (gradients.half() == 0).any(), "these gradients would be safe in fp16, and prove nothing"
+
+
+def test_fp32_collectives_have_no_codec():
+    assert [sharder.qcomm_codecs_registry for sharder in sharders(made_up({})[0])] == [None, None]
+
+
+@pytest.mark.parametrize(("name", "most"), [("lr", 77), ("xcrossnet", 312)])
+def test_a_step_dispatches_few_operations_and_no_more_for_more_tables(name, most):
+    counts = []
+    for fields in (26, 200):
+        config, layout, rows = made_up({"model": small_settings(name)}, fields=fields)
+        with join(config) as world:
+            engine = Engine(config, layout, world)
+            engine.shards.initialise(0, 0.01)
+            steps = engine.run(repeat(rows(0), 2), training=True)
+            next(steps)
+            with Operations() as operations:
+                next(steps)
+        counts.append(Counter(operation for operation, _ in operations.seen))
+    assert counts[0].total() <= most, counts[0]
+    assert counts[1].total() <= counts[0].total()
