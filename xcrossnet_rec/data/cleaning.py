@@ -67,6 +67,13 @@ class Schema(Settings):
         return [one for one in self.inputs if isinstance(one, Timestamp)]
 
 
+def upgrade_schema(first: dict[str, Any]) -> dict[str, Any]:
+    """A `Schema` as encoders and bundles of version 1 stored it, in the form of version 2."""
+    schema = first | {"format": first["format"] | {"rules": 1}}
+    task = {"name": schema.pop("label"), **{k: schema.pop(k) for k in ("positive", "negative")}}
+    return schema | {"tasks": [{"kind": "binary", **task}]}
+
+
 @dataclass(frozen=True)
 class CleanRows:
     size: int

@@ -15,21 +15,29 @@ from xcrossnet_rec.columns.cells import Tokens
 from xcrossnet_rec.columns.transforms import Encoding, Transforms
 from xcrossnet_rec.columns.vocabulary import History, Vocabulary
 from xcrossnet_rec.config.format import MAX_LIST_LENGTH
-from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, Schema
+from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, Schema, upgrade_schema
 from xcrossnet_rec.data.layout import Layout, Rows
 from xcrossnet_rec.data.read.blocks import table_block
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.hashing import uniform
-from xcrossnet_rec.storage import read_versioned, replacing, write_json
+from xcrossnet_rec.storage import StoredFormat, replacing, write_json
 
-FORMAT_VERSION = 1
 SPEC_FILE = "encoder.json"
+
+
+def _from_version_1(spec: dict[str, Any]) -> dict[str, Any]:
+    reading, layout = upgrade_schema(spec["reading"]), spec["layout"]
+    task = reading["tasks"][0] | {"mean": layout["positive_rate"]}
+    return spec | {"reading": reading, "layout": layout | {"tasks": [task]}}
+
+
+FORMAT = StoredFormat(_from_version_1)
 
 
 class EncoderSpec(Transforms):
     """Everything but the large arrays."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = FORMAT.version
     reading: Schema
     layout: Layout
     vocabularies: tuple[str, ...]
@@ -54,7 +62,7 @@ class EncoderSpec(Transforms):
     @classmethod
     def load(cls, folder: Path) -> Self:
         path = folder / SPEC_FILE
-        return cls.parse(read_versioned(path, FORMAT_VERSION), f"{path} is damaged, at spec")
+        return cls.parse(FORMAT.read(path), f"{path} is damaged, at spec")
 
 
 def part_path(folder: Path, kind: str, position: int) -> Path:

@@ -5,12 +5,9 @@ through the cache folder, and one that starts after a crash finds the finished t
 """
 
 import shutil
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from random import SystemRandom
 
 from xcrossnet_rec.columns.timestamp.kind import Timestamp
 from xcrossnet_rec.config import ConfigSource, Overrides, load_config
@@ -28,43 +25,17 @@ from xcrossnet_rec.data.encoder import (
 from xcrossnet_rec.data.executors.base import Executor, Report
 from xcrossnet_rec.data.executors.threads import Threads
 from xcrossnet_rec.data.prepare.features import checked_features, refuse_schema_change
+from xcrossnet_rec.data.prepare.fingerprint import fingerprint, parent_rules, with_rules
 from xcrossnet_rec.data.prepare.fitting import Fitting
 from xcrossnet_rec.data.prepare.splitting import Cut, assign_splits
 from xcrossnet_rec.data.prepare.staging import SPLITS, stage
 from xcrossnet_rec.data.prepare.writing import describe_columns, describe_drift, write_shards
-from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.read.files import InputFile, list_files
-from xcrossnet_rec.data.store.cache import Lease, digest, short_hash, stamp
+from xcrossnet_rec.data.store.cache import Lease, stamp
 from xcrossnet_rec.data.store.dataset import MANIFEST_FILE, Manifest, Prepared, Statistics
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.locks import locked
 from xcrossnet_rec.storage import write_json
-
-RECIPE = 1
-"""Raise it when the same input and settings would give other rows, as a changed default would."""
-
-_WITHOUT_EFFECT = {"train", "valid", "test", "side_files", "published", "cache", "workers"}
-
-
-def fingerprint(
-    data: DataConfig, groups: Mapping[str, Sequence[InputFile]], columns: Sequence[str], cache: Path
-) -> str:
-    """The same wherever the files lie, unless a folder's name holds one of the `columns` read."""
-    wanted = set(map(plain_name, columns))
-    # In an order of its own, so that processes hash different files and share the results.
-    files = [file for group in groups.values() for file in group]
-    SystemRandom().shuffle(files)
-    with ThreadPoolExecutor(8) as threads:
-        digests = dict(threads.map(lambda file: (file.name, digest(file, cache)), files))
-
-    def identify(file: InputFile) -> object:
-        partitions = [x for x in file.partitions.items() if plain_name(x[0]) in wanted]
-        return file.type, file.compression, partitions, digests[file.name]
-
-    contents = {name: list(map(identify, group)) for name, group in groups.items()}
-    # Without the defaults, so that a key added by a later release changes no fingerprint.
-    settings = data.model_dump(mode="json", exclude=_WITHOUT_EFFECT, exclude_defaults=True)
-    return short_hash([RECIPE, settings, contents])
 
 
 def prepare(
@@ -76,6 +47,7 @@ def prepare(
     the progress, from any thread.
     """
     loaded = load_config(config, overrides)
+    loaded = with_rules(loaded, parent_rules(loaded))
     job = _Job(loaded.data, loaded.train.init_from)
     cache = Path(loaded.data.cache).expanduser().absolute()
     try:
