@@ -1,12 +1,26 @@
 import shutil
+from functools import cache
 from pathlib import Path
 
 import pytest
 
+from tests.serving.feed import ITEMS, feed_config, write_parquet
 from tests.serving.shop import shop_config, shop_rows, write_csv
 from xcrossnet_rec import export_bundle, train
 
 ROOT = Path(__file__).parent.parent.parent
+
+
+@pytest.fixture(scope="session", autouse=True)
+def operators_listed_once():
+    """torch builds the same table of ONNX operators for each export, in a quarter of its time."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            ONNXRegistry, "from_torchlib", staticmethod(cache(ONNXRegistry.from_torchlib))
+        )
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -26,6 +40,20 @@ def shop_bundle(shop_run):
 def int8_export(shop_run):
     """Another bundle of the same columns, whose probabilities differ a little."""
     return export_bundle(shop_run, shop_run.parent / "int8", quantize="int8")
+
+
+@pytest.fixture(scope="session")
+def feed_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("feed")
+    train(feed_config(folder), folder / "run", quiet=True)
+    return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def feed_bundle(feed_run):
+    """With a catalogue of all but the last item."""
+    items = write_parquet(feed_run.parent / "items.parquet", ITEMS[:-1])
+    return export_bundle(feed_run, feed_run.parent / "bundle", items=items, key="item").path
 
 
 @pytest.fixture

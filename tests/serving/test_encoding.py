@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from tests.serving.shop import COLUMNS, ITEMS, shop_config
 from xcrossnet_rec import prepare
 from xcrossnet_rec.bundle.feeding import Feeder, batches
+from xcrossnet_rec.bundle.query import Query
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.columns.vocabulary import Vocabulary
 from xcrossnet_rec.data.cleaning import Schema
@@ -75,9 +76,10 @@ class Both:
         self.session = open_graph(graph, folder)
 
     def assert_same(self, feed, rows):
-        expected = self.encoder.transform(self.reader.clean(rows))
-        results = [self.session.run(None, batch) for batch in batches(feed)]
-        vectors, *dense = map(np.concatenate, zip(*results, strict=True))
+        expected = self.encoder.transform(Query.of(self.reader, rows).clean())
+        places = np.argsort(np.concatenate([np.arange(len(rows))[at] for at, _ in batches(feed)]))
+        results = [self.session.run(None, batch) for _, batch in batches(feed)]
+        vectors, *dense = (np.concatenate(parts)[places] for parts in zip(*results, strict=True))
         starts, ids = first_rows(self.layout.tables), iter(expected.ids)
         for at, field in enumerate(self.layout.fields):
             for row, length in enumerate(expected.lengths[at]):
@@ -164,8 +166,8 @@ def test_python_values_encode_as_training_does(both, data):
     features = reversed(both.encoder.spec.reading.inputs)
     row = st.fixed_dictionaries({one.source: st.none() | kinds[one.kind] for one in features})
     rows = data.draw(st.lists(row, min_size=1, max_size=3))
-    both.assert_same(both.feeder.from_rows(rows), rows)
-    both.assert_same(both.feeder.from_clean(both.reader.clean(rows)), rows)
+    both.assert_same(both.feeder.from_query(Query.of(both.reader, rows)), rows)
+    both.assert_same(both.feeder.from_clean(Query.of(both.reader, rows).clean()), rows)
 
 
 def test_every_edge_and_its_neighbours_fall_in_the_right_bucket(tmp_path):
@@ -175,14 +177,14 @@ def test_every_edge_and_its_neighbours_fall_in_the_right_bucket(tmp_path):
     near = np.concatenate([edges, np.nextafter(edges, -np.inf), np.nextafter(edges, np.inf)])
     rows = [{"visits": value} for value in near.tolist()]
     assert len(rows) > 100
-    both.assert_same(both.feeder.from_rows(rows), rows)
+    both.assert_same(both.feeder.from_query(Query.of(both.reader, rows)), rows)
 
 
 def test_a_long_list_is_not_padded_onto_many_rows(tmp_path):
     both = Both(tmp_path, SCHEMAS["one list"])
     rows = [{"tags": ["a"] * (5000 if at == 40 else at % 3)} for at in range(600)]
-    feed = both.feeder.from_rows(rows)
-    assert sum(batch["list_0"].size for batch in batches(feed)) < 50_000
+    feed = both.feeder.from_query(Query.of(both.reader, rows))
+    assert sum(batch["list_0"].size for _, batch in batches(feed)) < 50_000
     both.assert_same(feed, rows)
 
 
@@ -191,7 +193,8 @@ def test_a_float_is_never_read_as_thousands(decimal, tmp_path):
     data = shop_config(tmp_path, SCHEMAS["one number"], format={"decimal": decimal}).data
     reader = RowReader(Schema.of(data), {})
     rows = [{"price": 1.234}, {"price": "2.5" if decimal == "." else "2,5"}, {"price": np.nan}]
-    for read in (reader.clean(rows).columns["price"], Feeder(reader).from_rows(rows)["numbers"]):
+    query = Query.of(reader, rows)
+    for read in (query.clean().columns["price"], Feeder(reader).from_query(query)["numbers"]):
         np.testing.assert_equal(read.ravel(), np.float32([1.234, 2.5, np.nan]))
 
 

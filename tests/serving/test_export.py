@@ -18,7 +18,7 @@ from xcrossnet_rec.bundle import loaded as bundle_module
 from xcrossnet_rec.bundle import replacement
 from xcrossnet_rec.bundle.manifest import Manifest
 from xcrossnet_rec.cli import app
-from xcrossnet_rec.export import exporter, network, tables
+from xcrossnet_rec.export import inputs, network, tables
 from xcrossnet_rec.export.gate import Gate, GateRefused
 from xcrossnet_rec.runs.trained import TrainedRun
 
@@ -32,7 +32,7 @@ def translated(shop_run):
 @pytest.fixture
 def quickly(translated, monkeypatch):
     """Reuse the translation of `shop_run`'s model, which is the slow step of an export."""
-    monkeypatch.setattr(exporter, "translate", lambda *_: translated)
+    monkeypatch.setattr(inputs, "translate", lambda *_: translated)
 
 
 def id_of(bundle):
@@ -93,7 +93,7 @@ def test_a_bundle_that_differs_from_its_run_replaces_nothing(
     quickly, shop_run, bundle, monkeypatch
 ):
     before = id_of(bundle)
-    monkeypatch.setattr(exporter, "store_tables", reversed_tables)
+    monkeypatch.setattr(inputs, "store_tables", reversed_tables)
     with pytest.raises(UserError, match="differ from the run's by up to"):
         export_bundle(shop_run, bundle)
     assert id_of(bundle) == before
@@ -108,8 +108,8 @@ def test_a_model_that_branches_on_values_is_refused_with_the_cause(shop_run):
     class Branching(torch.nn.Module):
         groups = {"vectors": 2}  # noqa: RUF012
 
-        def forward(self, dense, embeddings):
-            return dense if dense.sum() > 0 else -dense
+        def forward_inputs(self, inputs):
+            return inputs.dense if inputs.dense.sum() > 0 else -inputs.dense
 
     with pytest.raises(UserError, match=r"'mine' cannot be exported.*data-dependent"):
         network.translate(Branching(), TrainedRun(shop_run).layout, "mine")
@@ -217,7 +217,9 @@ def test_a_holdout_of_one_class_judges_nothing(quickly, shop_run, bundle, rows, 
 
 
 @pytest.mark.parametrize("mapped", [False, True])
-@pytest.mark.parametrize("name", ["model.onnx", "tables.bin", "vocabulary.bin", "manifest.json"])
+@pytest.mark.parametrize(
+    "name", ["model.onnx", "network.onnx", "tables.bin", "vocabulary.bin", "manifest.json"]
+)
 @pytest.mark.parametrize("harm", ["deleted", "cut short", "changed"])
 def test_a_damaged_bundle_is_refused_by_name(harm, name, mapped, bundle, monkeypatch):
     if mapped:
@@ -233,8 +235,8 @@ def test_a_damaged_bundle_is_refused_by_name(harm, name, mapped, bundle, monkeyp
 
 
 def test_a_bundle_of_a_later_release_is_refused(bundle):
-    (bundle / "manifest.json").write_text('{"format_version": 2}')
-    with pytest.raises(UserError, match=r"format version 2.*Upgrade"):
+    (bundle / "manifest.json").write_text('{"format_version": 3}')
+    with pytest.raises(UserError, match=r"format version 3.*Upgrade"):
         load(bundle)
 
 

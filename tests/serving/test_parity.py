@@ -1,7 +1,5 @@
 """A bundle gives its run's probabilities, whatever the model and however it was trained."""
 
-import os
-
 import numpy as np
 import pyarrow.parquet
 import pytest
@@ -11,10 +9,7 @@ from tests.ranks import run_ranks, train_each
 from tests.serving.shop import COLUMNS, shop_config
 from xcrossnet_rec import evaluate, export_bundle, load, load_config, predict, train
 
-# An export takes seconds, so the default is a few models that differ widely in their layers.
-VARIED = {"autoint", "fcn", "ffm", "fgcnn", "xdeepfm"}
 SHARDING_TYPES = ["table_wise", "row_wise", "column_wise", "table_row_wise", "data_parallel"]
-ALL_MODELS = bool(os.environ.get("XCROSSNET_SLOW_TESTS"))
 
 
 def assert_same_probabilities(run, source, folder):
@@ -30,8 +25,6 @@ def assert_same_probabilities(run, source, folder):
 
 @pytest.mark.parametrize("name", NEURAL)
 def test_every_model(name, holdout, rows, tmp_path):
-    if not (ALL_MODELS or name in VARIED):
-        pytest.skip("XCROSSNET_SLOW_TESTS=1 exports every model")
     config = shop_config(tmp_path).model_dump(exclude_unset=True) | {"model": small_settings(name)}
     train(config, tmp_path / "run", {"train.max_steps": 8}, quiet=True)
     bundle = assert_same_probabilities(tmp_path / "run", holdout, tmp_path)

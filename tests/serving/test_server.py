@@ -21,6 +21,7 @@ from xcrossnet_rec.bundle.manifest import Manifest
 INFER = "/v2/models/xcrossnet/infer"
 ROW = {"price": 9.5, "age": None, "visits": 3, "item": "7", "user": "u1", "city": "Rome"}
 ROW |= {"when": "2024-03-02 10:00", "seen": "p|unknown", "tags": ""}
+LONG = ROW | {"item": "x" * 20_000}
 TENSORS = [
     {"name": "numbers", "datatype": "FP32", "shape": [1, 3], "data": [9.5, None, 3]},
     {"name": "categories", "datatype": "BYTES", "shape": [1, 4], "data": [["7", "u1", "Rome", ""]]},
@@ -76,10 +77,16 @@ def test_infer_takes_the_graphs_tensors(server, shop_bundle):
         ("/predict", b'{"rows": ["\xff"]}', 400, "not JSON"),
         ("/predict", [ROW], 400, "holds 'rows'"),
         ("/predict", {"rows": [ROW], "contxt": {}}, 400, "contxt"),
-        ("/predict", {"rows": [ROW, {"price": 1}]}, 422, "rows[1] has no column 'age'"),
+        ("/predict", {"rows": [ROW, {"price": 1}]}, 422, "rows[1] has no column 'item'"),
         ("/predict", {"rows": [ROW, ROW | {"price": "x"}]}, 422, "rows[1], column 'price'"),
         ("/predict", {"rows": [{}] * 701}, 413, "700 rows"),
-        ("/predict", {"rows": [{}] * 700, "context": {"item": "x" * 9000}}, 413, "context"),
+        ("/predict", {"rows": [{"item": 1}] + [{}] * 699, "context": LONG}, 413, "--max-values"),
+        ("/rank", {"context": ROW, "candidates": ["p"]}, 422, "has every column"),
+        ("/rank", {"candidates": [ROW], "weights": {"like": 1}}, 422, "tasks are 'label'"),
+        ("/rank", {"candidates": [ROW], "weights": {"label": "1"}}, 422, "finite number"),
+        ("/rank", {"candidates": [ROW], "top_k": -1}, 400, "top_k"),
+        ("/rank", {"candidates": [ROW | {"price": "x"}]}, 422, "candidates[0], column 'price'"),
+        ("/rank", {"candidates": [1] * 701}, 413, "700 rows"),
         ("/predict", b" " * 500_001, 413, "500,000 bytes"),
         ("/v2/models/other/infer", {"inputs": TENSORS}, 404, "has 'xcrossnet'"),
         ("/v2/models/xcrossnet/versions/0/infer", {"inputs": TENSORS}, 404, "has 'xcrossnet'"),

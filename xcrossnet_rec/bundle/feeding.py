@@ -1,18 +1,22 @@
-"""From rows to the graph's input tensors.
+"""From raw columns to the graph's input tensors.
 
 Cells in their commonest forms go straight in, since parsing a few of them would cost more than
 scoring them. All others are parsed as a file's cells are, which also words the errors.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
+from xcrossnet_rec.arrays import spans, starts_of
 from xcrossnet_rec.bundle.manifest import DATATYPES, Tensor, graph_inputs
-from xcrossnet_rec.bundle.rows import Row, RowReader, is_table, pick, with_context
+from xcrossnet_rec.bundle.query import Query
+from xcrossnet_rec.bundle.rows import Cells, RowReader
 from xcrossnet_rec.columns.base import Column
 from xcrossnet_rec.columns.cells import BadCells, Tokens
 from xcrossnet_rec.columns.lists import MAX_PADDED_ITEMS
@@ -21,7 +25,10 @@ from xcrossnet_rec.data.cleaning import CleanRows
 Feed = dict[str, Any]
 """Each input's `[B, columns]` array. A list's may still be `Tokens`, which `batches` pads."""
 
-_ROWS_AT_A_TIME = 512  # so that the model's temporaries stay small
+ROWS_AT_A_TIME = 512  # so that the model's temporaries stay small
+_FEW_ROWS = 128  # so few of Arrow's cells are read more quickly as Python's
+_LIKE_JSON = {pa.string(), pa.large_string(), pa.int32(), pa.int64(), pa.float32(), pa.float64()}
+_LIKE_JSON |= {pa.large_list(one) for one in _LIKE_JSON}
 
 
 class Feeder:
@@ -29,60 +36,115 @@ class Feeder:
         self._reader = reader
         self._inputs = {tensor.name: (tensor, ones) for tensor, ones in graph_inputs(reader.schema)}
 
-    def from_rows(self, rows: Any, context: Row | None = None) -> Feed:
-        """From a list of dicts, or a table."""
-        if is_table(rows):
-            return self.from_clean(self._reader.clean(rows, context))
-        rows = with_context(rows, context)
-        if rows and self._reader.needs_adapter(rows[0]):
-            return self.from_clean(self._reader.clean(rows))
-        return {
-            name: self.from_cells(name, pick(rows, tensor.columns))
-            for name, (tensor, _) in self._inputs.items()
-        }
+    def from_query(self, query: Query, features: Collection[str] | None = None) -> Feed:
+        """With all but these `features` missing, which costs next to nothing."""
+        reader = self._reader
+        if query.needs_adapter:
+            return self.from_clean(query.clean())
+        wanted = [one for one in reader.schema.inputs if features is None or one.name in features]
+        names, cells = {one.name for one in wanted}, query.cells({one.source for one in wanted})
+        if query.budget.is_limited:
+            query.budget.spend(sum(_values(one, cells[one.source]) for one in wanted))
+        feed = {}
+        for name, (tensor, columns) in self._inputs.items():
+            places = [at for at, one in enumerate(columns) if one.name in names]
+            if len(places) == len(columns):
+                feed[name] = self._parse(tensor, columns, cells, query.place)
+                continue
+            dtype = DATATYPES[tensor.datatype]
+            shape = (query.size, abs(tensor.shape[1]))
+            feed[name] = np.full(shape, "" if dtype.hasobject else np.nan, dtype)
+            if some := [columns[at] for at in places]:
+                feed[name][:, places] = self._parse(tensor, some, cells, query.place)
+        return feed
+
+    def has_one_cell(self, name: str) -> bool:
+        """Whether a row of this input is the items of one cell."""
+        return self._inputs[name][1][0].width is not None
 
     def from_cells(self, name: str, cells: list[Any]) -> Any:
         """One input, from its columns' raw cells row by row."""
-        tensor, features = self._inputs[name]
-        with suppress(ValueError, OverflowError, BadCells):
-            plain = features[0].shortcut(features, cells, self._reader.schema.format)
-            if plain is not None:
-                return plain
-        return _stack(tensor, features, self._reader.clean_cells(features, cells))
+        tensor, columns = self._inputs[name]
+        apart = [one.model_copy(update={"source": one.name}) for one in columns]
+        given = {one.name: cells[at :: len(columns)] for at, one in enumerate(columns)}
+        return self._parse(tensor, apart, given, "rows[{}]")
 
     def from_clean(self, rows: CleanRows) -> Feed:
         return {name: _stack(tensor, ones, rows) for name, (tensor, ones) in self._inputs.items()}
 
+    def _parse(
+        self, tensor: Tensor, columns: Sequence[Column], given: Mapping[str, Cells], place: str
+    ) -> Any:
+        with suppress(ValueError, OverflowError, BadCells):
+            lists = [_as_list(given[one.source]) for one in columns]
+            cells = list(chain.from_iterable(zip(*lists, strict=True))) if lists[1:] else lists[0]
+            plain = columns[0].shortcut(columns, cells, self._reader.schema.format)
+            if plain is not None:
+                return plain
+        return _stack(tensor, columns, self._reader.clean(given, place, columns))
 
-def batches(feed: Feed) -> Iterator[dict[str, NDArray[Any]]]:
-    """Consecutive rows, few enough that padding them to their longest list stays cheap."""
-    lists = {name: value for name, value in feed.items() if isinstance(value, Tokens)}
+
+def _as_list(cells: Cells) -> list[Any]:
+    if isinstance(cells, list):
+        return cells
+    if len(cells) > _FEW_ROWS or cells.type not in _LIKE_JSON:
+        raise ValueError
+    return list(cells.to_pylist())
+
+
+def _values(column: Column, cells: Cells) -> int:
+    """At least the cells and items that parsing would make."""
+    if column.width is None:
+        return len(cells)
+    if not isinstance(cells, list):  # a side table's, whose items are far cheaper than JSON's
+        return len(cells) + cells.nbytes // 32
+    marks = getattr(column, "separator", None) or ","
+    texts = [cell for cell in cells if isinstance(cell, str)]
+    printed = "".join(text for text in texts if "[" in text)
+    in_texts = "".join(texts).count(marks) + sum(map(printed.count, ", '\"\x1f\t\n")) // 2
+    return len(cells) + in_texts + sum(len(cell) for cell in cells if isinstance(cell, list))
+
+
+def size_of(feed: Feed) -> int:
     first = next(iter(feed.values()))
-    start, size = 0, len(_lengths(first) if isinstance(first, Tokens) else first)
+    return len(_lengths(first) if isinstance(first, Tokens) else first)
+
+
+def batches(feed: Feed, most: int = ROWS_AT_A_TIME) -> Iterator[tuple[Any, Feed]]:
+    """The positions of some rows, and their tensors. Lists of like length go together."""
+    lists = {name: value for name, value in feed.items() if isinstance(value, Tokens)}
+    size = size_of(feed)
+    if not lists:
+        for start in range(0, size, most):
+            some = slice(start, start + most)
+            yield some, {name: value[some] for name, value in feed.items()}
+        return
+    longest = np.max([_lengths(tokens) for tokens in lists.values()], axis=0)
+    order = np.argsort(-longest, kind="stable")
     sliceable = feed | {name: _Padder(tokens) for name, tokens in lists.items()}
-    while start < size:
-        stop = min(size, start + _ROWS_AT_A_TIME)
-        for tokens in lists.values():
-            longest = np.maximum.accumulate(_lengths(tokens)[start:stop])
-            padded = longest * np.arange(1, len(longest) + 1)
-            stop = start + max(1, int((padded <= MAX_PADDED_ITEMS).sum()))
-        yield {name: value[start:stop] for name, value in sliceable.items()}
-        start = stop
+    while len(order):
+        count = min(most, max(1, MAX_PADDED_ITEMS // max(1, longest[order[0]])))
+        rows, order = order[:count], order[count:]
+        yield rows, {name: value[rows] for name, value in sliceable.items()}
 
 
 class _Padder:
-    """Slices a column of lists into `[rows, longest]` items, with empty text after each list."""
+    """Takes `[rows, longest]` items from a column of lists, with empty text after each list."""
 
     def __init__(self, tokens: Tokens) -> None:
-        self._items, self._lengths = _texts(tokens), _lengths(tokens)
-        self._items[self._items == ""] = " "  # a missing item, where empty text is padding
-        self._ends = np.append(0, np.cumsum(self._lengths))
+        texts = tokens.values.to_numpy(zero_copy_only=False)
+        # A missing item that keeps its place is a blank, which the graph tells from padding.
+        self._items, self._lengths = (
+            np.where(texts == "", " ", texts)[tokens.codes],
+            _lengths(tokens),
+        )
+        self._starts = starts_of(self._lengths)
 
-    def __getitem__(self, rows: slice) -> NDArray[np.object_]:
+    def __getitem__(self, rows: NDArray[np.intp]) -> NDArray[np.object_]:
         lengths = self._lengths[rows]
         is_item = np.arange(max(1, lengths.max())) < lengths[:, None]
         padded = np.full(is_item.shape, "", object)
-        padded[is_item] = self._items[self._ends[rows.start] : self._ends[rows.stop]]
+        padded[is_item] = self._items[spans(self._starts[rows], lengths)]
         return padded
 
 

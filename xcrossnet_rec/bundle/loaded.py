@@ -1,26 +1,37 @@
 """A bundle, loaded and ready to score."""
 
 import json
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from xcrossnet_rec.bundle.feeding import Feed, Feeder, batches
-from xcrossnet_rec.bundle.manifest import DATATYPES, EXAMPLE, GRAPH, TABLES, VOCABULARY, Manifest
-from xcrossnet_rec.bundle.rows import Row, RowReader
+from xcrossnet_rec.bundle.feeding import Feed, Feeder, batches, size_of
+from xcrossnet_rec.bundle.manifest import (
+    ENCODER,
+    EXAMPLE,
+    GRAPH,
+    NETWORK,
+    OOV,
+    TABLES,
+    VOCABULARY,
+    Manifest,
+)
+from xcrossnet_rec.bundle.query import Query
+from xcrossnet_rec.bundle.rows import RowReader
+from xcrossnet_rec.bundle.scorer import RawScorer, Scored
+from xcrossnet_rec.bundle.sharing import Sharing, Tensors
 from xcrossnet_rec.data.cleaning import CleanRows
-from xcrossnet_rec.data.encoder import part_path
 from xcrossnet_rec.errors import UserError
 
 # Smaller bundles are read into memory, where nothing that happens to the files can reach them.
 MAPPED_FROM_BYTES = 1 << 28
 
 
-class Bundle:
+class Bundle(RawScorer):
     def __init__(self, path: str | Path, threads: int | None = None) -> None:
         """Check every file against its checksum, and load it. No `threads`: one for each core."""
         self.path = Path(path)
@@ -34,58 +45,82 @@ class Bundle:
             if folder == self._identity():
                 return
 
-    def predict(self, rows: Any, context: Row | None = None) -> NDArray[np.float64]:
-        return self.run(self.feeder.from_rows(rows, context))["probability"]
+    def score(self, query: Query) -> Scored:
+        if self._sharing is None or query.needs_adapter or not query.size:
+            return self.score_feed(self.feeder.from_query(query))
+        return self._scored(query.size, self._sharing.batches(query))
 
-    def probabilities(self, rows: CleanRows) -> NDArray[np.float64]:
-        return self.run(self.feeder.from_clean(rows))["probability"]
+    def score_clean(self, rows: CleanRows) -> Scored:
+        return self.score_feed(self.feeder.from_clean(rows))
 
-    def run(self, feed: Feed) -> dict[str, NDArray[Any]]:
-        """The graph's outputs by name."""
-        results = [self._session.run(self._outputs, batch) for batch in batches(feed)] or [
-            [
-                np.zeros((0, *one.shape[1:]), DATATYPES[one.datatype])
-                for one in self.manifest.outputs
-            ]
-        ]
-        joined = (
-            results[0] if len(results) == 1 else map(np.concatenate, zip(*results, strict=True))
-        )
-        return dict(zip(self._outputs, joined, strict=True))
+    def score_feed(self, feed: Feed) -> Scored:
+        encoded = ((rows, self._encode(batch), None) for rows, batch in batches(feed))
+        return self._scored(size_of(feed), encoded)
+
+    def _scored(self, size: int, encoded: Iterable[tuple[Any, Tensors, Any]]) -> Scored:
+        predictions = np.empty((size, len(self.tasks)))
+        oov, listed = np.empty((size, len(self.oov_columns)), np.float32), None
+        for rows, tensors, found in encoded:
+            if self.oov_columns:
+                oov[rows] = tensors.pop(OOV)
+            predictions[rows] = self._predict(tensors)
+            if found is not None:
+                listed = np.empty(size, bool) if listed is None else listed
+                listed[rows] = found
+        return Scored(predictions, oov, listed)
 
     def _load(self, threads: int | None) -> None:
         self.manifest = manifest = Manifest.read(self.path)
         self.example = json.loads(manifest.contents(self.path, EXAMPLE))["rows"]
-        side_tables = {}
-        for position, name in enumerate(manifest.side_tables):
-            stored = manifest.contents(self.path, part_path(self.path, "side", position).name)
-            side_tables[name] = pa.ipc.open_file(stored).read_all()
-        self.reader = RowReader(manifest.reading, side_tables)
-        self.feeder = Feeder(self.reader)
-        self._outputs = [tensor.name for tensor in manifest.outputs]
-        self._session = self._open_session(threads)
+        self.oov_columns = manifest.oov_columns
+        large = [name for name in (TABLES, VOCABULARY) if name in manifest.files]
+        is_mapped = sum(file.bytes for file in manifest.files.values()) >= MAPPED_FROM_BYTES
+        if is_mapped:
+            manifest.verify(self.path)
+        elif manifest.encoded:
+            manifest.verify(self.path, [GRAPH])  # which only other programs run
 
-    def _open_session(self, threads: int | None) -> onnxruntime.InferenceSession:
+        def side_table(name: str) -> pa.Table:
+            path = str(self.path / name)
+            file = pa.memory_map(path) if is_mapped else manifest.contents(self.path, name)
+            return pa.ipc.open_file(file).read_all()
+
+        side = {name: side_table(file) for name, file in manifest.side_files.items()}
+        self.reader = RowReader(manifest.reading, side)
+        self.feeder = Feeder(self.reader)
+        data = None if is_mapped else {name: manifest.contents(self.path, name) for name in large}
+        self._sharing = None
+        if manifest.encoded:
+            self._encode, network = (self._open(name, data, threads) for name in (ENCODER, NETWORK))
+            self._predict = lambda tensors: network(tensors).popitem()[1]
+            self._sharing = Sharing(self.reader, manifest.encoded, self._encode)
+        else:  # version 1 has the whole graph alone
+            self._encode = self._open(GRAPH, data, threads)
+            self._predict = lambda tensors: tensors["probability"][:, None]
+
+    def _open(
+        self, name: str, data: dict[str, bytes] | None, threads: int | None
+    ) -> Callable[[Tensors], Tensors]:
+        """A graph as a function. Without `data`, its large constants stay on disk."""
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or 0
         options.log_severity_level = 3
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        files = self.manifest.files
-        names = [name for name in (TABLES, VOCABULARY) if name in files]
-        graph: bytes | Path
-        if sum(files[name].bytes for name in names) < MAPPED_FROM_BYTES:
-            graph, *data = (self.manifest.contents(self.path, name) for name in (GRAPH, *names))
-            options.add_external_initializers_from_files_in_memory(names, data, [*map(len, data)])
-        else:
-            self.manifest.verify(self.path, [GRAPH, *names])
-            graph = self.path / GRAPH
+        graph: bytes | Path = self.path / name
+        if data is not None:
+            graph, files = self.manifest.contents(self.path, name), list(data.values())
+            options.add_external_initializers_from_files_in_memory(
+                list(data), files, list(map(len, files))
+            )
         try:
-            return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+            session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
         except Exception as error:  # its errors share no class of their own
             raise UserError(
                 f"ONNX Runtime {onnxruntime.__version__} cannot load {self.path}: {error}. "
                 "Upgrade it, or export the bundle again."
             ) from error
+        outputs = [output.name for output in session.get_outputs()]
+        return lambda feed: dict(zip(outputs, session.run(outputs, feed), strict=True))
 
     def _identity(self) -> int | None:
         try:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -11,13 +11,14 @@ import numpy as np
 
 from xcrossnet_rec.columns.base import Column
 from xcrossnet_rec.config.base import Settings
-from xcrossnet_rec.data.cleaning import Schema
+from xcrossnet_rec.data.cleaning import Schema, upgrade_schema
 from xcrossnet_rec.errors import DamagedFile, UserError
-from xcrossnet_rec.storage import read_versioned, write_json
+from xcrossnet_rec.storage import StoredFormat
 
-FORMAT_VERSION = 1
 MANIFEST, GRAPH, EXAMPLE = "manifest.json", "model.onnx", "example.json"
+ENCODER, NETWORK = "encoder.onnx", "network.onnx"  # the two halves of GRAPH
 TABLES, VOCABULARY = "tables.bin", "vocabulary.bin"
+OOV = "oov"
 DATATYPES: dict[str, np.dtype[Any]] = {
     "FP32": np.dtype("<f4"),
     "FP64": np.dtype("<f8"),
@@ -29,9 +30,20 @@ _TYPE_ORDER = {"FP32": 0, "BYTES": 1, "FP64": 2}
 Precision = Literal["fp32", "fp16", "int8"]
 
 
+def _from_version_1(header: dict[str, Any]) -> dict[str, Any]:
+    return header | {"reading": upgrade_schema(header["reading"]), "encoded": []}
+
+
+FORMAT = StoredFormat(_from_version_1)
+
+
+def side_file(position: int | str) -> str:
+    return f"side-{position}.arrow"
+
+
 def is_bundle_file(name: str) -> bool:
     is_side_table = re.fullmatch(r"side-\d+\.arrow", name) is not None
-    return is_side_table or name in (MANIFEST, GRAPH, EXAMPLE, TABLES, VOCABULARY)
+    return is_side_table or name in (MANIFEST, GRAPH, ENCODER, NETWORK, EXAMPLE, TABLES, VOCABULARY)
 
 
 class Tensor(Settings):
@@ -42,6 +54,16 @@ class Tensor(Settings):
     shape: tuple[int, ...]
     """-1 is any size."""
     columns: tuple[str, ...] = ()
+
+
+class Encoded(Settings):
+    """A tensor that passes from the graph's first half to its second."""
+
+    name: str
+    features: tuple[tuple[str, ...], ...]
+    """Those that decide each place on axis 1, or one entry for the whole tensor."""
+    is_history: bool = False
+    """Its length varies, and one row of it may serve all the rows of the other tensors."""
 
 
 def graph_inputs(schema: Schema) -> list[tuple[Tensor, list[Column]]]:
@@ -69,7 +91,7 @@ class StoredFile(Settings):
 
 
 class Manifest(Settings):
-    format_version: int = FORMAT_VERSION
+    format_version: int = FORMAT.version
     id: str
     """A digest of all the other keys, and so of the whole bundle."""
     run_id: str
@@ -78,6 +100,7 @@ class Manifest(Settings):
     precision: Precision
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
+    encoded: tuple[Encoded, ...]
     reading: Schema
     """The columns, and how files and cells are read."""
     side_tables: tuple[str, ...]
@@ -90,13 +113,18 @@ class Manifest(Settings):
     def oov_columns(self) -> tuple[str, ...]:
         return self.outputs[-1].columns
 
+    @property
+    def side_files(self) -> dict[str, str]:
+        return {name: side_file(at) for at, name in enumerate(self.side_tables)}
+
     @classmethod
-    def write(cls, folder: Path, **keys: Any) -> Self:
-        """Describe the files that are in `folder`."""
-        files = {path.name: StoredFile.of(path) for path in sorted(folder.iterdir())}
+    def write(cls, folder: Path, known: Mapping[str, StoredFile] = {}, **keys: Any) -> Self:
+        """Describe the files that are in `folder`. Those that are `known` are not read again."""
+        paths = sorted(path for path in folder.iterdir() if path.name != MANIFEST)
+        files = {path.name: known.get(path.name) or StoredFile.of(path) for path in paths}
         header = cls(id="", files=files, **keys).model_dump(mode="json")
         header["id"] = _digest(header)
-        write_json(folder / MANIFEST, header)
+        FORMAT.write(folder / MANIFEST, header)
         return cls.parse(header)
 
     @classmethod
@@ -106,10 +134,12 @@ class Manifest(Settings):
             raise UserError(
                 f"{folder} is not a bundle: it holds no {MANIFEST}. `xcrossnet export` makes one."
             )
-        header = read_versioned(path, FORMAT_VERSION)
-        if header.get("id") != _digest(header):
-            raise damaged(folder, f"{MANIFEST} was changed")
-        manifest = cls.parse(header, f"{path} is damaged, at manifest")
+
+        def check(stored: dict[str, Any]) -> None:
+            if stored.get("id") != _digest(stored):
+                raise damaged(folder, f"{MANIFEST} was changed")
+
+        manifest = cls.parse(FORMAT.read(path, check), f"{path} is damaged, at manifest")
         if not all(map(is_bundle_file, manifest.files)) or GRAPH not in manifest.files:
             raise damaged(folder, f"{MANIFEST} lists the wrong files")
         return manifest

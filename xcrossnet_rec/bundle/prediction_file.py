@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,23 +12,20 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.storage import replacing
-
-PROBABILITY = "probability"
+from xcrossnet_rec.storage import output_file
 
 _FORMULA = re.compile(r"'*\s*[-=+@]")
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]*([eE][-+]?\d+)?\s*")
 _UNWRITTEN = {".gz", ".bz2", ".zst", ".zip", ".json", ".jsonl", ".xls", ".xlsx"}
 
 
-def write_predictions(out: Path, tables: Iterator[pa.Table], keep: Sequence[str]) -> int:
-    """Write tables of the `keep` columns and the probability, whole or not at all."""
+def write_predictions(out: Path, tables: Iterator[pa.Table], empty: pa.Table) -> int:
+    """Write the tables whole or not at all. `empty` gives the header if there are none."""
     suffix = out.suffix.lower()
     if out.is_dir() or suffix in _UNWRITTEN:
         raise UserError(f"Cannot write {out}. For --out, name a .csv, .tsv or .parquet file.")
-    empty = pa.schema([*((name, pa.string()) for name in keep), (PROBABILITY, pa.float64())])
-    first = next(tables, empty.empty_table())
-    with replacing(out) as scratch:
+    first = next(tables, empty)
+    with output_file(out) as scratch:
         if suffix in (".parquet", ".pq"):
             return _write_parquet(scratch, chain([first], tables), first.schema)
         rows = 0
@@ -36,8 +33,7 @@ def write_predictions(out: Path, tables: Iterator[pa.Table], keep: Sequence[str]
             writer = csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",")
             writer.writerow(map(_inert, first.column_names))
             for table in chain([first], tables):
-                *kept, probabilities = (column.to_pylist() for column in table.columns)
-                writer.writerows(zip(*(map(_inert, c) for c in kept), probabilities, strict=True))
+                writer.writerows(zip(*map(_cells, table.columns), strict=True))
                 rows += len(table)
         return rows
 
@@ -54,6 +50,12 @@ def _write_parquet(path: Path, tables: Iterator[pa.Table], schema: pa.Schema) ->
                 ) from None
             rows += len(table)
     return rows
+
+
+def _cells(column: pa.ChunkedArray) -> Iterable[Any]:
+    if pa.types.is_float64(column.type) and not column.null_count:
+        return list(column.to_numpy().tolist())
+    return map(_inert, column.to_pylist())
 
 
 def _inert(cell: Any) -> Any:

@@ -1,184 +1,163 @@
-"""Rows that a program holds, as dicts or as a table, read by the same rules as files."""
+"""How a model reads raw columns that a program holds: by the same rules as files."""
 
-from collections.abc import Mapping, Sequence
-from datetime import date
-from decimal import Decimal
-from itertools import chain
-from operator import itemgetter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from xcrossnet_rec.columns.base import Column
+from xcrossnet_rec.columns.cells import BadCells
+from xcrossnet_rec.columns.values import column_of
 from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, Schema
 from xcrossnet_rec.data.derive.adapters.registry import find_adapter
-from xcrossnet_rec.data.read.blocks import Block, match_columns
+from xcrossnet_rec.data.derive.filling import SideTables
+from xcrossnet_rec.data.derive.side_table import hash_cells
+from xcrossnet_rec.data.read.blocks import Block, plain_name, table_block
 from xcrossnet_rec.errors import UserError
 
 Row = Mapping[str, Any]
-_SEQUENCES = (list, tuple, np.ndarray)
-_FRACTIONS = (float, np.floating, Decimal)
+Cells = Any
+"""One raw column: a list of Python values, or an Arrow array."""
+
+CATALOGUE = "item catalogue"
+"""The name of the side table that `export --items` stores."""
 
 
 class BadRows(UserError):
     """Rows that cannot be scored. The message names the row, counted from 0, and the column."""
 
 
-def is_table(rows: Any) -> bool:
-    return hasattr(rows, "__arrow_c_stream__")
-
-
-def with_context(rows: Sequence[Row], context: Row | None) -> Sequence[Row]:
-    """The rows, each with those columns of `context` that it does not have itself."""
-    if not isinstance(rows, list | tuple):
-        raise BadRows("Give the rows as a list of dicts, or as a pandas, Polars or Arrow table.")
-    if not set(map(type, rows)) <= {dict}:
-        for at, row in enumerate(rows):
-            if not isinstance(row, Mapping):
-                raise BadRows(f"rows[{at}] is not an object of column names and values.")
-    return [{**context, **row} for row in rows] if context else rows
-
-
-def pick(rows: Sequence[Row], columns: Sequence[str]) -> list[Any]:
-    """The cells of these columns, row by row."""
-    try:
-        cells = map(itemgetter(*columns), rows)
-        return list(chain.from_iterable(cells) if len(columns) > 1 else cells)
-    except KeyError:
-        return [row[key] for at, row in enumerate(rows) for key in _keys(row, columns, at)]
-
-
-def _keys(row: Row, columns: Sequence[str], at: int) -> list[str]:
-    """How a row spells the columns, which may be in another case."""
-    keys = [key for key in row if isinstance(key, str)]
-    try:
-        positions = match_columns(keys, columns, f"rows[{at}]")
-    except UserError as error:
-        raise BadRows(str(error)) from None
-    if absent := [repr(column) for column in columns if column not in positions]:
-        raise BadRows(
-            f"rows[{at}] has no column {', '.join(absent[:20])}. Add it to the row or to the "
-            "context. A missing value is null."
-        )
-    return [keys[positions[column]] for column in columns]
-
-
 class RowReader:
     def __init__(self, schema: Schema, side_tables: Mapping[str, pa.Table]) -> None:
-        self.schema = schema
+        self.schema, self.side_tables = schema, side_tables
+        self.tables = SideTables(side_tables, schema.format)
         self._cleaner = Cleaner(schema, side_tables)
         self._adapter = find_adapter(schema.adapter) if schema.adapter else None
-        self._sources = tuple(dict.fromkeys(one.source for one in schema.inputs))
-        self.columns = self._adapter.inputs if self._adapter else self._sources
+        self.sources = tuple(dict.fromkeys(one.source for one in schema.inputs))
+        self.fixed = {one.source: one.serve_as for one in schema.inputs if one.serve_as is not None}
+        """What ranking sets, and other scoring assumes of a column that it is not given."""
+        self._time = getattr(schema, "time", None)
+        self.time = self._time.source if self._time else None
+        """The column that says when a row happened, if side tables depend on that."""
+        catalogue = self.tables.tables.get(CATALOGUE)
+        self.item_key = None if catalogue is None else catalogue.keys[0]
+
+        self.keys: dict[str, list[tuple[str, ...]]] = {}
+        """For each stored column, the key of each side table that has it."""
+        self.timed: set[str] = set()
+        """Those that depend on the row's time as well, where it has one."""
+        for table in self.tables.tables.values():
+            for column in table.columns:
+                self.keys.setdefault(column, []).append(table.keys)
+            self.timed.update(table.columns if table.is_as_of else ())
+        adapted = (*self._adapter.inputs, *self._adapter.optional_inputs) if self._adapter else ()
+        self.known = frozenset(self.with_keys([*self.sources, *adapted]))
+        """All raw columns that can bear on a score."""
+        self.columns = self.lacking(self.fixed)
         """The raw columns that a row must have."""
+
+        self._plain = {plain_name(name) for name in self.known}
+        self.records: dict[str, set[str]] = {}
+        """The keys within each record that dotted columns lie in, all as plain names."""
+        for parts in (name.split(".") for name in self._plain):
+            for depth in range(1, len(parts)):
+                self.records.setdefault(".".join(parts[:depth]), set()).add(parts[depth])
         self._numbers = {one.source for one in schema.inputs if one.datatype == "FP32"}
         if schema.format.decimal != ",":  # the usual spelling serves a category as well
             self._numbers -= {one.source for one in schema.inputs if one.datatype != "FP32"}
 
     def cleaner(self, labelled: bool) -> Cleaner:
         """For files."""
-        return Cleaner(self.schema, self._cleaner.side, labelled)
+        return Cleaner(self.schema, self.side_tables, labelled)
 
-    def needs_adapter(self, columns: Any) -> bool:
-        return self._adapter is not None and not set(self._sources) <= set(columns)
+    def may_spell(self, key: Any) -> bool:
+        plain = plain_name(key) if isinstance(key, str) else None
+        return plain in self._plain or plain in self.records
 
-    def clean(self, rows: Any, context: Row | None = None) -> CleanRows:
-        """The canonical columns of a list of dicts, or of a table."""
-        if is_table(rows):
-            return _clean(self._cleaner, self._from_table(rows, context or {}))
-        rows = with_context(rows, context)
-        columns = self._wanted(list(rows[0]) if rows else self._sources)
-        cells = pick(rows, columns)
-        table = {
-            name: self._column(cells[at :: len(columns)], name) for at, name in enumerate(columns)
-        }
-        return _clean(self._cleaner, pa.table(table))
+    def spelled_by(self, keys: Iterable[str]) -> list[str]:
+        plain = set(map(plain_name, keys))
+        return [name for name in self.known if plain_name(name) in plain]
 
-    def clean_cells(self, features: Sequence[Column], cells: Sequence[Any]) -> CleanRows:
-        """The same for some of the features, from their cells row by row."""
-        table = {
-            one.source: self._column(cells[at :: len(features)], one.source)
-            for at, one in enumerate(features)
-        }
-        schema = self.schema.model_copy(update={"inputs": features, "adapter": None})
-        return _clean(Cleaner(schema), pa.table(table))
+    def with_keys(self, columns: Iterable[str]) -> set[str]:
+        """The columns, and all by which they may be looked up."""
+        found = set(columns)
+        for table in reversed(self.tables.tables.values()):
+            if not found.isdisjoint(table.columns):
+                found.update(table.keys, [self.time] if table.is_as_of and self.time else ())
+        return found
 
-    def _wanted(self, present: Sequence[Any]) -> tuple[str, ...]:
-        if self._adapter is None or not self.needs_adapter(present):
-            return self._sources
-        optional = match_columns(list(map(str, present)), self._adapter.optional_inputs, "rows")
-        return (*self._adapter.inputs, *optional)
+    def needs_adapter(self, given: Collection[str]) -> bool:
+        return self._adapter is not None and bool(self._lacking(self.sources, given))
 
-    def _from_table(self, rows: Any, context: Row) -> pa.Table:
-        is_pandas = hasattr(rows, "iloc")
-        rows = rows if is_pandas else pa.table(rows)
-        names = [str(name) for name in (rows.columns if is_pandas else rows.column_names)]
-        wanted, shared = self._wanted([*names, *context]), list(context)
-        own, given = match_columns(names, wanted, "rows"), match_columns(shared, wanted, "context")
-        table = {}
+    def lacking(self, given: Collection[str]) -> tuple[str, ...]:
+        """What a row of these columns must still be given."""
+        is_raw = self._adapter and self.needs_adapter(given)
+        return self._lacking(
+            self._adapter.inputs if self._adapter and is_raw else self.sources, given
+        )
+
+    def _lacking(self, wanted: Iterable[str], given: Collection[str]) -> tuple[str, ...]:
+        lacking: dict[str, None] = {}
         for name in wanted:
-            if name in own and is_pandas:
-                table[name] = self._from_pandas(rows.iloc[:, own[name]], name)
-            elif name in own:
-                table[name] = rows.column(own[name])
-            elif name in given:
-                cell = self._column([context[shared[given[name]]]], name)
-                table[name] = cell.take(np.zeros(len(rows), np.int64))
-            else:
-                raise BadRows(f"The table has no column '{name}'. Add it there or to the context.")
-        return pa.table(table)
+            if name not in given:
+                ways = [self._lacking(key, given) for key in self.keys.get(name, ())]
+                lacking |= dict.fromkeys(min(ways, key=len, default=(name,)))
+        return tuple(lacking)
 
-    def _from_pandas(self, series: Any, name: str) -> pa.Array:
-        """A column of Python objects may mix types, which Arrow would refuse or coerce."""
-        return self._column(series.tolist(), name) if series.dtype == object else pa.array(series)
+    def lists(self, key: str) -> bool:
+        """Whether a side table is meant to have all of this column's values."""
+        return self._listing(key) is not None
 
-    def _column(self, cells: Sequence[Any], name: str) -> pa.Array:
-        if name in self._numbers:  # as text, 1.234 might be read as thousands
-            cells = [f"{float(c):.17e}" if isinstance(c, _FRACTIONS) else c for c in cells]
-        return _text_column(cells, name)
+    def listed(self, key: str, cells: Cells) -> NDArray[np.bool_]:
+        """Which cells it has."""
+        hashes = hash_cells(self._table({key: cells}, "rows[{}]")[key], self.schema.format)
+        return self._listing(key).lookup([hashes], ())[1]
+
+    def _listing(self, key: str) -> Any:
+        """The catalogue, or else a join. State leaves out whatever has had no event."""
+        tables = self.tables.tables.values()
+        return next((t for t in tables if t.keys == (key,) and t.header.cutoff is None), None)
+
+    def fill(self, given: Mapping[str, Cells], wanted: Sequence[str], place: str) -> dict[str, Any]:
+        """The wanted columns, with stored values where the given ones have gaps."""
+        table, times = self._table(given, place), None
+        if self._time and self.time in given:
+            times = self.clean(given, place, [self._time]).columns[self._time.name]
+        with _blamed_on_rows():
+            table, _ = self.tables.fill(table, wanted, times, place.format)
+        return {name: table[name] for name in wanted}
+
+    def clean(
+        self, given: Mapping[str, Cells], place: str, features: Sequence[Column] | None = None
+    ) -> CleanRows:
+        """All the features, through the adapter and the side tables, or else these as given."""
+        cleaner = self._cleaner
+        if features is not None:
+            cleaner = Cleaner(self.schema.model_copy(update={"inputs": features, "adapter": None}))
+            given = {one.source: given[one.source] for one in features}
+        table = self._table(given, place)
+        with _blamed_on_rows():
+            block = Block(table, "In the input", table.column_names, place.format)
+            return cleaner.clean(block, every_row=True).rows
+
+    def _table(self, given: Mapping[str, Cells], place: str) -> pa.Table:
+        columns = dict(given)
+        for name, cells in given.items():
+            try:
+                if isinstance(cells, list):
+                    columns[name] = column_of(cells, numbers=name in self._numbers)
+            except BadCells as fault:
+                where = f"{place.format(fault.rows.argmax())}, column '{name}'"
+                raise BadRows(f"{where}: the value {fault.reason}. {fault.fix}") from None
+        return table_block(pa.table(columns), list(columns), "The input").table
 
 
-def _clean(cleaner: Cleaner, table: pa.Table) -> CleanRows:
-    block = Block(table, "In the input", table.column_names, lambda at: f"rows[{at}]")
+@contextmanager
+def _blamed_on_rows() -> Iterator[None]:
     try:
-        return cleaner.clean(block, every_row=True).rows
+        yield
     except UserError as error:
         raise BadRows(str(error)) from None
-
-
-def _text_column(cells: Sequence[Any], name: str) -> pa.Array:
-    """Text, or lists of text if any cell is a list."""
-    texts: list[Any] = []
-    try:
-        for cell in cells:
-            texts.append(list(map(_text, cell)) if isinstance(cell, _SEQUENCES) else _text(cell))
-    except (ValueError, TypeError, OverflowError):
-        raise BadRows(
-            f"rows[{len(texts)}], column '{name}': the value is not text, a number or null, "
-            "nor a list of those."
-        ) from None
-    is_list = [isinstance(cell, list) for cell in texts]
-    if not any(is_list):
-        return pa.array(texts, pa.large_string())
-    if any(cell and not listed for cell, listed in zip(texts, is_list, strict=True)):
-        raise BadRows(
-            f"rows[{is_list.index(True)}], column '{name}': the value is a list, and other rows' "
-            "are not. Give them one form."
-        )
-    return pa.array([cell or None for cell in texts], pa.list_(pa.large_string()))
-
-
-def _text(cell: Any) -> str | None:
-    """A value as a CSV file would hold it."""
-    if not isinstance(cell, str | int | float | list | dict):
-        cell = pa.scalar(cell, from_pandas=True).as_py()  # NumPy's scalars, pandas' nulls
-    if isinstance(cell, str | bytes):
-        return (cell.encode() if isinstance(cell, str) else cell).decode()  # or it is not Unicode
-    if cell is None or cell != cell:
-        return None
-    if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**63:
-        return str(int(cell))
-    if isinstance(cell, int | float | Decimal | date):
-        return str(cell)
-    raise TypeError

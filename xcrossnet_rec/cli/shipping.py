@@ -10,7 +10,7 @@ import typer
 from rich.filesize import decimal
 
 if TYPE_CHECKING:
-    from xcrossnet_rec.export.exporter import ExportReport
+    from xcrossnet_rec.export.report import ExportReport
 
 app = typer.Typer()
 
@@ -25,7 +25,10 @@ class Quantize(StrEnum):
 
 @app.command()
 def export(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
+    run: Annotated[
+        Path,
+        typer.Argument(metavar="RUN", help="A run folder, or a bundle whose items are to change."),
+    ],
     out: Annotated[Path, typer.Option(metavar="BUNDLE", help="The folder to write or replace.")],
     quantize: Annotated[Quantize | None, typer.Option(help="Store smaller tables.")] = None,
     baseline: Annotated[
@@ -47,6 +50,13 @@ def export(
     safetensors: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write the weights, for PyTorch.")
     ] = None,
+    items: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A catalogue, so that /rank takes bare ids.")
+    ] = None,
+    key: Annotated[str | None, typer.Option(metavar="COL", help="The catalogue's ids.")] = None,
+    no_items: Annotated[
+        bool, typer.Option("--no-items", help="Do not carry the replaced bundle's catalogue over.")
+    ] = False,
 ) -> None:
     """Write a bundle that scores raw rows, and check it against the run."""
     import xcrossnet_rec
@@ -61,6 +71,8 @@ def export(
         calibration_margin=calibration_margin,
         triton=triton,
         safetensors=safetensors,
+        items=items or (False if no_items else None),
+        key=key,
     )
     print_export(report)
     for path in filter(None, (triton, safetensors)):
@@ -122,22 +134,32 @@ def serve(
 
 
 def print_export(report: "ExportReport") -> None:
-    rows = f"rows of {report.checked_source}" if report.checked_source else "made-up rows"
-    rounded = ", its tables rounded alike" if report.quantization else ""
-    print(
-        f"Largest difference from the run{rounded}: {report.largest_difference:.1e}, "
-        f"on {report.checked_rows:,} {rows}."
-    )
-    if not report.checked_source:
+    from xcrossnet_rec.tasks.monitoring import title
+
+    if report.checked_rows:
+        rows = f"rows of {report.checked_source}" if report.checked_source else "made-up rows"
+        rounded = ", its tables rounded alike" if report.quantization else ""
+        print(
+            f"Largest difference from the run{rounded}: {report.largest_difference:.1e}, "
+            f"on {report.checked_rows:,} {rows}."
+        )
+    if report.checked_rows and not report.checked_source:
         print("The run's data files cannot be read here. To check on real rows, give --holdout.")
     if cost := report.quantization:
         sizes = f"{decimal(cost.bytes_before)} before, {decimal(cost.bytes_after)} after"
         print(f"Tables: {sizes} ({cost.bytes_before / cost.bytes_after:.2f}x smaller).")
-        if cost.auc_before is None:
-            print("AUC: unknown, for want of labelled rows of both classes. Give --holdout.")
+        metric = next(iter(cost.before))
+        if cost.before[metric] is None:
+            print(
+                f"{title(metric)}: unknown, for want of rows whose labels differ. Give --holdout."
+            )
         else:
-            aucs = f"{cost.auc_before:.6f} before, {cost.auc_after:.6f} after"
-            print(f"AUC on {cost.rows:,} rows: {aucs}.")
+            figures = f"{cost.before[metric]:.6f} before, {cost.after[metric]:.6f} after"
+            print(f"{title(metric)} on {cost.rows:,} rows: {figures}.")
+    if stored := report.catalogue:
+        origin = ", kept from the former bundle" if stored.is_carried else ""
+        columns = ", ".join(stored.columns) or "no column that the model reads"
+        print(f"Catalogue{origin}: {stored.items:,} items by {stored.key}, with {columns}.")
     if report.gate:
         print(report.gate)
     print(f"Wrote bundle {report.bundle_id} to {report.path} ({decimal(report.bytes)}).")

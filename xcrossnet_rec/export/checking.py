@@ -11,6 +11,7 @@ import numpy as np
 
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.manifest import Precision
+from xcrossnet_rec.bundle.query import Query
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.data.encoder import Encoder
@@ -19,9 +20,10 @@ from xcrossnet_rec.data.read.files import Source
 from xcrossnet_rec.data.scoring_input import read_clean
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.export.report import Quantization
 from xcrossnet_rec.export.tables import RoundedTable
-from xcrossnet_rec.runs.trained import TrainedRun
-from xcrossnet_rec.tasks.metrics import Scores
+from xcrossnet_rec.runs.predictor import Predictor
+from xcrossnet_rec.tasks.collector import Collector
 
 TOLERANCE = 1e-4  # rounding gives about 1e-7, and a mistake far more
 _CHECKED_ROWS = 4096
@@ -34,19 +36,7 @@ class Sample:
     source: str | None  # None: the run's files are gone, so the rows are made up
 
 
-@dataclass(frozen=True)
-class Quantization:
-    """What storing the tables at a lower precision saves and costs."""
-
-    bytes_before: int
-    bytes_after: int
-    auc_before: float | None
-    auc_after: float | None
-    rows: int
-    """The labelled rows behind the AUCs: the validation split, or else the checked rows."""
-
-
-def find_sample(run: TrainedRun, holdout: Source | None) -> Sample:
+def find_sample(run: Predictor, holdout: Source | None) -> Sample:
     """The first rows of the holdout, or else of the run's own files."""
     data, encoder = run.config.data, run.encoder
     for source in filter(None, [holdout] if holdout else [data.valid, data.test, data.train]):
@@ -60,7 +50,7 @@ def find_sample(run: TrainedRun, holdout: Source | None) -> Sample:
     if holdout:
         raise UserError(f"The holdout {holdout} has no rows. Name a file of labelled rows.")
     reader = RowReader(encoder.spec.reading, encoder.side_tables)
-    return Sample(reader.clean(made_up_rows(encoder, 256)), None)
+    return Sample(Query.of(reader, made_up_rows(encoder, 256)).clean(), None)
 
 
 def made_up_rows(encoder: Encoder, count: int) -> list[dict[str, Any]]:
@@ -70,34 +60,38 @@ def made_up_rows(encoder: Encoder, count: int) -> list[dict[str, Any]]:
     return [{one.source: one.example(row, encoder) for one in features} for row in range(count)]
 
 
-def largest_difference(run: TrainedRun, bundle: Bundle, sample: Sample) -> float:
-    """Between the two's probabilities, with the run's tables rounded as the bundle's are."""
+def largest_difference(run: Predictor, bundle: Bundle, sample: Sample) -> float:
+    """Between the two's predictions, with the run's tables rounded as the bundle's are.
+
+    A number's difference counts as a share of its size, or of its mean size if that is larger.
+    """
     reference = _rounded(run, bundle.manifest.precision)
-    expected = reference.probabilities(run.encoder.transform(sample.rows))
+    expected = reference.predictions(run.encoder.transform(sample.rows))
     if np.isnan(expected).any():
         raise UserError(f"{run.folder.path} gives NaN, so it was not exported. Train it again.")
-    difference = float(np.abs(bundle.probabilities(sample.rows) - expected).max())
+    sizes = np.maximum(np.abs(expected), np.abs(expected).mean(axis=0)).clip(min=1)
+    difference = float(np.abs((bundle.predictions(sample.rows) - expected) / sizes).max())
     if not difference <= TOLERANCE:
         raise UserError(
-            f"The bundle's probabilities differ from the run's by up to {difference:.2g}, past "
+            f"The bundle's predictions differ from the run's by up to {difference:.2g}, past "
             f"the limit of {TOLERANCE:g}, so nothing was replaced. In eval mode, a model must "
             "score each row by itself and draw no random numbers."
         )
     return difference
 
 
-def quantization(run: TrainedRun, precision: Precision, size: int, sample: Sample) -> Quantization:
-    models = {run: Scores(), _rounded(run, precision): Scores()}
+def quantization(run: Any, precision: Precision, size: int, sample: Sample) -> Quantization:
+    models = {model: Collector(run.layout.tasks) for model in (run, _rounded(run, precision))}
     for rows in _labelled_rows(run, sample):
-        assert rows.labels is not None
-        for model, scores in models.items():
-            scores.add(rows.labels, model.probabilities(rows), rows.weights)
-    before, after = (scores.summary() for scores in models.values())
+        assert rows.targets is not None
+        for model, collector in models.items():
+            collector.add(rows.targets, model.predictions(rows), rows.weights)
+    before, after = (collector.summary() for collector in models.values())
     full_size = sum(4 * table.rows * table.width for table in run.tables.values())
-    return Quantization(full_size, size, before["auc"], after["auc"], before["rows"])
+    return Quantization(full_size, size, before, after)
 
 
-def _labelled_rows(run: TrainedRun, sample: Sample) -> Iterator[Rows]:
+def _labelled_rows(run: Predictor, sample: Sample) -> Iterator[Rows]:
     header = run.folder.header()
     with suppress(UserError, OSError):
         prepared = Prepared.open(header["prepared_data"])
@@ -106,7 +100,11 @@ def _labelled_rows(run: TrainedRun, sample: Sample) -> Iterator[Rows]:
     return iter([run.encoder.transform(sample.rows)] if sample.source else [])
 
 
-def _rounded(run: TrainedRun, precision: Precision) -> TrainedRun:
+def _rounded(run: Predictor, precision: Precision) -> Predictor:
+    if precision == "fp32":
+        return run
     rounded: Any = copy(run)
-    rounded.tables = {name: RoundedTable(table, precision) for name, table in run.tables.items()}
+    rounded.tables = {
+        name: RoundedTable(table, precision) for name, table in rounded.tables.items()
+    }
     return rounded

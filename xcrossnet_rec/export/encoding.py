@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
@@ -43,6 +44,7 @@ class GraphEncoder:
             columns[0].to_graph(columns, tensor.name, self)
         for field in self._spec.fields:
             field.combine_in_graph(self)
+        self.single_fields = [one.name for one in self._spec.fields if one.name not in self._bags]
 
     def dense(self) -> str:
         """`[B, M]`, where M is not 0."""
@@ -57,11 +59,33 @@ class GraphEncoder:
         graph, starts = self.graph, first_rows(self._spec.layout.tables)
         start_of = {field.name: starts[field.table] for field in self._spec.fields}
         parts: list[Part] = []
-        if names := [name for name in start_of if name not in self._bags]:
+        if names := self.single_fields:
             parts.append((look_up(graph.Add(self.ids(names), [start_of[n] for n in names])), names))
         for name, (ids, weights) in self._bags.items():
             items = look_up(graph.Add(ids, start_of[name]))
             parts.append((graph.MatMul(graph.Unsqueeze(weights, [1]), items), [name]))
+        return graph.side_by_side(parts, list(start_of))
+
+    def pooled(self, tables: Sequence[NDArray[np.float32]]) -> str:
+        """`[B, N, w]`: each field's rows of a `[rows, w]` table of its own, pooled.
+
+        Sums are in float64, as NumPy's are, so that no tree's threshold flips on a last bit.
+        """
+        graph, fields, stored = self.graph, self._spec.fields, self.stored(tables)
+        start_of = first_rows({f.name: len(t) for f, t in zip(fields, tables, strict=True)})
+        parts: list[Part] = []
+        if names := self.single_fields:
+            ids = graph.Add(self.ids(names), [start_of[name] for name in names])
+            parts.append((graph.Gather(stored, ids), names))
+        for field in (field for field in fields if field.name in self._bags):
+            ids, weights = self._bags[field.name]
+            is_item = graph.cast(graph.Greater(weights, np.float32(0)), np.float64)
+            is_item = graph.Unsqueeze(is_item, [2])
+            items = graph.Gather(stored, graph.Add(ids, start_of[field.name]))
+            total = graph.ReduceSum(graph.Mul(graph.cast(items, np.float64), is_item), [1])
+            if field.pooling == "mean":
+                total = graph.Div(total, graph.Max(graph.ReduceSum(is_item, [1]), 1.0))
+            parts.append((graph.cast(total, np.float32), [field.name]))
         return graph.side_by_side(parts, list(start_of))
 
     # The rest serves the kinds.

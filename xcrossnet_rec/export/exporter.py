@@ -1,57 +1,28 @@
 """Export: write a bundle beside its place, check it, and only then put it there."""
 
-from dataclasses import dataclass
-from importlib.metadata import version
+import shutil
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-import numpy as np
-import onnx
+import pyarrow as pa
 
-from xcrossnet_rec import __version__
-from xcrossnet_rec.bundle import replacement
+from xcrossnet_rec.bundle import replacement, side_tables
 from xcrossnet_rec.bundle.loaded import Bundle
-from xcrossnet_rec.bundle.manifest import (
-    EXAMPLE,
-    GRAPH,
-    TABLES,
-    VOCABULARY,
-    Manifest,
-    Precision,
-    Tensor,
-    graph_inputs,
-)
-from xcrossnet_rec.data.encoder import part_path, write_side_table
+from xcrossnet_rec.bundle.manifest import MANIFEST, TABLES, Manifest
+from xcrossnet_rec.bundle.rows import CATALOGUE, RowReader
+from xcrossnet_rec.data.derive.side_table import SideTable
 from xcrossnet_rec.data.read.files import Source
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.export import checking
-from xcrossnet_rec.export.encoding import GraphEncoder
 from xcrossnet_rec.export.gate import Gate
-from xcrossnet_rec.export.graph import Graph
-from xcrossnet_rec.export.network import translate
-from xcrossnet_rec.export.other_runtimes import write_safetensors, write_triton
-from xcrossnet_rec.export.tables import store_tables
-from xcrossnet_rec.runs.trained import TrainedRun
+from xcrossnet_rec.export.report import Catalogue, ExportReport
+from xcrossnet_rec.export.triton import write_triton
+from xcrossnet_rec.install import explained_imports
+from xcrossnet_rec.learners.registry import load_run
 from xcrossnet_rec.scoring import evaluate
-from xcrossnet_rec.storage import write_json
+from xcrossnet_rec.storage import explained_os_errors
 
 
-@dataclass(frozen=True)
-class ExportReport:
-    path: Path
-    bundle_id: str
-    bytes: int
-    largest_difference: float
-    """Between the bundle's probabilities and the run's."""
-    checked_rows: int
-    checked_source: str | None
-    """None if the run's files are gone and no holdout was given: then the rows were made up."""
-    quantization: checking.Quantization | None
-    gate: Gate | None
-    replaced: bool
-    """Whether another bundle was there, which is now the previous one."""
-
-
+@explained_os_errors()
 def export_bundle(
     run: str | Path,
     out: str | Path,
@@ -63,11 +34,16 @@ def export_bundle(
     calibration_margin: float = 0.05,
     triton: str | Path | None = None,
     safetensors: str | Path | None = None,
+    items: Source | Literal[False] | None = None,
+    key: str | None = None,
 ) -> ExportReport:
     """Turn a run into a bundle that scores raw rows. On any failure, `out` stays as it was.
 
     With a `baseline` model, raises `GateRefused` if the new one does worse on `holdout` by more
     than a margin. `triton` names a model repository to add it to, `safetensors` a weights file.
+
+    `items` is a catalogue of items by the column `key`. Unset, that of the bundle at `out` is
+    carried forward, and False stores none. `run` may be a bundle, to change only its side tables.
     """
     place = Path(out).resolve()
     if quantize not in (None, "int8", "fp16"):
@@ -79,78 +55,82 @@ def export_bundle(
     for other in filter(None, (triton, safetensors)):
         if Path(other).resolve().is_relative_to(place):
             raise UserError(f"{other} lies inside the bundle. Choose a place outside {out}.")
+    if key is not None and (items is None or items is False):
+        raise UserError("--key names the column of ids in --items. Give both.")
     replacement.require_replaceable(place)
-    trained = TrainedRun(run)
-    sample = checking.find_sample(trained, holdout)
+    is_bundle = (Path(run) / MANIFEST).exists()
+    if is_bundle and (quantize or safetensors):
+        raise UserError(f"{run} is a bundle, and --quantize and --safetensors need its run.")
 
     with replacement.staging(place) as staged:
-        manifest = _write(trained, quantize or "fp32", staged)
-        difference = checking.largest_difference(trained, Bundle(staged, threads=1), sample)
-        quantization = gate = None
-        if quantize:
-            size = manifest.files[TABLES].bytes
-            quantization = checking.quantization(trained, quantize, size, sample)
+        if is_bundle:
+            manifest, findings = _copy(Path(run), staged), {}
+        else:
+            manifest, findings = _from_run(Path(run), staged, quantize, holdout, safetensors)
+        tables = side_tables.read_side_tables(staged, manifest)
+        former = tables.pop(CATALOGUE, None) if is_bundle else side_tables.catalogue_of(place)
+        catalogue = _catalogue(RowReader(manifest.reading, tables), former, items, key, place)
         if baseline is not None and holdout is not None:
             figures = (evaluate(staged, holdout), evaluate(baseline, holdout))
-            gate = Gate(*figures, auc_margin, calibration_margin)
+            findings["gate"] = gate = Gate(*figures, auc_margin, calibration_margin)
             gate.enforce()
-        if safetensors:
-            write_safetensors(trained, Path(safetensors))
+        if catalogue is not None:
+            tables = {CATALOGUE: catalogue, **tables}
+            stored = SideTable(catalogue)
+            findings["catalogue"] = Catalogue(
+                stored.keys[0], len(stored), stored.columns, catalogue is former
+            )
+        manifest = side_tables.with_side_tables(staged, manifest, tables)
         if triton:
             write_triton(staged, Path(triton))
         replaced = replacement.put_in_place(staged, place)
-    return ExportReport(
-        path=Path(out),
-        bundle_id=manifest.id,
-        bytes=sum(file.bytes for file in manifest.files.values()),
-        largest_difference=difference,
-        checked_rows=sample.rows.size,
-        checked_source=sample.source,
-        quantization=quantization,
-        gate=gate,
-        replaced=replaced,
-    )
+    size = sum(file.bytes for file in manifest.files.values())
+    return ExportReport(Path(out), manifest.id, size, replaced, **findings)
 
 
-def _write(run: TrainedRun, precision: Precision, folder: Path) -> Manifest:
-    encoder, metrics = run.encoder, run.metrics or {}
-    outputs = _write_graph(run, precision, folder)
-    write_json(folder / EXAMPLE, {"rows": checking.made_up_rows(encoder, 1)})
-    for position, table in enumerate(encoder.side_tables.values()):
-        write_side_table(part_path(folder, "side", position), table)
-    libraries = {name: version(name) for name in ("torch", "onnx", "onnxruntime")}
-    return Manifest.write(
-        folder,
-        run_id=run.checkpoint.id,
-        model=run.config.model.name,
-        precision=precision,
-        inputs=[tensor for tensor, _ in graph_inputs(encoder.spec.reading)],
-        outputs=outputs,
-        reading=encoder.spec.reading,
-        side_tables=encoder.spec.side_tables,
-        metrics={split: metrics[split] for split in ("valid", "test") if split in metrics},
-        versions={"xcrossnet-rec": __version__, **libraries},
-    )
+def _from_run(
+    path: Path, staged: Path, quantize: Any, holdout: Source | None, safetensors: str | Path | None
+) -> tuple[Manifest, dict[str, Any]]:
+    with explained_imports():
+        from xcrossnet_rec.export import checking
+        from xcrossnet_rec.export.weights import write_safetensors
+        from xcrossnet_rec.export.writing import write_bundle
+        from xcrossnet_rec.runs.trained import TrainedRun
+
+    run = load_run(path)
+    if (quantize or safetensors) and not isinstance(run, TrainedRun):
+        raise UserError(f"{path} holds no network, which --quantize and --safetensors are for.")
+    sample = checking.find_sample(run, holdout)
+    manifest = write_bundle(run, quantize or "fp32", staged)
+    findings: dict[str, Any] = {
+        "largest_difference": checking.largest_difference(run, Bundle(staged, threads=1), sample),
+        "checked_rows": sample.rows.size,
+        "checked_source": sample.source,
+    }
+    if quantize:
+        size = manifest.files[TABLES].bytes
+        findings["quantization"] = checking.quantization(run, quantize, size, sample)
+    if safetensors and isinstance(run, TrainedRun):
+        write_safetensors(run, Path(safetensors))
+    return manifest, findings
 
 
-def _write_graph(run: TrainedRun, precision: Precision, folder: Path) -> list[Tensor]:
-    """Write raw cells -> table rows -> the model -> probabilities, and describe its outputs."""
-    network = translate(run.model, run.layout, run.config.model.name)
-    graph = Graph()
-    encoded = GraphEncoder(graph, run.encoder, folder / VOCABULARY)
-    look_up = store_tables(graph, run.tables, precision, folder / TABLES)
-    inputs = {"vectors": encoded.vectors(look_up)}
-    if run.layout.dense:
-        inputs["dense"] = encoded.dense()
-    logits = graph.cast(graph.inline(network, inputs), np.float64)
-    probability = graph.Sigmoid(graph.Add(logits, run.layout.logit_offset))
+def _copy(bundle: Path, staged: Path) -> Manifest:
+    manifest = Manifest.read(bundle)
+    manifest.verify(bundle)
+    for name in (MANIFEST, *manifest.files):
+        shutil.copyfile(bundle / name, staged / name)
+    return manifest
 
-    graph.output(probability, np.float64, ["rows"], "probability")
-    outputs = [Tensor(name="probability", datatype="FP64", shape=(-1,))]
-    if columns := tuple(encoded.oov_columns):
-        graph.output(encoded.oov(), np.float32, ["rows", len(columns)], "oov")
-        outputs.append(
-            Tensor(name="oov", datatype="FP32", shape=(-1, len(columns)), columns=columns)
-        )
-    onnx.save(graph.model(), folder / GRAPH)
-    return outputs
+
+def _catalogue(
+    reader: RowReader, former: pa.Table | None, items: Any, key: str | None, place: Path
+) -> pa.Table | None:
+    former_key = None if former is None else SideTable(former).keys[0]
+    if items is False or (items is None and former_key not in reader.known):
+        return None
+    if items is None:
+        return side_tables.readable(former, reader)
+    if not (key := key or former_key):
+        raise UserError("--items needs --key: the column that holds each item's id.")
+    return side_tables.read_catalogue(items, side_tables.find_key(reader, key), reader, place)

@@ -12,7 +12,12 @@ from onnx import helper, numpy_helper
 
 OPSET = 20  # the first with string operators
 _IR_VERSION = 10
-_ORT_OPERATORS = {"MurmurHash3": "com.microsoft", "Tokenizer": "com.microsoft"}
+_DOMAINS = {
+    "MurmurHash3": "com.microsoft",
+    "Tokenizer": "com.microsoft",
+    "TreeEnsemble": "ai.onnx.ml",
+}
+_OPSETS = {"": OPSET, "com.microsoft": 1, "ai.onnx.ml": 5}
 _ALIGNMENT = 64  # bytes
 
 Part = tuple[str, Sequence[str]]
@@ -42,7 +47,7 @@ class Graph:
         def append(*inputs: Any, results: int = 1, **attributes: Any) -> str | list[str]:
             names = [self._name(operator) for _ in range(results)]
             arguments = [v if isinstance(v, str) else self.constant(v) for v in inputs]
-            domain = _ORT_OPERATORS.get(operator)
+            domain = _DOMAINS.get(operator)
             self.proto.node.append(
                 helper.make_node(operator, arguments, names, names[0], domain=domain, **attributes)
             )
@@ -102,19 +107,19 @@ class Graph:
         """An empty graph for an `If`, which may use this one's values."""
         return Graph(self._numbers)
 
-    def inline(self, model: onnx.ModelProto, inputs: dict[str, str]) -> str:
-        """Append a model of one output, feeding it the given values."""
+    def inline(self, model: onnx.ModelProto, inputs: Sequence[str]) -> str:
+        """Append a model of one output, feeding its inputs these values."""
         prefix = f"{self._name('model')}/"
         inner = onnx.compose.add_prefix_graph(model.graph, prefix)
-        for name, value in inputs.items():
-            self.proto.node.append(helper.make_node("Identity", [value], [prefix + name]))
+        for value, input in zip(inputs, inner.input, strict=True):
+            self.proto.node.append(helper.make_node("Identity", [value], [input.name]))
         self.proto.node.extend(inner.node)
         self.proto.initializer.extend(inner.initializer)
         self.proto.value_info.extend([*inner.input, *inner.value_info])
         return inner.output[0].name
 
     def model(self) -> onnx.ModelProto:
-        opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid("com.microsoft", 1)]
+        opsets = [helper.make_opsetid(*opset) for opset in _OPSETS.items()]
         return helper.make_model(
             self.proto, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="xcrossnet-rec"
         )

@@ -1,48 +1,80 @@
 """The dense part of a model, translated to ONNX."""
 
+import gc
 import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import onnx
 import torch
 from torch import Tensor, nn
+from torch.export import Dim
 
 from xcrossnet_rec.data.layout import Layout
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.graph import OPSET
 from xcrossnet_rec.export.speedups import speed_up
-from xcrossnet_rec.models.base import Model
+from xcrossnet_rec.models.base import History, Inputs, Model
 
 
-class _Logits(nn.Module):
-    def __init__(self, model: Model) -> None:
+class _Flat(nn.Module):
+    """A model that takes its `Inputs` as one list of tensors, each with its groups side by side."""
+
+    def __init__(self, model: Model, layout: Layout) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.layout = model, layout
 
-    def forward(self, vectors: Tensor, dense: Tensor | None = None) -> Tensor:
-        """`[B, N, the groups' widths together]` and `[B, M]`, unless M is 0, to `[B]`."""
+    def examples(self) -> list[tuple[Tensor, dict[int, Any]]]:
+        """Each input, with the axes whose size varies. torch would take 0 or 1 for a fixed size."""
+        layout, width, varies = self.layout, sum(self.model.groups.values()), Dim.DYNAMIC
+        rows, histories = 6, 2
+        examples = [(torch.zeros(rows, len(layout.fields), width), {0: varies})]
+        if layout.dense:
+            examples.append((torch.zeros(rows, len(layout.dense)), {0: varies}))
+        for sequence in layout.sequences:
+            axes = dict.fromkeys([0, 1] if sequence.max_length > 1 else [0], varies)
+            shape = (histories, min(sequence.max_length, 5))
+            examples += [
+                (torch.zeros(*shape, width), axes),
+                (torch.ones(shape, dtype=torch.bool), axes),
+            ]
+        return examples + [
+            (torch.zeros(rows, size), {0: varies}) for size in layout.vectors.values()
+        ]
+
+    def forward(self, tensors: list[Tensor]) -> Tensor:
+        fields, *others = tensors
+        layout, rest = self.layout, iter(others)
+        dense = next(rest) if layout.dense else fields[:, 0, :0]
+        histories = {
+            one.name: History(self._groups(next(rest)), next(rest)) for one in layout.sequences
+        }
+        vectors = {name: next(rest) for name in layout.vectors}
+        return self.model.forward_inputs(
+            Inputs(dense, self._groups(fields), histories, vectors)
+        ).logits
+
+    def _groups(self, values: Tensor) -> dict[str, Tensor]:
         groups = self.model.groups
-        parts = vectors.split(list(groups.values()), dim=2) if len(groups) > 1 else [vectors]
-        dense = vectors[:, 0, :0] if dense is None else dense
-        return self.model(dense, dict(zip(groups, parts, strict=True))).logits
+        parts = values.split(list(groups.values()), dim=2) if len(groups) > 1 else [values]
+        return dict(zip(groups, parts, strict=True))
 
 
 def translate(model: Model, layout: Layout, name: str) -> onnx.ModelProto:
-    """A graph from `vectors` and, if there are dense values, `dense` to the logits."""
-    example_rows = 3  # torch would take 0 or 1 for a fixed size
-    inputs = {"vectors": torch.zeros(example_rows, len(layout.fields), sum(model.groups.values()))}
-    if layout.dense:
-        inputs["dense"] = torch.zeros(example_rows, len(layout.dense))
-    rows = torch.export.Dim("rows")
+    """A graph to the raw outputs `[B, T]`.
+
+    Its inputs are the fields, any dense values, each history's items and mask, and each vector.
+    """
+    flat = _Flat(model, layout).eval()
+    examples, axes = zip(*flat.examples(), strict=True)
     try:
-        with _quiet():
+        with _quiet(), _without_collections():
             program = torch.onnx.export(
-                _Logits(model).eval(),
-                tuple(inputs.values()),
-                input_names=list(inputs),
-                dynamic_shapes=[{0: rows}] * len(inputs),
+                flat,
+                (list(examples),),
+                dynamic_shapes=[list(axes)],
                 opset_version=OPSET,
                 verbose=False,
             )
@@ -58,6 +90,18 @@ def translate(model: Model, layout: Layout, name: str) -> onnx.ModelProto:
         del part.metadata_props[:]  # stack traces, with this machine's paths
     speed_up(proto)
     return proto
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Tracing makes so many objects that looking for cycles among them would slow it by a third."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextmanager

@@ -9,15 +9,16 @@ from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
-from numpy.typing import NDArray
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from xcrossnet_rec import __version__
-from xcrossnet_rec.bundle.feeding import Feed
 from xcrossnet_rec.bundle.loaded import Bundle
+from xcrossnet_rec.bundle.manifest import OOV
+from xcrossnet_rec.bundle.query import Budget, Query, TooLarge
+from xcrossnet_rec.bundle.ranking import rank
 from xcrossnet_rec.bundle.rows import BadRows
 from xcrossnet_rec.serving import messages, openapi, protocol
 from xcrossnet_rec.serving.admission import Admission
@@ -27,7 +28,7 @@ from xcrossnet_rec.serving.monitoring import Monitor
 from xcrossnet_rec.serving.settings import ServerSettings
 
 BUNDLE_HEADER = "X-Bundle-Id"
-_CONTEXT_BODIES = 8  # how many largest bodies a context may amount to, once copied to each row
+_PLURALS = {"probability": "probabilities", "estimate": "estimates"}
 
 
 class Service:
@@ -40,8 +41,12 @@ class Service:
         self.bundles = LiveBundle(settings.bundle, settings.threads, self.monitor)
 
     async def predict(self, request: Request) -> Response:
-        """A probability for each raw row, in order."""
+        """A prediction for each raw row, in order."""
         return await self._admission.answer(request, partial(self._predict, self.bundles.current))
+
+    async def rank(self, request: Request) -> Response:
+        """One context's candidates, best first."""
+        return await self._admission.answer(request, partial(self._rank, self.bundles.current))
 
     async def infer(self, request: Request) -> Response:
         """Score the graph's tensors, given as JSON or in the binary extension."""
@@ -79,27 +84,38 @@ class Service:
         return Response(report, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     def _predict(self, bundle: Bundle, body: bytes) -> Response:
-        request = messages.parse(messages.PredictRequest, body, self._settings.max_values)
-        self._limit_rows(len(request.rows))
-        limit = _CONTEXT_BODIES * self._settings.max_body_bytes
-        if request.context and len(to_json(request.context)) * len(request.rows) > limit:
-            raise Refusal(413, f"The context, times the rows, passes {limit:,} bytes. Send fewer.")
-        outputs = self._score(bundle, bundle.feeder.from_rows(request.rows, request.context))
-        return Response(
-            to_json({"probabilities": outputs["probability"].tolist()}),
-            media_type="application/json",
-            headers={BUNDLE_HEADER: bundle.manifest.id},
-        )
+        asked = messages.parse(messages.PredictRequest, body, self._settings.max_values)
+        self._limit_rows(len(asked.rows))
+        budget = Budget(self._settings.max_values)
+        scored = bundle.score(Query.of(bundle.reader, asked.rows, asked.context, budget))
+        self.monitor.scored(bundle.oov_columns, scored.oov)
+        each = scored.predictions.T.tolist()
+        answer: dict[str, Any] = {_PLURALS[bundle.tasks[0].output]: each[0]}
+        if len(each) > 1:
+            answer["tasks"] = dict(zip(bundle.task_names, each, strict=True))
+        return _answer(bundle, answer)
+
+    def _rank(self, bundle: Bundle, body: bytes) -> Response:
+        asked = messages.parse(messages.RankRequest, body, self._settings.max_values)
+        self._limit_rows(len(asked.candidates))
+        budget = Budget(self._settings.max_values)
+        found = rank(bundle, asked.context, asked.candidates, asked.top_k, asked.weights, budget)
+        self.monitor.scored(bundle.oov_columns, found.scored.oov)
+        self.monitor.unknown_items.inc(len(found.unknown))
+        return _answer(bundle, {"ranked": found.ranked, "unknown": found.unknown})
 
     def _infer(self, bundle: Bundle, json_length: str | None, body: bytes) -> Response:
         request, binary = protocol.split_body(body, json_length, self._settings.max_values)
         self._limit_rows(max((tensor.shape[0] for tensor in request.inputs), default=0))
         cells = sum(tensor.shape[0] * tensor.shape[1] for tensor in request.inputs)
-        messages.limit_values(cells, self._settings.max_values)
+        Budget(self._settings.max_values).spend(cells)
         try:
-            outputs = self._score(bundle, protocol.read_tensors(bundle, request, binary))
+            scored = bundle.score_feed(protocol.read_tensors(bundle, request, binary))
         except BadRows as error:
             raise Refusal(400, str(error)) from None
+        self.monitor.scored(bundle.oov_columns, scored.oov)
+        outputs = {name: scored.predictions[:, task] for name, task in bundle.outputs.items()}
+        outputs |= {OOV: scored.oov} if bundle.oov_columns else {}
         text, tensors = protocol.write_tensors(
             request, outputs, self._settings.name, bundle.manifest.id
         )
@@ -107,11 +123,6 @@ class Service:
             return Response(text, media_type="application/json")
         headers = {protocol.JSON_LENGTH: str(len(text))}
         return Response(text + tensors, media_type="application/octet-stream", headers=headers)
-
-    def _score(self, bundle: Bundle, feed: Feed) -> dict[str, NDArray[Any]]:
-        outputs = bundle.run(feed)
-        self.monitor.scored(bundle.manifest.oov_columns, outputs)
-        return outputs
 
     def _limit_rows(self, rows: int) -> None:
         if rows > (limit := self._settings.max_rows):
@@ -123,6 +134,11 @@ class Service:
         if asked["name"] != name or asked.get("version", version) != version:
             raise Refusal(404, f"No such model. This server has '{name}', version {version}.")
         return bundle
+
+
+def _answer(bundle: Bundle, answer: dict[str, Any]) -> Response:
+    headers = {BUNDLE_HEADER: bundle.manifest.id}
+    return Response(to_json(answer), media_type="application/json", headers=headers)
 
 
 def create_app(settings: ServerSettings) -> FastAPI:
@@ -146,6 +162,7 @@ def create_app(settings: ServerSettings) -> FastAPI:
 
 def _add_routes(router: APIRouter, service: Service) -> None:
     router.post("/predict", response_model=messages.PredictResponse)(service.predict)
+    router.post("/rank", response_model=messages.RankResponse)(service.rank)
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
         router.post(f"{model}/infer", response_model=messages.InferResponse)(service.infer)
         router.get(model, response_model_exclude_none=True)(service.model_metadata)
@@ -159,7 +176,7 @@ def _add_routes(router: APIRouter, service: Service) -> None:
 async def _explain(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return JSONResponse({"error": error.detail}, error.status_code, error.headers)
-    status = error.status if isinstance(error, Refusal) else 422
+    status = 413 if isinstance(error, TooLarge) else getattr(error, "status", 422)
     headers = {"Retry-After": "1"} if status == 503 else None
     return JSONResponse({"error": str(error)}, status, headers)
 

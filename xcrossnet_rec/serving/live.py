@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from xcrossnet_rec.bundle.loaded import Bundle
+from xcrossnet_rec.bundle.query import Query
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.serving.monitoring import Monitor
 
@@ -55,8 +58,9 @@ class LiveBundle:
 
     def _load(self) -> Bundle:
         bundle = Bundle(self._path, self._threads)
-        if not 0 <= bundle.predict(bundle.example)[0] <= 1:  # this also warms it up
-            raise UserError(f"{self._path} gives no probability for its own example.")
+        example = Query.of(bundle.reader, bundle.example)
+        if not np.isfinite(bundle.score(example).predictions).all():  # this also warms it up
+            raise UserError(f"{self._path} gives no prediction for its own example.")
         return bundle
 
     def _state(self) -> object:

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 from pydantic_core import from_json
 
+from xcrossnet_rec.bundle.query import Budget
 from xcrossnet_rec.errors import UserError
 
 
@@ -33,7 +34,30 @@ class PredictRequest(Message):
 
 
 class PredictResponse(Message):
-    probabilities: list[float]
+    probabilities: list[float] | None = Field(None, description="The main task's, if binary.")
+    estimates: list[float] | None = Field(None, description="The main task's, if a number.")
+    tasks: dict[str, list[float]] | None = Field(None, description="Each one's, if several.")
+
+
+class RankRequest(Message):
+    model_config = ConfigDict(extra="forbid")
+
+    context: dict[str, Any] | None = Field(None, description="Columns that all candidates share.")
+    candidates: list[Any] = Field(description="Item ids, or objects of raw columns.")
+    top_k: NonNegativeInt | None = Field(None, description="How many to give. Unset: all.")
+    weights: dict[str, Any] | None = Field(None, description="By task. Unset: the main task.")
+
+
+class Ranked(Message):
+    index: int = Field(description="Its position among the candidates, from 0.")
+    score: float
+    tasks: dict[str, float]
+    unknown: bool = False
+
+
+class RankResponse(Message):
+    ranked: list[Ranked]
+    unknown: list[int] = Field(description="The positions of all unknown ids.")
 
 
 class TensorParameters(Message):
@@ -100,18 +124,9 @@ class ServerMetadata(Message):
 M = TypeVar("M", bound=Message)
 
 
-def limit_values(count: int, limit: int) -> None:
-    if count > limit:
-        raise Refusal(
-            413,
-            f"The request amounts to {count:,} values, and may hold {limit:,}. "
-            "Split it (--max-values).",
-        )
-
-
 def parse(kind: type[M], body: bytes, max_values: int) -> M:
     if len(body) > max_values:  # parsed, the three bytes of `[],` take twenty times as many
-        limit_values(sum(map(body.count, b",[{")), max_values)
+        Budget(max_values).spend(sum(map(body.count, b",[{")))
     try:
         values = from_json(body.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:

@@ -1,7 +1,7 @@
 """A server's Prometheus metrics."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ class Monitor:
         )
         self._rows = self._counter("rows", "Rows scored.")
         self._oov = self._counter("oov", "Cells outside their column's vocabulary.", "column")
+        self.unknown_items = self._counter("unknown_items", "Ranked ids that were flagged unknown.")
         self._reloads = self._counter("reloads", "Replaced bundles, a worker.", "outcome")
         for outcome in ("taken", "refused"):
             self._reloads.labels(outcome)
@@ -31,10 +32,10 @@ class Monitor:
     def answered(self, route: str, status: int, seconds: float) -> None:
         self._seconds.labels(route, status).observe(seconds)
 
-    def scored(self, columns: Sequence[str], outputs: Mapping[str, NDArray[Any]]) -> None:
-        """Count the graph's outputs, whose `oov` is `[B, len(columns)]`."""
-        self._rows.inc(len(outputs["probability"]))
-        counts = outputs["oov"].sum(axis=0).tolist() if columns else []
+    def scored(self, columns: Sequence[str], oov: NDArray[Any]) -> None:
+        """Count rows by their `oov`, which is `[B, len(columns)]`."""
+        self._rows.inc(len(oov))
+        counts = oov.sum(axis=0).tolist()
         for column, cells in zip(columns, counts, strict=True):
             if cells:
                 self._oov.labels(column).inc(cells)

@@ -9,6 +9,7 @@ from pydantic.json_schema import models_json_schema
 
 from xcrossnet_rec.bundle.feeding import batches
 from xcrossnet_rec.bundle.loaded import Bundle
+from xcrossnet_rec.bundle.query import Query
 from xcrossnet_rec.serving import messages
 from xcrossnet_rec.serving.settings import ServerSettings
 
@@ -16,16 +17,22 @@ OPEN_ROUTES = frozenset({"/v2/health/live", "/v2/health/ready", "/docs", "/opena
 """These need no token."""
 
 _REFERENCE = "#/components/schemas/{model}"
+_BODIES = {
+    "predict": messages.PredictRequest,
+    "rank": messages.RankRequest,
+    "infer": messages.InferRequest,
+}
 _CELL_TYPES = ["string", "number", "boolean", "null"]
 
 
 def document(app: FastAPI, settings: ServerSettings, bundle: Bundle) -> dict[str, Any]:
     spec = get_openapi(title=app.title, version=app.version, routes=app.routes)
-    read_raw = (messages.PredictRequest, messages.InferRequest, messages.Problem)
+    read_raw = (*_BODIES.values(), messages.Problem)
     _, found = models_json_schema([(m, "validation") for m in read_raw], ref_template=_REFERENCE)
     schemas = spec["components"]["schemas"]
     schemas |= found["$defs"]
     schemas["PredictRequest"]["properties"]["rows"] |= {"maxItems": settings.max_rows}
+    schemas["RankRequest"]["properties"]["candidates"] |= {"maxItems": settings.max_rows}
 
     examples = {"name": settings.name}
     if settings.token:  # anyone may read this document, so it then tells nothing of the bundle
@@ -44,7 +51,7 @@ def document(app: FastAPI, settings: ServerSettings, bundle: Bundle) -> dict[str
             ]
             if method == "post":
                 operation["responses"]["503"] = {"description": "Busy", **_json("Problem")}
-                body = "PredictRequest" if path == "/predict" else "InferRequest"
+                body = _BODIES[path.rpartition("/")[2]].__name__
                 operation["requestBody"] = {"required": True, **_json(body)}
             if settings.token and path not in OPEN_ROUTES:
                 operation["security"] = [{"token": []}]
@@ -58,12 +65,13 @@ def _describe_rows(schemas: dict[str, Any], bundle: Bundle) -> None:
             types = [*_CELL_TYPES, "array"] if one.width else _CELL_TYPES
             columns[one.source] = {"type": types, "description": f"A {one.kind}."}
     schemas["PredictRequest"]["examples"] = [{"rows": bundle.example}]
+    schemas["RankRequest"]["examples"] = [{"candidates": bundle.example, "top_k": 10}]
     schemas["PredictRequest"]["properties"]["rows"]["items"] = {
         "type": "object",
         "description": "Each column must be here or in `context`. null is a missing value.",
         "properties": columns,
     }
-    example = next(batches(bundle.feeder.from_rows(bundle.example)))
+    _, example = next(batches(bundle.feeder.from_query(Query.of(bundle.reader, bundle.example))))
     tensors = [
         {"name": one.name, "datatype": one.datatype, "shape": example[one.name].shape}
         | {"data": [cell if cell == cell else None for cell in example[one.name].ravel().tolist()]}

@@ -70,8 +70,10 @@ def read_tensors(bundle: Bundle, request: InferRequest, binary: bytes) -> Feed:
                 feed[given.name] = np.frombuffer(data, dtype).reshape(rows, width)
                 continue
             cells = _strings(wanted, rows, width, data)
-        if is_list:
+        if bundle.feeder.has_one_cell(given.name):
             cells = [cells[row * width : (row + 1) * width] for row in range(rows)]
+        if is_list:  # empty text is padding
+            cells = [[item for item in row if item != ""] if "" in row else row for row in cells]
         is_seconds = wanted.datatype == "FP64"  # already, unlike a raw cell's digits
         read = (
             _seconds(wanted, cells) if is_seconds else bundle.feeder.from_cells(given.name, cells)
@@ -87,7 +89,7 @@ def write_tensors(
 ) -> tuple[bytes, bytes | None]:
     """The answer's JSON, and its binary tensors if any were asked for."""
     tensors, binary, left = [], [], dict(outputs)
-    for wanted in request.outputs or [messages.WantedOutput(name="probability")]:
+    for wanted in request.outputs or [messages.WantedOutput(name=next(iter(outputs)))]:
         if wanted.name not in left:
             raise Refusal(400, f"The outputs are, once each: {', '.join(outputs)}.")
         values = left.pop(wanted.name)

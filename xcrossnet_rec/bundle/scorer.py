@@ -1,0 +1,65 @@
+"""What a bundle and a run both offer to those who score with them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xcrossnet_rec.bundle.query import Query
+from xcrossnet_rec.bundle.rows import RowReader
+from xcrossnet_rec.data.cleaning import CleanRows
+from xcrossnet_rec.tasks.base import Task
+from xcrossnet_rec.tasks.outcomes import Outcomes
+
+
+@dataclass(frozen=True)
+class Scored:
+    predictions: NDArray[np.float64]  # [B, T]
+    oov: NDArray[np.float32]  # [B, len(oov_columns)]
+    listed: NDArray[np.bool_] | None = None  # [B], where scoring learnt it: see `RowReader.listed`
+
+
+class RawScorer:
+    """Threads may share one."""
+
+    reader: RowReader
+    oov_columns: tuple[str, ...]
+    """The features that have a vocabulary."""
+
+    def score_clean(self, rows: CleanRows) -> Scored:
+        raise NotImplementedError
+
+    def score(self, query: Query) -> Scored:
+        return self.score_clean(query.clean())
+
+    def predictions(self, rows: CleanRows) -> NDArray[np.float64]:
+        """`[B, T]`."""
+        return self.score_clean(rows).predictions
+
+    @property
+    def tasks(self) -> tuple[Task, ...]:
+        return self.reader.schema.tasks
+
+    @cached_property
+    def task_names(self) -> tuple[str, ...]:
+        return Outcomes(self.tasks).names
+
+    @cached_property
+    def outputs(self) -> dict[str, int]:
+        """The names under which predictions are given out, each with its task's position."""
+        return Outcomes(self.tasks).outputs
+
+    def unknown_items(self, query: Query, scored: Scored) -> NDArray[np.bool_]:
+        """`[B]`: ids that no side table lists or, where there is none, that training never kept."""
+        reader, key = self.reader, query.item_key
+        if key is not None and reader.lists(key):
+            known = scored.listed
+            return ~(reader.listed(key, query.own[key]) if known is None else known)
+        return self.unseen(scored).get(key or "", np.zeros(query.size, bool))
+
+    def unseen(self, scored: Scored) -> dict[str, NDArray[np.bool_]]:
+        """For each raw column of single ids, `[B]`: which have no table row of their own."""
+        sources = {one.name: one.source for one in self.reader.schema.inputs if not one.width}
+        places = {sources[name]: at for at, name in enumerate(self.oov_columns) if name in sources}
+        return {source: scored.oov[:, at] > 0 for source, at in places.items()}

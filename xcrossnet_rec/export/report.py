@@ -1,0 +1,58 @@
+"""What an export did."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from xcrossnet_rec.export.gate import Gate
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """What storing the tables at a lower precision saves and costs."""
+
+    bytes_before: int
+    bytes_after: int
+    before: dict[str, Any]
+    after: dict[str, Any]
+    """The metrics on the validation split, or else on the checked rows."""
+
+    @property
+    def rows(self) -> int:
+        return int(self.before["rows"])
+
+    @property
+    def auc_before(self) -> float | None:
+        return self.before.get("auc")
+
+    @property
+    def auc_after(self) -> float | None:
+        return self.after.get("auc")
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    key: str
+    items: int
+    columns: tuple[str, ...]
+    is_carried: bool
+    """Whether it comes from the bundle that was replaced."""
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    path: Path
+    bundle_id: str
+    bytes: int
+    replaced: bool
+    """Whether another bundle was there, which is now the previous one."""
+    catalogue: Catalogue | None = None
+    largest_difference: float = 0.0
+    """Between the bundle's predictions and the run's."""
+    checked_rows: int = 0
+    """0 if it was made of another bundle, whose graph it keeps."""
+    checked_source: str | None = None
+    """None if the run's files are gone and no holdout was given: then the rows were made up."""
+    quantization: Quantization | None = None
+    gate: "Gate | None" = None
