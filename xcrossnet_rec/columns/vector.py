@@ -1,6 +1,7 @@
 """`kind: vector`: a fixed number of floats, such as an image's embedding."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -91,6 +92,17 @@ class Vector(Column):
         refuse(gaps.any(axis=1) & ~gaps.all(axis=1), "lacks some of its numbers", fix)
         return vectors
 
+    @classmethod
+    def shortcut(
+        cls, columns: Sequence[Self], cells: list[Any], format: FormatConfig
+    ) -> NDArray[np.float32] | None:
+        if set(map(type, cells)) != {list} or set(map(type, chain(*cells))) - {int, float}:
+            return None
+        vectors = np.array(cells, np.float64)
+        if vectors.shape[1] != columns[0].length or np.isnan(vectors).any():
+            return None
+        return vectors.clip(-_LIMIT, _LIMIT).astype(np.float32)
+
     def fit(self, training: Training) -> Transforms:
         rows, sums, squares = 0, np.zeros(self.length), np.zeros(self.length)
         for vectors in training.read(self.name, True):
@@ -131,8 +143,8 @@ def _numbers(column: Any, format: FormatConfig) -> tuple[NDArray[np.float32], ND
         texts = pc.if_else(pc.equal(texts, ""), pa.scalar(None, texts.type), texts)
         lists = pc.split_pattern_regex(texts, between).take(codes)
     lengths = np.asarray(lists.value_lengths().fill_null(0), np.int64)
-    try:
-        return parse_numbers(lists.flatten(), format), lengths
+    try:  # a marker such as -1 is an ordinary value in a vector
+        return parse_numbers(lists.flatten(), format.model_copy(update={"missing": ()})), lengths
     except BadCells as fault:
         owners = np.repeat(np.arange(len(lengths)), lengths)[fault.rows]
         rows = np.isin(np.arange(len(lengths)), owners)

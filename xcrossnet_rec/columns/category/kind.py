@@ -1,7 +1,9 @@
 """`kind: category`, and what every kind whose cells are ids shares."""
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+from unicodedata import is_normalized
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from xcrossnet_rec.export.encoding import GraphEncoder
 
 _TRAINED_SHARE = 0.01  # of the rows: with fewer, a model learns little of what OOV means
+# An id that passed through a float, such as 1.2345678E7.
+_FLOATS = [(mark, re.compile(rf"[{mark}]\d+[eE]")) for mark in ".,"]
 MAX_TABLE_ROWS = 2**31 - 1
 TableRows = Annotated[int, Field(ge=2, le=MAX_TABLE_ROWS)]
 HashSize = Annotated[int, Field(ge=0, le=MAX_TABLE_ROWS)]
@@ -139,14 +143,18 @@ def tokens_uses(tokens: Tokens) -> NDArray[np.int64]:
 
 
 def plain_texts(cells: list[Any]) -> NDArray[np.object_]:
-    """The cells as text. A ValueError unless they are text, integers or null, and none too long."""
+    """The cells as text. A ValueError unless the graph alone would read them as a parser does."""
     try:
-        joined = "".join(cells)
+        joined = " ".join(cells)
     except TypeError:
         if not set(map(type, cells)) <= {str, int, type(None)}:
             raise ValueError from None
         cells = ["" if cell is None else str(cell) for cell in cells]
-        joined = "".join(cells)
+        joined = " ".join(cells)
+    if not is_normalized("NFC", joined) or any(
+        m in joined and p.search(joined) for m, p in _FLOATS
+    ):
+        raise ValueError
     if len(joined.encode()) > MAX_CELL_BYTES and 4 * max(map(len, cells)) > MAX_CELL_BYTES:
         raise ValueError
     return np.fromiter(cells, object, len(cells))
