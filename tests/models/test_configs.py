@@ -7,7 +7,7 @@ import torch
 
 from tests.models.building import layout
 from xcrossnet_rec import load_config
-from xcrossnet_rec.models.registry import GBDT, build_model, resolve
+from xcrossnet_rec.models.registry import LEARNERS, build_model, resolve
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 TABLE_3 = [
@@ -49,7 +49,7 @@ def test_table_2_has_a_config_for_each_model_of_table_3(data, fields):
         train = config.train
         assert resolve(config.model).name == name
         assert (train.batch_size, train.table_optimizer, train.table_rate) == (2000, "adam", 1e-3)
-        if name != GBDT:
+        if name not in LEARNERS:
             assert list(outline(config, 13, fields).parameters())
 
 

@@ -4,8 +4,8 @@ import pytest
 from tests.models.building import layout
 from xcrossnet_rec import UserError, load_config, prepare
 from xcrossnet_rec.data.layout import Rows
+from xcrossnet_rec.learners.gbdt import _columns, fit_gbdt
 from xcrossnet_rec.tasks.metrics import score
-from xcrossnet_rec.training.gbdt import _columns, fit_gbdt
 
 
 @pytest.fixture(scope="module")

@@ -48,7 +48,7 @@ def test_the_settings_shown_are_a_config_of_the_defaults(name):
         ({"name": "fgcnn", "kernel": 4}, r"model\.kernel: should be odd"),
         ({"name": "finalmlp", "hidden": [10]}, "multiple of heads"),
         ({"name": "fcn", "embedding_dim": 5}, "Make it even"),
-        ({"name": "gbdt"}, "yardstick"),
+        ({"name": "gbdt"}, "not a network"),
         ({"name": "no_such_module:Net"}, "cannot load 'no_such_module:Net'.*PYTHONPATH"),
         ({"name": "json:Net"}, "cannot load 'json:Net'"),
         ({"name": "models/mine.py:Net"}, "Write package.module:Class"),

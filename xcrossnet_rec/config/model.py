@@ -1,8 +1,8 @@
 """The `model` section."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import ConfigDict, NonNegativeInt, PositiveInt
 
 from xcrossnet_rec.config.base import Settings
 from xcrossnet_rec.config.training import Fraction
@@ -39,22 +39,3 @@ class ModelConfig(Settings):
     @property
     def own_settings(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
-
-
-class GbdtSettings(Settings):
-    """The own keys of `gbdt`, which ignores the shared ones."""
-
-    trees: PositiveInt = 1000
-    """The most trees. Boosting stops earlier when the validation logloss stops falling."""
-    learning_rate: PositiveFloat = 0.03
-    """What each tree's output is multiplied by."""
-    leaves: Annotated[int, Field(ge=2)] = 31
-    """The most leaves of a tree."""
-    depth: PositiveInt | None = None
-    """The greatest depth of a tree. Unset: no limit."""
-    leaf_rows: PositiveInt = 20
-    """The fewest rows in a leaf."""
-    feature_share: Annotated[float, Field(gt=0, le=1)] = 0.3
-    """The share of the columns that each split chooses among."""
-    max_rows: PositiveInt = 5_000_000
-    """Fit on a random sample of this many rows where there are more: all are held in memory."""

@@ -5,10 +5,10 @@ import pkgutil
 import sys
 from difflib import get_close_matches
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from xcrossnet_rec.config import Config, Settings
-from xcrossnet_rec.config.model import GbdtSettings, ModelConfig
+from xcrossnet_rec.config.model import ModelConfig
 from xcrossnet_rec.data.layout import Layout
 from xcrossnet_rec.errors import UserError
 
@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from xcrossnet_rec.models.configured import ConfiguredModel
 
 GBDT = "gbdt"
+
+# What learns without a network, in one process. name: (its class in `learners`, what it is)
+LEARNERS = {"gbdt": ("gbdt:Trees", "Gradient-boosted trees on target-encoded fields")}
 
 # name: (its class in this package, what it is)
 _NEURAL = {
@@ -61,8 +64,7 @@ _NEURAL = {
 
 def model_summaries() -> dict[str, str]:
     """A line about each built-in model, by name."""
-    neural = {name: summary for name, (_, summary) in _NEURAL.items()}
-    return neural | {GBDT: "Gradient-boosted trees: a one-process yardstick, not exported"}
+    return {name: summary for name, (_, summary) in (_NEURAL | LEARNERS).items()}
 
 
 def model_names() -> list[str]:
@@ -72,7 +74,21 @@ def model_names() -> list[str]:
 
 def settings_class(name: str) -> type[Settings]:
     """The keys that a model adds to the `model` section."""
-    return GbdtSettings if name == GBDT else _model_class(name).Settings
+    return (learner_class(name) or _model_class(name)).Settings
+
+
+def learner_class(name: str) -> Any:
+    """None for a network."""
+    if name not in LEARNERS:
+        return None
+    return pkgutil.resolve_name(f"xcrossnet_rec.learners.{LEARNERS[name][0]}")
+
+
+def one_process_cause(config: Config) -> str | None:
+    """The setting that keeps a run to one rank, if there is one."""
+    if config.model.name in LEARNERS:
+        return f"model.name={config.model.name}"
+    return "sharding.type=none" if config.sharding.type == "none" else None
 
 
 def resolve(config: ModelConfig) -> ModelConfig:
@@ -99,9 +115,9 @@ def build_model(config: "Config | ModelConfig", layout: Layout) -> "ConfiguredMo
 
     if isinstance(config, ModelConfig):
         config = Config(model=config)
-    if config.model.name == GBDT:
+    if config.model.name in LEARNERS:
         raise UserError(
-            "gbdt is a yardstick for `train` and `compare`: it has no tables and keeps no model. "
+            f"{config.model.name} is not a network, so it has no tables to plan or explain. "
             "Choose another model.name; `xcrossnet models` lists them."
         )
     return ConfiguredModel(
