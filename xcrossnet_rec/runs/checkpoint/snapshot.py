@@ -1,0 +1,43 @@
+"""A copy of a rank's state in host memory, to be written while training goes on."""
+
+import torch
+
+from xcrossnet_rec.cluster import limits
+from xcrossnet_rec.cluster.world import World
+from xcrossnet_rec.runs.checkpoint.transfer import Pieces, State
+
+SMALLEST_BYTES = 32 << 20  # less is written as fast as a thread would hand it over
+_SHARE_OF_FREE_MEMORY = 0.5  # the rest is for validation, and for whatever else runs there
+
+
+class Snapshot:
+    """It keeps its memory from one save to the next: new pages take longer than the copying."""
+
+    def __init__(self) -> None:
+        self._copy: State | None = None
+
+    def take(self, state: State, world: World) -> State | None:
+        """A copy on every rank, or on none if one lacks the room or none needs it."""
+        if self._copy is None:
+            if not _is_worthwhile(state, world):
+                return None
+            self._copy = {key: _empty_like(pieces) for key, pieces in state.items()}
+        for key, pieces in state.items():
+            for offset, piece in pieces.held.items():
+                self._copy[key].held[offset].copy_(piece)
+        return self._copy
+
+
+def _is_worthwhile(state: State, world: World) -> bool:
+    size = sum(piece.nbytes for pieces in state.values() for piece in pieces.held.values())
+    ranks = world.each(lambda: (size, limits.free_memory() // world.ranks_on_host))
+    is_large = any(size >= SMALLEST_BYTES for size, _ in ranks)
+    return is_large and all(size <= free * _SHARE_OF_FREE_MEMORY for size, free in ranks)
+
+
+def _empty_like(pieces: Pieces) -> Pieces:
+    held = {
+        offset: torch.empty(piece.shape, dtype=piece.dtype, pin_memory=piece.is_cuda)
+        for offset, piece in pieces.held.items()
+    }
+    return Pieces(pieces.shape, held)
