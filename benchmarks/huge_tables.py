@@ -52,6 +52,7 @@ def main() -> None:
             "model.embedding_dim": WIDTH,
             "train.device": "cpu",
             "checkpoint.keep": 1,
+            "checkpoint.background": False,  # which takes whatever memory is spare
         }
         config = load_config(load_config(CRITEO, settings), options.overrides)
         tables = prepare(config).layout.tables.values()

@@ -8,13 +8,14 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from xcrossnet_rec.errors import DamagedFile, UserError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_TRASH = ".xcrossnet-removed-"
 _DESCRIPTORS = {("dev", "stdout"), ("dev", "stderr"), ("dev", "fd"), ("proc", "self")}
 _FIXES = {
     **dict.fromkeys(
@@ -87,6 +88,18 @@ def explained_os_errors() -> Iterator[None]:
         raise explained from error
 
 
+def remove_folder(path: Path) -> None:
+    """Free the name at once, and the space as soon as it can be.
+
+    So a crash leaves no half-deleted folder in view. NFS keeps a file that someone has open as
+    `.nfs*`, and its folder with it: the next removal beside it tries that again.
+    """
+    with suppress(FileNotFoundError):
+        path.rename(path.with_name(f"{_TRASH}{uuid.uuid4().hex[:8]}"))
+    for trash in path.parent.glob(f"{_TRASH}*"):
+        shutil.rmtree(trash, ignore_errors=True)
+
+
 def exchange_folders(first: Path, second: Path) -> None:
     """Swap two folders, in one step where the file system can, as local ones do.
 
@@ -103,7 +116,7 @@ def exchange_folders(first: Path, second: Path) -> None:
             raise OSError(code, os.strerror(code), str(second))
     # NFS cannot. There `second` is absent for an instant.
     aside = second.with_name(f".{second.name}.aside")
-    shutil.rmtree(aside, ignore_errors=True)
+    remove_folder(aside)
     second.rename(aside)
     first.rename(second)
     aside.rename(first)

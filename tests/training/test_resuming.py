@@ -28,7 +28,7 @@ from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.progress import Schedule
 from xcrossnet_rec.runs.trained import TrainedRun
-from xcrossnet_rec.tasks.metrics import Scores
+from xcrossnet_rec.tasks.collector import Collector
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +80,18 @@ def test_an_extended_run_equals_one_that_never_stopped(config, finished, tmp_pat
     for steps in (7, 13, 20):
         train(config, tmp_path, {"train.max_steps": steps}, quiet=True)
     assert_same_state(tmp_path, finished, atol=0)
+
+
+def test_a_resumed_run_reads_the_same_rows_far_into_an_epoch(tmp_path):
+    """The order of the rows is drawn a window at a time, and 1,600 rows never leave the first."""
+    lines = [f"{row * 7 % 3 % 2},{row % 50}" for row in range(11_000)]
+    (tmp_path / "rows.csv").write_text("\n".join(["label,item", *lines]))
+    data = {"train": tmp_path / "rows.csv", "columns": {"item": "category"}, "cache": tmp_path}
+    config = {"data": data, "model": {"name": "lr"}, "train": {"batch_size": 256, "threads": 1}}
+    train(config, tmp_path / "straight", quiet=True)
+    train(config, tmp_path / "resumed", {"train.max_steps": 5}, quiet=True)
+    train(config, tmp_path / "resumed", quiet=True)
+    assert_same_state(tmp_path / "resumed", tmp_path / "straight", atol=0)
 
 
 def test_ranks_and_plans_may_change_on_the_way(tiny_config, tmp_path):
@@ -165,19 +177,19 @@ def test_validating_a_step_again_keeps_its_training_loss(config, finished):
     progress = last_checkpoint(finished).progress
     last = progress.history[-1]
     progress.forget_best()
-    Schedule(config.train, training_rows=1000).record(progress, last["valid"])
+    Schedule(config.train, training_rows=1000).record(progress, last["valid"], config.data)
     assert progress.history[-1]["train_loss"] == pytest.approx(last["train_loss"])
 
 
 def test_a_signal_does_not_wait_for_a_validation_to_end(config, finished, tmp_path, monkeypatch):
-    add = Scores.add
+    add = Collector.add
 
     def add_and_signal(*arguments):
         add(*arguments)
         signal.raise_signal(signal.SIGTERM)
 
     with monkeypatch.context() as patch, pytest.raises(Interrupted, match="step 13"):
-        patch.setattr(Scores, "add", add_and_signal)
+        patch.setattr(Collector, "add", add_and_signal)
         train(config, tmp_path, quiet=True)
     assert not last_checkpoint(tmp_path).progress.history
     assert train(config, tmp_path, quiet=True)["test"] == RunFolder(finished).metrics()["test"]
@@ -315,6 +327,6 @@ def test_opening_a_run_executes_nothing_from_it(run, monkeypatch):
 @pytest.mark.parametrize("header", ["run.json", "checkpoints/*/manifest.json"])
 def test_a_later_releases_format_is_refused(run, header):
     for path in run.glob(header):
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     with pytest.raises(UserError, match="Upgrade"):
         TrainedRun(run)

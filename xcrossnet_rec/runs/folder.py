@@ -14,7 +14,7 @@ from xcrossnet_rec.config import Config, load_config
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.locks import locked
 from xcrossnet_rec.runs.settings import MODEL_SECTIONS, config_changes
-from xcrossnet_rec.storage import StoredFormat, read_json, write_text
+from xcrossnet_rec.storage import StoredFormat, read_json, remove_folder, write_text
 
 if TYPE_CHECKING:
     from xcrossnet_rec.data.store.dataset import Prepared
@@ -159,10 +159,10 @@ class RunFolder:
         write_text(self.config_file, config.to_yaml())
         self.metrics_file.unlink(missing_ok=True)
         for outdated in (self.scratch, self.predictions):
-            shutil.rmtree(outdated, ignore_errors=True)
+            remove_folder(outdated)
         if is_new:
             for leftover in (self.encoder, self.tensorboard, self.parent):
-                shutil.rmtree(leftover, ignore_errors=True)
+                remove_folder(leftover)
             shutil.copytree(prepared.encoder_path, self.encoder)
 
 

@@ -25,13 +25,15 @@ def to_probabilities(logits: Tensor, layout: Layout) -> NDArray[np.float64]:
 
 
 class TrainedRun(Predictor):
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, verified: StoredCheckpoint | None = None) -> None:
+        """`verified` is its best checkpoint, if ranks have checked that between them."""
         super().__init__(path)
         _refuse_code_from(self.folder.path, self.config.model.name)
         with torch.random.fork_rng([]):  # the caller's random numbers stay as they were
             self.model = build_model(self.config, self.layout).eval()
-        self.checkpoint = self._best_checkpoint()
-        self.checkpoint.verify()
+        self.checkpoint = verified or self._best_checkpoint()
+        if verified is None:
+            self.checkpoint.verify()
         try:
             self.model.load_state_dict(self.checkpoint.dense_weights())
         except RuntimeError as error:

@@ -16,14 +16,14 @@ _OTHER_ADAGRAD = {"sum": "row_sum", "row_sum": "sum"}
 
 
 def inherit_groups(shards: LocalShards, source: TrainedRun) -> None:
-    """Copy each embedding group that `source`, trained on the same data, also has."""
+    """Copy as much of each table and embedding group as `source` also has."""
     ours, theirs = _columns(shards.tables.groups), _columns(source.model.groups)
     with shards.editing():
-        for shard in shards:
+        for shard in (shard for shard in shards if shard.table in source.tables):
             pairs = [
                 (column - shard.column, their_column)
                 for group in ours.keys() & theirs.keys()
-                for column, their_column in zip(ours[group], theirs[group], strict=True)
+                for column, their_column in zip(ours[group], theirs[group], strict=False)
                 if 0 <= column - shard.column < shard.weight.shape[1]
             ]
             here, there = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
@@ -34,7 +34,7 @@ def inherit_groups(shards: LocalShards, source: TrainedRun) -> None:
 def inherit_rows(shards: LocalShards, source: StoredCheckpoint, with_state: bool) -> None:
     """Copy every row of the same model's tables, which may be shorter and sharded otherwise."""
     with shards.editing():
-        for shard in shards:
+        for shard in (one for one in shards if table_key(one.table, "weight") in source.shapes):
             pairs = [(shard.weight, source.table(shard.table))]
             for name, state in shard.state.items() if with_state else ():
                 is_stored = table_key(shard.table, name) in source.shapes

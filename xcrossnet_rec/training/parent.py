@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.config import Config
@@ -15,15 +16,20 @@ from xcrossnet_rec.data.layout import Layout
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.store.dataset import ColumnDrift, Prepared
 from xcrossnet_rec.errors import DamagedFile, UserError
+from xcrossnet_rec.models.registry import build_model
 from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
 from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.growth import grow, has_grown
 from xcrossnet_rec.runs.progress import Progress
 from xcrossnet_rec.runs.settings import config_changes
+from xcrossnet_rec.runs.trained import TrainedRun
 from xcrossnet_rec.storage import StoredFormat
 from xcrossnet_rec.tasks.base import Task
+from xcrossnet_rec.tasks.collector import Collector, summarise
+from xcrossnet_rec.tasks.monitoring import headline, shown
 from xcrossnet_rec.training.engine import Engine
 from xcrossnet_rec.training.evaluation import evaluate_split
-from xcrossnet_rec.training.inheritance import inherit_rows, renew_rows
+from xcrossnet_rec.training.inheritance import inherit_groups, inherit_rows, renew_rows
 from xcrossnet_rec.training.monitor import Monitor
 
 FORMAT = StoredFormat()
@@ -35,6 +41,7 @@ _FREE = {f"model.{key}" for key in ("dropout", "embedding_dropout", "field_dropo
 _FIXED = ("model.", "data.missing_is_oov")
 _ADAGRADS = {"adagrad", "rowwise_adagrad"}  # either's state gives the other's
 _COLUMNS_SHOWN = 50
+_ROWS_A_RANK = 4096
 
 
 def parent_report(run: RunFolder) -> dict[str, Any] | None:
@@ -63,18 +70,23 @@ class Parent:
                 f"train.table_optimizer was {self._settings.table_optimizer} and is now "
                 f"{settings.table_optimizer}, so its state starts afresh."
             )
-        world.agree(lambda: self._copy_into(engine, keeps_state))
-
-        # Until its evicted rows are renewed, the engine is the parent, sharded anew.
         assert data.parent_valid is not None
-        valid = evaluate_split(
-            engine, data.parent_valid, settings.batch_size, Progress(), run.scratch, world
-        )
+        if has_grown(self._layout, data.layout):
+            trained = world.agree(lambda: TrainedRun(self._run.path, self._checkpoint))
+            self._grow_into(engine, trained, keeps_state, monitor)
+            valid = self._evaluate(trained, data, run.scratch)
+        else:
+            world.agree(lambda: self._copy_dense(engine, self._checkpoint.dense_weights()))
+            world.agree(lambda: self._copy_tables(engine, keeps_state))
+            # Until its evicted rows are renewed, the engine is the parent, sharded anew.
+            valid = evaluate_split(
+                engine, data.parent_valid, settings.batch_size, Progress(), run.scratch, world
+            )
         world.first(lambda: self._record(valid, data, run))
         monitor.say(self._describe(valid, data))
 
         renew_rows(engine.shards, data.fresh_rows, settings.seed, settings.table_init_std)
-        with engine.shards.editing():  # from this checkpoint on, the parent may be deleted
+        with engine.shards.reading():  # from this checkpoint on, the parent may be deleted
             CheckpointManager(run, self._config.checkpoint.keep, world).save(
                 engine.state(), Progress()
             )
@@ -85,7 +97,10 @@ class Parent:
             raise UserError(f"train.init_from: {path} is not a run folder. Check the path.")
         config = self._run.config()
         changes = config_changes(config, self._config)
-        fixed = [changes[key] for key in changes if key.startswith(_FIXED) and key not in _FREE]
+        layout = EncoderSpec.load(self._run.encoder).layout
+        in_use = {"history.": bool(layout.sequences), "tasks.": len(layout.tasks) > 1}
+        keys = (*_FIXED, *(section for section in in_use if in_use[section]))
+        fixed = [changes[key] for key in changes if key.startswith(keys) and key not in _FREE]
         if fixed := fixed + _label_changes(config.data.tasks, self._config.data.tasks):
             raise UserError(
                 f"train.init_from: {path} holds another model: {'; '.join(fixed[:6])}. "
@@ -96,13 +111,12 @@ class Parent:
                 f"train.init_from: {path} has not finished. Run its command again to finish it, "
                 "or continue an earlier run."
             )
-        return config.train, metrics, EncoderSpec.load(self._run.encoder).layout
+        return config.train, metrics, layout
 
     @torch.no_grad()
-    def _copy_into(self, engine: Engine, with_table_state: bool) -> None:
-        checkpoint, weights = self._checkpoint, self._checkpoint.dense_weights()
+    def _copy_dense(self, engine: Engine, weights: dict[str, Tensor]) -> None:
         # The logits are those of down-sampled rows, so they move with the share that is kept.
-        weights["base_logit"] += self._layout.logit_offset - engine.layout.logit_offset
+        weights["base_logit"][0] += self._layout.logit_offset - engine.layout.logit_offset
         try:
             engine.model.load_state_dict(weights)
         except RuntimeError as error:
@@ -110,13 +124,55 @@ class Parent:
                 f"train.init_from: the model's code has changed since {self._run.path} was "
                 f"trained. Train afresh without train.init_from. {error}"
             ) from None
-        stored = checkpoint.dense("optimizer/")
+        stored, shapes = self._checkpoint.dense("optimizer/"), self._checkpoint.shapes
         for key, tensor in engine.optimizer.dense_state().items():
-            if key in stored:
+            weight = key.rpartition("/")[0]
+            if key in stored and shapes[f"model/{weight}"] == list(weights[weight].shape):
                 tensor.copy_(stored[key])
-        inherit_rows(engine.shards, checkpoint, with_table_state)
-        if with_table_state:  # Adam's count must not run ahead of its moments
-            engine.optimizer.tables.steps.copy_(checkpoint.pieces["table_steps"][0].map())
+
+    def _copy_tables(self, engine: Engine, with_state: bool) -> None:
+        inherit_rows(engine.shards, self._checkpoint, with_state)
+        if with_state:  # Adam's count must not run ahead of its moments
+            engine.optimizer.tables.steps.copy_(self._checkpoint.pieces["table_steps"][0].map())
+
+    def _grow_into(
+        self, engine: Engine, trained: TrainedRun, with_state: bool, monitor: Monitor
+    ) -> None:
+        config, layout, world = self._config, engine.layout, self._world
+        before = trained.model.state_dict()
+        weights, lost = world.first(  # on one rank, so that all get the same
+            lambda: grow(before, self._layout, build_model(config, layout), layout)
+        )
+        if lost:
+            monitor.warn(
+                f"With more columns or tasks these weights start afresh: {', '.join(lost[:6])}"
+                f"{' and others' * (len(lost) > 6)}. This run may need more rows to catch up."
+            )
+        self._copy_dense(engine, weights)
+        engine.shards.initialise(config.train.seed, config.train.table_init_std)
+        if trained.model.groups == engine.model.groups:
+            world.agree(lambda: self._copy_tables(engine, with_state))
+        else:  # as in FFM, whose rows have a vector for each field
+            world.agree(lambda: inherit_groups(engine.shards, trained))
+
+    def _evaluate(self, trained: TrainedRun, data: Prepared, scratch: Path) -> dict[str, Any]:
+        """Each rank scores its share of the new validation rows with the parent itself."""
+        world, outcomes, split = self._world, self._layout.outcomes, data.parent_valid
+        folders = [scratch / f"parent-{rank}" for rank in range(world.size)]
+        names = [plain_name(name) for name in data.layout.outcomes.names]
+        known = [names.index(plain_name(name)) for name in outcomes.names]
+
+        def score() -> None:
+            assert split is not None
+            collector = Collector(outcomes.tasks, folders[world.rank])
+            for rows in split.batches(_ROWS_A_RANK * world.size, rank=world.rank, world=world.size):
+                assert rows.targets is not None
+                predictions = outcomes.predict(trained.raw_outputs(rows))
+                collector.add(rows.targets[:, known], predictions, rows.weights, rows.groups)
+            collector.close()
+
+        world.each(score)
+        return summarise(outcomes.tasks, folders, world.rank, world.each)
 
     def _record(self, valid: dict[str, Any], data: Prepared, run: RunFolder) -> None:
         shutil.copytree(self._run.encoder, RunFolder(run.parent).encoder)
@@ -131,9 +187,7 @@ class Parent:
 
     def _describe(self, valid: dict[str, Any], data: Prepared) -> str:
         def figures(metrics: dict[str, Any]) -> str:
-            names = {"auc": "AUC", "logloss": "logloss", "calibration": "calibration"}
-            known = [key for key in names if metrics[key] is not None]
-            return "  ".join(f"{names[key]} {metrics[key]:.4f}" for key in known)
+            return f"{headline(metrics)}, calibration {shown(metrics.get('calibration'))}"
 
         return "\n".join(
             [
@@ -169,16 +223,16 @@ def _drift_lines(drift: tuple[ColumnDrift, ...]) -> list[str]:
     def movement(column: ColumnDrift) -> float:
         return (column.oov_rate or 0) + abs(column.missing_rate - column.parent_missing_rate)
 
-    shown = sorted(drift, key=movement, reverse=True)[:_COLUMNS_SHOWN]
-    width = max(len("Column"), *(len(column.name) for column in shown))
+    moved = sorted(drift, key=movement, reverse=True)[:_COLUMNS_SHOWN]
+    width = max(len("Column"), *(len(column.name) for column in moved))
     lines = [f"{'Column':{width}}      OOV  Missing  Missing before      Added    Evicted"]
-    for column in shown:
+    for column in moved:
         line = f"{column.missing_rate:9.2%}{column.parent_missing_rate:16.2%}"
         if column.oov_rate is None:
             line = f"{'':9}{line}"
         else:
             line = f"{column.oov_rate:9.2%}{line}{column.added:11,}{column.evicted:11,}"
         lines.append(f"{column.name:{width}}{line}")
-    if len(drift) > len(shown):
-        lines.append(f"The run's parent/{REPORT} has the other {len(drift) - len(shown):,}.")
+    if len(drift) > len(moved):
+        lines.append(f"The run's parent/{REPORT} has the other {len(drift) - len(moved):,}.")
     return lines

@@ -1,42 +1,57 @@
 """A run's checkpoints: each appears whole or not at all, and old ones are pruned."""
 
-import shutil
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from dataclasses import replace
 
 from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.errors import DamagedFile, ReportedElsewhere, UserError
 from xcrossnet_rec.runs.checkpoint import transfer
+from xcrossnet_rec.runs.checkpoint.snapshot import Snapshot
 from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.progress import Progress
-from xcrossnet_rec.storage import exchange_folders, flush_to_disk
+from xcrossnet_rec.storage import exchange_folders, flush_to_disk, remove_folder
 
 
 class CheckpointManager:
     def __init__(self, run: RunFolder, keep: int, world: World) -> None:
         self._run, self._keep, self._world = run, keep, world
         self._partial = run.checkpoints / "partial"
-        self._discarded = run.checkpoints / "discarded"
+        self._snapshot = Snapshot()
+        self._pending: Future[None] | None = None
 
     def save(self, state: transfer.State, progress: Progress) -> None:
+        """Return once the checkpoint is on disk."""
+        self._wait()
+        self._write(state, progress, self._world)
+
+    def start_saving(self, state: transfer.State, progress: Progress) -> None:
+        """Within `saving`: copy `state` and write it on a thread, or `save` if there is no room.
+
+        A write that fails is raised by the next call.
+        """
+        self._wait()
         world = self._world
+        if (copy := self._snapshot.take(state, world)) is None:
+            return self._write(state, progress, world)
+        thread = ThreadPoolExecutor(1, "checkpoint")
+        apart = replace(world, control=world.storage)
+        self._pending = thread.submit(self._write, copy, deepcopy(progress), apart)
+        return thread.shutdown(wait=False)
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """However the block ends, no write outlasts it, nor therefore the run's lock."""
         try:
-            world.first(self._clear_scratch)
-            transfer.save(state, progress, self._partial, world)
-            world.first(lambda: self._publish(progress.step))
-        except (OSError, ReportedElsewhere) as error:
-            if isinstance(error, ReportedElsewhere) and not isinstance(error.args[0], OSError):
-                raise
-            message = (
-                f"Could not save the checkpoint of step {progress.step:,} in "
-                f"{self._run.checkpoints}: {error}. Earlier checkpoints are intact. "
-                "Mend that, and run the same command again to resume."
-            )
-            raise world.once(UserError(message)) from None
+            yield
+            self._wait()
         finally:
-            if world.rank == 0:
-                self._clear_scratch()
+            if self._pending is not None:
+                self._pending.exception()  # raising it would hide the error that is ending the run
+            self._pending, self._snapshot = None, Snapshot()
 
     def open(self, step: int) -> StoredCheckpoint | DamagedFile:
         """A checkpoint, once the ranks have checked it between them, or what is wrong with it."""
@@ -65,17 +80,42 @@ class CheckpointManager:
             raise self._world.once(UserError(f"{message} Remove that folder to start again."))
         return None
 
+    def _wait(self) -> None:
+        """Every rank's write ends in the same collective, so all fail or succeed together."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            self._world.agree(pending.exception)  # which shows the others that this rank lives
+            pending.result()
+
+    def _write(self, state: transfer.State, progress: Progress, world: World) -> None:
+        try:
+            world.first(lambda: remove_folder(self._partial))
+            transfer.save(state, progress, self._partial, world)
+            world.first(lambda: self._publish(progress.step))
+        except (OSError, ReportedElsewhere) as error:
+            if isinstance(error, ReportedElsewhere) and not isinstance(error.args[0], OSError):
+                raise
+            message = (
+                f"Could not save the checkpoint of step {progress.step:,} in "
+                f"{self._run.checkpoints}: {error}. Earlier checkpoints are intact. "
+                "Mend that, and run the same command again to resume."
+            )
+            raise world.once(UserError(message)) from None
+        finally:
+            if world.rank == 0:
+                with suppress(OSError):
+                    remove_folder(self._partial)
+
     def _set_aside(self, steps: list[int]) -> None:
         def rename() -> None:
             for path in map(self._run.checkpoint, steps):
                 damaged = path.with_name(f"damaged-{path.name}")
-                shutil.rmtree(damaged, ignore_errors=True)
+                remove_folder(damaged)
                 path.rename(damaged)
 
         self._world.first(rename)
 
     def _publish(self, step: int) -> None:
-        self._discarded.mkdir()
         # A step that was saved on a signal is saved again once it is validated.
         exchange_folders(self._partial, self._run.checkpoint(step))
         flush_to_disk(self._run.checkpoints)
@@ -86,12 +126,4 @@ class CheckpointManager:
                 kept.add(StoredCheckpoint(self._run.checkpoint(newer)).progress.best_step)
         for old in steps:
             if old not in kept:
-                self._discard(old)
-
-    def _discard(self, step: int) -> None:
-        """Renamed first, so that a crash cannot leave a half-deleted checkpoint in view."""
-        self._run.checkpoint(step).rename(self._discarded / str(step))
-
-    def _clear_scratch(self) -> None:
-        for folder in (self._partial, self._discarded):
-            shutil.rmtree(folder, ignore_errors=True)
+                remove_folder(self._run.checkpoint(old))

@@ -69,7 +69,7 @@ def save(state: State, progress: Progress, folder: Path, world: World) -> None:
     with _first_failure(world):
         dcp.save(
             {},
-            storage_writer=_Writer(folder, progress, world.rank),
+            storage_writer=_Writer(folder, progress, world),
             planner=_SavePlanner(state),
             process_group=world.control,
             no_dist=world.size == 1,
@@ -81,7 +81,7 @@ def load(state: State, checkpoint: StoredCheckpoint, world: World) -> None:
     with _first_failure(world):
         dcp.load(
             {},
-            storage_reader=_Reader(checkpoint),
+            storage_reader=_Reader(checkpoint, world),
             planner=_LoadPlanner(state),
             process_group=world.control,
             no_dist=world.size == 1,
@@ -95,8 +95,6 @@ def _first_failure(world: World) -> Iterator[None]:
         yield
     except dcp.CheckpointException as failures:
         error, _ = next(iter(failures.failures.values()))
-        if isinstance(error, SafetensorError):
-            raise world.once(OSError(str(error))) from None
         if isinstance(error, UserError | OSError):
             raise world.once(error) from None
         raise error from failures
@@ -148,11 +146,15 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
 
 
 class _Writer(dcp.FileSystemWriter):
-    def __init__(self, folder: Path, progress: Progress, rank: int) -> None:
+    def __init__(self, folder: Path, progress: Progress, world: World) -> None:
         super().__init__(folder)
-        self._folder, self._progress, self._rank = folder, progress, rank
+        self._folder, self._progress, self._world = folder, progress, world
 
     def write_data(self, plan: dcp.SavePlan, planner: Any) -> Future[list[WriteResult]]:
+        # The ranks meet here, where a slow disk is waited for. The library's meeting times out.
+        return _done(self._world.agree(lambda: self._write(plan, planner)))
+
+    def _write(self, plan: dcp.SavePlan, planner: Any) -> list[WriteResult]:
         files: list[list[WriteItem]] = []
         room = 0
         for item in plan.items:
@@ -163,19 +165,22 @@ class _Writer(dcp.FileSystemWriter):
             room -= planner.resolve_data(item).nbytes
         results = []
         for number, items in enumerate(files):
-            path = self._folder / f"rank{self._rank}-{number}.safetensors"
+            path = self._folder / f"rank{self._world.rank}-{number}.safetensors"
             tensors = {
                 _key(item.index): planner.resolve_data(item).cpu().contiguous() for item in items
             }
             for tensor in tensors.values():
                 if not tensor.sum(dtype=torch.float32).isfinite():
                     raise self._progress.diverged("A weight")
-            save_file(tensors, path)
+            try:
+                save_file(tensors, path)
+            except SafetensorError as error:
+                raise OSError(str(error)) from None
             path.chmod(self._folder.stat().st_mode & 0o666)  # safetensors ignores the umask
             flush_to_disk(path)
             written = (path.name, sha256(path))
             results += [WriteResult(item.index, 0, written) for item in items]
-        return _done(results)
+        return results
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
         written = {_key(result.index): result.storage_data for rank in results for result in rank}
@@ -204,9 +209,9 @@ class _Writer(dcp.FileSystemWriter):
 
 
 class _Reader(dcp.FileSystemReader):
-    def __init__(self, checkpoint: StoredCheckpoint) -> None:
+    def __init__(self, checkpoint: StoredCheckpoint, world: World) -> None:
         super().__init__(checkpoint.path)
-        self._checkpoint = checkpoint
+        self._checkpoint, self._world = checkpoint, world
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         stored = self._checkpoint
@@ -221,13 +226,15 @@ class _Reader(dcp.FileSystemReader):
         return dcp.Metadata(tensors, storage_data={})
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
+        return _done(self._world.agree(lambda: self._read(plan, planner)))
+
+    def _read(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> None:
         for item in plan.items:
             assert item.storage_index.index is not None
             piece = self._checkpoint.pieces[item.storage_index.fqn][item.storage_index.index]
             window = zip(item.storage_offsets, item.lengths, strict=True)
             values = piece.map()[tuple(slice(start, start + length) for start, length in window)]
             planner.resolve_tensor(item).copy_(values)
-        return _done(None)
 
 
 def _key(index: MetadataIndex) -> str:

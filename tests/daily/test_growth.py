@@ -1,0 +1,90 @@
+"""`train.init_from` with more columns or tasks than the parent had."""
+
+import pytest
+import torch
+
+from tests.models.building import NEURAL
+from xcrossnet_rec import load_config
+from xcrossnet_rec.data.layout import Layout
+from xcrossnet_rec.models.base import History, Inputs
+from xcrossnet_rec.models.registry import build_model
+from xcrossnet_rec.runs.growth import grow
+
+# In these every input meets a weight of its own first, so a new one can be kept silent.
+EXACT = ["xcrossnet", "dnn", "dcn", "dcnv2", "ipnn", "fnn", "dlrm"]
+
+
+def layout(dense, fields, sequences="", vectors="", tasks="c"):
+    return Layout(
+        dense=list(dense),
+        fields=[{"name": name, "table": name} for name in fields],
+        tables=dict.fromkeys(fields, 5),
+        sequences=[{"name": s, "table": "f", "target": "f", "max_length": 3} for s in sequences],
+        vectors=dict.fromkeys(vectors, 2),
+        tasks=[{"kind": "binary", "name": name, "mean": 0.3} for name in tasks],
+        positive_rate=0.3,
+    )
+
+
+def inputs(model, layout):
+    """Each column has the same values, whatever other columns there are."""
+
+    def values(name, *shape):
+        return torch.randn(9, *shape, generator=torch.Generator().manual_seed(ord(name))) / 2
+
+    def groups(names):
+        return {g: torch.stack([values(n, w) for n in names], 1) for g, w in model.groups.items()}
+
+    mask = torch.ones(9, 1, dtype=torch.bool)
+    return Inputs(
+        torch.stack([values(name) for name in layout.dense], 1),
+        groups([field.name for field in layout.fields]),
+        {one.name: History(groups([one.name]), mask) for one in layout.sequences},
+        {name: values(name, 2) for name in layout.vectors},
+    )
+
+
+def grown(name, before, after, overrides=()):
+    torch.manual_seed(0)
+    config = load_config({"model": {"name": name, "embedding_dim": 4}}, overrides)
+    parent, child = (build_model(config, one).eval() for one in (before, after))
+    with torch.no_grad():
+        for parameter in parent.parameters():
+            parameter += 0.02 * torch.randn_like(parameter)
+    lost = grow(parent.state_dict(), before, child, after).lost
+    then = parent.forward_inputs(inputs(parent, before)).logits
+    return child, then, child.forward_inputs(inputs(child, after)).logits, lost
+
+
+@pytest.mark.parametrize("name", NEURAL)
+def test_every_model_takes_new_columns(name):
+    _, then, now, lost = grown(name, layout("xy", "fgh"), layout("xyz", "fghi", vectors="v"))
+    assert now.isfinite().all()
+    if name in EXACT:
+        assert not lost
+        torch.testing.assert_close(now, then, atol=1e-5, rtol=0)
+
+
+def test_new_columns_may_land_between_old_ones_and_can_all_be_learnt():
+    settings = {"model.numeric_segments": 3, "model.norm": "batch"}
+    before, after = layout("xy", "fg", vectors="v"), layout("xyz", "fgh", vectors="wv")
+    child, then, now, lost = grown("dnn", before, after, settings)
+    assert not lost
+    torch.testing.assert_close(now, then, atol=1e-5, rtol=0)
+    optimizer = torch.optim.SGD(child.parameters(), lr=0.1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        child.forward_inputs(inputs(child, after)).logits.sum().backward()
+        optimizer.step()
+    assert child.numeric["vectors"].steps.grad[2].any()
+    assert all(weight.grad.any() for weight in child.projections.parameters())
+
+
+@pytest.mark.parametrize("name", ["dnn", "fm"])
+@pytest.mark.parametrize("sharing", ["shared", "mmoe"])
+def test_a_new_task_leaves_the_others_as_they_were(name, sharing):
+    for tasks in ("c", "cd"):
+        before, after = layout("x", "fg", tasks=tasks), layout("x", "fg", tasks="ced")
+        _, then, now, lost = grown(name, before, after, {"tasks.sharing": sharing})
+        assert not lost
+        torch.testing.assert_close(now[:, ["ced".index(task) for task in tasks]], then)

@@ -1,0 +1,139 @@
+"""A trained dense part's weights, fitted into the same model for more columns or tasks.
+
+No model says how it lays its inputs out along a weight's axes, and a user's own could not be asked
+to. Gradients show it: a weight that meets only new inputs gets none while those are zero.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from xcrossnet_rec.data.layout import Layout
+from xcrossnet_rec.data.read.blocks import plain_name
+from xcrossnet_rec.models.base import History, Inputs
+from xcrossnet_rec.models.configured import ConfiguredModel
+
+_PROBE_ROWS = 32
+
+
+class Grown(NamedTuple):
+    weights: dict[str, Tensor]
+    lost: list[str]
+    """The trained weights for which no place was found. They start afresh."""
+
+
+def has_grown(before: Layout, after: Layout) -> bool:
+    def names(layout: Layout) -> list[object]:
+        named = [*layout.fields, *layout.sequences, *layout.tasks]
+        return [layout.dense, list(layout.vectors), *(one.name for one in named)]
+
+    return names(before) != names(after)
+
+
+def grow(
+    trained: Mapping[str, Tensor], before: Layout, model: ConfiguredModel, after: Layout
+) -> Grown:
+    """Fill `model`, newly built for `after`, so that it predicts as `trained` did, if it can."""
+    weights = model.eval().state_dict()
+    whole, without_new = _probes(model, before, after)
+    trained = dict(trained)
+    starts = dict(
+        zip(map(plain_name, before.outcomes.names), trained.pop("base_logit"), strict=True)
+    )
+    resized = {key: t for key, t in trained.items() if t.shape != weights.get(key, t).shape}
+    places = _old_places(resized, model, whole, without_new)
+
+    fresh = {key: weights[key].clone() for key in places}
+    for key, values in trained.items():
+        if key in places:
+            weights[key].zero_()[places[key]] = fresh[key][places[key]] = values
+        elif key in weights and key not in resized:
+            weights[key].copy_(values)
+    for at, name in enumerate(map(plain_name, after.outcomes.names)):
+        weights["base_logit"][at] = starts.get(name, weights["base_logit"][at])
+
+    # Zeros keep new inputs from moving the predictions, but two in a row would never learn. So
+    # each weight gets its initial values back, unless those move them.
+    parameters = dict(model.named_parameters())
+    for key in fresh.keys() - parameters.keys():
+        weights[key].copy_(fresh[key])
+    with torch.no_grad():
+        outputs = model.forward_inputs(whole).logits
+        for key in (key for key in fresh if key in parameters):
+            zeroed = weights[key].clone()
+            weights[key].copy_(fresh[key])
+            if not torch.equal(model.forward_inputs(whole).logits, outputs):
+                weights[key].copy_(zeroed)
+    lost = [key for key in trained if key not in weights or (key in resized and key not in places)]
+    return Grown(weights, lost)
+
+
+def _old_places(
+    trained: Mapping[str, Tensor], model: ConfiguredModel, whole: Inputs, without_new: Inputs
+) -> dict[str, tuple[Tensor, ...]]:
+    """For each weight that has grown, the index of its trained values. They keep their order."""
+    weights = model.state_dict()
+    with_all, with_old = (_gradients(model, inputs) for inputs in (whole, without_new))
+    own: dict[tuple[str, int], Tensor] = {}
+    by_sizes: dict[tuple[int, int], Tensor] = {}  # for buffers and biases, which show nothing
+    for key in (key for key in trained if key in with_all):
+        for axis, sizes in enumerate(zip(trained[key].shape, weights[key].shape, strict=False)):
+            is_new = _is_used(with_all[key], axis) & ~_is_used(with_old[key], axis)
+            if len(kept := (~is_new).nonzero().squeeze(1)) == sizes[0]:
+                own[key, axis] = by_sizes[sizes] = kept
+
+    places = {}
+    for key, values in trained.items():
+        axes = [
+            torch.arange(old) if old == new else own.get((key, axis), by_sizes.get((old, new)))
+            for axis, (old, new) in enumerate(zip(values.shape, weights[key].shape, strict=False))
+        ]
+        if len(found := [axis for axis in axes if axis is not None]) == weights[key].ndim:
+            places[key] = torch.meshgrid(*found, indexing="ij")
+    return places
+
+
+def _is_used(gradient: Tensor, axis: int) -> Tensor:
+    return (gradient != 0).movedim(axis, 0).reshape(gradient.shape[axis], -1).any(dim=1)
+
+
+@torch.enable_grad()
+def _gradients(model: ConfiguredModel, inputs: Inputs) -> dict[str, Tensor]:
+    parameters = {key: one for key, one in model.named_parameters() if one.requires_grad}
+    total = model.forward_inputs(inputs).logits.sum()
+    found = torch.autograd.grad(total, list(parameters.values()), materialize_grads=True)
+    return dict(zip(parameters, found, strict=True))
+
+
+def _probes(model: ConfiguredModel, before: Layout, after: Layout) -> tuple[Inputs, Inputs]:
+    """Random inputs, and the same with zeros for all that is new."""
+    old = {*before.vectors, *(one.name for one in (*before.fields, *before.sequences))}
+
+    def probe(new_scale: float) -> Inputs:
+        generator = torch.Generator().manual_seed(0)
+
+        def draw(is_old: list[bool], *sizes: int) -> Tensor:
+            scales = torch.tensor([1.0 if one else new_scale for one in is_old])
+            values = torch.randn(_PROBE_ROWS, len(is_old), *sizes, generator=generator)
+            return 0.3 * values * scales.reshape(-1, *[1] * len(sizes))
+
+        def groups(names: list[str]) -> dict[str, Tensor]:
+            is_old = [name in old for name in names]
+            return {group: draw(is_old, width) for group, width in model.groups.items()}
+
+        histories = {
+            one.name: History(
+                groups([one.name]), torch.full((_PROBE_ROWS, 1), one.name in old or new_scale > 0)
+            )
+            for one in after.sequences
+        }
+        return Inputs(
+            draw([name in before.dense for name in after.dense]),
+            groups([field.name for field in after.fields]),
+            histories,
+            {name: draw([name in old] * length) for name, length in after.vectors.items()},
+        )
+
+    return probe(1.0), probe(0.0)
