@@ -1,9 +1,10 @@
-"""Kill a 2-rank run at random moments, restart it each time, and compare with an undisturbed one.
+"""Kill a run at random moments, restart it each time, and compare with an undisturbed one.
 
-    python -m benchmarks.kills [--kills 20] [--seed 0]
+    python -m benchmarks.kills [--kills 20] [--ranks 2] [--seed 0] [CONFIG] [key=value ...]
 
-The data is synthetic. Dropout, batch norm, decay, averaging and a schedule are all on, so that
-any state which a checkpoint left out would show.
+With no config the data is synthetic, and dropout, batch norm, decay, averaging and a schedule are
+all on, so that any state which a checkpoint left out would show. Its epoch is longer than the
+window in which the rows' order is drawn. Checkpoints of any size are written in the background.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from tests.ranks import Ranks, run_ranks
 from xcrossnet_rec import load_config, synth, train
 from xcrossnet_rec.cluster.node import GRACE_SECONDS
 from xcrossnet_rec.config import Config
+from xcrossnet_rec.runs.checkpoint import snapshot
 from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
 from xcrossnet_rec.runs.folder import RunFolder
 
@@ -73,23 +75,31 @@ def differences(run: Path, other: Path) -> list[str]:
 
 
 def drill(config: Config, folder: Path, kills: int, seed: int) -> tuple[list[Kill], list[str]]:
-    """The kills that were made, and the `differences` from the undisturbed run."""
-    config = load_config(config, {**STATEFUL, "train.max_steps": STEPS_PER_KILL * (kills + 2)})
+    return kill_and_compare(_stateful(config, kills), folder, kills, seed, count=2)
+
+
+def kill_and_compare(
+    config: Config, folder: Path, kills: int, seed: int, count: int
+) -> tuple[list[Kill], list[str]]:
+    """The kills made among `count` ranks, and the `differences` from the undisturbed run."""
+    run_ranks(count, train_quietly, config, folder / "undisturbed")
+    steps_per_kill = last_saved(folder / "undisturbed") // (kills + 2)
     run, chance, made = folder / "killed", random.Random(seed), []
     partial = RunFolder(run).checkpoints / "partial"
     moments = cycle(["start", "save", "step", "save"])
     for number in range(kills):
-        moment, victims = next(moments), chance.choice([[0], [1], [0, 1]])
-        ranks = Ranks(2, _train, config, run)
+        moment = next(moments)
+        victims = chance.choice([*([rank] for rank in range(count)), list(range(count))])
+        ranks = Ranks(count, train_quietly, config, run)
         if moment == "start":  # while it joins, prepares, plans or loads
             until, saved = time.monotonic() + chance.uniform(0, 1.5), last_saved(run)
             while time.monotonic() < until and last_saved(run) == saved:
                 time.sleep(0.002)
         else:
-            step = max(last_saved(run) + 1, STEPS_PER_KILL * number + chance.randrange(6))
-            _wait(ranks, lambda step=step: last_saved(run) >= step)
+            step = max(last_saved(run) + 1, steps_per_kill * number + chance.randrange(6))
+            wait_until(ranks, lambda step=step: last_saved(run) >= step)
             if moment == "save":
-                _wait(ranks, lambda: any(partial.glob("*.safetensors")))
+                wait_until(ranks, lambda: any(partial.glob("*.safetensors")))
             time.sleep(chance.uniform(0, 0.003 if moment == "save" else 0.05))
         was_saving = moment != "start" and partial.exists()
         for victim in victims:
@@ -101,16 +111,20 @@ def drill(config: Config, folder: Path, kills: int, seed: int) -> tuple[list[Kil
         if not all(isinstance(outcomes[victim], EOFError) for victim in victims):
             raise RuntimeError(f"the run ended before it was killed: {outcomes}")
         made.append(Kill(moment, victims, last_saved(run), was_saving))
-    run_ranks(2, _train, config, run)
-    run_ranks(2, _train, config, folder / "undisturbed")
+    run_ranks(count, train_quietly, config, run)
     return made, differences(run, folder / "undisturbed")
 
 
-def _train(config: Config, run: Path) -> None:
+def _stateful(config: Config, kills: int) -> Config:
+    return load_config(config, {**STATEFUL, "train.max_steps": STEPS_PER_KILL * (kills + 2)})
+
+
+def train_quietly(config: Config, run: Path) -> None:
+    snapshot.SMALLEST_BYTES = 0
     train(config, run, quiet=True)
 
 
-def _wait(ranks: Ranks, condition) -> None:
+def wait_until(ranks: Ranks, condition) -> None:
     while not condition():
         if not all(process.is_alive() for process in ranks.processes):
             raise RuntimeError(f"the run ended before it was killed: {ranks.outcomes()}")
@@ -120,11 +134,20 @@ def _wait(ranks: Ranks, condition) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "settings", nargs="*", help="a config, which must save often, and overrides"
+    )
     options = parser.parse_args()
+    files = [one for one in options.settings if "=" not in one]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        kills, different = drill(small_config(folder), folder, options.kills, options.seed)
+        source = files[0] if files else _stateful(small_config(folder, 8000), options.kills)
+        config = load_config(source, [one for one in options.settings if "=" in one])
+        kills, different = kill_and_compare(
+            config, folder, options.kills, options.seed, options.ranks
+        )
     for kill in kills:
         print(f"{kill.moment:<6} ranks {kill.victims!s:<7} last saved step {kill.saved_step:>4}")
     print(f"{len(kills)} kills, {sum(kill.was_saving for kill in kills)} of them during a save.")

@@ -203,7 +203,7 @@ def test_fnn_is_not_pretrained_again(day_config, child_of, days, tmp_path):
     ("change", "message"),
     [
         ({"model.name": "fm"}, "model.name was xcrossnet and is now fm"),
-        ({"model.name": "gbdt"}, "model.name was xcrossnet and is now gbdt"),
+        ({"model.name": "gbdt"}, "gbdt cannot continue a run"),
         ({"model.embedding_dim": 4}, "model.embedding_dim was 8 and is now 4"),
         ({"model.activation": "tanh"}, "model.activation was relu and is now tanh"),
         ({"data.positive": 0}, r"data.positive was \[\] and is now \['0'\]"),

@@ -1,8 +1,14 @@
 """The `tracking` section."""
 
-from xcrossnet_rec.config.base import Settings
+from typing import Annotated
+
+from pydantic import Field
+
+from xcrossnet_rec.config.base import Settings, Text
 
 
 class TrackingConfig(Settings):
     mlflow: str | None = None
-    """An MLflow tracking URI."""
+    """Log to this MLflow tracking URI, such as `http://HOST:5000` or `sqlite:///mlflow.db`."""
+    experiment: Annotated[Text, Field(min_length=1)] = "xcrossnet"
+    """The MLflow experiment, which is created if there is none of that name."""

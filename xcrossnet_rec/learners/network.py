@@ -1,6 +1,5 @@
 """A network on sharded tables. It takes TorchRec to fit, and torch alone to load."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from xcrossnet_rec.errors import DamagedFile
@@ -103,6 +102,6 @@ class NetworkLearner(Learner):
         world.first(lambda: run.check_settings(earlier.config))
         world.first(lambda: run.check_data(earlier.config, job.data.fingerprint))
         if world.first(run.metrics) is None:
-            metrics = earlier.fit(replace(job, run=run, on_validation=None))
+            metrics = earlier.fit(Job(job.data, run, world, job.monitor.untracked()))
             world.first(lambda: write_json(run.metrics_file, metrics))
         inherit_groups(engine.shards, world.agree(lambda: earlier.load(run)))

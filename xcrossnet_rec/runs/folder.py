@@ -59,6 +59,7 @@ class RunFolder:
         self.tensorboard = self.path / "tensorboard"
         self.pretraining = self.path / "pretraining"
         self.predictions = self.path / "predictions"
+        self.tracking_file = self.path / "tracking.json"
         self.scratch = self.path / "scratch"
 
     def header(self) -> dict[str, Any]:
@@ -114,7 +115,7 @@ class RunFolder:
         """Refuse a config that cannot continue here. Return its other changes that matter."""
         if not self.header_file.exists():
             for path in vars(self).values():
-                if path != self.path and path.exists():
+                if path not in (self.path, self.tracking_file) and path.exists():
                     raise UserError(
                         f"{self.path} is not a run folder, and training would overwrite {path}. "
                         "Choose another --out."

@@ -28,14 +28,14 @@ def config_changes(before: Config, after: Config) -> dict[str, str]:
     if before.model.name != after.model.name:
         old, new = ({"model.name": config.model.name} for config in (before, after))
     else:
-        old, new = (dict(_dotted(meaning(config))) for config in (before, after))
+        old, new = (dict(dotted(meaning(config))) for config in (before, after))
     keys = [key for key in old | new if old.get(key) != new.get(key)]
     return {key: f"{key} was {old.get(key)} and is now {new.get(key)}" for key in keys}
 
 
-def _dotted(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def dotted(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         if isinstance(value, dict):
-            yield from _dotted(value, f"{prefix}{key}.")
+            yield from dotted(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

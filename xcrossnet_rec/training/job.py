@@ -4,15 +4,19 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import xcrossnet_rec
 from xcrossnet_rec.cluster.shared_storage import require_shared
 from xcrossnet_rec.cluster.world import join
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
 from xcrossnet_rec.data.prepare.fingerprint import parent_rules, with_rules
 from xcrossnet_rec.data.prepare.job import prepare
+from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.learners.base import Job
 from xcrossnet_rec.learners.registry import learner_of
 from xcrossnet_rec.models.registry import resolve
 from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.notebook import Results
+from xcrossnet_rec.runs.tracking import Tracker
 from xcrossnet_rec.storage import explained_os_errors, write_json
 from xcrossnet_rec.training.library_logs import quiet_libraries
 from xcrossnet_rec.training.loop import OnValidation
@@ -52,18 +56,37 @@ def train(
             data.splits.pop("test", None)
         job = Job(data, run, world, monitor, on_validation)
 
-        if (metrics := world.first(run.metrics)) and learner.is_finished(job, metrics):
-            if changes:
-                raise world.once(run.refusal("that has finished, with other settings", changes))
+        metrics = world.first(run.metrics)
+        is_finished = metrics is not None and learner.is_finished(job, metrics)
+        if is_finished and changes:
+            raise world.once(run.refusal("that has finished, with other settings", changes))
+        if config.tracking.mlflow:
+            world.first(lambda: _track(run, config, monitor, held))
+        if metrics is not None and is_finished:
             monitor.say(f"{run.path} has already finished. Nothing was trained.")
-            return metrics
-        if skipped := data.statistics.skipped_rows:
-            monitor.warn(f"Skipped {skipped:,} bad rows, such as {data.statistics.first_skipped}")
-        for change in changes:
-            monitor.warn(f"{change}.")
-        metrics = learner.fit(job)
-        world.first(lambda: write_json(run.metrics_file, metrics))
-        return metrics
+        else:
+            if skipped := data.statistics.skipped_rows:
+                first = data.statistics.first_skipped
+                monitor.warn(f"Skipped {skipped:,} bad rows, such as {first}")
+            for change in changes:
+                monitor.warn(f"{change}.")
+            metrics = learner.fit(job)
+            world.first(lambda: write_json(run.metrics_file, metrics))
+        if config.tracking.mlflow and test:
+            world.first(lambda: _write_report(run, monitor))
+    return Results(metrics) if monitor.is_in_notebook else metrics
+
+
+def _track(run: RunFolder, config: Config, monitor: Monitor, held: ExitStack) -> None:
+    monitor.tracker = held.enter_context(Tracker(run, config, monitor.warn))
+
+
+def _write_report(run: RunFolder, monitor: Monitor) -> None:
+    """For the tracker, which is left before the caller could write one."""
+    try:
+        xcrossnet_rec.report(run.path)
+    except UserError as error:
+        monitor.warn(f"MLflow gets no report. {error}")
 
 
 def _stored_rules(run: RunFolder, config: Config) -> int | None:
