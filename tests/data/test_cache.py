@@ -167,12 +167,12 @@ def test_prune_spares_what_is_recent_in_use_or_not_its_own(tmp_path, parts):
     foreign = tmp_path / "cache" / ("f" * 32)
     foreign.mkdir()
     long_ago = time.time() - 10 * 86_400
-    for path in (old / "in-use.lock", in_use.folder.parent / "in-use.lock", foreign):
+    for path in (old / "in-use.lock", in_use.folder.folder.parent / "in-use.lock", foreign):
         os.utime(path, (long_ago, long_ago))
     result = CliRunner().invoke(app, ["prune", str(tmp_path / "cache"), "--dry-run"])
     assert "1 of 3 entries would be removed" in result.output
     outcomes = {entry.path: entry.outcome for entry in prune(tmp_path / "cache", days=7)}
-    assert outcomes == {old: "removed", recent: "recent", in_use.folder.parent: "in use"}
+    assert outcomes == {old: "removed", recent: "recent", in_use.folder.folder.parent: "in use"}
     assert [path.exists() for path in (old, recent, foreign)] == [False, True, True]
     assert prepared_from(tmp_path, parts, min_count=1).path == old
 

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, SerializeAsAny
 
 from xcrossnet_rec.columns.base import Column
 from xcrossnet_rec.columns.category.kind import Category
+from xcrossnet_rec.columns.counter import Counter
 from xcrossnet_rec.columns.cross import Cross
 from xcrossnet_rec.columns.lists import List
 from xcrossnet_rec.columns.number.kind import Number
@@ -19,6 +20,7 @@ from xcrossnet_rec.config.format import FormatConfig
 KINDS: dict[str, type[Column]] = {
     "category": Category,
     "number": Number,
+    "counter": Counter,
     "timestamp": Timestamp,
     "list": List,
     "sequence": Sequence,

@@ -69,6 +69,8 @@ class DeriveKeys(Settings):
     """How old a row must be before histories and counters know of it: as stale as when served."""
     engine: Literal["local", "ray"] = "local"
     """Where block-wise work runs."""
+    local_cache: Text | None = None
+    """Where each machine copies a `cache` that is in an object store. Unset: under `TMPDIR`."""
 
     @model_validator(mode="before")
     @classmethod

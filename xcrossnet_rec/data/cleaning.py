@@ -1,7 +1,7 @@
 """From a block of raw rows to canonical columns, with each bad cell traced to its line."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -19,6 +19,7 @@ from xcrossnet_rec.columns.timestamp.kind import Timestamp
 from xcrossnet_rec.config.base import Settings
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.data.derive.filling import SideTables
 from xcrossnet_rec.data.read.blocks import Block, Request
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.tasks.outcomes import Outcomes
@@ -37,6 +38,8 @@ class Schema(Settings):
     tasks: tuple[AnyTask, ...]
     weight: str | None
     group: str | None
+    time: Timestamp | None = None
+    """A row's own time, where side tables depend on it."""
 
     @model_validator(mode="before")
     @classmethod
@@ -49,7 +52,7 @@ class Schema(Settings):
 
     @classmethod
     def of(cls, data: DataConfig) -> Self:
-        shared = {key: getattr(data, key) for key in cls.model_fields if key != "inputs"}
+        shared = {key: getattr(data, key) for key in cls.model_fields.keys() - {"inputs", "time"}}
         return cls(inputs=tuple(one for one in data.features.values() if one.source), **shared)
 
     @property
@@ -81,7 +84,7 @@ class CleanRows:
     targets: NDArray[np.float32] | None = None  # [B, T], NaN where a label is missing
     weights: NDArray[np.float32] | None = None
     groups: NDArray[np.int64] | None = None
-    times: NDArray[np.float64] | None = None  # where rows are split by time
+    times: NDArray[np.float64] | None = None  # where a split or a side table needs them
 
     @property
     def labels(self) -> NDArray[np.float32] | None:
@@ -102,6 +105,7 @@ class Cleaned:
     first_fault: str | None
     label_spellings: dict[str, list[str]]  # by task
     absent: list[str]  # the inputs' columns that a sparse block lacked
+    matched: dict[str, int]  # by side table, the rows that it has a row for
 
 
 @dataclass(frozen=True)
@@ -122,6 +126,10 @@ class Cleaner:
         from xcrossnet_rec.data.derive.adapting import Adapting  # brings in Polars
 
         return Adapting(self.schema.adapter, self.side)
+
+    @cached_property
+    def tables(self) -> SideTables:
+        return SideTables(self.side, self.schema.format)
 
     @property
     def _task_names(self) -> tuple[str, ...]:
@@ -150,6 +158,7 @@ class Cleaner:
             for unknown in (self._label_columns, (*self._label_columns, schema.weight)):
                 layouts.append([name for name in format.names if name not in unknown])
         names = (*raw, *self._task_names, *self._required, schema.weight, schema.group, *keep)
+        names += (*self.tables.keys, schema.time.source if schema.time else None)
         wanted = [name for name in dict.fromkeys(names) if name is not None]
         return Request(format, wanted, layouts, block_bytes)
 
@@ -158,12 +167,14 @@ class Cleaner:
         format = self.schema.format
         if block.sparse and format.decimal == ",":  # JSON's numbers have a point in any country
             format = format.model_copy(update={"decimal": None})
+        block = self._with_fixed_values(block)
         sources = [] if self._adapting else [one.source for one in self.schema.inputs]
         sources += [task.name for task in self.schema.tasks if task.optional and self.training]
-        absent = sorted(set(sources) - set(block.table.column_names))
+        absent = sorted(self.tables.lacking(sources, block.table.column_names))
         block = block.filled(absent if block.table.num_rows else self._required)
         kept = np.arange(block.table.num_rows) if every_row else self._filled_rows(block.table)
-        table, kept = self._adapted(block, kept, format)
+        block, kept = self._adapted(block, kept, format)
+        table, found = self._joined(block, format)
 
         skipped, first_fault = len(block.skipped), next(iter(block.skipped), None)
         may_skip = self.labelled and format.bad_rows == "skip"
@@ -171,7 +182,8 @@ class Cleaner:
             remaining = table.take(kept) if len(kept) < len(table) else table
             rows, spellings, faults = self._parse(remaining, format)
             if not faults:
-                return Cleaned(rows, kept, skipped, first_fault, spellings, absent)
+                matched = {name: int(one[kept].sum()) for name, one in found.items()}
+                return Cleaned(rows, kept, skipped, first_fault, spellings, absent, matched)
             fatal = [pair for pair in faults if not (may_skip and pair[1].skippable)]
             if fatal or not first_fault:
                 name, fault = min(fatal or faults, key=lambda pair: pair[1].rows.argmax())
@@ -185,20 +197,46 @@ class Cleaner:
             bad = np.any([fault.rows for _, fault in faults], axis=0)
             kept, skipped = kept[~bad], skipped + int(bad.sum())
 
+    def _with_fixed_values(self, block: Block) -> Block:
+        """Outside training, a column with `serve_as` may be left out."""
+        table = block.table
+        for one in () if self.training else self.schema.inputs:
+            if one.serve_as is not None and one.source not in table.column_names:
+                table = table.append_column(one.source, pa.repeat(str(one.serve_as), len(table)))
+        return replace(block, table=table)
+
+    def _joined(self, block: Block, format: FormatConfig) -> tuple[pa.Table, dict[str, Any]]:
+        """The required columns, from side tables where need be, and the rows that each matched."""
+        table, time = block.table, self.schema.time
+        block.require(self.tables.lacking(self._required, table.column_names))
+        if not self.tables:
+            return table, {}
+        times = None
+        if self.tables.is_as_of and time and time.source in table.column_names:
+            times, readable = np.full(len(table), np.nan), np.ones(len(table), bool)
+            while readable.any():  # a bad time is refused or skipped with the other bad cells
+                try:
+                    times[readable] = time.parse(table[time.source].filter(readable), format)
+                    break
+                except BadCells as fault:
+                    readable[readable] = ~fault.rows
+        return self.tables.fill(
+            table, self._required, times, lambda row: f"{block.origin}, {block.locate(row)}"
+        )
+
     def _adapted(
         self, block: Block, kept: NDArray[np.int64], format: FormatConfig
-    ) -> tuple[pa.Table, NDArray[np.int64]]:
-        """The required columns, through the adapter unless they are there, and the rows kept."""
+    ) -> tuple[Block, NDArray[np.int64]]:
+        """Through the adapter, unless the required columns are there; and the rows kept."""
         adapting = self._adapting
-        if adapting and not set(self._required) <= set(block.table.column_names):
+        if adapting and self.tables.lacking(self._required, block.table.column_names):
             label = self.schema.label if self.labelled else None
             table = adapting.apply(block, format, label)
             if label:
                 kept = kept[np.asarray(table[label].is_valid())[kept]]
             origin = f"The {adapting.name} adapter's output"
             block = Block(table, origin, table.column_names, block.locate)
-        block.require(self._required)
-        return block.table, kept
+        return block, kept
 
     def _filled_rows(self, table: pa.Table) -> NDArray[np.int64]:
         """All rows but a spreadsheet's empty ones.
@@ -241,6 +279,8 @@ class Cleaner:
         columns = {one.name: read(one.source, one.parse) for one in schema.inputs}
         if self.time:
             times = read(self.time.source, self._times)
+        elif schema.time:
+            times = read(schema.time.source, schema.time.parse)
         return (
             CleanRows(table.num_rows, columns, targets, weights, groups, times),
             spellings,

@@ -1,5 +1,6 @@
 """The fitted way from raw rows to `Rows`. It is data, and travels with every run and bundle."""
 
+import shutil
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -43,7 +44,7 @@ class EncoderSpec(Transforms):
     vocabularies: tuple[str, ...]
     """The tables that have one. Files go by position here, since a name may be any text."""
     side_tables: tuple[str, ...] = ()
-    """The adapter's."""
+    """The adapter's, the joins, and the state of histories and counters."""
 
     hidden_shares: dict[str, float] = Field(default_factory=dict)
     """By field, the share of training ids that the OOV row takes the place of."""
@@ -65,9 +66,13 @@ class EncoderSpec(Transforms):
         return cls.parse(FORMAT.read(path), f"{path} is damaged, at spec")
 
 
+def part_name(kind: str, position: int) -> str:
+    """The file in which an encoder keeps a `vocabulary`, its `history`, or a `side` table."""
+    return f"{kind}-{position}.arrow"
+
+
 def part_path(folder: Path, kind: str, position: int) -> Path:
-    """Where an encoder keeps a `vocabulary`, its `history`, or a `side` table."""
-    return folder / f"{kind}-{position}.arrow"
+    return folder / part_name(kind, position)
 
 
 def write_side_table(path: Path, table: pa.Table) -> None:
@@ -75,30 +80,35 @@ def write_side_table(path: Path, table: pa.Table) -> None:
         writer.write_table(table)
 
 
-def read_side_tables(folder: Path, names: tuple[str, ...]) -> dict[str, pa.Table]:
-    tables = {}
-    for position, name in enumerate(names):
-        path = part_path(folder, "side", position)
-        try:
-            with pa.memory_map(str(path)) as file:
-                tables[name] = pa.ipc.open_file(file).read_all()
-            tables[name].validate(full=True)
-        except (OSError, pa.ArrowException) as error:
-            raise UserError(f"{path} is missing or damaged: {error}") from error
-    return tables
+def open_side_table(path: Path, *, full: bool = False) -> pa.Table:
+    """Memory-mapped. With `full`, every cell is checked."""
+    try:
+        with pa.memory_map(str(path)) as file:
+            table = pa.ipc.open_file(file).read_all()
+        table.validate(full=full)
+    except (OSError, pa.ArrowException) as error:
+        raise UserError(f"{path} is missing or damaged: {error}") from error
+    return table
 
 
 class Encoder:
     def __init__(self, spec: EncoderSpec, folder: Path) -> None:
-        self.spec, self.layout, self._folder = spec, spec.layout, folder
+        self.spec, self.layout, self.folder = spec, spec.layout, folder
         self.vocabularies = {
             table: Vocabulary.load(part_path(folder, "vocabulary", position))
             for position, table in enumerate(spec.vocabularies)
         }
-        self.side_tables = read_side_tables(folder, spec.side_tables)
         for table, vocabulary in self.vocabularies.items():
             if len(vocabulary) != spec.layout.tables.get(table):
                 raise UserError(f"{folder} is damaged: the vocabulary of '{table}' is another's.")
+
+    @cached_property
+    def side_tables(self) -> dict[str, pa.Table]:
+        """State is as of the training cut-off."""
+        names = enumerate(self.spec.side_tables)
+        return {
+            x: open_side_table(part_path(self.folder, "side", at), full=True) for at, x in names
+        }
 
     @classmethod
     def load(cls, folder: str | Path) -> Self:
@@ -108,17 +118,15 @@ class Encoder:
     def save(self, folder: str | Path, *, history: bool = True) -> None:
         """Write a copy. Without `history` it is smaller, and cannot be continued on new data."""
         folder = Path(folder)
-        for position, (table, vocabulary) in enumerate(self.vocabularies.items()):
-            vocabulary.save(part_path(folder, "vocabulary", position))
-            if history:
-                self.history(table).save(part_path(folder, "history", position))
-        for position, side_table in enumerate(self.side_tables.values()):
-            write_side_table(part_path(folder, "side", position), side_table)
+        for path in self.folder.glob("[!.]*.arrow"):
+            if history or not path.name.startswith(("history-", "events-")):
+                with replacing(folder / path.name) as scratch:
+                    shutil.copyfile(path, scratch)
         self.spec.save(folder)
 
     def history(self, table: str) -> History:
         position = self.spec.vocabularies.index(table)
-        return History.load(part_path(self._folder, "history", position))
+        return History.load(part_path(self.folder, "history", position))
 
     def cleaner(self, *, labelled: bool = False) -> Cleaner:
         return Cleaner(self.spec.reading, self.side_tables, labelled)
@@ -149,7 +157,7 @@ class Encoder:
             ids = field.encode(encoding)
             # TorchRec would replace an id that is out of range, with no error.
             if len(ids) and not 0 <= ids.min() <= ids.max() < self.layout.tables[field.table]:
-                raise UserError(f"{self._folder} is damaged: '{field.name}' overruns its table.")
+                raise UserError(f"{self.folder} is damaged: '{field.name}' overruns its table.")
             cells = rows.columns.get(field.input)
             if isinstance(cells, Tokens) and cells.lengths is not None:
                 lengths[at] = cells.lengths

@@ -1,6 +1,6 @@
 """Filling in what rows lack from a model's side tables, the same way in training and scoring."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ class SideTables:
         """For each column that they supply, the columns of a bare row by which it is found."""
         for table in self.tables.values():
             self.needs |= dict.fromkeys(table.columns, self.bare(table.keys))
+        self.keys = tuple({key: None for table in self.tables.values() for key in table.keys})
         cutoffs = [table.header.cutoff for table in self.tables.values()]
         self.cutoff = max((one for one in cutoffs if one is not None), default=None)
         """The state holds the log's rows from before this second. None without state."""
@@ -37,6 +38,15 @@ class SideTables:
     def bare(self, columns: Collection[str]) -> tuple[str, ...]:
         """What a row must hold for all these columns to be known."""
         return tuple({key: None for name in columns for key in self.needs.get(name, (name,))})
+
+    def lacking(self, columns: Iterable[str], present: Collection[str]) -> list[str]:
+        """What rows with the `present` columns must be given, for all these to be known."""
+        known = set(present)
+        for table in self.tables.values():
+            known.update(table.columns if known.issuperset(table.keys) else ())
+        return [
+            x for x in self.bare([name for name in columns if name not in known]) if x not in known
+        ]
 
     def fill(
         self,

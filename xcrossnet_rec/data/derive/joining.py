@@ -23,6 +23,7 @@ from xcrossnet_rec.data.derive.side_table import (
     SideTable,
     hash_cells,
     key_columns,
+    key_range,
 )
 from xcrossnet_rec.data.read.blocks import Block, Request, refuse_absent
 from xcrossnet_rec.data.read.files import InputFile
@@ -157,7 +158,7 @@ class _SortedRuns:
         parts = self._bytes // SORTED_BYTES + 1
         order = [(name, "ascending") for name in (KEY, SINCE) if name in self.schema.names]
         for part in range(parts):
-            low, high = (part << 64) // parts, ((part + 1) << 64) // parts - 1
+            low, high = key_range(part, parts)
             # Opened anew for each part, so that the pages read do not stay in memory.
             runs = (one for path in self._paths for one in SideTable.open(path).between(low, high))
             yield pa.Table.from_batches(map(self._conformed, runs), self.schema).sort_by(order)

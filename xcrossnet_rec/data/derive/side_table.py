@@ -5,6 +5,7 @@ what the key is, so the file is whole by itself.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -36,12 +37,27 @@ class Header(Settings):
     """What an unknown key gets, where that is not a missing value."""
     cutoff: float | None = None
     """State only: it holds the log's rows from before this second, and no others."""
+    notes: dict[str, float] = Field(default_factory=dict)
 
 
 def hash_cells(column: Any, format: FormatConfig) -> Hashes:
     """Equal where the cells are one category, as 7, 7.0 and "7" are. Raises `BadCells`."""
-    tokens = parse_categories(column, format)
+    return hash_tokens(parse_categories(column, format))
+
+
+def hash_tokens(tokens: Any) -> Hashes:
     return np.where(tokens.is_blank, NO_KEY, tokens.keys).take(tokens.codes)
+
+
+def key_range(part: int, parts: int) -> tuple[int, int]:
+    """The lowest and the highest key of one of so many equal parts."""
+    return (part << 64) // parts, ((part + 1) << 64) // parts - 1
+
+
+def partition_borders(keys: Hashes, parts: int) -> list[tuple[int, int]]:
+    """Where each part begins and ends among ascending keys."""
+    lows = np.array([key_range(part, parts)[0] for part in range(parts)], np.uint64)
+    return list(pairwise([*np.searchsorted(keys, lows).tolist(), len(keys)]))
 
 
 def combine(parts: Sequence[Hashes]) -> Hashes:
@@ -83,6 +99,11 @@ class SideTable:
     def describes(table: pa.Table) -> bool:
         """Whether this is a side table, and not an adapter's."""
         return _HEADER in (table.schema.metadata or {})
+
+    @staticmethod
+    def is_stored_in(path: Path) -> bool:
+        with pa.memory_map(str(path)) as file:
+            return SideTable.describes(pa.ipc.open_file(file))
 
     @classmethod
     def open(cls, path: Path) -> Self:

@@ -44,7 +44,7 @@ def definitions(features: dict[str, Column]) -> dict[str, dict[str, Any]]:
     return {name: c.model_dump(mode="json", exclude=c.free_keys) for name, c in features.items()}
 
 
-def refuse_schema_change(features: dict[str, Column], label: str, parent: EncoderSpec) -> None:
+def refuse_schema_change(features: dict[str, Column], parent: EncoderSpec) -> None:
     """The parent's weights fit only the features that it was trained on."""
 
     def refuse(name: str, change: str) -> UserError:
@@ -53,12 +53,10 @@ def refuse_schema_change(features: dict[str, Column], label: str, parent: Encode
             "or train afresh without train.init_from."
         )
 
-    if plain_name(label) != plain_name(parent.reading.label):
-        raise refuse(label, f"is now the label, in place of '{parent.reading.label}'")
     now, before = definitions(features), parent.definitions
-    for name in {**before, **now}:
-        if name not in now or name not in before:
-            raise refuse(name, "is new" if name in now else "is gone from data.columns")
+    for name in before:
+        if name not in now:
+            raise refuse(name, "is gone from data.columns")
         for key in {**before[name], **now[name]}:
             if (old := before[name].get(key)) != (new := now[name].get(key)):
                 raise refuse(name, f"had {key} {old} and now has {new}")

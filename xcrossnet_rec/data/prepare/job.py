@@ -1,41 +1,52 @@
-"""From raw files to a cache entry: read, split, fit, encode.
+"""From raw files to a cache entry: join, read, derive, split, fit, encode.
 
 Any number of processes may prepare the same entry at once. They share out each stage's tasks
 through the cache folder, and one that starts after a crash finds the finished tasks done.
 """
 
 import shutil
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
-from xcrossnet_rec.columns.timestamp.kind import Timestamp
 from xcrossnet_rec.config import ConfigSource, Overrides, load_config
-from xcrossnet_rec.config.data import DataConfig
-from xcrossnet_rec.config.format import FormatConfig
-from xcrossnet_rec.data.cleaning import Cleaner, Schema
+from xcrossnet_rec.data.cleaning import Cleaner
+from xcrossnet_rec.data.derive.joining import Parser, write_join
 from xcrossnet_rec.data.encoder import (
     SPEC_FILE,
-    Encoder,
     EncoderSpec,
-    part_path,
-    read_side_tables,
+    open_side_table,
+    part_name,
     write_side_table,
 )
 from xcrossnet_rec.data.executors.base import Executor, Report
 from xcrossnet_rec.data.executors.threads import Threads
-from xcrossnet_rec.data.prepare.features import checked_features, refuse_schema_change
+from xcrossnet_rec.data.executors.workspace import Workspace
+from xcrossnet_rec.data.prepare.counting import Counting
+from xcrossnet_rec.data.prepare.features import vocabulary_columns
 from xcrossnet_rec.data.prepare.fingerprint import fingerprint, parent_rules, with_rules
-from xcrossnet_rec.data.prepare.fitting import Fitting
-from xcrossnet_rec.data.prepare.splitting import Cut, assign_splits
-from xcrossnet_rec.data.prepare.staging import SPLITS, stage
-from xcrossnet_rec.data.prepare.writing import describe_columns, describe_drift, write_shards
-from xcrossnet_rec.data.read.files import InputFile, list_files
-from xcrossnet_rec.data.store.cache import Lease, stamp
-from xcrossnet_rec.data.store.dataset import MANIFEST_FILE, Manifest, Prepared, Statistics
+from xcrossnet_rec.data.prepare.fitting import StoredVocabularies, fit_encoder
+from xcrossnet_rec.data.prepare.inputs import Inputs
+from xcrossnet_rec.data.prepare.splitting import Splitter, assign_splits
+from xcrossnet_rec.data.prepare.staging import Chunk, Staging
+from xcrossnet_rec.data.prepare.statistics import describe_columns, describe_drift
+from xcrossnet_rec.data.prepare.writing import Writing
+from xcrossnet_rec.data.store.cache import Lease, digest, open_cache
+from xcrossnet_rec.data.store.dataset import (
+    MANIFEST_FILE,
+    JoinStatistics,
+    Manifest,
+    Prepared,
+    StateStatistics,
+    Statistics,
+)
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.locks import locked
 from xcrossnet_rec.storage import write_json
+from xcrossnet_rec.tasks.outcomes import Outcomes
+
+_WORK = "work/2"  # another release's unfinished stages are not this one's
+_ITEMS_A_ROW = 16  # of derived histories, take as much memory as the rest of it
 
 
 def prepare(
@@ -48,146 +59,195 @@ def prepare(
     """
     loaded = load_config(config, overrides)
     loaded = with_rules(loaded, parent_rules(loaded))
-    job = _Job(loaded.data, loaded.train.init_from)
-    cache = Path(loaded.data.cache).expanduser().absolute()
+    data = loaded.data
+    inputs, cache = Inputs(data, loaded.train.init_from), open_cache(data.cache, data.local_cache)
     try:
-        columns = Cleaner(Schema.of(job.data), training=True, time=job.time).request(0).columns
-        entry = cache / fingerprint(job.data, job.groups, columns, cache)
-        lease = Lease(entry, create=not (entry / MANIFEST_FILE).exists())
-        work = entry / "work"
-        if not (entry / MANIFEST_FILE).exists():
-            with locked(entry / "work.lock", shared=True):
-                if not (entry / MANIFEST_FILE).exists():
-                    job.build(entry, Threads(work, loaded.data.workers, report))
-        if work.exists():
+        entry = cache / fingerprint(data, inputs.files, inputs.columns, cache.folder)
+        lease = Lease(entry.folder, create=not (entry.folder / MANIFEST_FILE).exists())
+        if not entry.exists(MANIFEST_FILE):
+            with locked(entry.folder / "work.lock", shared=True):
+                if not entry.exists(MANIFEST_FILE):
+                    _build(inputs, entry, report)
+        if (entry.folder / "work").exists():
             _tidy(entry)
+        prepared = Prepared(entry)
     except OSError as error:
         raise UserError(
-            f"Cannot write to the cache {cache}: {error.strerror or error}. Make room there, or "
-            "set data.cache to another folder. What was finished is kept."
+            f"Cannot write to the cache {cache.folder}: {error.strerror or error}. Make room "
+            "there, or set data.cache to another folder. What was finished is kept."
         ) from error
-    prepared = Prepared.open(entry)
     lease.release()
     return prepared
 
 
-def _tidy(entry: Path) -> None:
+def _build(inputs: Inputs, entry: Workspace, report: Report | None) -> None:
+    try:
+        _Job(inputs, entry).run(Threads((entry / _WORK).folder, inputs.data.workers, report))
+    except UserError:
+        # An object store has no locks, so another machine may finish first and tidy up.
+        if not (entry.is_remote and entry.exists(MANIFEST_FILE)):
+            raise
+
+
+def _tidy(entry: Workspace) -> None:
     """The last process to leave removes the staged rows, and what killed ones left half written."""
-    with locked(entry / "work.lock", wait=False) as alone:
+    with locked(entry.folder / "work.lock", wait=False) as alone:
         if alone:
-            for scratch in entry.glob("*/.*"):
-                scratch.unlink()
-            shutil.rmtree(entry / "work", ignore_errors=True)
+            for scratch in () if entry.is_remote else entry.folder.glob("*/.*"):
+                shutil.rmtree(scratch) if scratch.is_dir() else scratch.unlink()
+            (entry / "work").remove()
 
 
+@dataclass(frozen=True)
 class _Job:
-    def __init__(self, data: DataConfig, init_from: str | None) -> None:
-        if data.train is None:
-            raise UserError("data.train is not set. Add data.train=FILE after the config.")
-        if "://" in data.cache:
-            raise UserError("data.cache must be a folder on a local or mounted file system.")
-        self.data, self.features = data, checked_features(data)
-        self.sources = {
-            split: _listed(data, split) for split in SPLITS if getattr(data, split) is not None
-        }
-        self.side_files: dict[str, list[InputFile]] = {}
-        if data.adapter:
-            from xcrossnet_rec.data.derive.adapting import find_side_files  # brings in Polars
+    inputs: Inputs
+    entry: Workspace
 
-            self.side_files = find_side_files(data, self.sources["train"])
-        self.parent_folder = Path(init_from).expanduser() / "encoder" if init_from else None
-        groups = self.sources | {f"side/{name}": files for name, files in self.side_files.items()}
-        if self.parent_folder:
-            if not (self.parent_folder / SPEC_FILE).exists():
-                raise UserError(
-                    f"train.init_from: {init_from} is not a run folder. Check the path."
-                )
-            refuse_schema_change(self.features, data.label, EncoderSpec.load(self.parent_folder))
-            groups["parent"] = list_files(self.parent_folder, FormatConfig(rules=1))
-        self.groups = groups
-        self.stamps = {file.name: stamp(file) for files in groups.values() for file in files}
-        self.cut, self.time = self._plan_cut()
-
-    def _plan_cut(self) -> tuple[Cut, Timestamp | None]:
-        """A continued run validates on its latest rows, and keeps no test rows from training."""
-        split, continued = self.data.split, self.parent_folder is not None
-        timestamps = Schema.of(self.data).timestamps
-        declared = [one for one in timestamps if split.time in (None, one.name, one.source)]
-        source = declared[0].source if declared else split.time
-        by: str = split.by
-        if continued and by == "stratified":
-            by = "time" if source else "order"
-        valid = 0 if "valid" in self.sources else split.valid
-        test = 0 if "test" in self.sources or continued else split.test
-        cut = Cut(by, valid, test, split.seed)
-        if by != "time" or not (valid or test):
-            return cut, None
-        if source is None:
-            raise UserError("data.split.by is time, so name the time's column in data.split.time.")
-        pattern = split.time_format or (declared[0].format if declared else None)
-        return cut, Timestamp(name=source, source=source, kind="timestamp", format=pattern)
-
-    def _check_unchanged(self, file: InputFile) -> None:
-        if stamp(file) != self.stamps[file.name]:
-            raise UserError(f"{file.name} changed while it was read. Run again once it is written.")
-
-    def _store_side_table(self, folder: Path, name: str) -> None:
-        from xcrossnet_rec.data.derive.adapting import read_side_table
-
-        path = part_path(folder, "side", list(self.side_files).index(name))
-        write_side_table(path, read_side_table(str(self.data.adapter), name, self.side_files[name]))
-        for file in self.side_files[name]:
-            self._check_unchanged(file)
-
-    def build(self, entry: Path, executor: Executor) -> None:
-        data, folder, sides = self.data, entry / "encoder", tuple(self.side_files)
-        parent = Encoder.load(self.parent_folder) if self.parent_folder else None
-        if sides:
-            executor.map(partial(self._store_side_table, folder), sides, stage="join")
-        side = read_side_tables(folder, sides)
-        cleaner = Cleaner(Schema.of(data), side, labelled=True, training=True)
-        timed = replace(cleaner, time=self.time, time_is_optional=data.split.by != "time")
-        cleaners = dict.fromkeys(self.sources, cleaner) | {"train": timed}
-        block_bytes = max(1, int(data.chunk_mb * 2**20))
-        staged = stage(
-            executor,
-            entry / "work/chunks",
-            self.sources,
-            cleaners,
-            block_bytes,
-            self._check_unchanged,
+    def run(self, executor: Executor) -> None:
+        inputs, entry, data = self.inputs, self.entry, self.inputs.data
+        parent, folder = self._parent(), entry / "encoder"
+        joined = self._join(executor)
+        items = sum(one.items for one in inputs.derivations)
+        block_bytes = max(1, int(data.chunk_mb * 2**20 / (1 + items / _ITEMS_A_ROW)))
+        staging = Staging(
+            entry / f"{_WORK}/chunks", self._cleaner, block_bytes, inputs.check_unchanged
         )
+        staged = staging.run(executor, inputs.sources)
+
+        derived, outcomes = [one.column.name for one in inputs.derivations], Outcomes(data.tasks)
+        pending = (outcomes, max(x.last for x in staged.chunks)) if outcomes.has_delay else None
+        chunks = [replace(chunk, derived=derived, pending=pending) for chunk in staged.chunks]
+        splitter = Splitter.of(executor, chunks, inputs.cut)
+        state = self._derive(executor, chunks, splitter, parent) if derived else None
 
         sampling = data.negative_sampling
-        if parent and parent.spec.negative_keep < 1 and sampling.positive_rate:
+        if inputs.parent and inputs.parent.negative_keep < 1 and sampling.positive_rate:
             # The parent's weights hold the odds that its own share of negatives gave.
-            same = {"keep": parent.spec.negative_keep, "positive_rate": None}
+            same = {"keep": inputs.parent.negative_keep, "positive_rate": None}
             sampling = sampling.model_copy(update=same)
-        names = [one.name for one in cleaner.schema.inputs]
-        training = assign_splits(executor, staged.chunks, names, self.cut, sampling)
-        spec = Fitting(data, self.features, training, folder, parent).fit(executor, sides)
-        encoder = Encoder(spec, folder)
-        splits, counts = write_shards(
-            executor, staged.chunks, entry / "shards", encoder, parent, data.split.seed
+        training = assign_splits(executor, chunks, inputs.schema, splitter, sampling)
+
+        counted = vocabulary_columns(inputs.features)
+        tables = {x: counted[x] for x in (*(parent[0].vocabularies if parent else ()), *counted)}
+        work = entry / f"{_WORK}/counts"
+        Counting(data, tables, training.chunks, staged.distinct, entry, work, parent).run(executor)
+        vocabularies = StoredVocabularies(folder, list(tables))
+        sides = inputs.side_tables + inputs.state_tables
+        spec = fit_encoder(
+            executor, data, inputs.schema, training, vocabularies, inputs.parent, sides
         )
+
+        splits, counts = Writing(entry, spec, parent, data.split.seed, training.sizes).run(
+            executor, chunks
+        )
+        rows = sum(chunk.rows for chunk in chunks)
         statistics = Statistics(
-            columns=describe_columns(encoder, counts),
+            columns=describe_columns(spec, counts),
             skipped_rows=staged.skipped,
             first_skipped=staged.first_fault,
             negative_keep=training.negative_keep,
-            drift=describe_drift(encoder, parent, counts) if parent else (),
+            drift=describe_drift(spec, folder, parent[0], counts) if parent else (),
+            joins=tuple(
+                JoinStatistics(
+                    key=inputs.joins[name].key,
+                    columns=columns,
+                    match_rate=staged.matched[name] / rows,
+                )
+                for name, columns in joined.items()
+            ),
+            state=state,
         )
-        manifest = Manifest(fingerprint=entry.name, splits=splits, statistics=statistics)
+        fingerprint = entry.folder.name
+        manifest = Manifest(fingerprint=fingerprint, splits=splits, statistics=statistics)
+        for place, name, content in ((folder, SPEC_FILE, spec), (entry, MANIFEST_FILE, manifest)):
+            with place.write(name) as path:
+                write_json(path, content.model_dump(mode="json"))
 
-        def finish(_: None) -> None:
-            spec.save(folder)
-            write_json(entry / MANIFEST_FILE, manifest.model_dump(mode="json"))
+    def _parent(self) -> tuple[EncoderSpec, Workspace] | None:
+        """The encoder that is continued, where every machine can read it."""
+        spec, source = self.inputs.parent, self.inputs.parent_folder
+        if spec is None or source is None:
+            return None
+        own, shared = Workspace(str(source)), self.entry / f"{_WORK}/parent"
+        if not self.entry.is_remote:
+            return spec, own
+        for name in (name for name in own.names() if not shared.exists(name)):
+            with shared.write(name) as path:
+                shutil.copyfile(own.read(name), path)
+        return spec, shared
 
-        executor.map(finish, [None], stage="finish")
+    def _join(self, executor: Executor) -> dict[str, tuple[str, ...]]:
+        """Store the side tables, and name the columns that each join supplies."""
+        inputs = self.inputs
+        lacking = inputs.lacking_columns() if inputs.joins or inputs.derivations else {}
+        if not inputs.side_tables:
+            return {}
+        found = executor.map(
+            partial(self._store_side_table, lacking), inputs.side_tables, stage="join"
+        )
+        joined = {
+            x: tuple(xs)
+            for x, xs in zip(inputs.side_tables, found, strict=True)
+            if x in inputs.joins
+        }
+        supplier: dict[str, int] = {}
+        for at, columns in enumerate(joined.values()):
+            for column in columns:
+                if (other := supplier.setdefault(column, at)) != at:
+                    raise UserError(
+                        f"data.joins[{other}] and data.joins[{at}] both have the column "
+                        f"'{column}'. Give one of them a `prefix`."
+                    )
+        return joined
 
+    def _store_side_table(
+        self, lacking: Mapping[str, Sequence[Parser]], name: str
+    ) -> Sequence[str]:
+        inputs, columns = self.inputs, tuple[str, ...]()
+        files = inputs.files[name] if name in inputs.joins else inputs.adapter_files[name]
+        with (self.entry / "encoder").write(
+            part_name("side", inputs.side_tables.index(name))
+        ) as path:
+            if join := inputs.joins.get(name):
+                columns = write_join(path, join, files, inputs.format_of(join), lacking)
+            else:
+                from xcrossnet_rec.data.derive.adapting import read_side_table  # brings in Polars
 
-def _listed(data: DataConfig, split: str) -> list[InputFile]:
-    try:
-        return list_files(getattr(data, split), data.format)
-    except UserError as error:
-        raise UserError(f"data.{split}: {error}") from None
+                write_side_table(path, read_side_table(str(inputs.data.adapter), name, files))
+            for file in files:
+                inputs.check_unchanged(file)
+        return columns
+
+    def _cleaner(self, source: str) -> Cleaner:
+        paths = {
+            name: (self.entry / "encoder").read(part_name("side", position))
+            for position, name in enumerate(self.inputs.side_tables)
+        }
+        side = {name: open_side_table(path) for name, path in paths.items()}
+        return replace(self.inputs.cleaner(source), side=side)
+
+    def _derive(
+        self,
+        executor: Executor,
+        chunks: Sequence[Chunk],
+        splitter: Splitter,
+        parent: tuple[EncoderSpec, Workspace] | None,
+    ) -> StateStatistics:
+        from xcrossnet_rec.data.prepare.deriving import Deriving  # brings in Polars
+
+        inputs, cache = self.inputs, self.entry.folder.parent
+        files = [file for source in inputs.sources.values() for file in source]
+        contents = [(digest(file, cache), *file.partitions.items()) for file in files]
+        firsts = {content: at for at, content in reversed(list(enumerate(contents)))}
+        return Deriving(
+            derivations=inputs.derivations,
+            chunks=chunks,
+            counted_files=frozenset(firsts.values()),
+            splitter=splitter,
+            format=inputs.data.format,
+            work=self.entry / f"{_WORK}/derived",
+            encoder=self.entry / "encoder",
+            side_tables=inputs.side_tables + inputs.state_tables,
+            parent=parent and parent[1],
+            parent_side_tables=parent[0].side_tables if parent else (),
+        ).run(executor)

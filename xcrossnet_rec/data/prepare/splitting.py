@@ -1,10 +1,10 @@
-"""The second stage: which split each row goes to, and which negatives are left out."""
+"""Which split each row goes to, and which negatives are left out."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +13,12 @@ from xcrossnet_rec.columns.base import is_missing
 from xcrossnet_rec.columns.cells import Tokens
 from xcrossnet_rec.columns.vocabulary import total_counts
 from xcrossnet_rec.config.data import SamplingConfig
+from xcrossnet_rec.data.cleaning import Schema
 from xcrossnet_rec.data.executors.base import Executor
 from xcrossnet_rec.data.prepare.staging import SPLITS, Chunk
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.hashing import permute, uniform
+from xcrossnet_rec.tasks.outcomes import Outcomes
 
 _CUT, _SAMPLE = 1, 2  # keep the two uses of the seed apart
 
@@ -30,10 +32,52 @@ class Cut:
     test: float
     seed: int
 
+    @property
+    def is_by_time(self) -> bool:
+        return self.by == "time" and bool(self.valid or self.test)
+
     def borders(self, rows: int) -> tuple[int, int]:
         """In a line of `rows`, where validation begins and where testing does."""
         test, valid = round(rows * self.test), round(rows * self.valid)
         return rows - test - valid, rows - test
+
+
+@dataclass(frozen=True)
+class Splitter:
+    """A cut, with what it needs to know of all the rows of `data.train`."""
+
+    cut: Cut
+    rows: int
+    positives: int
+    moments: Sequence[tuple[float, int]]
+
+    @classmethod
+    def of(cls, executor: Executor, chunks: Sequence[Chunk], cut: Cut) -> Self:
+        own = [chunk for chunk in chunks if chunk.source == "train"]
+        found = executor.map(partial(_time_borders, own), [cut] * cut.is_by_time, stage="order")
+        rows, positives = sum(chunk.rows for chunk in own), sum(chunk.positives for chunk in own)
+        return cls(cut, rows, positives, found[0] if found else ())
+
+    def splits(self, chunk: Chunk) -> NDArray[np.int8]:
+        """Each row's index in `SPLITS`."""
+        cut, splits = self.cut, np.full(chunk.rows, SPLITS.index(chunk.source), np.int8)
+        if chunk.source != "train" or not (cut.valid or cut.test):
+            return splits
+        if cut.by == "time":
+            times = chunk.extra("times")
+            for moment, tied_from in self.moments:
+                splits += (times > moment) | ((times == moment) & (chunk.row_numbers >= tied_from))
+        elif cut.by == "order":
+            splits[:] = np.searchsorted(cut.borders(self.rows), chunk.row_numbers, side="right")
+        else:
+            negatives = (self.rows - self.positives, chunk.rows_before - chunk.positives_before)
+            for label, (size, before) in enumerate(
+                (negatives, (self.positives, chunk.positives_before))
+            ):
+                members = np.flatnonzero(chunk.extra("positive") == label)
+                places = permute(before + np.arange(len(members)), size, cut.seed, _CUT, label)
+                splits[members] = np.searchsorted(cut.borders(size), places, side="right")
+        return splits
 
 
 @dataclass(frozen=True)
@@ -43,81 +87,74 @@ class TrainingRows:
     chunks: list[Chunk]
     rows: int
     positives: int
+    sums: NDArray[np.float64]  # `[T, 4]`, to fit the tasks to
     negative_keep: float
+    corrected_keep: float  # 1 if probabilities are left as the kept rows make them
     missing_rates: dict[str, float]
-    mean_lengths: dict[str, float]  # of the lists
+    mean_lengths: dict[str, float]  # of the jagged columns
+    sizes: dict[str, int]  # of every split
 
 
 def assign_splits(
     executor: Executor,
     chunks: Sequence[Chunk],
-    names: Sequence[str],
-    cut: Cut,
+    schema: Schema,
+    splitter: Splitter,
     sampling: SamplingConfig,
 ) -> TrainingRows:
     own = [chunk for chunk in chunks if chunk.source == "train"]
-    rows, positives = sum(chunk.rows for chunk in own), sum(chunk.positives for chunk in own)
-    by_time = cut.by == "time" and (cut.valid or cut.test)
-    moments = executor.map(partial(_time_borders, own), [cut], stage="order")[0] if by_time else []
-
-    def splits_of(chunk: Chunk) -> NDArray[np.int8]:
-        splits = np.full(chunk.rows, SPLITS.index(chunk.source), np.int8)
-        if chunk.source != "train" or not (cut.valid or cut.test):
-            return splits
-        if cut.by == "time":
-            times = chunk.extra("times")
-            for moment, tied_from in moments:
-                splits += (times > moment) | ((times == moment) & (chunk.row_numbers >= tied_from))
-        elif cut.by == "order":
-            splits[:] = np.searchsorted(cut.borders(rows), chunk.row_numbers, side="right")
-        else:
-            negatives_before = chunk.rows_before - chunk.positives_before
-            classes = ((rows - positives, negatives_before), (positives, chunk.positives_before))
-            for label, (size, before) in enumerate(classes):
-                members = np.flatnonzero(chunk.extra("labels") == label)
-                places = permute(before + np.arange(len(members)), size, cut.seed, _CUT, label)
-                splits[members] = np.searchsorted(cut.borders(size), places, side="right")
-        return splits
+    names, outcomes = [one.name for one in schema.inputs], Outcomes(schema.tasks)
 
     def count_classes(chunk: Chunk) -> list[int]:
-        labels = chunk.extra("labels")[splits_of(chunk) == 0]
+        labels = np.asarray(chunk.read(()).labels)[splitter.splits(chunk) == 0]
         return [int((labels == label).sum()) for label in (0, 1)]
 
     keep = sampling.keep or 1.0
     if sampling.positive_rate:
         no, yes = np.sum(executor.map(count_classes, own, stage="count"), axis=0)
         keep = min(1.0, float(yes * (1 / sampling.positive_rate - 1) / max(no, 1))) or 1.0
+    correct = sampling.splits == "train" if sampling.correct is None else sampling.correct
+    corrected_keep = keep if correct else 1.0
 
-    def assign(chunk: Chunk) -> dict[str, int]:
-        splits, clean = splits_of(chunk), chunk.read(names)
+    def assign(chunk: Chunk) -> tuple[dict[str, int], Any]:
+        splits, clean = splitter.splits(chunk), chunk.read(names)
+        assert clean.targets is not None
+        labels = clean.targets[:, 0]
         if keep < 1:
-            draws = uniform(chunk.row_numbers, cut.seed, _SAMPLE, SPLITS.index(chunk.source))
+            draws = uniform(
+                chunk.row_numbers, splitter.cut.seed, _SAMPLE, SPLITS.index(chunk.source)
+            )
             sampled = (splits == 0) | (sampling.splits == "all")
-            splits[sampled & (clean.labels == 0) & (draws >= keep)] = -1
+            splits[sampled & (labels == 0) & (draws >= keep)] = -1
         chunk.assign(splits)
         training = splits == 0
         tally = {split: splits == at for at, split in enumerate(SPLITS)}
-        tally["positives"] = training & (clean.labels == 1)
+        tally["positives"] = training & schema.tasks[0].is_positive(labels)
+        tally["judged"] = tally["valid"] & ~np.isnan(labels)
         for name, column in clean.columns.items():
             tally[f"missing/{name}"] = is_missing(column) & training
         counts = {key: int(np.count_nonzero(rows)) for key, rows in tally.items()}
         for name, column in clean.columns.items():
             if isinstance(column, Tokens) and column.lengths is not None:
                 counts[f"items/{name}"] = int(column.lengths[training].sum())
-        return counts
+        return counts, outcomes.sums(clean.targets[training], corrected_keep).tolist()
 
+    counts, sums = zip(*executor.map(assign, chunks, stage="split"), strict=True)
     totals: Counter[str] = Counter()
-    for counts in executor.map(assign, chunks, stage="split"):
-        totals.update(counts)
-    _refuse_useless_splits(totals, cut, rows)
+    for one in counts:
+        totals.update(one)
+    _refuse_useless_splits(totals, splitter, schema)
     size = totals["train"]
     return TrainingRows(
         chunks=own,
         rows=size,
         positives=totals["positives"],
+        sums=np.sum(sums, axis=0),
         negative_keep=keep,
+        corrected_keep=corrected_keep,
         missing_rates={name: totals[f"missing/{name}"] / size for name in names},
         mean_lengths={n: totals[f"items/{n}"] / size for n in names if f"items/{n}" in totals},
+        sizes={split: totals[split] for split in SPLITS},
     )
 
 
@@ -143,16 +180,16 @@ def _time_borders(chunks: Sequence[Chunk], cut: Cut) -> list[tuple[float, int]]:
     return borders
 
 
-def _refuse_useless_splits(totals: Counter[str], cut: Cut, rows: int) -> None:
+def _refuse_useless_splits(totals: Counter[str], splitter: Splitter, schema: Schema) -> None:
     for split in SPLITS:
-        if not totals[split] and (split != "test" or cut.test):
+        if not totals[split] and (split != "test" or splitter.cut.test):
             raise UserError(
-                f"The {split} split would have no rows, of the {rows:,} in data.train. Give more "
-                "rows, or change data.split or data.negative_sampling."
+                f"The {split} split would have no rows, of the {splitter.rows:,} in data.train. "
+                "Give more rows, or change data.split or data.negative_sampling."
             )
-    if totals["positives"] in (0, totals["train"]):
-        kind = "positive" if totals["positives"] else "negative"
+    if not totals["judged"]:
+        pending = " that is old enough for its delay" if schema.tasks[0].delay else ""
         raise UserError(
-            f"All {totals['train']:,} training rows are {kind}, so there is nothing to learn. "
-            "Check data.label and data.positive, and that data.split leaves both classes."
+            f"No validation row has a label in '{schema.label}'{pending}, so nothing could judge "
+            "the model. Put another task first in data.labels, or raise data.split.valid."
         )

@@ -1,71 +1,86 @@
 """The first stage: each raw file is parsed once, into chunks that later stages read by column."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
-from functools import partial
-from itertools import accumulate, count
-from pathlib import Path
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.arrays import MappedArrays, write_arrays
 from xcrossnet_rec.columns.base import Parsed
 from xcrossnet_rec.columns.cells import Tokens
-from xcrossnet_rec.data.cleaning import Cleaner, CleanRows
+from xcrossnet_rec.data.cleaning import Cleaned, Cleaner, CleanRows
 from xcrossnet_rec.data.executors.base import Executor
 from xcrossnet_rec.data.executors.threads import spread
+from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.read.blocks import PendingBlock, refuse_absent
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.read.formats import read_blocks
+from xcrossnet_rec.data.store.columns import (
+    column_key,
+    read_columns,
+    read_rows,
+    write_columns,
+    write_rows,
+)
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.storage import read_json, write_json
+from xcrossnet_rec.tasks.outcomes import Outcomes
 
 SPLITS = ("train", "valid", "test")
-_EXTRAS = ("targets", "weights", "groups", "times")
 
 
 @dataclass(frozen=True)
 class Chunk:
     """Consecutive clean rows of one source: `data.train`, `data.valid` or `data.test`."""
 
-    path: Path
+    folder: Workspace
+    name: str
     source: str
+    file: int  # among those of all sources
     rows: int
     positives: int
     rows_before: int  # within the source
     positives_before: int
+    first: float  # the earliest time, where times are read
+    last: float
+    derived: Collection[str] = ()  # the columns that a later stage makes
+    pending: tuple[Outcomes, float] | None = None  # tasks with a delay, and the log's last time
 
     @property
     def row_numbers(self) -> NDArray[np.int64]:
         """Rows are known by their place in the source, so no choice depends on the chunks."""
         return np.arange(self.rows_before, self.rows_before + self.rows)
 
+    @property
+    def derived_file(self) -> str:
+        return f"{self.name}.derived"
+
     def extra(self, name: str) -> Any:
-        return MappedArrays(self.path)[name]
+        return read_columns(self.folder, f"{self.name}.rows", [name])[name]
 
     def column(self, name: str) -> Parsed:
-        return _column(MappedArrays(self.path), name)
+        file = self.derived_file if name in self.derived else f"{self.name}.rows"
+        return read_columns(self.folder, file, [column_key(name)])[column_key(name)]
 
     def read(self, names: Sequence[str]) -> CleanRows:
-        arrays = MappedArrays(self.path)
-        extras = [arrays["labels"][:, None], *map(arrays.get, _EXTRAS[1:])]
-        return CleanRows(self.rows, {name: _column(arrays, name) for name in names}, *extras)
+        """Labels that are still pending are missing."""
+        own = [name for name in names if name not in self.derived]
+        rows = read_rows(self.folder, f"{self.name}.rows", own)
+        rows.columns.update({name: self.column(name) for name in names if name in self.derived})
+        if self.pending and rows.targets is not None and rows.times is not None:
+            outcomes, now = self.pending
+            return replace(rows, targets=outcomes.without_pending(rows.targets, now - rows.times))
+        return rows
 
     def assign(self, splits: NDArray[np.int8]) -> None:
         """Store each row's index in `SPLITS`, or -1 to leave it out."""
-        write_arrays(self.path.with_suffix(".splits"), {"splits": splits})
+        write_columns(self.folder, f"{self.name}.splits", {"splits": splits})
 
     def rows_of(self, split: str) -> NDArray[np.int64]:
-        splits = MappedArrays(self.path.with_suffix(".splits"))["splits"]
+        splits = read_columns(self.folder, f"{self.name}.splits", ["splits"])["splits"]
         return np.flatnonzero(splits == SPLITS.index(split))
-
-
-def _column(arrays: MappedArrays, name: str) -> Parsed:
-    if (numbers := arrays.get(f"numbers/{name}")) is not None:
-        return np.asarray(numbers)
-    return Tokens(*(arrays.get(f"{part.name}/{name}") for part in fields(Tokens)))
 
 
 @dataclass(frozen=True)
@@ -73,69 +88,89 @@ class Staged:
     chunks: list[Chunk]
     skipped: int
     first_fault: str | None
+    distinct: Counter[str]  # by column, its distinct values summed over the chunks
+    matched: Counter[str]  # by side table, the rows that it has a row for
 
 
-def stage(
-    executor: Executor,
-    folder: Path,
-    sources: dict[str, list[InputFile]],
-    cleaners: dict[str, Cleaner],
-    block_bytes: int,
-    check_unchanged: Callable[[InputFile], None],
-) -> Staged:
-    """Processes take a file each, and a process's threads share the blocks of its files."""
+@dataclass(frozen=True)
+class Staging:
+    folder: Workspace
+    cleaner: Callable[[str], Cleaner]  # for a source. It maps files, so each task makes its own
+    block_bytes: int
+    check_unchanged: Callable[[InputFile], None]
 
-    def stage_file(task: tuple[str, int, InputFile]) -> list[dict[str, Any]]:
-        source, number, file = task
-        cleaner, unchanged = cleaners[source], partial(check_unchanged, file)
-        paths = (folder / f"{source}-{number}-{at}" for at in count())
-        blocks = zip(read_blocks(file, cleaner.request(block_bytes)), paths, strict=False)
+    def run(self, executor: Executor, sources: Mapping[str, list[InputFile]]) -> Staged:
+        """Processes take a file each, and a process's threads share the blocks of its files."""
+        files = [(source, file) for source in sources for file in sources[source]]
+        tasks = [(number, *pair) for number, pair in enumerate(files)]
+        notes = [x for found in executor.map(self._stage_file, tasks, stage="read") for x in found]
+        first_fault = next((note["first_fault"] for note in notes if note["skipped"]), None)
+        chunks = []
+        for source in sources:
+            own = [
+                note
+                for note in notes
+                if note["chunk"]["source"] == source and note["chunk"]["rows"]
+            ]
+            if not own:
+                why = f" All were skipped as bad, first {first_fault}" if first_fault else ""
+                raise UserError(f"data.{source} holds no rows ({sources[source][0].name}).{why}")
+            refuse_absent([note["absent"] for note in own], f"data.{source}")
+            self.cleaner(source).schema.check_spellings(
+                [x["labels"] for x in own], f"data.{source}"
+            )
+            rows = positives = 0
+            for note in own:
+                chunks.append(
+                    Chunk(
+                        self.folder, **note["chunk"], rows_before=rows, positives_before=positives
+                    )
+                )
+                rows, positives = rows + chunks[-1].rows, positives + chunks[-1].positives
+        totals = (
+            sum((Counter(note[x]) for note in notes), Counter[str]())
+            for x in ("distinct", "matched")
+        )
+        return Staged(chunks, sum(note["skipped"] for note in notes), first_fault, *totals)
+
+    def _stage_file(self, task: tuple[int, str, InputFile]) -> list[dict[str, Any]]:
+        number, source, file = task
+        cleaner = self.cleaner(source)
+
+        def stage_block(block: tuple[int, PendingBlock]) -> Any:
+            name = f"{number}-{block[0]}"
+            note_path = self.folder.folder / f"{name}.json"
+            if not note_path.exists():  # else an interrupted run got this far
+                note = self._store(name, cleaner, cleaner.clean(block[1]()))
+                note["chunk"] |= {"name": name, "source": source, "file": number}
+                self.check_unchanged(file)
+                write_json(note_path, note)
+            return read_json(note_path)
+
         try:
-            return spread(lambda block: _stage_block(*block, cleaner, unchanged), blocks)
+            return spread(
+                stage_block, enumerate(read_blocks(file, cleaner.request(self.block_bytes)))
+            )
         finally:
-            unchanged()
+            self.check_unchanged(file)
 
-    files = [(source, *pair) for source in sources for pair in enumerate(sources[source])]
-    results = executor.map(stage_file, files, stage="read")
-    notes = [note for result in results for note in result]
-    first_fault = next((note["first_fault"] for note in notes if note["skipped"]), None)
-    chunks = []
-    for source in sources:
-        own = [note for note in notes if note["name"].startswith(source) and note["rows"]]
-        if not own:
-            why = f" All were skipped as bad, first {first_fault}" if first_fault else ""
-            raise UserError(f"data.{source} holds no rows ({sources[source][0].name}).{why}")
-        refuse_absent([note["absent"] for note in own], f"data.{source}")
-        cleaners[source].schema.check_spellings([note["labels"] for note in own], f"data.{source}")
-        rows, positives = ([note[key] for note in own] for key in ("rows", "positives"))
-        before = (accumulate(counts, initial=0) for counts in (rows, positives))
-        for note, *counts in zip(own, rows, positives, *before, strict=False):
-            chunks.append(Chunk(folder / f"{note['name']}.arrow", source, *counts))
-    return Staged(chunks, sum(note["skipped"] for note in notes), first_fault)
-
-
-def _stage_block(
-    pending: PendingBlock, path: Path, cleaner: Cleaner, check_unchanged: Callable[[], None]
-) -> dict[str, Any]:
-    note_path = path.with_suffix(".json")
-    if not note_path.exists():  # else an interrupted run got this far
-        cleaned = cleaner.clean(pending())
+    def _store(self, name: str, cleaner: Cleaner, cleaned: Cleaned) -> dict[str, Any]:
         rows = cleaned.rows
-        arrays = {name: getattr(rows, name) for name in ("labels", *_EXTRAS[1:])}
-        for name, column in rows.columns.items():
-            parts = vars(column) if isinstance(column, Tokens) else {"numbers": column}
-            arrays |= {f"{part}/{name}": array for part, array in parts.items()}
-        arrays = {name: array for name, array in arrays.items() if array is not None}
-        write_arrays(path.with_suffix(".arrow"), arrays)
-        check_unchanged()
-        note = {
-            "name": path.name,
-            "rows": rows.size,
-            "positives": int(np.count_nonzero(arrays["labels"])),
+        assert rows.targets is not None
+        positive = cleaner.schema.tasks[0].is_positive(rows.targets[:, 0])
+        write_rows(self.folder, f"{name}.rows", rows, positive=positive.astype(np.uint8))
+        times = np.zeros(1) if rows.times is None or not rows.size else rows.times
+        return {
+            "chunk": {
+                "rows": rows.size,
+                "positives": int(positive.sum()),
+                "first": float(times.min()),
+                "last": float(times.max()),
+            },
             "skipped": cleaned.skipped,
             "first_fault": cleaned.first_fault,
             "absent": cleaned.absent,
             "labels": cleaned.label_spellings,
+            "matched": cleaned.matched,
+            "distinct": {x: len(c.keys) for x, c in rows.columns.items() if isinstance(c, Tokens)},
         }
-        write_json(note_path, note)
-    return dict(read_json(note_path))

@@ -1,150 +1,141 @@
 """The last stage: staged chunks through the fitted encoder into shards, counted on the way."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from xcrossnet_rec.columns.base import Parsed
 from xcrossnet_rec.columns.cells import Tokens
 from xcrossnet_rec.data.cleaning import CleanRows
-from xcrossnet_rec.data.encoder import Encoder
+from xcrossnet_rec.data.encoder import Encoder, EncoderSpec, part_name
 from xcrossnet_rec.data.executors.base import Executor
 from xcrossnet_rec.data.executors.threads import until_cancelled
+from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.prepare.staging import SPLITS, Chunk
-from xcrossnet_rec.data.store.dataset import (
-    PARENT_VALID,
-    ColumnDrift,
-    ColumnStatistics,
-    StoredSplit,
-)
-from xcrossnet_rec.data.store.shards import MAX_SHARDS, RecordFormat, Shard, ShardWriter
+from xcrossnet_rec.data.prepare.statistics import count_unknown
+from xcrossnet_rec.data.store.columns import write_rows
+from xcrossnet_rec.data.store.dataset import PARENT_VALID, StoredSplit
+from xcrossnet_rec.data.store.records import RecordFormat, Shard, ShardWriter
+from xcrossnet_rec.data.store.shards import MAX_SHARDS
 from xcrossnet_rec.hashing import uniform
 
-_SHUFFLE = 4  # keeps this use of the seed apart from the others
+SAMPLE_ROWS = 250_000
+"""About so many rows of each held-out split are also kept parsed, for other encoders to score."""
+_SHUFFLE, _SAMPLE = 4, 5  # keep these uses of the seed apart from the others
 
 
-def write_shards(
-    executor: Executor,
-    chunks: Sequence[Chunk],
-    folder: Path,
-    encoder: Encoder,
-    parent: Encoder | None,
-    seed: int,
-) -> tuple[dict[str, StoredSplit], Counter[str]]:
-    """The stored splits, and the counts that `describe_columns` and `describe_drift` read."""
-    encoders = dict.fromkeys(SPLITS, encoder) | ({PARENT_VALID: parent} if parent else {})
-    formats = {name: _record_format(encoder, one) for name, one in encoders.items()}
-    names = [one.name for one in encoder.spec.reading.inputs]
+@dataclass(frozen=True)
+class Writing:
+    entry: Workspace
+    spec: EncoderSpec
+    parent: tuple[EncoderSpec, Workspace] | None
+    seed: int
+    sizes: Mapping[str, int]  # each split's rows
 
-    def write(number: int) -> dict[str, Any]:
+    def run(
+        self, executor: Executor, chunks: Sequence[Chunk]
+    ) -> tuple[dict[str, StoredSplit], Counter[str]]:
+        """The stored splits, and the counts that `describe_columns` and `describe_drift` read."""
+        size = -(-len(chunks) // MAX_SHARDS)
+        groups = [chunks[first : first + size] for first in range(0, len(chunks), size)]
+        results = executor.map(self._write, list(enumerate(groups)), stage="encode")
+        splits = {}
+        for split, (spec, _) in self._encoders.items():
+            if shards := [Shard(**x["shards"][split]) for x in results if split in x["shards"]]:
+                samples = tuple(name for one in results for name in one["samples"].get(split, ()))
+                splits[split] = StoredSplit(
+                    record=self._format(spec), shards=tuple(shards), samples=samples
+                )
+        return splits, sum((Counter(one["counts"]) for one in results), Counter[str]())
+
+    @property
+    def _encoders(self) -> dict[str, tuple[EncoderSpec, Workspace]]:
+        own = dict.fromkeys(SPLITS, (self.spec, self.entry / "encoder"))
+        return own | ({PARENT_VALID: self.parent} if self.parent else {})
+
+    def _format(self, spec: EncoderSpec) -> RecordFormat:
+        """For rows that were read by the new schema, and are encoded by `spec`."""
+        schema, fields = self.spec.reading, spec.id_fields
+        jagged = {one.name for one in schema.inputs if one.is_jagged}
+        ids = [np.min_scalar_type(spec.layout.tables[field.table] - 1).str for field in fields]
+        lists = [at for at, field in enumerate(fields) if field.input in jagged]
+        return RecordFormat(
+            dense=len(spec.dense),
+            fields=tuple("<u2" if at in lists else kind for at, kind in enumerate(ids)),
+            lists=tuple(lists),
+            weights=schema.weight is not None,
+            groups=schema.group is not None,
+            targets=len(schema.tasks) if schema.tasks[0].optional else 0,
+            vectors=sum(spec.layout.vectors.values()),
+            checked=True,
+        )
+
+    def _write(self, task: tuple[int, Sequence[Chunk]]) -> dict[str, Any]:
+        (number, chunks), schema = task, self.spec.reading
+        encoder, parent = (
+            _opened(self.spec, self.entry / "encoder"),
+            self.parent and _opened(*self.parent),
+        )
+        encoders = dict.fromkeys(SPLITS, encoder) | ({PARENT_VALID: parent} if parent else {})
         writers: dict[str, ShardWriter] = {}
+        samples: dict[str, list[str]] = {}
         counts: Counter[str] = Counter()
         with ExitStack() as files:
-            for chunk in until_cancelled(chunks[number * size : (number + 1) * size]):
-                staged = chunk.read(names)
+            for chunk in until_cancelled(chunks):
+                staged = chunk.read([one.name for one in schema.inputs])
                 for split, one in encoders.items():
                     at = chunk.rows_of("valid" if split == PARENT_VALID else split)
                     if not len(at):
                         continue
                     if split == "train":
-                        at = at[np.argsort(uniform(chunk.rows_before + at, seed, _SHUFFLE))]
+                        at = at[np.argsort(uniform(chunk.rows_before + at, self.seed, _SHUFFLE))]
                     if split not in writers:
-                        path = folder / f"{split}-{number}"
-                        writers[split] = ShardWriter(path, formats[split], files)
-                    rows = staged.take(at)
-                    writers[split].append(one.transform(rows))
-                    counts.update(_count_unknown(one, rows, split))
+                        writers[split] = ShardWriter(
+                            self.entry / "shards",
+                            f"{split}-{number}",
+                            self._format(one.spec),
+                            files,
+                        )
+                    rows, numbers = staged.take(at), chunk.rows_before + at
+                    assert rows.targets is not None
+                    positives = int(schema.tasks[0].is_positive(rows.targets[:, 0]).sum())
+                    writers[split].append(
+                        one.transform(rows, numbers if split == "train" else None), positives
+                    )
+                    counts.update(count_unknown(one, rows, split))
                     if parent and split == "train":
-                        counts.update(_count_unknown(parent, rows, "parent"))
+                        counts.update(count_unknown(parent, rows, "parent"))
+                    if split in SPLITS[1:] and (sample := self._sample(rows, numbers, split)).size:
+                        samples.setdefault(split, []).append(f"{split}-{chunk.name}.arrow")
+                        write_rows(self.entry / "samples", samples[split][-1], sample)
         shards = {split: writer.shard.model_dump() for split, writer in writers.items()}
-        return {"shards": shards, "counts": counts}
+        return {"shards": shards, "samples": samples, "counts": counts}
 
-    size = -(-len(chunks) // MAX_SHARDS)
-    results = executor.map(write, range(-(-len(chunks) // size)), stage="encode")
-    splits, totals = {}, Counter[str]()
-    for result in results:
-        totals.update(result["counts"])
-    for split, format in formats.items():
-        if shards := [Shard(**one["shards"][split]) for one in results if split in one["shards"]]:
-            splits[split] = StoredSplit(record=format, shards=tuple(shards))
-    return splits, totals
-
-
-def _record_format(reader: Encoder, encoder: Encoder) -> RecordFormat:
-    """For rows that were read by `reader`'s schema, and are encoded by `encoder`."""
-    schema, fields = reader.spec.reading, encoder.spec.id_fields
-    listed = {one.name for one in schema.inputs if one.is_jagged}
-    ids = [np.min_scalar_type(encoder.layout.tables[field.table] - 1).str for field in fields]
-    lists = [at for at, field in enumerate(fields) if field.input in listed]
-    return RecordFormat(
-        dense=len(encoder.spec.dense),
-        fields=tuple("<u2" if at in lists else kind for at, kind in enumerate(ids)),
-        lists=tuple(lists),
-        weights=schema.weight is not None,
-        groups=schema.group is not None,
-    )
+    def _sample(self, rows: CleanRows, numbers: NDArray[np.int64], split: str) -> CleanRows:
+        """Of whole groups, where there are many."""
+        by_group = rows.groups is not None and len(np.unique(rows.groups)) > 1000
+        draws = uniform(np.asarray(rows.groups if by_group else numbers), self.seed, _SAMPLE)
+        rows = rows.take(np.flatnonzero(draws < SAMPLE_ROWS / self.sizes[split]))
+        timestamps = [np.asarray(rows.columns[one.name]) for one in self.spec.reading.timestamps]
+        times = next((one for one in (rows.times, *timestamps) if one is not None), None)
+        return replace(rows, times=times, columns={x: _trimmed(c) for x, c in rows.columns.items()})
 
 
-def _count_unknown(encoder: Encoder, rows: CleanRows, split: str) -> dict[str, int]:
-    """For each vocabulary's column, its values that are not missing, and those with no row."""
-    counts = {}
-    for field in encoder.spec.id_fields:
-        tokens = rows.columns.get(field.input)
-        if field.vocabulary and isinstance(tokens, Tokens):
-            uses = np.bincount(tokens.codes, minlength=len(tokens.keys)) * ~tokens.is_blank
-            used = np.flatnonzero(uses)
-            unknown = encoder.vocabularies[field.table].find(tokens.keys[used]) == 0
-            counts[f"{split}/values/{field.input}"] = int(uses.sum())
-            counts[f"{split}/unknown/{field.input}"] = int(uses[used[unknown]].sum())
-    return counts
+def _opened(spec: EncoderSpec, folder: Workspace) -> Encoder:
+    for position in range(len(spec.vocabularies)):
+        folder.read(part_name("vocabulary", position))
+    return Encoder(spec, folder.folder)
 
 
-def _oov_rate(counts: Counter[str], split: str, name: str) -> float | None:
-    if f"{split}/values/{name}" not in counts:
-        return None
-    return counts[f"{split}/unknown/{name}"] / max(counts[f"{split}/values/{name}"], 1)
-
-
-def describe_columns(encoder: Encoder, counts: Counter[str]) -> tuple[ColumnStatistics, ...]:
-    table_rows: Counter[str] = Counter()
-    for field in encoder.spec.id_fields:
-        table_rows[field.input] += encoder.layout.tables[field.table]
-    columns = []
-    for one in encoder.spec.reading.inputs:
-        rates = {split: _oov_rate(counts, split, one.name) for split in SPLITS}
-        columns.append(
-            ColumnStatistics(
-                name=one.name,
-                kind=one.kind,
-                table_rows=table_rows[one.name],
-                missing_rate=encoder.spec.missing_rates[one.name],
-                oov_rates={split: rate for split, rate in rates.items() if rate is not None},
-            )
-        )
-    return tuple(columns)
-
-
-def describe_drift(
-    encoder: Encoder, parent: Encoder, counts: Counter[str]
-) -> tuple[ColumnDrift, ...]:
-    tables = {field.input: field.table for field in encoder.spec.id_fields if field.vocabulary}
-    drift = []
-    for name, missing_rate in encoder.spec.missing_rates.items():
-        fresh, former_rows = np.zeros(0, np.int32), 0
-        if name in tables:
-            fresh = encoder.history(tables[name]).fresh_rows
-            former_rows = parent.layout.tables[tables[name]]
-        drift.append(
-            ColumnDrift(
-                name=name,
-                oov_rate=_oov_rate(counts, "parent", name),
-                missing_rate=missing_rate,
-                parent_missing_rate=parent.spec.missing_rates[name],
-                added=len(fresh),
-                evicted=int((fresh < former_rows).sum()),
-            )
-        )
-    return tuple(drift)
+def _trimmed(column: Parsed) -> Parsed:
+    """Without the values that none of its rows has."""
+    if not isinstance(column, Tokens):
+        return column
+    used = np.bincount(column.codes, minlength=len(column.keys)) > 0
+    codes = (np.cumsum(used) - 1).astype(column.codes.dtype).take(column.codes)
+    return Tokens(column.values.filter(used), column.keys[used], codes, column.lengths)

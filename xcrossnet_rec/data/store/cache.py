@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from xcrossnet_rec.config.data import DataConfig
+from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.locks import locked
@@ -25,6 +26,13 @@ _DIGESTS = "digests"
 _ENTRY_NAME = re.compile(r"[0-9a-f]{32}(\.pruned-[0-9a-f]+)?")
 _SPAN = 256 * 2**20  # of a file that one thread hashes
 _CLOCK_TICK_SECONDS = 2  # the coarsest that file systems keep times in
+
+
+def open_cache(location: str, local: str | None = None) -> Workspace:
+    location = location.removeprefix("file://")
+    return Workspace(
+        location if "://" in location else str(Path(location).expanduser().absolute()), local
+    )
 
 
 def short_hash(value: Any) -> str:
@@ -121,8 +129,11 @@ class CacheEntry:
 def prune(
     cache: str | Path | None = None, days: float = 7, dry_run: bool = False
 ) -> list[CacheEntry]:
-    """Remove the prepared data that nothing has opened for `days`, and that nothing has open."""
-    folder = Path(cache or DataConfig().cache).expanduser()
+    """Remove the prepared data that nothing has opened for `days`, and that nothing has open.
+
+    Of a cache in an object store, only this machine's copies go.
+    """
+    folder = open_cache(str(cache or DataConfig().cache)).folder
     if not folder.is_dir():
         raise UserError(f"There is no cache at {folder}. Give the folder that data.cache names.")
     entries = []
@@ -130,7 +141,8 @@ def prune(
         for path in sorted(folder.iterdir()):
             if _ENTRY_NAME.fullmatch(path.name) and (path / _LEASE_FILE).exists():
                 entries.append(_prune_entry(path, days, dry_run))
-        for memo in () if dry_run else folder.glob(f"{_DIGESTS}/{'[0-9a-f]' * 32}*"):
+        memos = [*folder.glob(f"{_DIGESTS}/{'[0-9a-f]' * 32}*"), *folder.glob("frames/*.parquet")]
+        for memo in () if dry_run else memos:
             if _idle_days(memo) > max(days, 30):
                 memo.unlink(missing_ok=True)
     except OSError as error:

@@ -1,20 +1,32 @@
 """A finished cache entry: the encoder, the encoded splits and their statistics."""
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from xcrossnet_rec.columns.vocabulary import History
 from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.data.encoder import EncoderSpec, part_path
+from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.store.cache import Lease
-from xcrossnet_rec.data.store.shards import RecordFormat, Shard, Split
+from xcrossnet_rec.data.store.columns import read_rows
+from xcrossnet_rec.data.store.records import RecordFormat, Shard
+from xcrossnet_rec.data.store.shards import Split
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.storage import read_versioned
+from xcrossnet_rec.storage import StoredFormat
 
-FORMAT_VERSION = 1
+
+def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
+    for split in manifest["splits"].values():
+        split["record"] |= {"targets": 0, "vectors": 0, "checked": False}
+    return manifest
+
+
+FORMAT = StoredFormat(_from_version_1)
 MANIFEST_FILE = "prepared.json"
 PARENT_VALID = "parent_valid"
 
@@ -42,6 +54,25 @@ class ColumnDrift(Settings):
     evicted: int
 
 
+class JoinStatistics(Settings):
+    key: tuple[str, ...]
+    columns: tuple[str, ...]
+    """Those in use that it supplies."""
+    match_rate: float
+    """The share of the log's rows that it has a row for."""
+
+
+class StateStatistics(Settings):
+    """Of histories and counters. Times are seconds since 1970."""
+
+    cutoff: float
+    """Validation and test rows know the log's rows from before this."""
+    end: float
+    """A bundle knows those from before this."""
+    old_rows: int
+    """With `train.init_from`: rows so old that they are taken to be counted already."""
+
+
 class Statistics(Settings):
     columns: tuple[ColumnStatistics, ...]
     skipped_rows: int
@@ -49,17 +80,21 @@ class Statistics(Settings):
     """The place and fault of the first bad row."""
     negative_keep: float
     drift: tuple[ColumnDrift, ...] = ()
+    joins: tuple[JoinStatistics, ...] = ()
+    state: StateStatistics | None = None
 
 
 class StoredSplit(Settings):
     record: RecordFormat
     shards: tuple[Shard, ...]
+    samples: tuple[str, ...] = ()
+    """The files of `Prepared.clean_rows`."""
 
 
 class Manifest(Settings):
     """Written last, so that an entry without one is never used."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = FORMAT.version
     fingerprint: str
     splits: dict[str, StoredSplit]
     statistics: Statistics
@@ -68,29 +103,45 @@ class Manifest(Settings):
 class Prepared:
     """While this or one of its splits is alive, `prune` leaves the folder alone."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, entry: Workspace) -> None:
+        """From an object store the encoder is copied now, and a split when it is first read."""
+        self._entry, path = entry, entry.folder
         self._lease = Lease(path)
-        if not (path / MANIFEST_FILE).exists():
+        if not entry.exists(MANIFEST_FILE):
             raise UserError(f"{path} holds no prepared data. Run `xcrossnet prepare` again.")
-        header = read_versioned(path / MANIFEST_FILE, FORMAT_VERSION)
-        manifest = Manifest.parse(header, f"{path / MANIFEST_FILE} is damaged, at manifest")
+        header = FORMAT.read(entry.read(MANIFEST_FILE))
+        self._manifest = manifest = Manifest.parse(
+            header, f"{path / MANIFEST_FILE} is damaged, at manifest"
+        )
         self.path, self.encoder_path = path, path / "encoder"
+        for name in (entry / "encoder").names() if entry.is_remote else ():
+            (entry / "encoder").read(name)
         self._spec = EncoderSpec.load(self.encoder_path)
         self.layout = self._spec.layout
         self.fingerprint, self.statistics = manifest.fingerprint, manifest.statistics
         self.splits = {
-            name: Split(path / "shards", stored.record, stored.shards, self._lease)
+            name: Split(entry / "shards", stored.record, stored.shards, self._lease)
             for name, stored in manifest.splits.items()
         }
         """`train`, `valid`, and `test` if there is one."""
-        if not all(split.is_whole() for split in self.splits.values()):
-            raise UserError(f"The prepared data in {path} is damaged. Delete it and run again.")
+        for split in () if entry.is_remote else self.splits.values():
+            split.check()
         self.parent_valid = self.splits.pop(PARENT_VALID, None)
         """With `train.init_from`: the validation rows as the parent's encoder makes them."""
 
     @classmethod
     def open(cls, path: str | Path) -> Self:
-        return cls(Path(path))
+        return cls(Workspace(str(Path(path).absolute())))
+
+    def clean_rows(self, split: str) -> Iterator[CleanRows]:
+        """A bounded sample of `valid` or `test`, parsed but not encoded, in the files' order.
+
+        Data that version 1 prepared has none.
+        """
+        for name in self._manifest.splits[split].samples:
+            yield read_rows(
+                self._entry / "samples", name, [x.name for x in self._spec.reading.inputs]
+            )
 
     def fresh_rows(self, table: str) -> NDArray[np.int64]:
         """With `train.init_from`: the table's rows, ascending, that stand for a new value.

@@ -1,0 +1,169 @@
+"""How encoded rows are stored.
+
+A shard is a file of fixed-size records, so any run of rows is one read. The items of lists and
+sequences lie in a second file, row after row. A record's 32-bit words and its items add up to a
+number that follows from its place, so one sum checks all that was read.
+"""
+
+import zlib
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from xcrossnet_rec.arrays import starts_of
+from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.data.executors.workspace import Workspace
+from xcrossnet_rec.data.layout import Rows
+
+WORD = np.dtype("<u4")
+
+
+class RecordFormat(Settings):
+    dense: int
+    fields: tuple[str, ...]
+    """The NumPy type of each field's id, or of its length if it is jagged."""
+    lists: tuple[int, ...]
+    """Which fields are jagged."""
+    weights: bool
+    groups: bool
+    targets: int
+    """0: one binary label that is never missing, in a byte."""
+    vectors: int
+    checked: bool
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        parts: list[Any] = [("dense", "<f4", (self.dense,))]
+        parts += [("targets", "<f4" if self.targets else "u1", (self.targets or 1,))]
+        parts += [(str(at), kind) for at, kind in enumerate(self.fields)]
+        extras = {
+            ("weight", "<f4"): self.weights,
+            ("group", "<i8"): self.groups,
+            ("items", "<i8"): self.lists,
+            ("vectors", "<f4", (self.vectors,)): self.vectors,
+        }
+        parts += [extra for extra, wanted in extras.items() if wanted]
+        if self.checked:
+            parts += [("padding", "u1", (-np.dtype(parts).itemsize % 4,)), ("check", WORD)]
+        return np.dtype(parts)
+
+    def decode(self, records: NDArray[Any], items: NDArray[Any], batches: int) -> list[Rows]:
+        """Batches of one size. Decoding several at once spreads NumPy's cost for each call."""
+        records = records.reshape(batches, len(records) // batches)
+        size, lists = records.shape[1], list(self.lists)
+        ids = np.empty((batches, len(self.fields), size), np.int64)
+        for at in range(len(self.fields)):
+            ids[:, at] = records[str(at)]
+        lengths = np.ones(ids.shape, np.int32)
+        flat: Any = ids.reshape(batches, len(self.fields) * size)
+        if lists:
+            counts = lengths[:, lists] = ids[:, lists]
+            flat = self._with_items(flat, items, counts)
+        dense, targets = records["dense"].copy(), records["targets"].astype(np.float32, order="C")
+        extras = [
+            records[name].copy() if wanted else [None] * batches
+            for name, wanted in (
+                ("weight", self.weights),
+                ("group", self.groups),
+                ("vectors", self.vectors),
+            )
+        ]
+        return list(map(Rows, dense, flat, lengths, targets, *extras))
+
+    def _with_items(
+        self, ids: NDArray[np.int64], items: NDArray[Any], counts: NDArray[np.int64]
+    ) -> list[NDArray[np.int64]]:
+        """Each batch's ids, with items in place of lengths. `counts` is `[batches, lists, B]`."""
+        batches, lists, size = counts.shape
+        if lists > 1:
+            stored = np.arange(counts.size).reshape(batches, size, lists)
+            items = _reordered(items, counts.transpose(0, 2, 1), stored.transpose(0, 2, 1))
+        ends = iter(np.cumsum(counts.sum(axis=2)).tolist())
+        result, start = [], 0
+        for own in ids:
+            parts, done = [], 0
+            for at in self.lists:
+                end = next(ends)
+                parts += [own[done * size : at * size], items[start:end]]
+                start, done = end, at + 1
+            result.append(np.concatenate([*parts, own[done * size :]], dtype=np.int64))
+        return result
+
+
+def _reordered(items: NDArray[Any], lengths: NDArray[Any], order: NDArray[Any]) -> NDArray[Any]:
+    """Runs of items in another order. Seen as strings, Arrow copies each run in one move."""
+    ends = np.append(0, np.cumsum(lengths, dtype=np.int64)) * WORD.itemsize
+    buffers = [None, pa.py_buffer(ends), pa.py_buffer(items)]
+    runs = pa.Array.from_buffers(pa.large_binary(), lengths.size, buffers).take(order.ravel())
+    return np.frombuffer(runs.buffers()[2], WORD, len(items))
+
+
+def seals(places: NDArray[np.int64]) -> NDArray[np.uint32]:
+    """What the records at these places, counted from their shard's salt, add up to: never 0."""
+    return (places * 0x9E3779B1 | 1).astype(np.uint32)
+
+
+class Shard(Settings):
+    name: str
+    rows: int
+    positives: int
+    """Of the main task."""
+    items: int
+
+    @property
+    def salt(self) -> int:
+        return zlib.crc32(self.name.encode()) >> 2
+
+
+class ShardWriter:
+    """Appends rows to a shard, which appears when `files` closes without an error."""
+
+    def __init__(self, folder: Workspace, name: str, format: RecordFormat, files: ExitStack):
+        self._format = format
+        self._records, *self._items = (
+            files.enter_context(files.enter_context(folder.write(file)).open("wb"))
+            for file in file_names(name, format)
+        )
+        self.shard = Shard(name=name, rows=0, positives=0, items=0)
+
+    def append(self, rows: Rows, positives: int) -> None:
+        format, lists, shard = self._format, list(self._format.lists), self.shard
+        records = np.zeros(len(rows), format.dtype)
+        records["dense"], records["targets"] = rows.dense, rows.targets
+        fields = np.split(rows.ids, np.cumsum(rows.lengths.sum(axis=1))[:-1])
+        for at, ids in enumerate(fields):
+            records[str(at)] = rows.lengths[at] if at in lists else ids
+        for name, values in (
+            ("weight", rows.weights),
+            ("group", rows.groups),
+            ("vectors", rows.vectors),
+        ):
+            if name in (format.dtype.names or ()):
+                records[name] = values
+        check = seals(shard.salt + shard.rows + np.arange(len(rows)))
+        items = np.zeros(0, WORD)
+        if lists:
+            lengths = rows.lengths[lists]
+            items = np.concatenate([fields[at] for at in lists], dtype=WORD, casting="unsafe")
+            items = _reordered(items, lengths, np.arange(lengths.size).reshape(lengths.shape).T)
+            self._items[0].write(items.data)
+            borders = np.append(starts_of(lengths.sum(axis=0)), len(items))
+            records["items"] = shard.items + borders[:-1]
+            check -= np.diff(np.cumulative_sum(items, dtype=WORD, include_initial=True)[borders])
+        records["check"] = check - records.view(WORD).reshape(len(rows), -1).sum(1, dtype=WORD)
+        self._records.write(records.view(np.uint8).data)
+        self.shard = Shard(
+            name=shard.name,
+            rows=shard.rows + len(rows),
+            positives=shard.positives + positives,
+            items=shard.items + len(items),
+        )
+
+
+def file_names(shard: str, format: RecordFormat) -> Sequence[str]:
+    return (f"{shard}.rows", f"{shard}.items")[: 1 + bool(format.lists)]
