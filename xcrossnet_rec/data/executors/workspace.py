@@ -74,11 +74,17 @@ class Workspace:
     @contextmanager
     def write(self, name: str) -> Iterator[Path]:
         """Yield a local path to write. If the block succeeds, the file appears whole."""
-        with replacing(self.folder / name) as scratch:
-            yield scratch
-            if self.is_remote:
-                with self._store(name) as (system, key):
-                    system.put_file(str(scratch), key)
+        path = self.folder / name
+        if not self.is_remote:
+            with replacing(path) as scratch:
+                yield scratch
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # No copy is kept: a worker's disk need not hold all that it has written.
+        with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
+            yield (scratch := Path(folder, path.name))
+            with self._store(name) as (system, key):
+                system.put_file(str(scratch), key)
 
     def exists(self, name: str) -> bool:
         if not self.is_remote:
