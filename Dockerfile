@@ -6,11 +6,18 @@ FROM python:3.11
 
 ARG BUILD=cuda
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
+# GKE mounts the driver there, and sets no path to it.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib PATH=$PATH:/usr/local/nvidia/bin
+
+# Without these NCCL falls back from InfiniBand and RoCE to TCP, and says nothing.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends libibverbs1 ibverbs-providers \
+    && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /app
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY xcrossnet_rec xcrossnet_rec
-RUN pip install --constraint constraints.txt ".[$BUILD,s3]" \
+RUN pip install --constraint constraints.txt ".[$BUILD,s3,ray]" \
     && pip install --constraint constraints.txt --no-deps torchrec \
     && rm -rf build xcrossnet_rec *.egg-info
 COPY configs configs

@@ -10,6 +10,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from xcrossnet_rec import install
+from xcrossnet_rec.cluster.doctor import doctor
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -103,7 +104,7 @@ def test_other_import_errors_pass_untouched():
 
 
 def test_doctor_finds_this_install_sound():
-    found = install.doctor()
+    found = doctor()
     assert (found.problems, found.facts["torchrec"]) == ([], install.TORCHREC)
 
 

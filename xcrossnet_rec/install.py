@@ -23,8 +23,9 @@ TORCH, TORCHREC, FBGEMM = "2.13.0", "1.8.0", "1.8.0"
 _CUDA_FBGEMM, _CPU_FBGEMM = "fbgemm-gpu", "fbgemm-gpu-cpu"
 _STACK = ("torch", _CUDA_FBGEMM, _CPU_FBGEMM, "torchrec")
 _PROJECT = "xcrossnet-rec"
-_EXTRAS = ("train", "s3", "kubernetes")
-_DISTRIBUTIONS = {"yaml": "pyyaml", "sklearn": "scikit-learn"}  # where the module's name differs
+_EXTRAS = ("train", "s3", "kubernetes", "ray", "delta", "mlflow")
+# Where the module's name differs.
+_DISTRIBUTIONS = {"yaml": "pyyaml", "sklearn": "scikit-learn", "mlflow": "mlflow-skinny"}
 
 
 class InstallError(UserError, ImportError):
@@ -54,25 +55,19 @@ class Diagnosis:
         return "\n".join(lines + [f"  {command}" for command in self.commands])
 
 
-def doctor() -> Diagnosis:
-    """Check the installed versions, then load the training libraries and run one kernel."""
+def check_libraries() -> Diagnosis:
+    """Check the installed versions, then load the training libraries."""
     installed, driver = _installed(), _has_driver()
     found = diagnose(installed, driver)
     found.facts["Python"] = platform.python_version()
     shown = (_PROJECT, *_STACK, "torchx", "onnxruntime")
     found.facts |= {name: installed[name] for name in shown if name in installed}
     found.facts["NVIDIA driver"] = "found" if driver else "none"
-    if found.problems:
-        return found
     try:
-        _import_stack()
-        import torch
-
-        torch.ops.fbgemm.asynchronous_complete_cumsum(torch.ones(2, dtype=torch.int32))
+        if not found.problems:
+            _import_stack()
     except Exception as error:
-        return replace(_damaged(error, _STACK), facts=found.facts)
-    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    found.facts["GPUs"] = ", ".join(gpus) or "none in use: training runs on the CPU"
+        return replace(damaged(error), facts=found.facts)
     return found
 
 
@@ -137,7 +132,7 @@ def require_training_stack() -> None:
     try:
         _import_stack()
     except Exception as error:  # a mismatch shows as anything from OSError to AttributeError
-        found = found if found.problems else _damaged(error, _STACK)
+        found = found if found.problems else damaged(error)
         raise InstallError(found.advice()) from error
     if found.problems:
         print(f"Warning: {found.advice()}", file=sys.stderr)
@@ -161,7 +156,7 @@ def explained_imports() -> Iterator[None]:
         if name not in {*installed, *_requirements("train"), *_STACK}:
             found = Diagnosis({}, [f"Not installed: {name}."], [_pip("install", name)])
         elif not found.problems or (found.ok and name in installed):
-            found = _damaged(error, _STACK if name in _STACK else [name])
+            found = damaged(error, _STACK if name in _STACK else [name])
         raise InstallError(found.advice()) from error
 
 
@@ -180,7 +175,7 @@ def _import_stack() -> None:
         logging.getLogger(name).setLevel(logging.ERROR)
 
 
-def _damaged(error: Exception, suspects: Iterable[str]) -> Diagnosis:
+def damaged(error: Exception, suspects: Iterable[str] = _STACK) -> Diagnosis:
     """For a library that fails although its version is right."""
     installed = _installed()
     pins = [f"{name}=={Version(installed[name]).public}" for name in suspects if name in installed]

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+from xcrossnet_rec.watchdog import waiting
+
 
 @contextmanager
 def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[IO[bytes] | None]:
@@ -19,7 +21,8 @@ def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[I
         path, access, opener=lambda at, flags: os.open(at, flags | os.O_CREAT, 0o666)
     ) as file:
         try:
-            fcntl.flock(file, mode if wait else mode | fcntl.LOCK_NB)
+            with waiting():
+                fcntl.flock(file, mode if wait else mode | fcntl.LOCK_NB)
         except BlockingIOError:
             held = None
         else:

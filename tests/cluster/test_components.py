@@ -46,7 +46,8 @@ def test_the_slurm_script_starts_every_node_with_the_users_text_intact(tmp_path)
     groups = [line.split() for line in request.splitlines() if "--job-name" in line]
     assert len(groups) == 4
     for group in groups:
-        assert {"--gpus-per-task=8", "--cpus-per-task=64", "--mem=256000"} < set(group)
+        assert {"--gres=gpu:8", "--ntasks=1", "--cpus-per-task=64", "--mem=256000"} < set(group)
+    assert "--gpus-per-task" not in request  # some releases refuse it
     assert "TORCHX_MAX_RETRIES=1" in request
 
     # Run the script in a real shell, with an srun that records its arguments.
@@ -65,21 +66,25 @@ def test_the_slurm_script_starts_every_node_with_the_users_text_intact(tmp_path)
     job = unpack(commands[3])
     assert (job.nodes, job.ranks_per_node, job.max_retries) == (4, 8, 2)
     assert job.arguments == ["train", f"--out={AWKWARD}"]
-    assert job.env == {"NCCL_IB_HCA": "mlx5_0,mlx5_1", "A": "$b"}
+    assert job.env == {"NCCL_IB_HCA": "mlx5_0,mlx5_1", "A": "$b", "XCROSSNET_GPUS": "8"}
     wanted = load_config(ROOT / "configs/criteo/xcrossnet_4x8.yaml", {"data.train": AWKWARD})
     assert load_config(job.config) == wanted
 
 
 def test_the_kubernetes_request_is_a_volcano_job_with_gpus_and_the_shared_claim():
     arguments = ("--config", PAPER, "--out", "/shared/run", "--", f"data.train={AWKWARD}")
-    request = yaml.safe_load(dry_run("kubernetes", "xcrossnet.train", *arguments))
-    assert (request["spec"]["schedulerName"], request["spec"]["maxRetry"]) == ("volcano", 3)
+    efa = ("--devices", "vpc.amazonaws.com/efa=4")
+    request = yaml.safe_load(dry_run("kubernetes", "xcrossnet.train", *efa, *arguments))
+    # Three requeues are four attempts, which is what Volcano counts.
+    assert (request["spec"]["schedulerName"], request["spec"]["maxRetry"]) == ("volcano", 4)
     hosts = []
     for task in request["spec"]["tasks"]:
         pod = task["template"]["spec"]
         (container,) = pod["containers"]
         assert container["image"] == "registry.example.com/xcrossnet:0.1.0"
         assert container["resources"]["limits"]["nvidia.com/gpu"] == "8"
+        assert container["resources"]["limits"]["vpc.amazonaws.com/efa"] == "4"
+        assert container["securityContext"]["capabilities"] == {"add": ["IPC_LOCK"]}
         assert "/shared" in [mount["mountPath"] for mount in container["volumeMounts"]]
         assert pod["volumes"][-1]["persistentVolumeClaim"] == {"claimName": "xcrossnet"}
         assert container["command"][0] == "python"
@@ -145,6 +150,7 @@ def test_any_text_of_any_length_survives_the_macros(text, repeats):
         ("train.seed=1", {"j": "1x8", "gpu": 4}, "a GPU of its own"),
         ("train.seed=1", {"h": "huge"}, "no host type 'huge'"),
         ("train.seed=1", {"max_retries": -1}, "cannot be negative"),
+        ("train.seed=1", {"devices": "efa\n#SBATCH x=1"}, "NAME=COUNT"),
         ("train.seed=1", {"env": "DEBUG"}, "NAME=value"),
         ("train.seed=1", {"mounts": "/a:/b"}, "type=bind"),
         ("train.seed=1", {"image": "i", "mounts": VOLUME}, "lost with the container"),

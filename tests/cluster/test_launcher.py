@@ -39,6 +39,7 @@ if role == "mistake": end("No such file.", 3)
 if role == "wait": end("It waited.{HOW_TO_RESUME}", 75)
 if role == "die": os.kill(os.getpid(), signal.SIGKILL)
 if role == "abort": os.kill(os.getpid(), signal.SIGABRT)
+if role == "freeze": os.kill(os.getpid(), signal.SIGSTOP)
 if role == "crash": sys.exit(1)
 if role in ("stick", "save"): time.sleep(600)
 """
@@ -96,6 +97,21 @@ def test_a_retry_restarts_every_rank(launch, capsys, nodes, failure):
     assert errors == [None] * nodes
     assert [len(attempt) for attempt in attempts] == [2, 2]
     assert capsys.readouterr().err.count("Restarting (1 of 3).") == 1
+
+
+def test_a_lone_rank_that_is_frozen_is_restarted(launch, capsys):
+    errors, attempts = launch(1, "freeze", max_retries=1, timeout_seconds=1)
+    assert (errors, len(attempts[0])) == ([None], 2)
+    assert "stopped responding: its process is frozen" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("visible", "shares"), [("4,5,6,7,0", ["4,5", "4,5", "6,7", "6,7"]), ("0,1", ["0,1"] * 4)]
+)
+def test_nodes_on_one_machine_divide_its_gpus(launch, monkeypatch, visible, shares):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    _, attempts = launch(2, *["succeed"] * 4)
+    assert [env["CUDA_VISIBLE_DEVICES"] for (env,) in attempts] == shares
 
 
 def test_a_mistake_on_one_node_uses_no_retry_and_keeps_its_status(launch):

@@ -31,7 +31,7 @@ def doctor(
     if distributed:
         _check_cluster(shared)
         return
-    from xcrossnet_rec.install import doctor
+    from xcrossnet_rec.cluster.doctor import doctor
 
     found = doctor()
     for name, value in found.facts.items():
@@ -115,13 +115,17 @@ def _print_plan(planned: "ClusterPlan", ranks_per_node: int) -> None:
     for number, rank in enumerate(planned.ranks):
         counts = map(str, (number, number // ranks_per_node, rank.shards))
         share = f"{(rank.tables + rank.dense) / planned.memory:.0%}"
-        on_host = decimal(rank.host_tables) if rank.host_tables else "-"
+        on_host = decimal(rank.host_tables + rank.saving)
         ranks.add_row(*counts, decimal(rank.tables), decimal(rank.dense), share, on_host)
     fullest = max(rank.tables + rank.dense for rank in planned.ranks)
     Console(markup=False, emoji=False).print(tables, "", ranks, sep="")
+    for table in planned.tables:
+        if "note" in table:
+            print(table["note"])
     print(
         f"\nIt fits: the fullest rank holds {decimal(fullest)} of its {decimal(planned.memory)}.\n"
-        "Sizes are calculated, with optimizer state. Batches and activations come on top."
+        "Sizes are calculated, with optimizer state, averages and, on the host, room for a save.\n"
+        "Batches and activations come on top."
     )
 
 

@@ -4,6 +4,8 @@ import ctypes
 import os
 import signal
 import sys
+import threading
+import time
 from pathlib import Path
 
 from xcrossnet_rec.cli import app
@@ -19,6 +21,7 @@ def main(launcher: str, message_file: str, *arguments: str) -> None:
     if os.getppid() != int(launcher):  # it died while this process was starting
         sys.exit(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher turns Ctrl-C into SIGTERM
+    threading.Thread(target=_show_life, args=[message_file], daemon=True).start()
     try:
         with explained_imports():
             app(list(arguments), prog_name="xcrossnet")
@@ -27,6 +30,12 @@ def main(launcher: str, message_file: str, *arguments: str) -> None:
         sys.stdout.flush()
         # Closing a process group whose peers are gone can hang.
         os._exit(getattr(error, "exit_status", 1))
+
+
+def _show_life(file: str) -> None:
+    while True:
+        os.utime(file)
+        time.sleep(1)
 
 
 if __name__ == "__main__":

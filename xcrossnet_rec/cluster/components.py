@@ -9,6 +9,7 @@ from xcrossnet_rec.cluster.job import parse_size
 from xcrossnet_rec.cluster.submission import Request, one_message
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.models.registry import one_process_cause
 
 
 def train(
@@ -26,6 +27,7 @@ def train(
     max_retries: int = 0,
     requeues: int = 0,
     port: int = 0,
+    devices: str = "",
 ) -> AppDef:
     """Train on NODESxRANKS. Submitted again, the job resumes.
 
@@ -44,9 +46,12 @@ def train(
         max_retries: restarts on the same nodes, after a rank has died or stuck
         requeues: times that the scheduler starts a failed job anew
         port: where the nodes meet, on node 0; 0 picks one by the job's id
+        devices: network devices a node, as in vpc.amazonaws.com/efa=4 or rdma/ib=1
     """
     with one_message():
-        request = Request(j, cpu, gpu, memMB, h, image, mounts, env, max_retries, requeues, port)
+        request = Request(
+            j, cpu, gpu, memMB, h, image, mounts, env, max_retries, requeues, port, devices
+        )
         settings = request.config(config, overrides)
         _check_ranks(settings, j)
         return request.app(["train", f"--out={out}"], settings, writes=out)
@@ -124,6 +129,7 @@ def doctor(
     mounts: str = "",
     env: str = "",
     port: int = 0,
+    devices: str = "",
 ) -> AppDef:
     """Check a cluster: collectives, shared storage, sharded training, saving and resuming.
 
@@ -138,9 +144,10 @@ def doctor(
         mounts: for a container, as in type=volume,src=CLAIM,dst=/shared
         env: the ranks' environment, as in NCCL_DEBUG=INFO,OTHER=1
         port: where the nodes meet, on node 0; 0 picks one by the job's id
+        devices: network devices a node, as in vpc.amazonaws.com/efa=4 or rdma/ib=1
     """
     with one_message():
-        request = Request(j, cpu, gpu, memMB, h, image, mounts, env, port=port)
+        request = Request(j, cpu, gpu, memMB, h, image, mounts, env, port=port, devices=devices)
         return request.app(["doctor", "--distributed", f"--shared={shared}"], writes=shared)
 
 
@@ -160,6 +167,7 @@ def daily(
     max_retries: int = 0,
     requeues: int = 0,
     port: int = 0,
+    devices: str = "",
 ) -> AppDef:
     """Prepare, train, gate and export one day, as `xcrossnet retrain` does. Safe to submit twice.
 
@@ -179,9 +187,12 @@ def daily(
         max_retries: restarts on the same nodes, after a rank has died or stuck
         requeues: times that the scheduler starts a failed job anew
         port: where the nodes meet, on node 0; 0 picks one by the job's id
+        devices: network devices a node, as in vpc.amazonaws.com/efa=4 or rdma/ib=1
     """
     with one_message():
-        request = Request(j, cpu, gpu, memMB, h, image, mounts, env, max_retries, requeues, port)
+        request = Request(
+            j, cpu, gpu, memMB, h, image, mounts, env, max_retries, requeues, port, devices
+        )
         options = [word for word in overrides if word.startswith("--")]
         if bare := [word for word in options if "=" not in word and word != "--afresh"]:
             raise UserError(f"After `--`, join an option to its value: {bare[0]}=VALUE.")
@@ -193,10 +204,5 @@ def daily(
 
 
 def _check_ranks(settings: Config, j: str) -> None:
-    alone = {
-        "sharding.type=none": settings.sharding.type == "none",
-        "model.name=gbdt": settings.model.name == "gbdt",
-    }
-    for setting, is_set in alone.items():
-        if is_set and parse_size(j) != (1, 1):
-            raise UserError(f"{setting} runs in one process. Use -j 1x1, or change it.")
+    if (cause := one_process_cause(settings)) and parse_size(j) != (1, 1):
+        raise UserError(f"{cause} runs in one process. Use -j 1x1, or change it.")

@@ -9,6 +9,9 @@ from typing import Any, Self
 from xcrossnet_rec.errors import UserError
 
 HOW_TO_RESUME = " Run the same command again to resume."
+NO_PROGRESS = "made no progress"
+GPUS_ASKED = "XCROSSNET_GPUS"
+"""Tells the ranks how many GPUs a node of the job asked its scheduler for."""
 _ARGUMENT_CHARACTERS = 100_000  # Linux takes at most 128 KiB in one argument
 
 

@@ -24,7 +24,7 @@ from xcrossnet_rec.signals import stop_requests
 
 GRACE_SECONDS = 5
 """How long the other ranks have to end by themselves, once one has failed."""
-_LOG_LEVEL = "TORCH_CPP_LOG_LEVEL"
+_LOG_LEVEL, _VISIBLE = "TORCH_CPP_LOG_LEVEL", "CUDA_VISIBLE_DEVICES"
 
 
 def run_node(job: Job, job_id: str = "", node: int = 0, host: str = "localhost") -> None:
@@ -76,7 +76,7 @@ def _watch(job: Job, ranks: Ranks, link: Link, stop: threading.Event) -> list[Ra
             has_asked = True
         if any(overdue) or all(state["status"] is not None for state in everyone):
             return everyone
-        if any(state["status"] for state in everyone):
+        if any(state["status"] or state["silence"] > job.timeout_seconds for state in everyone):
             deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
         time.sleep(0.1)
 
@@ -88,14 +88,28 @@ def _environment(job: Job, link: Link, stop: threading.Event) -> dict[str, str]:
     link.gather(None, patience)  # the nodes meet
     with socket.create_server(("", 0)) as probe:  # new each attempt, so no old rank answers on it
         port = probe.getsockname()[1]
-    ports, routes = zip(*link.gather([port, link.route], patience), strict=True)
+    own = [port, link.route, [socket.gethostname(), os.environ.get(_VISIBLE)]]
+    ports, routes, machines = zip(*link.gather(own, patience), strict=True)
     group = {
         "MASTER_ADDR": link.host,
         "MASTER_PORT": str(ports[0]),
         "WORLD_SIZE": str(job.nodes * job.ranks_per_node),
         "GROUP_RANK": str(link.node),
     }
+    if (neighbours := machines.count(own[-1])) > 1:
+        group |= _own_gpus(job, machines[: link.node].count(own[-1]), neighbours)
     return _gloo_interface(link.route[:1] or routes[-1][1:]) | job.env | group
+
+
+def _own_gpus(job: Job, place: int, nodes: int) -> dict[str, str]:
+    """Nodes that see the same GPUs divide them, since each one's ranks count from `cuda:0`."""
+    import torch
+
+    listed = job.env.get(_VISIBLE) or os.environ.get(_VISIBLE)
+    seen = listed.split(",") if listed else list(map(str, range(torch.cuda.device_count())))
+    if len(seen) < nodes * job.ranks_per_node:  # a scheduler has divided them, or ranks refuse
+        return {}
+    return {_VISIBLE: ",".join(seen[place * job.ranks_per_node :][: job.ranks_per_node])}
 
 
 def _gloo_interface(outward: list[str]) -> dict[str, str]:

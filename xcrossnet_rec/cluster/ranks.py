@@ -5,14 +5,18 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import TypedDict
 
-from xcrossnet_rec.cluster.job import HOW_TO_RESUME, LostContact
+from xcrossnet_rec.cluster.job import HOW_TO_RESUME, NO_PROGRESS, LostContact
 from xcrossnet_rec.errors import UserError
 
 PROGRAM = [sys.executable, "-P", "-m", "xcrossnet_rec.cli.rank"]
-"""Takes the launcher's process id, a file for an error's message, and the command's arguments."""
+"""Takes the launcher's process id, a file for an error's message, and the command's arguments.
+
+It touches that file every second.
+"""
 
 
 class RankState(TypedDict):
@@ -22,6 +26,8 @@ class RankState(TypedDict):
     """None while it runs, and negative if a signal killed it."""
     message: str | None
     """That of the `UserError` which ended it."""
+    silence: float
+    """Seconds since it last showed life. A frozen rank cannot even run its own watchdog."""
 
 
 class Ranks:
@@ -32,8 +38,9 @@ class Ranks:
     ) -> None:
         self._messages = {rank: scratch / f"message-{rank}" for rank in ranks}
         self._processes = {}
+        self._looked, self._signs = time.monotonic(), dict.fromkeys(ranks, (0, 0.0))
         for local_rank, rank in enumerate(ranks):
-            self._messages[rank].unlink(missing_ok=True)
+            self._messages[rank].write_text("")
             place = {"RANK": rank, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": len(ranks)}
             self._processes[rank] = subprocess.Popen(
                 [*PROGRAM, str(os.getpid()), str(self._messages[rank]), *arguments],
@@ -41,12 +48,17 @@ class Ranks:
             )
 
     def states(self) -> list[RankState]:
-        states = []
+        states, now, host = [], time.monotonic(), socket.gethostname()
+        # A longer gap means that the launcher was suspended too.
+        gap, self._looked = min(now - self._looked, 1), now
         for rank, process in self._processes.items():
             status, file = process.poll(), self._messages[rank]
-            message = file.read_text("utf-8") if status and file.exists() else None
+            message = file.read_text("utf-8") if status else None
+            (before, silence), touched = self._signs[rank], file.stat().st_mtime_ns
+            silence = silence + gap if touched == before and status is None else 0
+            self._signs[rank] = touched, silence
             states.append(
-                RankState(rank=rank, host=socket.gethostname(), status=status, message=message)
+                RankState(rank=rank, host=host, status=status, message=message, silence=silence)
             )
         return states
 
@@ -64,6 +76,9 @@ class Ranks:
 def root_cause(states: list[RankState]) -> UserError:
     """The one error that explains a failed job. It is a `LostContact` if a retry could help."""
     failed = [state for state in states if state["status"]]
+    if not failed:
+        frozen = max(states, key=lambda state: state["silence"])
+        return LostContact(f"{_name(frozen)} stopped responding: its process is frozen.")
     for state in failed:
         if state["message"] and state["status"] != LostContact.exit_status:
             error = UserError(state["message"])
@@ -75,6 +90,8 @@ def root_cause(states: list[RankState]) -> UserError:
     )
     if dead:
         return LostContact(f"{_name(dead[0])} {_death(dead[0]['status'] or 0)}.")
+    if stalled := [state for state in failed if NO_PROGRESS in str(state["message"])]:
+        return LostContact(str(stalled[0]["message"]).removesuffix(HOW_TO_RESUME))
     stuck = [_name(state) for state in states if state["status"] is None]
     report = str(failed[0]["message"]).removesuffix(HOW_TO_RESUME)
     return LostContact(f"{', '.join(stuck)} stopped responding. {report}" if stuck else report)
@@ -85,6 +102,8 @@ def _name(state: RankState) -> str:
 
 
 def _death(status: int) -> str:
+    if status == LostContact.exit_status:
+        return f"{NO_PROGRESS}, and ended itself: see its output above"
     if status > 0:
         return f"crashed with status {status}: see its output above"
     if status == -signal.SIGKILL:

@@ -1,16 +1,17 @@
 """From a component's options to the `AppDef` that TorchX submits, checked on the way."""
 
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any
 
 from torchx import specs
 from torchx.util.types import to_dict, to_list
 
-from xcrossnet_rec.cluster.job import Job, parse_size
+from xcrossnet_rec.cluster.job import GPUS_ASKED, Job, parse_size
 from xcrossnet_rec.config import Config, load_config
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.install import explained_imports
@@ -46,6 +47,7 @@ class Request:
     max_retries: int = 0
     requeues: int = 0
     port: int = 0
+    devices: str = ""
 
     def config(self, path: str, overrides: Iterable[str]) -> Config:
         """Read the config here, so that a mistake in it costs no wait in a queue."""
@@ -69,6 +71,7 @@ class Request:
                 raise UserError(f"--{option} cannot be negative.")
         if self.port > 65_000:
             raise UserError("--port can be at most 65000.")
+        resource = self._resource(ranks)
         job = Job(
             arguments,
             None
@@ -79,7 +82,7 @@ class Request:
             self.max_retries,
             (config or Config()).train.timeout_seconds,
             self.port,
-            self._environment(),
+            self._environment() | ({GPUS_ASKED: str(resource.gpu)} if resource.gpu else {}),
         )
         place = [specs.macros.app_id, specs.macros.replica_id, specs.macros.rank0_env]
         role = _Role(
@@ -89,7 +92,7 @@ class Request:
             entrypoint="python" if self.image else sys.executable,
             args=["-P", "-m", "xcrossnet_rec.cluster.node", *place, *job.pack()],
             num_replicas=nodes,
-            resource=self._resource(ranks),
+            resource=resource,
             max_retries=self.requeues,
             mounts=self._mounts(writes),
         )
@@ -105,7 +108,15 @@ class Request:
                 f"-j {self.j} starts {ranks} ranks a node, which has {resource.gpu} GPU(s). "
                 "Each rank needs a GPU of its own."
             )
-        return resource
+        return replace(resource, devices=resource.devices | self._devices())
+
+    def _devices(self) -> dict[str, int]:
+        pairs = [re.fullmatch(r"([\w./:-]+)=([1-9][0-9]*)", one) for one in to_list(self.devices)]
+        if not all(pairs):
+            raise UserError(
+                f"--devices takes NAME=COUNT, as in vpc.amazonaws.com/efa=4. Got '{self.devices}'."
+            )
+        return {pair[1]: int(pair[2]) for pair in pairs if pair}
 
     def _environment(self) -> dict[str, str]:
         try:
@@ -138,4 +149,30 @@ class _Role(specs.Role):
                 raise UserError(f"{scheduler} needs --image. The Dockerfile builds one.")
             if scheduler in ("slurm", "local_cwd") and (self.image or self.mounts):
                 raise UserError(f"{scheduler} runs no container. Leave out --image and --mounts.")
+            if scheduler == "slurm":
+                self._mend_slurm(dryrun_info.request)
+            elif scheduler == "kubernetes":
+                self._mend_volcano(dryrun_info.request.resource["spec"])
         return dryrun_info
+
+    def _mend_slurm(self, request: Any) -> None:
+        """Slurm 23.11 refuses TorchX's `--gpus-per-task`, which comes with no `--ntasks`."""
+        # A host type's devices, such as EFA, are Kubernetes' names, which Slurm would refuse.
+        devices = {name: n for name, n in self.resource.devices.items() if "/" not in name}
+        for replica in request.replicas.values():
+            replica.sbatch_opts |= {"nodes": "1", "ntasks": "1"}
+            gpus = replica.sbatch_opts.pop("gpus-per-task", None)
+            if wanted := ({"gpu": gpus} if gpus else {}) | devices:
+                gres = ",".join(f"{name}:{count}" for name, count in wanted.items())
+                replica.sbatch_opts["gres"] = replica.srun_opts["gres"] = gres
+            # In some releases, srun does not inherit this from sbatch.
+            replica.srun_opts["cpus-per-task"] = str(self.resource.cpu)
+
+    def _mend_volcano(self, job: dict[str, Any]) -> None:
+        """Volcano's `maxRetry` counts the first attempt, since it fails the job on reaching it."""
+        for part in (job, *job["tasks"]):
+            part["maxRetry"] = self.max_retries + 1
+        for task in job["tasks"] if self.resource.devices else ():
+            # RDMA pins the memory that it sends.
+            (container,) = task["template"].spec.containers
+            container.security_context.capabilities = {"add": ["IPC_LOCK"]}

@@ -4,9 +4,10 @@ import os
 import re
 import socket
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -16,13 +17,18 @@ import torch.distributed as dist
 from torch import Tensor
 from torchrec.distributed import comm
 
-from xcrossnet_rec.cluster.job import HOW_TO_RESUME, LostContact
+from xcrossnet_rec import watchdog
+from xcrossnet_rec.cluster import gpus, limits
+from xcrossnet_rec.cluster.job import HOW_TO_RESUME, NO_PROGRESS, LostContact
 from xcrossnet_rec.config import Config
-from xcrossnet_rec.embedding.planning import Cluster
+from xcrossnet_rec.embedding.memory import Cluster
 from xcrossnet_rec.errors import ReportedElsewhere, UserError
+from xcrossnet_rec.models.registry import one_process_cause
 
 T = TypeVar("T")
 
+_PULSE_SECONDS = 0.5
+_PEERS_FIRST_SECONDS = 10  # a wait for another rank ends in its own, better message
 _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 _SOURCE_LINE = re.compile(r"\[/\S+:\d+\] ")
 _PEER_GONE = re.compile(r"Connection (closed|reset|refused)|Broken pipe|Read error|remote process")
@@ -36,16 +42,32 @@ class World:
     ranks_on_host: int = 1
     control: dist.ProcessGroup | None = None
     """A gloo group of its own, free while prefetched batches occupy the main one."""
+    storage: dist.ProcessGroup | None = None
+    """Another, to stand as `control` in a thread that saves while training goes on."""
+    ranks_in_container: int = 1
+    """How many share this one's limit on memory."""
+    pulses: dict[dist.ProcessGroup, dist.ProcessGroup] = field(default_factory=dict)
+    """For each of those two, the group in which ranks say that they are still at work."""
+
+    def beat(self) -> None:
+        """Call once a batch. The next batch, or an `each`, must follow within the time-out."""
+        watchdog.beat()
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Run `work` on every rank and gather the results. If one rank fails, all do."""
+        """Run `work` on every rank and gather the results. If one rank fails, all do.
+
+        The work may outlast the time-out, as long as it makes progress.
+        """
+        if self.control is None or self.control is not self.storage:
+            watchdog.beat(in_batches=False)
         if self.control is None:
             return [work()]
         outcome: Any
-        try:
-            outcome = work()
-        except (UserError, OSError) as error:
-            outcome = error
+        with self._awaiting_all(self.control):
+            try:
+                outcome = work()
+            except (UserError, OSError) as error:
+                outcome = error
         outcomes: list[Any] = [None] * self.size
         dist.all_gather_object(outcomes, outcome, self.control)
         for outcome in outcomes:
@@ -78,9 +100,41 @@ class World:
             device=self.device.type,
             ranks=self.size,
             ranks_per_node=comm.get_local_size(self.size),
-            host_memory=psutil.virtual_memory().total // self.ranks_on_host,
+            host_memory=min(
+                psutil.virtual_memory().total // self.ranks_on_host,
+                limits.memory_limit() // self.ranks_in_container,
+            ),
             gpu_memory=torch.cuda.get_device_properties(self.device).total_memory if on_gpu else 0,
         )
+
+    @contextmanager
+    def _awaiting_all(self, group: dist.ProcessGroup) -> Iterator[None]:
+        """Leave once all ranks have ended the block. Till then a thread of each answers for it."""
+        if (pulse := self.pulses.pop(group, None)) is None:  # within another such block
+            yield
+            return
+        done, failures = threading.Event(), []
+
+        def answer() -> None:
+            are_done = torch.zeros(1)
+            try:
+                while not are_done.item():
+                    are_done.fill_(done.wait(_PULSE_SECONDS))
+                    dist.all_reduce(are_done, dist.ReduceOp.MIN, pulse)
+            except RuntimeError as error:
+                failures.append(error)
+
+        thread = threading.Thread(target=answer, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+        with watchdog.waiting():
+            thread.join()
+        if failures:
+            raise failures[0]
+        self.pulses[group] = pulse
 
 
 class _GlobalSum(torch.autograd.Function):
@@ -99,21 +153,25 @@ class _GlobalSum(torch.autograd.Function):
 def join(config: Config) -> Iterator[World]:
     """Join the ranks that torchrun started, form a job of one, or use the caller's own group."""
     settings, size = config.train, int(os.environ.get("WORLD_SIZE", 1))
-    if settings.device == "cuda" and not torch.cuda.is_available():
-        raise UserError("train.device=cuda, but torch sees no GPU. Run `xcrossnet doctor`.")
-    on_gpu = settings.device != "cpu" and torch.cuda.is_available()
-    world = World(torch.device("cuda" if on_gpu else "cpu"))
+    world = World(torch.device(gpus.choose_device(settings.device)))
     with ExitStack() as stack:
-        if config.sharding.type != "none" and config.model.name != "gbdt":
+        if not (cause := one_process_cause(config)):
             stack.enter_context(_naming_lost_ranks(settings.timeout_seconds))
             world = stack.enter_context(_process_group(world, size, settings.timeout_seconds))
         elif size > 1:
-            cause = "model.name=gbdt" if config.model.name == "gbdt" else "sharding.type=none"
             raise UserError(f"{cause} runs in one process, but {size} ranks were started.")
-        if on_gpu:
+        if world.device.type == "cuda":
             world = _take_gpu(world)
+            if not cause:
+                world.each(lambda: gpus.require_kernels(world.device))
+        stuck = LostContact(
+            f"Rank {world.rank} {NO_PROGRESS} for {settings.timeout_seconds} s "
+            f"(train.timeout_seconds), in PLACE.{HOW_TO_RESUME}"
+        )
+        seconds = settings.timeout_seconds + (_PEERS_FIRST_SECONDS if world.size > 1 else 0)
+        stack.enter_context(watchdog.watching(seconds, stuck))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
-        cores = max(1, len(os.sched_getaffinity(0)) // world.ranks_on_host)
+        cores = max(1, limits.cores() // world.ranks_on_host)
         torch.set_num_threads(settings.threads or min(torch.get_num_threads(), cores))
         yield world
 
@@ -132,13 +190,20 @@ def _process_group(alone: World, size: int, timeout_seconds: int) -> Iterator[Wo
         sys.excepthook = hook  # torch's would mark the caller's later tracebacks "[rank0]"
     world = replace(alone, rank=dist.get_rank(), size=dist.get_world_size())
     try:
+        groups = []
         if world.size > 1:
-            world = replace(world, control=dist.new_group(backend="gloo", timeout=timeout))
-        hosts = world.each(socket.gethostname)
-        yield replace(world, ranks_on_host=hosts.count(hosts[world.rank]))
-        if world.control is not None:
-            world.each(lambda: None)  # no rank hangs up while another still talks
-            dist.destroy_process_group(world.control)
+            groups = [dist.new_group(backend="gloo", timeout=timeout) for _ in range(4)]
+            pulses = dict(zip(groups[:2], groups[2:], strict=True))
+            world = replace(world, control=groups[0], storage=groups[1], pulses=pulses)
+        places = world.each(lambda: (socket.gethostname(), limits.container()))
+        yield replace(
+            world,
+            ranks_on_host=[host for host, _ in places].count(places[world.rank][0]),
+            ranks_in_container=places.count(places[world.rank]),
+        )
+        world.each(lambda: None)  # no rank hangs up while another still talks
+        for group in groups:
+            dist.destroy_process_group(group)
     finally:
         if is_ours and size == 1:  # with peers gone, tearing down could itself hang
             dist.destroy_process_group()
@@ -148,15 +213,24 @@ def _process_group(alone: World, size: int, timeout_seconds: int) -> Iterator[Wo
 
 
 def _take_gpu(world: World) -> World:
-    """Give each rank a GPU of its own, also when several nodes share one machine."""
-    hosts = world.each(socket.gethostname)
-    index = hosts[: world.rank].count(hosts[world.rank])
-    if torch.cuda.device_count() < world.ranks_on_host:  # the scheduler has divided the GPUs
-        index = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
-    gpus = world.each(lambda: str(torch.cuda.get_device_properties(index).uuid))
-    if len(set(gpus)) < world.size:
-        message = f"{world.size} ranks share {len(set(gpus))} GPU(s), and NCCL needs one a rank."
-        raise world.once(UserError(f"{message} Start fewer ranks, or set train.device=cpu."))
+    """Take the GPU that TorchRec's plan names for this rank: the one of its place in the node."""
+    ranks_per_node = comm.get_local_size(world.size) if world.size > 1 else 1
+    index = world.rank % ranks_per_node
+
+    def identify() -> str:
+        if (seen := torch.cuda.device_count()) < ranks_per_node:
+            raise UserError(
+                f"A node of {ranks_per_node} ranks sees {seen} GPU(s) on {socket.gethostname()}. "
+                "Let every rank see all of its node's GPUs, or start fewer ranks."
+            )
+        return str(torch.cuda.get_device_properties(index).uuid)
+
+    if (taken := len(set(world.each(identify)))) < world.size:
+        message = (
+            f"{world.size} ranks share {taken} GPU(s), and NCCL needs one a rank. Start fewer "
+            "ranks, or give each node on a machine its own CUDA_VISIBLE_DEVICES."
+        )
+        raise world.once(UserError(message))
     torch.cuda.set_device(index)
     return replace(world, device=torch.device("cuda", index))
 

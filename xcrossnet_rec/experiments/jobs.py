@@ -1,10 +1,11 @@
 """Trials as TorchX jobs."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from http import HTTPStatus
 from typing import Any
 
 from torchx import specs
@@ -15,10 +16,13 @@ from xcrossnet_rec.cluster.submission import Request
 from xcrossnet_rec.config.experiments import JobsConfig
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.experiments.trials import Trial
-from xcrossnet_rec.models.registry import GBDT
+from xcrossnet_rec.models.registry import one_process_cause
 from xcrossnet_rec.signals import on_stop
 
 _CLUSTER_JOBS_AT_ONCE = 4
+_POLL_SECONDS = 15
+_DOUBTFUL_POLLS = 20  # a scheduler's records may lag, and its server may restart
+_ENDED = (specs.AppState.SUCCEEDED, specs.AppState.FAILED, specs.AppState.CANCELLED)
 
 
 def run_as_jobs(trials: Iterable[Trial], settings: JobsConfig) -> Generator[Trial, None, None]:
@@ -28,6 +32,7 @@ def run_as_jobs(trials: Iterable[Trial], settings: JobsConfig) -> Generator[Tria
     """
     waiting = deque(sorted(trials, key=lambda trial: trial.state["status"] != "running"))
     running: dict[str, Trial] = {}
+    doubts: Counter[str] = Counter()
     scheduler = settings.scheduler or ""
     is_local = scheduler.startswith("local")
     at_once = settings.at_once or (1 if is_local else _CLUSTER_JOBS_AT_ONCE)
@@ -37,15 +42,15 @@ def run_as_jobs(trials: Iterable[Trial], settings: JobsConfig) -> Generator[Tria
             while waiting and len(running) < at_once:
                 trial = waiting.popleft()
                 handle = trial.state.get("job")
-                if not (handle and _is_alive(runner, handle)):
+                if not handle or _state(runner, handle) in (*_ENDED, specs.AppState.UNKNOWN):
                     handle = _submit(runner, _app(request, trial), scheduler, options)
                     trial.note("running", job=handle)
                 running[handle] = trial
-            ended = [handle for handle in running if not _is_alive(runner, handle)]
+            ended = [handle for handle in running if _has_ended(runner, handle, doubts)]
             for handle in ended:
                 yield _collect(runner, handle, running.pop(handle))
             if not ended:
-                time.sleep(0.2 if is_local else 15)
+                time.sleep(0.2 if is_local else _POLL_SECONDS)
 
 
 @contextmanager
@@ -86,7 +91,7 @@ def _refuse_unknown(key: str, options: Iterable[str], known: list[str]) -> None:
 
 def _app(request: Request, trial: Trial) -> specs.AppDef:
     """What the `train` component submits, but with no report of each trial."""
-    if trial.config.sharding.type == "none" or trial.config.model.name == GBDT:
+    if one_process_cause(trial.config):
         request = replace(request, j="1x1")
     out = str(trial.run.path.resolve())
     return request.app(["train", f"--out={out}", "--no-report"], trial.config, writes=out)
@@ -99,12 +104,32 @@ def _submit(runner: Runner, app: specs.AppDef, scheduler: str, options: dict[str
         raise UserError(f"{scheduler} did not take the job: {error}") from None
 
 
-def _is_alive(runner: Runner, handle: str) -> bool:
+def _state(runner: Runner, handle: str) -> specs.AppState:
+    """UNKNOWN for a job of which the scheduler has no record."""
     try:
         status = runner.status(handle)
+    except (AssertionError, KeyError) as error:
+        # TorchX has no name for Slurm's "CANCELLED by UID", or for passing states like COMPLETING.
+        return specs.AppState.CANCELLED if "CANCELLED" in str(error) else specs.AppState.RUNNING
     except Exception as error:
+        if getattr(error, "status", None) == HTTPStatus.NOT_FOUND:  # deleted from Kubernetes
+            return specs.AppState.UNKNOWN
         raise UserError(f"Cannot ask after {handle}: {error}. Run again to take it up.") from None
-    return status is not None and not status.is_terminal()
+    return status.state if status else specs.AppState.UNKNOWN
+
+
+def _has_ended(runner: Runner, handle: str, doubts: Counter[str]) -> bool:
+    """`doubts` counts each job's polls in a row that gave no answer."""
+    doubts[handle] += 1
+    try:
+        state = _state(runner, handle)
+    except UserError:
+        if doubts[handle] > _DOUBTFUL_POLLS:
+            raise
+        return False
+    if state != specs.AppState.UNKNOWN:
+        del doubts[handle]
+    return state in _ENDED or doubts[handle] > _DOUBTFUL_POLLS
 
 
 def _collect(runner: Runner, handle: str, trial: Trial) -> Trial:
@@ -118,9 +143,10 @@ def _collect(runner: Runner, handle: str, trial: Trial) -> Trial:
 
 
 def _cause(runner: Runner, handle: str) -> str:
+    # Before the logs, for which TorchX would wait as long as the job is not known to have ended.
+    if (state := _state(runner, handle)) == specs.AppState.UNKNOWN:
+        return f"The job {handle} has vanished from its scheduler, with no metrics."
     with suppress(Exception):  # not every scheduler keeps logs
         lines = runner.log_lines(handle, "train", 0, regex="Error: ")
         return deque(lines, maxlen=1)[0].partition("Error: ")[2].strip()
-    status = runner.status(handle)
-    state = status.state if status else specs.AppState.UNKNOWN
     return f"The job {handle} ended as {state.name}, with no metrics."

@@ -1,0 +1,34 @@
+"""`doctor`: whether this machine can train, and on which GPUs."""
+
+from dataclasses import replace
+
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.install import Diagnosis, check_libraries, damaged
+
+
+def doctor() -> Diagnosis:
+    """Check the installed versions, load the libraries, and train a small table on each device."""
+    found = check_libraries()
+    if found.problems:
+        return found
+    import torch
+
+    from xcrossnet_rec.cluster import gpus
+
+    if driver := gpus.driver():
+        found.facts["NVIDIA driver"] = driver.version
+    try:
+        gpus.require_kernels(torch.device("cpu"))
+    except Exception as error:
+        return replace(damaged(error), facts=found.facts)
+    try:
+        count = torch.cuda.device_count() if gpus.choose_device("auto") == "cuda" else 0
+        devices = [torch.device("cuda", index) for index in range(count)]
+        names = ", ".join(map(gpus.describe, devices))
+        found.facts["GPUs"] = names or "none in use: training runs on the CPU"
+        for device in devices:
+            with torch.cuda.device(device):
+                gpus.require_kernels(device)
+    except UserError as error:
+        found.problems.append(str(error))
+    return found
