@@ -98,6 +98,10 @@ class Task(Settings):
         """Each row's loss, where the `after` event has the log probability `log_chance`."""
         raise NotImplementedError
 
+    def regression(self, targets: NDArray[np.float32]) -> tuple[str, NDArray[np.float32]]:
+        """A loss by scikit-learn's name, and labels under which it fits the raw output."""
+        raise NotImplementedError
+
     def signs(self, grouped: bool) -> dict[str, int]:
         """The metrics that models can be ranked by, the usual one first. 1: higher is better."""
         raise NotImplementedError

@@ -115,6 +115,9 @@ class BinaryTask(Task):
         log_no = log_no_event.logaddexp(log_chance + log_sigmoid(-raw))
         return -(targets * log_yes + (1 - targets) * log_no)
 
+    def regression(self, targets: NDArray[np.float32]) -> tuple[str, NDArray[np.float32]]:
+        return "log_loss", targets
+
     def signs(self, grouped: bool) -> dict[str, int]:
         within = ["group_auc", *ranking.top_metrics(self.top_k)] if grouped else []
         return {"auc": 1, "logloss": -1, **dict.fromkeys(within, 1)}

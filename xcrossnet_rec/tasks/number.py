@@ -78,6 +78,11 @@ class NumberTask(Task):
         deviance = integral - ratios * (raw + log_chance + 1) + ratios.xlogy(ratios)
         return deviance * (self.mean / self.spread / 2)
 
+    def regression(self, targets: NDArray[np.float32]) -> tuple[str, NDArray[np.float32]]:
+        if self.signed:
+            return "squared_error", (targets - self.mean) / self.spread
+        return "poisson", (targets / self.mean).clip(min=0)
+
     def signs(self, grouped: bool) -> dict[str, int]:
         return {"rmse": -1, "xauc": 1, "mae": -1, **({"group_xauc": 1} if grouped else {})}
 
