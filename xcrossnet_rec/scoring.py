@@ -72,6 +72,7 @@ class Scorer:
         main task's prediction, or the sum of the tasks' by `weights`. An id that the model does not
         know is scored as a new item, and has `unknown` as well.
         """
+        self._model.warm()
         return ranking.rank(self._model, context, candidates, top_k, weights).ranked
 
 

@@ -93,7 +93,7 @@ def test_a_burst_is_answered_or_told_to_retry(server, shop_bundle):
     server.client.post("/predict", content=body).raise_for_status()
 
 
-@pytest.mark.parametrize("size", [10, 5000])
+@pytest.mark.parametrize("size", [10, 50_000])
 def test_the_queue_is_bounded_in_length_and_in_time(size, monkeypatch):
     queue = admission.Admission(ServerSettings.model_construct(max_queue=4))
 

@@ -26,7 +26,7 @@ Feed = dict[str, Any]
 """Each input's `[B, columns]` array. A list's may still be `Tokens`, which `batches` pads."""
 
 ROWS_AT_A_TIME = 512  # so that the model's temporaries stay small
-_FEW_ROWS = 128  # so few of Arrow's cells are read more quickly as Python's
+_FEW_ROWS = 1024  # so few of Arrow's cells are read more quickly as Python's
 _LIKE_JSON = {pa.string(), pa.large_string(), pa.int32(), pa.int64(), pa.float32(), pa.float64()}
 _LIKE_JSON |= {pa.large_list(one) for one in _LIKE_JSON}
 

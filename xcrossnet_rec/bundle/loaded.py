@@ -50,6 +50,11 @@ class Bundle(RawScorer):
             return self.score_feed(self.feeder.from_query(query))
         return self._scored(query.size, self._sharing.batches(query))
 
+    def warm(self) -> None:
+        items, self._cold_items = self._cold_items, None
+        if items and self._sharing:
+            self._sharing.warm(*items)
+
     def score_clean(self, rows: CleanRows) -> Scored:
         return self.score_feed(self.feeder.from_clean(rows))
 
@@ -87,7 +92,7 @@ class Bundle(RawScorer):
 
         side = {name: side_table(file) for name, file in manifest.side_files.items()}
         self.reader = RowReader(manifest.reading, side)
-        self.feeder = Feeder(self.reader)
+        self.feeder, self._cold_items = Feeder(self.reader), self.reader.likely_items()
         data = None if is_mapped else {name: manifest.contents(self.path, name) for name in large}
         self._sharing = None
         if manifest.encoded:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from xcrossnet_rec.bundle.rows import BadRows, Cells, Row, RowReader
 from xcrossnet_rec.data.cleaning import CleanRows
@@ -50,6 +51,7 @@ class Query:
     ) -> None:
         self.reader, self.size, self.budget, self.place = reader, size, budget, place
         self.own, self.context = own, context
+        self._matched: dict[str, NDArray[np.bool_]] = {}  # by side table, once it was looked in
 
     @classmethod
     def of(
@@ -98,7 +100,16 @@ class Query:
         if not stored:
             return self._given(columns)
         keyed = self._given(reader.with_keys(stored))
-        return self._given(set(columns) - set(stored)) | reader.fill(keyed, stored, self.place)
+        filled, self._matched = reader.fill(keyed, stored, self.place)
+        return self._given(set(columns) - set(stored)) | filled
+
+    def listed(self, key: str) -> NDArray[np.bool_] | None:
+        """Which rows' ids the catalogue or a join has. None if there is none by this key."""
+        if (name := self.reader.listings.get(key)) is None:
+            return None
+        if name in self._matched:
+            return self._matched[name]
+        return self.reader.listed(key, self.own[key])
 
     def clean(self) -> CleanRows:
         """All the features, read as a file of these rows would be."""

@@ -49,7 +49,11 @@ class RowReader:
         """For each stored column, the key of each side table that has it."""
         self.timed: set[str] = set()
         """Those that depend on the row's time as well, where it has one."""
-        for table in self.tables.tables.values():
+        self.listings: dict[str, str] = {}
+        """By key, the table that should have all its values. State lacks those with no event."""
+        for name, table in self.tables.tables.items():
+            if len(table.keys) == 1 and table.header.cutoff is None:
+                self.listings.setdefault(table.keys[0], name)
             for column in table.columns:
                 self.keys.setdefault(column, []).append(table.keys)
             self.timed.update(table.columns if table.is_as_of else ())
@@ -107,28 +111,30 @@ class RowReader:
                 lacking |= dict.fromkeys(min(ways, key=len, default=(name,)))
         return tuple(lacking)
 
-    def lists(self, key: str) -> bool:
-        """Whether a side table is meant to have all of this column's values."""
-        return self._listing(key) is not None
-
     def listed(self, key: str, cells: Cells) -> NDArray[np.bool_]:
-        """Which cells it has."""
+        """Which cells the key's listing has."""
         hashes = hash_cells(self._table({key: cells}, "rows[{}]")[key], self.schema.format)
-        return self._listing(key).lookup([hashes], ())[1]
+        return self.tables.tables[self.listings[key]].lookup([hashes], ())[1]
 
-    def _listing(self, key: str) -> Any:
-        """The catalogue, or else a join. State leaves out whatever has had no event."""
-        tables = self.tables.tables.values()
-        return next((t for t in tables if t.keys == (key,) and t.header.cutoff is None), None)
+    def likely_items(self) -> tuple[str, pa.ChunkedArray] | None:
+        """The column that bare ids most likely stand for, and all the ids that are listed."""
+        for key, name in self.listings.items():
+            table = self.side_tables[name]
+            is_item = key == self.item_key or (key != self.schema.group and key not in self.keys)
+            if is_item and "__spelled__" in table.column_names:
+                return key, table["__spelled__"]
+        return None
 
-    def fill(self, given: Mapping[str, Cells], wanted: Sequence[str], place: str) -> dict[str, Any]:
-        """The wanted columns, with stored values where the given ones have gaps."""
+    def fill(
+        self, given: Mapping[str, Cells], wanted: Sequence[str], place: str
+    ) -> tuple[dict[str, Cells], dict[str, NDArray[np.bool_]]]:
+        """The wanted columns with their gaps filled, and by table the rows that matched."""
         table, times = self._table(given, place), None
         if self._time and self.time in given:
             times = self.clean(given, place, [self._time]).columns[self._time.name]
         with _blamed_on_rows():
-            table, _ = self.tables.fill(table, wanted, times, place.format)
-        return {name: table[name] for name in wanted}
+            table, matched = self.tables.fill(table, wanted, times, place.format)
+        return {name: table[name] for name in wanted}, matched
 
     def clean(
         self, given: Mapping[str, Cells], place: str, features: Sequence[Column] | None = None

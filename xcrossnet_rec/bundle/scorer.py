@@ -17,7 +17,7 @@ from xcrossnet_rec.tasks.outcomes import Outcomes
 class Scored:
     predictions: NDArray[np.float64]  # [B, T]
     oov: NDArray[np.float32]  # [B, len(oov_columns)]
-    listed: NDArray[np.bool_] | None = None  # [B], where scoring learnt it: see `RowReader.listed`
+    listed: NDArray[np.bool_] | None = None  # [B], where scoring learnt it: see `Query.listed`
 
 
 class RawScorer:
@@ -32,6 +32,9 @@ class RawScorer:
 
     def score(self, query: Query) -> Scored:
         return self.score_clean(query.clean())
+
+    def warm(self) -> None:
+        """Do now what would slow the first rankings."""
 
     def predictions(self, rows: CleanRows) -> NDArray[np.float64]:
         """`[B, T]`."""
@@ -52,10 +55,10 @@ class RawScorer:
 
     def unknown_items(self, query: Query, scored: Scored) -> NDArray[np.bool_]:
         """`[B]`: ids that no side table lists or, where there is none, that training never kept."""
-        reader, key = self.reader, query.item_key
-        if key is not None and reader.lists(key):
-            known = scored.listed
-            return ~(reader.listed(key, query.own[key]) if known is None else known)
+        key = query.item_key
+        listed = query.listed(key) if key and scored.listed is None else scored.listed
+        if listed is not None:
+            return ~listed
         return self.unseen(scored).get(key or "", np.zeros(query.size, bool))
 
     def unseen(self, scored: Scored) -> dict[str, NDArray[np.bool_]]:

@@ -99,7 +99,7 @@ def serve(
     max_body_mb: Annotated[float, typer.Option(help="The largest request body.")] = 16,
     max_values: Annotated[
         int, typer.Option(help="The most cells and list items in a request.")
-    ] = 1_000_000,
+    ] = 500_000,
     max_queue: Annotated[
         int, typer.Option(help="The requests that a worker holds before it answers 503.")
     ] = 64,

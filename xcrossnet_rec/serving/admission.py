@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from xcrossnet_rec.serving.messages import Refusal
 from xcrossnet_rec.serving.settings import ServerSettings
 
-_SMALL_BODY = 2048  # bytes. Scoring so little is quicker than handing it to a thread.
+_SMALL_BODY = 8192  # bytes. Scoring so little is quicker than handing it to a thread.
 _AT_ONCE = 2  # so that one large request does not hold up all the others
 _BODIES_HELD = 4  # of the largest size
 _LONGEST_WAIT = 1.0  # seconds. An answer that starts later is of little use to a ranker.

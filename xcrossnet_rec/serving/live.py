@@ -59,8 +59,9 @@ class LiveBundle:
     def _load(self) -> Bundle:
         bundle = Bundle(self._path, self._threads)
         example = Query.of(bundle.reader, bundle.example)
-        if not np.isfinite(bundle.score(example).predictions).all():  # this also warms it up
+        if not np.isfinite(bundle.score(example).predictions).all():
             raise UserError(f"{self._path} gives no prediction for its own example.")
+        bundle.warm()
         return bundle
 
     def _state(self) -> object:

@@ -1,0 +1,172 @@
+"""500 candidates for one user, through /rank and through /predict, on a synthetic feed.
+
+python -m benchmarks.ranking
+"""
+
+import argparse
+import http.client
+import json
+import random
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import parquet
+
+import xcrossnet_rec
+from benchmarks.serving import median_ms
+from benchmarks.serving_load import server
+from xcrossnet_rec.bundle.loaded import Bundle
+from xcrossnet_rec.bundle.query import Query
+from xcrossnet_rec.bundle.ranking import rank
+from xcrossnet_rec.data.init.recipe import recipe
+
+ITEMS, CANDIDATES, HISTORY, LONGEST = 50_000, 500, 50, 500
+COLUMNS = {
+    **dict.fromkeys(["user", "city", "device", "tab", "item", "author", "genre"], "category"),
+    **dict.fromkeys(["age", "follows", "seconds", "likes"], "number"),
+    "when": "timestamp",
+    "tags": "list",
+    "watched": {"kind": "sequence", "target": "item", "max_length": LONGEST},
+}
+
+
+def item(number: int) -> dict[str, Any]:
+    attributes = {"author": f"a{number % 5000}", "genre": f"g{number % 30}"}
+    counts = {"seconds": 5 + number % 293, "likes": number * 7 % 10_007}
+    return {"item": number, **attributes, **counts, "tags": [f"t{number % n}" for n in (97, 89)]}
+
+
+def user(draw: random.Random, history: int = HISTORY) -> dict[str, Any]:
+    number = draw.randrange(2000)
+    own = {"user": f"u{number}", "city": f"c{number % 200}", "device": f"d{number % 9}"}
+    own |= {"age": 18 + number % 50, "follows": number % 700, "tab": draw.choice("abc")}
+    when = f"2024-03-{draw.randint(10, 28)} {draw.randint(10, 23)}:00:00"
+    return own | {"when": when, "watched": draw.choices(range(ITEMS), k=history)}
+
+
+def export(folder: Path, size: str, encoder: str = "attention") -> Path:
+    """A bundle of a few steps, unless the folder has it. Speed needs no good weights."""
+    bundle, draw = folder / f"{size}-{encoder}", random.Random(0)
+    if bundle.exists():
+        return bundle
+    log = [user(draw) | item(draw.randrange(ITEMS)) | {"label": at % 2} for at in range(10_000)]
+    for name, rows in (("log", log), ("items", list(map(item, range(ITEMS))))):
+        parquet.write_table(pa.Table.from_pylist(rows), folder / f"{name}.parquet")
+    sections = recipe(100_000) if size == "init" else {"data": {}, "model": {}}
+    data = {"train": str(folder / "log.parquet"), "cache": str(folder / "cache")}
+    config = {"data": sections["data"] | data | {"columns": COLUMNS}, "model": sections["model"]}
+    config |= {"history": {"encoder": encoder}, "sharding": {"type": "none"}}
+    run = bundle.with_suffix(".run")
+    xcrossnet_rec.train(config, run, ["train.max_steps=2"], quiet=True)
+    return xcrossnet_rec.export_bundle(run, bundle, items=folder / "items.parquet", key="item").path
+
+
+def questions(count: int, history: int = HISTORY) -> Iterator[tuple[dict[str, Any], list[int]]]:
+    draw = random.Random(1)
+    return ((user(draw, history), draw.sample(range(ITEMS), CANDIDATES)) for _ in range(count))
+
+
+def bodies(way: str, count: int = 10) -> list[bytes]:
+    def body(context: dict[str, Any], ids: list[int]) -> dict[str, Any]:
+        if way == "ids":
+            return {"context": context, "candidates": ids, "top_k": 10}
+        if way == "context":
+            return {"context": context, "rows": list(map(item, ids))}
+        return {"rows": [context | item(one) for one in ids]}
+
+    return [json.dumps(body(*question)).encode() for question in questions(count)]
+
+
+def post(connection: http.client.HTTPConnection, route: str, body: bytes) -> int:
+    connection.request("POST", route, body)
+    answer = connection.getresponse()
+    answer.read()
+    return answer.status
+
+
+def arithmetic(bundle: Bundle, context: dict[str, Any], ids: list[int]) -> Any:
+    """The network alone, on embeddings that are already looked up and in place."""
+    query = Query.of(bundle.reader, [{"item": one} for one in ids], context)
+    parts = [tensors for _, tensors, _ in bundle._sharing.batches(query)]
+    parts = [{name: value for name, value in part.items() if name != "oov"} for part in parts]
+    return lambda: [bundle._predict(part) for part in parts]
+
+
+def side_by_side(path: Path, connection: http.client.HTTPConnection, repeats: int) -> None:
+    def asking(route: str, way: str) -> Any:
+        turns = cycle(bodies(way))
+
+        def ask() -> None:
+            assert post(connection, route, next(turns)) == 200
+
+        return ask
+
+    bundle, cold = Bundle(path, threads=1), Bundle(path, threads=1)
+    (question,) = questions(1)
+
+    def first_sight() -> None:
+        cold._sharing._cache.cache_clear()
+        rank(cold, *question, 10)
+
+    ways = {
+        "the network's arithmetic alone": arithmetic(bundle, *question),
+        "`rank()`, ids": partial(rank, bundle, *question, 10),
+        "`rank()`, ids all asked for the first time": first_sight,
+        "`/rank`, ids": asking("/rank", "ids"),
+        "`/predict`, a context and item rows": asking("/predict", "context"),
+        "`/predict`, whole rows": asking("/predict", "rows"),
+    }
+    times = median_ms(list(ways.values()), repeats, time.perf_counter)
+    print("| Way | ms | Times the arithmetic |\n| --- | --- | --- |")
+    for name, taken in zip(ways, times, strict=True):
+        print(f"| {name} | {taken:.2f} | {taken / times[0]:.2f} |")
+
+
+def under_load(address: str, clients: int, seconds: float) -> None:
+    def ask(turns: Iterator[bytes]) -> list[tuple[float, int]]:
+        answers, end = [], time.perf_counter() + seconds
+        with closing(http.client.HTTPConnection(address)) as connection:
+            while (start := time.perf_counter()) < end:
+                status = post(connection, "/rank", next(turns))
+                answers.append((time.perf_counter() - start, status))
+        return answers
+
+    with ThreadPoolExecutor(clients) as pool:
+        found = pool.map(ask, [cycle(bodies("ids", 200))] * clients)
+        taken, statuses = np.array([answer for some in found for answer in some]).T
+    p50, p99 = np.percentile(taken[statuses == 200], [50, 99]) * 1000
+    rate, refused = (statuses == 200).sum() / seconds, (statuses != 200).sum()
+    print(f"| {clients} | {p50:.1f} | {p99:.1f} | {rate:,.0f} | {refused} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, help="where to keep the bundles between calls")
+    parser.add_argument("--repeats", type=int, default=100)
+    parser.add_argument("--seconds", type=float, default=5, help="for each load")
+    options = parser.parse_args()
+    with TemporaryDirectory() as scratch:
+        for size in ("default", "init"):
+            path = export(options.folder or Path(scratch), size)
+            print(f"\nXCrossNet at the {size} size, synthetic rows, one worker on one thread")
+            with server(path) as (address, _):
+                with closing(http.client.HTTPConnection(address)) as connection:
+                    side_by_side(path, connection, options.repeats)
+                print(
+                    "\n| Clients | p50 ms | p99 ms | Requests/s | Refused |\n" + "| --- " * 5 + "|"
+                )
+                for clients in (1, 4, 16):
+                    under_load(address, clients, options.seconds)
+
+
+if __name__ == "__main__":
+    main()
