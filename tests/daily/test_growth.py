@@ -1,14 +1,20 @@
 """`train.init_from` with more columns or tasks than the parent had."""
 
+import pandas as pd
 import pytest
 import torch
 
+from tests.formats.make_samples import CONFIG, write_rows
 from tests.models.building import NEURAL
-from xcrossnet_rec import load_config
+from tests.ranks import run_ranks, train_each
+from tests.training.runs import last_state
+from xcrossnet_rec import UserError, evaluate, load, load_config, train
 from xcrossnet_rec.data.layout import Layout
 from xcrossnet_rec.models.base import History, Inputs
 from xcrossnet_rec.models.registry import build_model
+from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.growth import grow
+from xcrossnet_rec.training.parent import parent_report
 
 # In these every input meets a weight of its own first, so a new one can be kept silent.
 EXACT = ["xcrossnet", "dnn", "dcn", "dcnv2", "ipnn", "fnn", "dlrm"]
@@ -88,3 +94,48 @@ def test_a_new_task_leaves_the_others_as_they_were(name, sharing):
         _, then, now, lost = grown(name, before, after, {"tasks.sharing": sharing})
         assert not lost
         torch.testing.assert_close(now[:, ["ced".index(task) for task in tasks]], then)
+
+
+@pytest.fixture(scope="module")
+def lineage(tmp_path_factory):
+    """A parent, and the config of a child with one more task and four more columns."""
+    folder = tmp_path_factory.mktemp("lineage")
+    write_rows(folder / "rows.csv", 1, awkward=False)
+    rows = pd.read_csv(folder / "rows.csv", dtype={"seen": str})
+    rows.assign(cover=[f"[{at % 3}, 0.5]" for at in rows.index]).to_csv(folder / "rows.csv")
+    places = {key: str(folder / "rows.csv") for key in ("train", "valid")}
+    data = {**places, "cache": str(folder / "cache"), "min_count": 1, "split": {"test": 0}}
+    config = load_config(CONFIG, {"data": data, "model.name": "dnn", "model.hidden": [8]})
+    train(config, folder / "parent", quiet=True)
+    added = {
+        "history": {"kind": "sequence", "source": "seen", "target": "item", "table": "items"},
+        "cover": {"kind": "vector", "length": 2},
+        "buyer": {"kind": "category", "source": "user"},
+        "cost": {"kind": "number", "source": "price"},
+    }
+    data = {"columns": added, "labels": {"clicked": "binary", "shown": "number"}}
+    return folder, load_config(config, {"data": data, "train.init_from": str(folder / "parent")})
+
+
+def test_a_child_with_more_columns_and_tasks_starts_from_its_parent(lineage):
+    folder, config = lineage
+    unmoved = load_config(config, {"train.max_steps": 0, "sharding.type": "row_wise"})
+    run_ranks(2, train_each, [(unmoved, folder / "start")])
+    before, after = last_state(folder / "parent"), last_state(folder / "start")
+    for part in ("weight", "row_sum"):
+        assert torch.equal(before[f"tables/items/{part}"], after[f"tables/items/{part}"])
+    assert after["tables/buyer/weight"].any()
+    # A history's match with its target has no weight to silence it, so take rows that have none.
+    rows = pd.read_csv(folder / "rows.csv", dtype=str).assign(seen="")
+    then, now = (load(folder / run).predict(rows) for run in ("parent", "start"))
+    assert then.std() > 0.02 and now == pytest.approx(then, abs=1e-6)
+    reported = parent_report(RunFolder(folder / "start"))["valid"]["logloss"]
+    assert reported == pytest.approx(evaluate(folder / "parent", folder / "rows.csv")["logloss"])
+
+
+def test_it_learns_the_new_task_which_cannot_then_be_dropped(lineage):
+    folder, config = lineage
+    assert train(config, folder / "child", quiet=True)["valid"]["tasks"]["shown"]["rmse"] < 1
+    dropped = {"train.init_from": str(folder / "child"), "data.labels.shown": None}
+    with pytest.raises(UserError, match="the label 'shown' is gone"):
+        train(config, folder / "grandchild", dropped)

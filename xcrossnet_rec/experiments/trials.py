@@ -16,7 +16,7 @@ from xcrossnet_rec.errors import DamagedFile, Interrupted, UserError
 from xcrossnet_rec.experiments.folders import SEARCH
 from xcrossnet_rec.experiments.held_out import final_split, predictions_file, save_predictions
 from xcrossnet_rec.runs.folder import RunFolder
-from xcrossnet_rec.runs.identity import CIRCUMSTANCES, identity, trial_folder  # noqa: F401
+from xcrossnet_rec.runs.identity import trial_folder
 from xcrossnet_rec.storage import read_json, write_json, write_text
 
 
