@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, Self
 
+from xcrossnet_rec import watchdog
 from xcrossnet_rec.config import Config, load_config
 from xcrossnet_rec.errors import Interrupted, UserError
 from xcrossnet_rec.install import explained_imports
@@ -135,7 +136,8 @@ class Tracker:
         is_stopped = isinstance(error, Interrupted | KeyboardInterrupt)
         self._status = "FINISHED" if error is None else "KILLED" if is_stopped else "FAILED"
         self._ending.set()
-        self._thread.join(PATIENCE_SECONDS if error is None else PATIENCE_SECONDS / 10)
+        with watchdog.waiting():
+            self._thread.join(PATIENCE_SECONDS if error is None else PATIENCE_SECONDS / 10)
         if self._thread.is_alive() or self._fault:
             self._warn(
                 f"MLflow lacks some of this run: {self._fault or 'it did not answer in time'}. "

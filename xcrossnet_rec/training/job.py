@@ -6,17 +6,18 @@ from typing import Any
 
 import xcrossnet_rec
 from xcrossnet_rec.cluster.shared_storage import require_shared
-from xcrossnet_rec.cluster.world import join
+from xcrossnet_rec.cluster.world import World, join
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
 from xcrossnet_rec.data.prepare.fingerprint import parent_rules, with_rules
 from xcrossnet_rec.data.prepare.job import prepare
+from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.learners.base import Job
 from xcrossnet_rec.learners.registry import learner_of
 from xcrossnet_rec.models.registry import resolve
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.notebook import Results
-from xcrossnet_rec.runs.tracking import Tracker
+from xcrossnet_rec.runs.tracking import Tracker, import_mlflow
 from xcrossnet_rec.storage import explained_os_errors, write_json
 from xcrossnet_rec.training.library_logs import quiet_libraries
 from xcrossnet_rec.training.loop import OnValidation
@@ -41,16 +42,17 @@ def train(
     config = load_config(config, overrides)
     config = config.model_copy(update={"model": resolve(config.model)})
     run = RunFolder(out)
+    if config.tracking.mlflow:
+        import_mlflow()  # to say that it is missing before any work is done
     with quiet_libraries(), join(config) as world, ExitStack() as held:
         monitor = Monitor(world.rank == 0, quiet)
         world.first(lambda: held.enter_context(run.locked()))
         require_shared("--out", run.path, world)
-        require_shared("data.cache", Path(config.data.cache).expanduser(), world)
         config = with_rules(config, world.first(lambda: _stored_rules(run, config)))
         changes = world.first(lambda: run.check_settings(config))
         learner = learner_of(config)
         learner.check(run, world)
-        data = world.agree(lambda: prepare(run.self_contained(config), report=monitor.preparing))
+        data = _prepare(config, run, world, monitor)
         world.first(lambda: run.check_data(config, data.fingerprint))
         if not test:
             data.splits.pop("test", None)
@@ -75,6 +77,17 @@ def train(
         if config.tracking.mlflow and test:
             world.first(lambda: _write_report(run, monitor))
     return Results(metrics) if monitor.is_in_notebook else metrics
+
+
+def _prepare(config: Config, run: RunFolder, world: World, monitor: Monitor) -> Prepared:
+    def prepared() -> Prepared:
+        return prepare(run.self_contained(config), report=monitor.preparing)
+
+    if "://" in config.data.cache:  # an object store has no locks to share the work by
+        world.first(lambda: prepared().fingerprint)
+    else:
+        require_shared("data.cache", Path(config.data.cache).expanduser(), world)
+    return world.agree(prepared)
 
 
 def _track(run: RunFolder, config: Config, monitor: Monitor, held: ExitStack) -> None:

@@ -84,7 +84,7 @@ class CheckpointManager:
         """Every rank's write ends in the same collective, so all fail or succeed together."""
         pending, self._pending = self._pending, None
         if pending is not None:
-            self._world.agree(pending.exception)  # which shows the others that this rank lives
+            self._world.agree(pending.exception)  # here a slow disk is no time-out
             pending.result()
 
     def _write(self, state: transfer.State, progress: Progress, world: World) -> None:
