@@ -1,6 +1,5 @@
 """Commands: prepare and prune."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -45,15 +44,23 @@ def prepare(config: ConfigFile, overrides: OverrideList = None) -> None:
     if statistics.negative_keep < 1:
         corrected = "corrected" if prepared.layout.logit_offset else "not corrected"
         print(f"Kept {statistics.negative_keep:.2%} of negatives. Probabilities are {corrected}.")
-    if statistics.skipped_rows:
-        print(f"Skipped {statistics.skipped_rows:,} bad rows, such as {statistics.first_skipped}")
-    print(f"Prepared in {prepared.path}")
+    for join in statistics.joins:
+        key, columns = ", ".join(join.key), ", ".join(join.columns) or "nothing"
+        print(f"Joined {join.origin} on {key} ({join.match_rate:.2%} of rows match): {columns}.")
+    if state := statistics.state:
+        print(
+            f"Histories and counters stop at {_moment(state.cutoff)} for validation and test, "
+            f"and at {_moment(state.end)} in a bundle."
+        )
+    for warning in statistics.warnings():
+        print(warning)
+    print(f"Prepared in {prepared.location}")
 
 
 @app.command()
 def prune(
     cache: Annotated[
-        Path | None, typer.Argument(help="The folder in data.cache. Unset: the default one.")
+        str | None, typer.Argument(help="The folder in data.cache. Unset: the default one.")
     ] = None,
     days: Annotated[float, typer.Option(min=0, help="Keep what was used within these days.")] = 7,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")] = False,
@@ -83,6 +90,12 @@ def _table(header: list[str], rows: list[list[str]]) -> "Table":
     return table
 
 
+def _moment(seconds: float) -> str:
+    import numpy as np
+
+    return f"{np.datetime64(int(seconds), 's')} UTC".replace("T", " ", 1)
+
+
 def _share(rate: float | None) -> str:
     return "" if rate is None else f"{rate:.2%}"
 
@@ -108,7 +121,10 @@ def _totals_table(prepared: "Prepared", published: "PublishedConfig | None") -> 
         their_rate = published.positive_rate if published and name == "train" else None
         rates = (split.positives / split.rows, their_rate)
         rows.append([f"{name} rows", _count(split.rows), _count(their_rows.get(name))])
-        rows.append([f"{name} positive rate", *("" if x is None else f"{x:.3%}" for x in rates)])
+        if prepared.layout.tasks[0].is_event:
+            rows.append(
+                [f"{name} positive rate", *("" if x is None else f"{x:.3%}" for x in rates)]
+            )
     their_size = published.table_rows if published else None
     rows.append(["table rows", _count(sum(prepared.layout.tables.values())), _count(their_size)])
     return _table(["", "Here", *(["Published"] if published else [])], rows)

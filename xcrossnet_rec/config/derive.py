@@ -68,7 +68,7 @@ class DeriveKeys(Settings):
     lag: Duration = "1d"
     """How old a row must be before histories and counters know of it: as stale as when served."""
     engine: Literal["local", "ray"] = "local"
-    """Where block-wise work runs."""
+    """Where `prepare` runs: on threads, or on Ray (at `RAY_ADDRESS`, or else started here)."""
     local_cache: Text | None = None
     """Where each machine copies a `cache` that is in an object store. Unset: under `TMPDIR`."""
 

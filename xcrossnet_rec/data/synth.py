@@ -5,7 +5,7 @@ rows, so files with different seeds can serve as training and test data.
 """
 
 import binascii
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,9 +16,11 @@ import pyarrow as pa
 import pyarrow.csv
 from numpy.typing import NDArray
 
+from xcrossnet_rec.data.synth_log import Shop
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.storage import replacing
-from xcrossnet_rec.tasks.metrics import Scores
+from xcrossnet_rec.storage import output_file
+from xcrossnet_rec.tasks.binary import BinaryTask
+from xcrossnet_rec.tasks.collector import Collector
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
@@ -78,29 +80,49 @@ class SynthReport:
     best_logloss: float
 
 
-def synth(rows: int, out: str | Path, seed: int = 0, day: int = 0) -> SynthReport:
+def synth(
+    rows: int, out: str | Path, seed: int = 0, day: int = 0, *, tables: bool = False
+) -> SynthReport:
     """Write `rows` clicks to `out`, compressed if it ends in .gz, .bz2 or .zst.
 
-    From one `day` to the next, effects drift, and some ids give way to new ones.
+    From one `day` to the next, effects drift, and some ids give way to new ones. With `tables`,
+    `out` is a folder that gets a shop's `log/day_DAY.csv`, `users.csv` and `items.csv`.
     """
     out = Path(out)
     if rows < 1 or seed < 0 or day < 0:
         raise UserError("Ask for at least one row, and a seed and a day of 0 or more.")
-    options = pyarrow.csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
+    form: dict[str, Any]
+    form, label, chunks = (
+        {"include_header": False, "delimiter": "\t"},
+        "label",
+        _chunks(rows, seed, day),
+    )
     try:
-        with (
-            replacing(out) as scratch,
-            pa.output_stream(scratch) as file,
-            TemporaryDirectory(dir=out.parent, prefix=".synth-") as spill,
-        ):
-            scores = Scores(Path(spill))
-            for table, probabilities in _chunks(rows, seed, day):
-                pyarrow.csv.write_csv(table, file, options)
-                scores.add(table["label"].to_numpy(), probabilities)
-            best = scores.summary()
+        if tables:
+            shop, form, label = Shop(), {"quoting_header": "none"}, "clicked"
+            for name, table in (("users", shop.user_table()), ("items", shop.item_table())):
+                _write(out / f"{name}.csv", [table], form)
+            out, chunks = out / "log" / f"day_{day}.csv", shop.log(rows, seed, day)
+        with TemporaryDirectory() as spill:
+            truth = Collector([BinaryTask(name=label)], Path(spill))
+
+            def scored() -> Iterator[pa.Table]:
+                for table, probabilities in chunks:
+                    truth.add(table[label].to_numpy()[:, None], probabilities[:, None])
+                    yield table
+
+            _write(out, scored(), form)
+            best = truth.summary()
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror or error}.") from None
     return SynthReport(out, rows, best["positive_rate"], best["auc"], best["logloss"])
+
+
+def _write(path: Path, tables: Iterable[pa.Table], form: dict[str, Any]) -> None:
+    with output_file(path) as scratch, pa.output_stream(scratch) as file:
+        for at, table in enumerate(tables):
+            options = {"include_header": not at, "quoting_style": "none", **form}
+            pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(**options))
 
 
 def _chunks(rows: int, seed: int, day: int) -> Iterator[tuple[pa.Table, Floats]]:

@@ -19,6 +19,7 @@ from xcrossnet_rec.data.derive.side_table import (
     KEY,
     NO_KEY,
     SINCE,
+    SPELLED,
     Header,
     SideTable,
     hash_cells,
@@ -33,7 +34,6 @@ from xcrossnet_rec.errors import UserError
 Parser = Callable[[Any, FormatConfig], Any]
 
 SORTED_BYTES = 64 * 2**20  # at a time
-_SPELLED = "__spelled__"
 
 
 def write_join(
@@ -75,9 +75,8 @@ def write_join(
         if not runs.rows:
             raise UserError(f"{origin} holds no row with a {', '.join(keys)}. Check the file.")
         parts = (_without_repeats(part, join, origin) for part in runs.merged())
-        schema = runs.schema.remove(runs.schema.get_field_index(_SPELLED))
-        SideTable.write(path, Header(keys=join.key), schema, parts)
-    return tuple(name for name in wanted if name in schema.names)
+        SideTable.write(path, Header(keys=join.key), runs.schema, parts)
+    return tuple(name for name in wanted if name in runs.schema.names)
 
 
 def _keyed(
@@ -104,7 +103,7 @@ def _keyed(
     columns: dict[str, Any] = key_columns([read(key, hash_cells) for key in keys])
     has_key = columns[KEY] != NO_KEY
     texts = [texts.take(codes) for texts, codes in (read(key, distinct_categories) for key in keys)]
-    columns[_SPELLED] = pc.binary_join_element_wise(*(x.cast("string") for x in texts), ", ")
+    columns[SPELLED] = pc.binary_join_element_wise(*(x.cast("string") for x in texts), ", ")
 
     def since(column: Any, format: FormatConfig) -> Any:
         times = parse_times(column, format, None)
@@ -129,12 +128,12 @@ def _without_repeats(table: pa.Table, join: JoinConfig, origin: str) -> pa.Table
     if join.as_of:
         repeated &= np.diff(table[SINCE].to_numpy()) == 0
     if repeated.any():
-        keys, cell = ", ".join(join.file_key or join.key), str(table[_SPELLED][repeated.argmax()])
+        keys, cell = ", ".join(join.file_key or join.key), str(table[SPELLED][repeated.argmax()])
         fix = f" with the same {join.as_of}. Keep one of them."
         if not join.as_of:
             fix = ". Keep one, widen the key, or name in `as_of` the time from which each holds."
         raise UserError(f"{origin} has repeated keys: several rows for {keys} {cell[:80]!r}{fix}")
-    return table.drop_columns(_SPELLED)
+    return table
 
 
 class _SortedRuns:

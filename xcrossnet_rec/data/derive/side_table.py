@@ -22,7 +22,7 @@ from xcrossnet_rec.storage import replacing
 
 Hashes = NDArray[np.uint64]
 
-KEY, SINCE = "__key__", "__since__"
+KEY, SINCE, SPELLED = "__key__", "__since__", "__spelled__"
 NO_KEY = np.uint64(0)
 """Stands for a key with a missing part, which matches nothing."""
 FORMAT_VERSION = 1
@@ -122,6 +122,12 @@ class SideTable:
                 writer.write_batch(
                     pa.record_batch(list(map(as_array, part.columns)), schema=schema)
                 )
+
+    @property
+    def ids(self) -> pa.ChunkedArray | None:
+        """Each row's key as canonical text, in a join with one key and no `as_of`."""
+        is_plain = SPELLED in self.table.column_names and len(self.keys) == 1 and not self.is_as_of
+        return self.table[SPELLED] if is_plain else None
 
     def __len__(self) -> int:
         return len(self.table)

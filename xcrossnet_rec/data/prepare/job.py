@@ -149,6 +149,7 @@ class _Job:
             drift=describe_drift(spec, folder, parent[0], counts) if parent else (),
             joins=tuple(
                 JoinStatistics(
+                    origin=inputs.files[name][0].name.rpartition("/")[2],
                     key=inputs.joins[name].key,
                     columns=columns,
                     match_rate=staged.matched[name] / rows,

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import re
-import shutil
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +18,7 @@ from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.locks import locked
-from xcrossnet_rec.storage import write_text
+from xcrossnet_rec.storage import remove_folder, write_text
 
 _LEASE_FILE = "in-use.lock"
 _DIGESTS = "digests"
@@ -165,5 +164,5 @@ def _prune_entry(path: Path, days: float, dry_run: bool) -> CacheEntry:
             return CacheEntry(path, size, idle, outcome)
         # It leaves under another name, so that a half-deleted entry is never found.
         doomed = path.rename(path.with_name(f"{path.name[:32]}.pruned-{uuid.uuid4().hex[:8]}"))
-    shutil.rmtree(doomed)
+    remove_folder(doomed)
     return CacheEntry(path, size, idle, outcome)

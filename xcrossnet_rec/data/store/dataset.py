@@ -55,6 +55,8 @@ class ColumnDrift(Settings):
 
 
 class JoinStatistics(Settings):
+    origin: str
+    """The name of its first file."""
     key: tuple[str, ...]
     columns: tuple[str, ...]
     """Those in use that it supplies."""
@@ -82,6 +84,27 @@ class Statistics(Settings):
     drift: tuple[ColumnDrift, ...] = ()
     joins: tuple[JoinStatistics, ...] = ()
     state: StateStatistics | None = None
+
+    def warnings(self) -> list[str]:
+        """What whoever trains on this data should know."""
+        lines = []
+        if self.skipped_rows:
+            lines.append(f"Skipped {self.skipped_rows:,} bad rows, such as {self.first_skipped}")
+        for at, join in enumerate(self.joins):
+            if not join.columns:
+                lines.append(f"data.joins[{at}] has no column that is in use and the log lacks.")
+            elif join.match_rate < 0.5:
+                lines.append(
+                    f"data.joins[{at}] matches only {join.match_rate:.1%} of the rows. Check that "
+                    f"its files spell {', '.join(join.key)} as the log does."
+                )
+        if self.state and self.state.old_rows:
+            lines.append(
+                f"{self.state.old_rows:,} rows are days older than the earlier run's last. They "
+                "are taken to be counted already, and see only part of their own past. Give "
+                "only the new files, or the whole log."
+            )
+        return lines
 
 
 class StoredSplit(Settings):
@@ -113,6 +136,7 @@ class Prepared:
         self._manifest = manifest = Manifest.parse(
             header, f"{path / MANIFEST_FILE} is damaged, at manifest"
         )
+        self.location = entry.location
         self.path, self.encoder_path = path, path / "encoder"
         for name in (entry / "encoder").names() if entry.is_remote else ():
             (entry / "encoder").read(name)
