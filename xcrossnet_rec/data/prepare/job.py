@@ -20,7 +20,7 @@ from xcrossnet_rec.data.encoder import (
     write_side_table,
 )
 from xcrossnet_rec.data.executors.base import Executor, Report
-from xcrossnet_rec.data.executors.threads import Threads
+from xcrossnet_rec.data.executors.engines import open_executor
 from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.prepare.counting import Counting
 from xcrossnet_rec.data.prepare.features import vocabulary_columns
@@ -82,7 +82,10 @@ def prepare(
 
 def _build(inputs: Inputs, entry: Workspace, report: Report | None) -> None:
     try:
-        _Job(inputs, entry).run(Threads((entry / _WORK).folder, inputs.data.workers, report))
+        with open_executor(
+            inputs.data.engine, entry / _WORK, inputs.data.workers, report
+        ) as executor:
+            _Job(inputs, entry).run(executor)
     except UserError:
         # An object store has no locks, so another machine may finish first and tidy up.
         if not (entry.is_remote and entry.exists(MANIFEST_FILE)):
@@ -170,7 +173,7 @@ class _Job:
         if spec is None or source is None:
             return None
         own, shared = Workspace(str(source)), self.entry / f"{_WORK}/parent"
-        if not self.entry.is_remote:
+        if self.inputs.data.engine == "local":
             return spec, own
         for name in (name for name in own.names() if not shared.exists(name)):
             with shared.write(name) as path:
