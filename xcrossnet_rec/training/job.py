@@ -67,11 +67,8 @@ def train(
         if metrics is not None and is_finished:
             monitor.say(f"{run.path} has already finished. Nothing was trained.")
         else:
-            if skipped := data.statistics.skipped_rows:
-                first = data.statistics.first_skipped
-                monitor.warn(f"Skipped {skipped:,} bad rows, such as {first}")
-            for change in changes:
-                monitor.warn(f"{change}.")
+            for warning in [*data.statistics.warnings(), *(f"{change}." for change in changes)]:
+                monitor.warn(warning)
             metrics = learner.fit(job)
             world.first(lambda: write_json(run.metrics_file, metrics))
         if config.tracking.mlflow and test:
