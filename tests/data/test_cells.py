@@ -1,5 +1,7 @@
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
+from functools import partial
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -14,14 +16,23 @@ from xcrossnet_rec.columns.times import parse_times
 from xcrossnet_rec.columns.values import column_of
 from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.hashing import murmur3, permute, text_keys
+from xcrossnet_rec.tasks.binary import BinaryTask
 
 FORMAT = FormatConfig()
 MOMENT = datetime(2024, 3, 17, 14, 5, tzinfo=UTC)
 
 
-def categories(column):
-    tokens = cells.parse_categories(column, FORMAT)
+def categories(column, format=FORMAT):
+    tokens = cells.parse_categories(column, format)
     return tokens.values.take(tokens.codes).to_pylist()
+
+
+def noted(parse, format=FORMAT, **columns):
+    notes = cells.Notes()
+    for name, column in columns.items():
+        with notes.column(name):
+            parse(pa.array(column), format)
+    return notes
 
 
 @pytest.mark.parametrize(
@@ -42,6 +53,77 @@ def categories(column):
 )
 def test_a_category_is_the_same_in_any_type(column):
     assert categories(column) == ["7", "-3", "0", ""]
+
+
+@pytest.mark.parametrize(
+    ("cell", "id", "lost"),
+    [
+        ("1.2345678E7", "12345678", False),
+        ("-1.0E7", "-10000000", False),
+        ("1.234567800000000000e+07", "12345678", False),
+        ("9.007199254740991E15", "9007199254740991", False),
+        (2.0**53 - 1, "9007199254740991", False),
+        ("1.23457E+11", "123457000000", True),
+        ("1,23457E+17", "123457000000000000", True),
+        ("1.2345678901234568e+17", str(int(1.2345678901234568e17)), True),
+        (1.2345678901234568e17, str(int(1.2345678901234568e17)), True),
+        ("1.5E19", "1.5e+19", True),
+        (np.float32(2**24 + 2), "16777218", True),
+    ],
+)
+def test_an_id_that_passed_through_a_float(cell, id, lost):
+    assert categories(pa.array([cell, None])) == [id, ""]
+    remarks = noted(cells.parse_categories, user=[cell, cell, None]).remarks
+    assert [*remarks.get("user", {}).values()] == [2] * lost
+    assert cells.beyond_graph(f"a\n{cell}", FORMAT) or not isinstance(cell, str)
+
+
+def test_stored_encoders_keep_their_spelling():
+    texts, old = ["1.2345678E7", "Jose\u0301"], FormatConfig(rules=1)
+    assert categories(pa.array(texts)) == ["12345678", "Jos\u00e9"]
+    assert categories(pa.array(texts), old) == texts
+    assert [cells.beyond_graph(text, FORMAT) for text in texts] == [True, True]
+    assert not cells.beyond_graph("\n".join(texts), old)
+    assert not cells.beyond_graph("Jos\u00e9\n12e45678\n1.5", FORMAT)
+
+
+def test_decimals_and_uuids_keep_their_values():
+    decimals = [Decimal("0.00000001"), Decimal(10**27 + 1), Decimal(0)]
+    assert categories(pa.array(decimals)) == ["0.00000001", str(10**27 + 1), "0"]
+    price = pa.array([Decimal("13.366")])
+    assert cells.parse_numbers(price, FormatConfig(decimal=",")) == np.float32(13.366)
+    id = UUID(int=2**127 + 5)
+    assert categories(pa.array([id.bytes, None], pa.uuid())) == [str(id), ""]
+
+
+@given(st.floats(allow_nan=False))
+def test_a_float_is_its_shortest_spelling(number):
+    assert categories(pa.array([number])) == categories(column_of([number]))
+
+
+@pytest.mark.parametrize(
+    ("decimal", "other", "unclear"),
+    [(None, "457,05", True), (None, "457.05", False), (",", "457.05", True), (",", "4,5", False)],
+)
+def test_a_mark_is_judged_by_the_other_columns(decimal, other, unclear):
+    format = FormatConfig(decimal=decimal)
+    notes = noted(cells.parse_numbers, format, views=["12", "4.497"], price=[other, "1"])
+    found = [(name, fault.rows.tolist()) for name, fault in notes.conflicts()]
+    assert found == [("views", [False, True])] * unclear
+
+
+def test_missing_list_items_are_counted():
+    notes = noted(partial(cells.parse_lists, separator="|", limit=None), tags=["a||NA", "", "b"])
+    assert notes.remarks == {"tags": {"list items are missing, and are left out": 2}}
+
+
+def test_printed_lists():
+    column = pa.array(['["\\u00e9", "5\\" disk"]', "{1,2}", "('a', 'b')", "[ 0.5 -1.e-05]", "(x)"])
+    assert cells.as_lists(column, FORMAT, "|").to_pylist() == [
+        *(["\u00e9", '5" disk'], ["1", "2"], ["a", "b"], ["0.5", "-1.e-05"], ["(x)"])
+    ]
+    with pytest.raises(BadCells, match="printed array"):
+        cells.as_lists(pa.array([str(np.arange(2000))]), FORMAT, "|")
 
 
 def test_codes_stay_as_typed():
@@ -110,14 +192,14 @@ def test_a_numeric_missing_marker_holds_for_typed_columns_too():
     ],
 )
 def test_spellings_of_labels(column):
-    assert cells.parse_labels(pa.array(column), FORMAT, (), ())[0].tolist() == [1, 0]
+    assert BinaryTask(name="y").parse(pa.array(column), FORMAT)[0].tolist() == [1, 0]
 
 
 def test_declared_labels():
     column = pa.array([">50K.", "<=50K", ">50k", "other"])
-    assert cells.parse_labels(column, FORMAT, [">50K"], ())[0].tolist() == [1, 0, 1, 0]
+    assert BinaryTask(name="y", positive=[">50K"]).parse(column, FORMAT)[0].tolist() == [1, 0, 1, 0]
     with pytest.raises(BadCells) as caught:
-        cells.parse_labels(column, FORMAT, [">50K"], ["<=50K"])
+        BinaryTask(name="y", positive=[">50K"], negative=["<=50K"]).parse(column, FORMAT)
     assert caught.value.rows.tolist() == [False, False, False, True]
 
 

@@ -9,10 +9,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from xcrossnet_rec.columns.base import Parsed
-from xcrossnet_rec.columns.cells import NEGATIVE_LABELS, POSITIVE_LABELS, Tokens, label_spelling
+from xcrossnet_rec.columns.cells import Tokens
 from xcrossnet_rec.columns.recognition import Cells
 from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.tasks.binary import NEGATIVE_LABELS, POSITIVE_LABELS, label_spelling
 from xcrossnet_rec.tasks.metrics import score
 
 _LEAK_AUC = 0.95

@@ -10,7 +10,7 @@ from statistics import mode
 import numpy as np
 import pyarrow as pa
 
-from xcrossnet_rec.columns.cells import NEGATIVE_LABELS, POSITIVE_LABELS, is_empty
+from xcrossnet_rec.columns.cells import is_empty
 from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.data.read.blocks import Block, Request, match_columns, plain_name
 from xcrossnet_rec.data.read.files import InputFile
@@ -18,6 +18,7 @@ from xcrossnet_rec.data.read.formats import read_blocks
 from xcrossnet_rec.data.read.lines import open_text, read_head
 from xcrossnet_rec.data.read.sniffing import sniff
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.tasks.binary import NEGATIVE_LABELS, POSITIVE_LABELS
 
 CRITEO_NAMES = ("label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27)))
 

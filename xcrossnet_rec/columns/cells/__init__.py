@@ -1,0 +1,45 @@
+"""From cells as people save them to canonical numbers, categories and lists.
+
+Each parser takes a column of any Arrow type. Most work on its distinct values, which in click
+logs are far fewer than its rows.
+"""
+
+from typing import Any
+
+from xcrossnet_rec.columns.cells.categories import (
+    Tokens,
+    beyond_graph,
+    canonical,
+    distinct_categories,
+    parse_categories,
+)
+from xcrossnet_rec.columns.cells.faults import BadCells, Notes, refuse
+from xcrossnet_rec.columns.cells.lists import as_lists, holds_lists, parse_lists
+from xcrossnet_rec.columns.cells.numbers import parse_numbers
+from xcrossnet_rec.columns.cells.texts import as_array, composed, distinct_texts, is_empty, matches
+
+__all__ = [
+    "BadCells",
+    "Notes",
+    "Tokens",
+    "as_array",
+    "as_lists",
+    "beyond_graph",
+    "canonical",
+    "composed",
+    "distinct_categories",
+    "distinct_texts",
+    "holds_lists",
+    "is_empty",
+    "matches",
+    "parse_categories",
+    "parse_lists",
+    "parse_numbers",
+    "refuse",
+]
+
+
+def parse_labels(column: Any, format: Any, positive: Any, negative: Any) -> Any:
+    from xcrossnet_rec.tasks.binary import BinaryTask
+
+    return BinaryTask(name="", positive=positive, negative=negative).parse(column, format)
