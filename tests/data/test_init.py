@@ -120,12 +120,12 @@ def test_other_formats_give_the_same_rows(tmp_path, clean, name):
     assert encoded(report, tmp_path) == clean[1]
 
 
-def test_partitions_are_columns_and_nested_records_are_not(tmp_path):
+def test_partitions_and_nested_fields_are_columns(tmp_path):
     log().assign(extra=[{"a": 1}] * ROWS).to_parquet(
         tmp_path / "log", partition_cols=["click", "site"]
     )
     report = init(tmp_path / "log", "click", tmp_path / "config.yaml")
-    assert kinds(report) == KINDS | {"extra": "left out"}
+    assert kinds(report) == KINDS | {"extra.a": "left out"}
 
 
 def test_a_file_with_no_header_takes_a_position(tmp_path):

@@ -9,6 +9,7 @@ from xcrossnet_rec.config.base import Settings, Texts
 
 MAX_COLUMNS = 10_000
 MAX_LIST_LENGTH = 10_000
+MAX_NESTING = 100
 MAX_CELL_BYTES = 1_000_000
 _MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "None", "\\N")
 
@@ -16,20 +17,24 @@ _MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "N
 class FormatConfig(Settings):
     """How files are read."""
 
-    type: Literal["auto", "text", "parquet", "jsonl"] = "auto"
-    """`auto` goes by the file's name: `.parquet`, `.jsonl`, `.ndjson`, `.json`, or else text."""
+    type: Literal["auto", "text", "parquet", "jsonl", "orc", "arrow"] = "auto"
+    """`auto` goes by the file's name, or where that says nothing by its first bytes."""
     separator: Annotated[str, Field(min_length=1)] | None = None
-    """Tried first. Then whichever of comma, tab, semicolon and bar gives the expected columns."""
+    """Tried first. Then whichever of the usual ones gives the expected columns."""
     names: Annotated[Texts, Field(max_length=MAX_COLUMNS)] = ()
     """The columns of text files that have no header, in order."""
     quoted: bool = True
     """Whether `"` quotes a cell. Switch it off for logs that hold stray quotes."""
+    escaped: bool | None = None
+    """Whether a quote in a quoted cell is `\\"`, as Spark writes it. Unset: as the file begins."""
     encoding: str = "utf-8"
     """The text encoding, such as `latin-1` or `utf-16`."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark. Unset: either, and a number such as `1,234` is refused as ambiguous."""
     missing: Texts = _MISSING
     """Cells that count as missing, beside empty ones."""
+    optional: Annotated[Texts, Field(max_length=MAX_COLUMNS)] = ()
+    """Columns that some files lack, such as one added later. There they count as missing."""
     bad_rows: Literal["refuse", "skip"] = "refuse"
     """`skip` leaves out, and counts, rows with the wrong number of cells or an unreadable one."""
     rules: Literal[1, 2] = 2

@@ -4,8 +4,6 @@ Each parser takes a column of any Arrow type. Most work on its distinct values, 
 logs are far fewer than its rows.
 """
 
-from typing import Any
-
 from xcrossnet_rec.columns.cells.categories import (
     Tokens,
     beyond_graph,
@@ -37,9 +35,3 @@ __all__ = [
     "parse_numbers",
     "refuse",
 ]
-
-
-def parse_labels(column: Any, format: Any, positive: Any, negative: Any) -> Any:
-    from xcrossnet_rec.tasks.binary import BinaryTask
-
-    return BinaryTask(name="", positive=positive, negative=negative).parse(column, format)

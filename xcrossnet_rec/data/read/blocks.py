@@ -1,12 +1,18 @@
 """What every reader takes and gives."""
 
-from collections.abc import Callable, Sequence
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 
-from xcrossnet_rec.config.format import MAX_COLUMNS, FormatConfig
+from xcrossnet_rec.arrays import starts_of
+from xcrossnet_rec.columns.cells.texts import TEXT_OR_ITEMS, as_array
+from xcrossnet_rec.config.format import MAX_COLUMNS, MAX_NESTING, FormatConfig
 from xcrossnet_rec.errors import UserError
 
 
@@ -20,6 +26,15 @@ class Request:
     other_layouts: Sequence[Sequence[str]] = ()
     """What a file with no header may hold in place of `format.names`."""
     block_bytes: int = 16 * 2**20
+    everything: bool = False
+    """Then any other column is wanted too, if it has a name of its own."""
+
+    def wanted(self, header: Sequence[str]) -> Sequence[str]:
+        if not self.everything:
+            return self.columns
+        asked = set(map(plain_name, self.columns))
+        others = Counter(name.strip() for name in header if plain_name(name) not in asked)
+        return [*self.columns, *(name for name, times in others.items() if name and times == 1)]
 
 
 @dataclass(frozen=True)
@@ -32,6 +47,7 @@ class Block:
     locate: Callable[[int], str]  # a row's place, such as "line 7"
     skipped: list[str] = field(default_factory=list)  # why each malformed row was left out
     sparse: bool = False  # as JSON is, whose writers leave out null values
+    lacking: Sequence[str] = ()  # optional columns that the file lacks, which `table` has as nulls
 
     def filled(self, names: Sequence[str]) -> Self:
         """With null columns for those that a sparse block has no value of."""
@@ -47,7 +63,8 @@ class Block:
         if absent:
             raise UserError(
                 f"{self.origin} has no column {_some(absent)}. Its columns are "
-                f"{_some(self.header)}. Add what it lacks, or correct the name."
+                f"{_some(self.header)}. Add what it lacks, or correct the name. If only some "
+                "files have it, list it in data.format.optional."
             )
 
 
@@ -70,7 +87,8 @@ def _some(names: Sequence[str]) -> str:
 
 
 def plain_name(name: str) -> str:
-    return name.strip().casefold()
+    name = name.strip().casefold()
+    return name if name.isascii() else unicodedata.normalize("NFC", name)
 
 
 def match_columns(header: Sequence[str], wanted: Sequence[str], origin: str) -> dict[str, int]:
@@ -97,17 +115,54 @@ def match_columns(header: Sequence[str], wanted: Sequence[str], origin: str) -> 
 
 
 def table_block(table: pa.Table, wanted: Sequence[str], origin: str, first_row: int = 1) -> Block:
-    positions = match_columns(table.column_names, wanted, origin)
-    columns = [_without_views(table.column(position)) for position in positions.values()]
-    chosen = pa.table(columns, names=list(positions)) if columns else table.select([])
-    return Block(chosen, origin, table.column_names, lambda row: f"row {first_row + row}")
+    """A nested record's fields are columns too, named as in `user.id`."""
+    columns = list(zip(table.column_names, table.columns, strict=True))
+    leaves = [leaf for name, column in columns for leaf in _leaves(name, column)]
+    chosen: dict[str, Any] = {}
+    for found in (leaves, columns):
+        for name, at in match_columns([name for name, _ in found], wanted, origin).items():
+            chosen.setdefault(name, found[at][1])
+    plain = {name: _without_views(column) for name, column in chosen.items()}
+    header = [name for name, _ in leaves]
+    return Block(
+        pa.table(plain) if plain else table.select([]), origin, header, partial(_row, first_row)
+    )
+
+
+def _row(first: int, row: int) -> str:
+    return f"row {first + row}"
+
+
+def leaf_names(column: pa.Field) -> list[str]:
+    return [name for name, _ in _leaves(column.name, pa.chunked_array([], column.type))]
+
+
+def _leaves(name: str, column: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """A list of records gives a list for each of their fields."""
+    type = column.type
+    if depth > MAX_NESTING:
+        raise UserError(f"'{name[:60]}' is nested deeper than the limit of {MAX_NESTING} levels.")
+    if pa.types.is_struct(type) and type != TEXT_OR_ITEMS:
+        for key, child in zip(type.names, column.flatten(), strict=True):
+            yield from _leaves(f"{name}.{key}", child, depth + 1)
+    elif _is_list(type) and pa.types.is_struct(type.value_type):
+        lists = as_array(column)
+        offsets = starts_of(np.append(lists.value_lengths().fill_null(0), 0))
+        for leaf, items in _leaves(name, lists.flatten(), depth + 1):
+            yield leaf, pa.LargeListArray.from_arrays(offsets, items, mask=lists.is_null())
+    else:
+        yield name, column
+
+
+def _is_list(type: pa.DataType) -> bool:
+    return bool(pa.types.is_list(type) or pa.types.is_large_list(type))
 
 
 def _without_views(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Polars holds text as views, from which Arrow cannot take rows."""
 
     def plain(type: pa.DataType) -> pa.DataType:
-        if pa.types.is_list(type) or pa.types.is_large_list(type):
+        if _is_list(type):
             return pa.large_list(plain(type.value_type))
         views = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
         return next((other for view, other in views.items() if type == view), type)

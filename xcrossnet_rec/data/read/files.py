@@ -2,9 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from glob import has_magic
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -14,30 +16,50 @@ import pyarrow as pa
 from fsspec.core import url_to_fs
 
 from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.data.read.tables import TableFile, through_table_logs
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.frames import Frame, is_frame
 
-Source = str | Path | Sequence[str | Path]
+Source = str | Path | Frame | Sequence[str | Path | Frame]
 
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd"}
-_TYPES = {".parquet": "parquet", ".pq": "parquet"} | dict.fromkeys(
-    (".jsonl", ".ndjson", ".json"), "jsonl"
-)
+_FIRST_TYPES = {"parquet": (".parquet", ".pq"), "jsonl": (".jsonl", ".ndjson", ".json")}
+_TYPES = _FIRST_TYPES | {
+    "orc": (".orc",),
+    "arrow": (".arrow", ".arrows", ".feather", ".ipc"),
+    "text": (".csv", ".tsv", ".txt"),
+}
 _UNREADABLE = (".zip", ".tar", ".tgz", ".7z", ".xz", ".rar", ".xls", ".xlsx")
+_UNREADABLE += (".avro", ".pkl", ".pickle", ".npy", ".npz", ".h5", ".tfrecord", ".snappy")
+_FIRST_BYTES = {
+    rb"PAR1[\x00-\x08\x10-\x1f]": ("parquet", None),
+    rb"ORC.{0,8}[\x00-\x08]": ("orc", None),
+    rb"ARROW1\x00|\xff{4}": ("arrow", None),
+    rb'\{ ?"': ("jsonl", None),
+    rb"\x1f\x8b": ("text", "gzip"),
+    rb"\x28\xb5\x2f\xfd": ("text", "zstd"),
+    rb"BZh\d1AY": ("text", "bz2"),
+}
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(frozen=True)
 class InputFile:
+    """A file, a piece of one, or a data frame."""
+
     name: str  # a local path or a URL, as messages show it
-    type: str  # text, parquet or jsonl
+    type: str  # one of `data.format.type`, or frame
     compression: str | None
     partitions: dict[str, str]  # the columns that folders named `key=value` stand for
     system: Any  # fsspec's file system
     path: str  # within `system`
+    span: range | None = None  # a piece's bytes of text, or else its row groups
+    optional: Collection[str] = ()  # its table's columns, which are missing where it lacks them
+    frame: Any = field(default=None, repr=False, compare=False)
 
     @property
     def is_local(self) -> bool:
-        return "file" in self.system.protocol
+        return self.frame is None and "file" in self.system.protocol
 
     @contextmanager
     def open(self) -> Iterator[Any]:
@@ -59,41 +81,92 @@ class InputFile:
 
 def list_files(source: Source, format: FormatConfig) -> list[InputFile]:
     """The files in natural order, without the hidden and `_SUCCESS` files that writers leave."""
-    patterns = [source] if isinstance(source, str | Path) else source
-    files = [file for pattern in patterns for file in _expand(str(pattern), format)]
+    patterns: Any = (
+        [source]
+        if is_frame(source) or not isinstance(source, list | tuple | set | Iterator)
+        else source
+    )
+    files = []
+    for pattern in patterns:
+        if is_frame(pattern):
+            files.append(InputFile("The data frame", "frame", None, {}, None, "", frame=pattern))
+        elif isinstance(pattern, str | os.PathLike):
+            files += _expand(str(pattern), format)
+        else:
+            raise UserError(
+                f"Rows cannot be read from a {type(pattern).__name__}. Give a file, folder, glob "
+                "or URL, or a pandas, Polars or Arrow table."
+            )
     if not files:
         raise UserError("The list of input files is empty. Name at least one.")
     return files
 
 
-def _expand(pattern: str, format: FormatConfig) -> Iterator[InputFile]:
+def source_name(source: Source) -> str:
+    if isinstance(source, list | tuple):
+        return ", ".join(map(source_name, source))
+    return "the data frame" if is_frame(source) else str(source)
+
+
+def _expand(pattern: str, format: FormatConfig) -> list[InputFile]:
     try:
         system, root = url_to_fs(pattern, use_listings_cache=False)
         literal = system.exists(root) or not has_magic(root)
         base = root if literal else re.split(r"/[^/]*[*?\[]", root)[0]
         matches = [root] if literal else system.glob(root)
         paths = {path for match in matches for path in _walk(system, match)}
+        visible = [path for path in paths if not _is_hidden(path.removeprefix(base))]
+        found = [TableFile(path) for path in sorted(visible, key=_natural_order)]
+        if visible != [root]:  # a file that is named is read, whatever its table says
+            found = through_table_logs(system, found, root if literal else None, format.rules)
+    except UserError:
+        raise
     except ImportError as error:
         raise UserError(f"Cannot open {pattern}: {error}. Install it with pip.") from None
     except Exception as error:  # each object store has errors of its own
         raise UserError(f"Cannot list {pattern}: {error}") from error
-    paths = {path for path in paths if not _is_hidden(path.removeprefix(base))}
-    if not paths:
+    if not found:
         raise UserError(f"There is no file at {pattern}. Check the path.")
-    for path in sorted(paths, key=_natural_order):
-        name = path if "file" in system.protocol else system.unstrip_protocol(path)
-        suffixes = [suffix.lower() for suffix in PurePosixPath(path).suffixes]
-        compression = _COMPRESSIONS.get(suffixes[-1]) if suffixes else None
-        suffix = "".join(suffixes[-2:-1] if compression else suffixes[-1:])
-        if suffix in _UNREADABLE:
-            raise UserError(f"{name} is a {suffix} file. Unpack it, or save it as CSV or Parquet.")
-        kind = _TYPES.get(suffix, "text") if format.type == "auto" else format.type
-        folders = (folder.partition("=") for folder in path.split("/")[:-1] if "=" in folder)
-        partitions = {
-            unquote(key): "" if value == _NULL_PARTITION else unquote(value)
-            for key, _, value in folders
-        }
-        yield InputFile(name, kind, compression, partitions, system, path)
+    describe = partial(_describe, system=system, format=format)
+    if "file" in system.protocol:
+        return list(map(describe, found))
+    with ThreadPoolExecutor(16) as threads:
+        return list(threads.map(describe, found))
+
+
+def _describe(found: TableFile, system: Any, format: FormatConfig) -> InputFile:
+    path = found.path
+    name = path if "file" in system.protocol else system.unstrip_protocol(path)
+    suffixes = [suffix.lower() for suffix in PurePosixPath(path).suffixes]
+    compression = _COMPRESSIONS.get(suffixes[-1]) if suffixes else None
+    suffix = "".join(suffixes[-2:-1] if compression else suffixes[-1:])
+    types = _TYPES if format.rules >= 2 else _FIRST_TYPES
+    kind = next((kind for kind in types if suffix in types[kind]), None)
+    if format.type != "auto":
+        kind = format.type
+    elif not (kind or compression) and format.rules >= 2:
+        kind, compression = _by_first_bytes(system, path)
+    if suffix in _UNREADABLE and kind in (None, "text", "jsonl"):
+        raise UserError(f"{name} is a {suffix} file. Unpack it, or save it as CSV or Parquet.")
+    folders = (folder.partition("=") for folder in path.split("/")[:-1] if "=" in folder)
+    partitions = {
+        unquote(key): "" if value == _NULL_PARTITION else unquote(value)
+        for key, _, value in folders
+    }
+    partitions |= found.partitions
+    return InputFile(
+        name, kind or "text", compression, partitions, system, path, None, found.columns
+    )
+
+
+def _by_first_bytes(system: Any, path: str) -> tuple[str | None, str | None]:
+    """The type and compression of a file such as Hive's `000000_0`."""
+    with suppress(OSError):  # reading it will say why
+        start = system.cat_file(path, 0, 16) if system.isfile(path) else b""
+        for pattern, found in _FIRST_BYTES.items():
+            if re.match(pattern, start, re.DOTALL):
+                return found
+    return None, None
 
 
 def _walk(system: Any, path: str) -> list[str]:

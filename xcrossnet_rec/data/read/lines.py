@@ -1,8 +1,10 @@
 """A text file as UTF-8 pieces that end where a row ends, so that threads can parse them apart."""
 
 import codecs
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -20,11 +22,36 @@ Read = Callable[[int], bytes]
 def open_text(file: InputFile, encoding: str) -> Iterator[Read]:
     """Yield a function that reads the next bytes, decompressed and in UTF-8."""
     with file.open() as stored:
+        if span := file.span:
+            stored.seek(span.start)
+            yield lambda size: stored.read(min(size, span.stop - stored.tell()))
+            return
         stream = pa.input_stream(stored, compression=file.compression)
         try:
             yield pa.transcoding_input_stream(stream, encoding, "utf-8").read
         except UnicodeError as error:
             raise wrong_encoding(file.name, encoding) from error
+
+
+def origin_of(file: InputFile) -> str:
+    """What lines are counted from. A piece does not know how many came before it."""
+    return (
+        f"{file.name} from byte {file.span.start}" if file.span and file.span.start else file.name
+    )
+
+
+def row_starts(
+    file: InputFile, offsets: Iterable[int], is_row: Callable[[bytes], bool]
+) -> Iterator[int]:
+    """For each offset, the start of the next line that is a whole row, if one is near."""
+    with file.open() as stored:
+        for offset in offsets:
+            stored.seek(offset)
+            for rest, line in pairwise(stored.read(2**18).split(b"\n")[:-1]):
+                offset += len(rest) + 1
+                if is_row(line):
+                    yield offset
+                    break
 
 
 def wrong_encoding(place: str, encoding: str) -> UserError:
@@ -39,8 +66,21 @@ def read_head(read: Read) -> bytes:
     return read(2**20).removeprefix(codecs.BOM_UTF8)
 
 
+def whole_head(file: InputFile, encoding: str) -> bytes:
+    """The head of the file that this may be a piece of."""
+    with open_text(replace(file, span=None), encoding) as read:
+        return read_head(read)
+
+
 def cut_pieces(
-    head: bytes, read: Read, size: int, *, line: int, quoted: bool, origin: str
+    head: bytes,
+    read: Read,
+    size: int,
+    *,
+    line: int,
+    origin: str,
+    quoted: bool = False,
+    escaped: bool = False,
 ) -> Iterator[tuple[bytearray, int]]:
     """Yield pieces of about `size` bytes, each with the number of its first line."""
     held, reach = bytearray(head), size
@@ -49,7 +89,7 @@ def cut_pieces(
             held += more
         if not held:
             return
-        end = len(held) if len(held) <= reach else _last_row_end(held, reach, quoted)
+        end = len(held) if len(held) <= reach else _last_row_end(held, reach, quoted, escaped)
         if not end:
             if reach >= MAX_LINE_BYTES:
                 raise UserError(
@@ -64,12 +104,14 @@ def cut_pieces(
         line += _count(piece, b"\n", end) or _count(piece, b"\r", end)
 
 
-def _last_row_end(text: bytearray, reach: int, quoted: bool) -> int:
+def _last_row_end(text: bytearray, reach: int, quoted: bool, escaped: bool) -> int:
     """The end of the last line within `reach` that does not end inside a quoted cell, or 0."""
     newline = b"\n" if b"\n" in text else b"\r"
     last = end = text.rfind(newline, 0, reach - (newline == b"\r")) + 1
     if not (quoted and b'"' in text):
         return last
+    if escaped:
+        text = text.replace(b"\\\\", b"..").replace(b'\\"', b"..")
     quotes = _count(text, b'"', end)
     while quotes % 2:  # step back to the line before that of the last quote
         before = text.rfind(newline, 0, text.rfind(b'"', 0, end)) + 1
