@@ -13,9 +13,11 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from xcrossnet_rec.tasks.metrics import Scores, summarise
+from xcrossnet_rec.tasks.binary import BinaryTask
+from xcrossnet_rec.tasks.collector import Collector, summarise
 
 BATCH = 100_000
+TASKS = [BinaryTask(name="label")]
 
 
 def main():
@@ -31,15 +33,15 @@ def main():
         folders = [Path(scratch, str(rank)) for rank in range(options.ranks)]
         started = time.perf_counter()
         for rank, folder in enumerate(folders):
-            scores = Scores(folder)
+            scores = Collector(TASKS, folder)
             for start in range(rank * BATCH, options.rows, options.ranks * BATCH):
                 size = min(BATCH, options.rows - start)
-                labels = random.random(size) < 0.25
+                labels = random.random((size, 1)) < 0.25
                 groups = random.integers(options.groups, size=size) if options.groups else None
                 scores.add(labels, 1 / (1 + np.exp(-random.normal(labels))), groups=groups)
             scores.close()
         collected = time.perf_counter()
-        metrics = summarise(folders)
+        metrics = summarise(TASKS, folders)
         merged = time.perf_counter()
         spilled = sum(path.stat().st_size for path in Path(scratch).glob("*/*"))
 

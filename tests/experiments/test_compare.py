@@ -15,7 +15,7 @@ from xcrossnet_rec.cli import app
 from xcrossnet_rec.errors import Interrupted
 from xcrossnet_rec.experiments import ranking
 from xcrossnet_rec.experiments.folders import RESULTS, claimed
-from xcrossnet_rec.experiments.held_out import read_outcomes
+from xcrossnet_rec.experiments.held_out import read_labels
 from xcrossnet_rec.models.lr import LogisticRegression
 
 
@@ -62,7 +62,7 @@ def test_the_table_agrees_with_scipy_and_the_stored_predictions(study, shop):
     assert [row["against"]["name"] for row in results["table"]] == [
         *(second["name"], best["name"], best["name"])
     ]
-    positive, _ = read_outcomes(xcrossnet_rec.prepare(shop).splits["test"], 1)
+    positive = read_labels(xcrossnet_rec.prepare(shop), "test")[1].targets[:, 0]
     aucs = {row["name"]: [] for row in results["table"]}
     for trial in results["trials"]:
         scores = np.load(out / trial["folder"] / "predictions/test.npy")
@@ -83,7 +83,7 @@ def test_the_table_agrees_with_scipy_and_the_stored_predictions(study, shop):
 def test_finalists_get_more_seeds_and_nothing_is_trained_twice(study, shop, tmp_path, monkeypatch):
     out = shutil.copytree(study[0], tmp_path / "study")
     before = written_at(out)
-    monkeypatch.setattr(ranking, "MAX_PAIRED_ROWS", 100)  # so that every third row is paired
+    monkeypatch.setattr(ranking, "MAX_PAIRED", 100)  # so that every third row is paired
     more = {"compare.finalist_seeds": 3, "compare.baseline": "lr"}
     results = compare(shop, out, study[2] | more, quiet=True)
     assert [row["seeds"] for row in results["table"]] == [3, 3, 2]

@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 from tests.experiments.conftest import IMAGE, MATH, SCRIPT
 from xcrossnet_rec import UserError, report
 from xcrossnet_rec.data.encoder import Encoder
-from xcrossnet_rec.experiments import held_out, tables
+from xcrossnet_rec.experiments import tables
 from xcrossnet_rec.experiments.folders import EXPLANATION
 from xcrossnet_rec.experiments.reports import diagnostics
 from xcrossnet_rec.runs.folder import RunFolder
@@ -84,27 +84,23 @@ def test_the_browser_would_notice_markup_that_got_through(explained, browse, tmp
 def test_segments_and_curves_agree_with_the_rows(explained):
     run = RunFolder(explained[0])
     encoder = Encoder.load(run.encoder)
-    sample = diagnostics.sample_of(run, encoder)
+    sample = diagnostics.sample_of(run)
     segments = diagnostics.segments(sample, encoder)
     assert all(sum(line["rows"] for line in lines) == 300 for lines in segments.values())
-    large = sample.cells["field", 1] == encoder.vocabularies["size"].values.to_pylist().index("L")
+    sizes = sample.parts[0].columns["size"]
+    large = np.array(sizes.values.take(sizes.codes).to_pylist()) == "L"
+    rows = sample.scored.judged(0)
     line = next(line for line in segments["size"] if line["value"] == "L")
-    assert line["auc"] == pytest.approx(roc_auc_score(sample.positive[large], sample.scores[large]))
-    false, true = diagnostics.roc(sample)
+    assert line["auc"] == pytest.approx(roc_auc_score(rows.targets[large], rows.predictions[large]))
+    false, true = diagnostics.roc(rows)
     assert np.trapezoid(true, false) == pytest.approx(run.metrics()["test"]["auc"], abs=0.002)
-    assert np.mean(diagnostics.calibration(sample)[1]) == pytest.approx(sample.positive.mean())
+    assert np.mean(diagnostics.calibration(rows)[1]) == pytest.approx(rows.targets.mean())
 
 
-def test_a_large_split_is_sampled_from_end_to_end(study, monkeypatch):
+def test_a_trials_stored_scores_line_up_with_the_sampled_rows(study):
     run = RunFolder(study[0] / study[1]["trials"][0]["folder"])
-    whole = diagnostics.sample_of(run)
-    monkeypatch.setattr(diagnostics, "MAX_ROWS", 60)
-    monkeypatch.setattr(held_out, "_SAMPLE_BLOCK", 20)
-    sample = diagnostics.sample_of(run)
-    assert sample.description == "60 of the 300 test rows"
-    kept = np.r_[0:20, 100:120, 200:220]
-    assert np.array_equal(sample.scores, whole.scores[kept])
-    assert np.array_equal(sample.positive, whole.positive[kept])
+    assert run.stored_predictions("test")
+    assert diagnostics.sample_of(run).scored.metrics() == pytest.approx(run.metrics()["test"])
 
 
 def test_an_explanation_of_earlier_weights_is_left_out(explained, tmp_path):

@@ -3,7 +3,7 @@
 import json
 import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -36,7 +36,7 @@ def compare(
 ) -> None:
     """Train models over several seeds, and test their differences. Run again, it goes on."""
     import xcrossnet_rec
-    from xcrossnet_rec.experiments import tables
+    from xcrossnet_rec.display import print_sections
 
     options = []
     if study is not None:
@@ -54,10 +54,8 @@ def compare(
     options += overrides or ()
     xcrossnet_rec.load_config(config, options)  # before the slow imports
     results = xcrossnet_rec.compare(config, out, options)
-    for name, facts in results["datasets"].items():
-        _print_table(tables.ranking(results, name), name)
-        _print_table(tables.tests(results, name, facts["ranked_by"]), "")
-        print(tables.conclusion(results, name))
+    print_sections(results.sections())
+    for facts in results["datasets"].values():
         if (paper := facts["paper"]) and paper["scores"]:
             print(f"Published: {paper['source']}. Departures:", *paper["departures"], sep="\n  ")
     if failed := [trial for trial in results["trials"] if trial["status"] == "failed"]:
@@ -98,18 +96,20 @@ def explain(
         int, typer.Option(help="The row to explain, from 0: of FILE, or of the validation split.")
     ] = 0,
     rows: Annotated[int, typer.Option(help="How many validation rows to measure on.")] = 10_000,
+    task: Annotated[
+        str | None, typer.Option(metavar="LABEL", help="The task to explain. Unset: the main one.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
 ) -> None:
     """Show which columns and pairs of columns a model relies on, and why it scored one row so."""
     import xcrossnet_rec
-    from xcrossnet_rec.experiments import tables
+    from xcrossnet_rec.display import print_sections
 
-    explanation = xcrossnet_rec.explain(run, file, row=row, rows=rows)
+    explanation = xcrossnet_rec.explain(run, file, row=row, rows=rows, task=task)
     if as_json:
         print(json.dumps(explanation, indent=2))
         return
-    for title, table in tables.explanation(explanation, most=8).items():
-        _print_table(table, title)
+    print_sections(explanation.sections())
     print(f"Wrote {run / 'explanation.json'} and {run / 'report.html'}.")
 
 
@@ -121,26 +121,3 @@ def report(
     import xcrossnet_rec
 
     print(f"Wrote {xcrossnet_rec.report(folder)}.")
-
-
-def _print_table(table: Any, title: str) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    from xcrossnet_rec.experiments import tables
-
-    if not table.rows:
-        return
-    columns = (
-        Column(heading, justify="left" if heading in table.text_columns else "right")
-        for heading in table.headings
-    )
-    shown = Table(*columns, box=None, pad_edge=False)
-    for cells in table.rows:
-        shown.add_row(*(tables.printable(cell) for cell in cells))
-    # As wide as it needs: a terminal wraps long lines, where Rich would cut figures short.
-    console = Console(markup=False, emoji=False, highlight=False, width=10_000)
-    if title:
-        console.print(title, style="bold")
-    console.print(shown)
-    console.print()

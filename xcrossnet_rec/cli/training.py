@@ -23,13 +23,6 @@ _PARTS = {
     "communication": "communication",
     "dense": "dense work",
 }
-_HEADINGS = {
-    "auc": "AUC",
-    "group_auc": "grouped AUC",
-    "logloss": "logloss",
-    "normalised_entropy": "norm. entropy",
-    "calibration": "calibration",
-}
 
 
 @app.command()
@@ -57,7 +50,7 @@ def train(
     config: ConfigFile,
     out: Annotated[Path, typer.Option(metavar="RUN", help="The run folder.")],
     overrides: OverrideList = None,
-    report: Annotated[bool, typer.Option(help="Write RUN/report.html, in one process.")] = True,
+    report: Annotated[bool, typer.Option(help="Write RUN/report.html.")] = True,
 ) -> None:
     """Prepare data if needed, train and evaluate. Run again, it resumes."""
     import xcrossnet_rec
@@ -66,11 +59,8 @@ def train(
     metrics = xcrossnet_rec.train(checked, out)
     if os.environ.get("RANK", "0") == "0":
         print_summary(metrics, out)
-        # Scoring on one CPU core should not keep a cluster's nodes waiting.
-        if report and os.environ.get("WORLD_SIZE", "1") == "1":
+        if report:  # the other ranks have left, and it scores a bounded sample
             _write_report(out)
-        elif report:
-            print(f"For its report: xcrossnet report {shlex.quote(str(out))}")
 
 
 @app.command()
@@ -114,8 +104,10 @@ def _write_report(run: Path) -> None:
         print(f"The run is sound, but its report was not written: {error}")
 
 
-def print_summary(metrics: Mapping[str, Any], run: Path) -> None:
-    print_metrics({split: metrics[split] for split in ("valid", "test") if split in metrics})
+def print_summary(metrics: dict[str, Any], run: Path) -> None:
+    from xcrossnet_rec.tasks.tables import splits_of
+
+    print_metrics(splits_of(metrics))
     pace = f"{metrics['train_seconds']:,.1f} s, {metrics['rows_per_second']:,.0f} rows/s"
     if "steps" in metrics:
         ending = ", stopped early" if metrics["stopped_early"] else ""
@@ -131,18 +123,8 @@ def print_summary(metrics: Mapping[str, Any], run: Path) -> None:
         print(f"Each rank's trace is in {shlex.quote(str(traces))}. Open it in Perfetto.")
 
 
-def print_metrics(by_name: Mapping[str, Mapping[str, Any]]) -> None:
-    from rich.console import Console
-    from rich.table import Table
+def print_metrics(by_name: Mapping[str, dict[str, Any]]) -> None:
+    from xcrossnet_rec.display import print_sections
+    from xcrossnet_rec.tasks.tables import metric_tables
 
-    keys = [key for key in _HEADINGS if any(key in metrics for metrics in by_name.values())]
-    table = Table("", box=None)
-    for heading in ("rows", *(_HEADINGS[key] for key in keys)):
-        table.add_column(heading, justify="right")
-    for name, metrics in by_name.items():
-        cells = ("-" if metrics.get(key) is None else f"{metrics[key]:.4f}" for key in keys)
-        table.add_row(name, f"{metrics['rows']:,}", *cells)
-    Console(markup=False, emoji=False).print(table)
-    for name, metrics in by_name.items():
-        if "message" in metrics:
-            print(f"{name}: {metrics['message']}")
+    print_sections(metric_tables(by_name))

@@ -1,7 +1,7 @@
 """The `compare` and `tune` sections."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     BeforeValidator,
@@ -140,8 +140,8 @@ class Range(Settings):
 class TuneConfig(Settings):
     trials: PositiveInt = 20
     """Trials in all. The first is the config as it stands."""
-    metric: Literal["logloss", "auc"] = "logloss"
-    """The validation metric to improve."""
+    metric: str = "logloss"
+    """The validation metric to improve, as in `train.monitor`. A number's default is RMSE."""
     space: Annotated[dict[str, Range], BeforeValidator(_by_dotted_key)] = Field(
         default_factory=dict
     )

@@ -1,90 +1,115 @@
 """What any model makes of its columns, measured by giving rows the values of other rows."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.experiments.columns import Column
-from xcrossnet_rec.experiments.held_out import weights_of
-from xcrossnet_rec.experiments.significance import Floats, losses, paired_mean
-from xcrossnet_rec.runs.trained import TrainedRun, to_probabilities
-from xcrossnet_rec.tasks.metrics import score
+from xcrossnet_rec.models.base import History, Inputs
+from xcrossnet_rec.runs.trained import TrainedRun
+from xcrossnet_rec.tasks.base import Floats
+from xcrossnet_rec.tasks.held_out import HeldOut
+from xcrossnet_rec.tasks.significance import paired
 
 
-class Inputs(NamedTuple):
-    dense: Tensor  # [B, M]
-    embeddings: dict[str, Tensor]  # each [B, N, width]
+def _take(inputs: Inputs, rows: Tensor) -> Inputs:
+    def each(named: Any) -> dict[str, Tensor]:
+        return {name: values[rows] for name, values in named.items()}
 
-    def take(self, rows: Tensor) -> "Inputs":
-        return Inputs(self.dense[rows], {k: v[rows] for k, v in self.embeddings.items()})
+    histories = {n: History(each(h.embeddings), h.mask[rows]) for n, h in inputs.sequences.items()}
+    return Inputs(inputs.dense[rows], each(inputs.embeddings), histories, each(inputs.vectors))
 
-    def shifted(self) -> "Inputs":
-        """Each row's donor: the row half a block away, which is never itself."""
-        return self.take(torch.arange(len(self.dense)).roll(max(1, len(self.dense) // 2)))
+
+def _donors(inputs: Inputs) -> Inputs:
+    """Each row's donor: the row half a block away, which is never itself."""
+    rows = len(inputs.dense)
+    return _take(inputs, torch.arange(rows).roll(max(1, rows // 2)))
+
+
+def _choose(given: Tensor, donor: Tensor, own: Tensor) -> Tensor:
+    """Row by row. The shorter of two right-aligned histories is padded."""
+    length = max(donor.shape[1], own.shape[1])
+    donor, own = (pad(v, (0, 0) * (v.ndim - 2) + (length - v.shape[1], 0)) for v in (donor, own))
+    return torch.where(given.view(-1, *[1] * (own.ndim - 1)), donor, own)
 
 
 class Probe:
-    """Scores rows in which some columns come from a donor."""
+    """Scores rows in which some columns come from a donor, for the task at position `task`."""
 
-    def __init__(self, run: TrainedRun, columns: Sequence[Column]) -> None:
-        self.run, self.columns = run, columns
-        self._dense_owner = torch.zeros(len(run.layout.dense), dtype=torch.int64)
-        self._field_owner = torch.zeros(len(run.layout.fields), dtype=torch.int64)
+    def __init__(self, run: TrainedRun, columns: Sequence[Column], task: int) -> None:
+        self.run, self.columns, self.task = run, columns, task
+        layout = run.layout
+        self._dense_owner = torch.zeros(len(layout.dense), dtype=torch.int64)
+        owners = torch.zeros(len(layout.fields) + len(layout.sequences), dtype=torch.int64)
         for at, column in enumerate(columns):
             self._dense_owner[column.dense] = at
-            self._field_owner[column.fields] = at
-
-    def inputs(self, rows: Rows) -> Inputs:
-        return Inputs(torch.tensor(rows.dense), self.run.embeddings(rows))
+            owners[column.fields] = at
+        self._field_owner = owners[: len(layout.fields)]
+        self._owner = {name: at for at, column in enumerate(columns) for name in column.vectors}
+        for at, sequence in enumerate(layout.sequences, len(layout.fields)):
+            self._owner[sequence.name] = int(owners[at])
 
     @torch.no_grad()
     def mixed(self, own: Inputs, donor: Inputs, given: Tensor) -> Tensor:
-        """Logits `[B]`, with the donor's columns wherever `given`, `[B or 1, columns]`, is true."""
+        """`[B, T]`, with the donor's columns wherever `given`, `[B or 1, columns]`, is true."""
         fields = given[:, self._field_owner, None]
         dense = torch.where(given[:, self._dense_owner], donor.dense, own.dense)
         embeddings = {
             group: torch.where(fields, donor.embeddings[group], values)
             for group, values in own.embeddings.items()
         }
-        return self.run.model(dense, embeddings).logits
+        histories, vectors = {}, {}
+        for name, ours in own.sequences.items():
+            rows, theirs = given[:, self._owner[name]], donor.sequences[name]
+            items = {g: _choose(rows, theirs.embeddings[g], v) for g, v in ours.embeddings.items()}
+            histories[name] = History(items, _choose(rows, theirs.mask, ours.mask))
+        for name, values in own.vectors.items():
+            vectors[name] = _choose(given[:, self._owner[name]], donor.vectors[name], values)
+        return self.run.model.forward_inputs(Inputs(dense, embeddings, histories, vectors)).logits
 
     def swapped(self, own: Inputs, donor: Inputs, *columns: int) -> Tensor:
         given = torch.zeros(1, len(self.columns), dtype=torch.bool)
         given[0, list(columns)] = True
         return self.mixed(own, donor, given)
 
+    def predict(self, raw: Tensor) -> Floats:
+        """The task's `[B]`, from all tasks' raw outputs."""
+        return self.run.layout.outcomes.predict(raw.numpy())[:, self.task]
+
 
 def importance(probe: Probe, blocks: Iterable[Rows]) -> list[dict[str, Any]]:
-    """How each column's shuffling changes logloss and AUC, the costliest first."""
+    """How each column's shuffling changes the task's error and pair order, the costliest first."""
     swaps = [(), *((at,) for at in range(len(probe.columns)))]
-    logits, labels, row_weights = [], [], []
+    task, parts = probe.run.layout.tasks[probe.task], []
     for rows in blocks:
-        own = probe.inputs(rows)
-        donor = own.shifted()
-        logits.append(torch.stack([probe.swapped(own, donor, *swap) for swap in swaps]))
-        labels.append(np.asarray(rows.labels) == 1)
-        row_weights.append(weights_of(rows))
-    positive, weights = np.concatenate(labels), np.concatenate(row_weights)
-    intact, *shuffled = to_probabilities(torch.cat(logits, dim=1), probe.run.layout)
-    auc, loss = score(positive, intact, weights)["auc"], losses(positive, intact)
+        own = probe.run.inputs(rows)
+        donor = _donors(own)
+        scores = np.stack([probe.predict(probe.swapped(own, donor, *swap)) for swap in swaps], 1)
+        part = HeldOut.of([task], rows, scores)
+        parts.append(replace(part, targets=part.targets[:, [probe.task]], groups=None))
+    whole = HeldOut.joined(parts)
+    intact, *shuffled = (replace(whole, predictions=one[:, None]) for one in whole.predictions.T)
+    error, order = intact.influence(0, task.error), intact.metrics()[task.ordering]
+    groups = intact.judged(0).groups
     found: list[dict[str, Any]] = []
-    for column, scores in zip(probe.columns, shuffled, strict=True):
-        rise = paired_mean(losses(positive, scores) - loss, weights)
+    for column, scored in zip(probe.columns, shuffled, strict=True):
+        rise = paired(scored.influence(0, task.error), error, groups)
         found.append(
             {
                 "column": column.name,
-                "logloss": rise.difference if rise else 0.0,
-                "logloss_error": rise.error if rise else 0.0,
-                "auc": None if auc is None else score(positive, scores, weights)["auc"] - auc,
+                task.error: rise.difference if rise else 0.0,
+                f"{task.error}_error": rise.error if rise else 0.0,
+                task.ordering: None if order is None else scored.metrics()[task.ordering] - order,
             }
         )
-    return sorted(found, key=lambda one: -one["logloss"])
+    return sorted(found, key=lambda one: -one[task.error])
 
 
 def interactions(probe: Probe, rows: Rows, among: Sequence[int]) -> Floats:
@@ -93,26 +118,26 @@ def interactions(probe: Probe, rows: Rows, among: Sequence[int]) -> Floats:
     Swapping both, less swapping each alone, cancels whatever is additive. For a term u v of two
     independent, centred columns, half the root mean square of the rest is the term's deviation.
     """
-    own = probe.inputs(rows)
-    donor = own.shifted()
+    own = probe.run.inputs(rows)
+    donor = _donors(own)
     intact = probe.swapped(own, donor)
     alone = [probe.swapped(own, donor, column) for column in among]
     strengths = np.zeros((len(among), len(among)))
     for i, j in combinations(range(len(among)), 2):
         joint = probe.swapped(own, donor, among[i], among[j]) - alone[i] - alone[j] + intact
-        strengths[i, j] = strengths[j, i] = joint.square().mean().sqrt().item() / 2
+        strengths[i, j] = strengths[j, i] = joint[:, probe.task].square().mean().sqrt().item() / 2
     return strengths
 
 
-def shapley(probe: Probe, row: Rows, background: Rows) -> tuple[NDArray[np.float64], float]:
-    """Each column's share of one row's logit, and the mean background logit that they add to.
+def shapley(probe: Probe, row: Rows, background: Rows) -> tuple[Floats, Tensor]:
+    """Each column's share of one row's logit, and the background's mean logits, `[1, T]`.
 
     Every background row is turned into `row` a column at a time, in an order of its own.
     """
-    typical, count = probe.inputs(background), len(probe.columns)
-    target = probe.inputs(row).take(torch.zeros(len(background), dtype=torch.int64))
+    typical, count = probe.run.inputs(background), len(probe.columns)
+    target = _take(probe.run.inputs(row), torch.zeros(len(background), dtype=torch.int64))
     random = torch.Generator().manual_seed(0)
     turn = torch.rand(len(background), count, generator=random).argsort(dim=1)
     steps = [probe.mixed(typical, target, turn < done) for done in range(count + 1)]
-    path = torch.stack(steps, dim=1).double()  # [B, C + 1]
-    return path.diff(dim=1).gather(1, turn).mean(0).numpy(), path[:, 0].mean().item()
+    path = torch.stack(steps, dim=1).double()  # [B, C + 1, T]
+    return path[..., probe.task].diff(dim=1).gather(1, turn).mean(0).numpy(), path[:, :1].mean(0)

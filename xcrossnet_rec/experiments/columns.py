@@ -16,24 +16,23 @@ class Column:
     """A feature, with the places of all the dense values and fields that are made from it."""
 
     name: str
-    kind: str
     dense: list[int] = field(default_factory=list)
-    fields: list[int] = field(default_factory=list)
+    fields: list[int] = field(default_factory=list)  # among the fields, then the sequences
+    vectors: list[str] = field(default_factory=list)
     is_number: bool = False  # whether its first dense value rises with the cell
-    is_jagged: bool = False
 
 
 def columns_of(encoder: Encoder) -> list[Column]:
     spec = encoder.spec
-    columns = {name: Column(name, one["kind"]) for name, one in spec.definitions.items()}
-    for one in spec.reading.inputs:
-        columns[one.name].is_jagged = one.is_jagged
+    columns = {name: Column(name) for name in spec.definitions}
     for at, sparse in enumerate(spec.id_fields):
         columns[sparse.input].fields.append(at)
     for at, value in enumerate(spec.dense):
         columns[value.input].dense.append(at)
         columns[value.input].is_number |= value.is_number
-    return [column for column in columns.values() if column.dense or column.fields]
+    for vector in spec.vectors:
+        columns[vector.input].vectors.append(vector.name)
+    return [one for one in columns.values() if one.dense or one.fields or one.vectors]
 
 
 def ids_by_field(rows: Rows) -> list[NDArray[np.int64]]:
@@ -47,7 +46,7 @@ def describe_cell(encoder: Encoder, column: Column, row: Rows) -> str:
     ids = ids_by_field(row)
     words = [describe_id(encoder, at, int(one)) for at in column.fields for one in ids[at]]
     shown = ", ".join(words[:_LIST_ITEMS_SHOWN]) + ", ..." * (len(words) > _LIST_ITEMS_SHOWN)
-    return shown or "(empty)"
+    return shown or ("(a vector)" if column.vectors else "(empty)")
 
 
 def describe_number(encoder: Encoder, at: int, value: float) -> str:

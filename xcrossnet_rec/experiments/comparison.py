@@ -14,11 +14,15 @@ from xcrossnet_rec.experiments.benchmarks import beside_paper, changed_settings,
 from xcrossnet_rec.experiments.candidates import Candidate, candidates
 from xcrossnet_rec.experiments.folders import RESULTS, claimed
 from xcrossnet_rec.experiments.held_out import final_split
-from xcrossnet_rec.experiments.ranking import ranked, table
+from xcrossnet_rec.experiments.ranking import measures, ranked, table
 from xcrossnet_rec.experiments.reports import report
+from xcrossnet_rec.experiments.tables import Study
 from xcrossnet_rec.experiments.trials import Trial, run_here, with_study_rules
+from xcrossnet_rec.storage import explained_os_errors
+from xcrossnet_rec.tasks.monitoring import headline
 
 
+@explained_os_errors()
 def compare(
     config: ConfigSource, out: str | Path, overrides: Overrides = (), *, quiet: bool = False
 ) -> dict[str, Any]:
@@ -60,7 +64,7 @@ def compare(
         if not results["table"]:
             raise UserError(f"Every trial failed. The first: {results['trials'][0]['error']}")
         report(out)
-    return results
+    return Study(results)
 
 
 class _Contest:
@@ -85,7 +89,8 @@ class _Contest:
             yield from self._train(extra, say)
 
     def table(self) -> list[dict[str, Any]]:
-        rows = table(ranked(self._trials, self._field), self._study.compare.baseline)
+        entries, metrics = ranked(self._trials, self._field), measures(self._field)[1]
+        rows = table(entries, self._study.compare.baseline, metrics)
         return [{"dataset": self.name, **row} for row in rows]
 
     def records(self) -> Iterator[dict[str, Any]]:
@@ -96,9 +101,11 @@ class _Contest:
     def facts(self, changes: list[str]) -> dict[str, Any]:
         data = self._data(self._field[0].config)
         rows = {name: split.rows for name, split in data.splits.items()}
+        ranked_by, metrics = measures(self._field)
         return {
             "rows": rows,
-            "ranked_by": self._field[0].config.train.monitor,
+            "ranked_by": ranked_by.name,
+            "metrics": [metric.name for metric in metrics],
             "baseline": self._study.compare.baseline,
             "swept": [*self._study.compare.grid, *self._study.compare.sweeps],
             "candidates": [candidate.name for candidate in self._field],
@@ -145,5 +152,4 @@ def _end(trial: Trial) -> str:
     if (metrics := trial.run.metrics()) is None or not trial.is_finished:
         return f"failed. {trial.state['error']}"
     split = final_split(trial.data)
-    auc, logloss = (metrics[split][key] for key in ("auc", "logloss"))
-    return f"{split} AUC {'undefined' if auc is None else f'{auc:.4f}'}, logloss {logloss:.4f}"
+    return f"{split} {headline(metrics[split])}"

@@ -1,11 +1,9 @@
 """`explain`: which columns and pairs of columns a run relies on, and why it scored one row so."""
 
 from itertools import combinations, islice
-from math import ceil
+from math import ceil, isnan, nan
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.data.scoring_input import read_for_scoring
@@ -17,43 +15,53 @@ from xcrossnet_rec.experiments.columns import columns_of, describe_cell
 from xcrossnet_rec.experiments.folders import EXPLANATION
 from xcrossnet_rec.experiments.held_out import data_of
 from xcrossnet_rec.experiments.reports import report
-from xcrossnet_rec.models.registry import GBDT
+from xcrossnet_rec.experiments.tables import Explanation
 from xcrossnet_rec.runs.folder import RunFolder
-from xcrossnet_rec.runs.trained import TrainedRun, to_probabilities
+from xcrossnet_rec.runs.trained import TrainedRun
+from xcrossnet_rec.storage import explained_os_errors
 
 MAX_ROWS = 1_000_000
 MAX_COLUMNS = 1000
 MAX_CELLS = 50_000_000  # rows times columns, each of which keeps a score
 MAX_PAIRED_COLUMNS = 40  # each pair costs a pass over the rows
-_BLOCK_ROWS = 2000
+_BLOCK_ROWS, _BLOCK_ITEMS = 2000, 200_000
 _PAIR_ROWS = 500
 _BACKGROUND_ROWS = 500
 
 
+@explained_os_errors()
 def explain(
-    run: str | Path, source: str | Path | None = None, *, row: int = 0, rows: int = 10_000
+    run: str | Path,
+    source: str | Path | None = None,
+    *,
+    row: int = 0,
+    rows: int = 10_000,
+    task: str | None = None,
 ) -> dict[str, Any]:
     """Measure a finished run on up to `rows` validation rows, and return `explanation.json`.
 
     `row` is the one to explain, counted from 0 in `source` or else in the validation split.
-    It writes that file in the run, and `report.html` with its figures.
+    `task` is a label, by default the main one. It writes that file in the run, and `report.html`.
     """
     if not 2 <= rows <= MAX_ROWS or row < 0:
         raise UserError(f"--rows takes 2 to {MAX_ROWS:,}, and --row counts from 0.")
     folder = RunFolder(run)
-    if folder.config().model.name == GBDT:
-        raise UserError("gbdt keeps no model, so there is none to explain. Explain another run.")
+    names = [one.name for one in folder.config().data.tasks]
+    if task is not None and task not in names:
+        raise UserError(f"--task is '{task}', and this run predicts: {', '.join(names)}.")
     if (metrics := folder.metrics()) is None:
         raise UserError(f"{run} has not finished. Run `xcrossnet train` on it again first.")
     trained, valid = TrainedRun(run), data_of(folder).splits["valid"]
     chosen = _row_of_split(valid, row) if source is None else _row_of_file(trained, source, row)
-    probe = Probe(trained, columns_of(trained.encoder))
+    probe = Probe(trained, columns_of(trained.encoder), names.index(task) if task else 0)
+    own = trained.layout.tasks[probe.task]
     if (count := len(probe.columns)) > MAX_COLUMNS:
         raise UserError(f"explain takes up to {MAX_COLUMNS:,} columns, and this run has {count:,}.")
     if count * min(rows, valid.rows) > MAX_CELLS:
         raise UserError(f"With {count} columns, --rows can be at most {MAX_CELLS // count:,}.")
 
-    block_count = ceil(rows / _BLOCK_ROWS)
+    items = sum(sequence.max_length for sequence in trained.layout.sequences)
+    block_count = ceil(rows / max(4, min(_BLOCK_ROWS, _BLOCK_ITEMS // max(items, 1))))
     block_rows = rows // block_count
     blocks = list(islice(valid.batches(block_rows, seed=0), block_count))
     importance = attribution.importance(probe, blocks)
@@ -62,11 +70,16 @@ def explain(
     explanation = EXPLANATION.write(
         folder.path,
         model=trained.config.model.name,
+        is_blended="blend" in metrics,
+        task=own.name if own.optional else None,
+        output=own.output,
+        error=own.error,
+        ordering=own.ordering,
         step=metrics["best_step"],
         rows=sum(map(len, blocks)),
         importance=importance,
         **_pairs(probe, blocks[0].cut(0, _PAIR_ROWS), among),
-        **internals.internals(trained, blocks[0], MAX_PAIRED_COLUMNS),
+        **internals.internals(trained, blocks[0], MAX_PAIRED_COLUMNS, probe.task),
         row={
             "number": row,
             "source": "the validation split" if source is None else str(source),
@@ -74,7 +87,7 @@ def explain(
         },
     )
     report(folder.path)
-    return explanation
+    return Explanation(explanation)
 
 
 def _pairs(probe: Probe, rows: Rows, among: list[int]) -> dict[str, Any]:
@@ -96,12 +109,14 @@ def _one_row(probe: Probe, row: Rows, background: Rows) -> dict[str, Any]:
         {"column": column.name, "value": describe_cell(run.encoder, column, row), "effect": share}
         for column, share in zip(probe.columns, shares.tolist(), strict=True)
     ]
+    label = nan if row.targets is None else float(row.targets[0, probe.task])
     return {
-        "probability": run.probabilities(row).item(),
-        "typical": to_probabilities(torch.tensor([typical]), run.layout).item(),
-        "label": None if row.labels is None else int(row.labels[0]),
+        run.layout.tasks[probe.task].output: run.predictions(row)[0, probe.task].item(),
+        "typical": probe.predict(typical).item(),
+        "label": None if isnan(label) else int(label) if label.is_integer() else label,
         "effects": sorted(effects, key=lambda one: -abs(one["effect"])),
         "attention": internals.attention(run, row),
+        "histories": internals.attended_items(run, row),
     }
 
 

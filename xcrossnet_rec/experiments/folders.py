@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from xcrossnet_rec.data.prepare.executor import locked
 from xcrossnet_rec.errors import DamagedFile, Interrupted, UserError
-from xcrossnet_rec.storage import read_versioned, write_json
-
-FORMAT_VERSION = 1
+from xcrossnet_rec.locks import locked
+from xcrossnet_rec.storage import StoredFormat
 
 
 @dataclass(frozen=True)
@@ -18,25 +16,56 @@ class Record:
     file: str
     command: str  # which writes it
     keys: tuple[str, ...]
+    format: StoredFormat
 
     def is_in(self, folder: Path) -> bool:
         return (folder / self.file).exists()
 
     def read(self, folder: Path) -> dict[str, Any]:
-        content = read_versioned(folder / self.file, FORMAT_VERSION)
+        content = self.format.read(folder / self.file)
         if missing := [key for key in self.keys if key not in content]:
             raise DamagedFile(f"{folder / self.file} is damaged: it lacks '{missing[0]}'.")
         return content
 
     def write(self, folder: Path, **content: Any) -> dict[str, Any]:
-        content = {"format_version": FORMAT_VERSION, **content}
-        write_json(folder / self.file, content)
-        return content
+        self.format.write(folder / self.file, content)
+        return {"format_version": self.format.version, **content}
 
 
-RESULTS = Record("results.json", "compare", ("title", "complete", "datasets", "table", "trials"))
-SEARCH = Record("search.json", "tune", ("identity", "metric", "space", "trials", "best"))
-EXPLANATION = Record("explanation.json", "explain", ("step", "importance", "interactions", "row"))
+def _results_from_v1(results: dict[str, Any]) -> dict[str, Any]:
+    for facts in results["datasets"].values():
+        facts["metrics"] = ["auc", "logloss"]
+    return results
+
+
+def _search_from_v1(search: dict[str, Any]) -> dict[str, Any]:
+    return search | {"higher_is_better": search["metric"] == "auc"}
+
+
+def _explanation_from_v1(found: dict[str, Any]) -> dict[str, Any]:
+    found["row"]["histories"] = {}
+    task = {"task": None, "output": "probability", "error": "logloss", "ordering": "auc"}
+    return found | task | {"is_blended": False}
+
+
+RESULTS = Record(
+    "results.json",
+    "compare",
+    ("title", "complete", "datasets", "table", "trials"),
+    StoredFormat(_results_from_v1),
+)
+SEARCH = Record(
+    "search.json",
+    "tune",
+    ("identity", "metric", "space", "trials", "best"),
+    StoredFormat(_search_from_v1),
+)
+EXPLANATION = Record(
+    "explanation.json",
+    "explain",
+    ("step", "importance", "interactions", "row"),
+    StoredFormat(_explanation_from_v1),
+)
 
 
 @contextmanager
@@ -54,8 +83,8 @@ def claimed(folder: Path, record: Record) -> Iterator[None]:
         except DamagedFile as error:  # it may be another program's file of the same name
             raise DamagedFile(f"{error} Remove it, or choose another --out.") from None
     folder.mkdir(parents=True, exist_ok=True)
-    with locked(folder / ".lock", wait=False) as is_alone:
-        if not is_alone:
+    with locked(folder / ".lock", wait=False) as lock:
+        if lock is None:
             raise UserError(
                 f"Another command is writing to {folder}. Stop it, or choose another --out."
             )

@@ -1,23 +1,19 @@
 """The rows that a run was not trained on, and its predictions for them."""
 
-from collections.abc import Iterator
-from math import ceil
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.data.prepare.job import prepare
 from xcrossnet_rec.data.store.dataset import Prepared
-from xcrossnet_rec.data.store.shards import Split
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.learners.registry import load_run
 from xcrossnet_rec.runs.folder import RunFolder
-from xcrossnet_rec.runs.trained import TrainedRun
 from xcrossnet_rec.storage import replacing
+from xcrossnet_rec.tasks.held_out import HeldOut
 
 _ROWS_AT_A_TIME = 16_384
-_SAMPLE_BLOCK = 1000
 
 
 def final_split(data: Prepared) -> str:
@@ -47,34 +43,25 @@ def predictions_file(run: RunFolder, split: str) -> Path:
 
 
 def save_predictions(run: RunFolder, data: Prepared) -> None:
-    """Score the final split a block at a time. The yardstick has left its own already."""
-    if run.config().model.name == "gbdt":
+    """Score the final split a block at a time: `[rows]` for one task, and else `[rows, T]`."""
+    name, tasks = final_split(data), len(data.layout.tasks)
+    if run.stored_predictions(name):
         return
-    name, trained = final_split(data), TrainedRun(run.path)
-    shape = (data.splits[name].rows,)
+    trained, shape = load_run(run.path), (data.splits[name].rows, tasks)[: 1 + (tasks > 1)]
     with replacing(predictions_file(run, name)) as scratch, scratch.open("wb") as file:
         header = {"descr": "<f8", "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
         for rows in data.splits[name].batches(_ROWS_AT_A_TIME):
-            file.write(trained.probabilities(rows).astype("<f8").tobytes())
+            file.write(trained.predictions(rows).astype("<f8").tobytes())
 
 
-def weights_of(rows: Rows) -> NDArray[np.float64]:
-    return np.ones(len(rows)) if rows.weights is None else rows.weights.astype(np.float64)
-
-
-def read_outcomes(split: Split, stride: int) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:
-    """Whether each `stride`-th row is positive, and its weight."""
-    positive, weights = [], []
-    for rows in split.batches(_ROWS_AT_A_TIME // stride * stride or stride):
-        positive.append(np.asarray(rows.labels)[::stride] == 1)
-        weights.append(weights_of(rows)[::stride].copy())
-    return np.concatenate(positive), np.concatenate(weights)
-
-
-def spread_blocks(split: Split, most_rows: int) -> Iterator[tuple[int, Rows]]:
-    """Blocks spread evenly over the split, each with the number of its first row."""
-    blocks = ceil(split.rows / _SAMPLE_BLOCK)
-    kept = min(blocks, ceil(most_rows / _SAMPLE_BLOCK))
-    for block in (place * blocks // kept for place in range(kept)):
-        yield block * _SAMPLE_BLOCK, next(split.batches(_SAMPLE_BLOCK, start=block))
+def read_labels(data: Prepared, split: str, stride: int = 1) -> tuple[NDArray[np.int64], HeldOut]:
+    """One in `stride` of a split's rows, or of its groups: their numbers, and they, not scored."""
+    numbers, parts, start = [], [], 0
+    for rows in data.splits[split].batches(_ROWS_AT_A_TIME):
+        places = start + np.arange(len(rows))
+        kept = (places if rows.groups is None else rows.groups) % stride == 0
+        parts.append(HeldOut.of(data.layout.tasks, rows, np.zeros((len(rows), 0))).take(kept))
+        numbers.append(places[kept])
+        start += len(rows)
+    return np.concatenate(numbers), HeldOut.joined(parts)

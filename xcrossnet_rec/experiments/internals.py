@@ -1,7 +1,7 @@
-"""What XCrossNet and FCN show of their own workings."""
+"""What XCrossNet, FCN and the history encoders show of their own workings."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from heapq import nlargest
 from typing import Any
 
@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from xcrossnet_rec.data.layout import Rows
-from xcrossnet_rec.experiments.significance import Floats
+from xcrossnet_rec.experiments.columns import describe_id, ids_by_field
 from xcrossnet_rec.layers.cross import DenseCross
 from xcrossnet_rec.models.fcn import ECN
 from xcrossnet_rec.models.xcrossnet import XCrossNet
 from xcrossnet_rec.runs.trained import TrainedRun
+from xcrossnet_rec.tasks.base import Floats
 
 Polynomial = dict[tuple[int, ...], float]  # a coefficient for each sorted tuple of dense values
 
@@ -23,14 +24,14 @@ _FACTORS_KEPT = 50
 _TERMS_SHOWN = 20
 
 
-def internals(run: TrainedRun, rows: Rows, most_fields: int) -> dict[str, Any]:
+def internals(run: TrainedRun, rows: Rows, most_fields: int, task: int) -> dict[str, Any]:
     """The parts of an explanation that only this kind of model has."""
     network, found = run.model.network, {}
     if isinstance(network, XCrossNet):
         if (shares := attention(run, rows)) is not None:
             found["attention"] = shares
         if network.cross is not None:
-            found["polynomial"] = _leading_terms(run, network.cross, rows)
+            found["polynomial"] = _leading_terms(run, network.cross, rows, task)
     if isinstance(network, ECN):
         found["layers"] = _layer_weights(network, run.model.field_names, most_fields)
     return found
@@ -40,8 +41,30 @@ def attention(run: TrainedRun, rows: Rows) -> list[Any] | None:
     """XCrossNet's mean attention `[dense order, sparse order]`, where it has any."""
     if not isinstance(run.model.network, XCrossNet):
         return None
-    shares = run.output(rows).extras.get("attention")
+    shares = _extras(run, rows).get("attention")
     return None if shares is None else shares.mean(0).tolist()
+
+
+def attended_items(run: TrainedRun, row: Rows) -> dict[str, list[dict[str, Any]]]:
+    """For each history of one row, its items by their weight. The newest has an `age` of 1."""
+    extras, ids, found = _extras(run, row), ids_by_field(row), {}
+    for at, sequence in enumerate(run.layout.sequences, len(run.layout.fields)):
+        if (weights := extras.get(f"history/{sequence.name}")) is not None:
+            items: list[dict[str, Any]] = [
+                {
+                    "item": describe_id(run.encoder, at, int(ids[at][-age])),
+                    "age": age,
+                    "weight": weights[0, -age].item(),
+                }
+                for age in range(1, len(ids[at]) + 1)
+            ]
+            found[sequence.name] = sorted(items, key=lambda item: -abs(item["weight"]))
+    return found
+
+
+@torch.no_grad()
+def _extras(run: TrainedRun, rows: Rows) -> Mapping[str, Tensor]:
+    return run.model.forward_inputs(run.inputs(rows)).extras
 
 
 def expand(weight: Floats, bias: Floats, readout: Floats, scale: Floats) -> Polynomial:
@@ -81,12 +104,14 @@ def _largest(polynomial: Polynomial, scale: Floats, count: int) -> Polynomial:
     return {term: polynomial[term] for term in nlargest(count, polynomial, key=size)}
 
 
-def _leading_terms(run: TrainedRun, cross: DenseCross, rows: Rows) -> list[dict[str, Any]]:
+def _leading_terms(
+    run: TrainedRun, cross: DenseCross, rows: Rows, task: int
+) -> list[dict[str, Any]]:
     """The products of two or more dense values that move the logit most, to first order."""
     dense = rows.dense.astype(np.float64)
     scale = np.sqrt(np.square(dense).mean(axis=0))
     weight, bias = (values.detach().double().numpy() for values in (cross.weight, cross.bias))
-    polynomial = expand(weight, bias, _mean_slopes(run, cross, rows), scale)
+    polynomial = expand(weight, bias, _mean_slopes(run, cross, rows, task), scale)
     products = {term: value for term, value in polynomial.items() if len(term) > 1}
     terms: list[dict[str, Any]] = [
         {
@@ -99,14 +124,15 @@ def _leading_terms(run: TrainedRun, cross: DenseCross, rows: Rows) -> list[dict[
     return nlargest(_TERMS_SHOWN, terms, key=lambda term: term["size"])
 
 
-def _mean_slopes(run: TrainedRun, cross: DenseCross, rows: Rows) -> Floats:
+def _mean_slopes(run: TrainedRun, cross: DenseCross, rows: Rows, task: int) -> Floats:
     """`[layers + 1, M]`: the logit's gradient in each order's values, averaged over the rows."""
     orders: list[Tensor] = []
     hook = cross.register_forward_hook(lambda _module, _inputs, output: orders.append(output))
     with hook, torch.enable_grad():
         dense = torch.tensor(rows.dense, requires_grad=True)
-        logits = run.model(dense, run.embeddings(rows)).logits
-        return torch.autograd.grad(logits.sum(), orders)[0].mean(0).double().numpy()
+        logits = run.model.forward_inputs(run.inputs(rows)._replace(dense=dense)).logits[:, task]
+        slopes = torch.autograd.grad(logits.sum(), orders, materialize_grads=True)
+        return slopes[0].mean(0).double().numpy()
 
 
 def _layer_weights(network: ECN, names: Sequence[str], most_fields: int) -> list[dict[str, Any]]:

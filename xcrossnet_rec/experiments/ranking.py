@@ -1,21 +1,24 @@
 """A study's table: each candidate's scores, and how sure its distance from a rival is."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache
-from math import ceil
+from dataclasses import replace
+from functools import lru_cache
+from math import ceil, inf
 from statistics import fmean, stdev
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from xcrossnet_rec.experiments import significance
 from xcrossnet_rec.experiments.candidates import Candidate
-from xcrossnet_rec.experiments.held_out import final_split, read_outcomes
-from xcrossnet_rec.experiments.significance import LEVEL, Floats, PairedTest
+from xcrossnet_rec.experiments.held_out import final_split, read_labels
 from xcrossnet_rec.experiments.trials import Trial
+from xcrossnet_rec.tasks import significance
+from xcrossnet_rec.tasks.influence import Influence
+from xcrossnet_rec.tasks.monitoring import Monitor, leading
+from xcrossnet_rec.tasks.significance import LEVEL, PairedTest
 
-METRICS = ("auc", "logloss")
-MAX_PAIRED_ROWS = 15_000_000  # about 2 GB. Of more rows, every k-th is taken
+MAX_PAIRED = 10_000_000  # predictions. Of more, every k-th row or group is taken
 
 
 class Entry:
@@ -27,52 +30,55 @@ class Entry:
         self.split = final_split(self.data)
         self.metrics = [trial.run.metrics() or {} for trial in trials]
 
-    def values(self, metric: str, split: str | None = None) -> list[float]:
-        found = (metrics[split or self.split][metric] for metrics in self.metrics)
+    def values(self, metric: Monitor, split: str | None = None) -> list[float]:
+        found = (metric.value(metrics[split or self.split]) for metrics in self.metrics)
         return [value for value in found if value is not None]
 
-    def merit(self, metric: str) -> float:
+    def merit(self, metric: Monitor) -> float:
         """Higher is better. Validation alone ranks, so that no choice rests on the test rows."""
-        if metric == "auc" and (aucs := self.values("auc", "valid")):
-            return fmean(aucs)
-        return -fmean(self.values("logloss", "valid"))
+        scores = (metric.score(metrics["valid"]) for metrics in self.metrics)
+        return fmean(-inf if score is None else score for score in scores)
 
     def is_same_as(self, other: "Entry") -> bool:
         """Sweeps that pass through the same settings share their trials."""
         return self.trials[0].run.path == other.trials[0].run.path
 
-    @cached_property
-    def stride(self) -> int:
-        return ceil(self.data.splits[self.split].rows / MAX_PAIRED_ROWS)
+
+def measures(field: Sequence[Candidate]) -> tuple[Monitor, list[Monitor]]:
+    """What ranks the candidates, and all that they are compared by. The first one decides."""
+    data, monitor = field[0].config.data, field[0].config.train.monitor
+    return Monitor.of(monitor, data), leading(data, monitor)
 
 
 def ranked(trials: Mapping[str, Sequence[Trial]], field: Sequence[Candidate]) -> list[Entry]:
     """The candidates that have a finished trial, the best first."""
     finished = {name: [one for one in some if one.is_finished] for name, some in trials.items()}
     entries = [Entry(one, finished[one.name]) for one in field if finished[one.name]]
-    return sorted(entries, key=lambda entry: -entry.merit(field[0].config.train.monitor))
+    return sorted(entries, key=lambda entry: -entry.merit(measures(field)[0]))
 
 
-def table(entries: Sequence[Entry], baseline: str | None) -> list[dict[str, Any]]:
+def table(
+    entries: Sequence[Entry], baseline: str | None, metrics: Sequence[Monitor]
+) -> list[dict[str, Any]]:
     """A row for each of the ranked `entries`."""
-    rows = [_summary(entry) for entry in entries]
+    rows = [_summary(entry, metrics) for entry in entries]
     fixed = [entry for entry in entries if entry.candidate.name == baseline]
-    per_row = lru_cache(maxsize=2)(_per_row)  # the rival's, and the current entry's
+    # It holds the rival's, and the current entry's.
+    per_row = lru_cache(maxsize=2)(lambda entry: _per_row(entry, metrics))
     for entry, row in zip(entries, rows, strict=True):
         rival = next((other for other in fixed or entries if not entry.is_same_as(other)), None)
         if rival is not None:
-            theirs = per_row(rival)
-            paired = _paired_tests(per_row(entry), theirs)
+            theirs, ours = per_row(rival), per_row(entry)
             row["against"] = {
                 "name": rival.candidate.name,
                 "pair": frozenset(side.trials[0].run.path for side in (entry, rival)),
-                **{metric: _tests(entry, rival, metric, paired.get(metric)) for metric in METRICS},
+                **{m.name: _tests(entry, rival, m, _paired(m, ours, theirs)) for m in metrics},
             }
-    _judge([row["against"] for row in rows if row["against"]])
+    _judge([row["against"] for row in rows if row["against"]], metrics)
     return rows
 
 
-def _summary(entry: Entry) -> dict[str, Any]:
+def _summary(entry: Entry, metrics: Sequence[Monitor]) -> dict[str, Any]:
     candidate, first = entry.candidate, entry.metrics[0]
     cpu = [trial.state["cpu_seconds"] for trial in entry.trials]
     return {
@@ -82,11 +88,11 @@ def _summary(entry: Entry) -> dict[str, Any]:
         "point": candidate.point,
         "seeds": len(entry.trials),
         "split": entry.split,
-        **{metric: _spread(entry.values(metric)) for metric in METRICS},
-        "valid": {metric: _spread(entry.values(metric, "valid")) for metric in METRICS},
+        **{metric.name: _spread(entry.values(metric)) for metric in metrics},
+        "valid": {metric.name: _spread(entry.values(metric, "valid")) for metric in metrics},
         "parameters": sum(first["parameters"].values()) if "parameters" in first else None,
-        "train_seconds": fmean(metrics["train_seconds"] for metrics in entry.metrics),
-        "rows_per_second": fmean(metrics["rows_per_second"] for metrics in entry.metrics),
+        "train_seconds": fmean(one["train_seconds"] for one in entry.metrics),
+        "rows_per_second": fmean(one["rows_per_second"] for one in entry.metrics),
         "cpu_seconds": None if None in cpu else fmean(cpu),
         "balance_index": _balance_index(entry),
         "against": None,
@@ -111,31 +117,42 @@ def _balance_index(entry: Entry) -> float | None:
     return own["cross_layers"] * fields / (2 * own["product_size"])
 
 
-def _per_row(entry: Entry) -> dict[str, Any]:
-    """The held-out rows' outcomes, with their losses and placements averaged over the seeds."""
-    positive, weights = read_outcomes(entry.data.splits[entry.split], entry.stride)
-    sums = {metric: np.zeros(len(positive)) for metric in METRICS}
-    has_auc = weights[positive].any() and weights[~positive].any()
-    for trial in entry.trials:
-        scores: Floats = np.array(trial.scores()[:: entry.stride], np.float64)
-        sums["logloss"] += significance.losses(positive, scores) / len(entry.trials)
-        if has_auc:
-            sums["auc"] += significance.placements(positive, scores, weights) / len(entry.trials)
-    return {"positive": positive, "weights": weights, **sums}
+class _Rows(NamedTuple):
+    """What a paired test of one metric needs of a candidate."""
+
+    targets: NDArray[Any]
+    weights: NDArray[Any]
+    groups: NDArray[np.int64]
+    influence: Influence  # the mean over its seeds, which is not that of their ensemble
 
 
-def _paired_tests(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, PairedTest | None]:
-    positive, weights = ours["positive"], ours["weights"]
-    if not all(np.array_equal(ours[key], theirs[key]) for key in ("positive", "weights")):
-        return {}  # the grid changed the rows themselves
-    return {
-        "auc": significance.delong(positive, ours["auc"] - theirs["auc"], weights),
-        "logloss": significance.paired_mean(ours["logloss"] - theirs["logloss"], weights),
-    }
+def _per_row(entry: Entry, metrics: Sequence[Monitor]) -> dict[str, _Rows]:
+    names, count = entry.data.layout.outcomes.names, entry.data.splits[entry.split].rows
+    numbers, rows = read_labels(entry.data, entry.split, ceil(count * len(names) / MAX_PAIRED))
+    found = {}
+    for metric in filter(entry.values, metrics):
+        at = names.index(metric.task.name) if metric.task.name in names else 0
+        total, share = Influence(0.0, np.zeros(1)), 1 / len(entry.trials)
+        for trial in entry.trials:
+            scored = replace(rows, predictions=trial.scores().reshape(count, -1)[numbers])
+            if (own := scored.influence(at, metric.metric)) is None:
+                break
+            total = Influence(total.value + share * own.value, total.rows + share * own.rows)
+        else:
+            judged = scored.judged(at)
+            found[metric.name] = _Rows(judged.targets, judged.weights, judged.groups, total)
+    return found
+
+
+def _paired(metric: Monitor, ours: dict[str, _Rows], theirs: dict[str, _Rows]) -> PairedTest | None:
+    one, other = ours.get(metric.name), theirs.get(metric.name)
+    if one is None or other is None or not all(map(np.array_equal, one[:2], other[:2])):
+        return None  # the grid changed the rows themselves
+    return significance.paired(one.influence, other.influence, one.groups, metric.is_grouped)
 
 
 def _tests(
-    entry: Entry, rival: Entry, metric: str, paired: PairedTest | None
+    entry: Entry, rival: Entry, metric: Monitor, paired: PairedTest | None
 ) -> dict[str, Any] | None:
     ours, theirs = entry.values(metric), rival.values(metric)
     if not (ours and theirs):
@@ -148,11 +165,11 @@ def _tests(
     }
 
 
-def _judge(comparisons: list[dict[str, Any]]) -> None:
+def _judge(comparisons: list[dict[str, Any]], metrics: Sequence[Monitor]) -> None:
     """Correct each kind of p for the number of distinct pairs, and put the outcome in words."""
     pairs = [comparison.pop("pair") for comparison in comparisons]
-    for metric in METRICS:
-        tests = [(pair, one[metric]) for pair, one in zip(pairs, comparisons, strict=True)]
+    for metric in metrics:
+        tests = [(pair, one[metric.name]) for pair, one in zip(pairs, comparisons, strict=True)]
         tests = [(pair, test) for pair, test in tests if test]
         for kind in ("p_seeds", "p_rows"):
             raw = {pair: test[kind] for pair, test in tests if test[kind] is not None}
@@ -160,7 +177,7 @@ def _judge(comparisons: list[dict[str, Any]]) -> None:
             for pair, test in tests:
                 test[f"{kind}_adjusted"] = adjusted.get(pair)
         for _, test in tests:
-            test["verdict"] = verdict(test, higher_is_better=metric == "auc")
+            test["verdict"] = verdict(test, higher_is_better=metric.sign > 0)
 
 
 def verdict(test: Mapping[str, Any], higher_is_better: bool) -> str:

@@ -8,12 +8,13 @@ from xcrossnet_rec.config import Config, load_config
 from xcrossnet_rec.config.experiments import Range
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.experiments.candidates import has_key
-from xcrossnet_rec.models.registry import GBDT, resolve
+from xcrossnet_rec.learners.registry import learner_of
+from xcrossnet_rec.models.registry import resolve
 
 # These choose the validation rows or weigh them, so trials that differ in them cannot be ranked.
 _YARDSTICK_KEYS = (
     *(f"data.{key}" for key in ("train", "valid", "test", "split", "negative_sampling")),
-    *(f"data.{key}" for key in ("label", "positive", "negative", "weight")),
+    *(f"data.{key}" for key in ("label", "labels", "positive", "negative", "weight", "group")),
     "tune",
     "compare",
 )
@@ -21,24 +22,7 @@ _YARDSTICK_KEYS = (
 
 def default_space(config: Config) -> dict[str, Range]:
     """Rates, regularisation and sizes, as far as the model and the optimizer have them."""
-    if config.model.name == GBDT:
-        space: dict[str, Any] = {
-            "model.learning_rate": _around(0.05, 4),
-            "model.leaves": {"low": 8, "high": 255, "log": True},
-            "model.leaf_rows": {"low": 5, "high": 200, "log": True},
-            "model.feature_share": {"low": 0.3, "high": 1.0},
-        }
-    else:
-        space = {
-            "train.dense_lr": _around(config.train.dense_lr, 5),
-            "train.table_lr": _around(config.train.table_rate, 10),
-            "train.table_decay": _decays(config.train.table_decay),
-            "model.embedding_dim": [8, 16, 32],
-            "model.numeric_segments": [0, 8, 32],
-            "model.dropout": {"low": 0.0, "high": 0.3},
-            "model.hidden": [[64, 32], [256, 128], [400, 400, 400]],
-            "model.cross_layers": {"low": 1, "high": 5},
-        }
+    space = learner_of(config).search_space()
     usable = {key: values for key, values in space.items() if has_key(config.model.name, key)}
     return {key: Range.parse(values) for key, values in usable.items()}
 
@@ -46,7 +30,9 @@ def default_space(config: Config) -> dict[str, Range]:
 def check_space(config: Config, space: dict[str, Range]) -> None:
     """Refuse a key or a value that no trial could use, before any is trained."""
     for key, values in space.items():
-        if f"{key}.".startswith(tuple(f"{other}." for other in _YARDSTICK_KEYS)) or key == "data":
+        is_task_weight = key.startswith("data.labels.") and key.endswith(".weight")
+        is_fixed = f"{key}.".startswith(tuple(f"{other}." for other in _YARDSTICK_KEYS))
+        if (is_fixed and not is_task_weight) or key == "data":
             raise UserError(
                 f"tune.space: '{key}' cannot be searched, since every trial must be judged on the "
                 "same validation rows. Remove it."
@@ -83,16 +69,3 @@ def settings_at(space: dict[str, Range], draws: dict[str, Any]) -> dict[str, Any
         return min(max(float(f"{draw:.3g}"), values.low or 0), values.high or 0)
 
     return {key: value(space[key], draw) for key, draw in draws.items()}
-
-
-def _decays(decay: float) -> dict[str, Any]:
-    """A config that sets a decay knows its scale. One that sets none gets a wide search."""
-    return _around(min(decay, 0.1), 5) if decay else _around(1e-4, 100)
-
-
-def _around(rate: float, factor: float) -> dict[str, Any]:
-    return {
-        "low": float(f"{rate / factor:.3g}"),
-        "high": float(f"{rate * factor:.3g}"),
-        "log": True,
-    }

@@ -2,28 +2,40 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from xcrossnet_rec.display import NOTHING, Result, Sections, Table, figure, from_lines
+from xcrossnet_rec.experiments.candidates import short, spell
+from xcrossnet_rec.tasks.monitoring import shown, title
+
 Json = Mapping[str, Any]
-METRIC_NAMES = {"auc": "AUC", "logloss": "logloss"}
-NOTHING = "-"
 
 
-@dataclass(frozen=True)
-class Table:
-    headings: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    text_columns: Sequence[str] = ()  # the others hold figures
+class Study(Result):
+    """What `results.json` holds."""
+
+    def sections(self) -> Sections:
+        sections: dict[str, Table | None] = {}
+        for name, facts in self["datasets"].items():
+            sections[name] = ranking(self, name)
+            sections[f"{name} gaps" if name else "Gaps"] = tests(self, name, facts["ranked_by"])
+            sections[f"{name}: " * bool(name) + conclusion(self, name)] = None
+        return sections
 
 
-def figure(value: float | None, pattern: str = ".4f") -> str:
-    return NOTHING if value is None else format(value, pattern)
+class Search(Result):
+    """What `search.json` holds."""
+
+    def sections(self) -> Sections:
+        return {search_conclusion(self): None, "": search_trials(self)}
 
 
-def printable(text: str) -> str:
-    """Without the control characters that would steer a terminal or spoil a picture."""
-    return "".join(character if character.isprintable() else " " for character in text)
+class Explanation(Result):
+    """What `explanation.json` holds."""
+
+    def sections(self) -> Sections:
+        remarks = ["This explains the network alone, without the trees."] * self["is_blended"]
+        return {**dict.fromkeys(remarks), **explanation(self, most=8)}
 
 
 def chance(p: float | None) -> str:
@@ -32,7 +44,7 @@ def chance(p: float | None) -> str:
 
 def places(value: float) -> int:
     """Decimal places that suit a metric. Logloss is tiny where clicks are rare."""
-    return 4 if value >= 0.05 else 6
+    return 1 if value >= 1000 else 4 if value >= 0.05 else 6
 
 
 def mean_of(spread: Json | None) -> str:
@@ -57,9 +69,8 @@ def ranking(results: Json, dataset: str) -> Table:
         {
             "candidate": row["name"],
             "seeds": str(row["seeds"]),
-            f"valid {METRIC_NAMES[metric]}": mean_of(row["valid"][metric]),
-            f"{row['split']} AUC": with_spread(row["auc"]),
-            f"{row['split']} logloss": with_spread(row["logloss"]),
+            f"valid {title(metric)}": mean_of(row["valid"][metric]),
+            **{f"{row['split']} {title(key)}": with_spread(row[key]) for key in facts["metrics"]},
             **({"published": published_scores(published.get(row["name"]))} if published else {}),
             "parameters": figure(row["parameters"], ","),
             "train s": figure(row["train_seconds"], ",.1f"),
@@ -82,7 +93,7 @@ def tests(results: Json, dataset: str, metric: str) -> Table:
                 {
                     "candidate": row["name"],
                     "against": row["against"]["name"],
-                    f"{METRIC_NAMES[metric]} gap": format(test["difference"], pattern),
+                    f"{title(metric)} gap": format(test["difference"], pattern),
                     "95% over rows": " to ".join(ends) or NOTHING,
                     "p seeds": chance(test["p_seeds_adjusted"]),
                     "p rows": chance(test["p_rows_adjusted"]),
@@ -103,7 +114,7 @@ def conclusion(results: Json, dataset: str) -> str:
     rows, metric = rows_of(results, dataset), results["datasets"][dataset]["ranked_by"]
     if not rows:
         return "No trial has finished."
-    best, name = rows[0], METRIC_NAMES[metric]
+    best, name = rows[0], title(metric)
     if best["against"] is None and len(rows) > 1:  # the baseline leads
         others = [row["against"][metric] for row in rows if row["against"]]
         verdicts = Counter(test["verdict"] if test else "untested" for test in others)
@@ -130,7 +141,7 @@ def conclusion(results: Json, dataset: str) -> str:
 
 def search_conclusion(search: Json) -> str:
     first, best = search["trials"][0], search["trials"][search["best"]]
-    name = f"validation {METRIC_NAMES[search['metric']]}"
+    name = f"validation {title(search['metric'])}"
     if best is first:
         return f"No trial beat the config as it stands, whose {name} is {best['value']:.5f}."
     before = "failed" if first["value"] is None else f"has {first['value']:.5f}"
@@ -140,15 +151,26 @@ def search_conclusion(search: Json) -> str:
     )
 
 
+def search_trials(search: Json) -> Table:
+    lines = [
+        {"trial": str(trial["number"] + 1), "status": trial["status"]}
+        | {"result": figure(trial["value"], ".5f")}
+        | {short(k): spell(trial["settings"][k]) for k in search["space"] if k in trial["settings"]}
+        for trial in search["trials"]
+    ]
+    return from_lines(lines, "status")
+
+
 def explanation(found: Json, most: int) -> dict[str, Table]:
     """The first `most` lines of each part of an explanation, by its title."""
-    row = found["row"]
+    row, output, error, ordering = (found[key] for key in ("row", "output", "error", "ordering"))
+    score, typical = (prediction(output, row[key]) for key in (output, "typical"))
     parts = {
         "Columns, by what shuffling each one costs": [
             {
                 "column": one["column"],
-                "logloss": f"{one['logloss']:+.4f} ± {one['logloss_error']:.4f}",
-                "AUC": figure(one["auc"], "+.4f"),
+                title(error): f"{one[error]:+.4f} ± {one[error + '_error']:.4f}",
+                title(ordering): figure(one[ordering], "+.4f"),
             }
             for one in found["importance"]
         ],
@@ -174,14 +196,18 @@ def explanation(found: Json, most: int) -> dict[str, Table]:
             for layer in found.get("layers", ())
             if layer["heaviest"]
         ],
-        f"Row {row['number']}: {row['probability']:.2%}, against {row['typical']:.2%} for a "
-        "typical row": [
+        f"Row {row['number']}: {score}, against {typical} for a typical row": [
             {"column": one["column"], "value": one["value"], "logit": f"{one['effect']:+.3f}"}
             for one in row["effects"]
         ],
     }
-    text = ("column", "value", "pair", "term", "layer")
-    return {title: from_lines(lines[:most], *text) for title, lines in parts.items() if lines}
+    for name, items in row["histories"].items():
+        parts[f"What row {row['number']} attended to in {name}"] = [
+            {"item": one["item"], "from the end": str(one["age"]), "weight": f"{one['weight']:.3f}"}
+            for one in items
+        ]
+    text = ("column", "value", "pair", "term", "layer", "item")
+    return {name: from_lines(lines[:most], *text) for name, lines in parts.items() if lines}
 
 
 def product_name(columns: Sequence[str]) -> str:
@@ -191,10 +217,9 @@ def product_name(columns: Sequence[str]) -> str:
     )
 
 
-def from_lines(lines: Sequence[Mapping[str, str]], *text_columns: str) -> Table:
-    headings = list(dict.fromkeys(heading for line in lines for heading in line))
-    cells = [[line.get(heading, NOTHING) for heading in headings] for line in lines]
-    return Table(headings, cells, text_columns)
+def prediction(output: str, value: float) -> str:
+    """A probability or an estimate."""
+    return f"{value:.2%}" if output == "probability" else shown(value)
 
 
 def _pairs(pairs: Sequence[Json]) -> list[dict[str, str]]:

@@ -23,10 +23,12 @@ from xcrossnet_rec.errors import Interrupted, UserError
 from xcrossnet_rec.experiments import search_space
 from xcrossnet_rec.experiments.folders import SEARCH, claimed
 from xcrossnet_rec.experiments.reports import report
+from xcrossnet_rec.experiments.tables import Search
 from xcrossnet_rec.experiments.trials import describe_failure, with_study_rules
 from xcrossnet_rec.models.registry import resolve
 from xcrossnet_rec.runs.identity import identity, is_identity_of
-from xcrossnet_rec.storage import write_text
+from xcrossnet_rec.storage import explained_os_errors, write_text
+from xcrossnet_rec.tasks.monitoring import Monitor, of_task
 from xcrossnet_rec.training.job import train
 
 BEST_CONFIG = "best.yaml"
@@ -38,6 +40,7 @@ _STATES = {"finished": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
 Record = dict[str, Any]
 
 
+@explained_os_errors()
 def tune(
     config: ConfigSource, out: str | Path, overrides: Overrides = (), *, quiet: bool = False
 ) -> dict[str, Any]:
@@ -48,6 +51,10 @@ def tune(
     out = Path(out)
     config = with_study_rules(load_config(config, overrides), out)
     settings = config.tune
+    try:
+        metric = Monitor.of(settings.metric, config.data)
+    except ValueError as error:
+        raise UserError(f"tune.metric: {error}") from None
     space = settings.space or search_space.default_space(config)
     resolved = config.model_copy(update={"model": resolve(config.model)})
     search_space.check_space(config, space)
@@ -57,30 +64,31 @@ def tune(
         blind = load_config(config, {"data.test": None, "data.split.test": 0})
     header = {
         "identity": identity(resolved, prepare(blind).fingerprint),
-        "metric": settings.metric,
+        "metric": metric.name,
+        "higher_is_better": metric.sign > 0,
         "space": {key: values.model_dump(mode="json") for key, values in space.items()},
     }
     with claimed(out, SEARCH), _quiet_optuna():
         trials = _earlier_trials(out, header, resolved)
 
         def save() -> Record:
-            best = _best(trials, settings.metric)
+            best = _best(trials, metric)
             if best is not None:
                 write_text(out / BEST_CONFIG, load_config(config, best["settings"]).to_yaml())
             return SEARCH.write(out, **header, best=best and best["number"], trials=trials)
 
         while _has_budget(trials, settings):
-            record, asked = _next_trial(trials, space, settings)
-            _run(record, asked, blind, out / f"trial-{record['number']}", save)
+            record, asked = _next_trial(trials, space, settings, metric)
+            _run(record, asked, blind, metric, out / f"trial-{record['number']}", save)
             save()
             if not quiet:
-                print(_describe(record, trials, settings), file=sys.stderr, flush=True)
+                print(_describe(record, trials, settings, metric), file=sys.stderr, flush=True)
         search = save()
         if search["best"] is None:
             (out / SEARCH.file).unlink()  # so that the mended config may use this folder
             raise UserError(f"Every trial failed. The first: {trials[0]['error']}")
         report(out)
-    return search
+    return Search(search)
 
 
 @contextmanager
@@ -115,14 +123,13 @@ def _has_budget(trials: list[Record], settings: TuneConfig) -> bool:
     return len(trials) < settings.trials and minutes < (settings.minutes or np.inf)
 
 
-def _best(trials: list[Record], metric: str) -> Record | None:
+def _best(trials: list[Record], metric: Monitor) -> Record | None:
     finished = [trial for trial in trials if trial["status"] == "finished"]
-    sign = -1 if metric == "auc" else 1
-    return min(finished, key=lambda trial: sign * trial["value"], default=None)
+    return max(finished, key=lambda trial: metric.sign * trial["value"], default=None)
 
 
 def _next_trial(
-    trials: list[Record], space: dict[str, Range], settings: TuneConfig
+    trials: list[Record], space: dict[str, Range], settings: TuneConfig, metric: Monitor
 ) -> tuple[Record, optuna.Trial]:
     """The trial that was cut short, or else a new one, with Optuna's view of it."""
     is_resumed = bool(trials) and trials[-1]["status"] == "running"
@@ -131,7 +138,7 @@ def _next_trial(
     seed = int(np.random.SeedSequence([settings.seed, number]).generate_state(1)[0])
     median = optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, _VALIDATIONS_BEFORE_PRUNING)
     study = optuna.create_study(
-        direction="maximize" if settings.metric == "auc" else "minimize",
+        direction="maximize" if metric.sign > 0 else "minimize",
         sampler=optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed),
         pruner=median if settings.prune else optuna.pruners.NopPruner(),
     )
@@ -149,7 +156,7 @@ def _next_trial(
     if not is_resumed:
         tried = search_space.settings_at(space, asked.params)
         if number:
-            tried.setdefault("train.monitor", settings.metric)
+            tried.setdefault("train.monitor", metric.name)
         new = {"number": number, "status": "running", "value": None, "seconds": 0.0, "curve": []}
         trials.append(new | {"settings": tried, "draws": asked.params})
     for place, value in enumerate(trials[-1]["curve"]):
@@ -158,14 +165,19 @@ def _next_trial(
 
 
 def _run(
-    record: Record, asked: optuna.Trial, config: Config, folder: Path, save: Callable[[], Any]
+    record: Record,
+    asked: optuna.Trial,
+    config: Config,
+    metric: Monitor,
+    folder: Path,
+    save: Callable[[], Any],
 ) -> None:
-    metric, curve = config.tune.metric, record["curve"]
+    curve = record["curve"]
 
     def value_of(metrics: dict[str, Any]) -> float:
-        if metrics[metric] is None:
-            raise UserError(metrics["message"])
-        return float(metrics[metric])
+        if (value := metric.value(metrics)) is None:
+            raise UserError(of_task(metrics, metric.task.name, not metric.is_main)["message"])
+        return value
 
     def on_validation(_step: int, metrics: dict[str, Any]) -> None:
         curve.append(value_of(metrics))
@@ -181,7 +193,7 @@ def _run(
         metrics = train(tried, folder, quiet=True, on_validation=on_validation, test=False)
         record.update(status="finished", value=value_of(metrics["valid"]))
     except optuna.TrialPruned:
-        record.update(status="pruned", value=(max if metric == "auc" else min)(curve))
+        record.update(status="pruned", value=(max if metric.sign > 0 else min)(curve))
     except Interrupted:
         raise
     except Exception as error:
@@ -192,9 +204,9 @@ def _run(
     shutil.rmtree(folder, ignore_errors=True)  # only its settings are wanted, and tables are large
 
 
-def _describe(record: Record, trials: list[Record], settings: TuneConfig) -> str:
+def _describe(record: Record, trials: list[Record], settings: TuneConfig, metric: Monitor) -> str:
     start = f"[{record['number'] + 1}/{settings.trials}] {record['status']}"
     if record["status"] == "failed":
         return f"{start}. {record['error']}"
-    is_best = record is _best(trials, settings.metric)
-    return f"{start}, valid {settings.metric} {record['value']:.5f}{'  best' * is_best}"
+    is_best = record is _best(trials, metric)
+    return f"{start}, valid {metric.name} {record['value']:.5f}{'  best' * is_best}"

@@ -1,13 +1,231 @@
-"""The check that keeps a worse model from replacing the one that is serving."""
+"""The check that keeps a worse model from replacing the one that is serving.
 
-from dataclasses import dataclass
+A drop counts if it passes a margin and chance cannot explain it. A margin that the user gives is
+applied as it stands, with no test.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from math import sqrt
-from typing import Any
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
+import numpy as np
+
+from xcrossnet_rec.config import Config
+from xcrossnet_rec.data.read.files import Source
+from xcrossnet_rec.data.scoring_input import read_clean
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.scoring import open_model
+from xcrossnet_rec.tasks.base import Metrics, Task
+from xcrossnet_rec.tasks.collector import Collector
+from xcrossnet_rec.tasks.held_out import HeldOut, Thinned
+from xcrossnet_rec.tasks.influence import Influence
+from xcrossnet_rec.tasks.monitoring import Monitor, of_task, shown, title
+from xcrossnet_rec.tasks.significance import PairedTest, holm, paired
+
+LEVEL = 0.02
+"""The most chance, over all tasks and metrics, that the tests refuse an equally good model."""
+AUC_MARGIN, CALIBRATION_MARGIN = 0.002, 0.05
+_MOST_TESTED = 4_000_000  # predictions. Of more, every k-th row is tested
 
 
-def chance_auc(metrics: dict[str, Any]) -> float:
+@dataclass(frozen=True)
+class Margins:
+    """None: the default margin, and a test."""
+
+    auc: float | None = None
+    calibration: float | None = None
+
+    def __post_init__(self) -> None:
+        if not all(margin is None or margin >= 0 for margin in (self.auc, self.calibration)):
+            raise UserError("--auc-margin and --calibration-margin must be 0 or more.")
+
+
+class Fault(NamedTuple):
+    task: str
+    text: str
+    is_of_scale: bool = False  # then recalibration may mend it
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Two models' metrics on the same held-out rows, and what speaks against the new one."""
+
+    tasks: tuple[Task, ...]
+    new: Metrics
+    baseline: Metrics
+    faults: tuple[Fault, ...]
+
+    def enforce(self) -> None:
+        if self.faults:
+            faults = " and ".join(fault.text for fault in self.faults)
+            message = f"The new model is refused, and nothing was replaced: {faults}."
+            raise GateRefused(f"{message}\n{self}", self)
+
+    def __str__(self) -> str:
+        lines = []
+        for at, task in enumerate(self.tasks):
+            new = of_task(self.new, task.name, at)
+            keys = [task.ordering, f"group_{task.ordering}", task.error, "calibration"]
+            titles = {key: f"{title(key):>8}" for key in keys if key in new}
+            heading = f"On {new['rows']:,} held-out rows" + f" of {task.name}" * task.optional
+            lines.append("  ".join([heading, *titles.values()]))
+            for name, own in (("baseline", of_task(self.baseline, task.name, at)), ("new", new)):
+                cells = (shown(own.get(key)).rjust(len(text)) for key, text in titles.items())
+                lines += ["  ".join([name.rjust(len(heading)), *cells])] if own else []
+        return "\n".join(lines)
+
+
+class GateRefused(UserError):
+    exit_status = 3
+
+    def __init__(self, message: str, gate: Verdict | None = None) -> None:
+        super().__init__(message)
+        self.gate = gate
+
+
+def guessing_error(task: Task, metrics: Metrics) -> float:
+    """The standard error of random scores' AUC or XAUC, on the rows behind these metrics."""
+    rows, rate = metrics["rows"], task.label_summary(metrics).nonzero_rate
+    rate = rate if task.is_event else min(rate, 0.5)  # amounts other than 0 also differ
+    return sqrt((rows + 1) / (12 * rows**2 * rate * (1 - rate)))
+
+
+def gate_on(
+    holdout: Source, new: Path, baseline: str | Path, margins: Margins, config: Config
+) -> Verdict:
+    """Judge two runs or bundles on raw rows."""
+    (ours, exact), (theirs, others) = score_file(new, holdout), score_file(baseline, holdout)
+    return judge(
+        ours, theirs, margins, [Monitor.of(config.train.monitor, config.data)], (exact, others)
+    )
+
+
+def score_file(model: str | Path, source: Source) -> tuple[HeldOut, Metrics]:
+    """A bounded sample of the rows with their predictions, and the metrics of them all."""
+    opened, sample = open_model(model), Thinned(_MOST_TESTED)
+    with TemporaryDirectory() as scratch:
+        collector = Collector(opened.tasks, Path(scratch))
+        for rows, _ in read_clean(opened.reader.cleaner(labelled=True), source):
+            part = HeldOut.of(opened.tasks, rows, opened.predictions(rows))
+            collector.add(part.targets, part.predictions, part.weights, part.groups)
+            sample.add(part)
+        return sample.whole(source), collector.summary()
+
+
+class _Claim(NamedTuple):
+    """That the new model is worse in one way."""
+
+    fault: Fault
+    passes_margin: bool
+    p: float | None  # one-sided. None: the margin alone decides
+
+
+def judge(
+    new: HeldOut,
+    baseline: HeldOut,
+    margins: Margins,
+    also: Sequence[Monitor] = (),
+    metrics: tuple[Metrics, Metrics] | None = None,
+    week_old: HeldOut | None = None,
+) -> Verdict:
+    """`also` adds metrics to each task's usual ones. `metrics` stand in for the two samples' own.
+
+    A model that is a little worse each day passes each day's test. `week_old`, an earlier model,
+    shows the sum of those steps.
+    """
+    ours, theirs = metrics or (new.metrics(), baseline.metrics())
+    main = new.tasks[0]
+    if ours[main.ordering] is None:
+        raise UserError(f"The holdout cannot judge a model. {ours['message']}")
+    claims = list(_claims(new, ours, baseline, theirs, margins, also))
+    if week_old is not None and margins.auc is None:
+        for claim in _claims(
+            new, ours, week_old, week_old.metrics(), margins, also, "an earlier day's"
+        ):
+            claims += [] if claim.fault.is_of_scale else [claim]
+    adjusted = iter(holm([claim.p for claim in claims if claim.p is not None]))
+    faults = []
+    for fault, passes_margin, p in claims:
+        p = p if p is None else next(adjusted)
+        if passes_margin and (p is None or p < LEVEL):
+            faults.append(
+                fault._replace(text=fault.text + ("" if p is None else f", with p = {p:.1g}"))
+            )
+
+    # Where the holdout's own labels are noise, both models score 0.5 and neither is worse.
+    chance = 0.5 + 3 * guessing_error(main, ours)
+    if ours != theirs and ours[main.ordering] + _or(margins.auc, AUC_MARGIN) < chance:
+        text = f"on so many rows, chance alone reaches an {title(main.ordering)} of {chance:.4f}"
+        faults.append(Fault(main.name, text))
+    return Verdict(new.tasks, ours, theirs, tuple(faults))
+
+
+def _claims(
+    new: HeldOut,
+    ours: Metrics,
+    old: HeldOut,
+    theirs: Metrics,
+    margins: Margins,
+    also: Sequence[Monitor],
+    whose: str = "",
+) -> Iterator[_Claim]:
+    old_names = [task.name for task in old.tasks]
+    for at, task in enumerate(new.tasks):
+        there = old_names.index(task.name) if task.name in old_names else 0
+        if old.tasks[there].kind != task.kind or (at and old_names[there] != task.name):
+            if not at:
+                raise UserError(f"The baseline does not predict '{task.name}'. Name one that does.")
+            continue  # the task is new
+        own, other = of_task(ours, task.name, at), of_task(theirs, old_names[there], there)
+        its = f"its {task.name}" if len(new.tasks) > 1 else "its"
+        # Two models may read a file's rows differently. Then nothing pairs them.
+        is_paired = np.array_equal(new.targets[:, at], old.targets[:, there], equal_nan=True)
+        rival = replace(new, predictions=old.predictions[:, [there] * len(new.tasks)])
+        groups, signs = new.judged(at).groups, task.signs(grouped=True)
+
+        asked = [one.metric for one in also if one.task.name == task.name]
+        for metric in dict.fromkeys(
+            [next(iter(signs)), task.ordering, f"group_{task.ordering}", *asked]
+        ):
+            if own.get(metric) is None or other.get(metric) is None:
+                continue
+            sign, margin, p = signs[metric], _or(margins.auc, AUC_MARGIN), None
+            lost = sign * (other[metric] - own[metric])
+            if is_paired and (margins.auc is None or metric != task.ordering):
+                influences = (model.influence(at, metric) for model in (new, rival))
+                p = _chance_of(paired(*influences, groups, Monitor(task, metric).is_grouped), -sign)
+            direction = ("lower" if sign > 0 else "higher") + f" than {whose} model's" * bool(whose)
+            text = (
+                f"{its} {title(metric)} is {shown(lost)} {direction} (--auc-margin is {margin:g})"
+            )
+            # An error is in the label's units, so its margin is a share of it.
+            passes = lost > (margin if sign > 0 else margin * other[metric])
+            yield _Claim(Fault(task.name, text, sign < 0), passes, p)
+
+        if own["calibration"] is not None and other["calibration"] is not None:
+            margin, p = _or(margins.calibration, CALIBRATION_MARGIN), None
+            drift = abs(own["calibration"] - 1) - abs(other["calibration"] - 1)
+            if margins.calibration is None and (found := new.influence(at, "calibration")):
+                test = paired(found, Influence(1.0, np.zeros_like(found.rows)), groups)
+                p = test.p if test else 1.0
+            text = f"{its} calibration is {drift:.4f} further from 1"
+            text += f" (--calibration-margin is {margin:g})"
+            yield _Claim(Fault(task.name, text, True), drift > margin, p)
+
+
+def _chance_of(test: PairedTest | None, direction: int) -> float:
+    """Of so large a difference in this direction, between equally good models."""
+    return test.p / 2 if test and direction * test.difference > 0 else 1.0
+
+
+def _or(given: float | None, default: float) -> float:
+    return default if given is None else given
+
+
+def chance_auc(metrics: Metrics) -> float:
     """Three standard errors above the AUC of random scores, on the rows behind these metrics."""
     rows, rate = metrics["rows"], metrics["positive_rate"]
     return 0.5 + 3 * sqrt((rows + 1) / (12 * rows**2 * rate * (1 - rate)))
@@ -17,8 +235,8 @@ def chance_auc(metrics: dict[str, Any]) -> float:
 class Gate:
     """Two models' metrics on the same held-out rows."""
 
-    new: dict[str, Any]
-    baseline: dict[str, Any]
+    new: Metrics
+    baseline: Metrics
     auc_margin: float
     calibration_margin: float
 
@@ -40,7 +258,7 @@ class Gate:
             faults.append(f"on so many rows, chance alone reaches an AUC of {chance:.4f}")
         if faults:
             message = f"The new model is refused, and nothing was replaced: {' and '.join(faults)}."
-            raise GateRefused(f"{message}\n{self}", self)
+            raise GateRefused(f"{message}\n{self}", self)  # type: ignore[arg-type]
 
     def __str__(self) -> str:
         heading = f"On {self.new['rows']:,} held-out rows"
@@ -49,11 +267,3 @@ class Gate:
             figures = "{auc:8.4f}{logloss:9.4f}{calibration:13.4f}".format_map(metrics)
             lines.append(f"{name:>{len(heading)}}{figures}")
         return "\n".join(lines)
-
-
-class GateRefused(UserError):
-    exit_status = 3
-
-    def __init__(self, message: str, gate: Gate | None = None) -> None:
-        super().__init__(message)
-        self.gate = gate

@@ -5,7 +5,7 @@ error of their gap, with no resampling to wait for. For AUC over single rows it 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,19 +64,21 @@ def of_groups(rows: Judged, by_group: Callable[[Judged], Floats]) -> Influence |
 
 def _partners(rows: Judged) -> tuple[Floats, Floats]:
     """The weight of each row's rightly ordered pairs in its group, and of all its unlike ones."""
+    order = np.lexsort((rows.targets, rows.predictions, rows.groups))
+    targets, scores, weights, groups = (part[order] for part in rows)
 
-    def alike(*keys: Floats) -> Floats:
-        order = np.lexsort((*keys, rows.groups))
-        starts = starts_of(*(key[order] for key in (*keys, rows.groups)))
-        sums = np.empty(len(order))
-        sizes = np.diff(starts, append=len(order))
-        sums[order] = np.repeat(np.add.reduceat(rows.weights[order], starts), sizes)
-        return sums
+    def alike(*keys: NDArray[Any]) -> Floats:
+        starts = starts_of(groups, *keys)
+        return np.repeat(np.add.reduceat(weights, starts), np.diff(starts, append=len(groups)))
 
-    targets, scores, weights, groups = rows
-    wrong = (alike(scores) - alike(targets, scores)) / 2
-    order = np.lexsort((targets, scores, groups))
-    for sign, way in ((1, order), (-1, order[::-1])):
-        wrong[way] += greater_before(sign * targets[way], weights[way], starts_of(groups[way]))
-    unlike = alike() - alike(targets)
-    return weights * (unlike - wrong), weights * unlike
+    wrong = (alike(scores) - alike(scores, targets)) / 2
+    for way in (1, -1):  # greater labels before a row, and lesser ones after it
+        earlier = greater_before(way * targets[::way], weights[::way], starts_of(groups[::way]))
+        wrong += earlier[::way]
+    labels = np.unique(targets, return_inverse=True)[1]
+    cells = np.unique(groups * (labels.max() + 1) + labels, return_inverse=True)[1]
+    # Both are added in the same order, so that a group of one label leaves exactly 0.
+    unlike = np.bincount(groups, weights)[groups] - np.bincount(cells, weights)[cells]
+    sums = np.empty((2, len(order)))
+    sums[:, order] = weights * (unlike - wrong), weights * unlike
+    return sums[0], sums[1]

@@ -12,9 +12,9 @@ if TYPE_CHECKING:
 _TITLES = {
     "group_auc": "grouped AUC",
     "group_xauc": "grouped XAUC",
-    "logloss": "logloss",
-    "calibration": "calibration",
+    "normalised_entropy": "norm. entropy",
 }
+_INITIALS = ("auc", "xauc", "rmse", "mae", "mrr", "ndcg")
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Monitor:
         if task is None:
             known = ", ".join(task.name for task in tasks)
             raise ValueError(f"the metric '{name}' names no task. The tasks are: {known}")
-        if name == "auc":  # the default, which stands for any main task's first metric
-            metric = next(iter(task.signs(grouped=False)))
+        # The defaults of `train.monitor` and `tune.metric` suit any kind of main task.
+        metric = {"auc": next(iter(task.signs(False))), "logloss": task.error}.get(name, metric)
         known_metrics = task.signs(grouped=data.group is not None)
         if metric not in known_metrics:
             close = get_close_matches(metric, known_metrics, n=1)
@@ -50,10 +50,6 @@ class Monitor:
     @property
     def name(self) -> str:
         return self.metric if self.is_main else f"{self.task.name}.{self.metric}"
-
-    @property
-    def title(self) -> str:
-        return title(self.metric) if self.is_main else f"{self.task.name} {title(self.metric)}"
 
     @property
     def sign(self) -> int:
@@ -71,16 +67,26 @@ class Monitor:
         """Higher is better. Where the metric is undefined, the task's error stands in."""
         if (value := self.value(metrics)) is not None:
             return self.sign * value
-        error = self._own(metrics)[self.task.error]
+        error = self._own(metrics).get(self.task.error)
         return None if error is None else -error
 
     def _own(self, metrics: Metrics) -> Metrics:
-        return metrics if self.is_main else metrics["tasks"][self.task.name]
+        return of_task(metrics, self.task.name, not self.is_main)
 
 
-def title(metric: str) -> str:
-    """A metric's name in prose."""
-    return _TITLES.get(metric) or (metric if metric.startswith("recall") else metric.upper())
+def leading(data: "DataConfig", monitor: str) -> list[Monitor]:
+    """What models are compared by: the main task's usual metrics, and one of each other task."""
+    main, *others = data.tasks
+    names = [*list(main.signs(False))[:2], *[f"group_{main.ordering}"] * bool(data.group), monitor]
+    names += [f"{task.name}.{next(iter(task.signs(False)))}" for task in others]
+    return list({one.name: one for one in (Monitor.of(name, data) for name in names)}.values())
+
+
+def title(name: str) -> str:
+    """`METRIC` or `TASK.METRIC` in prose."""
+    task, _, metric = name.rpartition(".")
+    words = metric.upper() if metric.partition("@")[0] in _INITIALS else metric.replace("_", " ")
+    return f"{task} {_TITLES.get(metric, words)}".lstrip()
 
 
 def shown(value: float | None) -> str:
@@ -104,5 +110,4 @@ def flat(metrics: Metrics) -> dict[str, float]:
 
 def of_task(metrics: Metrics, name: str, position: int) -> Metrics:
     """One task's part of a split's metrics. Empty if they hold no such task."""
-    main = {key: value for key, value in metrics.items() if key != "tasks"}
-    return metrics.get("tasks", {}).get(name) or ({} if position else main)
+    return metrics.get("tasks", {name: {} if position else metrics}).get(name, {})

@@ -7,15 +7,21 @@ vary on other rows.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import stats
 
 from xcrossnet_rec.tasks.influence import Floats, Influence
 
 LEVEL = 0.05
 LEAST_GROUPS = 20  # fewer say too little of their own spread
+
+
+def _stats() -> Any:
+    from scipy import stats  # which an install that only scores lacks
+
+    return stats
 
 
 @dataclass(frozen=True)
@@ -29,11 +35,11 @@ class PairedTest:
         """Two-sided."""
         if self.error == 0:
             return float(self.difference == 0)
-        return float(2 * stats.t.sf(abs(self.difference) / self.error, self.freedom))
+        return float(2 * _stats().t.sf(abs(self.difference) / self.error, self.freedom))
 
     @property
     def interval(self) -> tuple[float, float]:
-        margin = float(stats.t.isf(LEVEL / 2, self.freedom)) * self.error
+        margin = float(_stats().t.isf(LEVEL / 2, self.freedom)) * self.error
         return self.difference - margin, self.difference + margin
 
 
@@ -70,7 +76,7 @@ def across_seeds(first: Sequence[float], second: Sequence[float]) -> float | Non
     if stdev(first) == stdev(second) == 0:
         return float(first[0] == second[0])
     sides = [value for side in (first, second) for value in (fmean(side), stdev(side), len(side))]
-    return float(stats.ttest_ind_from_stats(*sides, equal_var=False).pvalue)
+    return float(_stats().ttest_ind_from_stats(*sides, equal_var=False).pvalue)
 
 
 def holm(values: Sequence[float]) -> list[float]:

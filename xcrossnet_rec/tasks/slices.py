@@ -49,6 +49,14 @@ def _is_near(edge: float, digits: int, edges: Sequence[float]) -> bool:
     return abs(float(f"{edge:.{digits}g}") - edge) <= (edges[-1] - edges[0]) / 50
 
 
+def slices_of(column: pa.Array, unseen: Mask | None, is_number: bool) -> list[tuple[str, Mask]]:
+    """Named sets of the rows of a cleaned column that is held in memory."""
+    format, values = FormatConfig(missing=(), decimal="."), _Values(is_number)
+    texts, codes = cells.distinct_categories(column, format)
+    numbers = values.add(texts, codes, format)
+    return values.slices(texts.take(codes), numbers, unseen)
+
+
 class Slices:
     """Collects predictions beside raw columns, in a `folder` that it has to itself."""
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from xcrossnet_rec import __version__
+from xcrossnet_rec.display import figure
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.experiments import tables
 from xcrossnet_rec.experiments.folders import RESULTS, SEARCH
@@ -12,7 +13,8 @@ from xcrossnet_rec.experiments.reports.run import run_page
 from xcrossnet_rec.experiments.reports.search import search_page
 from xcrossnet_rec.experiments.reports.study import study_page
 from xcrossnet_rec.runs.folder import RunFolder
-from xcrossnet_rec.storage import write_text
+from xcrossnet_rec.storage import explained_os_errors, write_text
+from xcrossnet_rec.tasks.monitoring import shown, title
 
 _TEMPLATES = Environment(
     loader=PackageLoader(__name__),
@@ -21,9 +23,16 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters |= {"figure": tables.figure, "product": tables.product_name}
+_TEMPLATES.filters |= {
+    "figure": figure,
+    "product": tables.product_name,
+    "metric": title,
+    "shown": shown,
+}
+_TEMPLATES.globals["prediction"] = tables.prediction
 
 
+@explained_os_errors()
 def report(folder: str | Path) -> Path:
     """Write `report.html` in the folder of a run, a study or a search, and return its path."""
     folder = Path(folder)

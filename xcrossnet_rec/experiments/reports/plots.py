@@ -15,7 +15,7 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-from xcrossnet_rec.experiments.tables import printable
+from xcrossnet_rec.display import printable
 
 # Told apart with any common colour blindness.
 COLOURS = ("#2f5fd0", "#e0731d", "#14917a", "#b4458f", "#5bb0e5", "#8c7a1c")
@@ -99,9 +99,10 @@ def lines(
         colour = legend[one.name] = one.colour or COLOURS[at % len(COLOURS)]
         axes.errorbar(one.x, one.y, one.error, fmt=one.style, color=colour, elinewidth=1, capsize=2)
     if diagonal:
-        top = min(1.0, max(axes.get_xlim()[1], axes.get_ylim()[1]))
-        axes.plot([0, top], [0, top], color=GREY, linewidth=1, linestyle="--", zorder=1)
-        axes.set(xlim=(0, top), ylim=(0, top))
+        values = [0, *(value for one in series for value in (*one.x, *one.y))]
+        ends = (1.05 * min(values), max(values) * (1 if max(values) == 1 else 1.05))
+        axes.plot(ends, ends, color=GREY, linewidth=1, linestyle="--", zorder=1)
+        axes.set(xlim=ends, ylim=ends)
     if ticks:
         is_crowded = len(ticks) * max(len(line) for tick in ticks for line in tick.split("\n")) > 64
         slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if is_crowded else {}
@@ -110,7 +111,7 @@ def lines(
         axes.xaxis.set_major_locator(
             MaxNLocator(8, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
         )
-    axes.set(xlabel=label(x, 60), ylabel=y)
+    axes.set(xlabel=label(x, 60), ylabel=label(y, 50))
     return legend if len(legend) > 1 else None
 
 

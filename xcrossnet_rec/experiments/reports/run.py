@@ -1,58 +1,49 @@
 """What a run's report shows."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from heapq import nlargest
 from typing import Any
 
 import numpy as np
 
 from xcrossnet_rec.data.encoder import Encoder
+from xcrossnet_rec.display import figure
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.experiments.folders import EXPLANATION
 from xcrossnet_rec.experiments.reports import diagnostics, plots
-from xcrossnet_rec.experiments.tables import METRIC_NAMES, figure, from_lines, places
+from xcrossnet_rec.experiments.tables import places
 from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.tasks import recalibration
+from xcrossnet_rec.tasks.monitoring import Monitor, flat, title
+from xcrossnet_rec.tasks.tables import metric_tables, splits_of
 
 _WORST_SEGMENTS = 6
-_METRICS = {
-    "auc": "AUC",
-    "group_auc": "grouped AUC",
-    "logloss": "logloss",
-    "normalised_entropy": "normalised entropy",
-    "calibration": "predicted / observed",
-    "positive_rate": "positive rate",
-}
 
 
 def run_page(run: RunFolder) -> dict[str, Any]:
     config, header = run.config(), run.header()
     if (metrics := run.metrics()) is None:
         raise UserError(f"{run.path} has not finished. Run `xcrossnet train` on it again first.")
-    splits = {name: metrics[name] for name in ("valid", "test") if name in metrics}
-    name, final = list(splits.items())[-1]
+    final = metrics[name := "test" if "test" in metrics else "valid"]
     parameters = sum(metrics["parameters"].values()) if "parameters" in metrics else None
     return {
         "title": run.path.resolve().name,
         "model": config.model.name,
         "metrics": metrics,
         "tiles": {
-            f"{name} AUC": figure(final["auc"]),
-            f"{name} logloss": figure(final["logloss"], f".{places(final['logloss'])}f"),
+            **{
+                f"{name} {title(key)}": figure(value, f",.{places(value or 0)}f")
+                for key, value in list(final.items())[:2]
+            },
             "predicted / observed": figure(final["calibration"], ".3f"),
             "parameters": figure(parameters, ","),
             "training time": f"{metrics['train_seconds']:,.1f} s",
             "rows a second": f"{metrics['rows_per_second']:,.0f}",
         },
-        "table": from_lines(
-            [
-                {"split": split, "rows": f"{found['rows']:,}"}
-                | {title: figure(found[key]) for key, title in _METRICS.items() if key in found}
-                for split, found in splits.items()
-            ],
-            "split",
-        ),
-        "notes": [found["message"] for found in splits.values() if "message" in found],
-        "learning": _learning(metrics["history"], config.train.monitor),
+        "tables": metric_tables(splits_of(metrics), of_labels=True),
+        "recalibration": recalibration.read(run.path),
+        "learning": _learning(metrics["history"], Monitor.of(config.train.monitor, config.data)),
         "held_out": held_out_section({config.model.name: run}),
         "explanation": explanation_section(run),
         "config": config.to_yaml().partition("\ncompare:\n")[0],
@@ -65,7 +56,7 @@ def held_out_section(runs: Mapping[str, RunFolder]) -> dict[str, Any]:
     (name, first), *others = runs.items()
     try:
         encoder = Encoder.load(first.encoder)
-        sample = diagnostics.sample_of(first, encoder)
+        sample = diagnostics.sample_of(first)
         samples = {name: sample} | {name: diagnostics.sample_of(run) for name, run in others}
     except UserError as error:
         return {"absent": str(error), "plots": [], "segments": {}}
@@ -73,7 +64,8 @@ def held_out_section(runs: Mapping[str, RunFolder]) -> dict[str, Any]:
     lines = [line for some in segments.values() for line in some]
     return {
         "absent": None,
-        "plots": diagnostics.curves(samples),
+        "plots": list(diagnostics.curves(samples)),
+        "task": sample.scored.tasks[0],
         "rows": sample.description,
         "segments": segments,
         "worst": nlargest(_WORST_SEGMENTS, lines, key=lambda line: line["surprise"]),
@@ -108,31 +100,34 @@ def explanation_section(run: RunFolder) -> dict[str, Any] | None:
 def validation_curve(
     name: str, history: Sequence[Mapping[str, Any]], x: str, metric: str
 ) -> plots.Series:
-    known = [entry for entry in history if entry["valid"][metric] is not None]
-    values = [entry["valid"][metric] for entry in known]
+    known = [entry for entry in history if metric in flat(entry["valid"])]
+    values = [flat(entry["valid"])[metric] for entry in known]
     style = "-o" if len(known) <= 30 else "-"
     return plots.Series(name, [entry[x] for entry in known], values, style=style)
 
 
-def _learning(history: Sequence[Mapping[str, Any]], monitor: str) -> list[plots.Plot]:
+def _learning(history: Sequence[Mapping[str, Any]], monitor: Monitor) -> list[plots.Plot]:
     if not history:
         return []
     # A last stretch of a few steps has a mean that is mostly noise.
     spans = np.diff([entry["step"] for entry in history], prepend=0)
     trained = [entry for entry, span in zip(history, spans, strict=True) if 5 * span > spans[0]]
     steps, losses = ([entry[key] for entry in trained] for key in ("step", "train_loss"))
-    metric = "logloss" if history[0]["valid"]["auc"] is None else "auc"
-    valid = validation_curve("validation logloss", history, "step", "logloss")
+    task, last = monitor.task, history[-1]["valid"]
+    metric = monitor if monitor.value(last) is not None else replace(monitor, metric=task.error)
+    curves = [plots.Series("training loss", steps, losses)]
+    if "logloss" in last and len(last.get("tasks", ())) < 2:  # then it is the same loss
+        curves.insert(0, validation_curve("validation logloss", history, "step", "logloss"))
     return [
         plots.lines(
             "Learning curves",
             "The training loss is the mean since the validation before.",
-            *([valid, plots.Series("training loss", steps, losses)], "step", "loss"),
+            *(curves, "step", "loss"),
         ),
         plots.lines(
             "Accuracy against time",
-            f"The weights that are kept are those with the best {METRIC_NAMES[monitor]}.",
-            [validation_curve("", history, "seconds", metric)],
-            *("training time, seconds", f"validation {METRIC_NAMES[metric]}"),
+            f"The weights that are kept are those with the best {title(monitor.name)}.",
+            [validation_curve("", history, "seconds", metric.name)],
+            *("training time, seconds", f"validation {title(metric.name)}"),
         ),
     ]

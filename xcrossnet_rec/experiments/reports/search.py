@@ -6,30 +6,25 @@ from typing import Any
 
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.experiments import tables
-from xcrossnet_rec.experiments.candidates import short, spell
+from xcrossnet_rec.experiments.candidates import spell
 from xcrossnet_rec.experiments.folders import SEARCH
 from xcrossnet_rec.experiments.reports import plots
 from xcrossnet_rec.experiments.tables import Json
+from xcrossnet_rec.tasks.monitoring import title
 
 
 def search_page(folder: Path) -> dict[str, Any]:
     search = SEARCH.read(folder)
     if search["best"] is None:
         raise UserError(f"{folder} has no finished trial. Run `xcrossnet tune` on it again first.")
-    name = f"validation {tables.METRIC_NAMES[search['metric']]}"
-    lines = [
-        {"trial": str(trial["number"] + 1), "status": trial["status"]}
-        | {"result": tables.figure(trial["value"], ".5f")}
-        | {short(k): spell(trial["settings"][k]) for k in search["space"] if k in trial["settings"]}
-        for trial in search["trials"]
-    ]
+    name = f"validation {title(search['metric'])}"
     best = search["trials"][search["best"]]["settings"]
     return {
         "title": "Search for settings",
         "conclusion": tables.search_conclusion(search),
         "best": " ".join(f"{key}={spell(value)}" for key, value in best.items()),
         "plots": [_progress(search, name), _curves(search, name)],
-        "table": tables.from_lines(lines, "status"),
+        "table": tables.search_trials(search),
         "failed": [trial for trial in search["trials"] if trial["status"] == "failed"],
         "provenance": {},
     }
@@ -41,7 +36,7 @@ def _progress(search: Json, name: str) -> plots.Plot:
         return [trial["number"] + 1 for trial in trials], [trial["value"] for trial in trials]
 
     numbers, values = ended("finished")
-    so_far = list(accumulate(values, max if search["metric"] == "auc" else min))
+    so_far = list(accumulate(values, max if search["higher_is_better"] else min))
     series = [
         plots.Series("finished", numbers, values, style="o"),
         plots.Series("best so far", numbers, so_far, style="-"),
@@ -52,8 +47,8 @@ def _progress(search: Json, name: str) -> plots.Plot:
 
 def _curves(search: Json, name: str) -> plots.Plot:
     series = [
-        plots.Series(title, range(1, len(trial["curve"]) + 1), trial["curve"])
-        for title, trial in {
+        plots.Series(which, range(1, len(trial["curve"]) + 1), trial["curve"])
+        for which, trial in {
             "best trial": search["trials"][search["best"]],
             "the config as it stands": search["trials"][0],
         }.items()

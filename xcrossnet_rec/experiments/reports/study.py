@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from xcrossnet_rec.display import figure, from_lines
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.experiments import tables
 from xcrossnet_rec.experiments.candidates import short, spell
@@ -14,8 +15,9 @@ from xcrossnet_rec.experiments.reports.run import (
     held_out_section,
     validation_curve,
 )
-from xcrossnet_rec.experiments.tables import METRIC_NAMES, Json
+from xcrossnet_rec.experiments.tables import Json
 from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.tasks.monitoring import title
 
 _MOST_CURVES = len(plots.COLOURS)
 _MOST_DOTS = 40
@@ -33,7 +35,7 @@ def study_page(folder: Path) -> dict[str, Any]:
         "datasets": [_dataset(folder, results, name) for name in results["datasets"]],
         "absent": results["absent_datasets"],
         "failed": [trial for trial in trials if trial["status"] == "failed"],
-        "trials": tables.from_lines(
+        "trials": from_lines(
             [_trial_line(trial) for trial in trials], "candidate", "folder", "data"
         ),
         "provenance": {
@@ -53,7 +55,8 @@ def _dataset(folder: Path, results: Json, name: str) -> dict[str, Any]:
     }
     if not rows:
         return section
-    metric = facts["ranked_by"] if all(row["auc"] for row in rows) else "logloss"
+    defined = [key for key in (facts["ranked_by"], *facts["metrics"]) if all(r[key] for r in rows)]
+    metric, plotted = (defined or [facts["ranked_by"]])[0], facts["metrics"][:2]
     first_trials = {
         trial["candidate"]: trial
         for trial in reversed(results["trials"])
@@ -64,11 +67,11 @@ def _dataset(folder: Path, results: Json, name: str) -> dict[str, Any]:
     in_order = sorted(rows, key=lambda row: facts["candidates"].index(row["name"]))
     return section | {
         "ranking": tables.ranking(results, name),
-        "tests": {METRIC_NAMES[key]: tables.tests(results, name, key) for key in METRIC_NAMES},
-        "metric": METRIC_NAMES[metric],
-        "overview": _overview(rows[:_MOST_DOTS], metric),
-        "sweeps": [plot for key in facts["swept"] for plot in _sweep(in_order, key)],
-        "learning": _learning(leaders),
+        "tests": {title(key): tables.tests(results, name, key) for key in facts["metrics"]},
+        "metric": title(metric),
+        "overview": _overview(rows[:_MOST_DOTS], metric) if defined else [],
+        "sweeps": [plot for key in facts["swept"] for plot in _sweep(in_order, key, plotted)],
+        "learning": _learning(leaders, plotted),
         "leader": rows[0]["name"],
         "leader_folder": leaders[rows[0]["name"]]["folder"],
         "held_out": held_out_section(runs),
@@ -77,7 +80,7 @@ def _dataset(folder: Path, results: Json, name: str) -> dict[str, Any]:
 
 
 def _overview(rows: Sequence[Json], metric: str) -> list[plots.Plot]:
-    axis = f"{rows[0]['split']} {METRIC_NAMES[metric]}"
+    axis = f"{rows[0]['split']} {title(metric)}"
     return [
         plots.dots(
             "Every seed",
@@ -92,7 +95,7 @@ def _overview(rows: Sequence[Json], metric: str) -> list[plots.Plot]:
     ]
 
 
-def _sweep(rows: Sequence[Json], key: str) -> Iterator[plots.Plot]:
+def _sweep(rows: Sequence[Json], key: str, metrics: Sequence[str]) -> Iterator[plots.Plot]:
     """A line for each model and each setting of the other keys."""
     rows = [row for row in rows if key in row["point"]]
     values = list(dict.fromkeys(spell(row["point"][key]) for row in rows))
@@ -109,7 +112,7 @@ def _sweep(rows: Sequence[Json], key: str) -> Iterator[plots.Plot]:
             ticks = [f"{tick}\n{index:.2f}" for tick, index in zip(ticks, indices, strict=True)]
             axis = "cross layers, above the balance index"
     shown = f" The first {_MOST_CURVES} of {len(lines)} lines." if len(lines) > _MOST_CURVES else ""
-    for metric, title in METRIC_NAMES.items():
+    for metric in metrics:
         if all(row[metric] for row in rows):
             series = [
                 plots.Series(
@@ -122,21 +125,23 @@ def _sweep(rows: Sequence[Json], key: str) -> Iterator[plots.Plot]:
                 for name, line in list(lines.items())[:_MOST_CURVES]
             ]
             caption = f"The mean over seeds, with one standard deviation.{shown}"
-            y = f"{rows[0]['split']} {title}"
-            yield plots.lines(f"{short(key)}: {title}", caption, series, axis, y, ticks=ticks)
+            y = f"{rows[0]['split']} {title(metric)}"
+            yield plots.lines(
+                f"{short(key)}: {title(metric)}", caption, series, axis, y, ticks=ticks
+            )
 
 
-def _learning(leaders: dict[str, Json]) -> list[plots.Plot]:
+def _learning(leaders: dict[str, Json], metrics: Sequence[str]) -> list[plots.Plot]:
     found = []
-    for metric, title in METRIC_NAMES.items():
+    for metric in metrics:
         series = [
             validation_curve(name, trial["metrics"]["history"], "epoch", metric)
             for name, trial in leaders.items()
         ]
         if any(one.x for one in series):
             caption = "The first seed of each leading candidate."
-            axes = ("epoch", f"validation {title}")
-            found.append(plots.lines(f"Learning curves: {title}", caption, series, *axes))
+            axes = ("epoch", f"validation {title(metric)}")
+            found.append(plots.lines(f"Learning curves: {title(metric)}", caption, series, *axes))
     return found
 
 
@@ -146,7 +151,7 @@ def _trial_line(trial: Json) -> dict[str, str]:
     return {
         "candidate": f"{trial['dataset']} {trial['candidate']}".strip(),
         "seed": str(trial["seed"]),
-        **{title: tables.figure(final.get(key), ".5f") for key, title in METRIC_NAMES.items()},
+        **{title(key): figure(final[key], ".5f") for key in list(final)[:2]},
         "folder": trial["folder"],
         "data": trial["data_fingerprint"],
     }

@@ -1,0 +1,80 @@
+"""Metrics as tables."""
+
+from collections.abc import Mapping, Sequence
+
+from xcrossnet_rec.display import NOTHING, Result, Sections, Table, from_lines
+from xcrossnet_rec.tasks.base import Metrics
+from xcrossnet_rec.tasks.monitoring import shown, title
+
+_NOT_FIGURES = {"rows", "message", "tasks", "slices", "value"}
+_OF_LABELS = {"positive_rate", "nonzero_rate", "mean", "mean_estimate"}
+_ORDER = ("auc", "group_auc", "rmse", "xauc", "group_xauc")  # before the others
+
+
+class Evaluation(Result):
+    """The metrics of some rows."""
+
+    def sections(self) -> Sections:
+        return metric_tables({"rows": self})
+
+
+class Training(Result):
+    """What `metrics.json` holds."""
+
+    def sections(self) -> Sections:
+        return metric_tables(splits_of(self))
+
+
+def splits_of(run: Metrics) -> dict[str, Metrics]:
+    """From `metrics.json`: each split's metrics, and beside a blend's those of its parts."""
+    parts = {"": run} | {
+        f", {k} alone": run["blend"][k] for k in ("network", "trees") if "blend" in run
+    }
+    splits = [split for split in ("valid", "test") if split in run]
+    return {split + part: own[split] for split in splits for part, own in parts.items()}
+
+
+def metric_tables(by_name: Mapping[str, Metrics], *, of_labels: bool = False) -> Sections:
+    """A table for each task, with a line for each name, and then one for each sliced column."""
+    lines = list(by_name.items())
+    sections = _by_task("", lines, of_labels)
+    for name, metrics in by_name.items():
+        for task, own in metrics.get("tasks", {"": metrics}).items():
+            if "message" in own:
+                sections[f"{name}{f', {task}' * bool(task)}: {own['message']}"] = None
+        for column, slices in metrics.get("slices", {}).items():
+            sections |= _by_task(f"By {column}", [(one["value"], one) for one in slices], True)
+    return sections
+
+
+def _by_task(
+    heading: str, lines: Sequence[tuple[str, Metrics]], of_labels: bool
+) -> dict[str, Table | None]:
+    sections: dict[str, Table | None] = {}
+    tasks = dict.fromkeys(task for _, metrics in lines for task in metrics.get("tasks", ()))
+    hidden = _NOT_FIGURES | ({"nonzero_rate"} if of_labels else _OF_LABELS)
+    for at, task in enumerate(tasks or [""]):
+        own = [(name, m.get("tasks", {} if at else {task: m}).get(task)) for name, m in lines]
+        own = [(name, metrics) for name, metrics in own if metrics]
+        keys = dict.fromkeys(key for _, metrics in own for key in metrics if key not in hidden)
+        tops = [key for key in keys if "@" in key or key == "mrr"]
+        others = [
+            *(k for k in _ORDER if k in keys),
+            *(k for k in keys if k not in (*_ORDER, *tops)),
+        ]
+        name = ": ".join(filter(None, (heading, task)))
+        sections[name] = _table(own, others + tops * bool(heading))
+        if tops and not heading:
+            sections[f"{name}, within groups" if name else "Within groups"] = _table(own, tops)
+    return sections
+
+
+def _table(lines: Sequence[tuple[str, Metrics]], keys: Sequence[str]) -> Table:
+    return from_lines(
+        [
+            {"": name, "rows": f"{metrics['rows']:,}"}
+            | {title(k): NOTHING if metrics.get(k) is None else shown(metrics[k]) for k in keys}
+            for name, metrics in lines
+        ],
+        "",
+    )
