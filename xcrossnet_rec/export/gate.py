@@ -94,13 +94,12 @@ def guessing_error(task: Task, metrics: Metrics) -> float:
 
 
 def gate_on(
-    holdout: Source, new: Path, baseline: str | Path, margins: Margins, config: Config
+    holdout: Source, new: Path, baseline: str | Path, margins: Margins, config: Config | None
 ) -> Verdict:
     """Judge two runs or bundles on raw rows."""
     (ours, exact), (theirs, others) = score_file(new, holdout), score_file(baseline, holdout)
-    return judge(
-        ours, theirs, margins, [Monitor.of(config.train.monitor, config.data)], (exact, others)
-    )
+    also = [Monitor.of(config.train.monitor, config.data)] if config else []
+    return judge(ours, theirs, margins, also, (exact, others))
 
 
 def score_file(model: str | Path, source: Source) -> tuple[HeldOut, Metrics]:
