@@ -32,13 +32,14 @@ _PUBLIC = {
     "predict": "scoring",
     "export_bundle": "export.exporter",
     "roll_back": "bundle.replacement",
+    "log_bundle": "mlflow_model",
     "serve": "serving.server",
     "compare": "experiments.comparison",
     "tune": "experiments.tuning",
     "explain": "experiments.explanation",
     "report": "experiments.reports",
     "demo": "walkthrough",
-    "doctor": "install",
+    "doctor": "cluster.doctor",
 }
 __all__ = list(_PUBLIC)
 

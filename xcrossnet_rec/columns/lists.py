@@ -23,7 +23,7 @@ Separator = Annotated[str, Field(min_length=1)]
 Length = Annotated[int, Field(ge=1, le=MAX_LIST_LENGTH)]
 
 MAX_PADDED_ITEMS = 1 << 15
-_PRINTED_LIST = re.compile(r"^\[|\x1f")
+_PRINTED_LIST = re.compile(r"^[\[{(]|\x1f")
 
 
 class List(Ids):
@@ -57,7 +57,7 @@ class List(Ids):
     ) -> NDArray[np.object_] | None:
         types = set(map(type, cells)) - {type(None)}
         if types <= {str}:
-            texts = plain_texts([(cell or "").strip() for cell in cells])
+            texts = plain_texts([(cell or "").strip() for cell in cells], format)
             if any(map(_PRINTED_LIST.search, texts)):
                 return None
             cells = [[] if t in format.missing else t.split(columns[0].separator) for t in texts]
@@ -68,7 +68,7 @@ class List(Ids):
         if width > MAX_LIST_LENGTH or width * len(lists) > MAX_PADDED_ITEMS:
             return None
         items = [item for one in lists for item in one + [""] * (width - len(one))]
-        return plain_texts(items).reshape(-1, width)
+        return plain_texts(items, format).reshape(-1, width)
 
     def fit(self, training: Training) -> Transforms:
         return Transforms(fields=(self.field(self.pooling),))

@@ -129,7 +129,7 @@ class Sequence(Ids):
         if is_item.size > MAX_PADDED_ITEMS:
             return None
         padded = np.full(is_item.shape, "", object)
-        items = plain_texts([item for one in newest for item in one])
+        items = plain_texts([item for one in newest for item in one], format)
         padded[is_item] = np.where(items == "", " ", items)
         return padded
 

@@ -137,7 +137,7 @@ class DataConfig(DeriveKeys, LabelKeys):
     negative_sampling: SamplingConfig = Field(default_factory=SamplingConfig)
 
     cache: Text = "~/.cache/xcrossnet"
-    """Where encoded shards go. With several nodes, storage that they share."""
+    """Where encoded shards go. With several nodes, shared storage or an object-store URL."""
     workers: PositiveInt | None = None
     """Threads that prepare data in each process. Unset: one more than the cores, up to 8."""
     chunk_mb: Annotated[float, Field(gt=0, le=512)] = 32

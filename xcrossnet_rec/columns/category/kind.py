@@ -1,9 +1,7 @@
 """`kind: category`, and what every kind whose cells are ids shares."""
 
-import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
-from unicodedata import is_normalized
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +9,7 @@ from pydantic import Field, PositiveInt
 
 from xcrossnet_rec.columns.base import Column, Training
 from xcrossnet_rec.columns.category.transforms import Frequency, Hashed, Lookup
-from xcrossnet_rec.columns.cells import Tokens, parse_categories
+from xcrossnet_rec.columns.cells import Tokens, beyond_graph, parse_categories
 from xcrossnet_rec.columns.recognition import Cells, Decision
 from xcrossnet_rec.columns.transforms import FieldTransform, Transforms, moments
 from xcrossnet_rec.config.base import Text
@@ -23,8 +21,6 @@ if TYPE_CHECKING:
     from xcrossnet_rec.export.encoding import GraphEncoder
 
 _TRAINED_SHARE = 0.01  # of the rows: with fewer, a model learns little of what OOV means
-# An id that passed through a float, such as 1.2345678E7.
-_FLOATS = [(mark, re.compile(rf"[{mark}]\d+[eE]")) for mark in ".,"]
 MAX_TABLE_ROWS = 2**31 - 1
 TableRows = Annotated[int, Field(ge=2, le=MAX_TABLE_ROWS)]
 HashSize = Annotated[int, Field(ge=0, le=MAX_TABLE_ROWS)]
@@ -93,7 +89,7 @@ class Category(Ids):
     def shortcut(
         cls, columns: Sequence[Self], cells: list[Any], format: FormatConfig
     ) -> NDArray[np.object_]:
-        return plain_texts(cells).reshape(-1, len(columns))
+        return plain_texts(cells, format).reshape(-1, len(columns))
 
     def fit(self, training: Training) -> Transforms:
         return Transforms(fields=(self.field(),))
@@ -142,18 +138,16 @@ def tokens_uses(tokens: Tokens) -> NDArray[np.int64]:
     return np.bincount(tokens.codes, minlength=len(tokens.keys))
 
 
-def plain_texts(cells: list[Any]) -> NDArray[np.object_]:
+def plain_texts(cells: list[Any], format: FormatConfig) -> NDArray[np.object_]:
     """The cells as text. A ValueError unless the graph alone would read them as a parser does."""
     try:
-        joined = " ".join(cells)
+        joined = "\n".join(cells)
     except TypeError:
         if not set(map(type, cells)) <= {str, int, type(None)}:
             raise ValueError from None
         cells = ["" if cell is None else str(cell) for cell in cells]
-        joined = " ".join(cells)
-    if not is_normalized("NFC", joined) or any(
-        m in joined and p.search(joined) for m, p in _FLOATS
-    ):
+        joined = "\n".join(cells)
+    if beyond_graph(joined, format):
         raise ValueError
     if len(joined.encode()) > MAX_CELL_BYTES and 4 * max(map(len, cells)) > MAX_CELL_BYTES:
         raise ValueError
