@@ -10,7 +10,6 @@ import xcrossnet_rec as xc
 from tests.formats.make_samples import CONFIG, stop, write_rows
 from xcrossnet_rec.mlflow_model import log_bundle
 from xcrossnet_rec.runs import tracking
-from xcrossnet_rec.runs.notebook import Results
 
 mlflow = tracking.import_mlflow()
 
@@ -75,9 +74,3 @@ def test_a_tracker_that_is_down_stops_nothing_and_can_catch_up(config, monkeypat
     client, run = the_one_run(config)
     assert len(client.get_metric_history(run.info.run_id, "valid/auc")) == 2
     assert run.data.metrics["best/valid/auc"] == metrics["valid"]["auc"]
-
-
-def test_a_notebook_shows_results_as_a_table_with_names_as_text():
-    tasks = {"click": {"auc": 0.75}, "<b>": {"rmse": 2.0}}
-    page = Results(valid={"auc": 0.75, "tasks": tasks}, history=[])._repr_html_()
-    assert "<th>auc</th><td>0.7500</td>" in page and "<th>&lt;b&gt;.rmse</th>" in page

@@ -1,10 +1,7 @@
-"""How a run looks in Jupyter, with no widgets to install. Users' text is always escaped."""
+"""A progress bar for Jupyter that needs no widgets."""
 
 import time
 from html import escape
-from typing import Any
-
-from xcrossnet_rec.tasks.monitoring import flat, shown
 
 _SECONDS_BETWEEN_DRAWS = 0.25
 
@@ -26,15 +23,3 @@ class NotebookBar:
 
     def close(self) -> None:
         self._output.update({"text/plain": ""}, raw=True)
-
-
-class Results(dict[str, Any]):
-    """What `train` returns in a notebook: the same dict, shown as a table of metrics by split."""
-
-    def _repr_html_(self) -> str:
-        splits = {split: flat(self[split]) for split in ("valid", "test") if split in self}
-        rows = [f"<th></th>{''.join(f'<th>{split}</th>' for split in splits)}"]
-        for name in splits["valid"]:
-            cells = (f"<td>{shown(values.get(name))}</td>" for values in splits.values())
-            rows.append(f"<th>{escape(name)}</th>{''.join(cells)}")
-        return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"

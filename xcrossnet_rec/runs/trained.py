@@ -9,19 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xcrossnet_rec.data.layout import Layout, Rows
+from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.errors import DamagedFile, UserError
-from xcrossnet_rec.models.base import History, Inputs, Output
+from xcrossnet_rec.models.base import History, Inputs
 from xcrossnet_rec.models.registry import build_model
 from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
 from xcrossnet_rec.runs.predictor import Predictor
 
 _ROWS_AT_A_TIME, _ITEMS_AT_A_TIME = 4096, 65_536  # bound the model's temporaries
-
-
-def to_probabilities(logits: Tensor, layout: Layout) -> NDArray[np.float64]:
-    """In float64, where logits that differ stay apart, and corrected for down-sampling."""
-    return (logits.cpu().double() + layout.logit_offset).sigmoid().numpy()
 
 
 class TrainedRun(Predictor):
@@ -70,12 +65,6 @@ class TrainedRun(Predictor):
             parts = torch.tensor(rows.vectors).split(list(sizes.values()), dim=1)
             vectors = dict(zip(sizes, parts, strict=True))
         return Inputs(torch.tensor(rows.dense), self.embeddings(rows), histories, vectors)
-
-    @torch.no_grad()
-    def output(self, rows: Rows) -> Output:
-        """The main task's logits `[B]`, and the model's extras."""
-        logits, extras = self.model.forward_inputs(self.inputs(rows))
-        return Output(logits[:, 0], extras)
 
     @torch.no_grad()
     def raw_outputs(self, rows: Rows) -> NDArray[np.float32]:

@@ -16,9 +16,9 @@ from xcrossnet_rec.learners.base import Job
 from xcrossnet_rec.learners.registry import learner_of
 from xcrossnet_rec.models.registry import resolve
 from xcrossnet_rec.runs.folder import RunFolder
-from xcrossnet_rec.runs.notebook import Results
 from xcrossnet_rec.runs.tracking import Tracker, import_mlflow
 from xcrossnet_rec.storage import explained_os_errors, write_json
+from xcrossnet_rec.tasks.tables import Training
 from xcrossnet_rec.training.library_logs import quiet_libraries
 from xcrossnet_rec.training.loop import OnValidation
 from xcrossnet_rec.training.monitor import Monitor
@@ -73,7 +73,7 @@ def train(
             world.first(lambda: write_json(run.metrics_file, metrics))
         if config.tracking.mlflow and test:
             world.first(lambda: _write_report(run, monitor))
-    return Results(metrics) if monitor.is_in_notebook else metrics
+    return Training(metrics)
 
 
 def _prepare(config: Config, run: RunFolder, world: World, monitor: Monitor) -> Prepared:

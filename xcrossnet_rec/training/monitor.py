@@ -25,12 +25,12 @@ class Monitor:
 
     def __init__(self, is_first_rank: bool, quiet: bool) -> None:
         self._is_first_rank = is_first_rank
-        self.is_in_notebook = Console().is_jupyter
+        self._is_in_notebook = Console().is_jupyter
         plain: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
         plain |= {"soft_wrap": True, "force_jupyter": False}
         # A notebook shows standard error in red, and each of Rich's own lines as a block.
         is_quiet = quiet or not is_first_rank
-        self._console = Console(stderr=not self.is_in_notebook, quiet=is_quiet, **plain)
+        self._console = Console(stderr=not self._is_in_notebook, quiet=is_quiet, **plain)
         self._warnings = Console(stderr=True, quiet=not is_first_rank, **plain)
         self._curves: SummaryWriter | None = None
         self._bar: NotebookBar | _TerminalBar | None = None
@@ -58,7 +58,7 @@ class Monitor:
         if self._is_first_rank:  # curves past the checkpoint belong to an attempt that was lost
             self._curves = SummaryWriter(str(folder), purge_step=progress.step + 1)
         self._last_step, self._last_line, self._bar = last_step, time.monotonic(), None
-        if self.is_in_notebook and not self._console.quiet:
+        if self._is_in_notebook and not self._console.quiet:
             self._bar = NotebookBar(last_step)
         elif self._console.is_terminal and not self._console.quiet:
             self._bar = _TerminalBar(self._console, progress.step, last_step)
