@@ -12,10 +12,10 @@ PEERS := .venv-peers
 CLIENTS := .venv-clients
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: help install demo test lint format bench pins
+.PHONY: help install demo test lint format bench gpu-check gpu-pack pins
 
 help:
-	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile
 
 install: $(VENV)/.installed ## Make the environment, with the pinned versions
 
@@ -37,6 +37,12 @@ format: install ## Rewrite the code in the project's style
 
 bench: install $(PEERS)/.installed ## Time training beside other libraries
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+gpu-check: install ## Try all that only a GPU can run, with a verdict for each part
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+
+gpu-pack: install ## Pack that check for a machine with no network
+	$(BIN)/python -m benchmarks.gpu_pack $(ARGS)
 
 pins: ## Write the environment's versions to constraints.txt
 	{ echo '# The tested versions, written by `make pins`. pyproject.toml says what is installed.'; \
