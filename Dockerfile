@@ -17,7 +17,8 @@ RUN apt-get update \
 WORKDIR /app
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY xcrossnet_rec xcrossnet_rec
-RUN pip install --constraint constraints.txt ".[$BUILD,s3,ray]" \
+# KubeRay submits and probes through the servers that come with ray[default].
+RUN pip install --constraint constraints.txt ".[$BUILD,s3,ray]" "ray[default]" \
     && pip install --constraint constraints.txt --no-deps torchrec \
     && rm -rf build xcrossnet_rec *.egg-info
 COPY configs configs

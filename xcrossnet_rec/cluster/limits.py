@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 MEMBERSHIPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # For cgroups v2 and v1: the limit, the use, and the part of the use that the system can drop.
 _MEMORY_FILES = (
@@ -18,12 +16,12 @@ _MEMORY_FILES = (
 
 def memory_limit() -> int:
     """In bytes, for all the processes of this container or machine."""
-    return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory())])
+    return min([_machine("MemTotal"), *(limit for limit, _ in _memory())])
 
 
 def free_memory() -> int:
     """How many more bytes those processes may take."""
-    free = [psutil.virtual_memory().available, *(limit - used for limit, used in _memory())]
+    free = [_machine("MemAvailable"), *(limit - used for limit, used in _memory())]
     return max(0, min(free))
 
 
@@ -41,6 +39,10 @@ def container() -> str:
     """Equal for those processes of one machine that share `memory_limit`."""
     limited = (str(group) for group in _groups("memory") if _limit_of(group) == memory_limit())
     return next(limited, "")
+
+
+def _machine(amount: str) -> int:
+    return 1024 * int(Path("/proc/meminfo").read_text().partition(f"{amount}:")[2].split()[0])
 
 
 def _limit_of(group: Path) -> int | None:

@@ -56,10 +56,11 @@ class Workspace:
         path = self.folder / name
         if self.is_remote and not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            with locked(path.with_name(f".{path.name}.lock")):  # one download for all ranks
+            with locked(lock := path.with_name(f".{path.name}.lock")):  # one download for all ranks
                 if not path.exists():
                     with replacing(path) as scratch, self._store(name) as (system, key):
                         system.get_file(key, str(scratch))
+                lock.unlink(missing_ok=True)
         return path
 
     @contextmanager
