@@ -27,6 +27,7 @@ class StopRequest:
 
     def check(self) -> None:
         """Call once a batch on every rank. A vote is read a batch later, so none waits for it."""
+        self._world.beat()
         if self._world.control is None:
             if self._signalled.is_set():
                 raise Stopped

@@ -91,7 +91,7 @@ class TrainConfig(Settings):
     profile: bool = False
     """Write a PyTorch profiler trace of a few early steps."""
     timeout_seconds: PositiveInt = 300
-    """How long ranks wait for a dead or stuck one before they end the job."""
+    """How long a rank waits for another, or may itself make no progress."""
 
     @property
     def table_rate(self) -> float:
@@ -123,3 +123,6 @@ class CheckpointConfig(Settings):
     """Save this often, as well as at each validation."""
     keep: PositiveInt = 2
     """How many of the newest checkpoints stay, beside the best."""
+    background: bool = True
+    """Write checkpoints while training goes on, where host memory has room for a copy of the
+    rank's state."""

@@ -15,7 +15,8 @@ from torchrec.streamable import Pipelineable
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.embedding.tables import Tables
 
-_BATCHES_AHEAD = 4
+_HAND_OVERS_AHEAD = 3
+_ROWS_AT_A_TIME, _MOST_AT_A_TIME = 8192, 16
 
 
 @dataclass
@@ -84,21 +85,25 @@ def prefetch(
     """Read and convert batches on a second thread, which also copies them to a GPU."""
     stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def make_batch() -> Batch | None:
-        if (rows := next(source, None)) is None:
-            return None
-        if stream is None:
-            return convert(rows)
-        # The device too, or a new thread would open a context on GPU 0.
-        with torch.cuda.device(device), torch.cuda.stream(stream):
-            batch = convert(rows).pin_memory().to(device, non_blocking=True)
-        stream.synchronize()
-        return batch
+    def make_batches() -> list[Batch]:
+        """Several if they are small, since each hand-over between the threads costs as much."""
+        batches: list[Batch] = []
+        for rows in source:
+            batches.append(convert(rows))
+            if len(batches) >= min(_MOST_AT_A_TIME, _ROWS_AT_A_TIME / max(1, len(rows))):
+                break
+        if stream is not None:
+            # The device too, or a new thread would open a context on GPU 0.
+            with torch.cuda.device(device), torch.cuda.stream(stream):
+                batches = [batch.pin_memory().to(device, non_blocking=True) for batch in batches]
+            stream.synchronize()
+        return batches
 
     with ThreadPoolExecutor(1, "prefetch") as thread:
-        ahead = deque(thread.submit(make_batch) for _ in range(_BATCHES_AHEAD))
-        while (batch := ahead.popleft().result()) is not None:
-            ahead.append(thread.submit(make_batch))
-            if stream is not None:
-                batch.record_stream(torch.cuda.current_stream(device))
-            yield batch
+        ahead = deque(thread.submit(make_batches) for _ in range(_HAND_OVERS_AHEAD))
+        while batches := ahead.popleft().result():
+            ahead.append(thread.submit(make_batches))
+            for batch in batches:
+                if stream is not None:
+                    batch.record_stream(torch.cuda.current_stream(device))
+                yield batch

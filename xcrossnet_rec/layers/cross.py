@@ -22,8 +22,9 @@ class DenseCross(_RankOneLayers):
     def forward(self, dense: Tensor) -> Tensor:
         """`[B, M]` to `[B, layers + 1, M]`."""
         orders = [dense]
-        for layer in range(len(self.weight)):
-            orders.append(self.cross(layer, dense, orders[-1]))
+        # Unlike indexing, unbinding costs the backward pass one operation for all the layers.
+        for weight, bias in zip(self.weight[:, :, None].unbind(), self.bias.unbind(), strict=True):
+            orders.append(torch.addcmul(bias, dense, orders[-1] @ weight))
         return torch.stack(orders, dim=1)
 
 

@@ -1,6 +1,5 @@
 """Exact metrics over a whole split, however its rows are spread over the ranks."""
 
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +8,7 @@ import numpy as np
 
 from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.runs.progress import Progress
+from xcrossnet_rec.storage import remove_folder
 from xcrossnet_rec.tasks.collector import Collector, summarise
 from xcrossnet_rec.training.engine import Engine
 
@@ -50,5 +50,5 @@ def evaluate_split(
     world.each(close)
     metrics = summarise(outcomes.tasks, folders, world.rank, world.each)
     world.each(lambda: None)  # no rank still reads what the first is about to remove
-    world.first(lambda: shutil.rmtree(scratch))
+    world.first(lambda: remove_folder(scratch))
     return metrics

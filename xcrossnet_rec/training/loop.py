@@ -46,7 +46,6 @@ class Trainer:
         self._unread_losses: list[Tensor] = []
         self._clock = time.perf_counter()
         self.engine = Engine(config, data.layout, world)
-        self.learner = self.engine
         self.engine.stopwatch.charge(self._stop, "check", self.engine.stopwatch.exchange)
         self.progress = Progress()
         for table in self.engine.placement:
@@ -70,7 +69,8 @@ class Trainer:
     def fit(self, on_validation: OnValidation | None = None) -> None:
         progress, schedule = self.progress, self._schedule
         watching = self._monitor.watch(self._run.tensorboard, progress, schedule.last_step)
-        with watching, self._saving_when_stopped(), keeping_freed_memory():
+        saving = self._checkpoints.saving()
+        with watching, saving, self._saving_when_stopped(), keeping_freed_memory():
             while True:
                 if schedule.owes_validation(progress):
                     metrics = self._validate()
@@ -115,7 +115,7 @@ class Trainer:
                 yield
         except Stopped:
             self._read_losses()
-            self._save()
+            self._save(is_last=True)
             message = f"Stopped by a signal, and saved at step {self.progress.step:,}."
             raise self._world.once(Interrupted(f"{message} Run it again to resume.")) from None
 
@@ -136,7 +136,6 @@ class Trainer:
         ):
             for scored in steps:
                 progress.step += 1
-                watch.steps += 1
                 progress.averaged |= engine.sweep(progress.step)
                 self._unread_losses.append(scored.loss)
                 self._stop.check()
@@ -147,9 +146,11 @@ class Trainer:
                     self._read_losses()
                 if is_saving:
                     self._save()
-                with watch.running(None):
-                    end_step()
                 self._prepare_step()
+                watch.lap()
+                if is_traced:
+                    with watch.running(None):
+                        end_step()
         self._read_losses()
 
     def _training_rows(self, step: int) -> Iterator[Rows]:
@@ -194,7 +195,7 @@ class Trainer:
     def _validate(self) -> dict[str, Any]:
         metrics = self._evaluate("valid", self.progress, self._stop.check)
         self._schedule.record(self.progress, metrics, self._config.data)
-        self._save()
+        self._save(is_last=self._schedule.is_over(self.progress))
         self._monitor.validated(self.progress, metrics)
         return metrics
 
@@ -208,7 +209,9 @@ class Trainer:
                 self.engine, rows, batch_size, progress, scratch, world, after_batch
             )
 
-    def _save(self) -> None:
+    def _save(self, is_last: bool = False) -> None:
+        in_background = self._config.checkpoint.background and not is_last
+        save = self._checkpoints.start_saving if in_background else self._checkpoints.save
         with self.engine.stopwatch.running(None), self.engine.shards.reading():
-            self._checkpoints.save(self.engine.state(), self.progress)
+            save(self.engine.state(), self.progress)
         self._clock = time.perf_counter()

@@ -16,7 +16,7 @@ from xcrossnet_rec.embedding.inputs import Regroup
 from xcrossnet_rec.embedding.planning import Plan, sharders
 from xcrossnet_rec.embedding.tables import Tables
 from xcrossnet_rec.layers.global_batch import GlobalBatchLayer
-from xcrossnet_rec.models.base import Inputs
+from xcrossnet_rec.models.base import Inputs, Model
 from xcrossnet_rec.models.configured import ConfiguredModel
 from xcrossnet_rec.tasks.loss import training_loss
 from xcrossnet_rec.training.acceleration import compile_dense
@@ -39,7 +39,8 @@ class DensePart(nn.Module):
         outcomes = tables.layout.outcomes
         _ = outcomes.order  # cached now, since the compiler cannot follow that
         self._loss = partial(training_loss, outcomes, config.data.task_weights)
-        self._device, self._in_bf16 = world.device, config.train.precision == "bf16"
+        self._is_plain_mean = world.size > 1 and type(model.network).loss is Model.loss
+        self._world, self._in_bf16 = world, config.train.precision == "bf16"
         layers = [layer for layer in model.modules() if isinstance(layer, GlobalBatchLayer)]
         for layer in layers:
             layer.global_sum = lambda values: self.global_sum(values)
@@ -70,14 +71,20 @@ class DensePart(nn.Module):
         ranks. DDP and TorchRec divide by it again.
         """
         if self._in_bf16:
-            with torch.autocast(self._device.type, torch.bfloat16):
+            with torch.autocast(self._world.device.type, torch.bfloat16):
                 output = self._train_forward(inputs)
             output = output._replace(logits=output.logits.float())
         else:
             output = self._train_forward(inputs)
         own_loss = partial(self.model.task_loss, output)
-        loss = self._loss(output.logits, targets, weights, self.global_sum, own_loss)
+        total = self._sum_of_losses if self._is_plain_mean else self.global_sum
+        loss = self._loss(output.logits, targets, weights, total, own_loss)
         return loss, output.logits.detach()
+
+    def _sum_of_losses(self, values: Tensor) -> Tensor:
+        """`global_sum` where all ranks get the same gradient, so that none waits for another's."""
+        own = values.detach()
+        return self.global_sum(own) + (values - own) * self._world.size
 
 
 class Network(nn.Module):

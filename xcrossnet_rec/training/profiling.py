@@ -20,17 +20,21 @@ T = TypeVar("T")
 Part = Literal["data", "tables", "communication", "dense"]
 
 _UNTRACED_STEPS, _TRACED_STEPS = 5, 5  # the first steps build the pipeline and DDP's buckets
+_SECONDS_BETWEEN_TIMED_STEPS = 0.02  # timing a step costs the host about 0.2 ms
 
 
 class Stopwatch:
     """Charges every moment of training to one part of the step. It stands still in between.
 
+    Of steps that follow one another very quickly it times only some.
     On a GPU it reads events on the main stream without waiting for them, so work that other
     streams hide costs nothing, and the wait for data counts only while the GPU is idle.
     """
 
     def __init__(self, world: World) -> None:
         self.steps = 0
+        """How many it has timed."""
+        self._last_timed = 0.0
         self.exchange: Part = "communication" if world.size > 1 else "tables"
         """What TorchRec does around its kernels, which on a lone rank sends nothing."""
         self._milliseconds = dict.fromkeys(get_args(Part), 0.0)
@@ -65,6 +69,15 @@ class Stopwatch:
             self.charge(lookup, "forward", "tables")
         if self.exchange == "communication":
             self.charge(dense_part, "global_sum", "communication")
+
+    def lap(self) -> None:
+        """Call after each step, within `running`."""
+        self.steps += self._part is not None
+        if (now := time.monotonic()) - self._last_timed > _SECONDS_BETWEEN_TIMED_STEPS:
+            self._last_timed = now
+            self._mark("dense")
+        elif self._part is not None:
+            self._mark(None)
 
     def switch(self, part: Part) -> None:
         """If it is running, charge the time from now on to `part`."""

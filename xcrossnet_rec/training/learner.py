@@ -1,3 +1,0 @@
-from xcrossnet_rec.training.engine import Engine
-
-Learner = Engine
