@@ -106,6 +106,7 @@ class Cleaned:
     label_spellings: dict[str, list[str]]  # by task
     absent: list[str]  # the inputs' columns that a sparse block lacked
     matched: dict[str, int]  # by side table, the rows that it has a row for
+    remarks: dict[str, dict[str, int]]  # by column, how often each thing of note was seen
 
 
 @dataclass(frozen=True)
@@ -173,6 +174,9 @@ class Cleaner:
         absent = sorted(self.tables.lacking(sources, block.table.column_names))
         block = block.filled(absent if block.table.num_rows else self._required)
         kept = np.arange(block.table.num_rows) if every_row else self._filled_rows(block.table)
+        remarks = {x: {"rows come from files that lack it": len(kept)} for x in block.lacking}
+        if empty := block.table.num_rows - len(kept):
+            remarks[""] = {"rows are empty, and are left out": empty}
         block, kept = self._adapted(block, kept, format)
         table, found = self._joined(block, format)
 
@@ -180,10 +184,14 @@ class Cleaner:
         may_skip = self.labelled and format.bad_rows == "skip"
         while True:
             remaining = table.take(kept) if len(kept) < len(table) else table
-            rows, spellings, faults = self._parse(remaining, format)
+            notes = cells.Notes()
+            rows, spellings, faults = self._parse(remaining, format, notes)
             if not faults:
                 matched = {name: int(one[kept].sum()) for name, one in found.items()}
-                return Cleaned(rows, kept, skipped, first_fault, spellings, absent, matched)
+                remarks |= {x: dict(counts) for x, counts in notes.remarks.items() if counts}
+                return Cleaned(
+                    rows, kept, skipped, first_fault, spellings, absent, matched, remarks
+                )
             fatal = [pair for pair in faults if not (may_skip and pair[1].skippable)]
             if fatal or not first_fault:
                 name, fault = min(fatal or faults, key=lambda pair: pair[1].rows.argmax())
@@ -254,7 +262,7 @@ class Cleaner:
         return np.delete(np.arange(table.num_rows), empty)
 
     def _parse(
-        self, table: pa.Table, format: FormatConfig
+        self, table: pa.Table, format: FormatConfig, notes: cells.Notes
     ) -> tuple[CleanRows, dict[str, list[str]], list[tuple[str, BadCells]]]:
         schema, faults = self.schema, []
         present = set(table.column_names)
@@ -262,7 +270,8 @@ class Cleaner:
         def read(name: str | None, parse: Callable[[Any, FormatConfig], Any]) -> Any:
             if name in present:
                 try:
-                    return parse(table[name], format)
+                    with notes.column(str(name)):
+                        return parse(table[name], format)
                 except BadCells as fault:
                     faults.append((str(name), fault))
             return None
@@ -284,7 +293,7 @@ class Cleaner:
         return (
             CleanRows(table.num_rows, columns, targets, weights, groups, times),
             spellings,
-            faults,
+            faults + notes.conflicts(),
         )
 
     def _times(self, column: Any, format: FormatConfig) -> NDArray[np.float64]:

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from xcrossnet_rec.columns.cells import BadCells, as_array, distinct_texts, is_empty
+from xcrossnet_rec.columns.cells.texts import TEXT_OR_ITEMS
 from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.data.derive.side_table import Hashes, SideTable, hash_cells
 from xcrossnet_rec.errors import UserError
@@ -109,6 +110,9 @@ def of_one_type(columns: list[pa.Array], format: FormatConfig) -> list[pa.Array]
 def as_text(column: pa.Array, format: FormatConfig, *, flat: bool) -> pa.Array:
     """Text, or lists of text. With `flat`, a list is spelled `["a","b"]`."""
     text = pa.large_string()
+    if column.type == TEXT_OR_ITEMS:
+        lone, items = column.flatten()
+        return pc.coalesce(lone, as_text(items, format, flat=True))
     if not hasattr(column, "value_lengths"):
         texts, codes = distinct_texts(column, format.model_copy(update={"missing": ()}))
         if pa.types.is_floating(column.type) and format.decimal == ",":

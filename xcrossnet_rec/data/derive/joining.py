@@ -90,14 +90,20 @@ def _keyed(
     if block.sparse and format.decimal == ",":  # JSON's numbers have a point in any country
         format = format.model_copy(update={"decimal": None})
 
+    notes = cells.Notes()
+
+    def refusal(name: str, fault: BadCells) -> UserError:
+        row = int(fault.rows.argmax())
+        place = f"{block.origin}, {block.locate(row)}, column '{name}'"
+        shown = repr(str(block.table[name][row].as_py() or "")[:60])
+        return UserError(f"{place}: {shown} {fault.reason}. {fault.fix}")
+
     def read(name: str, parse: Parser) -> Any:
         try:
-            return parse(block.table[name], format)
+            with notes.column(name):
+                return parse(block.table[name], format)
         except BadCells as fault:
-            row = int(fault.rows.argmax())
-            place = f"{block.origin}, {block.locate(row)}, column '{name}'"
-            shown = repr(str(block.table[name][row].as_py() or "")[:60])
-            raise UserError(f"{place}: {shown} {fault.reason}. {fault.fix}") from None
+            raise refusal(name, fault) from None
 
     keys = join.file_key or join.key
     columns: dict[str, Any] = key_columns([read(key, hash_cells) for key in keys])
@@ -120,6 +126,8 @@ def _keyed(
             columns[name] = (
                 pa.array(parsed[0], from_pandas=True) if numbers else as_array(block.table[theirs])
             )
+    for conflict in notes.conflicts():
+        raise refusal(*conflict)
     return pa.table(columns).filter(has_key)
 
 
@@ -176,5 +184,5 @@ class _SortedRuns:
 def _common_type(types: set[pa.DataType]) -> pa.DataType:
     if len(types) == 1:
         return types.pop()
-    are_lists = types and all(map(pa.types.is_nested, types))
+    are_lists = types and all(hasattr(pa.nulls(0, one), "value_lengths") for one in types)
     return pa.large_list(pa.large_string()) if are_lists else pa.large_string()

@@ -160,6 +160,7 @@ class _Job:
                 for name, columns in joined.items()
             ),
             state=state,
+            remarks=staged.remarks,
         )
         fingerprint = entry.folder.name
         manifest = Manifest(fingerprint=fingerprint, splits=splits, statistics=statistics)

@@ -16,7 +16,7 @@ from xcrossnet_rec.data.executors.threads import spread
 from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.read.blocks import PendingBlock, refuse_absent
 from xcrossnet_rec.data.read.files import InputFile
-from xcrossnet_rec.data.read.formats import read_blocks
+from xcrossnet_rec.data.read.formats import read_blocks, split_file
 from xcrossnet_rec.data.store.columns import (
     column_key,
     read_columns,
@@ -29,6 +29,8 @@ from xcrossnet_rec.storage import read_json, write_json
 from xcrossnet_rec.tasks.outcomes import Outcomes
 
 SPLITS = ("train", "valid", "test")
+PIECE_BYTES = 256 * 2**20
+"""A larger file is cut into pieces of this size, whatever the engine, if its format allows."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ class Staged:
     first_fault: str | None
     distinct: Counter[str]  # by column, its distinct values summed over the chunks
     matched: Counter[str]  # by side table, the rows that it has a row for
+    remarks: dict[str, dict[str, int]]  # by column, how often each thing of note was seen
 
 
 @dataclass(frozen=True)
@@ -100,10 +103,11 @@ class Staging:
     check_unchanged: Callable[[InputFile], None]
 
     def run(self, executor: Executor, sources: Mapping[str, list[InputFile]]) -> Staged:
-        """Processes take a file each, and a process's threads share the blocks of its files."""
+        """Processes take a piece of a file each, and a process's threads share its blocks."""
         files = [(source, file) for source in sources for file in sources[source]]
-        tasks = [(number, *pair) for number, pair in enumerate(files)]
-        notes = [x for found in executor.map(self._stage_file, tasks, stage="read") for x in found]
+        pieces = executor.map(self._spans, files, stage="cut files")
+        tasks = [(at, *files[at], span) for at, spans in enumerate(pieces) for span in spans]
+        notes = [x for found in executor.map(self._stage_piece, tasks, stage="read") for x in found]
         first_fault = next((note["first_fault"] for note in notes if note["skipped"]), None)
         chunks = []
         for source in sources:
@@ -127,18 +131,29 @@ class Staging:
                     )
                 )
                 rows, positives = rows + chunks[-1].rows, positives + chunks[-1].positives
-        totals = (
+        distinct, matched = (
             sum((Counter(note[x]) for note in notes), Counter[str]())
             for x in ("distinct", "matched")
         )
-        return Staged(chunks, sum(note["skipped"] for note in notes), first_fault, *totals)
+        remarks: dict[str, Any] = {}
+        for column, counts in (pair for note in notes for pair in note["remarks"].items()):
+            remarks.setdefault(column, Counter()).update(counts)
+        return Staged(
+            chunks, sum(note["skipped"] for note in notes), first_fault, distinct, matched, remarks
+        )
 
-    def _stage_file(self, task: tuple[int, str, InputFile]) -> list[dict[str, Any]]:
-        number, source, file = task
+    def _spans(self, task: tuple[str, InputFile]) -> list[Any]:
+        request = self.cleaner(task[0]).request(self.block_bytes)
+        spans = (piece.span for piece in split_file(task[1], request, PIECE_BYTES))
+        return [span and (span.start, span.stop) for span in spans]
+
+    def _stage_piece(self, task: tuple[int, str, InputFile, Any]) -> list[dict[str, Any]]:
+        number, source, file, span = task
+        file = replace(file, span=range(*span)) if span else file
         cleaner = self.cleaner(source)
 
         def stage_block(block: tuple[int, PendingBlock]) -> Any:
-            name = f"{number}-{block[0]}"
+            name = f"{number}-{span[0] if span else 0}-{block[0]}"
             note_path = self.folder.folder / f"{name}.json"
             if not note_path.exists():  # else an interrupted run got this far
                 note = self._store(name, cleaner, cleaner.clean(block[1]()))
@@ -172,5 +187,6 @@ class Staging:
             "absent": cleaned.absent,
             "labels": cleaned.label_spellings,
             "matched": cleaned.matched,
+            "remarks": cleaned.remarks,
             "distinct": {x: len(c.keys) for x, c in rows.columns.items() if isinstance(c, Tokens)},
         }

@@ -142,7 +142,7 @@ def prune(
                 entries.append(_prune_entry(path, days, dry_run))
         memos = [*folder.glob(f"{_DIGESTS}/{'[0-9a-f]' * 32}*"), *folder.glob("frames/*.parquet")]
         for memo in () if dry_run else memos:
-            if _idle_days(memo) > max(days, 30):
+            if min(_idle_days(memo), (time.time() - memo.stat().st_atime) / 86_400) > max(days, 30):
                 memo.unlink(missing_ok=True)
     except OSError as error:
         raise UserError(f"Cannot prune {folder}: {error}") from error

@@ -1,8 +1,10 @@
 """Parsed rows on disk, to be read a column at a time."""
 
+import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields
+from functools import lru_cache
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,9 @@ from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.errors import UserError
 
 EXTRAS = ("targets", "weights", "groups", "times")
+_COLUMN = pa.schema(
+    {**dict.fromkeys("012", pa.large_binary()), "texts": pa.large_list(pa.large_string())}
+)
 
 
 def write_batches(folder: Workspace, name: str, batches: Iterable[pa.RecordBatch]) -> None:
@@ -48,35 +53,42 @@ def open_batches(
 
 
 def write_columns(folder: Workspace, name: str, columns: Mapping[str, Parsed | None]) -> None:
-    """As one row, in which each column is a struct of its arrays."""
-    stored = {}
-    for key, column in columns.items():
-        if column is None:
-            continue
+    """A batch for each column, with its arrays as bytes. The schema's metadata says which."""
+    index, batches = {}, []
+    for key, column in ((key, column) for key, column in columns.items() if column is not None):
+        arrays, texts = [column, None, None], pa.array([], pa.large_string())
         if isinstance(column, Tokens):
-            arrays = {part: array for part, array in vars(column).items() if array is not None}
-        else:
-            arrays = {"numbers": column.ravel(), "shape": np.array(column.shape)}
-        lists = [pa.LargeListArray.from_arrays([0, len(x)], x) for x in arrays.values()]
-        stored[key] = pa.StructArray.from_arrays(lists, list(arrays))
-    write_batches(folder, name, [pa.record_batch(stored)])
+            arrays, texts = [column.keys, column.codes, column.lengths], column.values
+        index[key] = len(index), [None if x is None else (x.dtype.str, x.shape) for x in arrays]
+        texts = pa.LargeListArray.from_arrays([0, len(texts)], texts.cast(pa.large_string()))
+        batches.append([*map(_as_bytes, arrays), texts])
+    schema = _COLUMN.with_metadata({"columns": json.dumps(index)})
+    write_batches(folder, name, (pa.record_batch(batch, schema=schema) for batch in batches))
+
+
+def _as_bytes(array: Any) -> pa.Array:
+    data = pa.py_buffer(b"" if array is None else np.ascontiguousarray(array).ravel())
+    ends = pa.py_buffer(np.array([0, data.size], np.int64))
+    return pa.Array.from_buffers(pa.large_binary(), 1, [None, ends, data])
 
 
 def read_columns(folder: Workspace, name: str, keys: Collection[str]) -> dict[str, Any]:
     """Those of `keys` that are stored, with no copy."""
-    with open_batches(folder, name, keys) as reader:
-        batch = reader.get_batch(0)
     columns: dict[str, Any] = {}
-    for key in (key for key in keys if batch.schema.get_field_index(key) >= 0):
-        arrays = {}
-        for part, stored in zip(batch[key].type, batch[key].flatten(), strict=True):
-            is_text = not pa.types.is_primitive(stored.values.type)
-            arrays[part.name] = stored.values if is_text else stored.values.to_numpy()
-        if "numbers" in arrays:
-            columns[key] = arrays["numbers"].reshape(arrays["shape"])
-        else:
-            columns[key] = Tokens(*(arrays.get(part.name) for part in fields(Tokens)))
+    with open_batches(folder, name) as reader:
+        index = _parsed_index(reader.schema.metadata[b"columns"])
+        for key in (key for key in keys if key in index):
+            position, forms = index[key]
+            *stored, texts = reader.get_batch(position).columns
+            arrays = [
+                form and np.frombuffer(one.buffers()[2], form[0], prod(form[1])).reshape(form[1])
+                for one, form in zip(stored, forms, strict=True)
+            ]
+            columns[key] = arrays[0] if arrays[1] is None else Tokens(texts.values, *arrays)
     return columns
+
+
+_parsed_index = lru_cache(256)(json.loads)  # a stage reads a chunk once for each column
 
 
 def column_key(name: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
 from xcrossnet_rec.columns.vocabulary import History
 from xcrossnet_rec.config.base import Settings
@@ -84,12 +85,17 @@ class Statistics(Settings):
     drift: tuple[ColumnDrift, ...] = ()
     joins: tuple[JoinStatistics, ...] = ()
     state: StateStatistics | None = None
+    remarks: dict[str, dict[str, int]] = Field(default_factory=dict)
+    """By column, or under no name for whole rows, how often each thing of note was seen."""
 
     def warnings(self) -> list[str]:
         """What whoever trains on this data should know."""
         lines = []
         if self.skipped_rows:
             lines.append(f"Skipped {self.skipped_rows:,} bad rows, such as {self.first_skipped}")
+        for column, counts in self.remarks.items():
+            place = f"column {column!r}: " if column else ""
+            lines += [f"{place}{count:,} {remark}." for remark, count in counts.items()]
         for at, join in enumerate(self.joins):
             if not join.columns:
                 lines.append(f"data.joins[{at}] has no column that is in use and the log lacks.")
