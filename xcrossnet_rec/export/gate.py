@@ -25,7 +25,7 @@ from xcrossnet_rec.tasks.influence import Influence
 from xcrossnet_rec.tasks.monitoring import Monitor, of_task, shown, title
 from xcrossnet_rec.tasks.significance import PairedTest, holm, paired
 
-LEVEL = 0.02
+LEVEL = 0.04
 """The most chance, over all tasks and metrics, that the tests refuse an equally good model."""
 AUC_MARGIN, CALIBRATION_MARGIN = 0.002, 0.05
 _MOST_TESTED = 4_000_000  # predictions. Of more, every k-th row is tested

@@ -20,19 +20,20 @@ def training_loss(
     raw: Tensor,
     targets: Tensor,
     weights: Tensor | None,
-    global_sum: Reduction,
+    global_sum: Reduction | None,
     logit_loss: Callable[[int, Tensor, Reduction], Tensor] | None = None,
 ) -> Tensor:
     """The weighted sum of each task's mean loss over the global batch's rows that have its label.
 
-    `raw` and `targets` are `[B, T]`, and `weights` `[B]`. `global_sum` adds over ranks.
+    `raw` and `targets` are `[B, T]`, and `weights` `[B]`. `global_sum` adds over ranks, if several.
     `logit_loss(position, labels, mean)` is a model's own loss, for the tasks that have a logit.
     """
-    weights = raw.new_ones(len(raw)) if weights is None else weights
+    if weights is None and (global_sum or any(task.optional for task in outcomes.tasks)):
+        weights = raw.new_ones(len(raw))
     # The main task learns the sampled rate, which its offset undoes. In the others' losses a kept
     # negative stands for all those that were dropped.
     unsampled = weights
-    if outcomes.logit_offset and len(outcomes.tasks) > 1:
+    if weights is not None and outcomes.logit_offset and len(outcomes.tasks) > 1:
         unsampled = torch.where(targets[:, 0] == 0, weights * exp(-outcomes.logit_offset), weights)
 
     events = {event for _, event in outcomes.order}
@@ -41,14 +42,15 @@ def training_loss(
     for at, event in outcomes.order:
         task, own, labels = outcomes.tasks[at], raw[:, at], targets[:, at]
         counted = unsampled if at else weights
-        if task.optional:
+        if counted is not None and task.optional:
             counted, labels = counted * ~labels.isnan(), labels.nan_to_num()
         mean = partial(_mean, weights=counted, global_sum=global_sum)
-        given = own.new_zeros(()) if event is None else log_chances[event]
         if at in events:
-            log_chances[at] = given + log_sigmoid(own if at else own + outcomes.logit_offset)
+            chance = log_sigmoid(own if at else own + outcomes.logit_offset)
+            log_chances[at] = chance if event is None else chance + log_chances[event]
 
         if not task.has_logit:
+            given = own.new_zeros(()) if event is None else log_chances[event]
             loss = mean(task.losses(own, labels, given))
         elif logit_loss is None:
             loss = mean(binary_cross_entropy_with_logits(own, labels, reduction="none"))
@@ -58,7 +60,11 @@ def training_loss(
     return sum(losses[1:], losses[0])
 
 
-def _mean(values: Tensor, weights: Tensor, global_sum: Reduction) -> Tensor:
-    total, weight = global_sum(torch.stack([(values * weights).sum(), weights.sum()]))
+def _mean(values: Tensor, weights: Tensor | None, global_sum: Reduction | None) -> Tensor:
+    if weights is None:
+        return values.sum() / max(1, len(values))
+    total, weight = (values * weights).sum(), weights.sum()
+    if global_sum is not None:
+        total, weight = global_sum(torch.stack([total, weight]))
     # With no labelled row, a tiny divisor would make the gradient infinity times zero.
     return total / torch.where(weight > 0, weight, 1)

@@ -72,6 +72,8 @@ class Outcomes:
         Early positives go too: keeping them alone would overstate the rate.
         """
         delays = np.array([task.delay or -np.inf for task in self.tasks])
+        for at, event in self.order:  # what follows a pending event is pending too
+            delays[at] = delays[at] if event is None else max(delays[at], delays[event])
         return np.where(ages[:, None] < delays, np.float32("nan"), targets)
 
     def sums(self, targets: Targets, keep: float = 1.0) -> Floats:
