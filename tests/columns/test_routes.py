@@ -55,7 +55,10 @@ def tables(draw):
         "when": times,
     }
     row = st.fixed_dictionaries({name: st.none() | cell for name, cell in cells.items()})
-    return [row | {"id": at} for at, row in enumerate(draw(st.lists(row, min_size=1, max_size=4)))]
+    return [
+        {"id": at} | {name: row[name] for name in cells}
+        for at, row in enumerate(draw(st.lists(row, min_size=1, max_size=4)))
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +72,7 @@ def folder(tmp_path_factory):
     config = {
         "data": data | {"columns": COLUMNS},
         "model": {"name": "dnn", "hidden": [16]},
-        "train": {"max_steps": 0, "table_init_std": 0.3, "threads": 1},
+        "train": {"max_steps": 0, "table_init_std": 0.1, "threads": 1},
         "sharding": {"type": "none"},
     }
     train(config, folder / "run", quiet=True)
@@ -134,7 +137,7 @@ def test_a_typed_float_is_its_shortest_spelling(folder, server, models):
 
 def test_a_rows_own_cell_beats_the_context_in_any_case(server, models):
     row = {name: PLAIN[name] for name in PLAIN if name != "price"} | {"Price": 9}
-    answer = server.client.post("/predict", json={"rows": [row], "context": {"price": 1}}).json()
-    own, contexts = models[0].predict([PLAIN | {"price": 9}, PLAIN | {"price": 1}])
+    answer = server.client.post("/predict", json={"rows": [row], "context": {"price": 20}}).json()
+    own, contexts = models[0].predict([PLAIN | {"price": 9}, PLAIN | {"price": 20}])
     assert abs(own - contexts) > 1e-4
     assert answer["probabilities"] == pytest.approx([own], abs=1e-6)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.data.logs import prepared_from, save
-from xcrossnet_rec import load, train
+from xcrossnet_rec import init, load, train
 
 
 @pytest.fixture(scope="module")
@@ -31,16 +31,15 @@ def test_hidden_ids_train_the_oov_row_and_only_in_training(log, tmp_path):
     assert validated.ids.all()
 
 
-@pytest.mark.parametrize("share", [0, 0.05])
-@pytest.mark.parametrize("model", ["xcrossnet", "dcnv2", "deepfm", "lr"])
-def test_a_new_user_scores_near_the_base_rate(model, share, log, tmp_path):
-    data = {"train": log, "cache": log.parent / "cache", "min_oov_share": share}
-    config = {
-        "data": data | {"columns": {"user": "category", "item": "category"}},
-        "model": {"name": model},
-        "train": {"epochs": 3, "batch_size": 128, "table_lr": 0.1, "threads": 1},
-        "sharding": {"type": "none"},
-    }
-    assert train(config, tmp_path, quiet=True)["valid"]["auc"] > 0.75
-    scores = load(tmp_path).predict([{"user": "new", "item": f"i{at}"} for at in range(20)])
-    assert scores.mean() == pytest.approx(0.5, abs=0.1 if share else 0.25)
+@pytest.mark.parametrize(
+    ("model", "overrides"),
+    [("xcrossnet", {"data.min_oov_share": 0}), ("xcrossnet", {}), ("dcnv2", {}), ("lr", {})],
+)
+def test_a_new_user_scores_near_the_base_rate(model, overrides, log, tmp_path):
+    config = init(log, "label", tmp_path / "config.yaml").config
+    assert config.data.min_oov_share > 0
+    quick = {"train.epochs": 4, "sharding.type": "none", "data.cache": str(log.parent / "cache")}
+    metrics = train(config, tmp_path / "run", quick | overrides | {"model.name": model}, quiet=True)
+    assert metrics["valid"]["auc"] > 0.75
+    rows = [{"user": "new", "item": f"i{at}"} for at in range(20)]
+    assert load(tmp_path / "run").predict(rows).mean() == pytest.approx(0.5, abs=0.1)

@@ -15,7 +15,7 @@ from xcrossnet_rec.columns.base import Parsed, take
 from xcrossnet_rec.columns.cells import BadCells
 from xcrossnet_rec.columns.registry import AnyColumn
 from xcrossnet_rec.columns.times import parse_times
-from xcrossnet_rec.columns.timestamp.kind import Timestamp
+from xcrossnet_rec.columns.timestamp.kind import Timestamp, timestamps
 from xcrossnet_rec.config.base import Settings
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.format import FormatConfig
@@ -67,7 +67,7 @@ class Schema(Settings):
 
     @property
     def timestamps(self) -> list[Timestamp]:
-        return [one for one in self.inputs if isinstance(one, Timestamp)]
+        return timestamps(self.inputs)
 
 
 def upgrade_schema(first: dict[str, Any]) -> dict[str, Any]:

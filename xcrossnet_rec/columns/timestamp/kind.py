@@ -69,6 +69,10 @@ class Timestamp(Column):
         return f"{date(2024, 1, 31) + timedelta(days=row)}T{(row + 12) % 24:02}:00:00"
 
 
+def timestamps(columns: Sequence[Column]) -> list[Timestamp]:
+    return [one for one in columns if isinstance(one, Timestamp)]
+
+
 def _usual_time(pattern: str | None, text: str, format: FormatConfig) -> float | None:
     """The seconds of ISO 8601 with no offset, or of an epoch time that spells no date."""
     if pattern not in (None, "epoch") or text in format.missing:
