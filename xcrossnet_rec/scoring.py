@@ -1,7 +1,9 @@
 """Scoring raw rows with a run folder or a bundle, in bounded memory."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,22 +13,26 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from xcrossnet_rec.bundle import ranking
+from xcrossnet_rec.bundle.blocks import BlockScorer, ScoredBlock
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.manifest import GRAPH, MANIFEST
-from xcrossnet_rec.bundle.prediction_file import write_predictions
+from xcrossnet_rec.bundle.prediction_file import as_frame, write_predictions
 from xcrossnet_rec.bundle.query import Query
 from xcrossnet_rec.bundle.rows import Row, RowReader
 from xcrossnet_rec.bundle.scorer import RawScorer, Scored
+from xcrossnet_rec.cluster.limits import cores
 from xcrossnet_rec.data.cleaning import CleanRows
+from xcrossnet_rec.data.executors.engines import open_executor
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.read.files import Source, list_files
-from xcrossnet_rec.data.scoring_input import read_clean
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.install import explained_imports
 from xcrossnet_rec.learners.registry import load_run
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import explained_os_errors
 from xcrossnet_rec.tasks.collector import Collector
+from xcrossnet_rec.tasks.slices import Slices
+from xcrossnet_rec.tasks.tables import Evaluation
 
 
 class Scorer:
@@ -83,46 +89,91 @@ def load(model: str | Path, *, threads: int | None = None) -> Scorer:
 
 
 @explained_os_errors()
-def evaluate(model: str | Path, source: Source) -> dict[str, Any]:
-    """The metrics of a model on labelled rows: a file, folder or glob."""
-    opened = open_model(model)
-    with TemporaryDirectory() as scratch:
-        collector = Collector(opened.tasks, Path(scratch))
-        for rows, _ in read_clean(opened.reader.cleaner(labelled=True), source):
+def evaluate(
+    model: str | Path, source: Source, by: Sequence[str] = (), *, engine: str = "local"
+) -> dict[str, Any]:
+    """The metrics of a model on labelled rows: a file, folder, glob or data frame.
+
+    Its `slices` holds the metrics within the values of each column in `by`.
+    """
+    by = _names(by)
+    with _scoring(model, engine) as (opened, blocks), TemporaryDirectory() as scratch:
+        collector = Collector(opened.tasks, Path(scratch, "all"))
+        slices = Slices(opened.tasks, Path(scratch, "slices"), opened.reader.schema.format)
+        for block in blocks(source, True, by):
+            rows, scored = block.rows, block.scored
             assert rows.targets is not None
-            collector.add(rows.targets, opened.predictions(rows), rows.weights, rows.groups)
-        return collector.summary()
+            results = (rows.targets, scored.predictions, rows.weights, rows.groups)
+            collector.add(*results)
+            if by:
+                slices.add(*results, block.kept, opened.unseen(scored))
+        return Evaluation(collector.summary() | ({"slices": slices.summary()} if by else {}))
 
 
 @explained_os_errors()
-def predict(model: str | Path, source: Source, out: str | Path, keep: Sequence[str] = ()) -> int:
-    """Write one row per input row, in order: the `keep` columns, then the predictions.
+def predict(
+    model: str | Path,
+    source: Source,
+    out: str | Path | None = None,
+    keep: Sequence[str] = (),
+    *,
+    engine: str = "local",
+) -> Any:
+    """One row for each input row, in order: the `keep` columns, then the predictions.
 
-    `out` is CSV, or TSV or Parquet if it is named so. Returns the number of rows.
+    They go to `out`, as CSV or as the TSV or Parquet that it is named, and their number is
+    returned. With no `out` they are returned: in the library of a pandas or Polars `source`, or
+    else as an Arrow table.
     """
-    keep, out = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep)), Path(out)
-    opened = open_model(model)
-    for name in keep:
-        if plain_name(name) in map(plain_name, opened.outputs):
-            raise UserError(f"--keep cannot copy '{name}': the output has its own. Rename it.")
-    cleaner = opened.reader.cleaner(labelled=False)
-    for file in list_files(source, cleaner.schema.format) if out.exists() else ():
-        if file.is_local and out.samefile(file.path):
-            raise UserError(f"{out} is an input, and would be overwritten. Choose another --out.")
-    names, tasks = [*keep, *opened.outputs], list(opened.outputs.values())
-    tables = (
-        pa.table([*kept.columns, *opened.predictions(rows).T[tasks]], names)
-        for rows, kept in read_clean(cleaner, source, keep)
-    )
-    empty = pa.schema((name, pa.string() if name in keep else pa.float64()) for name in names)
-    return write_predictions(out, tables, empty.empty_table())
+    keep = _names(keep)
+    with _scoring(model, engine) as (opened, blocks):
+        for name in keep:
+            if plain_name(name) in map(plain_name, opened.outputs):
+                raise UserError(f"--keep cannot copy '{name}': the output has its own. Rename it.")
+        names, tasks = [*keep, *opened.outputs], list(opened.outputs.values())
+        tables = (
+            pa.table([*block.kept.columns, *block.scored.predictions.T[tasks]], names)
+            for block in blocks(source, False, keep)
+        )
+        empty = pa.schema((name, pa.string() if name in keep else pa.float64()) for name in names)
+        if out is None:
+            return as_frame(source, tables, empty.empty_table())
+        for file in list_files(source, opened.reader.schema.format) if Path(out).is_file() else ():
+            if file.is_local and Path(out).samefile(file.path):
+                raise UserError(
+                    f"{out} is an input, and would be overwritten. Choose another --out."
+                )
+        return write_predictions(Path(out), tables, empty.empty_table())
+
+
+@contextmanager
+def _scoring(model: str | Path, engine: str) -> Iterator[tuple[RawScorer, Any]]:
+    """The model, and what gives a source's scored blocks. A core scores a block at a time."""
+    opened, reopen = open_model(model, threads=1), partial(open_model, Path(model).absolute(), 1)
+    # torch spreads one block over the cores by itself.
+    workers = 1 if isinstance(opened, _Run) else _thread_limit() or cores()
+    with open_executor(engine, workers=workers if engine == "local" else None) as executor:
+
+        def blocks(source: Source, labelled: bool, keep: list[str]) -> Iterator[ScoredBlock]:
+            return BlockScorer(opened, reopen, labelled, keep).blocks(source, executor)
+
+        yield opened, blocks
+
+
+def _names(columns: Sequence[str]) -> list[str]:
+    return [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
+
+
+def _thread_limit() -> int | None:
+    limit = os.environ.get("OMP_NUM_THREADS", "")  # which a run obeys, and ONNX Runtime does not
+    return int(limit) if limit.isdecimal() else None
 
 
 class _Run(RawScorer):
     def __init__(self, path: Path) -> None:
         with explained_imports():
             self._run = load_run(path)
-        spec = self._run.encoder.spec
+        self.id, spec = self._run.id, self._run.encoder.spec
         self.reader = RowReader(spec.reading, self._run.encoder.side_tables)
         self._known = [at for at, field in enumerate(spec.id_fields) if field.vocabulary]
         self.oov_columns = tuple(spec.id_fields[at].name for at in self._known)
@@ -142,5 +193,4 @@ def open_model(model: str | Path, threads: int | None = None) -> RawScorer:
     if not any((path / name).exists() for name in (MANIFEST, GRAPH)):
         cause = "is neither a run folder nor a bundle" if path.exists() else "does not exist"
         raise UserError(f"{path} {cause}. Name the --out of `xcrossnet train` or `export`.")
-    limit = os.environ.get("OMP_NUM_THREADS", "")  # which a run obeys, and ONNX Runtime does not
-    return Bundle(path, threads or (int(limit) if limit.isdecimal() else None))
+    return Bundle(path, threads or _thread_limit())

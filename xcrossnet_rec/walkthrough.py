@@ -19,7 +19,7 @@ from xcrossnet_rec.data.synth import synth
 from xcrossnet_rec.install import require_training_stack
 from xcrossnet_rec.scoring import predict
 from xcrossnet_rec.storage import read_json, write_text
-from xcrossnet_rec.tasks.metrics import score
+from xcrossnet_rec.tasks.collector import measure
 
 _RANKS = 2
 _ROWS = {"train": 150_000, "valid": 10_000, "test": 20_000}
@@ -92,8 +92,8 @@ def _logistic_regression(data: Prepared) -> dict[str, Any]:
     inputs = {name: _one_hot(rows[name], data.layout) for name in rows}
 
     def metrics(model: LogisticRegression, split: str) -> dict[str, Any]:
-        labels = np.asarray(rows[split].labels)
-        return score(labels, model.predict_proba(inputs[split])[:, 1])
+        predictions = model.predict_proba(inputs[split])[:, 1:]
+        return measure(data.layout.tasks, np.asarray(rows[split].targets), predictions)
 
     fitted = [
         LogisticRegression(C=c, max_iter=300).fit(inputs["train"], rows["train"].labels)

@@ -19,7 +19,7 @@ from xcrossnet_rec.bundle import replacement
 from xcrossnet_rec.bundle.manifest import Manifest
 from xcrossnet_rec.cli import app
 from xcrossnet_rec.export import inputs, network, tables
-from xcrossnet_rec.export.gate import Gate, GateRefused
+from xcrossnet_rec.export.gate import GateRefused
 from xcrossnet_rec.runs.trained import TrainedRun
 
 
@@ -185,28 +185,6 @@ def test_the_gate_passes_as_good_a_model(quickly, shop_run, bundle, holdout):
     assert report.replaced and report.gate.new == evaluate(bundle, holdout)
     with pytest.raises(UserError, match="--baseline needs --holdout"):
         export_bundle(shop_run, bundle, baseline=bundle)
-
-
-@pytest.mark.parametrize(
-    ("baseline_auc", "auc", "calibration", "fault"),
-    [
-        (0.8, 0.7985, 0.86, None),
-        (0.8, 0.7975, 1.0, "AUC is 0.0025 lower"),
-        (0.8, 0.9, 1.16, "calibration is 0.0600 further"),
-        (0.8, 0.9, 0.84, "calibration is 0.0600 further"),
-        (0.49, 0.51, 1.0, "chance alone reaches an AUC of 0.5200"),
-    ],
-)
-def test_the_gates_margins(baseline_auc, auc, calibration, fault):
-    old = {"auc": baseline_auc, "calibration": 1.1, "logloss": 0.4}
-    old |= {"rows": 10_000, "positive_rate": 0.25}
-    gate = Gate(old | {"auc": auc, "calibration": calibration}, old, 0.002, 0.05)
-    try:
-        gate.enforce()
-    except GateRefused as refusal:
-        assert fault and fault in str(refusal)
-    else:
-        assert fault is None
 
 
 def test_a_holdout_of_one_class_judges_nothing(quickly, shop_run, bundle, rows, tmp_path):

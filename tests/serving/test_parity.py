@@ -1,11 +1,16 @@
 """A bundle gives its run's probabilities, whatever the model and however it was trained."""
 
+import json
+
 import numpy as np
+import onnxruntime
 import pyarrow.parquet
 import pytest
 
 from tests.models.building import NEURAL, small_settings
 from tests.ranks import run_ranks, train_each
+from tests.serving.feed import ITEMS, context, feed_config
+from tests.serving.running import running_server
 from tests.serving.shop import COLUMNS, shop_config
 from xcrossnet_rec import evaluate, export_bundle, load, load_config, predict, train
 
@@ -30,6 +35,53 @@ def test_every_model(name, holdout, rows, tmp_path):
     bundle = assert_same_probabilities(tmp_path / "run", holdout, tmp_path)
     alone = load(bundle).predict(rows[:1])
     assert alone == pytest.approx(load(tmp_path / "run").predict(rows[:2])[:1], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("encoder", "sharing"), [("mean", "mmoe"), ("din", "ple"), ("transformer", "shared")]
+)
+def test_every_history_encoder_and_kind_of_sharing(encoder, sharing, tmp_path):
+    config = feed_config(tmp_path, history={"encoder": encoder}, tasks={"sharing": sharing})
+    train(config, tmp_path / "run", {"train.max_steps": 8}, quiet=True)
+    assert export_bundle(tmp_path / "run", tmp_path / "bundle").largest_difference < 1e-5
+    run, bundle = load(tmp_path / "run"), load(tmp_path / "bundle")
+    for user in (context(3), context(3) | {"watched": [], "ages": None}):  # one history for all
+        found, expected = (model.predict_tasks(ITEMS, user) for model in (bundle, run))
+        for task in run.tasks:
+            assert found[task] == pytest.approx(expected[task], rel=1e-5, abs=1e-5)
+
+
+def test_a_number_alone(tmp_path):
+    columns = {"item": "category", "brand": "category"}
+    train(feed_config(tmp_path, columns, {"seconds": "number"}), tmp_path / "run", quiet=True)
+    report = export_bundle(tmp_path / "run", tmp_path / "bundle", quantize="fp16")
+    assert report.quantization.after["rmse"] > 1 and report.largest_difference < 1e-5
+    written = predict(report.path, pyarrow.Table.from_pylist(ITEMS))
+    assert written.column_names == ["estimate"]
+    with running_server(report.path) as server:
+        answer = server.client.post("/predict", json={"rows": ITEMS}).json()
+        assert answer == {"estimates": pytest.approx(written["estimate"].to_pylist())}
+        tensor = {"name": "categories", "datatype": "BYTES", "shape": [1, 2], "data": ["0", "b0"]}
+        inferred = server.client.post("/v2/models/xcrossnet/infer", json={"inputs": [tensor]})
+    (output,) = inferred.json()["outputs"]
+    assert (output["name"], output["data"]) == ("estimate", pytest.approx(answer["estimates"][:1]))
+
+
+def test_the_whole_graph_scores_raw_sequences_and_vectors(feed_run, feed_bundle):
+    """With stock ONNX Runtime, and nothing of ours in between."""
+    row = context(3) | ITEMS[2] | {"position": 1, "watched": [3, None, 4], "ages": [9, 5, 1]}
+    feed = {}
+    for tensor in json.loads((feed_bundle / "manifest.json").read_text())["inputs"]:
+        cells = [row[column] for column in tensor["columns"]]
+        cells = cells[0] if isinstance(cells[0], list) else cells
+        if tensor["datatype"] == "BYTES":
+            cells = [" " if cell is None else str(cell) for cell in cells]
+            cells += [""] * 5 * (tensor["shape"][1] < 0)
+        feed[tensor["name"]] = np.array([cells], "f4" if tensor["datatype"] == "FP32" else object)
+    session = onnxruntime.InferenceSession(feed_bundle / "model.onnx")
+    found = session.run(["probability", "buy_probability", "seconds_estimate"], feed)
+    expected = np.ravel([*load(feed_run).predict_tasks([row]).values()])
+    assert np.ravel(found) == pytest.approx(expected, rel=1e-5, abs=1e-5)
 
 
 @pytest.fixture(scope="module")

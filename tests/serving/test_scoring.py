@@ -2,9 +2,11 @@
 
 import csv
 import json
+import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
 import numpy as np
@@ -13,9 +15,15 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from tests.serving.shop import write_csv
+from tests.serving.feed import feed_rows, write_parquet
+from tests.serving.shop import shop_config, write_csv
 from xcrossnet_rec import UserError, evaluate, load, predict
-from xcrossnet_rec.tasks.metrics import score
+from xcrossnet_rec.bundle import blocks
+from xcrossnet_rec.bundle.query import Query
+from xcrossnet_rec.bundle.rows import RowReader
+from xcrossnet_rec.data.cleaning import Schema
+from xcrossnet_rec.scoring import open_model
+from xcrossnet_rec.tasks.collector import measure
 
 
 @pytest.fixture(params=["shop_run", "shop_bundle"])
@@ -112,9 +120,85 @@ def test_metrics_from_the_written_file_are_those_of_evaluate(model, holdout, exp
     assert predict(model, holdout, tmp_path / "p.csv", keep=["label"]) == 600
     written = pl.read_csv(tmp_path / "p.csv")
     assert np.abs(written["probability"].to_numpy() - expected).max() < 1e-6
-    recomputed = score(written["label"].to_numpy(), written["probability"].to_numpy())
+    recomputed = measure(open_model(model).tasks, written[["label"]], written[["probability"]])
     assert recomputed == pytest.approx(evaluate(model, holdout), abs=1e-12)
     assert recomputed["auc"] > 0.7
+
+
+@pytest.mark.parametrize("form", [pd.DataFrame, pl.DataFrame, pa.Table.from_pylist])
+def test_predict_returns_the_kind_of_frame_that_it_is_given(form, shop_bundle, rows, expected):
+    frame = form(rows)
+    if form is pd.DataFrame:
+        frame.index = frame.index[::-1]
+    found = predict(shop_bundle, frame, keep="user")
+    assert type(found) is type(frame) and np.array_equal(found["user"], frame["user"])
+    assert np.abs(np.asarray(found["probability"]) - expected).max() < 1e-6
+    assert form is not pd.DataFrame or found.index.equals(frame.index)
+    assert len(predict(shop_bundle, frame[:0])) == 0
+
+
+def test_many_blocks_on_several_threads_keep_their_order(
+    shop_bundle, holdout, expected, monkeypatch
+):
+    whole = evaluate(shop_bundle, holdout, by="city")
+    assert {one["value"] for one in whole["slices"]["city"]} >= {"Oslo", "Lima", "Pune"}
+    monkeypatch.setattr(blocks, "_BLOCK_BYTES", 4000)
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    assert np.abs(predict(shop_bundle, holdout)["probability"].to_numpy() - expected).max() < 1e-6
+    assert evaluate(shop_bundle, holdout)["auc"] == pytest.approx(whole["auc"], abs=1e-4)
+
+
+def test_out_writes_through_a_link_and_a_pipe(shop_bundle, holdout, tmp_path):
+    link, pipe = tmp_path / "link.csv", tmp_path / "pipe.csv"
+    link.symlink_to(tmp_path / "target.csv")
+    os.mkfifo(pipe)
+    predict(shop_bundle, holdout, link)
+    with ThreadPoolExecutor(1) as thread:
+        writing = thread.submit(predict, shop_bundle, holdout, pipe)
+        assert pipe.read_bytes() == (tmp_path / "target.csv").read_bytes()
+    assert writing.result() == 600 and link.is_symlink() and pipe.is_fifo()
+
+
+def test_a_file_of_no_bytes_is_an_error(shop_bundle, tmp_path):
+    (tmp_path / "in.csv").touch()
+    with pytest.raises(UserError, match=r"in\.csv is empty"):
+        predict(shop_bundle, tmp_path / "in.csv", tmp_path / "p.csv")
+    assert not (tmp_path / "p.csv").exists()
+
+
+def test_a_rows_own_value_comes_first_however_it_is_spelled(model, rows):
+    scorer = load(model)
+    expected = scorer.predict([rows[0] | {"price": 99}])
+    assert scorer.predict([{"Price": 99}], rows[0]) == pytest.approx(expected, abs=1e-7)
+
+
+def test_nested_records_read_as_their_dotted_columns(tmp_path):
+    columns = {"user.age": "number", "user.home.city": "category", "seen.item": "list"}
+    reader = RowReader(Schema.of(shop_config(tmp_path, columns).data), {})
+    nested = [
+        {"User": {"Age": 3, "home": {"city": "Oslo"}}, "seen": [{"item": 1}, {"ITEM": 2, "x": 0}]},
+        {"user": {"home": None}, "seen": []},
+    ]
+    assert Query.of(reader, nested).own == {
+        "user.age": [3, None],
+        "user.home.city": ["Oslo", None],
+        "seen.item": [[1, 2], []],
+    }
+    frame = pl.DataFrame([{"user": {"age": 3, "home": {"city": "Oslo"}}, "seen": [{"item": 1}]}])
+    assert Query.of(reader, frame).own["seen.item"].to_pylist() == [[1]]
+
+
+def test_several_tasks_have_a_column_and_metrics_each(feed_run, feed_bundle, tmp_path):
+    source = write_parquet(tmp_path / "rows.parquet", feed_rows(300, seed=1))
+    frame = pl.read_parquet(source).filter(pl.col("item") < 39)
+    ours, theirs = (predict(model, frame) for model in (feed_bundle, feed_run))
+    each = ["click_probability", "buy_probability", "seconds_estimate"]
+    assert ours.columns == ["probability", *each]
+    assert ours.to_numpy() == pytest.approx(theirs.to_numpy(), rel=1e-5, abs=1e-5)
+    tasks = evaluate(feed_bundle, frame)["tasks"]
+    assert list(tasks) == ["click", "buy", "seconds"]
+    error = np.abs(ours["seconds_estimate"] - frame["seconds"]).mean()
+    assert tasks["seconds"]["mae"] == pytest.approx(error, rel=1e-5)
 
 
 def test_down_sampling_is_corrected(shop_bundle, holdout):
@@ -167,7 +251,7 @@ def test_a_folder_that_is_no_model_is_named(tmp_path):
 def test_format_version_1_scores_as_it_did_and_needs_no_torch(sample_bundle):
     script = """
 import json, sys
-sys.modules.update(torch=None, onnx=None)  # importing them now fails
+sys.modules.update(torch=None, onnx=None, psutil=None)  # importing them now fails
 import xcrossnet_rec
 xcrossnet_rec.serve
 rows = json.load(open(sys.argv[1] + "/example.json"))["rows"]

@@ -69,6 +69,21 @@ def test_infer_takes_the_graphs_tensors(server, shop_bundle):
     assert dict(zip(columns, oov, strict=True)) == {"item": 0, "seen": 0.5, "city": 1, "age_id": 0}
 
 
+def test_spellings_that_the_graph_cannot_hold_are_read_on_every_route(server):
+    def answers(item):
+        row, tensors = ROW | {"item": item, "seen": [item]}, with_tensor(3, data=[item, "", ""])
+        tensors["inputs"][1] = TENSORS[1] | {"data": [item, "u1", "Rome", ""]}
+        return (
+            server.client.post("/predict", json={"rows": [row]}).json()["probabilities"][0],
+            server.client.post("/rank", json={"candidates": [row]}).json()["ranked"][0]["score"],
+            server.client.post(INFER, json=tensors).json()["outputs"][0]["data"][0],
+        )
+
+    for odd, clean in (("e\u0301", "\u00e9"), ("7.0E0", "7")):
+        assert len({*answers(odd), *answers(clean)}) == 1
+        assert answers(odd) != answers("never seen")
+
+
 @pytest.mark.parametrize(
     ("path", "body", "status", "message"),
     [

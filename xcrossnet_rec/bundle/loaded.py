@@ -77,7 +77,7 @@ class Bundle(RawScorer):
     def _load(self, threads: int | None) -> None:
         self.manifest = manifest = Manifest.read(self.path)
         self.example = json.loads(manifest.contents(self.path, EXAMPLE))["rows"]
-        self.oov_columns = manifest.oov_columns
+        self.id, self.oov_columns = manifest.id, manifest.oov_columns
         large = [name for name in (TABLES, VOCABULARY) if name in manifest.files]
         is_mapped = sum(file.bytes for file in manifest.files.values()) >= MAPPED_FROM_BYTES
         if is_mapped:

@@ -1,9 +1,10 @@
-"""The file that `predict` writes."""
+"""The file that `predict` writes, or the table that it returns."""
 
 import csv
 import json
 import re
 from collections.abc import Iterable, Iterator
+from importlib import import_module
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,18 @@ def write_predictions(out: Path, tables: Iterator[pa.Table], empty: pa.Table) ->
                 writer.writerows(zip(*map(_cells, table.columns), strict=True))
                 rows += len(table)
         return rows
+
+
+def as_frame(source: Any, tables: Iterator[pa.Table], empty: pa.Table) -> Any:
+    """The tables as one, in the library of `source` if that is a pandas or Polars frame."""
+    try:
+        table = pa.concat_tables(list(tables) or [empty], promote_options="permissive")
+    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+        raise UserError(f"A kept column changes its type: {error}. Write a CSV file.") from None
+    libraries = {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
+    if "pandas" in libraries:
+        return table.to_pandas().set_axis(source.index)
+    return import_module("polars").from_arrow(table) if "polars" in libraries else table
 
 
 def _write_parquet(path: Path, tables: Iterator[pa.Table], schema: pa.Schema) -> int:

@@ -6,13 +6,12 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from xcrossnet_rec.bundle.rows import BadRows, Cells, Row, RowReader
+from xcrossnet_rec.bundle.rows import BadRows, Cells, Row, RowReader, blamed_on_rows
 from xcrossnet_rec.data.cleaning import CleanRows
-from xcrossnet_rec.data.read.blocks import match_columns, plain_name
-from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.data.read.blocks import match_columns, plain_name, table_block
+from xcrossnet_rec.frames import is_frame, to_arrow
 
 _CHARACTERS_A_VALUE = 8
 
@@ -64,7 +63,7 @@ class Query:
     ) -> "Query":
         """From a list of dicts or a table. A column that none of them gives is refused."""
         shared = reader.fixed | read_context(reader, context)
-        if hasattr(rows, "__arrow_c_stream__"):
+        if is_frame(rows):
             size, own = _table_columns(reader, rows)
             if absent := reader.lacking({*own, *shared}):
                 raise BadRows(
@@ -188,15 +187,25 @@ def _respelled(reader: RowReader, row: Row, place: str) -> dict[str, Any]:
     if not others:
         return exact
     pairs = [*exact.items(), *_flattened(reader, {key: row[key] for key in others})]
-    positions = _match([key for key, _ in pairs], reader, place)
+    keys = [key for key, _ in pairs]
+    with blamed_on_rows():
+        positions = match_columns(keys, reader.spelled_by(keys), place)
     return {name: pairs[at][1] for name, at in positions.items()}
 
 
 def _flattened(reader: RowReader, record: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A record's fields under dotted names. A list of records gives a list for each field."""
     for key, cell in record.items():
         name = f"{prefix}{key}"
         inner = reader.records.get(plain_name(name))
-        if inner and isinstance(cell, Mapping | None):
+        if inner and isinstance(cell, list) and all(isinstance(one, Mapping) for one in cell):
+            items = [dict(_flattened(reader, {key: one}, prefix)) for one in cell or [{}]]
+            leaves = {plain_name(leaf): leaf for leaf in items[0]}
+            items = [
+                {plain_name(leaf): x for leaf, x in item.items()} for item in items[: len(cell)]
+            ]
+            yield from ((leaf, [one.get(at) for one in items]) for at, leaf in leaves.items())
+        elif inner and isinstance(cell, Mapping | None):
             # As in a file, what a record leaves out is a missing value.
             present = {plain_name(str(key)) for key in cell or ()}
             whole = dict.fromkeys(inner - present) | dict(cell or {})
@@ -206,27 +215,10 @@ def _flattened(reader: RowReader, record: Row, prefix: str = "") -> Iterator[tup
 
 
 def _table_columns(reader: RowReader, frame: Any) -> tuple[int, dict[str, Cells]]:
-    is_pandas = hasattr(frame, "iloc")
-    frame = frame if is_pandas else pa.table(frame)
-    names = [str(name) for name in (frame.columns if is_pandas else frame.column_names)]
+    def choose(names: Sequence[str]) -> list[int]:
+        return [at for at, name in enumerate(names) if reader.may_spell(name)]
 
-    def column(at: int) -> Any:
-        if not is_pandas:
-            return frame.column(at)
-        series = frame.iloc[:, at]  # Python objects may mix types, which Arrow would coerce
-        return series.tolist() if series.dtype == object else pa.array(series)
-
-    own = {name: column(at) for name, at in _match(names, reader, "The table").items()}
-    for at, name in enumerate(names):
-        if plain_name(name) in reader.records:
-            cells = found if isinstance(found := column(at), list) else found.to_pylist()
-            rows = [_respelled(reader, {name: cell}, "The table") for cell in cells]
-            own = {key: [row.get(key) for row in rows] for key in set().union(*rows)} | own
-    return len(frame), own
-
-
-def _match(keys: Sequence[str], reader: RowReader, place: str) -> dict[str, int]:
-    try:
-        return match_columns(keys, reader.spelled_by(keys), place)
-    except UserError as error:
-        raise BadRows(str(error)) from None
+    with blamed_on_rows():
+        whole = to_arrow(frame, choose)
+        table = table_block(whole, list(reader.known), "The table").table
+    return len(whole), dict(zip(table.column_names, table.columns, strict=True))

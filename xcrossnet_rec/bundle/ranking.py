@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from xcrossnet_rec.bundle.query import Budget, Query, quoted, read_context
 from xcrossnet_rec.bundle.rows import BadRows, Row, RowReader
 from xcrossnet_rec.bundle.scorer import RawScorer, Scored
+from xcrossnet_rec.frames import is_frame
 
 _PLACE = "candidates[{}]"
 
@@ -71,7 +72,8 @@ def _mixture(tasks: tuple[str, ...], weights: Mapping[str, float] | None) -> NDA
 def _query(reader: RowReader, context: Row | None, candidates: Any, budget: Budget) -> Query:
     now = {reader.time: f"{time.strftime('%FT%T', time.gmtime())}"} if reader.time else {}
     context = now | read_context(reader, context) | reader.fixed
-    if not hasattr(candidates, "columns"):  # which only a table has
+    is_column = hasattr(type(candidates), "dtype") or hasattr(type(candidates), "type")
+    if is_column or not is_frame(candidates):
         candidates = _as_list(candidates)
         is_id = [not issubclass(kind, Mapping) for kind in set(map(type, candidates))]
         if any(is_id):

@@ -1,6 +1,5 @@
 """Putting a bundle in another's place, and going back. A reader sees one whole bundle."""
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from xcrossnet_rec.bundle.manifest import TABLES, Manifest, is_bundle_file
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.locks import locked
-from xcrossnet_rec.storage import exchange_folders, flush_to_disk
+from xcrossnet_rec.storage import exchange_folders, flush_to_disk, remove_folder
 
 
 def previous_of(bundle: Path) -> Path:
@@ -23,12 +22,12 @@ def staging(bundle: Path) -> Iterator[Path]:
     with locked(bundle.with_name(f".{bundle.name}.lock"), wait=False) as lock:
         if lock is None:
             raise UserError(f"Another job is replacing {bundle}. Wait for it to end.")
-        shutil.rmtree(staged, ignore_errors=True)  # left by a job that was killed
+        remove_folder(staged)  # left by a job that was killed
         staged.mkdir()
         try:
             yield staged
         finally:
-            shutil.rmtree(staged, ignore_errors=True)
+            remove_folder(staged)
 
 
 def require_replaceable(bundle: Path) -> None:

@@ -39,8 +39,7 @@ class RowReader:
         self.sources = tuple(dict.fromkeys(one.source for one in schema.inputs))
         self.fixed = {one.source: one.serve_as for one in schema.inputs if one.serve_as is not None}
         """What ranking sets, and other scoring assumes of a column that it is not given."""
-        self._time = getattr(schema, "time", None)
-        self.time = self._time.source if self._time else None
+        self.time = schema.time.source if schema.time else None
         """The column that says when a row happened, if side tables depend on that."""
         catalogue = self.tables.tables.get(CATALOGUE)
         self.item_key = None if catalogue is None else catalogue.keys[0]
@@ -119,10 +118,10 @@ class RowReader:
     def likely_items(self) -> tuple[str, pa.ChunkedArray] | None:
         """The column that bare ids most likely stand for, and all the ids that are listed."""
         for key, name in self.listings.items():
-            table = self.side_tables[name]
+            ids = self.tables.tables[name].ids
             is_item = key == self.item_key or (key != self.schema.group and key not in self.keys)
-            if is_item and "__spelled__" in table.column_names:
-                return key, table["__spelled__"]
+            if is_item and ids is not None:
+                return key, ids
         return None
 
     def fill(
@@ -130,9 +129,9 @@ class RowReader:
     ) -> tuple[dict[str, Cells], dict[str, NDArray[np.bool_]]]:
         """The wanted columns with their gaps filled, and by table the rows that matched."""
         table, times = self._table(given, place), None
-        if self._time and self.time in given:
-            times = self.clean(given, place, [self._time]).columns[self._time.name]
-        with _blamed_on_rows():
+        if self.schema.time and self.time in given:
+            times = self.clean(given, place, [self.schema.time]).columns[self.schema.time.name]
+        with blamed_on_rows():
             table, matched = self.tables.fill(table, wanted, times, place.format)
         return {name: table[name] for name in wanted}, matched
 
@@ -142,10 +141,11 @@ class RowReader:
         """All the features, through the adapter and the side tables, or else these as given."""
         cleaner = self._cleaner
         if features is not None:
-            cleaner = Cleaner(self.schema.model_copy(update={"inputs": features, "adapter": None}))
+            alone = {"inputs": features, "adapter": None, "time": None}
+            cleaner = Cleaner(self.schema.model_copy(update=alone))
             given = {one.source: given[one.source] for one in features}
         table = self._table(given, place)
-        with _blamed_on_rows():
+        with blamed_on_rows():
             block = Block(table, "In the input", table.column_names, place.format)
             return cleaner.clean(block, every_row=True).rows
 
@@ -162,7 +162,7 @@ class RowReader:
 
 
 @contextmanager
-def _blamed_on_rows() -> Iterator[None]:
+def blamed_on_rows() -> Iterator[None]:
     try:
         yield
     except UserError as error:

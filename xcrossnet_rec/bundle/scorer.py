@@ -23,6 +23,7 @@ class Scored:
 class RawScorer:
     """Threads may share one."""
 
+    id: str
     reader: RowReader
     oov_columns: tuple[str, ...]
     """The features that have a vocabulary."""

@@ -1,6 +1,6 @@
 """Changing a bundle's side tables, which needs neither its run nor torch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,8 +11,10 @@ from xcrossnet_rec.bundle.manifest import Manifest, side_file
 from xcrossnet_rec.bundle.rows import CATALOGUE, RowReader
 from xcrossnet_rec.columns.cells import BadCells
 from xcrossnet_rec.config.derive import JoinConfig
+from xcrossnet_rec.data.derive.filling import SideTables
 from xcrossnet_rec.data.derive.joining import write_join
 from xcrossnet_rec.data.derive.side_table import SideTable
+from xcrossnet_rec.data.derive.state import state_name
 from xcrossnet_rec.data.encoder import write_side_table
 from xcrossnet_rec.data.read.blocks import match_columns
 from xcrossnet_rec.data.read.files import Source, list_files
@@ -39,13 +41,21 @@ def write_side_tables(folder: Path, tables: Tables) -> tuple[str, ...]:
     return tuple(tables)
 
 
-def with_side_tables(folder: Path, manifest: Manifest, tables: Tables) -> Manifest:
-    """Give a bundle that is not yet in its place other side tables."""
+def store(folder: Path, manifest: Manifest, tables: Tables) -> Manifest:
+    """Give a bundle that is not yet in its place these side tables."""
+    return describe_again(folder, manifest, write_side_tables(folder, tables))
+
+
+def describe_again(folder: Path, manifest: Manifest, side_tables: Sequence[str]) -> Manifest:
+    """Write the manifest anew, once the side tables have changed."""
     unchanged = {k: v for k, v in manifest.files.items() if k not in manifest.side_files.values()}
     keys = {key: value for key, value in manifest if key not in ("id", "files")}
-    return Manifest.write(
-        folder, unchanged, **keys | {"side_tables": write_side_tables(folder, tables)}
-    )
+    return Manifest.write(folder, unchanged, **keys | {"side_tables": side_tables})
+
+
+def keys_of(bundle: Path) -> tuple[str, ...]:
+    manifest = Manifest.read(bundle)
+    return SideTables(read_side_tables(bundle, manifest), manifest.reading.format).keys
 
 
 def catalogue_of(bundle: Path) -> pa.Table | None:
@@ -54,6 +64,15 @@ def catalogue_of(bundle: Path) -> pa.Table | None:
         if CATALOGUE in (manifest := Manifest.read(bundle)).side_tables:
             return read_side_tables(bundle, manifest)[CATALOGUE]
     return None
+
+
+def leaves_state_out(bundle: Path) -> bool:
+    """Whether the folder holds a bundle that was exported without its histories and counters."""
+    with suppress(UserError):
+        manifest = Manifest.read(bundle)
+        has_state = any(name.startswith(state_name("")) for name in manifest.side_tables)
+        return any(one.derivation for one in manifest.reading.inputs) and not has_state
+    return False
 
 
 def find_key(reader: RowReader, key: str) -> str:

@@ -1,7 +1,8 @@
-"""Commands: export, rollback and serve."""
+"""Commands: export, rollback, forget and serve."""
 
 import os
 import shlex
+from datetime import UTC, datetime
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -39,11 +40,13 @@ def export(
         str | None, typer.Option(metavar="FILE", help="Labelled rows to check and compare on.")
     ] = None,
     auc_margin: Annotated[
-        float, typer.Option(help="How far the AUC may fall below the baseline's.")
-    ] = 0.002,
+        float | None,
+        typer.Option(help="How far the AUC may fall. Unset: 0.002, or what chance explains."),
+    ] = None,
     calibration_margin: Annotated[
-        float, typer.Option(help="How much further from 1 the calibration may lie.")
-    ] = 0.05,
+        float | None,
+        typer.Option(help="How much further from 1 it may lie. Unset: 0.05, or likewise."),
+    ] = None,
     triton: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Also add it to this Triton repository.")
     ] = None,
@@ -56,6 +59,13 @@ def export(
     key: Annotated[str | None, typer.Option(metavar="COL", help="The catalogue's ids.")] = None,
     no_items: Annotated[
         bool, typer.Option("--no-items", help="Do not carry the replaced bundle's catalogue over.")
+    ] = False,
+    state: Annotated[
+        bool | None,
+        typer.Option(help="Store histories and counters. Unset: as the replaced bundle does."),
+    ] = None,
+    mlflow: Annotated[
+        bool, typer.Option("--mlflow", help="Also log it as a model of the run's MLflow run.")
     ] = False,
 ) -> None:
     """Write a bundle that scores raw rows, and check it against the run."""
@@ -73,10 +83,15 @@ def export(
         safetensors=safetensors,
         items=items or (False if no_items else None),
         key=key,
+        state=state,
     )
     print_export(report)
     for path in filter(None, (triton, safetensors)):
         print(f"Also wrote {path}.")
+    if mlflow:
+        from xcrossnet_rec.mlflow_model import log_bundle
+
+        print(f"Logged it to MLflow as {log_bundle(out, run)}.")
 
 
 @app.command()
@@ -85,6 +100,18 @@ def rollback(bundle: BundleFolder) -> None:
     import xcrossnet_rec
 
     print(f"{bundle} is bundle {xcrossnet_rec.roll_back(bundle)} again.")
+
+
+@app.command()
+def forget(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A run folder or a bundle.")],
+    ids: Annotated[list[str], typer.Argument(metavar="ID...", help="Values of that column.")],
+    key: Annotated[str, typer.Option(metavar="COL", help="Such as the column of user ids.")],
+) -> None:
+    """Remove some users' stored rows: their joins, histories and counters."""
+    from xcrossnet_rec.export import forgetting
+
+    print(f"Removed {forgetting.forget(model, key, ids):,} stored rows from {model}.")
 
 
 @app.command()
@@ -160,6 +187,11 @@ def print_export(report: "ExportReport") -> None:
         origin = ", kept from the former bundle" if stored.is_carried else ""
         columns = ", ".join(stored.columns) or "no column that the model reads"
         print(f"Catalogue{origin}: {stored.items:,} items by {stored.key}, with {columns}.")
+    if report.cutoff is not None:
+        cutoff = datetime.fromtimestamp(report.cutoff, UTC)
+        print(f"Histories and counters: up to {cutoff:%Y-%m-%d %H:%M:%S}. They are personal data.")
+    if report.lacks_state:
+        print("Histories and counters are left out, so each request must bring them.")
     if report.gate:
         print(report.gate)
     print(f"Wrote bundle {report.bundle_id} to {report.path} ({decimal(report.bytes)}).")

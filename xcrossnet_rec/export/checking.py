@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from xcrossnet_rec.bundle.loaded import Bundle
-from xcrossnet_rec.bundle.manifest import Precision
+from xcrossnet_rec.bundle.manifest import TABLES, Precision
 from xcrossnet_rec.bundle.query import Query
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.layout import Rows
-from xcrossnet_rec.data.read.files import Source
+from xcrossnet_rec.data.read.files import Source, source_name
 from xcrossnet_rec.data.scoring_input import read_clean
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
@@ -39,16 +39,20 @@ class Sample:
 def find_sample(run: Predictor, holdout: Source | None) -> Sample:
     """The first rows of the holdout, or else of the run's own files."""
     data, encoder = run.config.data, run.encoder
-    for source in filter(None, [holdout] if holdout else [data.valid, data.test, data.train]):
+    for source in (
+        filter(None, [data.valid, data.test, data.train]) if holdout is None else [holdout]
+    ):
         try:
             for rows, _ in read_clean(encoder.cleaner(labelled=True), source):
-                name = ", ".join(map(str, source)) if isinstance(source, tuple) else str(source)
-                return Sample(rows.take(np.arange(min(rows.size, _CHECKED_ROWS))), name)
+                first = np.arange(min(rows.size, _CHECKED_ROWS))
+                return Sample(rows.take(first), source_name(source))
         except UserError:
-            if holdout:
+            if holdout is not None:
                 raise
-    if holdout:
-        raise UserError(f"The holdout {holdout} has no rows. Name a file of labelled rows.")
+    if holdout is not None:
+        raise UserError(
+            f"The holdout {source_name(holdout)} has no rows. Name a file of labelled rows."
+        )
     reader = RowReader(encoder.spec.reading, encoder.side_tables)
     return Sample(Query.of(reader, made_up_rows(encoder, 256)).clean(), None)
 
@@ -60,7 +64,17 @@ def made_up_rows(encoder: Encoder, count: int) -> list[dict[str, Any]]:
     return [{one.source: one.example(row, encoder) for one in features} for row in range(count)]
 
 
-def largest_difference(run: Predictor, bundle: Bundle, sample: Sample) -> float:
+def check(run: Predictor, bundle: Bundle, sample: Sample) -> dict[str, Any]:
+    """What an `ExportReport` says of the bundle's likeness to its run."""
+    findings: dict[str, Any] = {"checked_rows": sample.rows.size, "checked_source": sample.source}
+    findings["largest_difference"] = _largest_difference(run, bundle, sample)
+    if (precision := bundle.manifest.precision) != "fp32":
+        size = bundle.manifest.files[TABLES].bytes
+        findings["quantization"] = _quantization(run, precision, size, sample)
+    return findings
+
+
+def _largest_difference(run: Predictor, bundle: Bundle, sample: Sample) -> float:
     """Between the two's predictions, with the run's tables rounded as the bundle's are.
 
     A number's difference counts as a share of its size, or of its mean size if that is larger.
@@ -80,7 +94,7 @@ def largest_difference(run: Predictor, bundle: Bundle, sample: Sample) -> float:
     return difference
 
 
-def quantization(run: Any, precision: Precision, size: int, sample: Sample) -> Quantization:
+def _quantization(run: Any, precision: Precision, size: int, sample: Sample) -> Quantization:
     models = {model: Collector(run.layout.tasks) for model in (run, _rounded(run, precision))}
     for rows in _labelled_rows(run, sample):
         assert rows.targets is not None

@@ -8,17 +8,18 @@ import pyarrow as pa
 
 from xcrossnet_rec.bundle import replacement, side_tables
 from xcrossnet_rec.bundle.loaded import Bundle
-from xcrossnet_rec.bundle.manifest import MANIFEST, TABLES, Manifest
+from xcrossnet_rec.bundle.manifest import MANIFEST, Manifest
 from xcrossnet_rec.bundle.rows import CATALOGUE, RowReader
+from xcrossnet_rec.data.derive.filling import SideTables
 from xcrossnet_rec.data.derive.side_table import SideTable
+from xcrossnet_rec.data.derive.state import shipped_tables
 from xcrossnet_rec.data.read.files import Source
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.export.gate import Gate
+from xcrossnet_rec.export.gate import Margins, gate_on
 from xcrossnet_rec.export.report import Catalogue, ExportReport
 from xcrossnet_rec.export.triton import write_triton
 from xcrossnet_rec.install import explained_imports
 from xcrossnet_rec.learners.registry import load_run
-from xcrossnet_rec.scoring import evaluate
 from xcrossnet_rec.storage import explained_os_errors
 
 
@@ -30,28 +31,30 @@ def export_bundle(
     quantize: Literal["int8", "fp16"] | None = None,
     baseline: str | Path | None = None,
     holdout: Source | None = None,
-    auc_margin: float = 0.002,
-    calibration_margin: float = 0.05,
+    auc_margin: float | None = None,
+    calibration_margin: float | None = None,
     triton: str | Path | None = None,
     safetensors: str | Path | None = None,
     items: Source | Literal[False] | None = None,
     key: str | None = None,
+    state: bool | None = None,
 ) -> ExportReport:
     """Turn a run into a bundle that scores raw rows. On any failure, `out` stays as it was.
 
     With a `baseline` model, raises `GateRefused` if the new one does worse on `holdout` by more
-    than a margin. `triton` names a model repository to add it to, `safetensors` a weights file.
+    than a margin, and than chance explains unless the margin is given. `triton` names a model
+    repository to add it to, `safetensors` a weights file.
 
-    `items` is a catalogue of items by the column `key`. Unset, that of the bundle at `out` is
-    carried forward, and False stores none. `run` may be a bundle, to change only its side tables.
+    `items` is a catalogue of items by the column `key`, or False for none. `state` says whether to
+    store histories and counters. Unset, each stays as in the bundle at `out`. `run` may also be a
+    bundle, to change only these.
     """
     place = Path(out).resolve()
     if quantize not in (None, "int8", "fp16"):
         raise UserError(f"--quantize is int8 or fp16, not '{quantize}'.")
     if baseline is not None and holdout is None:
         raise UserError("--baseline needs --holdout: labelled rows that neither model trained on.")
-    if not (auc_margin >= 0 and calibration_margin >= 0):
-        raise UserError("--auc-margin and --calibration-margin must be 0 or more.")
+    margins = Margins(auc_margin, calibration_margin)
     for other in filter(None, (triton, safetensors)):
         if Path(other).resolve().is_relative_to(place):
             raise UserError(f"{other} lies inside the bundle. Choose a place outside {out}.")
@@ -59,60 +62,50 @@ def export_bundle(
         raise UserError("--key names the column of ids in --items. Give both.")
     replacement.require_replaceable(place)
     is_bundle = (Path(run) / MANIFEST).exists()
-    if is_bundle and (quantize or safetensors):
-        raise UserError(f"{run} is a bundle, and --quantize and --safetensors need its run.")
+    if is_bundle and (quantize or safetensors or baseline or state):
+        raise UserError(
+            f"{run} is a bundle. --quantize, --safetensors, --baseline and --state need its run."
+        )
+    state = not side_tables.leaves_state_out(place) if state is None else state
 
     with replacement.staging(place) as staged:
+        findings: dict[str, Any] = {}
         if is_bundle:
-            manifest, findings = _copy(Path(run), staged), {}
+            manifest = _copy(Path(run), staged)
+            tables = side_tables.read_side_tables(staged, manifest)
+            former = tables.pop(CATALOGUE, None)
+            tables = tables if state else shipped_tables(staged, tables, state=False)
         else:
-            manifest, findings = _from_run(Path(run), staged, quantize, holdout, safetensors)
-        tables = side_tables.read_side_tables(staged, manifest)
-        former = tables.pop(CATALOGUE, None) if is_bundle else side_tables.catalogue_of(place)
+            with explained_imports():
+                from xcrossnet_rec.export import checking, weights, writing
+            trained = load_run(run)
+            if quantize or safetensors:
+                weights.require_network(trained)
+            sample = checking.find_sample(trained, holdout)
+            manifest = writing.write_bundle(trained, quantize or "fp32", staged)
+            findings = checking.check(trained, Bundle(staged, threads=1), sample)
+            former, encoder = side_tables.catalogue_of(place), trained.encoder
+            tables = shipped_tables(encoder.folder, encoder.side_tables, state=state)
         catalogue = _catalogue(RowReader(manifest.reading, tables), former, items, key, place)
-        if baseline is not None and holdout is not None:
-            figures = (evaluate(staged, holdout), evaluate(baseline, holdout))
-            findings["gate"] = gate = Gate(*figures, auc_margin, calibration_margin)
-            gate.enforce()
+        first = {} if catalogue is None else {CATALOGUE: catalogue}
         if catalogue is not None:
-            tables = {CATALOGUE: catalogue, **tables}
-            stored = SideTable(catalogue)
-            findings["catalogue"] = Catalogue(
-                stored.keys[0], len(stored), stored.columns, catalogue is former
-            )
-        manifest = side_tables.with_side_tables(staged, manifest, tables)
+            findings["catalogue"] = Catalogue.of(catalogue, is_carried=catalogue is former)
+        if baseline is not None and holdout is not None:
+            # The gate sees state as it was when training ended. Only then does it move on.
+            if first:
+                manifest = side_tables.store(staged, manifest, first | encoder.side_tables)
+            findings["gate"] = gate_on(holdout, staged, baseline, margins, trained.config)
+            findings["gate"].enforce()
+        manifest = side_tables.store(staged, manifest, first | tables)
+        if safetensors:
+            weights.write_safetensors(trained, Path(safetensors))
         if triton:
             write_triton(staged, Path(triton))
         replaced = replacement.put_in_place(staged, place)
     size = sum(file.bytes for file in manifest.files.values())
+    findings["cutoff"] = SideTables(tables, manifest.reading.format).cutoff
+    findings["lacks_state"] = side_tables.leaves_state_out(place)
     return ExportReport(Path(out), manifest.id, size, replaced, **findings)
-
-
-def _from_run(
-    path: Path, staged: Path, quantize: Any, holdout: Source | None, safetensors: str | Path | None
-) -> tuple[Manifest, dict[str, Any]]:
-    with explained_imports():
-        from xcrossnet_rec.export import checking
-        from xcrossnet_rec.export.weights import write_safetensors
-        from xcrossnet_rec.export.writing import write_bundle
-        from xcrossnet_rec.runs.trained import TrainedRun
-
-    run = load_run(path)
-    if (quantize or safetensors) and not isinstance(run, TrainedRun):
-        raise UserError(f"{path} holds no network, which --quantize and --safetensors are for.")
-    sample = checking.find_sample(run, holdout)
-    manifest = write_bundle(run, quantize or "fp32", staged)
-    findings: dict[str, Any] = {
-        "largest_difference": checking.largest_difference(run, Bundle(staged, threads=1), sample),
-        "checked_rows": sample.rows.size,
-        "checked_source": sample.source,
-    }
-    if quantize:
-        size = manifest.files[TABLES].bytes
-        findings["quantization"] = checking.quantization(run, quantize, size, sample)
-    if safetensors and isinstance(run, TrainedRun):
-        write_safetensors(run, Path(safetensors))
-    return manifest, findings
 
 
 def _copy(bundle: Path, staged: Path) -> Manifest:

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
-if TYPE_CHECKING:
-    from xcrossnet_rec.export.gate import Gate
+import pyarrow as pa
+
+from xcrossnet_rec.data.derive.side_table import SideTable
+from xcrossnet_rec.export.gate import Verdict
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,11 @@ class Catalogue:
     is_carried: bool
     """Whether it comes from the bundle that was replaced."""
 
+    @classmethod
+    def of(cls, table: pa.Table, is_carried: bool) -> Self:
+        stored = SideTable(table)
+        return cls(stored.keys[0], len(stored), stored.columns, is_carried)
+
 
 @dataclass(frozen=True)
 class ExportReport:
@@ -48,6 +55,9 @@ class ExportReport:
     replaced: bool
     """Whether another bundle was there, which is now the previous one."""
     catalogue: Catalogue | None = None
+    cutoff: float | None = None
+    """Its histories and counters hold the rows from before this second."""
+    lacks_state: bool = False
     largest_difference: float = 0.0
     """Between the bundle's predictions and the run's."""
     checked_rows: int = 0
@@ -55,4 +65,4 @@ class ExportReport:
     checked_source: str | None = None
     """None if the run's files are gone and no holdout was given: then the rows were made up."""
     quantization: Quantization | None = None
-    gate: "Gate | None" = None
+    gate: Verdict | None = None

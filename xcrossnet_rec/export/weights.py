@@ -3,16 +3,24 @@
 import json
 import struct
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save
 
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.runs.predictor import Predictor
 from xcrossnet_rec.runs.trained import TrainedRun
 from xcrossnet_rec.storage import output_file
 
 _HEADER_LENGTH = struct.Struct("<Q")
 
 
-def write_safetensors(run: TrainedRun, file: Path) -> None:
+def require_network(run: Predictor) -> None:
+    if not isinstance(run, TrainedRun):
+        raise UserError(f"{run.folder.path} has no network for --quantize or --safetensors.")
+
+
+def write_safetensors(run: Any, file: Path) -> None:
     """`model.*` is the model's state dict, and `tables.NAME` each table, all unquantised.
 
     The library writes only what is in memory, so the tables are appended to what it makes.

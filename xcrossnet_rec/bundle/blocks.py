@@ -1,0 +1,100 @@
+"""Scoring files block by block, on this machine's cores or on a cluster's."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from xcrossnet_rec.bundle.scorer import RawScorer, Scored
+from xcrossnet_rec.data.cleaning import Cleaner, CleanRows
+from xcrossnet_rec.data.executors.base import Executor
+from xcrossnet_rec.data.read.files import Source
+from xcrossnet_rec.data.scoring_input import (
+    BlockNotes,
+    Pending,
+    checked,
+    clean_block,
+    pending_blocks,
+)
+from xcrossnet_rec.errors import UserError
+
+_BLOCK_BYTES = 2**21
+
+
+@dataclass(frozen=True)
+class ScoredBlock:
+    rows: CleanRows  # their labels and times, without their features
+    kept: pa.Table
+    scored: Scored
+
+
+class BlockScorer:
+    """In another process it opens the model again, with `reopen`."""
+
+    def __init__(
+        self, model: RawScorer, reopen: Callable[[], RawScorer], labelled: bool, keep: Sequence[str]
+    ) -> None:
+        self._model, self._reopen, self._id = model, reopen, model.id
+        self._labelled, self._keep = labelled, keep
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            key: value for key, value in vars(self).items() if key not in ("_model", "_cleaner")
+        }
+
+    @cached_property
+    def _model(self) -> RawScorer:
+        if (model := self._reopen()).id != self._id:
+            raise UserError(
+                "A worker found another model at that path. Keep the model on storage that all "
+                "nodes share, and do not replace it while it scores."
+            )
+        return model
+
+    @cached_property
+    def _cleaner(self) -> Cleaner:
+        return self._model.reader.cleaner(self._labelled)
+
+    def __call__(self, pending: Pending) -> tuple[ScoredBlock, BlockNotes]:
+        rows, kept, notes = clean_block(self._cleaner, self._keep, pending)
+        return ScoredBlock(replace(rows, columns={}), kept, self._model.score_clean(rows)), notes
+
+    def blocks(self, source: Source, executor: Executor) -> Iterator[ScoredBlock]:
+        """In order."""
+        pending = pending_blocks(self._cleaner, source, self._keep, _BLOCK_BYTES)
+        early = 0
+        for block in checked(self._cleaner.schema, source, executor.stream(self, pending)):
+            early += rows_within_state(self._model, block.rows, refuse=self._labelled)
+            yield block
+        if early:
+            logging.getLogger("xcrossnet_rec").warning(
+                f"Warning: {early:,} rows {_within(self._model)}"
+            )
+
+
+def rows_within_state(model: RawScorer, rows: CleanRows, *, refuse: bool) -> int:
+    """How many rows are older than the model's histories and counters, which know their outcome."""
+    if (cutoff := model.reader.tables.cutoff) is None:
+        return 0
+    times = np.full(rows.size, np.nan) if rows.times is None else rows.times
+    if refuse and not (times >= cutoff).all():
+        undated = f"Some rows have no '{model.reader.time}', and so count as ones that"
+        subject = "Some rows" if (times < cutoff).any() else undated
+        raise UserError(
+            f"{subject} {_within(model)} Give later rows. A run's cut-off is the end of its "
+            "training rows, and a bundle's the end of all its rows."
+        )
+    return int((times < cutoff).sum())
+
+
+def _within(model: RawScorer) -> str:
+    cutoff = datetime.fromtimestamp(model.reader.tables.cutoff or 0, UTC)
+    return (
+        f"are older than the model's cut-off, {cutoff:%Y-%m-%d %H:%M:%S}. Its histories and "
+        "counters hold those rows' outcomes, which flatters their scores."
+    )

@@ -1,0 +1,51 @@
+"""Removing what a run or a bundle stores about some users."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from xcrossnet_rec.bundle import replacement, side_tables
+from xcrossnet_rec.bundle.manifest import MANIFEST, Manifest
+from xcrossnet_rec.data.derive import state
+from xcrossnet_rec.data.encoder import EncoderSpec
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.storage import exchange_folders, explained_os_errors, flush_to_disk
+
+
+@explained_os_errors()
+def forget(model: str | Path, key: str, ids: Iterable[Any]) -> int:
+    """Remove the rows that a run or a bundle stores under these values of the column `key`.
+
+    They go from its joins, histories and counters, and from a bundle's previous one too. Returns
+    how many there were. What training learnt from them stays in the weights.
+    """
+    path, keys = Path(model).resolve(), {key: [ids] if isinstance(ids, str | int) else list(ids)}
+    if (run := RunFolder(path)).header_file.exists():
+        with run.locked():
+            format = EncoderSpec.load(run.encoder).reading.format
+            return sum(state.forget(run.encoder, keys, format).values())
+    Manifest.read(path)
+    with replacement.staging(path) as staged:
+        bundles = [path, *filter(Path.is_dir, [replacement.previous_of(path)])]
+        holders = [one for one in bundles if key in side_tables.keys_of(one)]
+        if not holders:
+            known = ", ".join(side_tables.keys_of(path)) or "no column"
+            raise UserError(f"{model} stores nothing by '{key}'. Its side tables go by {known}.")
+        return sum(_rewrite(one, staged / one.name, keys) for one in holders)
+
+
+def _rewrite(bundle: Path, staged: Path, keys: dict[str, list[Any]]) -> int:
+    manifest = Manifest.read(bundle)
+    staged.mkdir()
+    for name in (MANIFEST, *manifest.files):
+        os.link(bundle / name, staged / name)  # the old folder goes, so nothing stays shared
+    removed = sum(state.forget(staged, keys, manifest.reading.format).values())
+    if removed:
+        side_tables.describe_again(staged, manifest, manifest.side_tables)
+        for path in (*staged.iterdir(), staged):
+            flush_to_disk(path)
+        exchange_folders(staged, bundle)
+        flush_to_disk(bundle.parent)
+    return removed
