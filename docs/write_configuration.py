@@ -67,8 +67,6 @@ def _rows(settings: Any, prefix: str, left_out: Container[str] = ()) -> Iterator
                 + " |"
             )
         for kind in nested:
-            if kind is Column:
-                continue
             is_named = get_origin(field.annotation) is dict
             yield from _rows(kind, f"{key}.NAME." if is_named else f"{key}.")
 

@@ -33,6 +33,7 @@ _PUBLIC = {
     "export_bundle": "export.exporter",
     "roll_back": "bundle.replacement",
     "log_bundle": "mlflow_model",
+    "forget": "export.forgetting",
     "serve": "serving.server",
     "compare": "experiments.comparison",
     "tune": "experiments.tuning",

@@ -12,7 +12,7 @@ from pydantic import SerializerFunctionWrapHandler, model_serializer
 from xcrossnet_rec.columns.cells import Tokens
 from xcrossnet_rec.columns.transforms import Transforms
 from xcrossnet_rec.columns.vocabulary import Vocabulary
-from xcrossnet_rec.config.base import Settings, Text
+from xcrossnet_rec.config.base import Record, Text
 from xcrossnet_rec.config.format import FormatConfig
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class Training:
         return {x for name, c in self.data.columns.items() if c for x in (name, c.table_name)}
 
 
-class Column(Settings):
+class Column(Record):
     """One feature. A bare kind, as in `price: number`, is short for `{kind: number}`.
 
     A subclass is a kind: its keys are its settings, and its methods take its cells from a file to

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from xcrossnet_rec.data.encoder import Encoder
     from xcrossnet_rec.export.encoding import GraphEncoder
 
-_EDGES = np.float32([0, 0.5, *(step * 2.0**power for power in range(42) for step in (1, 1.5))])
+_EDGES = np.array([0, 0.5, *(step * 2**power for power in range(42) for step in (1, 1.5))], "f4")
 _NUMBER = r"[-+]?([0-9]{1,39}\.?[0-9]{0,39}|\.[0-9]{1,39})([eE][-+]?[0-9]{1,2})?"
 
 

@@ -89,7 +89,11 @@ class Vector(Column):
         vectors[lengths > 0] = numbers.reshape(-1, self.length).clip(-_LIMIT, _LIMIT)
         gaps = np.isnan(vectors)
         fix = "Fill it in, or leave the whole cell empty."
-        refuse(gaps.any(axis=1) & ~gaps.all(axis=1), "lacks some of its numbers", fix)
+        refuse(
+            np.isin(gaps.sum(axis=1), (0, self.length), invert=True),
+            "lacks some of its numbers",
+            fix,
+        )
         return vectors
 
     @classmethod

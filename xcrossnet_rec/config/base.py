@@ -22,8 +22,8 @@ Texts = Annotated[tuple[Text, ...], BeforeValidator(as_several)]
 Files = Text | tuple[Text, ...]
 
 
-class Settings(BaseModel):
-    """Typed, immutable settings in which an unknown key is an error."""
+class Record(BaseModel):
+    """Typed, immutable values in which an unknown key is an error."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
@@ -39,6 +39,10 @@ class Settings(BaseModel):
                 fix = f"Did you mean '{close[0]}'?" if close else f"Known: {', '.join(known)}."
                 raise ValueError(f"unknown key '{key}'. {fix}")
         return values
+
+
+class Settings(Record):
+    """Typed, immutable settings in which an unknown key is an error."""
 
     @classmethod
     def parse(cls, values: Any, section: str = "") -> Self:

@@ -16,28 +16,27 @@ from xcrossnet_rec.tasks.outcomes import Outcomes
 from xcrossnet_rec.tasks.registry import AnyTask
 
 
-class SparseField(Settings):
-    """One of the N inputs that is looked up in a table."""
-
+class IdField(Settings):
     name: str
     table: str
-    pooling: Literal["sum", "mean"] = "sum"
     ids_per_row: float = 1.0
-    """The mean number of ids, which only a list makes other than one."""
+    """The mean number of ids."""
 
 
-class SequenceField(Settings):
+class SparseField(IdField):
+    """One of the N inputs that is looked up in a table, and pooled."""
+
+    pooling: Literal["sum", "mean"] = "sum"
+
+
+class SequenceField(IdField):
     """One of the S ordered lists of ids, oldest first, that reach the model unpooled."""
 
-    name: str
-    table: str
     max_length: int
     target: str | None = None
     """The field that holds the candidate, in the same table."""
     beside: str | None = None
     """The sequence whose items these describe. The two line up from their newest ends."""
-    ids_per_row: float = 1.0
-    """The mean length."""
 
 
 class Layout(Settings):
@@ -52,7 +51,7 @@ class Layout(Settings):
     sequences: tuple[SequenceField, ...] = ()
     vectors: dict[str, int] = Field(default_factory=dict)
     """Each vector's length. Together they are V long."""
-    tasks: tuple[AnyTask, ...]
+    tasks: tuple[AnyTask, ...] = ()
     """Fitted, and the main one first. Left out: one binary task at `positive_rate`."""
     positive_rate: float
     """Among the rows that are trained on, so after any down-sampling."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.config.base import Record
 from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.tasks import influence
 from xcrossnet_rec.tasks.influence import Influence, Judged
@@ -35,7 +35,7 @@ class LabelSummary(NamedTuple):
     nonzero_rate: float
 
 
-class Task(Settings):
+class Task(Record):
     """One outcome. A model gives one raw output a row for it, which `link` makes a prediction."""
 
     output: ClassVar[str]
