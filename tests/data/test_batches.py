@@ -1,13 +1,19 @@
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 from tests.data.logs import COLUMNS, listed, make_rows, prepared_from, save, scored
+from xcrossnet_rec import UserError
+from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.prepare import writing as encoding
+from xcrossnet_rec.data.store import shards
+from xcrossnet_rec.data.store.dataset import Prepared
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +50,74 @@ def test_ranks_share_the_same_global_batches(split, batch_size, world, seed, sta
     slices = list(zip(*ranks, strict=True))
     assert [listed(step) for step in slices] == whole[start:]
     assert all(np.ptp([len(rows) for rows in step]) <= 1 for step in slices)
+
+
+@pytest.mark.parametrize("batch_size", [200, 512])
+def test_an_epoch_is_a_permutation_wherever_it_starts(sorted_split, batch_size):
+    """A batch once went wrong where it ended on the edge of the reader's look-ahead."""
+
+    def weights(**keys):
+        return [rows.weights.tolist() for rows in sorted_split.batches(batch_size, seed=1, **keys)]
+
+    whole = weights()
+    assert sorted(row for batch in whole for row in batch) == list(range(30_000))
+    for start in (1, 5, 41):
+        halves = (weights(start=start, rank=rank, world=2) for rank in (0, 1))
+        assert [low + high for low, high in zip(*halves, strict=True)] == whole[start:]
+
+
+def test_targets_vectors_and_sequences_come_back_as_they_went(tmp_path):
+    rows = [
+        row
+        | {"label": None if at % 7 == 0 else row["label"], "cover": [at, -0.5] if at % 3 else None}
+        for at, row in enumerate(make_rows(90))
+    ]
+    path = save(tmp_path / "a.parquet", rows)
+    columns = {
+        "cover": {"kind": "vector", "length": 2},
+        "tags": {"kind": "sequence"},
+        "user": "category",
+    }
+    data = {"labels": {"price": "number", "label": "binary"}, "valid": path}
+    prepared = prepared_from(tmp_path, path, columns, **data)
+    (stored,) = prepared.splits["valid"].batches(90)
+    wanted = np.array([[row["price"], row["label"]] for row in rows], np.float32)
+    np.testing.assert_array_equal(stored.targets, wanted)
+    encoder = Encoder.load(prepared.encoder_path)
+    (sample,) = prepared.clean_rows("valid")
+    for other in (encoder.encode(parquet.read_table(path)), encoder.transform(sample)):
+        for name in ("vectors", "ids", "lengths"):
+            np.testing.assert_array_equal(getattr(stored, name), getattr(other, name))
+
+
+def zeroed(data):
+    return bytes(len(data))
+
+
+def one_bit(data):
+    return data[:-99] + bytes([data[-99] ^ 4]) + data[-98:]
+
+
+def shifted(data):
+    return data[8:] + data[:8]
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [("rows", zeroed), ("rows", one_bit), ("rows", shifted), ("items", zeroed), ("items", one_bit)],
+)
+def test_a_damaged_shard_is_never_trained_on(split, tmp_path, monkeypatch, name, change):
+    entry = shutil.copytree(split[0].folder.folder.parent, tmp_path / "entry")
+    path, opened = entry / f"shards/train-1.{name}", Prepared.open(entry).splits["train"]
+    path.write_bytes(change(path.read_bytes()))
+    with pytest.raises(UserError, match=f"is damaged: .* Delete {entry}"):
+        Prepared.open(entry)
+    with pytest.raises(UserError, match="is damaged"):
+        list(opened.batches(32, seed=0))
+    if change is zeroed:  # even in a split too large to read through first
+        monkeypatch.setattr(shards, "_CHECKED_BYTES", 1000)
+        with pytest.raises(UserError, match="is damaged"):
+            Prepared.open(entry)
 
 
 def test_the_order_follows_seed_and_epoch(split):

@@ -9,11 +9,20 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from tests.data.logs import config, contents, make_rows, prepared_from, save, scored, vocabulary
+from tests.data.logs import (
+    config,
+    contents,
+    encoder_bytes,
+    make_rows,
+    prepared_from,
+    save,
+    scored,
+    vocabulary,
+)
 from xcrossnet_rec import UserError, load_config, prepare, prune
 from xcrossnet_rec.cli import app
 from xcrossnet_rec.data.encoder import Encoder
-from xcrossnet_rec.data.prepare import staging
+from xcrossnet_rec.data.prepare import counting, staging
 from xcrossnet_rec.data.store import cache
 from xcrossnet_rec.data.store.dataset import Prepared
 
@@ -159,6 +168,36 @@ def test_a_full_disk_and_a_damaged_entry(tmp_path, parts, monkeypatch):
         contents(prepared)
     with pytest.raises(UserError, match="damaged"):
         prepared_from(tmp_path, parts)
+
+
+@pytest.mark.parametrize("max_size", [None, 12])
+def test_counts_in_partitions_give_the_same_vocabularies(max_size, tmp_path, monkeypatch):
+    def lineage(folder):
+        parent, encoders = None, []
+        for day in range(2):
+            data = {"max_size": max_size, "max_waiting": 3, "chunk_mb": 0.001, "init_from": parent}
+            rows = [{"label": x["label"], "user": x["user"]} for x in make_rows(900, day)]
+            prepared = prepared_from(folder / str(day), rows, {"user": "category"}, **data)
+            parent = shutil.copytree(prepared.encoder_path, folder / f"run{day}/encoder").parent
+            encoders.append(encoder_bytes(prepared))
+        return encoders
+
+    whole, parts = lineage(tmp_path / "whole"), []
+    merge = counting.Counting._merge
+    monkeypatch.setattr(counting, "PARTITION_KEYS", 70)
+    monkeypatch.setattr(
+        counting.Counting, "_merge", lambda x, task: parts.append(task) or merge(x, task)
+    )
+    assert lineage(tmp_path / "parts") == whole
+    assert len(parts) >= 4
+
+
+def test_a_large_file_is_read_in_pieces(tmp_path, parsed, monkeypatch):
+    whole = prepared_from(tmp_path / "whole", ROWS)
+    monkeypatch.setattr(staging, "PIECE_BYTES", 1500)
+    pieces = prepared_from(tmp_path / "pieces", ROWS)
+    assert len(parsed) > 3
+    assert (contents(pieces), encoder_bytes(pieces)) == (contents(whole), encoder_bytes(whole))
 
 
 def test_prune_spares_what_is_recent_in_use_or_not_its_own(tmp_path, parts):

@@ -3,8 +3,8 @@ import fsspec
 import pytest
 from moto.server import ThreadedMotoServer
 
-from tests.data.logs import contents, make_rows, prepared_from, save
-from xcrossnet_rec import UserError
+from tests.data.logs import config, contents, make_rows, prepared_from, save
+from xcrossnet_rec import UserError, prepare
 
 
 @pytest.fixture
@@ -28,6 +28,30 @@ def bucket(monkeypatch, tmp_path):
     monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint})
     yield boto3.resource("s3", endpoint_url=endpoint).create_bucket(Bucket="clicks")
     server.stop()
+
+
+def test_a_cache_in_s3_is_copied_to_each_machine(bucket, tmp_path):
+    columns = {
+        "when": "timestamp",
+        "n": {"kind": "counter", "by": "user", "of": "label"},
+        "tags": "list",
+    }
+    path, data = save(tmp_path / "log.csv", make_rows(90)), {"split": {"by": "time"}}
+    local = prepared_from(tmp_path, path, columns, **data)
+    stages = []
+    for node in ("first", "second"):
+        values = config(
+            tmp_path, path, columns, cache="s3://clicks/cache", local_cache=tmp_path / node, **data
+        )
+        stages.clear()
+        remote = prepare(values, report=lambda stage, *_: stages.append(stage))
+        assert remote.fingerprint == local.fingerprint
+        assert not list((tmp_path / node).rglob("*.rows"))
+        assert contents(remote) == contents(local)
+        assert next(remote.clean_rows("valid")).size == 9
+        assert len(list((tmp_path / node).rglob("*.rows"))) == 3
+        assert bool(stages) == (node == "first")
+    assert not any("/work/" in stored.key for stored in bucket.objects.all())
 
 
 def test_s3(bucket, tmp_path):

@@ -38,9 +38,8 @@ class Derivation:
     def __init__(self, column: Any, by: Sequence[str], outcome: str | None, data: DataConfig):
         self.column, self.by, self.ids = column, tuple(by), tuple(by)
         names = [plain_name(task.name) for task in data.tasks]
-        self._task = (
-            names.index(plain_name(outcome)) if plain_name(outcome or "\0") in names else None
-        )
+        name = plain_name(outcome) if outcome else None
+        self._task = names.index(name) if name in names else None
         self.numbers: tuple[Number, ...] = ()
         """What must be read beside the labels and `ids`."""
         if outcome is not None and self._task is None:
@@ -100,7 +99,7 @@ class CounterDerivation(Derivation):
     def __init__(self, column: Counter, data: DataConfig) -> None:
         super().__init__(column, column.by, column.of, data)
         self.has_prior = column.of is not None
-        self._fading = Fading(*(x and seconds(x) for x in (column.window, column.half_life)))
+        self._fading = Fading(seconds(column.window or "0"), seconds(column.half_life or "0"))
         self._smoothing = SMOOTHING if column.smoothing is None else column.smoothing
 
     def cells(self, rows: CleanRows) -> pa.Array:

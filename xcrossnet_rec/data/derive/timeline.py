@@ -79,10 +79,10 @@ class Items(Timeline):
 
 @dataclass(frozen=True)
 class Fading:
-    """How events cease to count, in seconds."""
+    """How events cease to count, in seconds. 0: not in that way."""
 
-    window: float | None = None
-    half_life: float | None = None
+    window: int
+    half_life: int
 
     def weights(self, ages: Floats) -> Any:
         return np.exp2(-ages.clip(min=0) / self.half_life) if self.half_life else 1.0

@@ -303,7 +303,7 @@ class Deriving:
         chunk, columns = self.chunks[number], {}
         times, held_out = chunk.extra("times"), self.splitter.splits(chunk) > 0
         for group, members in enumerate(self._groups):
-            batches = []
+            batches: list[pa.RecordBatch] = []
             for part in until_cancelled(range(self._partitions)):
                 with open_batches(self.work, f"answers-{group}-{part}") as reader:
                     own = range(number, reader.num_record_batches, len(self.chunks))

@@ -54,9 +54,11 @@ def open_batches(
 
 def write_columns(folder: Workspace, name: str, columns: Mapping[str, Parsed | None]) -> None:
     """A batch for each column, with its arrays as bytes. The schema's metadata says which."""
-    index, batches = {}, []
+    index: dict[str, Any] = {}
+    batches = []
     for key, column in ((key, column) for key, column in columns.items() if column is not None):
-        arrays, texts = [column, None, None], pa.array([], pa.large_string())
+        arrays: list[Any] = [column, None, None]
+        texts = pa.array([], pa.large_string())
         if isinstance(column, Tokens):
             arrays, texts = [column.keys, column.codes, column.lengths], column.values
         index[key] = len(index), [None if x is None else (x.dtype.str, x.shape) for x in arrays]

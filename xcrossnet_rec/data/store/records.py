@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,9 @@ class RecordFormat(Settings):
         }
         parts += [extra for extra, wanted in extras.items() if wanted]
         if self.checked:
-            parts += [("padding", "u1", (-np.dtype(parts).itemsize % 4,)), ("check", WORD)]
+            # Widest first, since NumPy is slow to convert what is not aligned.
+            parts = sorted([*parts, ("check", WORD)], key=lambda part: -np.dtype(part[1]).itemsize)
+            parts += [("padding", "u1", (-np.dtype(parts).itemsize % 4,))]
         return np.dtype(parts)
 
     def decode(self, records: NDArray[Any], items: NDArray[Any], batches: int) -> list[Rows]:
@@ -59,7 +62,10 @@ class RecordFormat(Settings):
         ids = np.empty((batches, len(self.fields), size), np.int64)
         for at in range(len(self.fields)):
             ids[:, at] = records[str(at)]
-        lengths = np.ones(ids.shape, np.int32)
+        # With no lists, the batches share their lengths.
+        lengths: Any = (
+            np.ones(ids.shape, np.int32) if lists else repeat(np.ones(ids.shape[1:], np.int32))
+        )
         flat: Any = ids.reshape(batches, len(self.fields) * size)
         if lists:
             counts = lengths[:, lists] = ids[:, lists]

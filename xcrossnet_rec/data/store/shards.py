@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ MAX_SHARDS = 128
 
 _RUNS_PER_BATCH = 100  # from as many places in the split: enough to mix, few enough to be quick
 _WINDOW_BYTES = 2**19  # read and decoded at once, within the processor's cache
+_PLANNED_BATCHES = 256  # whose places are worked out at once
 _CHECKED_BYTES = 64 * 2**20  # of a split, when it is opened
 
 
@@ -44,7 +46,7 @@ class Split:
     @cached_property
     def sizes(self) -> dict[str, int]:
         """Each file's bytes."""
-        sizes = {}
+        sizes: dict[str, int] = {}
         for shard in self.shards:
             bytes = (shard.rows * self.format.dtype.itemsize, shard.items * WORD.itemsize)
             sizes |= dict(zip(file_names(shard.name, self.format), bytes, strict=False))
@@ -65,7 +67,7 @@ class Split:
                 run = int(shard.rows * share / 8) + 1
                 starts = np.linspace(first, first + shard.rows - run, 9).astype(np.int64)
                 for start in starts:
-                    reader.read(np.array([start]), np.array([run]))
+                    reader.read(*reader.locate(np.array([start]), np.array([run])))
 
     def batches(
         self,
@@ -83,18 +85,22 @@ class Split:
         """
         order = None if seed is None else _Shuffle(self.rows, batch_size, seed, epoch)
         own_bytes = sum(self.sizes.values()) / self.rows * batch_size / world
+        window = int(_WINDOW_BYTES / own_bytes) + 1
         with closing(_Reader(self)) as reader:
-            first, most = start * batch_size, 1
+            first = start * batch_size
             while first < self.rows:
                 size = min(batch_size, self.rows - first)
-                count = min(most, (self.rows - first) // size)
+                count = min(_PLANNED_BATCHES, (self.rows - first) // size)
                 low, high = size * rank // world, size * (rank + 1) // world
                 runs = first + low + size * np.arange(count), np.full(count, high - low)
-                yield from self.format.decode(
-                    *reader.read(*(order.runs(*runs) if order else runs)), count
-                )
+                pieces = reader.locate(*(order.runs(*runs) if order else runs))
+                cuts = np.array([0, *range(1, count, window), count])  # some callers want one batch
+                ends = np.searchsorted(starts_of(pieces[2]), cuts * (high - low))
+                for batches, (begin, end) in zip(
+                    np.diff(cuts).tolist(), pairwise(ends), strict=True
+                ):
+                    yield from self.format.decode(*reader.read(*pieces[:, begin:end]), batches)
                 first += count * size
-                most = min(2 * most, int(_WINDOW_BYTES / own_bytes) + 1)  # some want one batch
 
 
 def _damaged(folder: Workspace, fault: str) -> UserError:
@@ -105,16 +111,6 @@ def _damaged(folder: Workspace, fault: str) -> UserError:
 
 Runs = tuple[NDArray[np.int64], NDArray[np.int64]]
 """Stretches of consecutive rows: their starts and their sizes."""
-
-
-def _cut(starts: NDArray[np.int64], sizes: NDArray[np.int64], borders: NDArray[np.int64]) -> Any:
-    """Runs cut at the borders: each piece's interval, its offset within that, and its size."""
-    first = np.searchsorted(borders, starts, side="right") - 1
-    pieces = np.searchsorted(borders, starts + sizes) - first
-    at = spans(first, pieces * (sizes > 0))
-    starts, ends = (np.repeat(x, pieces * (sizes > 0)) for x in (starts, starts + sizes))
-    starts = np.maximum(starts, borders[at])
-    return at, starts - borders[at], np.minimum(ends, borders[at + 1]) - starts
 
 
 class _Shuffle:
@@ -158,11 +154,19 @@ class _Reader:
         for file in self._files[self._files >= 0].tolist():
             os.close(file)
 
-    def read(self, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> tuple[Any, Any]:
-        """The records of these runs, and their items."""
+    def locate(self, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+        """`[3, pieces]`: the runs cut at the shards' ends, as shard, offset and size."""
+        starts, sizes, borders = starts[sizes > 0], sizes[sizes > 0], self._borders
+        first = np.searchsorted(borders, starts, side="right") - 1
+        pieces = np.searchsorted(borders, starts + sizes) - first
+        at = spans(first, pieces)
+        ends = np.minimum(np.repeat(starts + sizes, pieces), borders[at + 1])
+        starts = np.maximum(np.repeat(starts, pieces), borders[at])
+        return np.stack([at % len(self.firsts), starts - borders[at], ends - starts])
+
+    def read(self, shards: Any, offsets: Any, sizes: Any) -> tuple[Any, Any]:
+        """The records of these pieces, and their items."""
         format = self._split.format
-        shards, offsets, sizes = _cut(starts, sizes, self._borders)
-        shards %= len(self.firsts)
         records = self._gather(0, format.dtype, shards, offsets, sizes)
         items = np.zeros(0, WORD)
         if format.lists and len(records):
