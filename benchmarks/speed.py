@@ -145,19 +145,6 @@ def sizes(work: Workloads, options: argparse.Namespace) -> None:
     print(f"The step grows {large / small:.2f}x")
 
 
-def ranks(work: Workloads, options: argparse.Namespace) -> None:
-    for model in ("xcrossnet", "deepfm"):
-        settings = work.hashed(model, options.table_rows[0], options.rows // 10)
-        # Two threads exchange nothing, so they show what the second core is worth.
-        contenders = {
-            f"{count} x {threads} thread(s)": work.ours("steps", settings, count, threads)
-            for count, threads in ((1, 1), (2, 1), (1, 2))
-        }
-        steps = race(f"{model} on ranks", contenders, product_flops(settings), options)
-        one, two_ranks, two_threads = steps.values()
-        print(f"Two ranks are {one / two_ranks:.2f}x as fast, two threads {one / two_threads:.2f}x")
-
-
 def auc(work: Workloads, options: argparse.Namespace) -> None:
     """The clock starts before each process does, and runs through imports and validations."""
     train, valid = work.clicks(options.rows), work.clicks(options.rows // 20, seed=1)
@@ -217,7 +204,7 @@ def start(_work: Workloads, _options: argparse.Namespace) -> None:
     print(f"{median(times):.2f} s ({min(times):.2f}-{max(times):.2f})")
 
 
-CASES = {case.__name__: case for case in (start, plain, peers, ranks, sizes, auc)}
+CASES = {case.__name__: case for case in (start, plain, peers, sizes, auc)}
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.turns import ROOT, Contender
 from xcrossnet_rec import load_config, prepare, synth
-from xcrossnet_rec.models.registry import build_model, resolve
+from xcrossnet_rec.models.registry import build_model
 from xcrossnet_rec.training.allocator import MMAP_THRESHOLD, TRIM_THRESHOLD
 
 CONFIG = ROOT / "configs/criteo/xcrossnet_paper.yaml"
@@ -34,6 +34,8 @@ class Workloads:
     threads: int
     tunes_allocator: bool = True
     """Give every contender the thresholds that our trainer sets for itself."""
+    root: Path = ROOT
+    """The checkout whose code trains."""
 
     def clicks(self, rows: int, seed: int = 0) -> str:
         path = self.inputs / f"clicks-{rows}-{seed}.tsv"
@@ -57,7 +59,12 @@ class Workloads:
         return settings
 
     def ours(
-        self, task: str, settings: dict[str, Any], ranks: int = 1, threads: int | None = None
+        self,
+        task: str,
+        settings: dict[str, Any],
+        ranks: int = 1,
+        threads: int | None = None,
+        config: Any = str(CONFIG),
     ) -> Contender:
         env = {"OMP_NUM_THREADS": str(threads or self.threads)}
         if ranks > 1:
@@ -70,7 +77,9 @@ class Workloads:
                 "GLOO_SOCKET_IFNAME": "lo",
             }
             env |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
-        job = {"task": task, "config": str(CONFIG), "settings": settings}
+        if self.root != ROOT:  # another version may not read our prepared rows
+            settings = settings | {"data.cache": str(self.inputs / "baseline-cache")}
+        job = {"task": task, "config": config, "settings": settings}
         return self._start(sys.executable, "benchmarks.speed_ours", job, env)
 
     def peer(self, library: str, model: str, **job: Any) -> Contender:
@@ -95,14 +104,17 @@ class Workloads:
         folder = Path(mkdtemp(dir=self.scratch))
         allocator = ALLOCATOR if self.tunes_allocator else {}
         env = os.environ | allocator | {"POLARS_MAX_THREADS": str(self.threads)} | env
-        return Contender(python, module, job | {"folder": str(folder / "run")}, env, folder / "log")
+        env["PYTHONPATH"] = str(self.root)
+        return Contender(
+            python, module, job | {"folder": str(folder / "run")}, env, folder / "log", self.root
+        )
 
 
 def product_flops(settings: dict[str, Any]) -> int:
     """The arithmetic in one step's matrix products, forward and backward, without padding."""
     config = load_config(CONFIG, settings)
     layout = prepare(config).layout
-    model = build_model(resolve(config.model), layout).to("meta")
+    model = build_model(config, layout).to("meta")
     groups = {
         group: torch.empty(BATCH, FIELDS, width, device="meta", requires_grad=True)
         for group, width in model.groups.items()

@@ -8,7 +8,7 @@ from xcrossnet_rec.data.layout import Layout, Rows, SequenceField, SparseField
 TABLE_ROWS = 50
 
 
-def made_up(settings, fields=4, batch=8, rich=False):
+def made_up(settings, fields=4, batch=8, rich=False, history=True):
     """`rich` adds a list, a history, a vector, weights and tasks. The rows follow from a seed."""
     labels = {"click": "binary", "bought": {"kind": "binary", "after": "click"}, "time": "number"}
     data = {"labels": labels} if rich else {"label": "click"}
@@ -16,14 +16,14 @@ def made_up(settings, fields=4, batch=8, rich=False):
     config = load_config({"data": data | {"columns": {"f0": "category"}}, "train": train}, settings)
     names = [f"f{at}" for at in range(fields)]
     poolings = ["sum"] * (fields - 1) + ["mean" if rich else "sum"]
-    history = SequenceField(name="seen", table="f0", target="f0", max_length=5)
+    seen = SequenceField(name="seen", table="f0", target="f0", max_length=5)
     layout = Layout(
         dense=("a", "b", "c"),
         fields=[
             SparseField(name=n, table=n, pooling=p) for n, p in zip(names, poolings, strict=True)
         ],
         tables=dict.fromkeys(names, TABLE_ROWS),
-        sequences=[history] * rich,
+        sequences=[seen] * (rich and history),
         vectors={"cover": 3} if rich else {},
         tasks=[task.model_copy(update={"mean": 0.3}) for task in config.data.tasks],
         positive_rate=0.3,
@@ -31,7 +31,7 @@ def made_up(settings, fields=4, batch=8, rich=False):
 
     def rows(seed):
         random = np.random.default_rng(seed)
-        lengths = np.ones((fields + rich, batch), np.int32)
+        lengths = np.ones((fields + len(layout.sequences), batch), np.int32)
         if rich:
             lengths[-2:] = random.integers(3 + seed % 3, size=(2, batch))
         return Rows(

@@ -46,37 +46,26 @@ class Operations(TorchDispatchMode):
         tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if torch.is_tensor(leaf)]
         devices = {tensor.device for tensor in tensors if tensor.dim() or not tensor.is_cpu}
         assert len(devices) <= 1, f"{operation} mixes devices"
-        self.seen.append((str(operation), [tuple(tensor.shape) for tensor in tensors]))
+        self.seen.append(str(operation))
         return result
 
 
-def step_on_meta(settings, steps=1, **shape):
-    """The operations of each whole step: lookup, forward, backward, update and sweep."""
+def step_on_meta(settings, **shape):
+    """The operations of a whole step: lookup, forward, backward, update and sweep."""
     config, layout, rows = made_up(settings | {"sharding.type": "none"}, **shape)
     engine = Engine(config, layout, World(META))
-    recorded = []
-    for step in range(steps):
-        batch = Batch.from_rows(rows(step), engine.tables, fixed_shapes=True).to(META)
-        if not step:  # the order of the keys goes to the device once
-            engine.network.dense_part.regroup = warm(engine, batch)
-        with Operations() as operations:
-            assert engine.step(iter([batch]), training=True).loss.is_meta
-            engine.sweep(step)
-        recorded.append(operations.seen)
-    return recorded
-
-
-def warm(engine, batch):
-    whole = engine.network
-    jagged = None if whole.jagged is None else whole.jagged(batch.jagged_ids)
-    whole.dense_part.regroup(whole.pooled(batch.pooled_ids), jagged, batch)
-    return whole.dense_part.regroup
+    batch = Batch.from_rows(rows(0), engine.tables).to(META)
+    if layout.sequences:  # the first step sends the order of the keys to the device
+        engine.step(iter([batch]))
+    with Operations() as operations:
+        assert engine.step(iter([batch])).loss.is_meta
+        engine.sweep(0)
+    return operations.seen
 
 
 @pytest.mark.parametrize("name", NEURAL)
 def test_every_models_step_stays_on_the_device_and_never_waits_for_it(name):
-    (operations,) = step_on_meta({"model": small_settings(name)})
-    assert any("fused_adam" in operation for operation, _ in operations)
+    assert "aten._fused_adam_.default" in step_on_meta({"model": small_settings(name)})
 
 
 @pytest.mark.parametrize(
@@ -188,7 +177,7 @@ def test_fp32_collectives_have_no_codec():
     assert [sharder.qcomm_codecs_registry for sharder in sharders(made_up({})[0])] == [None, None]
 
 
-@pytest.mark.parametrize(("name", "most"), [("lr", 77), ("xcrossnet", 312)])
+@pytest.mark.parametrize(("name", "most"), [("lr", 60), ("xcrossnet", 280)])
 def test_a_step_dispatches_few_operations_and_no_more_for_more_tables(name, most):
     counts = []
     for fields in (26, 200):
@@ -200,6 +189,6 @@ def test_a_step_dispatches_few_operations_and_no_more_for_more_tables(name, most
             next(steps)
             with Operations() as operations:
                 next(steps)
-        counts.append(Counter(operation for operation, _ in operations.seen))
+        counts.append(Counter(operations.seen))
     assert counts[0].total() <= most, counts[0]
     assert counts[1].total() <= counts[0].total()

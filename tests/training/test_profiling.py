@@ -1,4 +1,4 @@
-"""The split of a step, the trace, compiling, and what a step may not do on a GPU."""
+"""The split of a step, the trace, and compiling."""
 
 import json
 from functools import partial
@@ -9,11 +9,10 @@ import torch
 
 from tests.ranks import run_ranks, train_each
 from tests.training.runs import COMPARABLE, assert_same_state
-from xcrossnet_rec import load_config, prepare, train
+from xcrossnet_rec import load_config, train
 from xcrossnet_rec.cli.training import print_summary
-from xcrossnet_rec.cluster.world import World, join
+from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.training import profiling
-from xcrossnet_rec.training.engine import Engine
 
 
 def test_the_stopwatch_charges_both_passes_and_nothing_while_it_stands(monkeypatch):
@@ -54,6 +53,20 @@ def test_the_stopwatch_charges_both_passes_and_nothing_while_it_stands(monkeypat
     assert watch.milliseconds_a_step() == pytest.approx(wanted)
 
 
+def test_the_stopwatch_times_every_slow_step_and_only_some_quick_ones(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    clock.perf_counter = clock.monotonic = lambda: clock.now
+    monkeypatch.setattr(profiling, "time", clock)
+    for seconds, timed in ((0.05, 100), (0.003, 16)):
+        watch, clock.now = profiling.Stopwatch(World(torch.device("cpu"))), 1.0
+        with watch.running("dense"):
+            for _ in range(100):
+                clock.now += seconds
+                watch.lap()
+        assert watch.steps == timed
+        assert watch.milliseconds_a_step()["dense"] == pytest.approx(1000 * seconds)
+
+
 @pytest.mark.parametrize(("sharding", "steps"), [("auto", 12), ("none", 2)])
 def test_a_run_reports_its_split_and_writes_a_trace(tiny_config, tmp_path, capsys, sharding, steps):
     settings = {"train.profile": True, "train.max_steps": steps, "sharding.type": sharding}
@@ -89,23 +102,3 @@ def test_two_ranks_report_their_communication_and_each_write_a_trace(tiny_config
     for (metrics,) in run_ranks(2, train_each, [(config, tmp_path)]):
         assert all(metrics["step_milliseconds"].values())
     assert {path.name for path in (tmp_path / "profile").iterdir()} == {"rank0.json", "rank1.json"}
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
-@pytest.mark.parametrize("settings", [[], ["train.precision=bf16", "train.compile=true"]])
-def test_the_host_runs_ahead_of_a_busy_gpu(tiny_config, settings):
-    config = load_config(tiny_config, ["train.device=cuda", *settings])
-    data = prepare(config)
-    with join(config) as world:
-        engine = Engine(config, data.layout, world)
-        engine.shards.initialise(0, 0.01)
-        steps = engine.run(data.splits["train"].batches(64), training=True)
-        with engine.stopwatch.running("dense"):
-            for _ in range(5):
-                next(steps)
-            torch.cuda._sleep(4_000_000_000)  # cycles: far longer than a step
-            slept = torch.cuda.current_stream().record_event()
-            loss = next(steps).loss
-            assert not slept.query(), "the step waited for the main stream"
-        assert loss.isfinite()

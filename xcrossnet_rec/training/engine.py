@@ -74,12 +74,12 @@ class Engine:
         self._module.train(training)
         with closing(prefetch(rows, self._to_batch, self._world.device)) as ahead:
             batches = self.stopwatch.waiting_for(ahead)
-            while scored := self.step(batches, training):
+            while scored := self.step(batches):
                 yield scored
 
-    def step(self, batches: Iterator[Batch], training: bool) -> Scored | None:
+    def step(self, batches: Iterator[Batch]) -> Scored | None:
         """The next batch's step, or nothing once there is none."""
-        with torch.set_grad_enabled(training), suppress(StopIteration):
+        with torch.set_grad_enabled(self._module.training), suppress(StopIteration):
             return self._pipeline.progress(batches)
         return None
 

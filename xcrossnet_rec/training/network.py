@@ -1,5 +1,6 @@
 """The tables and the model as one module, and the parallelism that is applied to it."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -39,11 +40,14 @@ class DensePart(nn.Module):
         outcomes = tables.layout.outcomes
         _ = outcomes.order  # cached now, since the compiler cannot follow that
         self._loss = partial(training_loss, outcomes, config.data.task_weights)
-        self._is_plain_mean = world.size > 1 and type(model.network).loss is Model.loss
+        self._sum_in_loss: Callable[[Tensor], Tensor] | None = None
+        if world.size > 1:
+            is_plain_mean = type(model.network).loss is Model.loss
+            self._sum_in_loss = self._sum_of_losses if is_plain_mean else self._sum
         self._world, self._in_bf16 = world, config.train.precision == "bf16"
         layers = [layer for layer in model.modules() if isinstance(layer, GlobalBatchLayer)]
         for layer in layers:
-            layer.global_sum = lambda values: self.global_sum(values)
+            layer.global_sum = self._sum
 
         # No CUDA graph holds an all-reduce: NCCL would wait for that graph at exit, for ever.
         on_gpu = world.device.type == "cuda"
@@ -77,9 +81,11 @@ class DensePart(nn.Module):
         else:
             output = self._train_forward(inputs)
         own_loss = partial(self.model.task_loss, output)
-        total = self._sum_of_losses if self._is_plain_mean else self.global_sum
-        loss = self._loss(output.logits, targets, weights, total, own_loss)
+        loss = self._loss(output.logits, targets, weights, self._sum_in_loss, own_loss)
         return loss, output.logits.detach()
+
+    def _sum(self, values: Tensor) -> Tensor:
+        return self.global_sum(values)  # looked up late, since the stopwatch wraps it
 
     def _sum_of_losses(self, values: Tensor) -> Tensor:
         """`global_sum` where all ranks get the same gradient, so that none waits for another's."""

@@ -1,0 +1,105 @@
+"""The engine's paths against the debug mode, on the CPU and on a GPU if there is one."""
+
+from itertools import repeat
+
+import pytest
+import torch
+
+from tests.models.building import small_settings
+from tests.training.made_up import made_up
+from tests.training.runs import COMPARABLE
+from xcrossnet_rec.cluster.world import join
+from xcrossnet_rec.embedding.stack import DirectLookup
+from xcrossnet_rec.training.engine import Engine
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
+SETTINGS = COMPARABLE | {
+    "model": small_settings("xcrossnet"),
+    "train.table_optimizer": "rowwise_adagrad",
+    "train.table_decay": 0.05,
+    "train.average_steps": 4,
+    "train.sweep_every": 2,
+}
+
+
+def trained(device, settings, **shape):
+    """An engine after eight steps, and its losses and every tensor that it would save."""
+    config, layout, rows = made_up(SETTINGS | settings | {"train.device": device}, **shape)
+    with join(config) as world:
+        engine, losses = Engine(config, layout, world), []
+        engine.shards.initialise(0, 0.1)
+        for scored in engine.run(map(rows, range(8)), training=True):
+            losses.append(scored.loss)
+            engine.sweep(len(losses))
+        with engine.shards.reading():
+            state = {
+                f"{key}@{offset}": piece.cpu()
+                for key, pieces in engine.state().items()
+                for offset, piece in pieces.held.items()
+            }
+    return engine, state | {"losses": torch.stack(losses).cpu()}
+
+
+def assert_like_debug_mode(state, device, **shape):
+    wanted = trained(device, {"sharding.type": "none"}, **shape)[1]
+    torch.testing.assert_close(state, wanted, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("shape", [{}, {"rich": True, "history": False}], ids=["ids", "lists"])
+def test_a_lone_ranks_stacked_tables_equal_separate_ones(device, shape):
+    engine, state = trained(device, {}, **shape)
+    assert isinstance(engine.network.pooled, DirectLookup)
+    assert_like_debug_mode(state, device, **shape)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["table_wise", "row_wise"])
+def test_a_history_and_several_tasks_go_through_the_pipeline(device, kind):
+    assert_like_debug_mode(
+        trained(device, {"sharding.type": kind}, rich=True)[1], device, rich=True
+    )
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_a_host_table_is_decayed_and_averaged_on_the_host():
+    engine, state = trained("cuda", {"sharding.host_tables": ["f1"]})
+    for shard, average in zip(engine.shards, engine.average.values[-4:], strict=True):
+        assert shard.weight.is_cpu == average.is_cpu == (shard.table == "f1")
+    assert_like_debug_mode(state, "cuda")
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_a_compiled_step_is_replayed_as_a_cuda_graph():
+    torch.compiler.reset()
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    state = trained("cuda", {"train.compile": True}, rich=True)[1]
+    assert counters["stats"]["unique_graphs"] == 1
+    assert not counters["inductor"]["cudagraph_skips"]
+    assert_like_debug_mode(state, "cuda", rich=True)
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"sharding.type": "row_wise"}, {"train.precision": "bf16", "train.compile": True}],
+)
+def test_the_host_runs_ahead_of_a_busy_gpu(settings):
+    config, layout, rows = made_up(settings | {"train.device": "cuda"})
+    with join(config) as world:
+        engine = Engine(config, layout, world)
+        engine.shards.initialise(0, 0.01)
+        steps = engine.run(repeat(rows(0), 12), training=True)
+        with engine.stopwatch.running("dense"):
+            for _ in range(5):
+                next(steps)
+            torch.cuda._sleep(4_000_000_000)  # cycles: far longer than a step
+            slept = torch.cuda.current_stream().record_event()
+            loss = next(steps).loss
+            assert not slept.query(), "the step waited for the main stream"
+        assert loss.isfinite()
