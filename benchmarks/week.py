@@ -22,6 +22,7 @@ from typing import Any
 
 from xcrossnet_rec import evaluate, load_config, synth, train
 from xcrossnet_rec.bundle.manifest import Manifest
+from xcrossnet_rec.data.encoder import EncoderSpec
 from xcrossnet_rec.storage import read_json
 
 ROOT = Path(__file__).parent.parent
@@ -93,7 +94,7 @@ def week(options: argparse.Namespace, folder: Path, stack: ExitStack) -> dict[st
         day = submit(run, bundle, options.ranks, [*overrides, f"data.train={file}"])
         url = url or stack.enter_context(serving(bundle, folder / "server.log"))
         drift = read_json(run / "parent/report.json")["drift"] if day["parent"] else []
-        largest.append(max(read_json(run / "run.json")["layout"]["tables"].values()))
+        largest.append(max(EncoderSpec.load(run / "encoder").layout.tables.values()))
         evictions.append(sum(column["evicted"] for column in drift))
         taken_up.append(takes_up(url, bundle))
         before = f"{day['baseline']['auc']:.4f}" if day["baseline"] else "-"

@@ -1,6 +1,8 @@
 """A day's job: its parent, its gate, and what it leaves when it fails or runs twice."""
 
+import re
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +12,11 @@ import torch.distributed as dist
 from benchmarks.week import with_shuffled_labels
 from tests.ranks import Ranks
 from tests.serving.running import running_server, wait_until
-from xcrossnet_rec import UserError, export_bundle, load_config, retrain, roll_back
+from xcrossnet_rec import UserError, evaluate, export_bundle, load_config, retrain, roll_back, train
 from xcrossnet_rec.bundle.manifest import Manifest
 from xcrossnet_rec.bundle.replacement import staging
-from xcrossnet_rec.daily.lineage import run_id, serving_run_id
+from xcrossnet_rec.daily.lineage import MOST_UNSHIPPED, find_parent, run_id, serving_run_id
+from xcrossnet_rec.daily.recalibrating import recalibrate
 from xcrossnet_rec.daily.record import Day
 from xcrossnet_rec.export.gate import GateRefused
 from xcrossnet_rec.runs.folder import RunFolder
@@ -183,6 +186,61 @@ def test_a_worse_model_is_refused_until_a_margin_allows_it(site):
     assert site.is_serving("2")
 
 
+def test_by_default_a_miscalibrated_model_is_mended_on_earlier_rows_and_shipped(site):
+    file = site.relabelled(lambda at, label: label if at >= TRAINING_ROWS or at % 2 else 0)
+    day = site.retrain("2", file, auc_margin=None, calibration_margin=None)
+    assert day.recalibrated and day.valid["calibration"] < 0.7
+    assert day.new["rows"] == (ROWS - TRAINING_ROWS) // 2
+    shipped = evaluate(site.bundle, site.days[3])
+    assert shipped["calibration"] == pytest.approx(1, abs=0.12)
+    assert shipped == pytest.approx(evaluate(site.runs / "2", site.days[3]))
+
+
+def test_a_recalibration_lasts_until_the_run_trains_on(site):
+    run, file = site.runs / "1", site.relabelled(lambda at, label: label * (at % 2))
+    found = recalibrate(run, file)
+    assert found["before"]["calibration"] > 1.8
+    assert evaluate(run, file)["calibration"] == pytest.approx(1, abs=1e-5)
+    train(run / "config.yaml", run, {"train.epochs": 2}, quiet=True)
+    assert evaluate(run, file)["calibration"] > 1.8
+    with pytest.raises(UserError, match=r"cannot recalibrate.*all 4,000 rows are negative"):
+        recalibrate(run, site.relabelled(lambda at, label: 0))
+
+
+def test_sound_days_that_did_not_ship_are_continued_but_not_for_ever(site):
+    file = site.relabelled(lambda at, label: label if at >= TRAINING_ROWS or at % 2 else 0)
+    names = [f"2{letter}" for letter in "abcdefgh"[: MOST_UNSHIPPED + 1]]
+    for parent, name in pairwise(["1", *names]):
+        with pytest.raises(GateRefused, match="--calibration-margin"):
+            site.retrain(name, file)
+        day = site.record(name)
+        assert (day.sound, day.parent) == (True, str(site.runs / parent))
+        assert day.baseline == site.record(names[0]).baseline  # the serving model's, each time
+    assert find_parent(RunFolder(site.runs / "3"), site.bundle, day.replaces) == site.runs / "1"
+    for name in names[1:]:
+        shutil.rmtree(site.runs / name)
+    assert site.retrain("3", site.days[3]).parent == str(site.runs / names[0])
+
+
+@pytest.mark.parametrize(("cell", "message"), [("", "is 100% missing"), ("none", "one value")])
+def test_a_day_that_lost_a_column_is_refused_and_not_learnt(site, cell, message):
+    lost = site.folder / "lost.csv"
+    lost.write_text(re.sub(r"ad\d+", cell, site.days[2].read_text()))
+    with pytest.raises(GateRefused, match=message):
+        site.retrain("2", lost, drop_margin=1)
+    serving = serving_run_id(site.bundle)
+    assert find_parent(RunFolder(site.runs / "3"), site.bundle, serving) == site.runs / "1"
+
+
+def test_pruning_keeps_what_a_rollback_needs_and_every_days_record(site):
+    site.retrain("2", site.days[2], keep_runs=1)
+    assert [(site.runs / name / "checkpoints").exists() for name in "012"] == [False, True, True]
+    with pytest.raises(UserError, match="was pruned"):
+        site.retrain("0", site.days[0])
+    roll_back(site.bundle)
+    assert site.retrain("3", site.days[3]).parent == str(site.runs / "1")
+
+
 def test_a_refused_day_that_is_shipped_by_hand_is_continued(site):
     with pytest.raises(GateRefused):
         site.retrain("2", site.days[2], rate_factor=1)
@@ -226,8 +284,8 @@ def test_an_unfinished_day_does_not_displace_a_later_one(site):
 
 
 def test_another_schema_starts_afresh_and_is_gated_on_raw_rows(site):
-    wider = {"data.columns.page": "category"}
-    with pytest.raises(UserError, match="the column 'page' is new"):
+    wider = {"data.columns.page": "category", "data.columns.ad.hash_size": 500}
+    with pytest.raises(UserError, match="'ad'"):
         site.retrain("2", site.days[2], wider)
     with pytest.raises(UserError, match="Give --holdout"):
         site.retrain("2", site.days[2], wider, afresh=True)

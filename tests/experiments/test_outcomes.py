@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import yaml
+from sklearn.metrics import roc_auc_score
 from typer.testing import CliRunner
 
 import xcrossnet_rec as xc
@@ -115,3 +116,24 @@ def test_a_number_alone_is_trained_tuned_and_reported(feed, tmp_path):
     assert (search["metric"], search["best"]) == ("rmse", 0)
     with pytest.raises(xc.UserError, match=r"tune\.metric: 'watch' has no metric 'mrr'"):
         xc.tune(alone, tmp_path / "other", ["tune.metric=mrr"])
+
+
+def test_slices_equal_the_metrics_of_their_own_rows(run, feed):
+    table = pq.read_table(feed.data.train)
+    found = xc.evaluate(run, feed.data.train, by=["user", "length", "rare"])
+    slices = {name: {one["value"]: one for one in own} for name, own in found["slices"].items()}
+    assert list(slices["rare"]) == ["0", "1"]
+    assert [one["rows"] for one in slices["length"].values()] == pytest.approx([600] * 4, abs=40)
+    edge = next(iter(slices["length"]))
+    predictions = xc.load(run).predict_tasks(table)
+    for line, rows in (
+        (slices["user"]["(new)"], table["user"].to_numpy() >= 40),
+        (slices["length"][edge], table["length"].to_numpy() <= float(edge.removeprefix("up to "))),
+    ):
+        click, watch = (table[name].to_numpy()[rows] for name in ("click", "watch"))
+        assert line["auc"] == pytest.approx(roc_auc_score(click, predictions["click"][rows]))
+        ratio = predictions["watch"][rows].sum() / watch.sum()
+        assert line["tasks"]["watch"]["calibration"] == pytest.approx(ratio, rel=1e-5)
+    assert "By user: watch" in found._repr_html_()
+    with pytest.raises(xc.UserError, match="no column 'country'"):
+        xc.evaluate(run, feed.data.train, by=["country"])

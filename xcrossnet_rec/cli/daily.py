@@ -1,4 +1,4 @@
-"""Command: retrain."""
+"""Commands: retrain and recalibrate."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -6,9 +6,11 @@ from typing import Annotated, Literal
 import typer
 
 from xcrossnet_rec.cli.arguments import ConfigFile, OverrideList
-from xcrossnet_rec.cli.training import print_metrics
+from xcrossnet_rec.cli.training import Source, print_metrics
 
 app = typer.Typer()
+
+_UNSET = "Unset: %g, and more than chance explains."
 
 
 @app.command()
@@ -30,17 +32,31 @@ def retrain(
         Literal["int8", "fp16"] | None, typer.Option(help="Store smaller tables.")
     ] = None,
     auc_margin: Annotated[
-        float, typer.Option(min=0, help="The AUC that it may lose to the serving model.")
-    ] = 0.002,
+        float | None,
+        typer.Option(
+            min=0, help=f"The AUC that it may lose to the serving model. {_UNSET % 0.002}"
+        ),
+    ] = None,
     calibration_margin: Annotated[
-        float, typer.Option(min=0, help="How much further from 1 its calibration may be.")
-    ] = 0.05,
+        float | None,
+        typer.Option(
+            min=0, help=f"How much further from 1 its calibration may be. {_UNSET % 0.05}"
+        ),
+    ] = None,
     drop_margin: Annotated[
-        float, typer.Option(min=0, help="How far AUC may fall below the parent's on its own day.")
-    ] = 0.05,
+        float | None,
+        typer.Option(min=0, help=f"How far AUC may fall from one day to the next. {_UNSET % 0.05}"),
+    ] = None,
     rate_factor: Annotated[
-        float, typer.Option(min=1, help="By what factor the click rate may differ from that day's.")
-    ] = 1.5,
+        float | None,
+        typer.Option(min=1, help=f"By what factor the click rate may change. {_UNSET % 1.5}"),
+    ] = None,
+    keep_runs: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="Once it ships, prune all but the last N days' runs."
+        ),
+    ] = None,
 ) -> None:
     """Continue the serving model on a day's rows, and ship it unless it is worse (status 3)."""
     import xcrossnet_rec
@@ -57,8 +73,20 @@ def retrain(
         calibration_margin=calibration_margin,
         drop_margin=drop_margin,
         rate_factor=rate_factor,
+        keep_runs=keep_runs,
     )
     if day is not None:
         if figures := {k: v for k, v in {"baseline": day.baseline, "new": day.new}.items() if v}:
             print_metrics(figures)
         print(f"Accepted: {out} was shipped to {bundle}.")
+
+
+@app.command()
+def recalibrate(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")], file: Source
+) -> None:
+    """Correct a run's predictions on recent labelled rows. Later exports carry the correction."""
+    import xcrossnet_rec
+
+    print_metrics(xcrossnet_rec.recalibrate(run, file))
+    print(f"Stored in {run}. These rows fitted it, so judge it on later ones.")

@@ -3,9 +3,10 @@
 import json
 import os
 import shlex
+import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -15,6 +16,8 @@ app = typer.Typer()
 
 ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="A run or bundle folder.")]
 Source = Annotated[str, typer.Argument(metavar="FILE", help="Raw rows: a file, folder or glob.")]
+
+Engine = Annotated[Literal["local", "ray"], typer.Option(help="Where the rows are scored.")]
 
 _CRITEO_CONFIG = Path("configs/criteo/xcrossnet.yaml")  # in a checkout, not in an installed wheel
 _PARTS = {
@@ -67,12 +70,19 @@ def train(
 def evaluate(
     model: ModelFolder,
     file: Source,
+    by: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COL", help="Also by this column's values, new and known. Repeatable."
+        ),
+    ] = None,
+    engine: Engine = "local",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
 ) -> None:
     """Print a model's metrics on labelled rows."""
     import xcrossnet_rec
 
-    metrics = xcrossnet_rec.evaluate(model, file)
+    metrics = xcrossnet_rec.evaluate(model, file, by or (), engine=engine)
     if as_json:
         print(json.dumps(metrics, indent=2))
     else:
@@ -87,12 +97,14 @@ def predict(
     keep: Annotated[
         list[str] | None, typer.Option(metavar="COL", help="Copy this column. Repeatable.")
     ] = None,
+    engine: Engine = "local",
 ) -> None:
-    """Write a probability for each input row, in order. No label is needed."""
+    """Write the predictions for each input row, in order. No label is needed."""
     import xcrossnet_rec
 
-    rows = xcrossnet_rec.predict(model, file, out, keep or ())
-    print(f"Wrote {rows:,} probabilities to {out}.")
+    rows = xcrossnet_rec.predict(model, file, out, keep or (), engine=engine)
+    is_stream = not out.is_file() or out.absolute().parts[1] in ("dev", "proc")
+    print(f"Wrote {rows:,} predictions to {out}.", file=sys.stderr if is_stream else sys.stdout)
 
 
 def _write_report(run: Path) -> None:

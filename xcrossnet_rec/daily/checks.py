@@ -1,21 +1,95 @@
-"""Whether a day's labels can be believed.
+"""Whether a day's rows can be believed.
 
 The gate compares two models on the same rows, so it cannot see a fault in those rows: on shuffled
-labels both score 0.5, and where clicks were lost, the model that learnt so looks better.
+labels both score 0.5, and where clicks or a column were lost, the model that learnt so looks
+better.
 """
 
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import hypot, sqrt
 from typing import Any
 
-from xcrossnet_rec.export.gate import GateRefused, chance_auc
-from xcrossnet_rec.tasks.metrics import Metrics
+import numpy as np
+
+from xcrossnet_rec.data.layout import Layout, Rows
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.export.gate import GateRefused, guessing_error
+from xcrossnet_rec.tasks.base import Metrics, Task
+from xcrossnet_rec.tasks.monitoring import of_task, title
+
+DROP_MARGIN, RATE_FACTOR = 0.05, 1.5
+_STANDARD_ERRORS = 3
+_LOST_SHARE = 0.5  # of the rows, more than before, that lack a column
+_VARIED, _CONSTANT = 0.1, 0.99  # the commonest value's share
 
 
-def check_day(
-    valid: Metrics, parent: dict[str, Any] | None, drop_margin: float, rate_factor: float
-) -> None:
-    """Refuse the day, given the new model's validation metrics and the `parent_report`."""
-    is_defined = valid["auc"] is not None
-    faults = _faults(valid, parent, drop_margin, rate_factor) if is_defined else [valid["message"]]
+@dataclass(frozen=True)
+class Limits:
+    """None: the default, and only what is also three standard errors out."""
+
+    drop_margin: float | None = None
+    rate_factor: float | None = None
+
+    def __post_init__(self) -> None:
+        if not (
+            (self.drop_margin or 0) >= 0 and (self.rate_factor is None or self.rate_factor >= 1)
+        ):
+            raise UserError("A margin cannot be negative, and --rate-factor must be at least 1.")
+
+
+def commonest_shares(layout: Layout, rows: Rows) -> dict[str, float]:
+    """For each dense value and field, the share that its commonest value has."""
+    ids = np.split(rows.ids, rows.lengths.sum(axis=1).cumsum()[:-1])
+    values: dict[str, Any] = dict(zip(layout.dense, rows.dense.T, strict=True))
+    values |= {field.name: ids[at] for at, field in enumerate(layout.fields)}
+    return {
+        name: float(np.unique(own, return_counts=True)[1].max() / len(own)) if len(own) else 1.0
+        for name, own in values.items()
+    }
+
+
+def lost_columns(
+    drift: Sequence[Mapping[str, Any]], shares: Mapping[str, float], usual: Mapping[str, float]
+) -> Iterator[str]:
+    """Those that have gone missing, or that a broken join has filled with one value."""
+    lost = set()
+    for column in drift:
+        now, before = column["missing_rate"], column["parent_missing_rate"]
+        if now - before > _LOST_SHARE:
+            lost.add(column["name"])
+            yield f"'{column['name']}' is {now:.0%} missing, and was {before:.0%} missing before."
+    for name, share in shares.items():
+        if share >= _CONSTANT and usual.get(name, 1) <= _VARIED and name not in lost:
+            yield f"{share:.0%} of '{name}' is one value, where {usual[name]:.0%} was before."
+
+
+def label_faults(
+    tasks: Sequence[Task],
+    valid: Metrics,
+    parent: Metrics | None,
+    usual: Metrics | None,
+    limits: Limits,
+) -> Iterator[str]:
+    """Given the new model's and its `parent`'s metrics on the day, and an earlier day's own."""
+    main = tasks[0]
+    if valid[main.ordering] is None:
+        yield valid["message"]
+        return
+    chance = min(0.5 + _STANDARD_ERRORS * guessing_error(main, valid), 1)
+    # Only the parent shows inverted labels, which the new model learns as well as true ones.
+    for model, metrics in (("new", valid), ("former", parent)):
+        if metrics and (value := metrics[main.ordering]) <= chance:
+            name = title(main.ordering)
+            yield f"The {model} model's {name} is {value:.4f}, and guessing can reach {chance:.4f}."
+    for at, task in enumerate(tasks if usual else ()):
+        now, before = of_task(valid, task.name, at), of_task(usual or {}, task.name, at)
+        if before.get(task.ordering) is not None and now[task.error] is not None:
+            yield from _drop(task, now, before, limits.drop_margin)
+            yield from _shift(task, now, before, limits.rate_factor)
+
+
+def refuse(faults: Sequence[str], valid: Metrics) -> None:
     if faults:
         raise GateRefused(
             "The day is refused, and nothing was replaced. Check its labels and features. "
@@ -23,27 +97,29 @@ def check_day(
         )
 
 
-def _faults(
-    valid: Metrics, parent: dict[str, Any] | None, drop_margin: float, rate_factor: float
-) -> list[str]:
-    chance, rate = chance_auc(valid), valid["positive_rate"]
-    # Only the parent shows inverted labels, which the new model learns as well as true ones.
-    aucs = {"new": valid["auc"]} | ({"former": parent["valid"]["auc"]} if parent else {})
-    faults = [
-        f"The {model} model's AUC is {auc:.4f}, and guessing can reach {min(chance, 1):.4f}."
-        for model, auc in aucs.items()
-        if auc <= chance
-    ]
-    if parent is None or (usual := parent["own_valid"])["auc"] is None:
-        return faults
-    if usual["auc"] - valid["auc"] > drop_margin:
-        faults.append(
-            f"The new model's AUC is {valid['auc']:.4f}, where the former had {usual['auc']:.4f} "
-            f"on its own day (--drop-margin is {drop_margin:g})."
+def _drop(task: Task, now: Metrics, before: Metrics, given: float | None) -> Iterator[str]:
+    if (value := now[task.ordering]) is None:
+        return
+    margin = DROP_MARGIN if given is None else given
+    noise = _STANDARD_ERRORS * hypot(guessing_error(task, now), guessing_error(task, before))
+    if before[task.ordering] - value > max(margin, noise if given is None else 0):
+        name = f"{task.name} " * task.optional + title(task.ordering)
+        yield (
+            f"The new model's {name} is {value:.4f}, where the former had "
+            f"{before[task.ordering]:.4f} on its own day (--drop-margin is {margin:g})."
         )
-    if not 1 / rate_factor <= rate / usual["positive_rate"] <= rate_factor:
-        faults.append(
-            f"The click rate is {rate:.3%}, and was {usual['positive_rate']:.3%} on the former "
-            f"model's day (--rate-factor is {rate_factor:g})."
+
+
+def _shift(task: Task, now: Metrics, before: Metrics, given: float | None) -> Iterator[str]:
+    new, old = task.label_summary(now), task.label_summary(before)
+    if new.mean is None or not old.mean:
+        return
+    factor = RATE_FACTOR if given is None else given
+    error = sqrt(max(new.variance, old.variance) * (1 / now["rows"] + 1 / before["rows"]))
+    is_noise = given is None and abs(new.mean - old.mean) <= _STANDARD_ERRORS * error
+    if not (1 / factor <= new.mean / old.mean <= factor or is_noise):
+        form = ".3%" if task.is_event else ",.5g"
+        yield (
+            f"The {new.name} is {new.mean:{form}}, and was {old.mean:{form}} on the former "
+            f"model's day (--rate-factor is {factor:g})."
         )
-    return faults

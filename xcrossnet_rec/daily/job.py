@@ -1,20 +1,26 @@
 """`retrain`: prepare, train, gate and export one day."""
 
+import time
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from xcrossnet_rec.bundle.replacement import require_replaceable
 from xcrossnet_rec.cluster.world import join
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
-from xcrossnet_rec.daily.checks import check_day
+from xcrossnet_rec.daily.checks import Limits
+from xcrossnet_rec.daily.judging import Judging
 from xcrossnet_rec.daily.lineage import find_parent, run_id, serving_run_id
+from xcrossnet_rec.daily.pruning import prune_days, refuse_pruned
 from xcrossnet_rec.daily.record import Day
 from xcrossnet_rec.data.read.files import Source, list_files
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.exporter import export_bundle
-from xcrossnet_rec.export.gate import Gate, GateRefused
-from xcrossnet_rec.models.registry import GBDT
+from xcrossnet_rec.export.gate import GateRefused, Margins, Verdict
+from xcrossnet_rec.learners.registry import learner_of
 from xcrossnet_rec.runs.folder import RunFolder, config_changes
+from xcrossnet_rec.storage import explained_os_errors
+from xcrossnet_rec.tasks import recalibration
 from xcrossnet_rec.training.job import train
 from xcrossnet_rec.training.monitor import Monitor
 from xcrossnet_rec.training.parent import parent_report
@@ -22,6 +28,7 @@ from xcrossnet_rec.training.parent import parent_report
 _LENGTH = ("train.epochs", "train.max_steps", "train.patience")
 
 
+@explained_os_errors()
 def retrain(
     config: ConfigSource,
     out: str | Path,
@@ -31,20 +38,23 @@ def retrain(
     holdout: str | Path | None = None,
     afresh: bool = False,
     quantize: Literal["int8", "fp16"] | None = None,
-    auc_margin: float = 0.002,
-    calibration_margin: float = 0.05,
-    drop_margin: float = 0.05,
-    rate_factor: float = 1.5,
+    auc_margin: float | None = None,
+    calibration_margin: float | None = None,
+    drop_margin: float | None = None,
+    rate_factor: float | None = None,
+    keep_runs: int | None = None,
     quiet: bool = False,
 ) -> Day | None:
     """Continue the run that `bundle` came from in `out`, and replace `bundle` unless it is worse.
 
-    A refusal raises `GateRefused`. On several ranks, call it on each: all train, and then all but
-    rank 0 return None.
+    A refusal raises `GateRefused`. An unset margin has a default, and then only what chance cannot
+    explain is refused. `keep_runs` prunes all but so many days' runs. On several ranks, call it on
+    each: all train, and then all but rank 0 return None.
     """
     given, run, bundle = load_config(config, overrides), RunFolder(out), Path(bundle).resolve()
-    if not (min(auc_margin, calibration_margin, drop_margin) >= 0 and rate_factor >= 1):
-        raise UserError("A margin cannot be negative, and --rate-factor must be at least 1.")
+    limits, margins = Limits(drop_margin, rate_factor), Margins(auc_margin, calibration_margin)
+    if keep_runs is not None and keep_runs < 1:
+        raise UserError("--keep-runs must be at least 1.")
     with join(given) as world:
         day = world.first(lambda: _begin(given, run, bundle, holdout, afresh))
         parent = given.train.init_from or (None if afresh else day.parent)
@@ -62,7 +72,7 @@ def retrain(
             return day
         serving, report = _still_serving(day, run, bundle), parent_report(run)
         figures = {"new": metrics["valid"], "baseline": report and report["valid"]}
-        day = day.model_copy(update=figures | {"reason": None})
+        day = day.model_copy(update=figures | {"valid": metrics["valid"], "reason": None})
         if serving == run_id(run):  # exported by hand, or by an attempt that was then killed
             return day.write(run, verdict="accepted")
         holdout = holdout if serving else None
@@ -71,31 +81,62 @@ def retrain(
                 "The validation rows chose the best step, so they flatter it at the gate. "
                 "Validate once (one epoch), or give --holdout."
             )
+        judging = Judging(run, day, margins)
+        facts: dict[str, Any] = {"sound": False, "commonest": judging.commonest}
         try:
-            check_day(metrics["valid"], report, drop_margin, rate_factor)
-            if report and not holdout:
-                Gate(metrics["valid"], report["valid"], auc_margin, calibration_margin).enforce()
-            gate = export_bundle(
-                run.path,
-                bundle,
-                quantize=quantize,
-                baseline=bundle if holdout else None,
-                holdout=holdout,
-                auc_margin=auc_margin,
-                calibration_margin=calibration_margin,
-            ).gate
+            judging.check_day(metrics["valid"], limits)
+            facts["sound"] = True
+            gate = _ship(judging, run, bundle, bool(serving), holdout, quantize, margins)
         except GateRefused as refusal:
-            day.write(run, verdict="refused", reason=str(refusal), **_figures(refusal.gate))
+            day.write(
+                run, verdict="refused", reason=str(refusal), **facts, **_figures(refusal.gate, run)
+            )
             raise
-        return day.write(run, verdict="accepted", **_figures(gate))
+        facts["own_margin"] = auc_margin is not None
+        day = day.write(run, verdict="accepted", **facts, **_figures(gate, run))
+    if day.recalibrated:
+        monitor.say("Its calibration was off, so it was recalibrated before it was shipped.")
+    if keep_runs and (pruned := prune_days(run, bundle, keep_runs)):
+        monitor.say(f"Pruned the runs of {len(pruned)} old day{'s' * (len(pruned) > 1)}.")
+    return day
+
+
+def _ship(
+    judging: Judging,
+    run: RunFolder,
+    bundle: Path,
+    is_serving: bool,
+    holdout: str | Path | None,
+    quantize: Literal["int8", "fp16"] | None,
+    margins: Margins,
+) -> Verdict | None:
+    export = partial(export_bundle, run.path, bundle, quantize=quantize)
+    if holdout is None:
+        if gate := judging.on_validation_rows(bundle if is_serving else None):
+            gate.enforce()
+        export()
+        return gate
+    export = partial(
+        export,
+        baseline=bundle,
+        holdout=holdout,
+        auc_margin=margins.auc,
+        calibration_margin=margins.calibration,
+    )
+    try:
+        return export().gate
+    except GateRefused as refusal:
+        if refusal.gate is None or not judging.may_recalibrate(refusal.gate):
+            raise
+        judging.recalibrate(refusal.gate)
+    return export().gate
 
 
 def _begin(
     config: Config, run: RunFolder, bundle: Path, holdout: str | Path | None, afresh: bool
 ) -> Day:
     """Settle the day's parent, and find before training whatever would keep it from shipping."""
-    if config.model.name == GBDT:
-        raise UserError("gbdt keeps no model to continue or ship. Choose another model.name.")
+    learner_of(config).require_continuable()
     if afresh and config.train.init_from:
         raise UserError("--afresh continues no run. Leave it out, or unset train.init_from.")
     if run.path.resolve().is_relative_to(bundle) or bundle.is_relative_to(run.path.resolve()):
@@ -104,13 +145,21 @@ def _begin(
         _require_unseen(holdout, config)
     require_replaceable(bundle)
     with run.locked():
+        if (earlier := Day.read(run)) and earlier.pruned:
+            raise refuse_pruned(run)
         if run.has_results():
             day = _taken_up(config, run, bundle)
         else:
             serving, parent = serving_run_id(bundle), config.train.init_from
             if not (parent or afresh) and (found := find_parent(run, bundle, serving)):
                 parent = str(found)
-            day = Day(bundle=str(bundle), parent=parent, replaces=serving)
+            day = Day(
+                bundle=str(bundle),
+                parent=parent,
+                replaces=serving,
+                began=time.time(),
+                unshipped_before=_unshipped_days(parent, serving),
+            )
         if day.verdict != "accepted":
             if holdout is None and _replaces_a_stranger(day, run):
                 raise UserError(
@@ -119,6 +168,12 @@ def _begin(
                 )
             day.write(run)
     return day
+
+
+def _unshipped_days(parent: str | None, serving: str | None) -> int:
+    """How many refused days, up to `parent`, have followed the serving model."""
+    day = Day.read(RunFolder(Path(parent).expanduser())) if parent and serving else None
+    return day.unshipped_before + 1 if day and day.sound and day.replaces == serving else 0
 
 
 def _require_unseen(holdout: str | Path, config: Config) -> None:
@@ -150,7 +205,9 @@ def _taken_up(config: Config, run: RunFolder, bundle: Path) -> Day:
 
 
 def _replaces_a_stranger(day: Day, run: RunFolder) -> bool:
-    """Whether the serving model is another than the day's parent."""
+    """Whether the serving model is no ancestor of the day's."""
+    if day.unshipped_before:
+        return False
     if day.replaces is None or day.parent is None:
         return day.replaces is not None
     if run.has_results() and (report := parent_report(run)):
@@ -172,5 +229,6 @@ def _still_serving(day: Day, run: RunFolder, bundle: Path) -> str | None:
     )
 
 
-def _figures(gate: Gate | None) -> dict[str, object]:
-    return {"new": gate.new, "baseline": gate.baseline} if gate else {}
+def _figures(gate: Verdict | None, run: RunFolder) -> dict[str, Any]:
+    figures = {"new": gate.new, "baseline": gate.baseline} if gate else {}
+    return figures | {"recalibrated": bool(recalibration.read(run.path))}

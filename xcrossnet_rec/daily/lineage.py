@@ -1,6 +1,6 @@
-"""Which run a day continues: the one whose bundle is serving.
+"""Which run a day continues: the one whose bundle is serving, or a sound day that followed it.
 
-A refused day, or one that was rolled back, is therefore no later day's parent.
+A broken day, or one that was rolled back, is no later day's parent.
 """
 
 from collections.abc import Iterator
@@ -8,10 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from xcrossnet_rec.bundle.manifest import Manifest
+from xcrossnet_rec.bundle.replacement import previous_of
 from xcrossnet_rec.daily.record import DAY_FILE, Day
 from xcrossnet_rec.errors import DamagedFile, UserError
 from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
 from xcrossnet_rec.runs.folder import RunFolder
+
+MOST_UNSHIPPED = 3
+"""If so many days after a refused one are refused too, what it learnt is the likely cause."""
+WEEK = 7
 
 
 def run_id(run: RunFolder) -> str | None:
@@ -28,11 +33,25 @@ def serving_run_id(bundle: Path) -> str | None:
     return Manifest.read(bundle).run_id if is_there else None
 
 
+def previous_run_id(bundle: Path) -> str | None:
+    """Of the bundle that a rollback would bring back."""
+    with suppress(UserError):
+        return serving_run_id(previous_of(bundle))
+    return None
+
+
 def find_parent(run: RunFolder, bundle: Path, serving: str | None) -> Path | None:
-    """The run, among those beside `run`, that made the bundle. None on the first day."""
+    """The run to continue, among those beside `run`. None on the first day."""
     if serving is None:  # if a bundle was lost, a cold start would replace it with no gate
         accepted = [other.path for other in _beside(run) if _has_shipped(other, bundle)]
         return max(accepted, key=lambda path: (path / DAY_FILE).stat().st_mtime, default=None)
+    for other, day in days_beside(run, bundle):
+        if day.replaces == serving and (day.sound or day.verdict == "accepted"):
+            is_usable = run_id(other) not in (None, previous_run_id(bundle))  # or rolled back
+            if day.verdict == "refused" and day.unshipped_before < MOST_UNSHIPPED and is_usable:
+                return other.path
+            if day.verdict != "pending":
+                break
     for other in _beside(run):
         if run_id(other) == serving:
             return other.path
@@ -40,6 +59,37 @@ def find_parent(run: RunFolder, bundle: Path, serving: str | None) -> Path | Non
         f"No run in {run.path.absolute().parent} made the bundle in {bundle}. Name its run with "
         "train.init_from=RUN, or start cold with --afresh --holdout FILE."
     )
+
+
+def shipped_ancestors(day: Day) -> list[RunFolder]:
+    """Up to a week of the runs that `day` descends from and that once served, the newest first.
+
+    They end at one that was shipped by hand or by a margin of the user's: that set a new standard.
+    """
+    found: list[RunFolder] = []
+    current: Day | None = day
+    for _ in range(WEEK * (MOST_UNSHIPPED + 1)):
+        if current is None or current.parent is None or len(found) == WEEK:
+            break
+        parent = RunFolder(Path(current.parent).expanduser())
+        has_served, current = not current.unshipped_before, Day.read(parent)
+        if has_served:
+            if run_id(parent) is None:
+                break
+            found.append(parent)
+            if current is None or current.verdict != "accepted" or current.own_margin:
+                break
+    return found
+
+
+def days_beside(run: RunFolder, bundle: Path) -> list[tuple[RunFolder, Day]]:
+    """The days of this bundle, the latest first."""
+    days = []
+    for other in _beside(run):
+        with suppress(UserError, OSError):
+            if (day := Day.read(other)) and day.bundle == str(bundle):
+                days.append((other, day))
+    return sorted(days, key=lambda pair: -pair[1].began)
 
 
 def _beside(run: RunFolder) -> Iterator[RunFolder]:

@@ -4,27 +4,42 @@ from typing import Any, Literal, Self
 
 from xcrossnet_rec.config.base import Settings
 from xcrossnet_rec.runs.folder import RunFolder
-from xcrossnet_rec.storage import read_versioned, write_json
+from xcrossnet_rec.storage import StoredFormat
 
-FORMAT_VERSION = 1
 DAY_FILE = "day.json"
+FORMAT = StoredFormat(dict)  # version 2 only added keys, whose defaults suit version 1
 
 
 class Day(Settings):
-    format_version: int = FORMAT_VERSION
+    format_version: int = FORMAT.version
     bundle: str
     """The folder that it ships to."""
     parent: str | None
     """The run that it continues. None: a cold start."""
     replaces: str | None
     """The `run_id` of the bundle that was there when the day began."""
+    began: float = 0.0
+    """In seconds since 1970."""
+    unshipped_before: int = 0
+    """How many sound but refused days lie between it and the model that was serving."""
     verdict: Literal["pending", "accepted", "refused"] = "pending"
     reason: str | None = None
     """Why it was refused."""
+    sound: bool = False
+    """Whether its rows passed their own checks, so that later days may build on it."""
+    recalibrated: bool = False
+    own_margin: bool = False
+    """Whether `--auc-margin` was given. Later days are then held to no model older than it."""
     new: dict[str, Any] | None = None
     """Its metrics on the rows that judged it."""
     baseline: dict[str, Any] | None = None
     """The former model's on the same rows, if there was one."""
+    valid: dict[str, Any] | None = None
+    """Its metrics on its validation rows."""
+    commonest: dict[str, float] | None = None
+    """For each column, the share of those rows that hold its commonest value."""
+    pruned: bool = False
+    """Whether only this record is left of the run."""
 
     @classmethod
     def read(cls, run: RunFolder) -> Self | None:
@@ -32,9 +47,9 @@ class Day(Settings):
         path = run.path / DAY_FILE
         if not path.exists():
             return None
-        return cls.parse(read_versioned(path, FORMAT_VERSION), f"{path} is damaged, at day")
+        return cls.parse(FORMAT.read(path), f"{path} is damaged, at day")
 
     def write(self, run: RunFolder, **changes: Any) -> Self:
         day = self.model_copy(update=changes)
-        write_json(run.path / DAY_FILE, day.model_dump(mode="json"))
+        FORMAT.write(run.path / DAY_FILE, day.model_dump(mode="json"))
         return day

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from xcrossnet_rec.bundle.blocks import rows_within_state
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.data.read.files import Source
 from xcrossnet_rec.data.scoring_input import read_clean
@@ -108,6 +109,7 @@ def score_file(model: str | Path, source: Source) -> tuple[HeldOut, Metrics]:
     with TemporaryDirectory() as scratch:
         collector = Collector(opened.tasks, Path(scratch))
         for rows, _ in read_clean(opened.reader.cleaner(labelled=True), source):
+            rows_within_state(opened, rows, refuse=True)
             part = HeldOut.of(opened.tasks, rows, opened.predictions(rows))
             collector.add(part.targets, part.predictions, part.weights, part.groups)
             sample.add(part)
@@ -194,8 +196,8 @@ def _claims(
             sign, margin, p = signs[metric], _or(margins.auc, AUC_MARGIN), None
             lost = sign * (other[metric] - own[metric])
             if is_paired and (margins.auc is None or metric != task.ordering):
-                influences = (model.influence(at, metric) for model in (new, rival))
-                p = _chance_of(paired(*influences, groups, Monitor(task, metric).is_grouped), -sign)
+                one, two = new.influence(at, metric), rival.influence(at, metric)
+                p = _chance_of(paired(one, two, groups, Monitor(task, metric).is_grouped), -sign)
             direction = ("lower" if sign > 0 else "higher") + f" than {whose} model's" * bool(whose)
             text = (
                 f"{its} {title(metric)} is {shown(lost)} {direction} (--auc-margin is {margin:g})"
@@ -222,47 +224,3 @@ def _chance_of(test: PairedTest | None, direction: int) -> float:
 
 def _or(given: float | None, default: float) -> float:
     return default if given is None else given
-
-
-def chance_auc(metrics: Metrics) -> float:
-    """Three standard errors above the AUC of random scores, on the rows behind these metrics."""
-    rows, rate = metrics["rows"], metrics["positive_rate"]
-    return 0.5 + 3 * sqrt((rows + 1) / (12 * rows**2 * rate * (1 - rate)))
-
-
-@dataclass(frozen=True)
-class Gate:
-    """Two models' metrics on the same held-out rows."""
-
-    new: Metrics
-    baseline: Metrics
-    auc_margin: float
-    calibration_margin: float
-
-    def enforce(self) -> None:
-        if self.new["auc"] is None:
-            raise UserError(f"The holdout cannot judge a model. {self.new['message']}")
-        faults = []
-        if (lost := self.baseline["auc"] - self.new["auc"]) > self.auc_margin:
-            faults.append(f"its AUC is {lost:.4f} lower (--auc-margin is {self.auc_margin:g})")
-        drift = abs(self.new["calibration"] - 1) - abs(self.baseline["calibration"] - 1)
-        if drift > self.calibration_margin:
-            faults.append(
-                f"its calibration is {drift:.4f} further from 1 "
-                f"(--calibration-margin is {self.calibration_margin:g})"
-            )
-        # Where the holdout's own labels are noise, both models score 0.5 and neither is worse.
-        chance = chance_auc(self.new)
-        if self.new != self.baseline and self.new["auc"] + self.auc_margin < chance:
-            faults.append(f"on so many rows, chance alone reaches an AUC of {chance:.4f}")
-        if faults:
-            message = f"The new model is refused, and nothing was replaced: {' and '.join(faults)}."
-            raise GateRefused(f"{message}\n{self}", self)  # type: ignore[arg-type]
-
-    def __str__(self) -> str:
-        heading = f"On {self.new['rows']:,} held-out rows"
-        lines = [f"{heading}     AUC  logloss  calibration"]
-        for name, metrics in (("baseline", self.baseline), ("new", self.new)):
-            figures = "{auc:8.4f}{logloss:9.4f}{calibration:13.4f}".format_map(metrics)
-            lines.append(f"{name:>{len(heading)}}{figures}")
-        return "\n".join(lines)

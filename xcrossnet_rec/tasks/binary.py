@@ -136,7 +136,8 @@ class BinaryTask(Task):
                 "If its training diverged, lower train.dense_lr and train.table_lr."
             )
         classes = (weights * targets).sum(), (weights * (1 - targets)).sum()
-        return [*classes, weights @ self.row_errors(targets, predictions), weights @ predictions]
+        loss = weights @ self.row_errors(targets, predictions)
+        return [*classes, float(loss), float(weights @ predictions)]
 
     def tallied(
         self, targets: Floats, predictions: Floats, weights: Floats, *, grouped: bool

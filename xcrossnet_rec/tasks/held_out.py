@@ -31,7 +31,8 @@ class HeldOut:
     def joined(cls, parts: Iterable[Self]) -> Self:
         first, *_ = every = list(parts)
         names = [name for name, value in vars(first).items() if isinstance(value, np.ndarray)]
-        return replace(first, **{n: np.concatenate([getattr(p, n) for p in every]) for n in names})
+        arrays: dict[str, Any] = {n: np.concatenate([vars(p)[n] for p in every]) for n in names}
+        return replace(first, **arrays)
 
     def __len__(self) -> int:
         return len(self.targets)

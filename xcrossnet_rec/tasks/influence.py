@@ -65,7 +65,8 @@ def of_groups(rows: Judged, by_group: Callable[[Judged], Floats]) -> Influence |
 def _partners(rows: Judged) -> tuple[Floats, Floats]:
     """The weight of each row's rightly ordered pairs in its group, and of all its unlike ones."""
     order = np.lexsort((rows.targets, rows.predictions, rows.groups))
-    targets, scores, weights, groups = (part[order] for part in rows)
+    targets, scores, weights = (part[order] for part in rows[:3])
+    groups = rows.groups[order]
 
     def alike(*keys: NDArray[Any]) -> Floats:
         starts = starts_of(groups, *keys)

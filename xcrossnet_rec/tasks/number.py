@@ -97,7 +97,7 @@ class NumberTask(Task):
             )
         errors = self.row_errors(targets, predictions), np.abs(predictions - targets)
         amounts = predictions, targets, targets != 0
-        return [weights.sum(), *(weights @ values for values in (*errors, *amounts))]
+        return [weights.sum(), *(float(weights @ values) for values in (*errors, *amounts))]
 
     def tallied(
         self, targets: Floats, predictions: Floats, weights: Floats, *, grouped: bool

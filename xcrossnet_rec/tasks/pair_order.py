@@ -58,7 +58,7 @@ def pooled(sorter: Sorter, runs: Sequence[Run]) -> Metrics:
 def grouped(sorter: Sorter, runs: Sequence[Run]) -> Metrics:
     """The mean over the groups whose labels differ, each counting by its weight."""
     parts = sorter.scan(_pieces(sorter, runs), _between_pieces)
-    total, weight = sum(finished + _finish(last) for finished, last in parts)
+    total, weight = np.sum([finished + _finish(last) for finished, last in parts], axis=0)
     return {"group_xauc": float(total / weight) if weight else None}
 
 

@@ -48,7 +48,7 @@ def pooled(sorter: Sorter, runs: Sequence[Run]) -> Metrics:
 
 def grouped(sorter: Sorter, runs: Sequence[Run], top_k: Sequence[int]) -> Metrics:
     """AUC over the groups with both classes, by weight. The rest over those with a positive."""
-    totals, counts = sum(sorter.scan(runs, partial(_sum_over_groups, top_k=top_k)))
+    totals, counts = np.sum(sorter.scan(runs, partial(_sum_over_groups, top_k=top_k)), axis=0)
     names = ["group_auc", *top_metrics(top_k)]
     return {n: float(t / c) if c else None for n, t, c in zip(names, totals, counts, strict=True)}
 

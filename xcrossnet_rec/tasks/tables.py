@@ -54,8 +54,8 @@ def _by_task(
     tasks = dict.fromkeys(task for _, metrics in lines for task in metrics.get("tasks", ()))
     hidden = _NOT_FIGURES | ({"nonzero_rate"} if of_labels else _OF_LABELS)
     for at, task in enumerate(tasks or [""]):
-        own = [(name, m.get("tasks", {} if at else {task: m}).get(task)) for name, m in lines]
-        own = [(name, metrics) for name, metrics in own if metrics]
+        found = [(name, m.get("tasks", {} if at else {task: m}).get(task)) for name, m in lines]
+        own = [(name, metrics) for name, metrics in found if metrics]
         keys = dict.fromkeys(key for _, metrics in own for key in metrics if key not in hidden)
         tops = [key for key in keys if "@" in key or key == "mrr"]
         others = [

@@ -1,0 +1,45 @@
+"""`recalibrate`: correct a run's predictions on recent labelled rows."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from xcrossnet_rec.data.read.files import Source
+from xcrossnet_rec.data.scoring_input import read_clean
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.learners.registry import load_run
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.storage import explained_os_errors
+from xcrossnet_rec.tasks import recalibration
+from xcrossnet_rec.tasks.base import Metrics
+from xcrossnet_rec.tasks.held_out import HeldOut, Thinned
+
+_MOST_FITTED = 1_000_000  # predictions
+
+
+@explained_os_errors()
+def recalibrate(run: str | Path, source: Source) -> dict[str, Metrics]:
+    """Fit a slope and a shift for each task on labelled rows, and store them in the run.
+
+    From then on the run, and any bundle exported from it, predicts with them. Returns the metrics
+    of those rows `before` and `after`.
+    """
+    folder = RunFolder(run)
+    folder.header()
+    with folder.locked():
+        if folder.metrics() is None:
+            raise UserError(f"{run} has not finished. Run `xcrossnet train` on it again first.")
+        trained, sample = load_run(run), Thinned(_MOST_FITTED)
+        before = trained.layout.outcomes
+        for rows, _ in read_clean(trained.encoder.cleaner(labelled=True), source):
+            raw = trained.raw_outputs(trained.encoder.transform(rows))
+            sample.add(HeldOut.of(before.tasks, rows, raw))
+        held_out = sample.whole(source)
+        after = recalibration.fit(before, held_out, before.names)
+        found = {
+            name: replace(held_out, predictions=outcomes.predict(held_out.predictions)).metrics()
+            for name, outcomes in {"before": before, "after": after}.items()
+        }
+        if found["before"][before.tasks[0].ordering] is None:
+            raise UserError(f"{source} cannot recalibrate a model. {found['before']['message']}")
+        recalibration.write(folder.path, after)
+    return found
