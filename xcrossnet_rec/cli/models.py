@@ -1,8 +1,11 @@
-"""Commands: models."""
+"""Commands: models, crosses."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from xcrossnet_rec.cli.arguments import ConfigFile, OverrideList
 
 app = typer.Typer()
 
@@ -22,3 +25,19 @@ def models(
         return
     for known, summary in registry.model_summaries().items():
         print(known if names else f"{known:<11}{summary}")
+
+
+@app.command()
+def crosses(
+    config: ConfigFile,
+    out: Annotated[Path, typer.Option(help="Where to write the config with the crosses added.")],
+    overrides: OverrideList = None,
+    most: Annotated[int, typer.Option(help="Stop after this many crosses.")] = 10,
+) -> None:
+    """Search for crosses of columns that help logistic regression, as AutoCross does."""
+    from xcrossnet_rec.learners.autocross import search_crosses
+
+    found = search_crosses(config, out, overrides or (), most=most)
+    for cross in found:
+        print(f"{' x '.join(cross.of)}: validation loss {-cross.gain:+.4f}")
+    print(f"Wrote {out} with {len(found)} new cross{'es' * (len(found) != 1)}.")

@@ -1,8 +1,14 @@
 """The `blend` section."""
 
+from pydantic import PositiveInt
+
 from xcrossnet_rec.config.base import Settings
 
 
 class BlendConfig(Settings):
+    """Boosted trees beside the network."""
+
     trees: bool = False
     """Fit boosted trees beside the network, and weigh the two on validation rows."""
+    max_rows: PositiveInt = 1_000_000
+    """The trees learn from a random sample of this many rows, in the first rank's memory."""

@@ -1,40 +1,34 @@
-"""The yardstick: histogram gradient boosting on the rows that the neural models see."""
+"""Histogram gradient boosting on the rows that the networks see, and its leaves into LR."""
 
-import time
 from collections.abc import Iterator
-from math import ceil
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat, PositiveInt
-from scipy.special import expit
-from sklearn.ensemble import HistGradientBoostingClassifier
-from sklearn.model_selection import KFold
-from sklearn.preprocessing import TargetEncoder
+from scipy.sparse import csr_array
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.ensemble._hist_gradient_boosting.common import PREDICTOR_RECORD_DTYPE
 
 from xcrossnet_rec.config import Config, Settings
-from xcrossnet_rec.data.layout import Layout, Rows
 from xcrossnet_rec.data.store.dataset import Prepared
-from xcrossnet_rec.data.store.shards import Split
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.learners.base import Job, Learner, around
-from xcrossnet_rec.runs.folder import RunFolder
-from xcrossnet_rec.runs.predictor import Predictor
-from xcrossnet_rec.tasks.base import Metrics
-from xcrossnet_rec.tasks.collector import Collector
+from xcrossnet_rec.learners.base import around
+from xcrossnet_rec.learners.forest import Forest, forest_arrays
+from xcrossnet_rec.learners.ftrl import Batch, FtrlSettings, fit_ftrl
+from xcrossnet_rec.learners.regression import Regression, sample
+from xcrossnet_rec.learners.tabular import TabularLearner
+from xcrossnet_rec.learners.target_encoding import FOLDS, features, fit_effects
 
-_FOLDS = 5
 _PATIENCE = 30  # trees
-_LIST_ITEMS = 3
-_ROWS_AT_A_TIME = 65_536
+_VALIDATION_ROWS = 500_000
+
+Examples = tuple[NDArray[np.float32], list[Regression]]
 
 
 class GbdtSettings(Settings):
-    """The own keys of `gbdt`, which ignores the shared ones."""
-
     trees: PositiveInt = 1000
-    """The most trees. Boosting stops earlier when the validation logloss stops falling."""
+    """The most trees a task. Boosting stops earlier when the validation loss stops falling."""
     learning_rate: PositiveFloat = 0.03
     """What each tree's output is multiplied by."""
     leaves: Annotated[int, Field(ge=2)] = 31
@@ -49,34 +43,12 @@ class GbdtSettings(Settings):
     """Fit on a random sample of this many rows where there are more: all are held in memory."""
 
 
-class Trees(Learner):
-    """It keeps its predictions for the held-out rows, and no model."""
+class Trees(TabularLearner):
+    Settings, Form = GbdtSettings, Forest
 
-    Settings = GbdtSettings
-
-    def fit(self, job: Job) -> Metrics:
-        data, run, started = job.data, job.run, time.perf_counter()
-        run.begin(self.config, data)
-        predictions = fit_gbdt(self.config, data)
-        seconds = time.perf_counter() - started
-        run.predictions.mkdir(exist_ok=True)
-        metrics: Metrics = {}
-        for name, probabilities in predictions.items():
-            np.save(run.predictions / f"{name}.npy", probabilities)
-            collector = Collector(data.layout.tasks[:1])
-            for at, rows in enumerate(data.splits[name].batches(_ROWS_AT_A_TIME)):
-                assert rows.targets is not None
-                own = probabilities[at * _ROWS_AT_A_TIME :, None][: len(rows)]
-                collector.add(rows.targets[:, :1], own, rows.weights, rows.groups)
-            metrics[name] = collector.summary()
-        speed = {"train_seconds": seconds, "rows_per_second": data.splits["train"].rows / seconds}
-        return metrics | speed | {"history": []}
-
-    def load(self, run: RunFolder) -> Predictor:
-        raise UserError(
-            f"{run.path} keeps no model: gbdt is a yardstick for `train` and `compare`. "
-            "Choose another run."
-        )
+    def learn(self, data: Prepared) -> Forest:
+        settings = GbdtSettings.parse(self.config.model.own_settings, "model")
+        return fit_forest(self.config, data, settings, "model.max_rows")[0]
 
     def search_space(self) -> dict[str, Any]:
         return {
@@ -87,86 +59,115 @@ class Trees(Learner):
         }
 
 
-class _Columns(NamedTuple):
-    dense: NDArray[np.float32]
-    categories: NDArray[np.int32]
-    labels: NDArray[np.float32]
-    weights: NDArray[np.float32]
+class LeavesIntoLR(Trees):
+    """He et al., 2014: a linear model on which leaf a row reaches in each tree.
+
+    A leaf's weight takes the place of its value, so the result is a forest again.
+    """
+
+    class Settings(GbdtSettings, FtrlSettings):
+        trees: PositiveInt = 200
+        """The most trees a task."""
+        leaves: Annotated[int, Field(ge=2)] = 12
+        """The most leaves of a tree."""
+        learning_rate: PositiveFloat = 0.1
+        """What each tree's output is multiplied by while the trees are grown."""
+        alpha: PositiveFloat = 0.01
+        """The scale of each leaf's rate."""
+
+    def learn(self, data: Prepared) -> Forest:
+        settings = self.Settings.parse(self.config.model.own_settings, "model")
+        forest, *examples = fit_forest(self.config, data, settings, "model.max_rows")
+        arrays, size = forest.arrays, settings.batch_rows
+        train, valid = ((forest.leaves(inputs), tasks) for inputs, tasks in examples)
+
+        def batches(leaves: NDArray[np.int32], task: Regression) -> Iterator[Batch]:
+            for part in (slice(start, start + size) for start in range(0, len(leaves), size)):
+                own = leaves[part]
+                starts = np.arange(len(own) + 1) * own.shape[1]
+                ones = np.ones(own.size), own.ravel(), starts
+                yield csr_array(ones, (len(own), len(arrays["value"]))), [task.take(part)]
+
+        def weights(at: int) -> NDArray[np.float32]:
+            trees = arrays["task"][arrays["roots"]] == at
+            return fit_ftrl(
+                lambda _: batches(train[0][:, trees], train[1][at]),
+                lambda: batches(valid[0][:, trees], valid[1][at]),
+                len(arrays["value"]),
+                arrays["baseline"][at : at + 1],
+                settings,
+            )
+
+        values = np.hstack([weights(at) for at in range(len(data.layout.tasks))]).sum(axis=1)
+        return Forest(data.layout, arrays | {"value": values})
 
 
-def fit_gbdt(config: Config, prepared: Prepared) -> dict[str, NDArray[np.float64]]:
-    """Probabilities for the validation and test splits, in stored order."""
-    settings = GbdtSettings.parse(config.model.own_settings, "model")
-    seed, layout = config.train.seed % 2**32, prepared.layout
-    train, valid = (
-        _sample(prepared.splits[name], layout, settings.max_rows, seed)
-        for name in ("train", "valid")
-    )
-    if len(train.labels) < _FOLDS or len(np.unique(train.labels)) < 2:
-        raise UserError(
-            f"gbdt needs {_FOLDS} training rows or more, of both classes. Give it more rows, or "
-            "raise model.max_rows."
-        )
+def fit_forest(
+    config: Config, data: Prepared, settings: GbdtSettings, limit_key: str
+) -> tuple[Forest, Examples, Examples]:
+    """Trees for each task, and the training and validation rows as the trees saw them."""
+    layout = data.layout
+    rows, tasks = sample(config, data, "train", settings.max_rows)
+    for task, own in zip(layout.tasks, tasks, strict=True):
+        known = own.labels[own.weights > 0]
+        if len(known) < FOLDS or known.min() == known.max():
+            raise UserError(
+                f"Trees need {FOLDS} training rows or more whose '{task.name}' is not all the "
+                f"same. Give more rows, or raise {limit_key}."
+            )
+    effects, inputs = fit_effects(rows, layout, tasks)
+    held, held_tasks = sample(config, data, "valid", min(settings.max_rows, _VALIDATION_ROWS))
+    held_inputs = features(held, layout, effects)
+    boosted = [
+        _boost(inputs, own, held_inputs, held_own, settings, config.train.seed % 2**32)
+        for own, held_own in zip(tasks, held_tasks, strict=True)
+    ]
+    arrays = forest_arrays([trees for _, trees in boosted])
+    arrays |= {"baseline": np.array([baseline for baseline, _ in boosted]), "effects": effects}
+    return Forest(layout, arrays), (inputs, tasks), (held_inputs, held_tasks)
 
-    # Cross-fitted: a training row's categories are encoded without its own label.
-    rates = TargetEncoder(target_type="binary", cv=KFold(_FOLDS, shuffle=True, random_state=seed))
-    inputs = np.hstack([train.dense, rates.fit_transform(train.categories, train.labels)])
 
-    def features(columns: _Columns) -> NDArray[Any]:
-        return np.hstack([columns.dense, rates.transform(columns.categories)])
-
-    trees = HistGradientBoostingClassifier(
+def _boost(
+    inputs: NDArray[np.float32],
+    task: Regression,
+    held_inputs: NDArray[np.float32],
+    held: Regression,
+    settings: GbdtSettings,
+    seed: int,
+) -> tuple[float, list[NDArray[Any]]]:
+    """The raw output to start from, and the nodes of each tree up to the best."""
+    is_classifier = task.loss == "log_loss"
+    can_stop = bool(held.weights.any())
+    model = (HistGradientBoostingClassifier if is_classifier else HistGradientBoostingRegressor)(
+        loss=task.loss,
         learning_rate=settings.learning_rate,
-        max_iter=settings.trees,
+        max_iter=settings.trees if can_stop else min(settings.trees, 100),
         max_leaf_nodes=settings.leaves,
         max_depth=settings.depth,
         min_samples_leaf=settings.leaf_rows,
         max_features=settings.feature_share,
-        early_stopping=True,
+        early_stopping=can_stop,
         n_iter_no_change=_PATIENCE,
         random_state=seed,
     )
-    # A fit on down-sampled negatives is stopped on validation rows weighted to the same odds.
-    sampled_alike = config.data.negative_sampling.splits == "all"
-    keep = 1.0 if sampled_alike else prepared.statistics.negative_keep
-    trees.fit(
-        inputs,
-        train.labels,
-        # Weights make scikit-learn's binning slower, so pass them only where they exist.
-        train.weights if prepared.splits["train"].format.weights else None,
-        X_val=features(valid),
-        y_val=valid.labels,
-        sample_weight_val=valid.weights * np.where(valid.labels, 1.0, keep),
+    validation = {"X_val": held_inputs, "y_val": held.labels, "sample_weight_val": held.weights}
+    counted = task.weights > 0
+    weights = task.weights[counted]
+    model.fit(
+        inputs if counted.all() else inputs[counted],
+        task.labels[counted],
+        weights if np.ptp(weights) else None,  # weights slow scikit-learn's binning
+        **(validation if can_stop else {}),
     )
-
-    def probabilities(split: Split) -> Iterator[NDArray[np.float64]]:
-        for rows in split.batches(_ROWS_AT_A_TIME):
-            logits = trees.decision_function(features(_columns(rows, layout)))
-            yield expit(logits + layout.logit_offset)
-
-    scored = {name: split for name, split in prepared.splits.items() if name != "train"}
-    return {name: np.concatenate(list(probabilities(split))) for name, split in scored.items()}
+    # scikit-learn has no public way to its trees. Its own ONNX converter reads them here too.
+    best = np.argmax(model.validation_score_) if can_stop else None
+    trees = [tree.nodes for (tree,) in model._predictors[:best]]
+    baseline = model._baseline_prediction.item() + sum(t["value"][0] for t in trees if len(t) == 1)
+    return baseline, [nodes for nodes in trees if len(nodes) > 1] or [_idle_tree()]
 
 
-def _sample(split: Split, layout: Layout, limit: int, seed: int) -> _Columns:
-    """Up to `limit` of a split's rows, at random."""
-    batches = split.batches(_ROWS_AT_A_TIME, seed=seed)
-    parts = [
-        _columns(rows, layout)
-        for _, rows in zip(range(0, limit, _ROWS_AT_A_TIME), batches, strict=False)
-    ]
-    return _Columns(*(np.concatenate(column)[:limit] for column in zip(*parts, strict=True)))
-
-
-def _columns(rows: Rows, layout: Layout) -> _Columns:
-    """A column of ids a field. A list gives its first few items, and -1 where it has none."""
-    starts = rows.lengths.cumsum().reshape(rows.lengths.shape) - rows.lengths
-    ids = np.append(rows.ids, -1).astype(np.int32)
-    categories = [
-        ids[np.where(item < lengths, first + item, -1)]
-        for field, first, lengths in zip(layout.fields, starts, rows.lengths, strict=True)
-        for item in range(min(max(ceil(field.ids_per_row), 1), _LIST_ITEMS))
-    ]
-    assert rows.labels is not None
-    weights = np.ones_like(rows.labels) if rows.weights is None else rows.weights
-    return _Columns(rows.dense, np.stack(categories, axis=1), rows.labels, weights)
+def _idle_tree() -> NDArray[Any]:
+    """One split that adds nothing, since ONNX has no tree without one, and no empty forest."""
+    nodes = np.zeros(3, PREDICTOR_RECORD_DTYPE)
+    nodes["left"][0], nodes["right"][0], nodes["is_leaf"][1:] = 1, 2, True
+    return nodes

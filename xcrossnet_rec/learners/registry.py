@@ -1,20 +1,24 @@
 """From a config to what learns."""
 
-import pkgutil
 from pathlib import Path
+from typing import cast
 
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.learners.base import Learner
 from xcrossnet_rec.learners.network import NetworkLearner
+from xcrossnet_rec.models.registry import learner_class
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.predictor import Predictor
 
-_LEARNERS = {"gbdt": "xcrossnet_rec.learners.gbdt:Trees"}
-
 
 def learner_of(config: Config) -> Learner:
-    name = _LEARNERS.get(config.model.name)
-    return (pkgutil.resolve_name(name) if name else NetworkLearner)(config)
+    if (own := learner_class(config.model.name)) is not None:
+        return cast(Learner, own(config))
+    if config.blend.trees:
+        from xcrossnet_rec.learners.blend import Blend
+
+        return Blend(config)
+    return NetworkLearner(config)
 
 
 def load_run(path: str | Path) -> Predictor:

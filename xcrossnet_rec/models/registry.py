@@ -19,7 +19,12 @@ if TYPE_CHECKING:
 GBDT = "gbdt"
 
 # What learns without a network, in one process. name: (its class in `learners`, what it is)
-LEARNERS = {"gbdt": ("gbdt:Trees", "Gradient-boosted trees on target-encoded fields")}
+LEARNERS = {
+    "gbdt": ("gbdt:Trees", "Gradient-boosted trees on target-encoded fields"),
+    "gbdt_lr": ("gbdt:LeavesIntoLR", "Logistic regression on boosted trees' leaves"),
+    "ftrl": ("linear:SparseLR", "Sparse logistic regression, fitted by FTRL-Proximal"),
+    "poly2": ("linear:Poly2", "Logistic regression with a weight for each pair of values"),
+}
 
 # name: (its class in this package, what it is)
 _NEURAL = {
@@ -70,6 +75,11 @@ def model_summaries() -> dict[str, str]:
 def model_names() -> list[str]:
     """Every built-in value of `model.name`."""
     return list(model_summaries())
+
+
+def display_name(config: Config) -> str:
+    """What figures are shown under, so that a blend's are never taken for its network's."""
+    return config.model.name + "+trees" * config.blend.trees
 
 
 def settings_class(name: str) -> type[Settings]:

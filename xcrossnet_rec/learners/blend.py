@@ -1,0 +1,118 @@
+"""A network and boosted trees, whose raw outputs are averaged by shares chosen on validation."""
+
+import hashlib
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Event
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xcrossnet_rec.data.layout import Rows
+from xcrossnet_rec.learners.base import Job
+from xcrossnet_rec.learners.forest import Forest
+from xcrossnet_rec.learners.gbdt import GbdtSettings, fit_forest
+from xcrossnet_rec.learners.network import NetworkLearner
+from xcrossnet_rec.learners.regression import Regression, sample
+from xcrossnet_rec.learners.tabular import held_out_metrics
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.trained import TrainedRun
+from xcrossnet_rec.tasks.base import Floats, Metrics
+from xcrossnet_rec.tasks.monitoring import headline
+
+if TYPE_CHECKING:
+    from xcrossnet_rec.cluster.world import World
+
+_SHARES = np.arange(21) / 20
+_VALIDATION_ROWS = 500_000
+_SECONDS_BETWEEN_CALLS = 1
+
+
+class BlendedRun(TrainedRun):
+    def __init__(self, path: str | Path) -> None:
+        super().__init__(path)
+        self.forest = Forest.load(self.folder, self.layout)
+        self.shares = self.forest.arrays["shares"]
+
+    @property
+    def id(self) -> str:
+        return hashlib.sha256(f"{super().id}{self.forest.digest}".encode()).hexdigest()[:16]
+
+    def raw_outputs(self, rows: Rows) -> NDArray[Any]:
+        return _mix(super().raw_outputs(rows), self.forest.raw_outputs(rows), self.shares)
+
+    def to_graph(self, graph: Any, encoded: Any) -> str:
+        network = graph.cast(super().to_graph(graph, encoded), np.float64)
+        trees = self.forest.to_graph(graph, encoded)
+        return str(graph.Add(graph.Mul(network, 1 - self.shares), graph.Mul(trees, self.shares)))
+
+
+class Blend(NetworkLearner):
+    """The network may go on from an earlier run. The trees learn from this run's rows alone."""
+
+    def fit(self, job: Job) -> Metrics:
+        metrics = super().fit(job)
+        return metrics | _on_first_rank(job.world, lambda: self._add_trees(job, metrics))
+
+    def load(self, run: RunFolder) -> BlendedRun:
+        return BlendedRun(run.path)
+
+    def _add_trees(self, job: Job, of_network: Metrics) -> Metrics:
+        config, data, started = self.config, job.data, time.perf_counter()
+        rows = min(config.blend.max_rows, data.splits["train"].rows)
+        job.monitor.say(f"Fitting trees on {rows:,} rows.")
+        settings = GbdtSettings(max_rows=config.blend.max_rows)
+        forest, *_ = fit_forest(config, data, settings, "blend.max_rows")
+        seconds = time.perf_counter() - started
+
+        network = TrainedRun(job.run.path)
+        held, tasks = sample(config, data, "valid", _VALIDATION_ROWS)
+        parts = zip(tasks, network.raw_outputs(held).T, forest.raw_outputs(held).T, strict=True)
+        shares = np.array([_best_share(*part) for part in parts])
+        Forest(data.layout, forest.arrays | {"shares": shares}).save(job.run)
+
+        def outputs(rows: Rows) -> list[Floats]:
+            trees = forest.raw_outputs(rows)
+            return [_mix(network.raw_outputs(rows), trees, shares), trees]
+
+        blended, of_trees = held_out_metrics(data, job.run, outputs, 2)
+        parts_metrics = {"network": {name: of_network[name] for name in blended}, "trees": of_trees}
+        for name, metrics in (*parts_metrics.items(), ("blend", blended)):
+            job.monitor.say(f"{name:<8} valid {headline(metrics['valid'])}")
+        by_task = dict(zip(data.layout.outcomes.names, shares.tolist(), strict=True))
+        return blended | {
+            "train_seconds": of_network["train_seconds"] + seconds,
+            "blend": {"tree_shares": by_task, "tree_seconds": seconds, **parts_metrics},
+        }
+
+
+def _mix(network: NDArray[Any], trees: Floats, shares: Floats | float) -> Floats:
+    return network.astype(np.float64) * (1 - shares) + trees * shares
+
+
+def _best_share(task: Regression, network: NDArray[np.float32], trees: Floats) -> float:
+    return float(min(_SHARES, key=lambda share: task.losses(_mix(network, trees, share)).sum()))
+
+
+def _on_first_rank(world: "World", work: Callable[[], Metrics]) -> Metrics:
+    """`world.first`, but rank 0 keeps answering, so that the others do not take it for stuck."""
+    is_done = Event()
+
+    def wait() -> None:
+        while not world.first(lambda: is_done.wait(_SECONDS_BETWEEN_CALLS)):
+            pass
+
+    def work_and_answer() -> Metrics:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(wait)
+            try:
+                return work()
+            finally:
+                is_done.set()
+
+    if world.rank:
+        wait()
+    return world.first(work_and_answer)

@@ -1,0 +1,186 @@
+"""What trees and linear models share: they fit in one process, and learn a few arrays."""
+
+import hashlib
+import time
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+
+from xcrossnet_rec.data.encoder import EncoderSpec
+from xcrossnet_rec.data.layout import Layout, Rows
+from xcrossnet_rec.data.store.dataset import Prepared
+from xcrossnet_rec.errors import DamagedFile, UserError
+from xcrossnet_rec.learners.base import Job, Learner
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.predictor import Predictor
+from xcrossnet_rec.storage import StoredFormat, replacing
+from xcrossnet_rec.tasks.base import Metrics
+from xcrossnet_rec.tasks.collector import Collector
+
+Arrays = dict[str, NDArray[Any]]
+
+FORMAT = StoredFormat()
+_HEADER, _ARRAYS = "fitted.json", "fitted.safetensors"
+_ROWS_AT_A_TIME = 8192
+
+
+class Fitted:
+    """A model that is nothing but arrays, so that opening it runs no stored code."""
+
+    def __init__(self, layout: Layout, arrays: Arrays) -> None:
+        self.layout, self.arrays = layout, arrays
+
+    def raw_outputs(self, rows: Rows) -> NDArray[np.float64]:
+        """`[B, T]`."""
+        starts = range(0, max(1, len(rows)), _ROWS_AT_A_TIME)
+        return np.concatenate([self._score(rows.cut(at, at + _ROWS_AT_A_TIME)) for at in starts])
+
+    def to_graph(self, graph: Any, encoded: Any) -> str:
+        """The same, in float64."""
+        raise NotImplementedError
+
+    def _score(self, rows: Rows) -> NDArray[np.float64]:
+        raise NotImplementedError
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self._content()).hexdigest()
+
+    def save(self, run: RunFolder) -> None:
+        with replacing(run.path / _ARRAYS) as scratch:
+            scratch.write_bytes(self._content())
+        FORMAT.write(run.path / _HEADER, {"sha256": self.digest})
+
+    @classmethod
+    def load(cls, run: RunFolder, layout: Layout) -> Self:
+        if run.metrics() is None:
+            raise UserError(f"{run.path} has not finished. Run its command again.")
+        if not (run.path / _HEADER).exists():
+            raise UserError(
+                f"{run.path} keeps no model, only its metrics and predictions, as gbdt runs did "
+                "in earlier releases. Train it again with another --out."
+            )
+        digest, file = FORMAT.read(run.path / _HEADER).get("sha256"), run.path / _ARRAYS
+        content = file.read_bytes() if file.exists() else b""
+        if hashlib.sha256(content).hexdigest() != digest:
+            raise DamagedFile(f"{file} is missing or damaged. Train the run again elsewhere.")
+        return cls(layout, safetensors.numpy.load(content))
+
+    def _content(self) -> bytes:
+        return safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in self.arrays.items()})
+
+
+class FittedRun(Predictor):
+    def __init__(self, path: str | Path, form: type[Fitted]) -> None:
+        super().__init__(path)
+        self.fitted = form.load(self.folder, self.layout)
+
+    @property
+    def id(self) -> str:
+        return self.fitted.digest[:16]
+
+    def raw_outputs(self, rows: Rows) -> NDArray[np.float64]:
+        return self.fitted.raw_outputs(rows)
+
+    def to_graph(self, graph: Any, encoded: Any) -> str:
+        return self.fitted.to_graph(graph, encoded)
+
+
+class TabularLearner(Learner):
+    """It reads dense values and fields, and ignores the `model` section's shared keys."""
+
+    Form: ClassVar[type[Fitted]]
+
+    def learn(self, data: Prepared) -> Fitted:
+        raise NotImplementedError
+
+    def check(self, run: RunFolder, world: Any) -> None:
+        super().check(run, world)
+        if self.config.blend.trees:
+            raise UserError(
+                f"blend.trees goes beside a network, and {self.config.model.name} is none. "
+                "Set blend.trees=false, or choose another model.name."
+            )
+
+    def fit(self, job: Job) -> Metrics:
+        data, name, started = job.data, self.config.model.name, time.perf_counter()
+        job.run.begin(self.config, data)
+        if unread := [*(one.name for one in data.layout.sequences), *data.layout.vectors]:
+            job.monitor.warn(f"{name} reads no sequence or vector: it ignores {', '.join(unread)}.")
+        job.monitor.say(f"Training {name} on {data.splits['train'].rows:,} rows.")
+        fitted = self.learn(data)
+        seconds = time.perf_counter() - started
+        fitted.save(job.run)
+        (metrics,) = held_out_metrics(data, job.run, lambda rows: [fitted.raw_outputs(rows)], 1)
+        speed = {"train_seconds": seconds, "rows_per_second": data.splits["train"].rows / seconds}
+        return metrics | speed | {"history": []}
+
+    def load(self, run: RunFolder) -> Predictor:
+        return FittedRun(run.path, self.Form)
+
+
+def held_out_metrics(
+    data: Prepared, run: RunFolder, outputs: Callable[[Rows], Sequence[NDArray[Any]]], models: int
+) -> list[Metrics]:
+    """Each model's metrics by split, where `outputs` gives all of their raw outputs."""
+    found: list[Metrics] = [{} for _ in range(models)]
+    for name in (name for name in data.splits if name != "train"):
+        with TemporaryDirectory(dir=run.path, prefix=".scores-") as scratch:
+            collectors = [
+                Collector(data.layout.tasks, Path(scratch, f"{at}")) for at in range(models)
+            ]
+            for rows in data.splits[name].batches(_ROWS_AT_A_TIME):
+                assert rows.targets is not None
+                for collector, raw in zip(collectors, outputs(rows), strict=True):
+                    predictions = data.layout.outcomes.predict(raw)
+                    collector.add(rows.targets, predictions, rows.weights, rows.groups)
+            for metrics, collector in zip(found, collectors, strict=True):
+                metrics[name] = collector.summary()
+    return found
+
+
+def bags(rows: Rows, layout: Layout) -> list[csr_array]:
+    """For each field, `[B, its table's rows]`: a one for each id that a row holds."""
+    ids = np.split(rows.ids, rows.lengths.sum(axis=1).cumsum()[:-1])
+    return [
+        csr_array(
+            (np.ones(len(own)), own, np.append(0, lengths.cumsum())),
+            (len(rows), layout.tables[field.table]),
+        )
+        for field, own, lengths in zip(layout.fields, ids, rows.lengths, strict=False)
+    ]
+
+
+def product(inputs: csr_array, weights: NDArray[np.float32]) -> NDArray[np.float64]:
+    """`inputs @ weights`, which would itself copy all the weights into float64."""
+    entries = inputs.data, np.arange(inputs.nnz), inputs.indptr
+    return csr_array(entries, (inputs.shape[0], inputs.nnz)) @ weights[inputs.indices]
+
+
+def single_fields(data: Prepared) -> list[int]:
+    """The places of the fields that have one id a row and come from one column."""
+    spec = EncoderSpec.load(data.encoder_path)
+    lists = {column.name for column in spec.reading.inputs if column.is_jagged}
+    return [
+        at
+        for at, field in enumerate(spec.fields)
+        if field.input not in lists and len(field.columns) == 1
+    ]
+
+
+def single_ids(rows: Rows, fields: Sequence[int] | NDArray[np.int64]) -> NDArray[np.int64]:
+    """`[B, len(fields)]`, of fields that have one id a row."""
+    starts = np.append(0, rows.lengths.sum(axis=1).cumsum())[fields]
+    return rows.ids[np.arange(len(rows))[:, None] + starts]
+
+
+def field_tables(stacked: NDArray[Any], layout: Layout) -> list[NDArray[Any]]:
+    """Cut an array that has, field after field, a row for each of that field's table rows."""
+    return np.split(stacked, np.cumsum([layout.tables[one.table] for one in layout.fields])[:-1])
