@@ -3,6 +3,8 @@
 from math import log2
 from typing import Any
 
+from xcrossnet_rec.config.data import DataConfig
+
 _LARGE = 2_000_000
 
 COMMENTS: dict[tuple[str, ...], str] = {
@@ -18,7 +20,7 @@ COMMENTS: dict[tuple[str, ...], str] = {
 }
 
 
-def recipe(rows: int) -> dict[str, dict[str, Any]]:
+def recipe(rows: int, given: DataConfig | None = None) -> dict[str, dict[str, Any]]:
     """The settings that do not depend on the columns."""
     batch = min(max(2 ** round(log2(2 * rows**0.5)), 32), 4096)
     steps = max(0.8 * rows / batch, 1)  # in an epoch
