@@ -6,7 +6,7 @@ on top of the model so far, and most candidates are dropped on a part of the row
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.config import ConfigSource, Overrides, load_config
 from xcrossnet_rec.config.model import ModelConfig
+from xcrossnet_rec.data.encoder import EncoderSpec
 from xcrossnet_rec.data.prepare.job import prepare
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.learners.linear import SparseLR
@@ -31,6 +32,7 @@ _HIGHEST_ORDER = 4
 _FINALISTS = 8
 _PRIOR_ROWS = 30  # rows' worth by which a combination's weight is shrunk
 _STANDARD_ERRORS = 3  # that a gain must pass, being the best of many
+_BASE = ModelConfig.parse({"name": "ftrl", "passes": 3})
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -72,16 +74,22 @@ def search_crosses(
             f"The search needs 2 to {_MOST_FIELDS} fields with one value a row, and the data has "
             f"{len(fields)}. Numbers count if they have buckets. Change data.columns."
         )
-    linear = SparseLR(config.model_copy(update={"model": ModelConfig(name="ftrl")})).learn(data)
+    linear = SparseLR(config.model_copy(update={"model": _BASE})).learn(data)
     splits = []
     for name in ("train", "valid"):
         rows, (task, *_) = sample(config, data, name, _MOST_ROWS)
         ids = np.ascontiguousarray(single_ids(rows, fields).T, np.uint64)
         splits.append(_Split(ids, task, linear.raw_outputs(rows)[:, 0]))
 
+    spec = EncoderSpec.load(data.encoder_path)
+    crossed_already = [
+        tuple(at for at, single in enumerate(fields) if spec.fields[single].input in field.columns)
+        for field in spec.fields
+        if len(field.columns) > 1
+    ]
     found: list[FoundCross] = []
-    for _, (chosen, gain) in zip(range(most), _search(*splits), strict=False):
-        names = tuple(data.layout.fields[fields[at]].name for at in chosen)
+    for chosen, gain in islice(_search(splits[0], splits[1], crossed_already), most):
+        names = tuple(spec.fields[fields[at]].name for at in chosen)
         column = "_by_".join(names)
         while column in config.data.columns:
             column += "_"
@@ -93,8 +101,8 @@ def search_crosses(
     return found
 
 
-def _search(train: _Split, valid: _Split) -> Iterator[tuple[Fields, float]]:
-    members: list[Fields] = [(field,) for field in range(len(train.ids))]
+def _search(train: _Split, valid: _Split, known: list[Fields]) -> Iterator[tuple[Fields, float]]:
+    members = [*((field,) for field in range(len(train.ids))), *known]
     while True:
         unions = {tuple(sorted({*one, *other})) for one, other in combinations(members, 2)}
         candidates = sorted(one for one in unions - {*members} if len(one) <= _HIGHEST_ORDER)

@@ -15,11 +15,11 @@ Batch = tuple[csr_array, Sequence[Regression]]
 
 
 class FtrlSettings(Settings):
-    alpha: PositiveFloat = 0.05
+    alpha: PositiveFloat = 0.03
     """The scale of each weight's rate, `alpha / (beta + root of its squared gradients)`."""
     beta: PositiveFloat = 1.0
     """Keeps the first steps small."""
-    l1: NonNegativeFloat = 1.0
+    l1: NonNegativeFloat = 0.3
     """A weight stays exactly zero until its gradients add up to this."""
     l2: NonNegativeFloat = 1.0
     """Shrinks the others."""

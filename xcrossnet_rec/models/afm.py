@@ -4,6 +4,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from xcrossnet_rec.config.model import ModelConfig
 from xcrossnet_rec.layers.pair_attention import PairAttention
 from xcrossnet_rec.models.base import BatchMean, Embeddings, Model, Output, Shape
 from xcrossnet_rec.models.parts import FirstOrder, require_pairs
@@ -19,6 +20,8 @@ class AFM(Model):
         """What the scores are divided by before the softmax."""
         attention_l2: NonNegativeFloat = 0.0
         """Adds half this times the squared norm of the attention's matrix to the loss."""
+        pretrain: bool = False
+        """Start from a trained FM's tables. From small ones, a mean over pairs barely learns."""
 
     def __init__(self, settings: Settings, shape: Shape) -> None:
         super().__init__(settings, shape)
@@ -28,7 +31,7 @@ class AFM(Model):
         self.attention = PairAttention(
             shape.fields, shape.dim, settings.attention_size, settings.temperature
         )
-        self.attention_l2 = settings.attention_l2
+        self.attention_l2, self.pretrain = settings.attention_l2, settings.pretrain
         self.output = nn.Sequential(nn.Dropout(shape.dropout), nn.Linear(shape.dim, 1, bias=False))
 
     def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
@@ -39,3 +42,6 @@ class AFM(Model):
     def loss(self, output: Output, labels: Tensor, mean: BatchMean) -> Tensor:
         errors = binary_cross_entropy_with_logits(output.logits, labels, reduction="none")
         return mean(errors + self.attention_l2 / 2 * self.attention.hidden.weight.square().sum())
+
+    def pretraining(self) -> ModelConfig | None:
+        return ModelConfig(name="fm") if self.pretrain else None
