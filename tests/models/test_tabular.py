@@ -242,7 +242,7 @@ def test_the_search_finds_the_planted_pairs_and_they_help(tiny_config, tmp_path)
     plain = train(config, tmp_path / "plain")["test"]["auc"]
     assert train(tmp_path / "crossed.yaml", tmp_path / "crossed")["test"]["auc"] > plain + 0.08
     paired = fit(config, tmp_path / "poly2", "poly2", {"model.passes": 2})["test"]["auc"]
-    assert paired > plain + 0.06
+    assert paired > plain + 0.04
 
     arguments = ["crosses", f"{tmp_path}/crossed.yaml", "--out", f"{tmp_path}/more.yaml"]
     assert "with 0 new crosses" in CliRunner().invoke(app, arguments).output

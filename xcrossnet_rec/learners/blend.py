@@ -2,11 +2,8 @@
 
 import hashlib
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from threading import Event
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,12 +20,8 @@ from xcrossnet_rec.runs.trained import TrainedRun
 from xcrossnet_rec.tasks.base import Floats, Metrics
 from xcrossnet_rec.tasks.monitoring import headline
 
-if TYPE_CHECKING:
-    from xcrossnet_rec.cluster.world import World
-
 _SHARES = np.arange(21) / 20
 _VALIDATION_ROWS = 500_000
-_SECONDS_BETWEEN_CALLS = 1
 
 
 class BlendedRun(TrainedRun):
@@ -55,7 +48,7 @@ class Blend(NetworkLearner):
 
     def fit(self, job: Job) -> Metrics:
         metrics = super().fit(job)
-        return metrics | _on_first_rank(job.world, lambda: self._add_trees(job, metrics))
+        return metrics | job.world.first(lambda: self._add_trees(job, metrics))
 
     def load(self, run: RunFolder) -> BlendedRun:
         return BlendedRun(run.path)
@@ -95,24 +88,3 @@ def _mix(network: NDArray[Any], trees: Floats, shares: Floats | float) -> Floats
 
 def _best_share(task: Regression, network: NDArray[np.float32], trees: Floats) -> float:
     return float(min(_SHARES, key=lambda share: task.losses(_mix(network, trees, share)).sum()))
-
-
-def _on_first_rank(world: "World", work: Callable[[], Metrics]) -> Metrics:
-    """`world.first`, but rank 0 keeps answering, so that the others do not take it for stuck."""
-    is_done = Event()
-
-    def wait() -> None:
-        while not world.first(lambda: is_done.wait(_SECONDS_BETWEEN_CALLS)):
-            pass
-
-    def work_and_answer() -> Metrics:
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(wait)
-            try:
-                return work()
-            finally:
-                is_done.set()
-
-    if world.rank:
-        wait()
-    return world.first(work_and_answer)
