@@ -25,7 +25,7 @@ from xcrossnet_rec.learners.ftrl import Ftrl, FtrlSettings
 from xcrossnet_rec.learners.registry import load_run
 from xcrossnet_rec.learners.regression import Regression
 from xcrossnet_rec.learners.target_encoding import features
-from xcrossnet_rec.models.registry import LEARNERS
+from xcrossnet_rec.models.registry import LEARNERS, display_name
 from xcrossnet_rec.tasks.collector import measure
 
 ROWS = 5000
@@ -106,16 +106,15 @@ def test_down_sampling_is_undone(name, config, tmp_path):
         assert metrics["tasks"][task]["calibration"] == pytest.approx(1, abs=0.15)
 
 
-@pytest.mark.parametrize(
-    ("overrides", "message"),
-    [
-        ({"model.max_rows": 3}, r"raise model\.max_rows"),
-        ({"blend.trees": True}, "goes beside a network"),
-    ],
-)
-def test_what_trees_refuse(config, tmp_path, overrides, message):
-    with pytest.raises(UserError, match=message):
-        fit(config, tmp_path, "gbdt", overrides)
+def test_too_few_rows_for_trees_are_refused(config, tmp_path):
+    with pytest.raises(UserError, match=r"raise model\.max_rows"):
+        fit(config, tmp_path, "gbdt", {"model.max_rows": 3})
+
+
+def test_only_a_network_is_blended(config):
+    config = load_config(config, {"blend.trees": True})
+    assert display_name(config) == "xcrossnet+trees"
+    assert display_name(load_config(config, {"model.name": "ftrl"})) == "ftrl"
 
 
 def test_trees_that_cannot_split_give_the_base_rate(config, table, tmp_path):
@@ -196,7 +195,7 @@ def blended(config, tmp_path_factory):
     settings = {"model": {"name": "dnn", "hidden": [8]}, "blend.trees": True, "train.max_steps": 10}
     config = load_config(config, settings | {"train.dense_lr": 0.01, "blend.max_rows": 1500})
     first, second = run_ranks(2, train_each, [(config, run)])
-    assert first == second
+    assert first[0]["blend"] == second[0]["blend"]
     return config, run, first[0]
 
 

@@ -94,20 +94,12 @@ class FittedRun(Predictor):
 
 
 class TabularLearner(Learner):
-    """It reads dense values and fields, and ignores the `model` section's shared keys."""
+    """It reads dense values and fields, and ignores `blend` and the `model` section's shared keys."""
 
     Form: ClassVar[type[Fitted]]
 
     def learn(self, data: Prepared) -> Fitted:
         raise NotImplementedError
-
-    def check(self, run: RunFolder, world: Any) -> None:
-        super().check(run, world)
-        if self.config.blend.trees:
-            raise UserError(
-                f"blend.trees goes beside a network, and {self.config.model.name} is none. "
-                "Set blend.trees=false, or choose another model.name."
-            )
 
     def fit(self, job: Job) -> Metrics:
         data, name, started = job.data, self.config.model.name, time.perf_counter()

@@ -79,7 +79,8 @@ def model_names() -> list[str]:
 
 def display_name(config: Config) -> str:
     """What figures are shown under, so that a blend's are never taken for its network's."""
-    return config.model.name + "+trees" * config.blend.trees
+    is_blend = config.blend.trees and config.model.name not in LEARNERS
+    return config.model.name + "+trees" * is_blend
 
 
 def settings_class(name: str) -> type[Settings]:

@@ -1,4 +1,4 @@
-"""Model sizes and regularisation to suit the number of rows."""
+"""Model sizes and regularisation to suit the rows, their histories and their tasks."""
 
 from math import log2
 from typing import Any
@@ -8,11 +8,13 @@ from xcrossnet_rec.config.data import DataConfig
 _LARGE = 2_000_000
 
 COMMENTS: dict[tuple[str, ...], str] = {
-    ("data", "columns"): "number, category, list or timestamp; null leaves one out",
+    ("data", "columns"): "each one's kind; null leaves one out",
     ("data", "buckets"): "each number is also a field, so its effect can take any shape",
     ("data", "min_count"): "rarer values share one out-of-vocabulary row",
     ("data", "max_size"): "the most rows that a table has",
     ("model",): "`xcrossnet models` lists the others",
+    ("history", "encoder"): "or din, transformer or mean",
+    ("tasks", "sharing"): "or mmoe or ple",
     ("train", "batch_size"): "over all ranks together",
     ("train", "epochs"): "at most: training stops once validation stops improving",
     ("train", "table_decay"): "shrinks every table row each step, which keeps rare values small",
@@ -21,7 +23,9 @@ COMMENTS: dict[tuple[str, ...], str] = {
 
 
 def recipe(rows: int, given: DataConfig | None = None) -> dict[str, dict[str, Any]]:
-    """The settings that do not depend on the columns."""
+    """The sections' settings for this many rows of the `given` columns and labels."""
+    given = given or DataConfig()
+    has_history = any(column.tensor == "sequence" for column in given.features.values())
     batch = min(max(2 ** round(log2(2 * rows**0.5)), 32), 4096)
     steps = max(0.8 * rows / batch, 1)  # in an epoch
     data: dict[str, Any] = {"buckets": "quantile", "bins": 64, "min_count": 5}
@@ -32,17 +36,28 @@ def recipe(rows: int, given: DataConfig | None = None) -> dict[str, dict[str, An
     }
     if rows < _LARGE:
         model = {"embedding_dim": 8, "hidden": [128, 64], "product_size": 32, "attention_size": 16}
+        # Histories touch each item's row many times an epoch, so those rows overfit sooner.
+        decay = (1.5 if has_history else 0.6) / steps
         train |= {
             "epochs": 20,
             "dense_lr": 0.003,
-            "table_decay": _rounded(min(0.6 / steps, 0.01)),
+            "table_decay": _rounded(min(decay, 0.01)),
             "average_steps": round(min(2 * steps, 100)),
         }
+        if has_history and steps >= 100:  # the best step comes early, and passes quickly
+            train["validate_every"] = round(steps / 2)
     else:  # rows enough to do without decay and averaging, which pass over whole tables
         model = {"embedding_dim": 16, "hidden": [400, 400], "product_size": 128}
         data |= {"min_count": 10, "max_size": 10_000_000}
         train |= {"epochs": 3, "validate_every": round(steps / 4), "warmup_steps": 100}
-    return {"data": data, "model": {"name": "xcrossnet", **model}, "train": train}
+
+    sections = {"data": data, "model": {"name": "xcrossnet", **model}, "train": train}
+    if has_history:
+        sections["model"]["embedding_dim"] = 32  # an item's vector must say which items are alike
+        sections["history"] = {"encoder": "attention"}
+    if len(given.tasks) > 1:
+        sections["tasks"] = {"sharing": "shared"}
+    return sections
 
 
 def _rounded(value: float) -> float:
