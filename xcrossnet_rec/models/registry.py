@@ -120,12 +120,10 @@ def describe(name: str) -> str:
     return "\n".join(lines)
 
 
-def build_model(config: "Config | ModelConfig", layout: Layout) -> "ConfiguredModel":
+def build_model(config: Config, layout: Layout) -> "ConfiguredModel":
     """The dense part of a model, with weights drawn from torch's global generator."""
     from xcrossnet_rec.models.configured import ConfiguredModel
 
-    if isinstance(config, ModelConfig):
-        config = Config(model=config)
     if config.model.name in LEARNERS:
         raise UserError(
             f"{config.model.name} is not a network, so it has no tables to plan or explain. "
