@@ -94,7 +94,7 @@ class FittedRun(Predictor):
 
 
 class TabularLearner(Learner):
-    """It reads dense values and fields, and ignores `blend` and the `model` section's shared keys."""
+    """It reads dense values and fields. `blend` and the shared keys of `model` do not apply."""
 
     Form: ClassVar[type[Fitted]]
 
