@@ -98,6 +98,27 @@ def _from_objects(cells: list[Any], name: str) -> pa.Array:
         ) from None
 
 
+def with_frames_stored(data: dict[str, Any]) -> dict[str, Any]:
+    """A config's `data` section, with a file in place of each frame."""
+
+    from xcrossnet_rec.config.data import DataConfig  # whose package imports this module
+
+    def stored(files: Any) -> Any:
+        if isinstance(files, list | tuple):
+            return [stored(one) for one in files]
+        return (
+            store_frame(files, data.get("cache", DataConfig().cache)) if is_frame(files) else files
+        )
+
+    data = data | {split: stored(data[split]) for split in data.keys() & {"train", "valid", "test"}}
+    if isinstance(joins := data.get("joins"), list | tuple):
+        data["joins"] = [
+            join | {"files": stored(join.get("files"))} if isinstance(join, dict) else join
+            for join in joins
+        ]
+    return data
+
+
 @explained_os_errors()
 def store_frame(frame: Any, cache: str | Path) -> str:
     """Save a frame as a Parquet file that is named by its content, and return the path.

@@ -15,28 +15,35 @@ app = typer.Typer()
 def init(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A file, folder, glob or URL.")],
     label: Annotated[
-        str, typer.Option(help="The label's column: a name, or with no header a position from 0.")
+        list[str],
+        typer.Option(
+            help="The label's column: a name, or with no header a position from 0. Repeat it "
+            "for more outcomes, the main one first."
+        ),
     ],
     out: Annotated[Path, typer.Option(help="The config to write.")],
     positive: Annotated[
         list[str] | None, typer.Option(help="A positive value of the label. Repeat it for more.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, typer.Option(help="A column to leave out. Repeat it for more.")
+    ] = None,
+    join: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A side table, such as the users'. Its key is found. Repeat it for more."
+        ),
     ] = None,
     overrides: OverrideList = None,
 ) -> None:
     """Look at a click log, and write a commented config that trains on it."""
     from xcrossnet_rec.data.init.drafting import init
 
-    report = init(file, label, out, positive or (), overrides or ())
-    for name, finding in report.findings.items():
-        print(f"{name}: {finding}")
-    names = [name if name.isprintable() else repr(name) for name in report.columns]
-    width = min(max(map(len, names)), 40)
-    print()
-    for name, (kind, reason) in zip(names, report.columns.values(), strict=True):
-        print(f"  {name:<{width}}  {kind:<9}  {reason}".rstrip())
-    print()
-    for warning in report.warnings:
-        print(f"Warning: {warning}")
+    print(
+        init(
+            file, label, out, positive or (), overrides or (), ignore=ignore or (), join=join or ()
+        )
+    )
     print(f"Wrote {out}. Next: xcrossnet train {shlex.quote(str(out))} --out runs/first")
 
 
@@ -49,12 +56,19 @@ def synth(
     days: Annotated[
         int | None, typer.Option(min=1, help="Write this many days from --day, as day_D.tsv.")
     ] = None,
+    tables: Annotated[
+        bool,
+        typer.Option(
+            "--tables", help="Write a shop's log/, users.csv and items.csv into the folder --out."
+        ),
+    ] = False,
 ) -> None:
     """Write synthetic clicks in Criteo's raw layout."""
     from xcrossnet_rec.data.synth import synth
 
     for today in range(day, day + (days or 1)):
-        report = synth(rows, out / f"day_{today}.tsv" if days else out, seed, today)
+        path = out if tables or not days else out / f"day_{today}.tsv"
+        report = synth(rows, path, seed, today, tables=tables)
         best = "undefined with one class" if report.best_auc is None else f"{report.best_auc:.4f}"
         print(
             f"Wrote {report.rows:,} synthetic rows to {report.path}: "

@@ -1,7 +1,7 @@
 """A sampled column, from whose name and cells each kind judges whether it is one of its own."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -11,17 +11,29 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from xcrossnet_rec.arrays import starts_of
 from xcrossnet_rec.columns.cells import (
     BadCells,
     as_array,
-    canonical,
-    distinct_texts,
+    as_lists,
+    distinct_categories,
+    holds_lists,
     matches,
     parse_lists,
+    parse_numbers,
 )
+from xcrossnet_rec.columns.cells.categories import count_rounded
 from xcrossnet_rec.config.format import FormatConfig
 
-_TIME_WORDS = re.compile(r".*(time|timestamp|date)|ts|dt|at|day|hour|when")
+_TIME_NAME = re.compile(
+    r"(.*_)?(\w*(time|timestamp|date)|ts|dt|at|day|hour|when|epoch|created|updated)"
+    r"(_(stamp|in|unix|epoch|utc|gmt|local|s|sec|secs|seconds|ms|millis|milliseconds|us|micros|ns))*"
+)
+
+
+def words_of(name: str) -> list[str]:
+    """`AdSlotID2` gives ad, slot and id."""
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)] or [""]
 
 
 @dataclass(frozen=True)
@@ -31,7 +43,7 @@ class Decision:
     warning: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Cells:
     """A sampled column, alike whichever format it was stored in."""
 
@@ -41,27 +53,49 @@ class Cells:
     stored_as_lists: bool = False
     fault: str | None = None  # why the cells cannot be a feature
     named: bool = True  # whether the name came from the file, and so means something
+    typed: bool = False  # then a point in its numbers is a decimal mark, whatever the file's is
+    rounded: int = 0  # cells that lost digits as floats
 
     @classmethod
     def of(cls, name: str, parts: Sequence[Any], format: FormatConfig) -> Self:
-        arrays, lists, fault = [], False, None
-        for part in map(as_array, parts):
-            if pa.types.is_nested(part.type):
-                lists = hasattr(part, "value_lengths") and not pa.types.is_nested(part.values.type)
-                fault = None if lists else "holds nested records"
-                part = pa.array([str(cell) for cell in part.to_pylist()], pa.string())
-            try:
-                texts, codes = distinct_texts(part, format)
-            except BadCells as bad:
-                return cls(name, pa.array([""]), np.zeros(1, np.int32), fault=bad.reason)
-            arrays.append(canonical(texts).cast(pa.string()).take(codes))
+        parts = list(map(as_array, parts))
+        arrays = []
+        try:
+            for part in parts:
+                written = _written(part, format) if holds_lists(part) else part
+                texts, codes = distinct_categories(written, format)
+                arrays.append(texts.cast(pa.large_string()).take(codes))
+        except BadCells as bad:
+            fault = "holds nested values" if pa.types.is_nested(part.type) else bad.reason
+            return cls(name, pa.array([""]), np.zeros(sum(map(len, parts)), np.int32), fault=fault)
         encoded = pa.concat_arrays(arrays).dictionary_encode()
-        return cls(name, encoded.dictionary, encoded.indices.to_numpy(), lists, fault)
+        return cls(
+            name,
+            encoded.dictionary,
+            encoded.indices.to_numpy(),
+            stored_as_lists=any(map(holds_lists, parts)),
+            typed=any(pa.types.is_floating(x.type) or pa.types.is_decimal(x.type) for x in parts),
+            rounded=sum(map(count_rounded, parts)),
+        )
+
+    def parsed(self, parse: Callable[[Any, FormatConfig], Any], format: FormatConfig) -> Any:
+        """What `parse` makes of `texts`, with the unreadable ones missing."""
+        texts = self.texts
+        while True:
+            try:
+                return parse(texts, self.own(format))
+            except BadCells as fault:
+                texts = pc.if_else(fault.rows, "", texts)
+
+    def own(self, format: FormatConfig) -> FormatConfig:
+        return format.model_copy(update={"decimal": "."}) if self.typed else format
 
     @cached_property
     def counts(self) -> NDArray[np.int64]:
         """`[V]` rows of each text, and none of the missing one."""
-        return np.bincount(self.codes) * np.asarray(pc.not_equal(self.texts, ""))
+        return np.bincount(self.codes, minlength=len(self.texts)) * np.asarray(
+            pc.not_equal(self.texts, "")
+        )
 
     @cached_property
     def present(self) -> pa.Array:
@@ -69,9 +103,7 @@ class Cells:
 
     @cached_property
     def words(self) -> list[str]:
-        """The name's words: `AdSlotID2` gives ad, slot and id."""
-        words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", self.name)
-        return [word.lower() for word in words] or [""]
+        return words_of(self.name)
 
     @property
     def example(self) -> str:
@@ -79,7 +111,10 @@ class Cells:
 
     @property
     def is_named_as_time(self) -> bool | None:
-        return bool(_TIME_WORDS.fullmatch(self.words[-1])) if self.named else None
+        """None where nothing speaks for or against it. Ids that lost digits look like epochs."""
+        if not self.named:
+            return False if self.rounded else None
+        return bool(_TIME_NAME.fullmatch("_".join(self.words)))
 
     @property
     def is_unique(self) -> bool:
@@ -96,13 +131,40 @@ class Cells:
         return float(self.counts @ matches(self.texts, pattern) / max(self.counts.sum(), 1))
 
 
+def _written(column: pa.Array, format: FormatConfig) -> pa.Array:
+    """Real lists as the text `[a, b]`."""
+    lists = as_lists(column, format, "|")
+    texts, codes = distinct_categories(lists.flatten(), format)
+    texts = texts.cast(pa.string())
+    plain = not matches(texts, r"""[,"' \[\]]|^$""").any()
+    if not plain:
+        texts = pc.binary_join_element_wise('"', pc.replace_substring(texts, '"', "'"), '"', "")
+    offsets = starts_of(np.append(lists.value_lengths().fill_null(0), 0))
+    items = pa.ListArray.from_arrays(offsets, texts.take(codes), mask=lists.is_null())
+    return pc.binary_join_element_wise("[", pc.binary_join(items, ", "), "]", "")
+
+
 def list_separator(cells: Cells, format: FormatConfig) -> str | None:
-    if cells.stored_as_lists or cells.share(r"^\[.*\]$") > 0.9:
+    if cells.stored_as_lists or cells.share(r"^(\[.*\]|\{[^{}:]*\})$") > 0.9:
         return "|"
-    for mark in "|;,":
-        if cells.share(re.escape(mark)) > 0.05 and cells.share(r"^[-+]?[\d. ]*,?[\d.]*$") < 1:
+    for mark in "|^\x02;, ":
+        if cells.share(f"\\x{ord(mark):02x}") > 0.05 and not _are_numbers(cells, format):
             items = parse_lists(cells.present, format, mark, limit=100)
+            lengths = np.unique(np.asarray(items.lengths))
+            are_ids = matches(items.values, r"^[\w-]*\d\w*$|^$").all()
+            if are_ids and (len(lengths) > 2 or lengths[0] > 3):
+                return mark
             # Items recur in many combinations. The halves of "Portland, OR" do not.
-            if len(items.values) <= len(cells.present) * (2 if mark == "|" else 0.5):
+            recur = len(items.values) <= len(cells.present) * (2 if mark in "|^\x02" else 0.5)
+            # Names and times have spaces too, but in much the same places.
+            if recur and (mark != " " or (len(lengths) > 2 and cells.share(r"\d:\d") < 0.5)):
                 return mark
     return None
+
+
+def _are_numbers(cells: Cells, format: FormatConfig) -> bool:
+    try:
+        parse_numbers(cells.present, format)
+    except BadCells as fault:
+        return not fault.skippable or fault.rows.mean() < 0.02
+    return True

@@ -66,7 +66,11 @@ def clean_block(
     block.require(keep)
     cleaned = cleaner.clean(block, every_row=every_row)
     notes = BlockNotes(
-        block.origin, cleaned.rows.size, cleaned.label_spellings, cleaned.absent + lacking, {}
+        block.origin,
+        cleaned.rows.size,
+        cleaned.label_spellings,
+        cleaned.absent + lacking,
+        cleaned.remarks,
     )
     return cleaned.rows, block.table.select(list(dict.fromkeys(keep))).take(cleaned.kept), notes
 

@@ -34,9 +34,38 @@ def recognise_number(cells: Cells, format: FormatConfig) -> Decision:
     warning = None
     if cells.is_named_as_time and numbers.min() > 30_000 and numbers.max() < 60_000:
         warning = "seems to hold a spreadsheet's day numbers. Save them as dates to get times."
-    if reason := _why_ids(cells, numbers):
+    counts, settings = cells.counts[cells.counts > 0], {}
+    if (sentinel := _sentinel(numbers, counts)) is not None:
+        settings, ordinary = {"missing": [sentinel]}, numbers != sentinel
+        share, numbers, counts = (
+            counts[~ordinary].sum() / counts.sum(),
+            numbers[ordinary],
+            counts[ordinary],
+        )
+    if reason := _why_ids(cells, numbers, counts):
         return cells.as_category(reason, warning)
-    return Decision({"kind": "number"}, f"{numbers.min():,.7g} to {numbers.max():,.7g}", warning)
+    if settings:
+        warning = (
+            f"is {sentinel} in {share:.1%} of its cells, which likely means never or unknown. It "
+            "is kept off the scale, as missing. If it is a real value, remove its `missing`."
+        )
+    span = f"{numbers.min():,.7g} to {numbers.max():,.7g}"
+    return Decision({"kind": "number", **settings}, span, warning)
+
+
+def _sentinel(numbers: NDArray[np.float64], counts: NDArray[np.int64]) -> int | None:
+    """A lone negative such as -1, or a common 999 that lies far beyond all other values."""
+    order = np.argsort(numbers)
+    if len(order) < 6:
+        return None
+    (lowest, second), (below, highest) = numbers[order[:2]], numbers[order[-2:]]
+    is_apart = second >= 0 or lowest < min(10 * second, -98)
+    if is_apart and re.fullmatch(r"-(1|9+|10{2,})", f"{lowest:.10g}"):
+        return int(lowest)
+    is_common = counts[order[-1]] >= max(0.02 * counts.sum(), 5)
+    if is_common and highest > 2 * below and re.fullmatch(r"9{3,7}|65535", f"{highest:.10g}"):
+        return int(highest)
+    return None
 
 
 def _spoiled_numbers(cells: Cells, unreadable: NDArray[np.bool_]) -> str | None:
@@ -53,9 +82,9 @@ def _spoiled_numbers(cells: Cells, unreadable: NDArray[np.bool_]) -> str | None:
     return None
 
 
-def _why_ids(cells: Cells, numbers: NDArray[np.float64]) -> str:
+def _why_ids(cells: Cells, numbers: NDArray[np.float64], counts: NDArray[np.int64]) -> str:
     """Why numbers are codes rather than quantities, or nothing if they seem to be quantities."""
-    if cells.share(r"^([-+]?\d+|(?i:true|false))$") < 1:
+    if cells.share(r"^([-+]?\d+|\d\.\d+e\+(19|[23]\d)|(?i:true|false))$") < 1:
         # Hexadecimal ids can all look like numbers: 12e45678.
         return "ids that only look like numbers" * (cells.share(r"^\d+e\d{3,}$") > 0)
     if cells.share(r"^0\d") > 0:
@@ -72,7 +101,7 @@ def _why_ids(cells: Cells, numbers: NDArray[np.float64]) -> str:
     if np.median(np.abs(numbers)) >= 1e9:
         return "very long integers"
     order = np.argsort(numbers)
-    values, counts = numbers[order], cells.counts[cells.counts > 0][order]
+    values, counts = numbers[order], counts[order]
     shares = counts / counts.sum()
     if len(values) <= _FEW_VALUES:
         is_count = values[0] == 0 and np.all(np.diff(counts[:3]) < 0)

@@ -1,161 +1,259 @@
-"""The steps of `init`: heading, sample, spelling, label, columns, recipe."""
+"""The steps of `init`: sample, labels, columns, joins, roles, histories, leaks, recipe."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from xcrossnet_rec.columns.recognition import Cells, Decision
-from xcrossnet_rec.columns.registry import decide
+from xcrossnet_rec.columns.recognition import Decision
 from xcrossnet_rec.config import Config, Overrides, load_config
 from xcrossnet_rec.config.data import DataConfig
-from xcrossnet_rec.config.format import FormatConfig
-from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, Schema
-from xcrossnet_rec.data.init.labels import label_settings, label_warnings
-from xcrossnet_rec.data.init.recipe import COMMENTS, recipe
-from xcrossnet_rec.data.init.sampling import (
-    CRITEO_NAMES,
-    Heading,
-    Sample,
-    find_heading,
-    read_sample,
+from xcrossnet_rec.data.cleaning import Cleaner, Schema
+from xcrossnet_rec.data.init import roles
+from xcrossnet_rec.data.init.draft import Draft, decide_alone, spelled_columns
+from xcrossnet_rec.data.init.heading import CRITEO_NAMES, column_named
+from xcrossnet_rec.data.init.histories import find_histories
+from xcrossnet_rec.data.init.joins import add_join
+from xcrossnet_rec.data.init.labels import (
+    describe_label,
+    label_settings,
+    rarity_warning,
+    sampled_targets,
 )
-from xcrossnet_rec.data.init.spelling import spelling_settings
-from xcrossnet_rec.data.init.writing import lines_of, write_keeping_former
+from xcrossnet_rec.data.init.leaks import as_events, leak_warnings
+from xcrossnet_rec.data.init.recipe import recipe
+from xcrossnet_rec.data.init.report import InitReport
+from xcrossnet_rec.data.init.sampling import Sample, read_sample
+from xcrossnet_rec.data.init.writing import config_text, write_keeping_former
 from xcrossnet_rec.data.prepare.features import checked_features
 from xcrossnet_rec.data.read.blocks import plain_name
-from xcrossnet_rec.data.read.files import list_files
+from xcrossnet_rec.data.read.files import Source, list_files
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.frames import is_frame, store_frame
+from xcrossnet_rec.storage import explained_os_errors
 
 
-@dataclass(frozen=True)
-class InitReport:
-    """What `init` decided."""
-
-    path: Path
-    config: Config
-    findings: dict[str, str]
-    """What the files are, and what the label is."""
-    columns: dict[str, tuple[str, str]]
-    """Each column's kind, or `left out`, and why."""
-    warnings: list[str]
-
-
+@explained_os_errors()
 def init(
-    source: str | Path,
-    label: str | int,
-    out: str | Path,
+    source: Source,
+    label: str | int | Sequence[str | int],
+    out: str | Path | None = None,
     positive: Sequence[str] = (),
     overrides: Overrides = (),
+    *,
+    ignore: Sequence[str | int] = (),
+    join: Source = (),
 ) -> InitReport:
-    """Write to `out` a commented config for the file, folder, glob or URL `source`.
+    """Draft a config for `source`: a file, folder, glob, URL or data frame. Write it to any `out`.
 
-    `label` is a column's name, or its position from 0. `positive` lists the label's positive
-    values where they are not obvious. Overrides are followed, and written into the config.
+    `label` is a column's name or its position from 0, or a list of them with the main one first.
+    `positive` lists the positive values where they are not obvious. `ignore` names columns to
+    leave out, and `join` side tables, whose keys are found. Overrides are followed, and written
+    into the config.
     """
-    out, overrides = Path(out), overrides if isinstance(overrides, Mapping) else list(overrides)
-    given = load_config({}, overrides).data
-    files = list_files(source, given.format)
-    if any(Path(file.name).resolve() == out.resolve() for file in files):
+    overrides = overrides if isinstance(overrides, Mapping) else list(overrides)
+    given = _given(overrides)
+    train, sides = ([_located(one, given) for one in _several(x)] for x in (source, join))
+    files = list_files(train, given.format)
+    if out is not None and Path(out).resolve() in (
+        Path(x).resolve() for x in (*sides, *(file.name for file in files))
+    ):
         raise UserError(f"{out} is one of the data files. Choose another --out.")
-    heading = find_heading(files, given.format, str(label))
-    layout: dict[str, Any] = {"separator": heading.separator} if heading.separator else {}
-    layout |= {} if heading.has_header else {"names": tuple(heading.names)}
-    repeats = Counter(heading.names)
-    names = [name for name, times in repeats.items() if name and times == 1]
-    names = [name for name in names if name != heading.label]
-    sample = read_sample(files, given.format.model_copy(update=layout), [heading.label, *names])
+    asked = [str(one) for one in _several(label)]
+    if not asked:
+        raise UserError("Name the column to predict, with --label.")
+    sample = read_sample(files, given.format, asked)
+    names = sample.heading.names if asked[0].isdecimal() and sample.heading.names else sample.names
+    labels = list(dict.fromkeys(_label_named(one, names, sample) for one in asked))
 
-    # No word counts as missing in the label, where `None` may be a class.
-    [outcomes] = _columns(sample, [heading.label], FormatConfig(missing=()))
-    positive = [positive] if isinstance(positive, str) else [*map(str, positive), *given.positive]
-    classes = label_settings(outcomes, positive, given.negative)
-    columns = _columns(sample, names, given.format)
-    layout |= spelling_settings(columns, given.format)
-    format = given.format.model_copy(update=layout)
-    columns = _columns(sample, names, format) if "missing" in layout else columns
-    decisions = {cells.name: _decision(cells, heading, given, format) for cells in columns}
-    if not any(decision.settings for decision in decisions.values()):
+    draft = _log_columns(sample, labels, given)
+    draft.data["train"] = train[0] if len(train) == 1 else train
+    positive = [*map(str, _several(positive)), *given.positive]
+    classes = label_settings(sample, labels, positive, given, draft.format)
+    for one in given.joins:
+        add_join(draft, one.files, one)
+    for files_of_side in sides:
+        add_join(draft, files_of_side)
+    _leave_out(draft, [str(one) for one in _several(ignore)], labels, sample)
+    if not any(decision.settings for decision in draft.decisions.values()):
         raise UserError(
             f"No column of {files[0].name} can be a feature: beside the label, all are constant "
             "or row ids. Check the file, or name one, as in data.columns.NAME=category."
         )
+    _note_later_columns(draft, sample, labels)
 
-    values = recipe(sample.total_rows)
-    values["data"] |= {
-        "train": str(source) if "://" in str(source) else str(Path(source).expanduser().absolute()),
-        "format": layout,
-        "label": heading.label,
-        "columns": {name: decision.settings for name, decision in decisions.items()},
-    }
-    config = load_config(load_config(values, overrides), {"data": classes})
-    rows = _read_as_prepare_would(sample, config.data)
-    labels = np.concatenate([np.asarray(part.labels) for part in rows])
-    warnings = [
-        *label_warnings(rows, labels),
-        *(f"{name!r} {one.warning}" for name, one in decisions.items() if one.warning),
-        *(f"{n} columns are named {name!r}: left out." for name, n in repeats.items() if n > 1),
-    ]
-    findings = {
-        "Files": f"{len(files):,} of type {files[0].type}"
-        + (f", separated by {heading.separator!r}" if heading.separator else "")
-        + ("" if heading.has_header else ", with no header"),
-        "Rows": f"{sample.extent} {sample.total_rows:,}".strip(),
-        "Label": f"{heading.label!r}, positive ({', '.join(positive or ['1, true or yes'])}) in "
-        f"{labels.mean():.2%} of {len(labels):,} sampled rows",
-    }
-    if backup := write_keeping_former(out, _text(config, findings["Rows"], decisions, warnings)):
+    def configured(defaults: dict[str, Any]) -> Config:
+        columns = {name: decision.settings for name, decision in draft.decisions.items()}
+        values = _merged({"data": {**draft.data, **classes, "columns": columns}}, defaults)
+        # What was found of these includes what was given.
+        whole = {
+            key: (draft.data | classes)[key]
+            for key in (draft.data | classes).keys() & {"joins", "positive"}
+        }
+        return load_config(load_config(values, overrides), {"data": whole})
+
+    data = configured({}).data
+    _read_as_prepare_would(sample, data, draft)
+    _look_across_columns(draft, sample, data)
+    rows = sample.total_rows
+    oov = {"data": {"min_oov_share": float(f"{np.clip(400 / rows, 0.002, 0.05):.1g}")}}
+    config = configured(_merged(recipe(rows), oov))
+    checked_features(config.data)
+
+    warnings = [*draft.warnings, *sample.warnings()]
+    warnings += [f"{name!r} {one.warning}" for name, one in draft.decisions.items() if one.warning]
+    findings = _of_files(sample) | draft.findings
+    path = None if out is None else Path(out)
+    reasons = {name: one.reason for name, one in draft.decisions.items()}
+    if path and (
+        backup := write_keeping_former(path, config_text(config, findings, reasons, warnings))
+    ):
         findings["Former config"] = f"kept as {backup}"
-    kinds = {
-        name: (one.settings["kind"] if one.settings else "left out", one.reason)
-        for name, one in decisions.items()
+    columns = {
+        name: (column.kind if column else "left out", reasons.get(name, "as given"))
+        for name, column in config.data.columns.items()
     }
-    return InitReport(out, config, findings, kinds, warnings)
+    return InitReport(path, config, findings, columns, warnings)
 
 
-def _columns(sample: Sample, names: Sequence[str], format: FormatConfig) -> list[Cells]:
-    def part(table: pa.Table, name: str) -> Any:
-        return table[name] if name in table.column_names else pa.nulls(len(table))
+def _several(values: Any) -> list[Any]:
+    return list(values) if isinstance(values, list | tuple | set) else [values]
 
-    return [
-        Cells.of(name, [part(table, name) for table in sample.tables], format) for name in names
+
+def _located(source: Any, given: DataConfig) -> Any:
+    """As the config names it, so that it holds from any folder."""
+    if is_frame(source):
+        return store_frame(source, given.cache)
+    if not isinstance(source, str | Path) or "://" in str(source):
+        return source
+    return str(Path(source).expanduser().absolute())
+
+
+def _given(overrides: Overrides) -> DataConfig:
+    """What the overrides say by themselves. A column's key must wait until its kind is known."""
+
+    def stands_alone(key: str, override: Overrides) -> bool:
+        try:
+            return not key.startswith(("data.columns", "data.labels")) or bool(
+                load_config({}, override)
+            )
+        except UserError:
+            return False
+
+    if isinstance(overrides, Mapping):
+        return load_config({}, {k: v for k, v in overrides.items() if stands_alone(k, {k: v})}).data
+    return load_config({}, [one for one in overrides if stands_alone(one, [one])]).data
+
+
+def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    """`first`, with what only `second` has, at any depth."""
+    both = [
+        key for key in first if isinstance(first[key], dict) and isinstance(second.get(key), dict)
     ]
+    return (
+        first
+        | {k: v for k, v in second.items() if k not in first}
+        | {k: _merged(first[k], second[k]) for k in both}
+    )
 
 
-def _decision(cells: Cells, heading: Heading, given: DataConfig, format: FormatConfig) -> Decision:
-    if cells.name in given.columns:
-        own = given.columns[cells.name]
-        return Decision(own.model_dump(mode="json") if own else None, "as given")
-    if given.weight and plain_name(cells.name) == plain_name(given.weight):
-        return Decision(None, "the sample weight")
-    if {*map(plain_name, heading.names)} == {*map(plain_name, CRITEO_NAMES)}:
-        return Decision({"kind": "number" if cells.name[0] in "Ii" else "category"}, "as in Criteo")
-    return decide(replace(cells, named=heading.has_header or bool(given.format.names)), format)
+def _label_named(asked: str, names: Sequence[str], sample: Sample) -> str:
+    origin = sample.files[0].name
+    if sample.heading.names.count(asked) > 1:
+        raise UserError(f"{origin} has several columns named {asked!r}. Rename all but one.")
+    return column_named(asked, names, "--label", origin)
 
 
-def _read_as_prepare_would(sample: Sample, data: DataConfig) -> list[CleanRows]:
-    """Any fault in the sample is raised now, with its line, rather than once training starts."""
-    checked_features(data)
-    cleaner = Cleaner(Schema.of(data), labelled=True, training=True)
-    cleaned = [cleaner.clean(block) for block in sample.blocks]
+def _log_columns(sample: Sample, labels: Sequence[str], given: DataConfig) -> Draft:
+    columns, layout = spelled_columns(sample, sample.names, given.format)
+    draft = Draft(
+        given, given.format.model_copy(update=layout), data={"train": None, "format": layout}
+    )
+    is_criteo = {*map(plain_name, columns)} == {*map(plain_name, CRITEO_NAMES)}
+    for name, cells in columns.items():
+        if name in labels or name in given.labels:
+            continue
+        if name not in given.columns and plain_name(name) == plain_name(given.weight or ""):
+            decision = Decision(None, "the sample weight")
+        elif name not in given.columns and is_criteo:
+            decision = Decision(
+                {"kind": "number" if name[0] in "Ii" else "category"}, "as in Criteo"
+            )
+        else:
+            decision = decide_alone(cells, draft.format, given, sample.heading.types)
+        draft.cells[name], draft.decisions[name] = cells, decision
+    return draft
+
+
+def _leave_out(draft: Draft, ignored: Sequence[str], labels: Sequence[str], sample: Sample) -> None:
+    """A record's name stands for all its fields."""
+    known = list(dict.fromkeys([*(sample.heading.names or sample.names), *draft.cells]))
+    for one in ignored:
+        fields = [name for name in known if plain_name(name).startswith(f"{plain_name(one)}.")]
+        for name in fields or [column_named(one, known, "--ignore", sample.files[0].name)]:
+            if name in labels and not fields:
+                raise UserError(f"{name!r} is a label, and so no feature. Remove --ignore {one}.")
+            if name in draft.cells:
+                draft.decisions[name] = Decision(None, "ignored")
+
+
+def _note_later_columns(draft: Draft, sample: Sample, labels: Sequence[str]) -> None:
+    optional = []
+    for name, files in sample.files_lacking().items():
+        if name in labels[1:] or (name in draft.cells and draft.settings(name)):
+            optional.append(name)
+            draft.warnings.append(
+                f"{name!r} is not in {len(files):,} of the sampled files, such as {files[0]}. "
+                "There it counts as missing."
+            )
+    if optional and not sample.blocks[0].sparse:
+        draft.data["format"]["optional"] = optional
+
+
+def _read_as_prepare_would(sample: Sample, data: DataConfig, draft: Draft) -> None:
+    """Any fault in the log's sample is raised now, with its line, and not once training starts."""
+    schema = Schema.of(data)
+    own = [x for x in schema.inputs if x.source not in draft.joined_by and not x.derivation]
+    group = None if schema.group in draft.joined_by else schema.group
+    cleaner = Cleaner(
+        schema.model_copy(update={"inputs": own, "group": group}), labelled=True, training=True
+    )
+    wanted = cleaner.request(0).columns
+    cleaned = [cleaner.clean(one) for one in sample.as_requested(wanted, data.format.optional)]
     origin = sample.blocks[0].origin
-    cleaner.schema.check_spellings([part.label_spellings for part in cleaned], origin)
+    schema.check_spellings([part.label_spellings for part in cleaned], origin)
     if not any(part.rows.size for part in cleaned):
         raise UserError(f"Every sampled row of {origin} is bad, first {cleaned[0].first_fault}")
-    return [part.rows for part in cleaned]
 
 
-def _text(config: Config, rows: str, decisions: dict[str, Decision], warnings: list[str]) -> str:
-    notes = [
-        f"Written by `xcrossnet init` for {rows} rows.",
-        "Validation and test rows are cut at random. To choose them, set data.valid and data.test",
-        "to files, or data.split.by to time. data.weight and data.group can each name a column.",
-        *(f"Warning: {warning}" for warning in warnings),
-    ]
-    comments = COMMENTS | {("data", "columns", name): one.reason for name, one in decisions.items()}
-    body = lines_of(config.model_dump(mode="json", by_alias=True, exclude_unset=True), comments)
-    return "\n".join([*(f"# {note}" for note in notes), *body, ""])
+def _look_across_columns(draft: Draft, sample: Sample, data: DataConfig) -> None:
+    tasks, events = data.tasks, {}
+    described = {}
+    for task in tasks:
+        targets = sampled_targets(sample, task, draft.format)
+        title = f"Label {task.name!r}" if len(tasks) > 1 else "Label"
+        described[title] = f"{task.name!r}, " * (len(tasks) == 1) + describe_label(task, targets)
+        draft.warnings += rarity_warning(task, targets)
+        events[task.name] = targets if task.is_event else as_events(targets)
+    draft.findings = described | draft.findings
+    main = events[tasks[0].name]
+    user = roles.find_user(draft)
+    find_histories(draft, user, main)
+    roles.propose_fixed_position(draft)
+    draft.warnings += leak_warnings(draft, events)
+    if time := roles.find_time(draft):
+        roles.cut_by_time(draft, *time, main)
+        if user and (item := roles.find_item(draft, user)):
+            roles.propose_derived(draft, user, item, time[1], tasks)
+
+
+def _of_files(sample: Sample) -> dict[str, str]:
+    heading = sample.heading
+    separator = heading.settings.get("separator")
+    return {
+        "Files": f"{len(sample.files):,} of type {sample.files[0].type}"
+        + (f", separated by {separator!r}" if separator else "")
+        + ("" if heading.has_header else ", with no header"),
+        "Rows": f"{sample.extent} {sample.total_rows:,}".strip(),
+    }

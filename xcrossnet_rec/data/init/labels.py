@@ -1,92 +1,134 @@
-"""Which of the label's values are positive, and whether a feature gives the label away."""
+"""Each label's kind, and which of its values are positive."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from xcrossnet_rec.columns.base import Parsed
-from xcrossnet_rec.columns.cells import Tokens
+from xcrossnet_rec.columns.cells import BadCells, parse_numbers
 from xcrossnet_rec.columns.recognition import Cells
-from xcrossnet_rec.data.cleaning import CleanRows
+from xcrossnet_rec.config.data import DataConfig
+from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.data.init.sampling import Sample
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.tasks.base import Task
 from xcrossnet_rec.tasks.binary import NEGATIVE_LABELS, POSITIVE_LABELS, label_spelling
-from xcrossnet_rec.tasks.metrics import score
 
-_LEAK_AUC = 0.95
-_FEWEST_TO_JUDGE = 10
+_OBVIOUS = {*POSITIVE_LABELS, *NEGATIVE_LABELS}
 _FEWEST_TO_TRUST = 200
 
 
 def label_settings(
-    cells: Cells, positive: Sequence[str], negative: Sequence[str]
+    sample: Sample,
+    names: Sequence[str],
+    positive: Sequence[str],
+    given: DataConfig,
+    format: FormatConfig,
 ) -> dict[str, Any]:
-    """The keys that say which values are positive, where they are needed."""
-    commonest = cells.texts.take(np.argsort(-cells.counts)[: len(cells.present)])
-    spellings = label_spelling(commonest).to_pylist()
+    """The keys of `data` that say what is predicted. One binary label needs no `labels`."""
+    if len(names) == 1 and not given.labels:
+        cells = sample.cells(names[0], format)
+        if positive or given.negative or not _is_an_amount(cells, format, fewest=10):
+            # No word counts as missing here, where `None` may be a class.
+            cells = sample.cells(names[0], FormatConfig(missing=()))
+            return {"label": names[0], **_classes(cells, positive, bool(given.negative))}
+    labels: dict[str, Any] = {}
+    unused = set(_spelled(positive))
+    for name in names:
+        cells, own = sample.cells(name, format), given.labels.get(name)
+        seen = _commonest(cells)
+        named = [
+            value
+            for value in positive
+            if not seen.keys() <= _OBVIOUS and _spelled([value])[0] in seen
+        ]
+        unused -= set(_spelled(named))
+        if own and own.model_fields_set & {"kind", "positive", "negative"}:
+            labels[name] = {"kind": own.kind}
+        elif not named and _is_an_amount(cells, format, fewest=2):
+            labels[name] = {"kind": "number"}
+        else:
+            labels[name] = {"kind": "binary", **_classes(cells, named, settled=False)}
+    for value in sorted(unused - set(POSITIVE_LABELS)):
+        raise UserError(f"No label is ever {value!r}. Check --positive.")
+    return {"labels": labels}
+
+
+def _spelled(values: Sequence[str]) -> list[str]:
+    return list(label_spelling(pa.array(values, pa.string())).to_pylist())
+
+
+def _commonest(cells: Cells) -> dict[str, str]:
+    """Each value as labels are compared and as it is first written, the commonest first."""
+    texts = cells.texts.take(np.argsort(-cells.counts)[: len(cells.present)]).to_pylist()
     seen: dict[str, str] = {}
-    for spelling, text in zip(spellings, commonest.to_pylist(), strict=True):
+    for spelling, text in zip(_spelled(texts), texts, strict=True):
         seen.setdefault(spelling, text)
+    return seen
+
+
+def _is_an_amount(cells: Cells, format: FormatConfig, fewest: int) -> bool:
+    """Whether it holds numbers, with at least `fewest` values that no binary label has."""
+    try:
+        parse_numbers(cells.present, cells.own(format))
+    except BadCells as fault:
+        if fault.rows.mean() > 0.02 and fault.skippable:
+            return False
+    seen = _commonest(cells)
+    is_count = fewest == 2 and len(seen) > 2 and cells.share(r"^(-?1|0)$") < 0.99
+    return is_count or (len(seen) > 2 and len(seen.keys() - _OBVIOUS) >= fewest)
+
+
+def _classes(cells: Cells, positive: Sequence[str], settled: bool) -> dict[str, Any]:
+    """The keys that say which values are positive, where they are needed."""
+    seen, wanted = _commonest(cells), _spelled(positive)
     values = [text[:30] for text in seen.values()]
     shown = ", ".join(map(repr, values[:8])) + ", ..." * (len(values) > 8) or "nothing"
-    wanted = label_spelling(pa.array(positive, pa.string())).to_pylist()
     if positive and not set(wanted) & set(seen):
         raise UserError(f"The label {cells.name!r} is never {positive[0]!r}. It holds {shown}.")
     if positive:
         others = [text for spelling, text in seen.items() if spelling not in wanted]
         return {"positive": [*positive]} | ({"negative": others} if len(others) == 1 else {})
     # A stray value among obvious ones is a bad row, which reading the rows traces to its line.
-    if negative or set(list(seen)[:2]) <= {*POSITIVE_LABELS, *NEGATIVE_LABELS}:
+    if settled or set(list(seen)[:2]) <= _OBVIOUS:
         return {}
+    as_number = shlex.quote(f"data.labels.{cells.name}=number")
     raise UserError(
         f"The label {cells.name!r} holds {shown}, and it is not obvious which is positive. Name "
         f"each positive value (data.positive), as in --positive {shlex.quote(values[:2][-1])}."
+        + f" To predict it as an amount, add {as_number}."
+        * (cells.share(r"^[-\d.,]+$") == 1)
     )
 
 
-def label_warnings(parts: Sequence[CleanRows], labels: NDArray[np.float32]) -> Iterator[str]:
-    rarer = int(min(labels.sum(), (1 - labels).sum()))
-    if rarer < _FEWEST_TO_TRUST:
-        kind = "positive" if labels.mean() <= 0.5 else "negative"
-        yield f"Only {rarer} sampled rows are {kind}: too few to learn much, or to trust a metric."
-    for name in parts[0].columns if rarer >= _FEWEST_TO_JUDGE else ():
-        auc = _auc_alone(
-            np.concatenate([_comparable(part.columns[name]) for part in parts]), labels
-        )
-        if auc >= _LEAK_AUC:
-            yield (
-                f"{name!r} gives the label away: alone, it reaches AUC {auc:.3f}. Unless it is "
-                "known before the outcome, set it to null under data.columns."
-            )
+def sampled_targets(sample: Sample, task: Task, format: FormatConfig) -> NDArray[np.float32]:
+    """`[B]`, NaN where the label is missing or bad."""
+    cells = sample.cells(task.name, format.model_copy(update={"missing": ()}))
+    lenient = task.model_copy(update={"optional": True})
+    return np.asarray(cells.parsed(lenient.parse, format)[0]).take(cells.codes)
 
 
-def _comparable(column: Parsed) -> NDArray[Any]:
-    """One value a row, equal in any two blocks where the cells are."""
-    if not isinstance(column, Tokens):
-        return column
-    keys = column.keys[column.codes]
-    if column.lengths is None:
-        return keys
-    sums = np.append(np.uint64(0), np.cumsum(keys))[np.append(0, np.cumsum(column.lengths))]
-    return np.diff(sums)
+def describe_label(task: Task, targets: NDArray[np.float32]) -> str:
+    known = targets[~np.isnan(targets)]
+    if not len(known):
+        raise UserError(f"The label {task.name!r} is missing in every sampled row. Check --label.")
+    rows = f"{len(known):,} sampled rows"
+    if not task.is_event:
+        span = f"{known.min():,.7g} to {known.max():,.7g}"
+        return f"a number from {span}, {known.mean():,.5g} on average in {rows}"
+    positive = task.model_dump().get("positive") or ["1, true or yes"]
+    return f"positive ({', '.join(positive)}) in {known.mean():.2%} of {rows}"
 
 
-def _auc_alone(values: NDArray[Any], labels: NDArray[np.float32]) -> float:
-    """Each half of the rows is scored by the other half's click rates, so ids do not overfit."""
-    distinct, keys = np.unique(values, return_inverse=True)
-    if values.dtype.kind == "f" and len(distinct) > 20:
-        # Buckets hold equal shares of each class, so that a rare class has some to itself.
-        steps = np.linspace(0, 1, 10)
-        known = [values[(labels == label) & ~np.isnan(values)] for label in (0, 1)]
-        edges = np.unique(np.concatenate([np.quantile(one, steps) for one in known if len(one)]))
-        keys = np.searchsorted(edges, values, "left") + np.searchsorted(edges, values, "right")
-        keys[np.isnan(values)] = 2 * len(edges) + 1
-    half, size = np.random.default_rng(0).random(len(keys)) < 0.5, keys.max() + 1
-    rates = np.empty(len(keys))
-    for own in (half, ~half):
-        clicks, rows = (np.bincount(keys[~own], weights, size) for weights in (labels[~own], None))
-        rates[own] = ((clicks + labels.mean()) / (rows + 1))[keys[own]]
-    return score(labels, rates)["auc"] or 0.5
+def rarity_warning(task: Task, targets: NDArray[np.float32]) -> list[str]:
+    counts = {"positive": int((targets == 1).sum()), "negative": int((targets == 0).sum())}
+    rarer = min(counts, key=counts.__getitem__)
+    which = f" for {task.name!r}" * task.optional
+    warning = (
+        f"Only {counts[rarer]} sampled rows are {rarer}{which}: too few to learn much, or to "
+        "trust a metric."
+    )
+    return [warning] * (task.is_event and counts[rarer] < _FEWEST_TO_TRUST)

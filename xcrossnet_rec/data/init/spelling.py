@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from xcrossnet_rec.columns.cells import matches
+from xcrossnet_rec.columns.cells.numbers import EITHER_POINT, shows_decimal_mark
 from xcrossnet_rec.columns.recognition import Cells
 from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.errors import UserError
 
 _MISSING_WORDS = ("?", "-", "--", ".", "na", "n/a", "nan", "null", "none", "nil", "missing")
 _NUMBER = r"^[-+]?[\d.,]*\d([eE][-+]?\d+)?$"
+_GROUPED = r"^[-+]?\d{1,3}((,\d{3})+(\.\d*)?|(\.\d{3})+(,\d*)?)$"
 
 
 def spelling_settings(columns: Sequence[Cells], format: FormatConfig) -> dict[str, Any]:
@@ -18,18 +21,49 @@ def spelling_settings(columns: Sequence[Cells], format: FormatConfig) -> dict[st
         words = cells.present.filter(~matches(cells.present, _NUMBER))
         others = words[: len(_MISSING_WORDS)].to_pylist()
         if len(words) < len(cells.present) and all(one.lower() in _MISSING_WORDS for one in others):
-            numeric.append(cells)
+            numeric += [cells] * (not cells.typed)
             marks.update(others)
     settings: dict[str, Any] = {"missing": (*format.missing, *sorted(marks))} if marks else {}
     if format.decimal is None and any(cells.share(",") for cells in numeric):
-        decimals = [mark for mark in ",." if any(_is_decimal(mark, cells) for cells in numeric)]
-        settings |= {"decimal": decimals[0]} if len(decimals) == 1 else {}
+        settings |= {"decimal": mark} if (mark := _decimal_mark(numeric)) else {}
     return settings
 
 
-def _is_decimal(mark: str, cells: Cells) -> bool:
-    """Whether the mark stands anywhere that a thousands separator could not."""
-    other = ".,".replace(mark, "")
-    by_fraction = rf"\d*[{mark}](\d\d?|\d{{4,}})"
-    by_whole_part = rf"(0|\d{{4,}}|\d{{1,3}}([{other}]\d{{3}})+)[{mark}]\d+"
-    return cells.share(rf"^[-+]?({by_fraction}|{by_whole_part})$") > 0
+def _decimal_mark(columns: Sequence[Cells]) -> str | None:
+    numbers = [cells for cells in columns if not _are_lists(cells)]
+    commas, points = (_showing(shows_decimal_mark(mark), numbers) for mark in ",.")
+    if not commas:
+        is_open = not points and _showing(",", numbers)  # as `1,234` is, which reading refuses
+        return None if is_open else "."
+    if not (points or _showing(r"\.\d{3}[.,]", numbers)):
+        points = _showing(EITHER_POINT, numbers)
+    if points:
+        raise UserError(
+            f"The numbers' marks disagree: {commas}, and {points}. Add data.format.decimal=, to "
+            "the command if the comma is the decimal mark, so that 1.234 is over a thousand. Add "
+            "data.format.decimal=. if the point is, so that 12,34 is a list or a category."
+        )
+    return ","
+
+
+def _showing(pattern: str, columns: Sequence[Cells]) -> str | None:
+    for cells in columns:
+        if len(found := cells.present.filter(matches(cells.present, pattern))):
+            return f"{cells.name!r} holds {found[0].as_py()[:30]!r}"
+    return None
+
+
+def _are_lists(cells: Cells) -> bool:
+    """Whether cells such as `39,43` are items: then the same ones stand before and after commas."""
+    if cells.share(",.*,") > cells.share(_GROUPED):
+        return True
+    if not cells.share(",") or cells.share(r"[-+.]|,0\d"):
+        return False
+    parts = [text.partition(",") for text in cells.present.to_pylist()]
+    before, after = {part[0] for part in parts}, {part[2] for part in parts} - {""}
+    is_varied = sum(len(item) > 1 for item in after) >= max(5, len(before) / 4)
+    return (
+        is_varied
+        and len(after & before) >= 0.7 * len(after)
+        and cells.share(_GROUPED) < cells.share(",")
+    )

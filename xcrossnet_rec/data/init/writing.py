@@ -1,30 +1,83 @@
 """YAML with comments, in which any name or value from a user's file stays plain text."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from xcrossnet_rec.config import Config
+from xcrossnet_rec.data.init.recipe import COMMENTS
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.storage import write_text
+from xcrossnet_rec.storage import output_file
 
 Key = tuple[str, ...]
 
+_FIRST = (
+    "train",
+    "valid",
+    "test",
+    "format",
+    "joins",
+    "label",
+    "positive",
+    "negative",
+    "labels",
+    "weight",
+    "group",
+    "split",
+    "lag",
+    "columns",
+)
+_COMMENTS: dict[Key, str] = {
+    ("data", "labels"): "the first is the main task",
+    ("data", "group"): "rankings are also judged within each of its values",
+    ("data", "lag"): "how stale histories and counters are, in training as when served",
+    ("data", "format", "optional"): "missing in the files that lack them",
+    ("data", "min_oov_share"): "so that the row for unseen values is trained",
+}
 
-def lines_of(values: Mapping[str, Any], comments: Mapping[Key, str], at: Key = ()) -> Iterator[str]:
+
+def config_text(
+    config: Config, findings: Mapping[str, str], reasons: Mapping[str, str], warnings: Sequence[str]
+) -> str:
+    cut = "the latest" if config.data.split.by == "time" else "cut at random"
+    notes = [
+        f"Written by `xcrossnet init` for {findings['Rows']} rows.",
+        f"Validation and test rows are {cut}, unless data.valid and data.test name files.",
+        *(f"Warning: {warning}" for warning in warnings),
+    ]
+    comments = _COMMENTS | COMMENTS | {("data", "columns", name): reasons[name] for name in reasons}
+    values = config.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    first = [key for key in _FIRST if key in values["data"]]
+    values["data"] = {key: values["data"][key] for key in [*first, *values["data"]]}
+    return "\n".join([*(f"# {_printable(note)}" for note in notes), *_lines(values, comments), ""])
+
+
+def _printable(text: str) -> str:
+    return "".join(filter(str.isprintable, text))
+
+
+def _lines(values: Mapping[str, Any], comments: Mapping[Key, str], at: Key = ()) -> Iterator[str]:
     for key, value in values.items():
         line = f"{'  ' * len(at)}{_inline(key)}:"
-        comment = "".join(filter(str.isprintable, comments.get((*at, key), "")))
-        nests = isinstance(value, dict) and value and at != ("data", "columns")
-        line += "" if nests else f" {_inline(value)}"
+        comment = _printable(comments.get((*at, key), ""))
+        nests = (
+            isinstance(value, dict)
+            and value
+            and at not in (("data", "columns"), ("data", "labels"))
+        )
+        is_table = isinstance(value, list) and value and isinstance(value[0], dict)
+        line += "" if nests or is_table else f" {_inline(value)}"
         if not at:
             yield ""
         yield f"{line:<42}  # {comment}" if comment else line
+        if is_table:
+            yield from (f"{'  ' * len(at)}  - {_inline(entry)}" for entry in value)
         if nests:
-            yield from lines_of(value, comments, (*at, key))
+            yield from _lines(value, comments, (*at, key))
 
 
 def _inline(value: Any) -> str:
@@ -43,11 +96,12 @@ def write_keeping_former(path: Path, text: str) -> Path | None:
     """Write `path`. A different file there may hold edits, so it is kept: returns its new name."""
     backup = None
     try:
-        if path.exists() and (former := path.read_bytes()) != text.encode():
+        if path.is_file() and (former := path.read_bytes()) != text.encode():
             names = (path.with_name(f"{path.name}.{number}.bak") for number in count(1))
             backup = next(name for name in names if not name.exists())
             backup.write_bytes(former)
-        write_text(path, text)
+        with output_file(path) as scratch:
+            scratch.write_text(text, encoding="utf-8")
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
     return backup

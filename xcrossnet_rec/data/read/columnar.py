@@ -206,6 +206,15 @@ def _block(
     return replace(table_block(table, wanted, origin, first_row), header=header)
 
 
+def stated_rows(file: InputFile) -> int | None:
+    """How many rows a file says that it has."""
+    if file.type != "parquet":
+        return None
+    with file.open() as stored:
+        opened = _opened(file, stored)
+        return opened.rows_before(opened.groups)
+
+
 def group_spans(file: InputFile, pieces: int) -> list[range]:
     with file.open() as stored:
         groups = _opened(file, stored).groups

@@ -50,9 +50,9 @@ def _with_names(head: bytes, request: Request, origin: str) -> Sniffed:
     found = sniff(head, request.format, request.columns, origin, request.other_layouts)
     if not found.names:
         raise UserError(
-            f"{origin} has no header that names columns such as '{request.columns[0]}': it begins "
-            f"{head.splitlines()[0].decode(errors='replace').strip()[:80]!r}. If it has no header, "
-            "list its columns in data.format.names. Otherwise check data.columns and "
+            f"{origin} has no header that names columns such as '{''.join(request.columns[:1])}': "
+            f"it begins {head.splitlines()[0].decode(errors='replace').strip()[:80]!r}. If it has "
+            "no header, list its columns in data.format.names. Otherwise check data.columns and "
             "data.format.separator."
         )
     return found

@@ -29,7 +29,7 @@ _TYPES = _FIRST_TYPES | {
     "arrow": (".arrow", ".arrows", ".feather", ".ipc"),
     "text": (".csv", ".tsv", ".txt"),
 }
-_UNREADABLE = (".zip", ".tar", ".tgz", ".7z", ".xz", ".rar", ".xls", ".xlsx")
+_UNREADABLE: tuple[str, ...] = (".zip", ".tar", ".tgz", ".7z", ".xz", ".rar", ".xls", ".xlsx")
 _UNREADABLE += (".avro", ".pkl", ".pickle", ".npy", ".npz", ".h5", ".tfrecord", ".snappy")
 _FIRST_BYTES = {
     rb"PAR1[\x00-\x08\x10-\x1f]": ("parquet", None),

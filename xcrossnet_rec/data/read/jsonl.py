@@ -107,7 +107,7 @@ def _parse(text: Bytes, first_line: int, request: Request, origin: str) -> Block
             match_columns(list(cells), (), origin)  # for its limit on columns
         spelling = spellings[keys]
         for name, column in cells.items():
-            column.append(row.get(spelling.get(name)))
+            column.append(row[spelling[name]] if name in spelling else None)
         lines.append(number)
     columns = {name: _column(column, request.format.rules) for name, column in cells.items()}
     table = pa.table(columns) if columns else pa.table({"": pa.nulls(len(lines))}).select([])

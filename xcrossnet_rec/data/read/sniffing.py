@@ -130,7 +130,7 @@ def sniff(
     def fitness(place: tuple[Dialect, int]) -> tuple[int, bool, bool]:
         """A title may hold a name too, but it is narrow, or padded with empty cells."""
         cells = rows[place[0]][place[1]]
-        named = len(known.intersection(map(plain_name, [*cells, *_types(cells)])))
+        named = len(known.intersection(map(plain_name, [*cells, *header_types(cells)])))
         return named, len(cells) == usual[place[0]][0], 2 * sum(map(bool, cells)) >= len(cells)
 
     dialect, at = max(((one, at) for one in dialects for at in range(len(lines))), key=fitness)
@@ -146,7 +146,7 @@ def sniff(
                 f"{origin} has its header on line {at + 1}, below rows of data, as after sorting "
                 "or shuffling its lines. Move the header to the top."
             )
-        types = {} if known.intersection(map(plain_name, header)) else _types(header)
+        types = {} if known.intersection(map(plain_name, header)) else header_types(header)
         return Sniffed(dialect, list(types) or header, above, types)
     if not format.names:
         return Sniffed(max(dialects, key=regularity), ())
@@ -168,7 +168,7 @@ def _dialect(separator: str, head: bytes, format: FormatConfig) -> Dialect:
     return max(plain, replace(plain, escaped=True), key=reach)
 
 
-def _types(header: Sequence[str]) -> dict[str, str]:
+def header_types(header: Sequence[str]) -> dict[str, str]:
     """RecBole's types, by the columns' bare names, if every name has one."""
     typed = [_TYPED_NAME.fullmatch(name.strip()) for name in header]
     types = {one[1]: one[2] for one in typed if one}

@@ -1,0 +1,77 @@
+"""A config in the making: the sampled columns, and what has been decided about each."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from xcrossnet_rec.columns.cells.categories import LOST_DIGITS
+from xcrossnet_rec.columns.recognition import Cells, Decision
+from xcrossnet_rec.columns.registry import decide
+from xcrossnet_rec.config.data import DataConfig
+from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.data.init.sampling import Sample
+from xcrossnet_rec.data.init.spelling import spelling_settings
+
+
+@dataclass
+class Draft:
+    given: DataConfig  # what the user's overrides say
+    format: FormatConfig
+    cells: dict[str, Cells] = field(default_factory=dict)  # row for row, joined ones included
+    decisions: dict[str, Decision] = field(default_factory=dict)
+    joined_by: dict[str, str] = field(default_factory=dict)  # the key that brings a joined column
+    data: dict[str, Any] = field(default_factory=dict)  # the keys of `data`, but for `columns`
+    findings: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    def of_kind(self, *kinds: str) -> list[Cells]:
+        return [
+            cells
+            for name, cells in self.cells.items()
+            if (self.decisions[name].settings or {}).get("kind") in kinds
+        ]
+
+    def settings(self, name: str) -> dict[str, Any]:
+        return self.decisions[name].settings or {}
+
+    def revise(self, name: str, settings: dict[str, Any] | None, reason: str) -> None:
+        """Decide anew, unless the user has."""
+        if name not in self.given.columns:
+            self.decisions[name] = Decision(settings, reason)
+
+
+def spelled_columns(
+    sample: Sample, names: list[str], format: FormatConfig
+) -> tuple[dict[str, Cells], dict[str, Any]]:
+    """The columns, and the keys of `format` that read them."""
+    columns = {name: sample.cells(name, format) for name in names}
+    spelling = spelling_settings(list(columns.values()), format)
+    if "missing" in spelling:
+        columns = {name: sample.cells(name, format.model_copy(update=spelling)) for name in names}
+    return columns, sample.heading.settings | spelling
+
+
+def decide_alone(
+    cells: Cells, format: FormatConfig, given: DataConfig, types: Mapping[str, str]
+) -> Decision:
+    """What a column is, before any other is looked at. `types` are those that its header states."""
+    if cells.name in given.columns:
+        own = given.columns[cells.name]
+        return Decision(own.model_dump(mode="json") if own else None, "as given")
+    stated, reason = types.get(cells.name.strip()), "as its header says"
+    if stated == "token_seq":
+        return Decision({"kind": "list", "separator": " "}, reason)
+    decision = (
+        Decision({"kind": "category"}, reason)
+        if stated == "token"
+        else decide(cells, cells.own(format))
+    )
+    kind = (decision.settings or {}).get("kind")
+    if stated == "float" and len(cells.present) > 1 and kind in (None, "category"):
+        return Decision({"kind": "number"}, reason)
+    if cells.rounded and kind in (None, "category"):
+        fix = "Export the column again as integers or text."
+        return replace(
+            decision, warning=f"lost digits: {cells.rounded:,} sampled {LOST_DIGITS}. {fix}"
+        )
+    return decision

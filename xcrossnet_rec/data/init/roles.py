@@ -1,0 +1,149 @@
+"""Which columns are the user, the item, the time and the position, and what follows from that."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xcrossnet_rec.columns.recognition import Cells, Decision, words_of
+from xcrossnet_rec.columns.times import parse_times
+from xcrossnet_rec.config.derive import seconds
+from xcrossnet_rec.data.derive.proposals import propose
+from xcrossnet_rec.data.init.draft import Draft
+from xcrossnet_rec.data.read.blocks import plain_name
+from xcrossnet_rec.tasks.base import Task
+
+_ID = r"(_?(id|uuid|guid|key|hash|idx|no))?"
+_USER = re.compile(
+    rf"(\w+_)?uid|(user_)?(user|customer|member|visitor|viewer|buyer|account|reviewer|listener|player){_ID}"
+)
+_ITEM = re.compile(
+    r"(item|product|video|movie|film|song|track|article|news|ad|adgroup|creative|listing|offer|post|book|game|content|doc|recipe|hotel)"
+    rf"{_ID}|sku|asin|iid"
+)
+_POSITION = re.compile(
+    r"((display|ad|page|list|feed|slot|banner|result|impression)_)?(position|pos|rank|slot)(_(in|on)_\w+)?"
+)
+_NOT_THE_EVENT = re.compile(
+    r"birth|born|sign|regist|join|upload|publish|release|expir|first|last|valid"
+)
+
+
+def _named(pattern: re.Pattern[str], columns: Sequence[Cells]) -> list[Cells]:
+    """A nested field, such as `user.id` or `ad.item`, goes by its whole name or by its own."""
+
+    def names(cells: Cells) -> list[str]:
+        return ["_".join(words_of(name)) for name in (cells.name, cells.name.rpartition(".")[2])]
+
+    return [one for one in columns if one.named and any(map(pattern.fullmatch, names(one)))]
+
+
+def _in_the_log(draft: Draft, *kinds: str) -> list[Cells]:
+    return [cells for cells in draft.of_kind(*kinds) if cells.name not in draft.joined_by]
+
+
+def find_user(draft: Draft) -> str | None:
+    """Sets `data.group`, if one column is clearly the user."""
+    if "group" in draft.given.model_fields_set:
+        group = plain_name(draft.given.group or "")
+        return next((name for name in draft.cells if plain_name(name) == group), None)
+    users = [one for one in _named(_USER, _in_the_log(draft, "category")) if len(one.present) >= 5]
+    if len(users) != 1:
+        return None
+    draft.data["group"] = users[0].name
+    draft.findings["Group"] = (
+        f"{users[0].name!r}: rankings are also judged within each of its values"
+    )
+    return users[0].name
+
+
+def find_item(draft: Draft, user: str | None) -> str | None:
+    """By its name, or else the target of a history, or else the key of a side table."""
+    categories = [one for one in _in_the_log(draft, "category") if one.name != user]
+    targets = {draft.settings(one.name).get("target") for one in draft.of_kind("sequence")}
+    for candidates in (
+        _named(_ITEM, categories),
+        [one for one in categories if one.name in targets],
+        [one for one in categories if one.name in draft.joined_by.values()],
+    ):
+        if candidates:
+            return max(candidates, key=lambda cells: len(cells.present)).name
+    return None
+
+
+def find_time(draft: Draft) -> tuple[str, NDArray[np.float64]] | None:
+    """The column that says when each row happened, and its sampled seconds."""
+    named = draft.given.split.time
+    candidates = [
+        cells
+        for cells in _in_the_log(draft, "timestamp")
+        if (cells.name == named if named else not _NOT_THE_EVENT.search(cells.name.lower()))
+        and cells.counts.sum() == len(cells.codes)
+    ]
+    if not candidates:
+        return None
+    cells = max(candidates, key=lambda cells: len(cells.present))
+    parse = partial(parse_times, pattern=draft.settings(cells.name).get("format"))
+    return cells.name, cells.parsed(parse, draft.format).take(cells.codes)
+
+
+def cut_by_time(
+    draft: Draft, name: str, times: NDArray[np.float64], targets: NDArray[np.float32]
+) -> None:
+    """A model is used on later rows than it learnt from, and a random cut flatters it."""
+    split = draft.given.split
+    draft.data["split"] = {"time": name}
+    if "by" in split.model_fields_set:
+        return
+    shares = np.array([1 - split.valid - split.test, 1 - split.test])
+    parts = np.split(targets[np.argsort(times, kind="stable")], (shares * len(times)).astype(int))
+    if draft.given.valid or all(
+        len(np.unique(one[~np.isnan(one)])) > 1 for one in parts if len(one)
+    ):
+        draft.data["split"] = {"by": "time", "time": name}
+        draft.findings["Split"] = f"by {name!r}: the latest rows validate and test"
+    else:
+        draft.findings["Split"] = f"at random: cut by {name!r}, a split would have one label only"
+
+
+def propose_fixed_position(draft: Draft) -> None:
+    """Where a row was shown explains its clicks, but is not known until the ranking is done."""
+    for cells in _named(_POSITION, _in_the_log(draft, "category", "number")):
+        if cells.share(r"^\d{1,3}$") == 1:
+            top = min(map(int, cells.present.to_pylist()))
+            reason = f"seems to be the place on the page, so candidates are ranked as if at {top}"
+            draft.revise(cells.name, draft.settings(cells.name) | {"serve_as": top}, reason)
+
+
+def propose_derived(
+    draft: Draft, user: str, item: str, times: NDArray[np.float64], tasks: Sequence[Task]
+) -> None:
+    """They make a bundle hold state, so they come only with `--join` or a `data.lag`."""
+    given, title = draft.given, "History and counters"
+    by = draft.data["split"].get("by", given.split.by)
+    if not (draft.data.get("joins") or "lag" in given.model_fields_set):
+        draft.findings[title] = "none. To have them made from the log, add data.lag=1d"
+    elif by != "time" and not (given.valid and (given.test or not given.split.test)):
+        draft.findings[title] = "none, since they need a split by time"
+    elif np.nanmax(times) - np.nanmin(times) < 2 * seconds(given.lag):
+        draft.findings[title] = (
+            f"none: the log is too short for a lag of {given.lag}. Lower data.lag"
+        )
+    else:
+        attributes = [one for one in draft.of_kind("category") if one.name not in (user, item)]
+        attributes = [one for one in attributes if _describes(one, draft.cells[item])]
+        attributes.sort(key=lambda cells: -len(cells.present))
+        columns = propose(user, item, [one.name for one in attributes], tasks)
+        for name in (name for name in columns if name not in draft.cells):
+            draft.decisions[name] = Decision(columns[name], "made from the log's earlier rows")
+        draft.data["lag"] = given.lag
+        draft.findings[title] = f"by {user!r} and {item!r}, from rows at least {given.lag} old"
+
+
+def _describes(attribute: Cells, item: Cells) -> bool:
+    """Whether each item keeps one value of it, as it does an author."""
+    pairs = np.unique(item.codes.astype(np.int64) * len(attribute.texts) + attribute.codes)
+    repeats = len(item.codes) - len(item.texts)
+    return len(attribute.present) > 1 and len(pairs) - len(item.texts) <= 0.01 * repeats
