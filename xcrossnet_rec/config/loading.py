@@ -20,6 +20,7 @@ from xcrossnet_rec.config.tasks import TasksConfig
 from xcrossnet_rec.config.tracking import TrackingConfig
 from xcrossnet_rec.config.training import CheckpointConfig, ShardingConfig, TrainConfig
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.frames import with_frames_stored
 
 _BY_COLUMN = ("columns", "labels")  # the keys of `data` whose own keys are columns
 
@@ -75,6 +76,8 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
         for part in reversed(_path(key, value, values)):
             value = {part: value}
         values = _overlay(values, value)
+    if isinstance(data := values.get("data"), dict):
+        values = values | {"data": with_frames_stored(data)}
     return Config.parse(values)
 
 
