@@ -2,8 +2,8 @@
 
     python -m benchmarks.saves [--gigabytes 3] [--ranks 1] [--folder DIR]
 
-The tables are synthetic. It times the stretch of steps after each save against one with no save,
-so what the writing thread takes from those steps counts too.
+The tables are synthetic. One run saves in each way in turn. The steps that follow a save are timed
+against as many with no save, so what the writing thread takes from them counts too.
 """
 
 import argparse
@@ -19,7 +19,8 @@ from xcrossnet_rec.config import Config
 from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
 from xcrossnet_rec.training.monitor import Monitor
 
-WIDTH, TABLES, SAVES = 64, 26, 3
+WIDTH, TABLES = 64, 26
+SAVES = ("waited for", "in the background, the first", "in the background, a later one")
 
 
 class Done(Exception):
@@ -29,25 +30,20 @@ class Done(Exception):
 def measure(config: Config, run: Path) -> tuple[list[float], list[float]]:
     """The seconds that each save's call took, and each stretch of steps with the save before it."""
     every, calls, marks = config.checkpoint.every_steps, [], []
-    assert every
+    start_saving = CheckpointManager.start_saving
 
-    def timed(save):
-        def call(*arguments):
-            started = time.perf_counter()
-            save(*arguments)
-            calls.append(time.perf_counter() - started)
-
-        return call
+    def timed_save(*arguments):
+        started = time.perf_counter()
+        (start_saving if calls else CheckpointManager.save)(*arguments)
+        calls.append(time.perf_counter() - started)
 
     def trained(_, step, *__):
         if step == 10 or step % every == 0:
             marks.append((step, time.perf_counter()))
-        if step == every * (SAVES + 1):
+        if step == every * (len(SAVES) + 1):
             raise Done
 
-    CheckpointManager.save = timed(CheckpointManager.save)
-    CheckpointManager.start_saving = timed(CheckpointManager.start_saving)
-    Monitor.trained = trained
+    CheckpointManager.start_saving, Monitor.trained = timed_save, trained
     try:
         train(config, run, quiet=True)
     except Done:
@@ -75,16 +71,10 @@ def main() -> None:
             "checkpoint": {"keep": 1, "every_steps": options.every},
         }
         config = load_config(CRITEO, settings | {"train.device": "cpu", "train.threads": 1})
-        for name, background in (("waiting", False), ("background", True)):
-            chosen = load_config(config, {"checkpoint.background": background})
-            calls, (plain, *after) = run_ranks(options.ranks, measure, chosen, Path(scratch, name))[
-                0
-            ]
-            print(
-                f"{name:<10}  calls {', '.join(f'{one:.2f}' for one in calls)} s;  "
-                f"{options.every} steps take {plain:.2f} s, and after a save "
-                f"{', '.join(f'{one - plain:+.2f}' for one in after)} s"
-            )
+        calls, (plain, *after) = run_ranks(options.ranks, measure, config, Path(scratch, "run"))[0]
+    print(f"{options.every} steps take {plain:.1f} s with no save.")
+    for name, call, stretch in zip(SAVES, calls, after, strict=True):
+        print(f"{name:<31} stops {call:5.2f} s, and costs {stretch - plain:5.2f} s in all")
 
 
 if __name__ == "__main__":

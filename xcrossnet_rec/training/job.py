@@ -1,6 +1,7 @@
 """`train`: from a config to a finished run folder, on however many ranks were started."""
 
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,7 @@ def train(
         monitor = Monitor(world.rank == 0, quiet)
         world.first(lambda: held.enter_context(run.locked()))
         require_shared("--out", run.path, world)
-        config = with_rules(config, world.first(lambda: _stored_rules(run, config)))
+        config = with_rules(config, world.first(partial(_stored_rules, run, config)))
         changes = world.first(lambda: run.check_settings(config))
         learner = learner_of(config)
         learner.check(run, world)
