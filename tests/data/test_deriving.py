@@ -99,16 +99,16 @@ def assert_same(found, wanted):
 
 def derive(folder, files, partition_rows=10**6, **data):
     """The prepared data, and each row's derived values in the order of the files."""
-    folder, found, run = Path(mkdtemp(dir=folder)), [], deriving.Deriving.run
+    folder, found, run = Path(mkdtemp(dir=folder)), [], deriving.derive_columns
 
-    def watched(job, executor):
-        result = run(job, executor)
-        found.extend(row for x in job.chunks for row in as_dicts(x.read(list(DERIVED)).columns))
+    def watched(executor, derivations, chunks, **others):
+        result = run(executor, derivations, chunks, **others)
+        found.extend(row for x in chunks for row in as_dicts(x.read(list(DERIVED)).columns))
         return result
 
     paths = [save(folder / f"{at}.parquet", rows) for at, rows in enumerate(files)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(deriving.Deriving, "run", watched)
+        patch.setattr(deriving, "derive_columns", watched)
         patch.setattr(deriving, "PARTITION_ROWS", partition_rows)
         return prepare(config(folder, paths, COLUMNS, **{"split": {"by": "time"}, **data})), found
 
@@ -191,20 +191,21 @@ def as_run(prepared):
 def test_state_is_carried_from_day_to_day_and_a_day_counts_once(tmp_path):
     log = make_log(3, days=10, rows=300)
     days = [[row for row in log if (row["time"] - START) // DAY == day] for day in range(10)]
-    prepared = derive(tmp_path, days[:8])[0]
-    for day in (8, 8, 9, 8):
-        prepared, found = derive(tmp_path, [days[day]], 20, init_from=as_run(prepared))
+    prepared = derive(tmp_path, [[row for day in days[:8] for row in day]])[0]
+    for day in (8, 8, 9):
+        prepared, found = derive(tmp_path, [days[day]], 25, init_from=as_run(prepared))
         training = [row for row in days[day] if row["time"] < prepared.statistics.state.cutoff]
         wanted = [expected(log, row, row["time"] - DAY + 1) for row in training]
         assert_same(found[: len(training)], wanted)
         assert not prepared.statistics.warnings()
     final = [expected(log, row, log[-1]["time"] + 1) for row in log[::9]]
     parent = as_run(prepared)
-    for files, old_rows in (([days[1]], len(days[1])), ([*days, days[9]], 0)):
-        again = derive(tmp_path, files, init_from=parent)[0]
-        assert_same(served(again, log[::9]), final)
-        if len(files) == 1:
-            assert again.statistics.state.old_rows == old_rows
+    old = derive(tmp_path, [days[1]], init_from=parent)[0]
+    assert f"{len(days[1])} rows are days older" in old.statistics.warnings()[0]
+    assert_same(served(old, log[::9]), final)
+    rebuilt = derive(tmp_path, [log], init_from=as_run(derive(tmp_path, [log[:200]])[0]))
+    assert not rebuilt[0].statistics.warnings()
+    assert_same(rebuilt[1][50:60], [expected(log, x, x["time"] - DAY + 1) for x in log[50:60]])
 
 
 def test_a_delayed_label_counts_only_once_it_is_known(tmp_path):
@@ -285,4 +286,6 @@ def test_the_scan_is_the_recurrence(pairs):
     running = [0]
     for factor, term in pairs:
         running.append(factor * running[-1] + term)
-    assert _scan(*np.array(pairs, float).reshape(-1, 2).T).tolist() == running[1:]
+    factors, terms = np.array(pairs, float).reshape(-1, 2).T
+    _scan(factors, terms)
+    assert terms.tolist() == running[1:]

@@ -4,7 +4,6 @@ import shutil
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
-from zlib import crc32
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +23,7 @@ from xcrossnet_rec.hashing import uniform
 from xcrossnet_rec.storage import StoredFormat, replacing, write_json
 
 SPEC_FILE = "encoder.json"
+_HIDE = 6  # keeps these draws apart from those of the split's seed
 
 
 def _from_version_1(spec: dict[str, Any]) -> dict[str, Any]:
@@ -163,7 +163,7 @@ class Encoder:
                 lengths[at] = cells.lengths
             if training_rows is not None and (share := self.spec.hidden_shares.get(field.name)):
                 places = spans(training_rows * MAX_LIST_LENGTH, lengths[at])
-                ids = ids * (uniform(places, crc32(field.name.encode())) >= share)
+                ids = ids * (uniform(places, _HIDE, at) >= share)
             encoding.ids[field.name] = ids
         dense = np.empty((rows.size, len(self.spec.dense)), np.float32)
         for at, value in enumerate(self.spec.dense):

@@ -32,6 +32,7 @@ class Derivation:
 
     has_prior = False
     """Whether `finished` needs the same sums over all keys."""
+    fading = Fading(0, 0)
     items = 0
     """The most that a cell holds."""
 
@@ -63,8 +64,8 @@ class Derivation:
         numbers: Any = rows.columns[self.numbers[0].name] if self.numbers else np.ones(rows.size)
         return np.asarray(numbers, np.float32)
 
-    def cells(self, rows: CleanRows) -> pa.Array:
-        """What each row adds, and null if it does not count."""
+    def cells(self, rows: CleanRows, new: NDArray[np.bool_]) -> pa.Array:
+        """What each row adds, and null if it does not count or is not `new`."""
         raise NotImplementedError
 
     def events(self, keyed: pa.Table, cells: Any) -> pa.Table:
@@ -86,9 +87,9 @@ class HistoryDerivation(Derivation):
         self.ids, self._item = (*rule.by, rule.item), id_input(rule.item).name
         self.items = column.max_length
 
-    def cells(self, rows: CleanRows) -> pa.Array:
+    def cells(self, rows: CleanRows, new: NDArray[np.bool_]) -> pa.Array:
         items: Any = rows.columns[self._item]
-        counts = np.nan_to_num(self._outcomes(rows)) > 0
+        counts = new & (self._outcomes(rows) > 0)
         return items.values.cast(pa.large_string()).take(pa.array(items.codes, mask=~counts))
 
     def timeline(self, events: pa.Table) -> Timeline:
@@ -99,18 +100,18 @@ class CounterDerivation(Derivation):
     def __init__(self, column: Counter, data: DataConfig) -> None:
         super().__init__(column, column.by, column.of, data)
         self.has_prior = column.of is not None
-        self._fading = Fading(seconds(column.window or "0"), seconds(column.half_life or "0"))
+        self.fading = Fading(seconds(column.window or "0"), seconds(column.half_life or "0"))
         self._smoothing = SMOOTHING if column.smoothing is None else column.smoothing
 
-    def cells(self, rows: CleanRows) -> pa.Array:
-        return pa.array(self._outcomes(rows), from_pandas=True)
+    def cells(self, rows: CleanRows, new: NDArray[np.bool_]) -> pa.Array:
+        return pa.array(np.where(new, self._outcomes(rows), np.float32(np.nan)), from_pandas=True)
 
     def events(self, keyed: pa.Table, cells: Any) -> pa.Table:
         events = super().events(keyed, cells.cast(pa.float64()))
         return events.append_column(COUNT, pa.array(np.ones(len(events))))
 
     def timeline(self, events: pa.Table) -> Timeline:
-        return Sums(events, self._fading)
+        return Sums(events, self.fading)
 
     def finished(self, values: pa.Array, overall: pa.Array | None) -> pa.Array:
         counts, totals = (one.to_numpy() for one in values.flatten())

@@ -84,8 +84,8 @@ class Fading:
     window: int
     half_life: int
 
-    def weights(self, ages: Floats) -> Any:
-        return np.exp2(-ages.clip(min=0) / self.half_life) if self.half_life else 1.0
+    def weights(self, ages: Floats) -> Floats:
+        return np.exp2(np.maximum(ages, 0) / -self.half_life)
 
 
 class Sums(Timeline):
@@ -96,17 +96,23 @@ class Sums(Timeline):
         self._fading = fading
 
     @cached_property
-    def _running(self) -> Floats:
+    def running(self) -> Floats:
         """`[2, events + 1]`: each key's count and total just after each event, and then zeros."""
-        carried = self._fading.weights(np.diff(self.times, prepend=0)) * ~self.is_first
-        sums = [_scan(carried, self.events[name].to_numpy()) for name in (COUNT, VALUE)]
-        return np.pad(np.stack(sums), ((0, 0), (0, 1)))
+        carried: Any = ~self.is_first
+        if self._fading.half_life:
+            carried = carried * self._fading.weights(np.diff(self.times, prepend=0))
+        running = np.zeros((2, len(carried) + 1))
+        for sums, name in zip(running[:, :-1], (COUNT, VALUE), strict=True):
+            sums[:] = self.events[name].to_numpy()
+            _scan(carried, sums)
+        return running
 
     def _at(self, keys: Hashes, moments: Floats) -> Floats:
         first, end = self.before(keys, moments)
         last = np.where(end > first, end - 1, -1)
-        sums = self._running.take(last, axis=1)
-        return sums * self._fading.weights(moments - self.times[last]) if len(self.times) else sums
+        sums = self.running.take(last, axis=1)
+        fades = self._fading.half_life and len(self.times)
+        return sums * self._fading.weights(moments - self.times[last]) if fades else sums
 
     def values(self, keys: Hashes, moments: Floats) -> pa.Array:
         sums = self._at(keys, moments)
@@ -118,21 +124,30 @@ class Sums(Timeline):
         if self._fading.window:
             return self.events.filter(self.times >= horizon - self._fading.window)
         followers, events = self.followers(horizon), self.events
-        for name, running in zip((COUNT, VALUE), self._running, strict=True):
+        for name, running in zip((COUNT, VALUE), self.running, strict=True):
             merged = np.where(followers == 0, running[:-1], events[name].to_numpy())
             events = events.set_column(events.schema.get_field_index(name), name, pa.array(merged))
         return events.filter(followers <= 0)
 
 
-def _scan(factors: Floats, terms: Floats) -> Floats:
-    """`y[i] = factors[i] * y[i - 1] + terms[i]`, in linear time, by solving it for pairs first.
+class Overall(Sums):
+    """The `Sums` of all keys as one, from the `times` and `running` of such a timeline."""
+
+    def __init__(self, times: Floats, running: Floats, fading: Fading) -> None:
+        self.times, self.running, self._fading = times, running, fading
+
+    def before(self, keys: Hashes, moments: Floats) -> tuple[Any, Any]:
+        return 0, np.searchsorted(self.times, moments)
+
+
+def _scan(factors: Floats, terms: Floats) -> None:
+    """`terms[i] += factors[i] * terms[i - 1]` in order, by solving it for pairs first.
 
     A running sum over all keys would lose a small key's digits to the large ones before it, and
     weights that grow with time in place of the factors would overflow.
     """
-    result = terms.copy()
     if len(terms) > 1:
-        odd = factors[1::2]
-        result[1::2] = _scan(odd * factors[:-1:2], odd * terms[:-1:2] + terms[1::2])
-        result[2::2] += factors[2::2] * result[1:-1:2]
-    return result
+        pairs = factors[1::2] * terms[:-1:2] + terms[1::2]
+        _scan(factors[1::2] * factors[:-1:2], pairs)
+        terms[1::2] = pairs
+        terms[2::2] += factors[2::2] * terms[1:-1:2]

@@ -238,21 +238,22 @@ class _Job:
         splitter: Splitter,
         parent: tuple[EncoderSpec, Workspace] | None,
     ) -> StateStatistics:
-        from xcrossnet_rec.data.prepare.deriving import Deriving  # brings in Polars
+        from xcrossnet_rec.data.prepare.deriving import derive_columns  # brings in Polars
 
         inputs, cache = self.inputs, self.entry.folder.parent
         files = [file for source in inputs.sources.values() for file in source]
         contents = [(digest(file, cache), *file.partitions.items()) for file in files]
+        # A copy of an earlier file adds nothing to the counts.
         firsts = {content: at for at, content in reversed(list(enumerate(contents)))}
-        return Deriving(
-            derivations=inputs.derivations,
-            chunks=chunks,
+        return derive_columns(
+            executor,
+            inputs.derivations,
+            chunks,
             counted_files=frozenset(firsts.values()),
             splitter=splitter,
             format=inputs.data.format,
             work=self.entry / f"{_WORK}/derived",
             encoder=self.entry / "encoder",
-            side_tables=inputs.side_tables + inputs.state_tables,
-            parent=parent and parent[1],
-            parent_side_tables=parent[0].side_tables if parent else (),
-        ).run(executor)
+            first_position=len(inputs.side_tables),
+            parent=parent,
+        )

@@ -1,0 +1,71 @@
+"""Carrying a derived column's events from one run to the next."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import polars as pl
+import pyarrow as pa
+
+from xcrossnet_rec.data.derive.side_table import SideTable, key_range
+from xcrossnet_rec.data.derive.timeline import IDENTITY, TIME
+from xcrossnet_rec.data.executors.workspace import Workspace
+
+REPEATABLE_SECONDS = 3 * 86_400
+"""Beyond the lag, how far back the state keeps single events, so that they may be given again."""
+_NEVER = -1e18
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How much of the log a derived column knows, over a whole lineage. Times are in seconds."""
+
+    first: float
+    end: float
+    rows: float
+    horizon: float
+    """Events from before this are merged."""
+    counted_before: float = _NEVER
+    """The earlier run's horizon. New rows from before it are taken to be counted already."""
+    carried: tuple[Workspace, str] | None = None
+    """The earlier run's events."""
+
+    @classmethod
+    def of(
+        cls, first: float, end: float, rows: float, lag: int, earlier: tuple[Workspace, str] | None
+    ) -> Self:
+        """Of new rows from `first` up to `end`. If they hold the whole log again, start afresh."""
+        own = cls(first, end, rows, end - lag - REPEATABLE_SECONDS)
+        theirs = _open(earlier).header.notes if earlier else own.notes
+        if first <= theirs["first"] and end >= theirs["end"] and rows >= theirs["rows"]:
+            return own
+        return cls(
+            first=min(first, theirs["first"]),
+            end=max(end, theirs["end"]),
+            rows=rows + theirs["rows"],
+            horizon=max(own.horizon, theirs["horizon"]),
+            counted_before=theirs["horizon"],
+            carried=earlier,
+        )
+
+    @property
+    def notes(self) -> dict[str, float]:
+        """What is stored with the events, for the next run."""
+        return {key: getattr(self, key) for key in ("first", "end", "rows", "horizon")}
+
+    def carried_events(self, part: int, parts: int) -> pa.Table | None:
+        if self.carried is None:
+            return None
+        events = _open(self.carried)
+        batches = events.between(*key_range(part, parts))
+        return pa.Table.from_batches(batches, events.table.schema).replace_schema_metadata()
+
+    def without_repeats(self, events: pa.Table, rows: pa.Table) -> pa.Table:
+        """A row that is given again takes the place of its earlier self, whose label may be old."""
+        if self.carried is None:
+            return events
+        again = pl.Series(events[IDENTITY]).is_in(pl.Series(rows[IDENTITY]).implode()).to_numpy()
+        return events.filter(~again | (events[TIME].to_numpy() < self.counted_before))
+
+
+def _open(file: tuple[Workspace, str]) -> SideTable:
+    return SideTable.open(file[0].read(file[1]))
