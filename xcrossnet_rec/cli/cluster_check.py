@@ -20,6 +20,7 @@ from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
 from xcrossnet_rec.runs.folder import RunFolder, library_versions
 from xcrossnet_rec.runs.progress import Progress
+from xcrossnet_rec.tasks.binary import BinaryTask
 from xcrossnet_rec.training.engine import Engine
 from xcrossnet_rec.training.library_logs import quiet_libraries
 
@@ -31,6 +32,7 @@ _LAYOUT = Layout(
     fields=tuple(SparseField(name=name, table=name) for name in "cdef"),
     tables={"c": 1000, "d": 100, "e": 37, "f": 5},
     positive_rate=0.5,
+    tasks=(BinaryTask(name="label", mean=0.5),),
 )
 _SETTINGS = {
     "model": {"embedding_dim": 8, "product_size": 8, "attention_size": 8, "hidden": [16]},
