@@ -52,7 +52,7 @@ def drafted(source, folder, *overrides):
         "clicked",
         folder / "c.yaml",
         (),
-        [f"data.cache={folder}", "data.min_oov_share=0", *overrides],
+        [f"data.cache={folder}", *overrides],
     )
 
 
@@ -125,6 +125,7 @@ def test_as_the_clean_file(name, clean, tmp_path):
 def test_a_frame_is_as_the_clean_file(clean, tmp_path):
     report = drafted(LOG.set_axis(np.arange(ROWS) % 300), tmp_path)
     assert contents(xc.prepare(report.config)) == contents(clean[0])
+    assert contents(xc.prepare(report.config, {"data.train": LOG})) == contents(clean[0])
     assert scored(clean[0], LOG) == scored(*clean)
 
 
@@ -249,7 +250,7 @@ def test_a_file_of_no_bytes_is_not_scored(clean, tmp_path):
 def test_new_users_score_near_the_base_rate(tmp_path):
     known = LOG[["user_id", "item", "clicked"]]
     xc.train(
-        drafted(known, tmp_path, "train.epochs=5", "data.min_oov_share=0.05").config,
+        drafted(known, tmp_path, "train.epochs=5").config,
         tmp_path / "run",
     )
     scores = xc.load(tmp_path / "run").predict(known[:200].assign(user_id=1))

@@ -55,7 +55,7 @@ def run(folder, frame, *overrides, label="click", positive=(), **saving):
 
 def encoded(report, cache):
     """All that a model would see of the training rows."""
-    prepared = prepare(report.path, {"data.cache": cache, "data.min_oov_share": 0})
+    prepared = prepare(report.path, {"data.cache": cache})
     [rows] = prepared.splits["train"].batches(ROWS, rank=0, world=1)
     return rows.dense.tolist(), rows.ids.tolist(), rows.labels.tolist()
 

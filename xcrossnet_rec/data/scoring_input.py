@@ -65,12 +65,11 @@ def clean_block(
     block = block.filled(keep)
     block.require(keep)
     cleaned = cleaner.clean(block, every_row=every_row)
+    remarks = dict(cleaned.remarks)
+    if cleaned.skipped:
+        remarks[""] = remarks.get("", {}) | {"bad rows are left out": cleaned.skipped}
     notes = BlockNotes(
-        block.origin,
-        cleaned.rows.size,
-        cleaned.label_spellings,
-        cleaned.absent + lacking,
-        cleaned.remarks,
+        block.origin, cleaned.rows.size, cleaned.label_spellings, cleaned.absent + lacking, remarks
     )
     return cleaned.rows, block.table.select(list(dict.fromkeys(keep))).take(cleaned.kept), notes
 

@@ -98,7 +98,7 @@ def init(
     _look_across_columns(draft, sample, data)
     rows = sample.total_rows
     oov = {"data": {"min_oov_share": float(f"{np.clip(400 / rows, 0.002, 0.05):.1g}")}}
-    config = configured(_merged(recipe(rows), oov))
+    config = configured(_merged(recipe(rows, configured({}).data), oov))
     checked_features(config.data)
 
     warnings = [*draft.warnings, *sample.warnings()]

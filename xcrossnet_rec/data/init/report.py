@@ -1,10 +1,10 @@
 """What `init` decided, as a terminal and a notebook show it."""
 
 from dataclasses import dataclass
-from html import escape
 from pathlib import Path
 
 from xcrossnet_rec.config import Config
+from xcrossnet_rec.display import Result, Sections, Table
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,16 +32,15 @@ class InitReport:
         )
 
     def _repr_html_(self) -> str:
-        def row(*cells: str, tag: str = "td") -> str:
-            # Jupyter would typeset whatever stands between two dollar signs.
-            texts = (escape(cell).replace("$", "<span>$</span>") for cell in cells)
-            return (
-                "<tr>"
-                + "".join(f'<{tag} style="text-align:left">{x}</{tag}>' for x in texts)
-                + "</tr>"
-            )
+        return _Shown(report=self)._repr_html_()
 
-        notes = [*self.findings.items(), *(("Warning", one) for one in self.warnings)]
-        columns = [row(name, *decision) for name, decision in self.columns.items()]
-        tables = [row(*note) for note in notes], [row("Column", "Kind", "Why", tag="th"), *columns]
-        return "".join(f"<table>{''.join(rows)}</table>" for rows in tables)
+
+class _Shown(Result):
+    def sections(self) -> Sections:
+        report, headings = self["report"], ("Column", "Kind", "Why")
+        columns = [(name, *decision) for name, decision in report.columns.items()]
+        return {
+            **{f"{name}: {finding}": None for name, finding in report.findings.items()},
+            "Columns": Table(headings, columns, headings),
+            **{f"Warning: {warning}": None for warning in report.warnings},
+        }

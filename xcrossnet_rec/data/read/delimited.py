@@ -183,8 +183,10 @@ def _refuse_swallowed_rows(
 ) -> None:
     """Two stray quotes make one cell of the rows between them, and no parser minds."""
 
+    line_break = "\n" if request.format.rules < 2 else "[\r\n]"
+
     def spans_rows(cell: str, malformed: bool) -> bool:
-        breaks = sum(1 for line in re.split("[\r\n]", cell)[1:] if line.strip())
+        breaks = sum(1 for line in re.split(line_break, cell)[1:] if line.strip())
         marks = cell.count(dialect.delimiter)
         # Skipping a malformed one would count several rows as one.
         return breaks > 0 and (marks == breaks * (width - 1) > 0 or (malformed and marks > 0))
