@@ -27,6 +27,7 @@ from benchmarks.serving_load import server
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.query import Query
 from xcrossnet_rec.bundle.ranking import rank
+from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.data.init.recipe import recipe
 
 ITEMS, CANDIDATES, HISTORY, LONGEST = 50_000, 500, 50, 500
@@ -61,7 +62,8 @@ def export(folder: Path, size: str, encoder: str = "attention") -> Path:
     log = [user(draw) | item(draw.randrange(ITEMS)) | {"label": at % 2} for at in range(10_000)]
     for name, rows in (("log", log), ("items", list(map(item, range(ITEMS))))):
         parquet.write_table(pa.Table.from_pylist(rows), folder / f"{name}.parquet")
-    sections = recipe(100_000) if size == "init" else {"data": {}, "model": {}}
+    given = DataConfig.parse({"columns": COLUMNS})
+    sections = recipe(100_000, given) if size == "init" else {"data": {}, "model": {}}
     data = {"train": str(folder / "log.parquet"), "cache": str(folder / "cache")}
     config = {"data": sections["data"] | data | {"columns": COLUMNS}, "model": sections["model"]}
     config |= {"history": {"encoder": encoder}, "sharding": {"type": "none"}}
@@ -97,7 +99,6 @@ def arithmetic(bundle: Bundle, context: dict[str, Any], ids: list[int]) -> Any:
     """The network alone, on embeddings that are already looked up and in place."""
     query = Query.of(bundle.reader, [{"item": one} for one in ids], context)
     parts = [tensors for _, tensors, _ in bundle._sharing.batches(query)]
-    parts = [{name: value for name, value in part.items() if name != "oov"} for part in parts]
     return lambda: [bundle._predict(part) for part in parts]
 
 

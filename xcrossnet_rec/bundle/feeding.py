@@ -32,9 +32,16 @@ _LIKE_JSON |= {pa.large_list(one) for one in _LIKE_JSON}
 
 
 class Feeder:
-    def __init__(self, reader: RowReader) -> None:
-        self._reader = reader
+    """It gives the `hashed` inputs as what `hasher` makes of their texts."""
+
+    def __init__(self, reader: RowReader, hashed: Collection[str] = (), hasher: Any = None) -> None:
+        self._reader, self._hashed, self._hasher = reader, hashed, hasher
         self._inputs = {tensor.name: (tensor, ones) for tensor, ones in graph_inputs(reader.schema)}
+        self._blanks = {}
+        for name, (tensor, _) in self._inputs.items():
+            dtype = DATATYPES[tensor.datatype]
+            blank = np.full((1, abs(tensor.shape[1])), "" if dtype.hasobject else np.nan, dtype)
+            self._blanks[name] = self._finished(name, blank)
 
     def from_query(self, query: Query, features: Collection[str] | None = None) -> Feed:
         """With all but these `features` missing, which costs next to nothing."""
@@ -51,9 +58,7 @@ class Feeder:
             if len(places) == len(columns):
                 feed[name] = self._parse(tensor, columns, cells, query.place)
                 continue
-            dtype = DATATYPES[tensor.datatype]
-            shape = (query.size, abs(tensor.shape[1]))
-            feed[name] = np.full(shape, "" if dtype.hasobject else np.nan, dtype)
+            feed[name] = self._blanks[name].repeat(query.size, axis=0)
             if some := [columns[at] for at in places]:
                 feed[name][:, places] = self._parse(tensor, some, cells, query.place)
         return feed
@@ -70,7 +75,9 @@ class Feeder:
         return self._parse(tensor, apart, given, "rows[{}]")
 
     def from_clean(self, rows: CleanRows) -> Feed:
-        return {name: _stack(tensor, ones, rows) for name, (tensor, ones) in self._inputs.items()}
+        return {
+            name: self._stack(tensor, ones, rows) for name, (tensor, ones) in self._inputs.items()
+        }
 
     def _parse(
         self, tensor: Tensor, columns: Sequence[Column], given: Mapping[str, Cells], place: str
@@ -80,8 +87,27 @@ class Feeder:
             cells = list(chain.from_iterable(zip(*lists, strict=True))) if lists[1:] else lists[0]
             plain = columns[0].shortcut(columns, cells, self._reader.schema.format)
             if plain is not None:
-                return plain
-        return _stack(tensor, columns, self._reader.clean(given, place, columns))
+                return self._finished(tensor.name, plain)
+        return self._stack(tensor, columns, self._reader.clean(given, place, columns))
+
+    def _stack(self, tensor: Tensor, features: Sequence[Column], rows: CleanRows) -> Any:
+        if features[0].width:
+            return rows.columns[features[0].name]
+        stacked = np.empty((len(features), rows.size), self._blanks[tensor.name].dtype)
+        for at, one in enumerate(features):
+            column = rows.columns[one.name]
+            if isinstance(column, Tokens):  # each distinct value is hashed once
+                texts = column.values.to_numpy(zero_copy_only=False)
+                column = self._finished(tensor.name, texts)[column.codes]
+            stacked[at] = column
+        return stacked.T
+
+    def _finished(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
+        if name not in self._hashed:
+            return values
+        if not values.size:
+            return values.astype(np.int64)
+        return np.reshape(self._hasher(values.ravel()), values.shape)
 
 
 def _as_list(cells: Cells) -> list[Any]:
@@ -146,20 +172,6 @@ class _Padder:
         padded = np.full(is_item.shape, "", object)
         padded[is_item] = self._items[spans(self._starts[rows], lengths)]
         return padded
-
-
-def _stack(tensor: Tensor, features: Sequence[Column], rows: CleanRows) -> Any:
-    if features[0].width:
-        return rows.columns[features[0].name]
-    stacked = np.empty((rows.size, len(features)), DATATYPES[tensor.datatype])
-    for at, one in enumerate(features):
-        column = rows.columns[one.name]
-        stacked[:, at] = _texts(column) if isinstance(column, Tokens) else column
-    return stacked
-
-
-def _texts(tokens: Tokens) -> NDArray[np.object_]:
-    return tokens.values.to_numpy(zero_copy_only=False)[tokens.codes]
 
 
 def _lengths(lists: Tokens) -> NDArray[np.int32]:

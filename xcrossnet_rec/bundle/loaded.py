@@ -11,11 +11,10 @@ import pyarrow as pa
 
 from xcrossnet_rec.bundle.feeding import Feed, Feeder, batches, size_of
 from xcrossnet_rec.bundle.manifest import (
-    ENCODER,
     EXAMPLE,
     GRAPH,
-    NETWORK,
     OOV,
+    STAGES,
     TABLES,
     VOCABULARY,
     Manifest,
@@ -32,6 +31,9 @@ MAPPED_FROM_BYTES = 1 << 28
 
 
 class Bundle(RawScorer):
+    _sharing: Sharing | None
+    _cold_items: tuple[str, pa.ChunkedArray] | None
+
     def __init__(self, path: str | Path, threads: int | None = None) -> None:
         """Check every file against its checksum, and load it. No `threads`: one for each core."""
         self.path = Path(path)
@@ -67,7 +69,7 @@ class Bundle(RawScorer):
         oov, listed = np.empty((size, len(self.oov_columns)), np.float32), None
         for rows, tensors, found in encoded:
             if self.oov_columns:
-                oov[rows] = tensors.pop(OOV)
+                oov[rows] = tensors[OOV]
             predictions[rows] = self._predict(tensors)
             if found is not None:
                 listed = np.empty(size, bool) if listed is None else listed
@@ -92,14 +94,17 @@ class Bundle(RawScorer):
 
         side = {name: side_table(file) for name, file in manifest.side_files.items()}
         self.reader = RowReader(manifest.reading, side)
-        self.feeder, self._cold_items = Feeder(self.reader), self.reader.likely_items()
+        self._cold_items = self.reader.likely_items()
         data = None if is_mapped else {name: manifest.contents(self.path, name) for name in large}
-        self._sharing = None
         if manifest.encoded:
-            self._encode, network = (self._open(name, data, threads) for name in (ENCODER, NETWORK))
-            self._predict = lambda tensors: network(tensors).popitem()[1]
-            self._sharing = Sharing(self.reader, manifest.encoded, self._encode)
+            hasher, self._encode, network = (self._open(name, data, threads) for name in STAGES)
+            self.feeder = Feeder(
+                self.reader, manifest.hashed, lambda texts: _only(hasher({"texts": texts}))
+            )
+            self._predict = lambda tensors: _only(network(tensors))
+            self._sharing = Sharing(self.reader, self.feeder, manifest.encoded, self._encode)
         else:  # version 1 has the whole graph alone
+            self.feeder, self._sharing = Feeder(self.reader), None
             self._encode = self._open(GRAPH, data, threads)
             self._predict = lambda tensors: tensors["probability"][:, None]
 
@@ -124,11 +129,22 @@ class Bundle(RawScorer):
                 f"ONNX Runtime {onnxruntime.__version__} cannot load {self.path}: {error}. "
                 "Upgrade it, or export the bundle again."
             ) from error
-        outputs = [output.name for output in session.get_outputs()]
-        return lambda feed: dict(zip(outputs, session.run(outputs, feed), strict=True))
+        inputs, outputs = (
+            [one.name for one in side] for side in (session.get_inputs(), session.get_outputs())
+        )
+
+        def run(feed: Tensors) -> Tensors:
+            results = session.run(outputs, {name: feed[name] for name in inputs})
+            return dict(zip(outputs, results, strict=True))
+
+        return run
 
     def _identity(self) -> int | None:
         try:
             return self.path.stat().st_ino
         except OSError:
             return None
+
+
+def _only(tensors: Tensors) -> Any:
+    return tensors.popitem()[1]

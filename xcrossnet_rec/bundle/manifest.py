@@ -16,7 +16,7 @@ from xcrossnet_rec.errors import DamagedFile, UserError
 from xcrossnet_rec.storage import StoredFormat
 
 MANIFEST, GRAPH, EXAMPLE = "manifest.json", "model.onnx", "example.json"
-ENCODER, NETWORK = "encoder.onnx", "network.onnx"  # the two halves of GRAPH
+STAGES = HASHER, ENCODER, NETWORK = "hasher.onnx", "encoder.onnx", "network.onnx"  # GRAPH, cut up
 TABLES, VOCABULARY = "tables.bin", "vocabulary.bin"
 OOV = "oov"
 DATATYPES: dict[str, np.dtype[Any]] = {
@@ -31,7 +31,7 @@ Precision = Literal["fp32", "fp16", "int8"]
 
 
 def _from_version_1(header: dict[str, Any]) -> dict[str, Any]:
-    return header | {"reading": upgrade_schema(header["reading"]), "encoded": []}
+    return header | {"reading": upgrade_schema(header["reading"]), "hashed": [], "encoded": []}
 
 
 FORMAT = StoredFormat(_from_version_1)
@@ -43,7 +43,7 @@ def side_file(position: int | str) -> str:
 
 def is_bundle_file(name: str) -> bool:
     is_side_table = re.fullmatch(r"side-\d+\.arrow", name) is not None
-    return is_side_table or name in (MANIFEST, GRAPH, ENCODER, NETWORK, EXAMPLE, TABLES, VOCABULARY)
+    return is_side_table or name in (MANIFEST, GRAPH, *STAGES, EXAMPLE, TABLES, VOCABULARY)
 
 
 class Tensor(Settings):
@@ -57,7 +57,7 @@ class Tensor(Settings):
 
 
 class Encoded(Settings):
-    """A tensor that passes from the graph's first half to its second."""
+    """A tensor that passes from the encoder to the network."""
 
     name: str
     features: tuple[tuple[str, ...], ...]
@@ -100,6 +100,8 @@ class Manifest(Settings):
     precision: Precision
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
+    hashed: tuple[str, ...]
+    """The inputs that the encoder takes as the hasher's fingerprints, and not as text."""
     encoded: tuple[Encoded, ...]
     reading: Schema
     """The columns, and how files and cells are read."""

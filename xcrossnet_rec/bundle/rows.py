@@ -12,7 +12,6 @@ from xcrossnet_rec.columns.base import Column
 from xcrossnet_rec.columns.cells import BadCells
 from xcrossnet_rec.columns.values import column_of
 from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, Schema
-from xcrossnet_rec.data.derive.adapters.registry import find_adapter
 from xcrossnet_rec.data.derive.filling import SideTables
 from xcrossnet_rec.data.derive.side_table import hash_cells
 from xcrossnet_rec.data.read.blocks import Block, plain_name, table_block
@@ -35,7 +34,11 @@ class RowReader:
         self.schema, self.side_tables = schema, side_tables
         self.tables = SideTables(side_tables, schema.format)
         self._cleaner = Cleaner(schema, side_tables)
-        self._adapter = find_adapter(schema.adapter) if schema.adapter else None
+        self._adapter = None
+        if schema.adapter:
+            from xcrossnet_rec.data.derive.adapters.registry import find_adapter  # and Polars
+
+            self._adapter = find_adapter(schema.adapter)
         self.sources = tuple(dict.fromkeys(one.source for one in schema.inputs))
         self.fixed = {one.source: one.serve_as for one in schema.inputs if one.serve_as is not None}
         """What ranking sets, and other scoring assumes of a column that it is not given."""
@@ -107,7 +110,8 @@ class RowReader:
         for name in wanted:
             if name not in given:
                 ways = [self._lacking(key, given) for key in self.keys.get(name, ())]
-                lacking |= dict.fromkeys(min(ways, key=len, default=(name,)))
+                shortest = min(ways, key=len) if ways else (name,)
+                lacking |= dict.fromkeys(shortest)
         return tuple(lacking)
 
     def listed(self, key: str, cells: Cells) -> NDArray[np.bool_]:
@@ -130,7 +134,8 @@ class RowReader:
         """The wanted columns with their gaps filled, and by table the rows that matched."""
         table, times = self._table(given, place), None
         if self.schema.time and self.time in given:
-            times = self.clean(given, place, [self.schema.time]).columns[self.schema.time.name]
+            (parsed,) = self.clean(given, place, [self.schema.time]).columns.values()
+            times = np.asarray(parsed)
         with blamed_on_rows():
             table, matched = self.tables.fill(table, wanted, times, place.format)
         return {name: table[name] for name in wanted}, matched

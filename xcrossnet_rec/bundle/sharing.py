@@ -25,9 +25,13 @@ _WARMED_AT_ONCE = 8192
 
 class Sharing:
     def __init__(
-        self, reader: RowReader, tensors: Sequence[Encoded], encode: Callable[[Feed], Tensors]
+        self,
+        reader: RowReader,
+        feeder: Feeder,
+        tensors: Sequence[Encoded],
+        encode: Callable[[Feed], Tensors],
     ) -> None:
-        self._reader, self._feeder, self._encode = reader, Feeder(reader), encode
+        self._reader, self._feeder, self._encode = reader, feeder, encode
         self._tensors = {one.name: one for one in tensors}
         self._histories = [one.name for one in tensors if one.is_history]
         self._planner = Planner(reader, tensors)

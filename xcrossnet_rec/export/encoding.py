@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import onnx
 import pyarrow as pa
 from numpy.typing import NDArray
 
@@ -34,6 +35,8 @@ class GraphEncoder:
         self._ids: list[Part] = []
         self._oov: list[Part] = []
         self._bags: dict[str, tuple[str, str]] = {}
+        self.hashed: dict[str, str] = {}
+        """The fingerprints of each value that they have been asked of."""
         self.sequences: dict[str, tuple[str, str]] = {}
         """Each one's rows in its own table and its mask, `[B, L]`, with the newest last."""
         self.vector_values: dict[str, str] = {}
@@ -120,7 +123,18 @@ class GraphEncoder:
         return self.graph.side_by_side(self._ids, fields)
 
     def fingerprints(self, texts: str) -> str:
-        return fingerprints(self.graph, texts, self.format.missing, self._lookups.salt)
+        self.hashed[texts] = fingerprints(
+            self.graph, texts, self.format.missing, self._lookups.salt
+        )
+        return self.hashed[texts]
+
+    def hasher(self) -> onnx.ModelProto:
+        """`fingerprints` as a graph of its own, for `[n]` texts."""
+        graph = Graph()
+        texts = graph.input("texts", object, ["texts"])
+        hashed = fingerprints(graph, texts, self.format.missing, self._lookups.salt)
+        graph.output(hashed, np.int64, ["texts"])
+        return graph.model()
 
     def rows(self, fingerprints: str, fields: Sequence[FieldTransform]) -> str:
         """For fields that all have a vocabulary, or are all hashed."""

@@ -21,8 +21,8 @@ class GraphInputs:
     def __init__(self, graph: Graph, encoder: Encoder, precision: Precision, folder: Path) -> None:
         self._graph, self._spec = graph, encoder.spec
         self._precision, self._folder = precision, folder
-        self._encoded = GraphEncoder(graph, encoder, folder / VOCABULARY)
-        self.oov_columns = tuple(self._encoded.oov_columns)
+        self.encoder = GraphEncoder(graph, encoder, folder / VOCABULARY)
+        self.oov_columns = tuple(self.encoder.oov_columns)
         self.cuts: list[tuple[Encoded, onnx.ValueInfoProto]] = []
         """All that has been asked for."""
 
@@ -33,23 +33,23 @@ class GraphInputs:
     def ids(self, fields: Sequence[str] | None = None) -> str:
         """`[B, n]` table rows: of these fields, or of all that have one id a row."""
         by_name = {field.name: field for field in self._spec.fields}
-        names = self._encoded.single_fields if fields is None else fields
-        ids, transforms = self._encoded.ids(names), [by_name[name] for name in names]
+        names = self.encoder.single_fields if fields is None else fields
+        ids, transforms = self.encoder.ids(names), [by_name[name] for name in names]
         return self._cut(f"ids_{len(self.cuts)}", ids, transforms, [len(names)], np.int64)
 
     def pooled(self, tables: Sequence[NDArray[np.float32]]) -> str:
         """`[B, N, w]`: each field's rows of a `[rows, w]` table of its own, pooled."""
-        pooled, shape = self._encoded.pooled(tables), [len(tables), tables[0].shape[1]]
+        pooled, shape = self.encoder.pooled(tables), [len(tables), tables[0].shape[1]]
         return self._cut(f"pooled_{len(self.cuts)}", pooled, self._spec.fields, shape)
 
     def oov(self) -> str:
         """`[B, len(oov_columns)]`, under the name that it has as an output."""
         fields = [field for field in self._spec.id_fields if field.name in self.oov_columns]
-        return self._cut(OOV, self._encoded.oov(), fields, [len(fields)])
+        return self._cut(OOV, self.encoder.oov(), fields, [len(fields)])
 
     def network(self, run: Any) -> str:
         """The raw outputs `[B, T]` of a trained network, whose tables this stores."""
-        graph, spec, encoded = self._graph, self._spec, self._encoded
+        graph, spec, encoded = self._graph, self._spec, self.encoder
         translated = translate(run.model, spec.layout, run.config.model.name)
         look_up = store_tables(graph, run.tables, self._precision, self._folder / TABLES)
         width, starts = sum(run.model.groups.values()), first_rows(spec.layout.tables)
@@ -69,7 +69,7 @@ class GraphInputs:
 
     @cached_property
     def _dense(self) -> str:
-        return self._cut("dense", self._encoded.dense(), self._spec.dense, [len(self._spec.dense)])
+        return self._cut("dense", self.encoder.dense(), self._spec.dense, [len(self._spec.dense)])
 
     def _cut(
         self,

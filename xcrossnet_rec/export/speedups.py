@@ -1,5 +1,6 @@
 """Operators that ONNX Runtime runs several times faster in another, equal form."""
 
+from itertools import count
 from typing import Any
 
 import onnx
@@ -23,6 +24,28 @@ def speed_up(model: onnx.ModelProto) -> None:
         graph.proto.node.append(
             onnx.helper.make_node("Identity", [result], node.output) if result else node
         )
+    _replace_nodes(model, graph)
+
+
+def gather_elements(model: onnx.ModelProto) -> None:
+    """On single numbers, GatherElements is three times as quick as Gather."""
+    ranks = {tensor.name: len(tensor.dims) for tensor in model.graph.initializer}
+    graph = Graph(count(len(model.graph.node) * 1000))  # past the names that are taken
+    for node in model.graph.node:
+        if (
+            node.op_type == "Gather"
+            and ranks.get(node.input[0]) == 1
+            and node.input[1] not in ranks
+        ):
+            values, places = node.input
+            flat = graph.GatherElements(values, graph.Reshape(places, [-1]))
+            result = graph.Reshape(flat, graph.Shape(places), allowzero=1)
+            node = onnx.helper.make_node("Identity", [result], node.output)
+        graph.proto.node.append(node)
+    _replace_nodes(model, graph)
+
+
+def _replace_nodes(model: onnx.ModelProto, graph: Graph) -> None:
     del model.graph.node[:]
     model.graph.node.extend(graph.proto.node)
     model.graph.initializer.extend(graph.proto.initializer)

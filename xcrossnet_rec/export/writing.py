@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 import onnx
+from onnx.helper import make_tensor_value_info as _info
 
 from xcrossnet_rec import __version__
 from xcrossnet_rec.bundle.manifest import (
     ENCODER,
     EXAMPLE,
     GRAPH,
+    HASHER,
     NETWORK,
     OOV,
     Manifest,
@@ -23,7 +25,9 @@ from xcrossnet_rec.bundle.side_tables import write_side_tables
 from xcrossnet_rec.export.checking import made_up_rows
 from xcrossnet_rec.export.graph import Graph
 from xcrossnet_rec.export.inputs import GraphInputs
-from xcrossnet_rec.export.stages import stage
+from xcrossnet_rec.export.speedups import gather_elements
+from xcrossnet_rec.export.stages import renamed, stage
+from xcrossnet_rec.models.registry import display_name
 from xcrossnet_rec.runs.predictor import Predictor
 from xcrossnet_rec.storage import write_json
 
@@ -36,7 +40,7 @@ def write_bundle(run: Predictor, precision: Precision, folder: Path) -> Manifest
     return Manifest.write(
         folder,
         run_id=run.id,
-        model=run.config.model.name,
+        model=display_name(run.config),
         precision=precision,
         inputs=[tensor for tensor, _ in graph_inputs(encoder.spec.reading)],
         reading=encoder.spec.reading,
@@ -48,7 +52,7 @@ def write_bundle(run: Predictor, precision: Precision, folder: Path) -> Manifest
 
 
 def _write_graphs(run: Predictor, precision: Precision, folder: Path) -> dict[str, Any]:
-    """Write raw cells -> table rows -> the model -> predictions, whole and in two halves."""
+    """Write raw cells -> table rows -> the model -> predictions, whole and in stages."""
     graph, outcomes = Graph(), run.layout.outcomes
     inputs = GraphInputs(graph, run.encoder, precision, folder)
     predictions = outcomes.predict_in(graph, graph.cast(run.to_graph(graph, inputs), np.float64))
@@ -63,9 +67,26 @@ def _write_graphs(run: Predictor, precision: Precision, folder: Path) -> dict[st
         graph.proto.output.append(inputs.cuts[-1][1])
         outputs.append(Tensor(name=OOV, datatype="FP32", shape=(-1, len(columns)), columns=columns))
 
-    whole, shape = graph.model(), ["rows", len(outcomes.tasks)]
-    result = onnx.helper.make_tensor_value_info(predictions, onnx.TensorProto.DOUBLE, shape)
+    whole, cuts = graph.model(), [info for _, info in inputs.cuts]
+    gather_elements(whole)
     onnx.save(whole, folder / GRAPH)
-    onnx.save(stage(whole, whole.graph.input, [info for _, info in inputs.cuts]), folder / ENCODER)
+    onnx.save(inputs.encoder.hasher(), folder / HASHER)
+    encoder, hashed = _encoder_stage(whole, inputs.encoder.hashed, cuts)
+    onnx.save(encoder, folder / ENCODER)
+    result = _info(predictions, onnx.TensorProto.DOUBLE, ("rows", len(outcomes.tasks)))
     onnx.save(stage(whole, learner_reads, [result]), folder / NETWORK)
-    return {"outputs": outputs, "encoded": [encoded for encoded, _ in inputs.cuts]}
+    return {"outputs": outputs, "hashed": hashed, "encoded": [one for one, _ in inputs.cuts]}
+
+
+def _encoder_stage(
+    whole: onnx.ModelProto, fingerprints: dict[str, str], cuts: list[onnx.ValueInfoProto]
+) -> tuple[onnx.ModelProto, list[str]]:
+    """Also the inputs of single cells that it takes as fingerprints, needing no more of them."""
+    raw, hashed = list(whole.graph.input), {}
+    for value in raw:
+        if value.name in fingerprints and (width := value.type.tensor_type.shape.dim[1].dim_value):
+            info = _info(fingerprints[value.name], onnx.TensorProto.INT64, ("rows", width))
+            if value not in stage(whole, [*raw, info], cuts).graph.input:
+                hashed[value.name] = info
+    encoder = stage(whole, [*raw, *hashed.values()], cuts)
+    return renamed(encoder, {info.name: name for name, info in hashed.items()}), list(hashed)

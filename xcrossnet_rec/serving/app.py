@@ -114,7 +114,9 @@ class Service:
         except BadRows as error:
             raise Refusal(400, str(error)) from None
         self.monitor.scored(bundle.oov_columns, scored.oov)
-        outputs = {name: scored.predictions[:, task] for name, task in bundle.outputs.items()}
+        outputs: dict[str, Any] = {
+            name: scored.predictions[:, task] for name, task in bundle.outputs.items()
+        }
         outputs |= {OOV: scored.oov} if bundle.oov_columns else {}
         text, tensors = protocol.write_tensors(
             request, outputs, self._settings.name, bundle.manifest.id

@@ -7,7 +7,7 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
-from xcrossnet_rec.bundle.feeding import batches
+from xcrossnet_rec.bundle.feeding import Feeder, batches
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.query import Query
 from xcrossnet_rec.serving import messages
@@ -27,7 +27,7 @@ _CELL_TYPES = ["string", "number", "boolean", "null"]
 
 def document(app: FastAPI, settings: ServerSettings, bundle: Bundle) -> dict[str, Any]:
     spec = get_openapi(title=app.title, version=app.version, routes=app.routes)
-    read_raw = (*_BODIES.values(), messages.Problem)
+    read_raw: tuple[Any, ...] = (*_BODIES.values(), messages.Problem)
     _, found = models_json_schema([(m, "validation") for m in read_raw], ref_template=_REFERENCE)
     schemas = spec["components"]["schemas"]
     schemas |= found["$defs"]
@@ -71,7 +71,9 @@ def _describe_rows(schemas: dict[str, Any], bundle: Bundle) -> None:
         "description": "Each column must be here or in `context`. null is a missing value.",
         "properties": columns,
     }
-    _, example = next(batches(bundle.feeder.from_query(Query.of(bundle.reader, bundle.example))))
+    _, example = next(
+        batches(Feeder(bundle.reader).from_query(Query.of(bundle.reader, bundle.example)))
+    )
     tensors = [
         {"name": one.name, "datatype": one.datatype, "shape": example[one.name].shape}
         | {"data": [cell if cell == cell else None for cell in example[one.name].ravel().tolist()]}
