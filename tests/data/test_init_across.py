@@ -223,7 +223,7 @@ def test_a_key_that_no_name_gives_away_can_be_given(draft, tmp_path):
 
 
 def test_the_report_shows_users_text_as_text(draft):
-    report = draft(FEED.assign(**{"<b>$x$": ["<i>", "y"] * 1000}))
-    assert "<b>" not in report._repr_html_()
-    assert "&lt;b&gt;" in report._repr_html_()
+    report = draft(FEED.assign(**{"<u>$x$": ["<i>", "y"] * 1000}))
+    assert "<u>" not in report._repr_html_()
+    assert "&lt;u&gt;" in report._repr_html_()
     assert "Group: 'user_id'" in repr(report)
