@@ -233,8 +233,8 @@ def _automatic_kinds(config: Config, size: int, cluster: Cluster, on_host: bool)
 def _why_no_plan(config: Config, tables: Tables, cluster: Cluster, dense: int) -> str:
     """The first limit that the tables exceed, and by how much."""
     sharding, per_row = config.sharding, row_bytes(config, tables.block_width)
-    sizes = [(block.table, block.rows * per_row) for block in tables.blocks.values()]
-    on_host = sum(size for table, size in sizes if table in sharding.host_tables)
+    sizes = [(block, block.rows * per_row) for block in tables.blocks.values()]
+    on_host = sum(size for block, size in sizes if block.table in sharding.host_tables)
     gpu_room, rank_room = room_for_tables(cluster, dense)
     host_room = rank_room * cluster.ranks
     if on_host > host_room:
@@ -251,8 +251,10 @@ def _why_no_plan(config: Config, tables: Tables, cluster: Cluster, dense: int) -
             "or give each rank more memory."
         )
     needed, fullest = 0.0, (0.0, "", "")
-    for table, size in sizes:
-        kind = sharding.tables.get(table, sharding.type)
+    for block, size in sizes:
+        table, kind = block.table, _asked(config, block)
+        if block.collection == "jagged":
+            kind = _INSTEAD_FOR_SEQUENCES.get(kind, kind)
         held = size * (sharding.cache_fraction if table in sharding.host_tables else 1)
         needed += held * (cluster.ranks if kind == "data_parallel" else 1)
         parts = {
