@@ -220,6 +220,7 @@ def test_a_column_that_gives_the_label_away_draws_a_warning(tmp_path):
     [
         ("cost", [*range(ROWS - 1), "free"], "holds numbers, but also 'free'"),
         ("cost", [f"${n}.50" for n in range(ROWS)], "holds numbers with a unit, such as '$0.50'"),
+        ("town", ["Oslo", "oslo.", "Rome"] * (ROWS // 3), "holds both 'Oslo' and 'oslo.'"),
         ("wait", [f"{n % 50} min" for n in range(ROWS)], "holds numbers with a unit"),
         ("date", 45352 + np.arange(ROWS) / 24, "seems to hold a spreadsheet's day numbers"),
     ],
@@ -294,6 +295,12 @@ def test_the_sample_reaches_the_end_of_a_sorted_file(tmp_path, monkeypatch):
     extent, rows = report.findings["Rows"].split()
     assert (extent, int(rows)) == ("about", pytest.approx(ROWS, rel=0.1))
     assert 30 < float(report.findings["Label"].split("%")[0].split()[-1]) < 70
+
+
+def test_rows_past_the_sample_are_estimated(tmp_path, monkeypatch):
+    monkeypatch.setattr(sampling, "_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(sampling, "_BLOCKS_PASSED", 8)
+    assert run(tmp_path, log()).findings["Rows"] == "about 601"
 
 
 def test_more_rows_get_a_larger_model_and_batch():

@@ -96,6 +96,8 @@ def test_ignored_columns(draft):
     report = draft(FEED.assign(dwell=FEED.click + noise(0)), ignore=["Dwell", "time_ms"])
     assert report.columns["dwell"] == report.columns["time_ms"] == ("left out", "ignored")
     assert (report.warnings, report.config.data.split.by) == ([], "stratified")
+    unclear = FEED.assign(day=["01/02/2024", "03/04/2024"] * 1000, a="2.5", b="3,5")
+    assert draft(unclear, ignore=["Day", "b"]).columns["day"][1] == "ignored"
     with pytest.raises(UserError, match="Did you mean --ignore 'position'"):
         draft(FEED, ignore=["positon"])
 

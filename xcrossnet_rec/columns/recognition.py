@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -124,7 +125,18 @@ class Cells:
         if self.is_unique:
             return Decision(None, "a row id: its values hardly repeat", warning)
         reason = f"{len(self.present):,} values{reason and ', '}{reason}"
-        return Decision({"kind": "category"}, reason, warning)
+        return Decision({"kind": "category"}, reason, warning or self._respelled_values())
+
+    def _respelled_values(self) -> str | None:
+        """A warning, if a few words seem to have been typed in several ways."""
+        first: dict[str, str] = {}
+        for text in self.present.to_pylist() if len(self.present) <= 1000 else ():
+            bare = normalize("NFKC", text).casefold().removesuffix(".")
+            if len(bare) > 2 and first.setdefault(bare, text) != text:
+                return (
+                    f"holds both {first[bare][:30]!r} and {text[:30]!r}, which count as two values."
+                )
+        return None
 
     def share(self, pattern: str) -> float:
         """The share of the filled cells that match."""

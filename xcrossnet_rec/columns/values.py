@@ -13,6 +13,7 @@ from xcrossnet_rec.arrays import starts_of
 from xcrossnet_rec.columns.cells import BadCells
 
 _LISTS = (list, tuple, np.ndarray)
+_FRACTIONS = (float, np.floating, Decimal)
 
 
 def column_of(cells: Sequence[Any], *, numbers: bool = False) -> pa.Array:
@@ -51,7 +52,9 @@ def _texts(
     try:
         if types <= {str, type(None)}:
             return pa.array(cells, pa.large_string())
-    except UnicodeError:  # half a character, which the slow way finds
+        if types <= {int, type(None)}:
+            return pa.array(cells, pa.int64()).cast(pa.large_string())
+    except (ValueError, OverflowError):  # half a character, or an integer past 64 bits
         pass
     try:
         for cell in cells:
@@ -68,6 +71,10 @@ def float_text(number: float) -> str:
 
 
 def _text(cell: Any) -> str | None:
+    if type(cell) is float:  # JSON's own types first, since the tests below cost microseconds
+        return float_text(cell) if cell == cell else None
+    if cell is None or type(cell) is int or (type(cell) is str and cell.isascii()):
+        return None if cell is None else str(cell)
     if isinstance(cell, np.float32):  # as a double, 0.1 would gain digits
         cell = float(cell if cell.is_integer() else str(cell))
     elif not isinstance(cell, str | int | float | Decimal | list | dict | None):
@@ -86,5 +93,5 @@ def _text(cell: Any) -> str | None:
 
 
 def _number_text(cell: Any) -> str | None:
-    is_fraction = isinstance(cell, float | np.floating | Decimal) and cell == cell
+    is_fraction = isinstance(cell, _FRACTIONS) and cell == cell
     return f"{float(cell):.17e}" if is_fraction else _text(cell)

@@ -26,8 +26,8 @@ from xcrossnet_rec.hashing import text_keys
 LOST_DIGITS = "ids were saved as floats too short for them, so different ids may have become one"
 
 _MISSING_KEY = text_keys(pa.array([""]))[0]
-# Only with a decimal mark, since 12e45678 and 1e5 may be hexadecimal.
-_SCIENTIFIC = r"\d[.,]\d+[eE]\+?\d\d?"
+# Only with a decimal mark, or R's sign as in 1e+05, since 12e45678 and 1e5 may be hexadecimal.
+_SCIENTIFIC = r"\d(?:[.,]\d+[eE]\+?|[eE]\+)\d\d?"
 _SIX_DIGITS = r"^-?\d[.,]\d{1,5}E\+(1[1-9]|[2-9]\d)$"  # as spreadsheets save 12 digits and more
 
 
@@ -92,7 +92,7 @@ def parse_categories(column: Any, format: FormatConfig) -> Tokens:
 
 def _without_exponents(texts: pa.Array) -> pa.Array:
     """Java, Spark and spreadsheets write the id 12345678 as `1.2345678E7`."""
-    if not may_hold(texts, b".,") or not (found := matches(texts, f"^-?{_SCIENTIFIC}$")).any():
+    if not may_hold(texts, b".,+") or not (found := matches(texts, f"^-?{_SCIENTIFIC}$")).any():
         return texts
     numbers = pc.replace_substring(texts.filter(found), ",", ".").cast(pa.float64())
     return pc.replace_with_mask(texts, pa.array(found), spell_floats(numbers, 2).cast(texts.type))
@@ -104,7 +104,7 @@ def count_rounded(column: pa.Array) -> int:
         numbers = np.abs(np.asarray(column))
         exact = 2.0 ** (np.finfo(numbers.dtype).nmant + 1)
         return int(np.count_nonzero((numbers >= exact) & np.isfinite(numbers)))
-    if column.type not in (pa.string(), pa.large_string()) or not may_hold(column, b".,"):
+    if column.type not in (pa.string(), pa.large_string()) or not may_hold(column, b".,+"):
         return 0
     floats = pc.match_substring_regex(column, rf"^ *-?({_SCIENTIFIC}|\d{{16,}}[.,]0) *$")
     texts = pc.utf8_trim_whitespace(column.filter(floats))
@@ -116,5 +116,5 @@ def beyond_graph(text: str, format: FormatConfig) -> bool:
     """Whether cells, joined by line breaks, may need a spelling rule that ONNX cannot hold."""
     if format.rules < 2:
         return False
-    has_exponent = ("." in text or "," in text) and re.search(_SCIENTIFIC, text) is not None
+    has_exponent = any(mark in text for mark in ".,+") and bool(re.search(_SCIENTIFIC, text))
     return has_exponent or composed(text) != text

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from xcrossnet_rec.columns.cells.categories import LOST_DIGITS
+from xcrossnet_rec.columns.number.kind import Number
 from xcrossnet_rec.columns.recognition import Cells, Decision
 from xcrossnet_rec.columns.registry import decide
 from xcrossnet_rec.config.data import DataConfig
@@ -41,11 +42,13 @@ class Draft:
 
 
 def spelled_columns(
-    sample: Sample, names: list[str], format: FormatConfig
+    sample: Sample, format: FormatConfig, given: DataConfig
 ) -> tuple[dict[str, Cells], dict[str, Any]]:
     """The columns, and the keys of `format` that read them."""
+    names = sample.names
     columns = {name: sample.cells(name, format) for name in names}
-    spelling = spelling_settings(list(columns.values()), format)
+    no_numbers = {name for name, one in given.columns.items() if not isinstance(one, Number)}
+    spelling = spelling_settings([columns[x] for x in names if x not in no_numbers], format)
     if "missing" in spelling:
         columns = {name: sample.cells(name, format.model_copy(update=spelling)) for name in names}
     return columns, sample.heading.settings | spelling

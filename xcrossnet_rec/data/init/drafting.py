@@ -67,6 +67,10 @@ def init(
     names = sample.heading.names if asked[0].isdecimal() and sample.heading.names else sample.names
     labels = list(dict.fromkeys(_label_named(one, names, sample) for one in asked))
 
+    ignored = [str(one) for one in _several(ignore)]
+    # Before any is judged, since one whose dates or marks are unclear would be refused.
+    unjudged = [name for one in ignored for name in (one, *_meant(one, sample.names))]
+    given = given.model_copy(update={"columns": given.columns | dict.fromkeys(unjudged)})
     draft = _log_columns(sample, labels, given)
     draft.data["train"] = train[0] if len(train) == 1 else train
     positive = [*map(str, _several(positive)), *given.positive]
@@ -75,7 +79,7 @@ def init(
         add_join(draft, one.files, one)
     for files_of_side in sides:
         add_join(draft, files_of_side)
-    _leave_out(draft, [str(one) for one in _several(ignore)], labels, sample)
+    _leave_out(draft, ignored, labels, sample)
     if not any(decision.settings for decision in draft.decisions.values()):
         raise UserError(
             f"No column of {files[0].name} can be a feature: beside the label, all are constant "
@@ -166,7 +170,7 @@ def _label_named(asked: str, names: Sequence[str], sample: Sample) -> str:
 
 
 def _log_columns(sample: Sample, labels: Sequence[str], given: DataConfig) -> Draft:
-    columns, layout = spelled_columns(sample, sample.names, given.format)
+    columns, layout = spelled_columns(sample, given.format, given)
     draft = Draft(
         given, given.format.model_copy(update=layout), data={"train": None, "format": layout}
     )
@@ -186,16 +190,20 @@ def _log_columns(sample: Sample, labels: Sequence[str], given: DataConfig) -> Dr
     return draft
 
 
-def _leave_out(draft: Draft, ignored: Sequence[str], labels: Sequence[str], sample: Sample) -> None:
+def _meant(ignored: str, names: Sequence[str]) -> list[str]:
     """A record's name stands for all its fields."""
+    return [name for name in names if f"{plain_name(name)}.".startswith(f"{plain_name(ignored)}.")]
+
+
+def _leave_out(draft: Draft, ignored: Sequence[str], labels: Sequence[str], sample: Sample) -> None:
     known = list(dict.fromkeys([*(sample.heading.names or sample.names), *draft.cells]))
     for one in ignored:
-        fields = [name for name in known if plain_name(name).startswith(f"{plain_name(one)}.")]
-        for name in fields or [column_named(one, known, "--ignore", sample.files[0].name)]:
-            if name in labels and not fields:
-                raise UserError(f"{name!r} is a label, and so no feature. Remove --ignore {one}.")
-            if name in draft.cells:
-                draft.decisions[name] = Decision(None, "ignored")
+        names = _meant(one, known) or [column_named(one, known, "--ignore", sample.files[0].name)]
+        if set(names) <= set(labels):
+            raise UserError(f"{names[0]!r} is a label, and so no feature. Remove --ignore {one}.")
+        draft.decisions |= {
+            name: Decision(None, "ignored") for name in names if name in draft.cells
+        }
 
 
 def _note_later_columns(draft: Draft, sample: Sample, labels: Sequence[str]) -> None:

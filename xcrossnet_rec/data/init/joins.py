@@ -32,7 +32,7 @@ def add_join(draft: Draft, files: Any, given: JoinConfig | None = None) -> None:
     format = (given and given.format) or draft.given.format.model_copy(update=inherited)
     listed = list_files(files, format)
     sample = read_sample(listed, format, [*(given.file_key if given else ()), *draft.cells])
-    side, spelling = spelled_columns(sample, sample.names, format)
+    side, spelling = spelled_columns(sample, format, draft.given)
     format, origin = format.model_copy(update=spelling), listed[0].name
     stem = "_".join(words_of(PurePosixPath(str(files)).name.partition(".")[0]))
     decisions = {

@@ -17,6 +17,7 @@ from xcrossnet_rec.data.read.blocks import Block, Request, match_columns, plain_
 from xcrossnet_rec.data.read.columnar import stated_rows
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.read.formats import read_blocks
+from xcrossnet_rec.data.read.lines import whole_head
 from xcrossnet_rec.errors import UserError
 
 _BLOCK_BYTES = 2**20
@@ -107,11 +108,20 @@ def read_sample(files: Sequence[InputFile], format: FormatConfig, known: Sequenc
         raise UserError(f"{files[0].name} holds no rows.")
     total = sum(map(len, tables[: len(kept)])) * passed / len(kept)
     extent = "at least" if cut_short else "about" * (passed > len(kept))
-    if extent and None not in (stated := [stated_rows(file) for file in chosen]):
-        total, extent = sum(filter(None, stated)), ""
+    if extent and None not in (counts := [stated_rows(file) for file in chosen]):
+        total, extent = sum(filter(None, counts)), ""
+    elif cut_short and None not in (counts := [_rows_by_size(file, format) for file in chosen]):
+        total, extent = sum(filter(None, counts)), "about"
     if len(chosen) < len(files):
         total, extent = total * len(files) / len(chosen), extent or "about"
     return Sample(files, heading, blocks, tables, round(total), extent)
+
+
+def _rows_by_size(file: InputFile, format: FormatConfig) -> int | None:
+    if file.type not in ("text", "jsonl") or file.compression or format.encoding != "utf-8":
+        return None
+    head = whole_head(file, format.encoding)
+    return int(len(head.splitlines()) * file.system.size(file.path) / max(len(head), 1))
 
 
 def _spelled_alike(blocks: list[Block]) -> list[Block]:

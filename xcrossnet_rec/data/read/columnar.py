@@ -82,6 +82,9 @@ class _Orc(_Stored):
         self._file = orc.ORCFile(stored)
         self.schema, self.groups = self._file.schema, self._file.nstripes
 
+    def rows_before(self, group: int) -> int | None:
+        return int(self._file.nrows) if group == self.groups else super().rows_before(group)
+
     def tables(self, used: list[int], groups: range, request: Request) -> Iterator[pa.Table]:
         batches = self._file.iter_batches(1024, groups, [self.schema.names[at] for at in used])
         return _regrouped(batches, request.block_bytes)
@@ -208,7 +211,7 @@ def _block(
 
 def stated_rows(file: InputFile) -> int | None:
     """How many rows a file says that it has."""
-    if file.type != "parquet":
+    if file.type not in ("parquet", "orc"):
         return None
     with file.open() as stored:
         opened = _opened(file, stored)
