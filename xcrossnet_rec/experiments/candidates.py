@@ -11,7 +11,7 @@ from xcrossnet_rec.config import Config, load_config
 from xcrossnet_rec.config.experiments import CompareConfig
 from xcrossnet_rec.config.model import ModelConfig
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.models.registry import model_names, resolve, settings_class
+from xcrossnet_rec.models.registry import display_name, model_names, resolve, settings_class
 
 MAX_CANDIDATES = 2000
 _MODEL_SECTIONS = ("model", "train", "sharding", "checkpoint")
@@ -37,7 +37,12 @@ def candidates(study: Config) -> list[Candidate]:
     used: set[str] = set()
     for model, variant in product(models, variants):
         start = _model_config(study, model)
-        series = variant if variant and len(models) == 1 else f"{model} {variant}".strip()
+        blend = {k: v for k, v in (shared | variants[variant]).items() if k == "blend.trees"}
+        blended = _checked(model, start, blend) if blend else start
+        shown = (
+            model if "blend.trees" in {*compare.grid, *compare.sweeps} else display_name(blended)
+        )
+        series = variant if variant and len(models) == 1 else f"{shown} {variant}".strip()
         for count, full_point in enumerate(_points(compare)):
             if max(count, len(found)) >= MAX_CANDIDATES:
                 raise UserError(

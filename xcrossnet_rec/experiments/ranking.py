@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from xcrossnet_rec.experiments.candidates import Candidate
 from xcrossnet_rec.experiments.held_out import final_split, read_labels
 from xcrossnet_rec.experiments.trials import Trial
+from xcrossnet_rec.models.registry import display_name
 from xcrossnet_rec.tasks import significance
 from xcrossnet_rec.tasks.influence import Influence
 from xcrossnet_rec.tasks.monitoring import Monitor, leading
@@ -83,7 +84,7 @@ def _summary(entry: Entry, metrics: Sequence[Monitor]) -> dict[str, Any]:
     cpu = [trial.state["cpu_seconds"] for trial in entry.trials]
     return {
         "name": candidate.name,
-        "model": candidate.config.model.name,
+        "model": display_name(candidate.config),
         "series": candidate.series,
         "point": candidate.point,
         "seeds": len(entry.trials),

@@ -13,6 +13,7 @@ from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.experiments.folders import EXPLANATION
 from xcrossnet_rec.experiments.reports import diagnostics, plots
 from xcrossnet_rec.experiments.tables import places
+from xcrossnet_rec.models.registry import display_name
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.tasks import recalibration
 from xcrossnet_rec.tasks.monitoring import Monitor, flat, title
@@ -29,7 +30,7 @@ def run_page(run: RunFolder) -> dict[str, Any]:
     parameters = sum(metrics["parameters"].values()) if "parameters" in metrics else None
     return {
         "title": run.path.resolve().name,
-        "model": config.model.name,
+        "model": display_name(config),
         "metrics": metrics,
         "tiles": {
             **{
@@ -44,7 +45,7 @@ def run_page(run: RunFolder) -> dict[str, Any]:
         "tables": metric_tables(splits_of(metrics), of_labels=True),
         "recalibration": recalibration.read(run.path),
         "learning": _learning(metrics["history"], Monitor.of(config.train.monitor, config.data)),
-        "held_out": held_out_section({config.model.name: run}),
+        "held_out": held_out_section({display_name(config): run}),
         "explanation": explanation_section(run),
         "config": config.to_yaml().partition("\ncompare:\n")[0],
         "provenance": {**header["versions"], "data": header["data_fingerprint"]},
