@@ -5,23 +5,24 @@ from typing import Any
 
 from xcrossnet_rec.tasks.base import Task
 
-MAX_ATTRIBUTES, MAX_OUTCOMES = 3, 3
+MAX_OUTCOMES = 3
+_COUNTER: dict[str, Any] = {"kind": "counter", "buckets": "none"}  # as fields they gain nothing
 
 
 def propose(
     user: str, item: str, item_attributes: Sequence[str], tasks: Sequence[Task]
 ) -> dict[str, dict[str, Any]]:
-    """Entries for `data.columns`. `item_attributes` are categories such as the item's author."""
-    main, attributes = tasks[0], item_attributes[:MAX_ATTRIBUTES]
+    """Entries for `data.columns`. `item_attributes`, such as its author, come finest first."""
+    main = tasks[0]
     history = {"by": user, "item": item} | ({"where": main.name} if main.is_event else {})
     columns: dict[str, dict[str, Any]] = {
         f"{item}_history": {"kind": "sequence", "target": item, "from_log": history}
     }
     for key in (item, user):
-        columns[f"{key}_count"] = {"kind": "counter", "by": [key]}
+        columns[f"{key}_count"] = _COUNTER | {"by": [key]}
     means = [([key], task) for task in tasks[:MAX_OUTCOMES] for key in (item, user)]
-    means += [([attribute], main) for attribute in attributes]
+    means += [([attribute], main) for attribute in item_attributes[:1]]
     for keys, task in means:
         name = "_".join([*keys, task.name, "rate" if task.is_event else "mean"])
-        columns[name] = {"kind": "counter", "by": keys, "of": task.name}
+        columns[name] = _COUNTER | {"by": keys, "of": task.name}
     return columns
