@@ -38,7 +38,8 @@ def matches(texts: pa.Array, pattern: str) -> NDArray[np.bool_]:
 def may_hold(texts: pa.Array, characters: bytes) -> bool:
     """False if no text has any of these characters. It costs a hundredth of a pattern."""
     held = _characters(texts)
-    return any((held == character).any() for character in characters)
+    lowest = held.min(initial=255)  # marks come before digits, so this mostly settles it
+    return any((held == character).any() for character in characters if character >= lowest)
 
 
 def _characters(texts: pa.Array) -> NDArray[np.uint8]:
