@@ -1,27 +1,34 @@
 """Accuracy on a Criteo sample: python -m benchmarks.accuracy FOLDER --out RUNS [--peers PYTHON]
 
-FOLDER holds train.txt, valid.txt and test.txt in Criteo's raw layout. Three parts:
-`recipe` is xcrossnet_small.yaml on two ranks against gbdt, `models` is that config with only
-model.name changed, and `paper` is xcrossnet_paper.yaml. Run again, it goes on where it stopped.
+FOLDER holds train.txt, valid.txt and test.txt in Criteo's raw layout. Four parts: `blend` is
+blend_small.yaml against its network and its trees, `models` is xcrossnet_small.yaml with only
+model.name changed, `planted` is each model on synthetic pairs, and `paper` is xcrossnet_paper.yaml.
+Run again, it goes on where it stopped.
 """
 
 import argparse
 import json
 import subprocess
+from collections import defaultdict
+from itertools import combinations, product
 from pathlib import Path
 from statistics import fmean, stdev
 
 import numpy as np
 
-from xcrossnet_rec import load_config, model_names, prepare, train
+from xcrossnet_rec import load_config, model_names, prepare, synth, train
 from xcrossnet_rec.cluster.local import run_locally
-from xcrossnet_rec.experiments.held_out import predictions_file, read_outcomes, save_predictions
-from xcrossnet_rec.experiments.significance import delong, losses, paired_mean, placements
+from xcrossnet_rec.data.synth import PLANTED_PAIRS
+from xcrossnet_rec.learners.registry import load_run
 from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.trained import TrainedRun
 from xcrossnet_rec.storage import read_json, write_json
+from xcrossnet_rec.tasks.held_out import HeldOut
+from xcrossnet_rec.tasks.influence import Influence
+from xcrossnet_rec.tasks.significance import paired
 
 CONFIGS = Path(__file__).parent.parent / "configs/criteo"
-RECIPE = CONFIGS / "xcrossnet_small.yaml"
+RECIPE, BLEND = CONFIGS / "xcrossnet_small.yaml", CONFIGS / "blend_small.yaml"
 SPLITS = ("train", "valid", "test")
 PEERS = "afm nfm ccpm wide_deep dcn dcnv2 deepfm ipnn xdeepfm autoint".split()  # noqa: SIM905
 
@@ -32,30 +39,53 @@ def on_two_ranks(config, run, overrides):
     return RunFolder(run)
 
 
-def recipe(options, files):
-    data = prepare(RECIPE, files)
-    positive, weights = read_outcomes(data.splits["test"], stride=1)
-    by_row = {}
-    for name in ("xcrossnet", "gbdt"):
-        runs = [RunFolder(options.out / f"recipe-{name}-{seed}") for seed in range(options.seeds)]
-        for seed, run in enumerate(runs):
-            overrides = [*files, f"model.name={name}", f"train.seed={seed}"]
-            if name == "gbdt":
-                train(RECIPE, run.path, overrides, quiet=True)
-            else:
-                save_predictions(on_two_ranks(RECIPE, run.path, overrides), data)
+def blend(options, files):
+    data = prepare(BLEND, files)
+    (rows,) = data.splits["test"].batches(data.splits["test"].rows)
+    figures, scored = defaultdict(list), defaultdict(list)
+    for seed in range(options.seeds):
+        run = options.out / f"blend-{seed}"
+        metrics = train(BLEND, run, [*files, f"train.seed={seed}"], quiet=True)
+        both = load_run(run)
+        parts = {"blend": both, "network": TrainedRun(run), "trees": both.forest}
+        for name, part in parts.items():
+            figures[name].append(metrics["blend"].get(name, metrics))
+            predictions = data.layout.outcomes.predict(part.raw_outputs(rows))
+            scored[name].append(HeldOut.of(data.layout.tasks, rows, predictions))
+
+    def influence(name, key):
+        seeds = [held.influence(0, key) for held in scored[name]]
+        return Influence(*(np.mean(part, axis=0) for part in zip(*seeds, strict=True)))
+
+    for name, seeds in figures.items():
         for split, key in (("valid", "auc"), ("test", "auc"), ("test", "logloss")):
-            values = [run.metrics()[split][key] for run in runs]
+            values = [metrics[split][key] for metrics in seeds]
             print(f"{name} {split} {key}: {fmean(values):.4f}, sd over seeds {stdev(values):.4f}")
-        scores = [np.load(predictions_file(run, "test")) for run in runs]
-        by_row[name] = np.mean(
-            [(placements(positive, s, weights), losses(positive, s)) for s in scores], axis=0
-        )
-    ranking, loss = by_row["xcrossnet"] - by_row["gbdt"]
-    tests = {"AUC": delong(positive, ranking, weights), "logloss": paired_mean(loss, weights)}
-    for key, test in tests.items():
+    for (ours, theirs), key in product(combinations(figures, 2), ("auc", "logloss")):
+        test = paired(influence(ours, key), influence(theirs, key), np.arange(len(rows)))
         low, high = test.interval
-        print(f"xcrossnet - gbdt, {key}: {test.difference:+.4f}, 95% [{low:+.4f}, {high:+.4f}]")
+        print(f"{ours} - {theirs}, {key}: {test.difference:+.4f}, 95% [{low:+.4f}, {high:+.4f}]")
+
+
+def planted(options, _):
+    """Synthetic clicks, cut down to the planted pairs, two other fields and one number."""
+    if not (clicks := options.out / "clicks.tsv").exists():
+        synth(60_000, clicks)
+    kept = {"I2", "C2", "C20", *(name for pair in PLANTED_PAIRS for name in pair)}
+    settings = {
+        "data.columns": {
+            name: None for name in load_config(RECIPE).data.columns if name not in kept
+        },
+        "data.train": str(clicks),
+        "data.cache": str(options.out / "cache"),
+        "model.first_order": False,
+        "train": {"dense_lr": 0.003, "table_lr": 0.1, "table_eps": 0.003, "patience": 3},
+    }
+    for name in options.models or model_names():
+        metrics = train(
+            RECIPE, options.out / f"planted-{name}", settings | {"model.name": name}, quiet=True
+        )
+        print(f"| `{name}` | {metrics['test']['auc']:.4f} |", flush=True)
 
 
 def models(options, files):
@@ -99,13 +129,13 @@ def paper(options, files):
 
 
 def main():
-    parts = {"recipe": recipe, "models": models, "paper": paper}
+    parts = {"blend": blend, "models": models, "planted": planted, "paper": paper}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--models", nargs="+", help="default: all")
-    parser.add_argument("--seeds", type=int, default=5, help="of the recipe; at least 2")
+    parser.add_argument("--seeds", type=int, default=5, help="of the blend; at least 2")
     parser.add_argument("--peers", help="the Python of an environment with requirements-peers.txt")
     options = parser.parse_args()
 

@@ -8,6 +8,7 @@ from sklearn.metrics import log_loss
 
 from tests.models.building import NEURAL, small_settings
 from tests.ranks import run_ranks, train_each
+from tests.serving.feed import feed_config
 from tests.training.runs import COMPARABLE, assert_same_state, predictions
 from xcrossnet_rec import load_config, prepare, train
 from xcrossnet_rec.runs.folder import RunFolder
@@ -25,6 +26,7 @@ OWN = {
     "cl4ctr": {"mask": 0},  # like dropout, its masks differ with the number of ranks
 }
 STEPS = 6
+WRAPPED = [("dnn", "din", "ple"), ("dnn", "transformer", "mmoe"), ("fcn", "mean", "shared")]
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +61,12 @@ def runs(config, tmp_path_factory):
         shutil.rmtree(halfway.checkpoint(STEPS))
         assert halfway.saved_steps() == [STEPS // 2]
         jobs += [(whole, folder / f"{name}-sharded"), (whole, halfway.path)]
+    for name, encoder, sharing in WRAPPED:
+        sections = {"history": {"encoder": encoder}, "tasks": {"sharing": sharing}}
+        feed = feed_config(folder, model=small_settings(name), **sections)
+        feed = load_config(feed, COMPARABLE | {"train.max_steps": STEPS, "train.dense_lr": 0.003})
+        train(feed, folder / f"{encoder}-debug", quiet=True)
+        jobs.append((load_config(feed, {"sharding.type": "auto"}), folder / f"{encoder}-sharded"))
     run_ranks(2, train_each, jobs)
     return folder
 
@@ -69,6 +77,11 @@ def test_two_ranks_equal_the_debug_mode(runs, name, way):
     run, debug = runs / f"{name}-{way}", runs / f"{name}-debug"
     assert np.abs(predictions(run) - predictions(debug)).max() < 1e-5
     assert_same_state(run, debug, atol=1e-4)
+
+
+@pytest.mark.parametrize("encoder", [encoder for _, encoder, _ in WRAPPED])
+def test_encoders_heads_and_copies_on_two_ranks_equal_the_debug_mode(runs, encoder):
+    assert_same_state(runs / f"{encoder}-sharded", runs / f"{encoder}-debug", atol=1e-4)
 
 
 @pytest.mark.parametrize("name", NEURAL)
