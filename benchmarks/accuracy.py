@@ -1,9 +1,9 @@
 """Accuracy on a Criteo sample: python -m benchmarks.accuracy FOLDER --out RUNS [--peers PYTHON]
 
 FOLDER holds train.txt, valid.txt and test.txt in Criteo's raw layout. Four parts: `blend` is
-blend_small.yaml against its network and its trees, `models` is xcrossnet_small.yaml with only
-model.name changed, `planted` is each model on synthetic pairs, and `paper` is xcrossnet_paper.yaml.
-Run again, it goes on where it stopped.
+blend_small.yaml against its network and its trees, `models` is each model with first-order
+weights under xcrossnet_small.yaml, `planted` is each on synthetic pairs, and `paper` is
+xcrossnet_paper.yaml. Run again, it goes on where it stopped.
 """
 
 import argparse
@@ -78,7 +78,6 @@ def planted(options, _):
         },
         "data.train": str(clicks),
         "data.cache": str(options.out / "cache"),
-        "model.first_order": False,
         "train": {"dense_lr": 0.003, "table_lr": 0.1, "table_eps": 0.003, "patience": 3},
     }
     for name in options.models or model_names():
@@ -91,7 +90,12 @@ def planted(options, _):
 def models(options, files):
     print("| Model | Valid AUC | Test AUC | Test logloss | DeepCTR-Torch's test AUC |")
     for name in options.models or model_names():
-        ours = train(RECIPE, options.out / name, [*files, f"model.name={name}"], quiet=True)
+        ours = train(
+            RECIPE,
+            options.out / name,
+            [*files, f"model.name={name}", "model.first_order=true"],
+            quiet=True,
+        )
         cells = [ours["valid"]["auc"], ours["test"]["auc"], ours["test"]["logloss"]]
         theirs = ""
         if options.peers and name in PEERS:

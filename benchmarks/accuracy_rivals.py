@@ -158,7 +158,7 @@ def rechub(name, data, seed):
         )
 
     aucs = []
-    while len(aucs) < 20 and (not aucs or len(aucs) - np.argmax(aucs) <= 2):
+    while len(aucs) < 20 and (not aucs or len(aucs) - np.argmax(aucs) <= 1):
         model.train()
         for rows in torch.randperm(len(labels[0])).split(BATCH):
             optimizer.zero_grad()

@@ -72,7 +72,7 @@ def adult(folder):
         label = table[:, -1].str.starts_with(">").cast(pl.Int8)
         return table[:, :-1].with_columns(rich=label)
 
-    return [*cut(read("train"), 0.875), read("test")]
+    return [part.drop_nulls("rich") for part in (*cut(read("train"), 0.875), read("test"))]
 
 
 def stored(name):

@@ -11,7 +11,6 @@ data:
 model:
   name: xcrossnet
   embedding_dim: 8
-  first_order: true
   dropout: 0.1
   product_size: 32
   attention_size: 16

@@ -54,7 +54,7 @@ def fibinet(net, d, vectors, linear, matrix=lambda pair, first: first):
 
 
 def afn(net, d, vectors, deep):
-    sizes = [logs.exp() for logs in batch_norm(net.log_norm, vectors.abs().log())]
+    sizes = [logs.exp() for logs in batch_norm(net.log_norm, (vectors.abs() + 0.05).log())]
     neurons = [prod(size**p for size, p in zip(sizes, row, strict=True)) for row in net.powers]
     own = eq.mlp(net.mlp, join(d, *batch_norm(net.product_norm, neurons)))
     return eq.dot(net.shares, [own, eq.mlp(net.deep, join(d, deep))])
@@ -82,7 +82,7 @@ def masknet(net, d, vectors):
         mask = eq.affine(layer.mask[-1], eq.affine(layer.mask[0], join(d, vectors)).clamp(min=0))
         return eq.layer_norm(layer.norm, eq.affine(layer.project, mask * values)).clamp(min=0)
 
-    normal = [(e - e.mean()) / (e.var(correction=0) + 1e-5).sqrt() for e in vectors]
+    normal = [(e - e.mean()) / (e.var(correction=0) + 0.1).sqrt() for e in vectors]
     values = join(d, torch.stack(normal) * net.norm.weight + net.norm.bias)
     if not net.is_serial:
         return eq.mlp(net.mlp, join(*(block(layer, values) for layer in net.blocks)))

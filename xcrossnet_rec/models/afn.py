@@ -8,7 +8,7 @@ from xcrossnet_rec.layers.normalisation import GlobalBatchNorm
 from xcrossnet_rec.models.base import Embeddings, Model, Output, Shape
 from xcrossnet_rec.models.parts import MlpSettings, read_out, side_by_side
 
-_SMALLEST = 1e-5  # of an embedding value, whose logarithm must be finite
+_FLOOR = 0.05  # without it, the logarithm would magnify the noise in rarely seen rows
 _LARGEST_LOG = 20.0  # keeps a product, and its square in the batch norm, finite
 
 
@@ -34,7 +34,7 @@ class AFN(Model):
             self.shares = nn.Parameter(torch.full([2], 0.5))
 
     def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
-        logs = self.log_norm(embeddings["vectors"].abs().clamp(min=_SMALLEST).log())
+        logs = self.log_norm((embeddings["vectors"].abs() + _FLOOR).log())
         products = self.product_norm((self.powers @ logs).clamp(max=_LARGEST_LOG).exp())
         own = read_out(self.mlp, dense, products)
         if self.deep is None:

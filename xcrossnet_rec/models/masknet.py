@@ -13,6 +13,8 @@ from xcrossnet_rec.layers.mlp import Mlp
 from xcrossnet_rec.models.base import Embeddings, Model, Output, Shape
 from xcrossnet_rec.models.parts import Widths, read_out, side_by_side
 
+_EPSILON = 0.1  # the usual one would make a rarely seen row as loud as any other
+
 
 class MaskNet(Model):
     """Blocks that multiply their input by a mask, which a small MLP makes from the row."""
@@ -71,4 +73,4 @@ class _FieldLayerNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(shape.fields, shape.dim))
 
     def forward(self, vectors: Tensor) -> Tensor:
-        return layer_norm(vectors, vectors.shape[2:]) * self.weight + self.bias
+        return layer_norm(vectors, vectors.shape[2:], eps=_EPSILON) * self.weight + self.bias

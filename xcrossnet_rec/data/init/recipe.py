@@ -5,7 +5,7 @@ from typing import Any
 
 from xcrossnet_rec.config.data import DataConfig
 
-_LARGE = 2_000_000
+_SMALL, _LARGE = 5_000, 2_000_000
 
 COMMENTS: dict[tuple[str, ...], str] = {
     ("data", "columns"): "each one's kind; null leaves one out",
@@ -15,6 +15,7 @@ COMMENTS: dict[tuple[str, ...], str] = {
     ("model",): "`xcrossnet models` lists the others",
     ("history", "encoder"): "or din, transformer or mean",
     ("tasks", "sharing"): "or mmoe or ple",
+    ("blend", "trees"): "average the network with boosted trees; false is quicker",
     ("train", "batch_size"): "over all ranks together",
     ("train", "epochs"): "at most: training stops once validation stops improving",
     ("train", "table_decay"): "shrinks every table row each step, which keeps rare values small",
@@ -55,6 +56,8 @@ def recipe(rows: int, given: DataConfig | None = None) -> dict[str, dict[str, An
     if has_history:
         sections["model"]["embedding_dim"] = 32  # an item's vector must say which items are alike
         sections["history"] = {"encoder": "attention"}
+    elif _SMALL <= rows < _LARGE:  # fewer rows cannot weigh the two, and more favour the network
+        sections["blend"] = {"trees": True}
     if len(given.tasks) > 1:
         sections["tasks"] = {"sharing": "shared"}
     return sections
