@@ -68,6 +68,8 @@ class Tokens:
 
 def canonical(texts: pa.Array) -> pa.Array:
     """Trimmed texts with one spelling a category: `7.0` is `7`, and `True` is `true`."""
+    if not may_hold(texts, b".,TF"):
+        return texts
     endings = pc.or_(pc.ends_with(texts, "0"), pc.ends_with(texts, "e"))
     suspects = pc.or_(endings, pc.ends_with(texts, "E"))
     spelled = texts.filter(suspects)
