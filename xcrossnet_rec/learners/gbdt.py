@@ -72,6 +72,8 @@ class LeavesIntoLR(Trees):
         """The most leaves of a tree."""
         learning_rate: PositiveFloat = 0.1
         """What each tree's output is multiplied by while the trees are grown."""
+        max_rows: PositiveInt = 1_000_000
+        """Fit on a random sample of this many rows where there are more."""
         alpha: PositiveFloat = 0.01
         """The scale of each leaf's rate."""
 

@@ -27,7 +27,7 @@ from xcrossnet_rec.learners.tabular import (
 )
 
 _PRIME = 2**31 - 1
-_VALIDATION_ROWS, _ROWS_READ = 200_000, 8192
+_VALIDATION_ROWS, _PAIRS_AT_A_TIME = 200_000, 2**20
 
 
 class Linear(Fitted):
@@ -41,6 +41,11 @@ class Linear(Fitted):
     def features(self) -> int:
         rows = sum(self.layout.tables[field.table] for field in self.layout.fields)
         return 1 + len(self.layout.dense) + rows + self._buckets
+
+    @property
+    def rows_at_a_time(self) -> int:
+        pairs = self.arrays["pairs"].shape[1] if self._buckets else 1
+        return max(1, min(super().rows_at_a_time, _PAIRS_AT_A_TIME // pairs))
 
     def inputs(self, rows: Rows) -> csr_array:
         """`[B, D]`."""
@@ -98,19 +103,20 @@ class SparseLR(TabularLearner):
         starts = np.array([task.initial_output for task in layout.tasks])
         model = Linear(layout, {"starts": starts, **self._pairs(data, settings)})
         held, held_tasks = sample(config, data, "valid", _VALIDATION_ROWS)
+        step = model.rows_at_a_time
 
         def train(number: int) -> Iterator[Batch]:
             size = settings.batch_rows
-            read = size * max(1, _ROWS_READ // size)
+            read = size * max(1, step // size)
             for rows in data.splits["train"].batches(read, seed=config.train.seed, epoch=number):
                 inputs, tasks = model.inputs(rows), regressions(rows, layout)
                 for part in (slice(at, at + size) for at in range(0, len(rows), size)):
                     yield inputs[part], [task.take(part) for task in tasks]
 
         def valid() -> Iterator[Batch]:
-            for at in range(0, len(held), _ROWS_READ):
-                tasks = [task.take(slice(at, at + _ROWS_READ)) for task in held_tasks]
-                yield model.inputs(held.cut(at, at + _ROWS_READ)), tasks
+            for at in range(0, len(held), step):
+                tasks = [task.take(slice(at, at + step)) for task in held_tasks]
+                yield model.inputs(held.cut(at, at + step)), tasks
 
         weights = fit_ftrl(train, valid, model.features, starts, settings)
         return Linear(layout, model.arrays | {"weights": weights})

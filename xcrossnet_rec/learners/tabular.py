@@ -37,10 +37,15 @@ class Fitted:
     def __init__(self, layout: Layout, arrays: Arrays) -> None:
         self.layout, self.arrays = layout, arrays
 
+    @property
+    def rows_at_a_time(self) -> int:
+        return _ROWS_AT_A_TIME
+
     def raw_outputs(self, rows: Rows) -> NDArray[np.float64]:
         """`[B, T]`."""
-        starts = range(0, max(1, len(rows)), _ROWS_AT_A_TIME)
-        return np.concatenate([self._score(rows.cut(at, at + _ROWS_AT_A_TIME)) for at in starts])
+        step = self.rows_at_a_time
+        starts = range(0, max(1, len(rows)), step)
+        return np.concatenate([self._score(rows.cut(at, at + step)) for at in starts])
 
     def to_graph(self, graph: Any, encoded: Any) -> str:
         """The same, in float64."""

@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from xcrossnet_rec.models.base import Model
     from xcrossnet_rec.models.configured import ConfiguredModel
 
-GBDT = "gbdt"
-
 # What learns without a network, in one process. name: (its class in `learners`, what it is)
 LEARNERS = {
     "gbdt": ("gbdt:Trees", "Gradient-boosted trees on target-encoded fields"),
