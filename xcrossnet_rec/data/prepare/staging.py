@@ -77,12 +77,12 @@ class Chunk:
         return rows
 
     def assign(self, splits: NDArray[np.int8]) -> None:
-        """Store each row's index in `SPLITS`, or -1 to leave it out."""
-        write_columns(self.folder, f"{self.name}.splits", {"splits": splits})
+        """Take each row's index in `SPLITS`, or -1 to leave it out."""
+        rows = {split: np.flatnonzero(splits == at) for at, split in enumerate(SPLITS)}
+        write_columns(self.folder, f"{self.name}.splits", rows)
 
-    def rows_of(self, split: str) -> NDArray[np.int64]:
-        splits = read_columns(self.folder, f"{self.name}.splits", ["splits"])["splits"]
-        return np.flatnonzero(splits == SPLITS.index(split))
+    def rows_of(self, split: str) -> Any:
+        return read_columns(self.folder, f"{self.name}.splits", [split])[split]
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,8 @@ class Staging:
         def stage_block(block: tuple[int, PendingBlock]) -> Any:
             name = f"{number}-{span[0] if span else 0}-{block[0]}"
             note_path = self.folder.folder / f"{name}.json"
-            if not note_path.exists():  # else an interrupted run got this far
+            # An interrupted run may have got this far. A note here says nothing of an object store.
+            if self.folder.is_remote or not note_path.exists():
                 note = self._store(name, cleaner, cleaner.clean(block[1]()))
                 note["chunk"] |= {"name": name, "source": source, "file": number}
                 self.check_unchanged(file)

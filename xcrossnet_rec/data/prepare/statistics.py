@@ -19,11 +19,14 @@ def count_unknown(encoder: Encoder, rows: CleanRows, split: str) -> dict[str, in
     for field in encoder.spec.id_fields:
         tokens = rows.columns.get(field.input)
         if field.vocabulary and isinstance(tokens, Tokens):
-            uses = np.bincount(tokens.codes, minlength=len(tokens.keys)) * ~tokens.is_blank
-            used = np.flatnonzero(uses)
-            unknown = encoder.vocabularies[field.table].find(tokens.keys[used]) == 0
-            counts[f"{split}/values/{field.input}"] = int(uses.sum())
-            counts[f"{split}/unknown/{field.input}"] = int(uses[used[unknown]].sum())
+            unknown = encoder.vocabularies[field.table].find(tokens.keys) == 0
+            blanks = np.flatnonzero(tokens.is_blank).tolist()
+            unknown[blanks] = False
+            missing = sum(np.count_nonzero(tokens.codes == blank) for blank in blanks)
+            counts[f"{split}/values/{field.input}"] = len(tokens.codes) - int(missing)
+            counts[f"{split}/unknown/{field.input}"] = int(
+                np.count_nonzero(unknown.take(tokens.codes))
+            )
     return counts
 
 

@@ -1,9 +1,9 @@
 """The last stage: staged chunks through the fitted encoder into shards, counted on the way."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.columns.base import Parsed
 from xcrossnet_rec.columns.cells import Tokens
+from xcrossnet_rec.columns.vocabulary import Keys, Vocabulary
 from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.data.encoder import Encoder, EncoderSpec, part_name
 from xcrossnet_rec.data.executors.base import Executor
@@ -62,8 +63,8 @@ class Writing:
         """For rows that were read by the new schema, and are encoded by `spec`."""
         schema, fields = self.spec.reading, spec.id_fields
         jagged = {one.name for one in schema.inputs if one.is_jagged}
-        ids = [np.min_scalar_type(spec.layout.tables[field.table] - 1).str for field in fields]
-        lists = [at for at, field in enumerate(fields) if field.input in jagged]
+        ids = [np.min_scalar_type(spec.layout.tables[one.table] - 1).str for one in fields]
+        lists = [at for at, one in enumerate(fields) if one.input in jagged]
         return RecordFormat(
             dense=len(spec.dense),
             fields=tuple("<u2" if at in lists else kind for at, kind in enumerate(ids)),
@@ -129,7 +130,23 @@ class Writing:
 def _opened(spec: EncoderSpec, folder: Workspace) -> Encoder:
     for position in range(len(spec.vocabularies)):
         folder.read(part_name("vocabulary", position))
-    return Encoder(spec, folder.folder)
+    encoder = Encoder(spec, folder.folder)
+    encoder.vocabularies = {x: _Remembering(**vars(one)) for x, one in encoder.vocabularies.items()}
+    return encoder
+
+
+@dataclass(frozen=True)
+class _Remembering(Vocabulary):
+    """A chunk's splits share its distinct keys, which are then looked up once and not six times."""
+
+    recent: deque[tuple[Keys, NDArray[np.int32]]] = field(default_factory=lambda: deque(maxlen=4))
+
+    def find(self, keys: Keys) -> NDArray[np.int32]:
+        for asked, rows in self.recent:
+            if asked is keys:
+                return rows
+        self.recent.append((keys, super().find(keys)))
+        return self.recent[-1][1]
 
 
 def _trimmed(column: Parsed) -> Parsed:

@@ -1,5 +1,6 @@
 """A finished cache entry: the encoder, the encoded splits and their statistics."""
 
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -104,6 +105,11 @@ class Statistics(Settings):
                     f"data.joins[{at}] matches only {join.match_rate:.1%} of the rows. Check that "
                     f"its files spell {', '.join(join.key)} as the log does."
                 )
+        if self.state and self.state.end > time.time() + 2 * 86_400:
+            lines.append(
+                f"The log's last row is dated {np.datetime64(int(self.state.end) - 1, 's')}, in "
+                "the future. Windows and half-lives count back from then, so mend its time."
+            )
         if self.state and self.state.old_rows:
             lines.append(
                 f"{self.state.old_rows:,} rows are days older than the earlier run's last. They "
