@@ -118,6 +118,12 @@ def test_missing_list_items_are_counted():
     assert notes.remarks == {"tags": {"list items are missing, and are left out": 2}}
 
 
+def test_lists_with_another_separator_are_counted():
+    parse = partial(cells.parse_lists, separator="|", limit=None)
+    assert [*noted(parse, tags=["1^2", "3", "a4^5"]).remarks["tags"].values()] == [2]
+    assert noted(parse, tags=["New York", "3"]).remarks == {}
+
+
 def test_printed_lists():
     column = pa.array(['["\\u00e9", "5\\" disk"]', "{1,2}", "('a', 'b')", "[ 0.5 -1.e-05]", "(x)"])
     assert cells.as_lists(column, FORMAT, "|").to_pylist() == [

@@ -24,6 +24,7 @@ from xcrossnet_rec.config.format import MAX_LIST_LENGTH, FormatConfig
 
 _BRACKETED = r"""^\[(\s*['"].*|[^\[\]]*)\]$"""
 _OTHER_BRACKETS = r"^(?:\{([^{}:]*)\}|\(([^()]*,[^()]*)?\))$"  # PostgreSQL's arrays, and tuples
+_JOINED_IDS = r"^[\w-]*\d\w*([|^;, \x02][\w-]*\d\w*)+$"
 _ESCAPED_JSON = r'^\[\s*".*\\.*\]$'
 # Quoted either way; a number before a space, as NumPy prints them; or all up to a comma.
 _LIST_ITEM = {
@@ -98,6 +99,9 @@ def as_lists(column: Any, format: FormatConfig, separator: str) -> pa.Array:
             items = respell(items, matches(texts, _ESCAPED_JSON), _json_items, source=texts)
         texts = pc.if_else(bracketed, items, pc.replace_substring(texts, separator, "\x1f"))
         separator = "\x1f"
+    elif not pc.any(pc.match_substring(texts, separator)).as_py():
+        joined = matches(texts, _JOINED_IDS)[codes].sum()
+        remark(joined, f"cells count as one item each, as no {separator!r} splits them")
     return pc.split_pattern(pc.if_else(pc.equal(texts, ""), None, texts), separator).take(codes)
 
 
