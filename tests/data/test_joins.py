@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 from typer.testing import CliRunner
 
-from tests.data.logs import config, contents, prepared_from, save, scored
+from tests.data.logs import config, contents, prepared_from, save, scored, vocabulary
 from xcrossnet_rec import UserError, load_config, synth
 from xcrossnet_rec.cli import app
 from xcrossnet_rec.data.derive import joining
@@ -126,6 +126,23 @@ def test_a_bad_table_is_named(tmp_path, text, message):
             {"price": "number"},
             joins=[{"files": tmp_path / "items.csv", "key": "item"}],
         )
+
+
+def test_a_table_has_its_own_markers_and_dates_and_every_file_its_columns(tmp_path):
+    (tmp_path / "items").mkdir()
+    (tmp_path / "items/a.csv").write_text("item,from,maker\n1,01/02/2020,?\n2,01/02/2020,m\n")
+    join = {"files": tmp_path / "items", "key": "item", "as_of": "from", "format": {"missing": "?"}}
+    columns = {"maker": "category", "time": "timestamp"}
+    with pytest.raises(UserError, match=r"line 2, column 'from'.* the join's `as_of_format`"):
+        prepared_from(tmp_path, LOG, columns, joins=[join])
+    join["as_of_format"] = "%d/%m/%Y"
+    assert set(vocabulary(prepared_from(tmp_path, LOG, columns, joins=[join]), "maker")) == {
+        "",
+        "m",
+    }
+    (tmp_path / "items/b.csv").write_text("item,from\n3,01/02/2020\n")
+    with pytest.raises(UserError, match=r"b\.csv has no column 'maker'"):
+        prepared_from(tmp_path, LOG, columns, joins=[join])
 
 
 def test_two_tables_with_one_column_are_refused(tmp_path):

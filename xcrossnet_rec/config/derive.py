@@ -39,6 +39,8 @@ class JoinConfig(Settings):
     """The key's columns in these files, where their names differ."""
     as_of: Text | None = None
     """The column that says from when a row holds. A log row gets the last that held at its time."""
+    as_of_format: str | None = None
+    """That column's pattern, such as `%d/%m/%Y`. Unset: any unambiguous form."""
     prefix: str = ""
     """Put before the names of this table's columns, to tell them from another's."""
     format: FormatConfig | None = None

@@ -1,6 +1,7 @@
 """From a user's files to a side table, through a sort on disk, so they may exceed memory."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -58,6 +59,7 @@ def write_join(
     absent: list[list[str]] = []
 
     def tables() -> Iterator[pa.Table]:
+        first: Block | None = None
         for pending in (one for file in files for one in read_blocks(file, request)):
             block = pending()
             if not (block.table.num_rows or block.header):
@@ -65,6 +67,10 @@ def write_join(
             absent.append([name for name in required if name not in block.table.column_names])
             block = block.filled(required)
             block.require(required)
+            if not block.sparse:  # what one file has, all must
+                first = first or replace(block, table=block.table[:0])
+                block.require(first.table.column_names)
+                first.require(block.table.column_names)
             yield _keyed(block, join, names, wanted, format)
 
     origin = files[0].name if len(files) == 1 else str(join.files)
@@ -73,7 +79,7 @@ def write_join(
         runs = _SortedRuns(Path(scratch), tables(), format)
         refuse_absent(absent, origin)
         if not runs.rows:
-            raise UserError(f"{origin} holds no row with a {', '.join(keys)}. Check the file.")
+            raise UserError(f"{origin} holds no row that has {', '.join(keys)}. Check the file.")
         parts = (_without_repeats(part, join, origin) for part in runs.merged())
         SideTable.write(path, Header(keys=join.key), runs.schema, parts)
     return tuple(name for name in wanted if name in runs.schema.names)
@@ -112,20 +118,30 @@ def _keyed(
     columns[SPELLED] = pc.binary_join_element_wise(*(x.cast("string") for x in texts), ", ")
 
     def since(column: Any, format: FormatConfig) -> Any:
-        times = parse_times(column, format, None)
+        try:
+            times = parse_times(column, format, join.as_of_format)
+        except BadCells as fault:
+            fault.fix = "Set the join's `as_of_format` to its pattern, such as '%d/%m/%Y %H:%M'."
+            raise
         cells.refuse(np.isnan(times) & has_key, "gives no time for as_of", "Fill it in.")
         return times
 
     if join.as_of:
         columns[SINCE] = read(join.as_of, since)
     for theirs, name in names.items():
-        if theirs in block.table.column_names:
-            parsed = [read(theirs, parse) for parse in wanted[name]]
-            # Numbers are kept parsed, since this file's decimal mark may not be the log's.
-            numbers = parsed and all(getattr(x, "dtype", 0) == "f4" and x.ndim == 1 for x in parsed)
-            columns[name] = (
-                pa.array(parsed[0], from_pandas=True) if numbers else as_array(block.table[theirs])
-            )
+        if theirs not in block.table.column_names or theirs in block.lacking:
+            continue
+        # This file's decimal mark and missing markers may not be the log's: settle them here.
+        parsed, column = (
+            [read(theirs, parse) for parse in wanted[name]],
+            as_array(block.table[theirs]),
+        )
+        if parsed and all(getattr(one, "dtype", 0) == "f4" and one.ndim == 1 for one in parsed):
+            column = pa.array(parsed[0], from_pandas=True)
+        elif column.type in (pa.string(), pa.large_string()):
+            distinct, codes = read(theirs, cells.distinct_texts)
+            column = distinct.take(codes)
+        columns[name] = column
     for conflict in notes.conflicts():
         raise refusal(*conflict)
     return pa.table(columns).filter(has_key)

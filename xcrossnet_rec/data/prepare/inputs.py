@@ -108,7 +108,7 @@ class Inputs:
 
     def format_of(self, join: JoinConfig) -> FormatConfig:
         format = join.format or self.data.format.model_copy(update={"type": "auto", "names": ()})
-        return format.model_copy(update={"rules": self.data.format.rules, "bad_rows": "refuse"})
+        return format.model_copy(update={"rules": self.data.format.rules})
 
     @cached_property
     def columns(self) -> list[str]:
