@@ -148,6 +148,20 @@ def test_nested_records(clean, tmp_path):
     assert contents(xc.prepare(report.path)) == contents(clean[0])
 
 
+def test_what_cannot_be_a_feature_is_left_out(tmp_path):
+    maps = pa.array([[("a", at % 3)] for at in range(ROWS)], pa.map_(pa.string(), pa.int8()))
+    table = pa.table(LOG).append_column("extras", maps)
+    orc.write_table(table, tmp_path / "a.orc")
+    assert kinds(drafted(tmp_path / "a.orc", tmp_path)) == KINDS | {"extras": "left out"}
+    twice = table.append_column("item", table["item"])
+    assert drafted(twice, tmp_path).warnings == ["2 columns are named 'item': left out."]
+    rows = LOG.assign(seen=[[{"id": at % 5}] * (at % 2) for at in range(ROWS)]).to_dict("records")
+    rows[7] |= {"once": 1, "\ud800": 2}
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    found = kinds(drafted(tmp_path / "a.jsonl", tmp_path))
+    assert found == KINDS | {"seen.id": "list", "once": "left out"}
+
+
 def test_libffm_is_refused_by_name(tmp_path):
     rows = (f"{row.clicked} 0:{row.user_id}:1 1:0:{row.price}\n" for row in LOG.itertuples())
     (tmp_path / "a.ffm").write_text("".join(rows))

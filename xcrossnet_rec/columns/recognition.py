@@ -67,7 +67,7 @@ class Cells:
                 texts, codes = distinct_categories(written, format)
                 arrays.append(texts.cast(pa.large_string()).take(codes))
         except BadCells as bad:
-            fault = "holds nested values" if pa.types.is_nested(part.type) else bad.reason
+            fault = "holds maps or lists of lists" if pa.types.is_nested(part.type) else bad.reason
             return cls(name, pa.array([""]), np.zeros(sum(map(len, parts)), np.int32), fault=fault)
         encoded = pa.concat_arrays(arrays).dictionary_encode()
         return cls(
@@ -144,15 +144,16 @@ class Cells:
 
 
 def _written(column: pa.Array, format: FormatConfig) -> pa.Array:
-    """Real lists as the text `[a, b]`."""
+    """Real lists as the text `[a, b]`. An empty one is missing."""
     lists = as_lists(column, format, "|")
     texts, codes = distinct_categories(lists.flatten(), format)
     texts = texts.cast(pa.string())
     plain = not matches(texts, r"""[,"' \[\]]|^$""").any()
     if not plain:
         texts = pc.binary_join_element_wise('"', pc.replace_substring(texts, '"', "'"), '"', "")
-    offsets = starts_of(np.append(lists.value_lengths().fill_null(0), 0))
-    items = pa.ListArray.from_arrays(offsets, texts.take(codes), mask=lists.is_null())
+    lengths = np.asarray(lists.value_lengths().fill_null(0))
+    offsets = starts_of(np.append(lengths, 0))
+    items = pa.ListArray.from_arrays(offsets, texts.take(codes), mask=pa.array(lengths == 0))
     return pc.binary_join_element_wise("[", pc.binary_join(items, ", "), "]", "")
 
 

@@ -73,17 +73,18 @@ def _count_by_list(items: NDArray[np.bool_], lengths: NDArray[np.int64]) -> NDAr
 
 def holds_lists(column: pa.Array) -> bool:
     """Whether the column is stored as lists, in all of its rows or in some."""
-    return hasattr(column, "value_lengths") or column.type == TEXT_OR_ITEMS
+    is_list = hasattr(column, "value_lengths") and not pa.types.is_map(column.type)
+    return is_list or column.type == TEXT_OR_ITEMS
 
 
 def as_lists(column: Any, format: FormatConfig, separator: str) -> pa.Array:
     """Arrow lists from real ones, from `a|b`, or from `["a", "b"]`. A missing cell is null."""
     column = as_array(column)
-    if hasattr(column, "value_lengths"):
-        return column
     if column.type == TEXT_OR_ITEMS:
         texts, items = column.flatten()
         return pc.coalesce(items, as_lists(texts, format, separator).cast(items.type))
+    if holds_lists(column):
+        return column
     texts, codes = distinct_texts(column, format)
     if format.rules >= 2 and may_hold(texts, b"{("):
         texts = pc.replace_substring_regex(texts, _OTHER_BRACKETS, r"[\1\2]")

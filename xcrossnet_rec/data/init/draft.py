@@ -61,6 +61,8 @@ def decide_alone(
     if cells.name in given.columns:
         own = given.columns[cells.name]
         return Decision(own.model_dump(mode="json") if own else None, "as given")
+    if 0 < cells.counts.sum() < min(5, 0.01 * len(cells.codes)):
+        return Decision(None, "hardly ever filled")
     stated, reason = types.get(cells.name.strip()), "as its header says"
     if stated == "token_seq":
         return Decision({"kind": "list", "separator": " "}, reason)

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -34,13 +35,13 @@ class Sample:
     total_rows: int
     extent: str  # how `total_rows` stands to the truth: "", "about" or "at least"
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         """Of the columns that any block has, without a data frame's stored index."""
         names = {name: None for table in self.tables for name in table.column_names}
         parents = {name.rpartition(".")[0] for name in names}  # where a record is null
         unfilled = {
-            x for x in parents & names.keys() if all(is_empty(one).all() for one in self.parts(x))
+            x for x in parents & names.keys() if not self.cells(x, FormatConfig()).counts.any()
         }
         return [
             name for name in names if name not in unfilled and not _STORED_INDEX.fullmatch(name)
@@ -75,8 +76,8 @@ class Sample:
         return {name: files for name, files in lacking.items() if files}
 
     def warnings(self) -> Iterator[str]:
-        for name, times in Counter(self.heading.names).items():
-            if name and times > 1:
+        for name, times in Counter(self.blocks[0].header).items():
+            if name.strip() and times > 1:
                 yield f"{times} columns are named {name!r}: left out."
 
 

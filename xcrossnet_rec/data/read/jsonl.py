@@ -26,6 +26,7 @@ from xcrossnet_rec.data.read.lines import (
 from xcrossnet_rec.errors import UserError
 
 _STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?')
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # which JSON allows, and Arrow does not
 _NO_BRACKET = bytes(set(range(256)) - set(b"[]{}"))
 
 
@@ -100,7 +101,9 @@ def _parse(text: Bytes, first_line: int, request: Request, origin: str) -> Block
         row = _flattened(row) if line.count(b"{") > 1 else row
         keys = tuple(row)
         if keys not in spellings:
-            wanted = request.wanted(_leaves(keys))
+            wanted = request.wanted(
+                [key for key in _leaves(keys) if not _HALF_CHARACTER.search(key)]
+            )
             positions = match_columns(keys, wanted, f"{origin}, line {number}")
             spellings[keys] = {name: keys[at] for name, at in positions.items()}
             cells |= {name: [None] * len(lines) for name in positions if name not in cells}
