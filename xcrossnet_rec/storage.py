@@ -170,7 +170,3 @@ class StoredFormat:
 
     def write(self, path: Path, content: Header) -> None:
         write_json(path, {"format_version": None, **content} | {"format_version": self.version})
-
-
-def read_versioned(path: Path, newest: int) -> Header:
-    return StoredFormat(*[dict] * (newest - 1)).read(path)

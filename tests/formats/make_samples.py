@@ -2,7 +2,8 @@
 
     python tests/formats/make_samples.py tests/formats/project-vN
 
-It uses the public functions alone. A stored sample is never made again: add one for a new version.
+It uses the public functions alone. A stored sample is never made again: for a new version, widen
+this script to hold what is new, and add one.
 """
 
 import json
@@ -45,45 +46,41 @@ CONFIG = {
     "train": {"batch_size": 32, "dense_lr": 0.02, "table_lr": 0.3, "device": "cpu", "threads": 1},
     "checkpoint": {"keep": 1},
 }
+# What the sample's config adds to that: every other kind, a second task and side tables.
+WIDER = {
+    "labels": {"clicked": "binary", "shown": {"kind": "number", "weight": 0.5}},
+    "joins": [{"files": "users.csv", "key": "user"}],
+    "lag": "1h",
+    "min_oov_share": 0.05,
+    "split": {"by": "time", "valid": 0.25},
+    "columns": {
+        "seen": {"kind": "sequence", "table": "items", "target": "item", "max_length": 3},
+        "liked": {
+            **{"kind": "sequence", "table": "items", "target": "item", "max_length": 2},
+            "from_log": {"by": "user", "item": "item", "where": "clicked"},
+        },
+        "item_rate": {"kind": "counter", "by": "item", "of": "clicked"},
+        "taste": {"kind": "vector", "length": 2},
+        "city": {"kind": "category", "serve_as": "oslo"},
+        "item_by_city": {"kind": "cross", "of": ["item", "city"], "hash_size": 8},
+    },
+}
 XCROSSNET = {"product_size": 2, "attention_size": 2, "cross_layers": 1, "hidden": [2]}
 RUNS = {
-    "finished": {"model.name": "xcrossnet", "model": XCROSSNET},
-    "unfinished": {"train.epochs": 2, "train.average_steps": 3, "train.sweep_every": 2},
-    "batch-norm": {
-        "model.name": "dnn",
-        "model": {"hidden": [3], "norm": "batch", "embedding_norm": "batch"},
-        "data.negative_sampling.keep": 0.8,
+    "finished": {
+        "model.name": "xcrossnet",
+        "model": XCROSSNET,
+        "tasks": {"sharing": "ple", "experts": 1, "expert_hidden": [2], "tower_hidden": [2]},
+        "history": {"encoder": "din", "size": 2},
     },
-    "own-model": {"model.name": "gated:Gated", "model.width": 3},
+    "unfinished": {"train.epochs": 2, "train.average_steps": 3, "train.sweep_every": 2},
+    "blend": {"blend.trees": True},
     "gbdt": {"model.name": "gbdt", "model.trees": 5, "model.leaf_rows": 5},
 }
+CONTEXT = {"user": "u3", "time": "2024-03-04 12:00:00", "seen": ["3", "4"]}
 STUDY = ["compare.models=[fm, gbdt]", "compare.seeds=1"]
 SEARCH = ["tune.trials=2"]
 MARGINS = {"auc_margin": 1, "calibration_margin": 1, "drop_margin": 1, "rate_factor": 9}
-
-GATED = """from torch import nn
-
-from xcrossnet_rec import Model, Output, Settings
-from xcrossnet_rec.layers.normalisation import GlobalBatchNorm
-
-
-class Gated(Model):
-    class Settings(Settings):
-        width: int = 64
-
-    def __init__(self, settings, shape):
-        super().__init__(settings, shape)
-        self.gate = nn.Linear(shape.dense, shape.fields)
-        self.mlp = nn.Sequential(
-            nn.Linear(shape.fields * shape.dim, settings.width),
-            GlobalBatchNorm(settings.width),
-            nn.Linear(settings.width, 1),
-        )
-
-    def forward(self, dense, embeddings):
-        vectors = embeddings["vectors"] * self.gate(dense).sigmoid()[:, :, None]
-        return Output(self.mlp(vectors.flatten(1)).squeeze(1))
-"""
 
 
 def write_rows(path, day, rows=240, awkward=True):
@@ -114,45 +111,58 @@ def stop(step, metrics):
 
 def make():
     """Fill the working directory."""
-    write_rows("rows.csv", 1)
-    write_rows("day-2.csv", 2)
-    write_rows("day-3.csv", 3)
+    for day, name in enumerate(["rows.csv", "day-2.csv", "day-3.csv"], 1):
+        write_rows(name, day, rows=480)
     write_rows("new.csv", 4, rows=20)
-    Path("gated.py").write_text(GATED)
-    Path("config.yaml").write_text(yaml.safe_dump(CONFIG, sort_keys=False))
+    users = (f'u{at},{["oslo", "rome"][at % 2]},"[{at / 10}, {at % 3}]"\n' for at in range(11))
+    Path("users.csv").write_text("user,city,taste\n" + "".join(users))
+    Path("items.csv").write_text("item,price,tags\n3,1.5,cake\n4,7,\n5,2,cake|tea\n")
+    data = CONFIG["data"] | WIDER | {"columns": CONFIG["data"]["columns"] | WIDER["columns"]}
+    config = CONFIG | {"data": data, "train": CONFIG["train"] | {"table_lr": 0.05}}
+    Path("config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
     for name, overrides in RUNS.items():
         ending = stop if name == "unfinished" else None
         with suppress(InterruptedError):
             xc.train("config.yaml", f"runs/{name}", overrides, on_validation=ending, quiet=True)
-    xc.export_bundle("runs/finished", "bundle")
+    xc.recalibrate("runs/finished", "day-2.csv")
+    xc.explain("runs/finished")
+    xc.export_bundle("runs/finished", "bundle", items="items.csv", key="item")
     for day, rows in enumerate(["rows.csv", "day-2.csv"], 1):
         xc.retrain("config.yaml", f"days/{day}", "serving", [f"data.train={rows}"], **MARGINS)
     xc.compare("config.yaml", "study", STUDY)
     xc.tune("config.yaml", "search", SEARCH)
 
 
+def scores(model):
+    """Each of the model's outputs for each row of new.csv."""
+    xc.predict(model, "new.csv", "scores.csv")
+    lines = Path("scores.csv").read_text().split()[1:]
+    return [float(cell) for line in lines for cell in line.split(",")]
+
+
+def ranked(model):
+    return {
+        str(one["index"]): one["score"] for one in xc.load(model).rank(CONTEXT, ["3", "4", "5"])
+    }
+
+
 def expectations():
     """What this release makes of the project, which it leaves changed."""
-
-    def scores(model):
-        xc.predict(model, "new.csv", "scores.csv")
-        return [float(line) for line in Path("scores.csv").read_text().split()[1:]]
-
-    networks = [name for name in RUNS if name != "gbdt"]
-    models = [*(f"runs/{name}" for name in networks), "bundle", "days/2", "serving"]
-    expected = {"runs": RUNS, "scores": {model: scores(model) for model in models}, "later": {}}
-    for name in networks:
-        xc.train("config.yaml", f"runs/{name}", RUNS[name] | {"train.epochs": 2}, quiet=True)
-        expected["later"][f"runs/{name}"] = scores(f"runs/{name}")
+    models = [*(f"runs/{name}" for name in RUNS), "bundle", "days/2", "serving"]
+    expected = {"runs": RUNS, "scores": {model: scores(model) for model in models}}
+    expected["ranked"] = {"bundle": ranked("bundle")}
+    xc.train("config.yaml", "runs/unfinished", RUNS["unfinished"], quiet=True)
     xc.retrain("config.yaml", "days/3", "serving", ["data.train=day-3.csv"], **MARGINS)
-    expected["later"]["serving"] = scores("serving")
-    return expected
+    return expected | {"later": {model: scores(model) for model in ("runs/unfinished", "serving")}}
 
 
 def store(folder, out):
-    """Copy all but what is made again on demand, with no trace of where it was made."""
+    """Copy it with one cache entry, no page and no trace of where it was made."""
     left_out = ["cache", "tensorboard", "*.html", "*.lock", "__pycache__", "*.previous"]
     shutil.copytree(folder, out, ignore=shutil.ignore_patterns(*left_out))
+    prepared = json.loads(Path("runs/finished/run.json").read_text())["data_fingerprint"]
+    locks = shutil.ignore_patterns("*.lock")
+    shutil.copytree(folder / "cache" / prepared, out / "cache" / prepared, ignore=locks)
     for path in [*out.rglob("*.json"), *out.rglob("*.yaml")]:
         path.write_bytes(path.read_bytes().replace(bytes(folder), HOME.encode()))
 

@@ -5,11 +5,10 @@ import shutil
 import sys
 from pathlib import Path
 
-import pandas as pd
 import pytest
 
 import xcrossnet_rec as xc
-from tests.formats.make_samples import HOME, MARGINS, SEARCH, STUDY
+from tests.formats.make_samples import HOME, MARGINS, SEARCH, STUDY, ranked, scores
 
 SAMPLES = Path(__file__).parent
 EXPECTED = {
@@ -22,8 +21,8 @@ def open_project(name, folder, monkeypatch):
     """Make a copy of the sample the working directory."""
     folder = shutil.copytree(SAMPLES / name, folder / name).resolve()
     for path in folder.rglob("*.json"):
-        if HOME in (text := path.read_text()):
-            path.write_text(text.replace(HOME, str(folder)))
+        if f"{HOME}/" in (text := path.read_text()):
+            path.write_text(text.replace(f"{HOME}/", f"{folder}/"))
     monkeypatch.chdir(folder)
     monkeypatch.setattr(sys, "path", list(sys.path))  # a user's model adds the working directory
     return EXPECTED[name]
@@ -34,11 +33,6 @@ def expected(request, tmp_path, monkeypatch):
     return open_project(request.param, tmp_path, monkeypatch)
 
 
-def scores(model):
-    xc.predict(model, "new.csv", "scores.csv")
-    return pd.read_csv("scores.csv").probability.tolist()
-
-
 def written(folder):
     return {path: path.stat().st_mtime_ns for path in Path(folder).rglob("metrics.json")}
 
@@ -46,6 +40,8 @@ def written(folder):
 def test_runs_and_bundles_score_as_they_did(expected):
     for model, then in expected["scores"].items():
         assert scores(model) == pytest.approx(then, abs=1e-6), model
+    for model, then in expected.get("ranked", {}).items():
+        assert ranked(model) == pytest.approx(then, abs=1e-6), model
 
 
 def test_a_finished_run_is_not_trained_again_and_has_a_report(expected):
@@ -61,12 +57,12 @@ def test_a_finished_run_is_not_trained_again_and_has_a_report(expected):
 
 
 @pytest.mark.parametrize(
-    "project, name",
+    ("project", "name"),
     [
         (project, name)
-        for project in EXPECTED
-        for name in EXPECTED[project]["runs"]
-        if name != "gbdt"
+        for project, then in EXPECTED.items()
+        for name in then["runs"]
+        if f"runs/{name}" in then["later"]
     ],
 )
 def test_a_run_trains_on_and_exports(project, name, tmp_path, monkeypatch, capsys):
@@ -77,8 +73,9 @@ def test_a_run_trains_on_and_exports(project, name, tmp_path, monkeypatch, capsy
     later = scores(run)
     # Adam magnifies another CPU's rounding, most of all in the biases before a batch norm.
     assert later == pytest.approx(expected["later"][run], abs=0.01)
-    xc.export_bundle(run, "exported")
-    assert scores("exported") == pytest.approx(later, abs=1e-5)
+    assert xc.export_bundle(run, "exported").largest_difference < 1e-5
+    if not any(Path(run).glob("encoder/latest-*")):  # a bundle's histories know of later rows
+        assert scores("exported") == pytest.approx(later, abs=1e-5)
 
 
 def test_a_lineage_takes_its_next_day(expected):
