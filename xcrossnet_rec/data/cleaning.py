@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from pydantic import model_validator
 
 from xcrossnet_rec.columns import cells
 from xcrossnet_rec.columns.base import Parsed, take
@@ -40,15 +39,6 @@ class Schema(Settings):
     group: str | None
     time: Timestamp | None = None
     """A row's own time, where side tables depend on it."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _label_is_one_task(cls, values: Any) -> Any:
-        """As version 1 stored it."""
-        if "label" in (values := dict(values)):
-            classes = {key: values.pop(key) for key in ("positive", "negative")}
-            values["tasks"] = [{"kind": "binary", "name": values.pop("label"), **classes}]
-        return values
 
     @classmethod
     def of(cls, data: DataConfig) -> Self:
