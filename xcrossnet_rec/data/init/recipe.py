@@ -1,11 +1,13 @@
 """Model sizes and regularisation to suit the rows, their histories and their tasks."""
 
+from collections.abc import Mapping
 from math import log2
 from typing import Any
 
 from xcrossnet_rec.config.data import DataConfig
 
 _SMALL, _LARGE = 5_000, 2_000_000
+_HEAVIEST = 10
 
 COMMENTS: dict[tuple[str, ...], str] = {
     ("data", "columns"): "each one's kind; null leaves one out",
@@ -23,8 +25,13 @@ COMMENTS: dict[tuple[str, ...], str] = {
 }
 
 
-def recipe(rows: int, given: DataConfig | None = None) -> dict[str, dict[str, Any]]:
-    """The sections' settings for this many rows of the `given` columns and labels."""
+def recipe(
+    rows: int, given: DataConfig | None = None, rates: Mapping[str, float] | None = None
+) -> dict[str, dict[str, Any]]:
+    """The sections' settings for this many rows of the `given` columns and labels.
+
+    `rates` holds each binary task's share of positive rows.
+    """
     given = given or DataConfig()
     has_history = any(column.tensor == "sequence" for column in given.features.values())
     batch = min(max(2 ** round(log2(2 * rows**0.5)), 32), 4096)
@@ -60,7 +67,22 @@ def recipe(rows: int, given: DataConfig | None = None) -> dict[str, dict[str, An
         sections["blend"] = {"trees": True}
     if len(given.tasks) > 1:
         sections["tasks"] = {"sharing": "shared"}
+        data["labels"] = {
+            name: {"weight": weight} for name, weight in _weights(given, rates or {}).items()
+        }
     return sections
+
+
+def _weights(given: DataConfig, rates: Mapping[str, float]) -> dict[str, float]:
+    """A rare outcome's gradients are small, so the shared layers would learn it too late."""
+    main, *others = (task.name for task in given.tasks)
+    variances = {name: max(rate * (1 - rate), 1e-6) for name, rate in rates.items()}
+    usual = variances.get(main, 0.25)
+    return {
+        name: _rounded(min(max(usual / variances[name], 1), _HEAVIEST))
+        for name in others
+        if name in variances
+    }
 
 
 def _rounded(value: float) -> float:
