@@ -102,7 +102,7 @@ def init(
     _look_across_columns(draft, sample, data)
     rows = sample.total_rows
     oov = {"data": {"min_oov_share": float(f"{np.clip(400 / rows, 0.002, 0.05):.1g}")}}
-    config = configured(_merged(recipe(rows, configured({}).data), oov))
+    config = configured(_merged(recipe(rows, configured({}).data, draft.rates), oov))
     checked_features(config.data)
 
     warnings = [*draft.warnings, *sample.warnings()]
@@ -244,6 +244,8 @@ def _look_across_columns(draft: Draft, sample: Sample, data: DataConfig) -> None
         described[title] = f"{task.name!r}, " * (len(tasks) == 1) + describe_label(task, targets)
         draft.warnings += rarity_warning(task, targets)
         events[task.name] = targets if task.is_event else as_events(targets)
+        if task.is_event:
+            draft.rates[task.name] = float(np.nanmean(targets))
     draft.findings = described | draft.findings
     main = events[tasks[0].name]
     user = roles.find_user(draft)
