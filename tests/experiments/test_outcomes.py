@@ -11,10 +11,12 @@ from sklearn.metrics import roc_auc_score
 from typer.testing import CliRunner
 
 import xcrossnet_rec as xc
+from tests.ranks import Ranks
 from xcrossnet_rec.cli import app
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.experiments.reports import diagnostics
 from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.tasks.monitoring import flat
 
 ROWS = 2400
 
@@ -107,8 +109,7 @@ def test_a_study_compares_every_task_and_ranks_by_any_metric(feed, tmp_path):
 def test_a_number_alone_is_trained_tuned_and_reported(feed, tmp_path):
     alone = xc.load_config(feed, {"data.labels.click": None, "data.labels.<b>buy": None})
     (tmp_path / "config.yaml").write_text(alone.to_yaml())
-    arguments = ["train", str(tmp_path / "config.yaml"), "--out", str(tmp_path / "run")]
-    shown = CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+    shown = train_by_command(tmp_path)
     assert "grouped XAUC" in shown and "Its report is" in shown
 
     space = {"tune": {"trials": 2, "space": {"train.dense_lr": [1e-6]}}}
@@ -137,3 +138,29 @@ def test_slices_equal_the_metrics_of_their_own_rows(run, feed):
     assert "By user: watch" in found._repr_html_()
     with pytest.raises(xc.UserError, match="no column 'country'"):
         xc.evaluate(run, feed.data.train, by=["country"])
+
+
+def test_a_day_that_adds_a_task_is_gated_on_those_that_the_serving_model_has(feed, tmp_path):
+    sampled = {"model": {"name": "lr"}, "data.negative_sampling.keep": 0.5, "train.epochs": 5}
+    config = xc.load_config(feed, sampled | {"train.table_lr": 0.3})
+    bundle = tmp_path / "bundle"
+    xc.retrain(config, tmp_path / "0", bundle, {"data.labels.<b>buy": None}, quiet=True)
+    day = xc.retrain(config, tmp_path / "1", bundle, quiet=True)
+    assert day.verdict == "accepted"
+    assert list(day.baseline["tasks"]) == ["click", "watch"]
+    assert list(day.new["tasks"]) == ["click", "<b>buy", "watch"]
+
+
+def train_by_command(folder):
+    arguments = ["train", str(folder / "config.yaml"), "--out", str(folder / "run")]
+    return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+
+
+def test_two_ranks_write_a_report_and_the_metrics_that_one_process_finds(feed, tmp_path):
+    (tmp_path / "config.yaml").write_text(xc.load_config(feed, ["sharding.type=auto"]).to_yaml())
+    first, second = Ranks(2, train_by_command, tmp_path).outcomes()
+    assert "Its report is" in first and not second
+    run = RunFolder(tmp_path / "run")
+    assert "Calibration: watch" in (run.path / "report.html").read_text()
+    alone = diagnostics.sample_of(run).scored.metrics()
+    assert flat(run.metrics()["test"]) == pytest.approx(flat(alone), rel=1e-4)

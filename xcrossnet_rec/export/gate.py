@@ -24,7 +24,7 @@ from xcrossnet_rec.tasks.collector import Collector
 from xcrossnet_rec.tasks.held_out import HeldOut, Thinned
 from xcrossnet_rec.tasks.influence import Influence
 from xcrossnet_rec.tasks.monitoring import Monitor, of_task, shown, title
-from xcrossnet_rec.tasks.significance import PairedTest, holm, paired
+from xcrossnet_rec.tasks.significance import holm, paired
 
 LEVEL = 0.04
 """The most chance, over all tasks and metrics, that the tests refuse an equally good model."""
@@ -141,20 +141,18 @@ def judge(
     main = new.tasks[0]
     if ours[main.ordering] is None:
         raise UserError(f"The holdout cannot judge a model. {ours['message']}")
-    claims = list(_claims(new, ours, baseline, theirs, margins, also))
+    claims = [c for duel in _duels(new, ours, baseline, theirs) for c in duel.claims(margins, also)]
     if week_old is not None and margins.auc is None:
-        for claim in _claims(
-            new, ours, week_old, week_old.metrics(), margins, also, "an earlier day's"
-        ):
-            claims += [] if claim.fault.is_of_scale else [claim]
+        for duel in _duels(new, ours, week_old, week_old.metrics()):
+            older = duel.claims(margins, also, " than an earlier day's model's")
+            claims += [claim for claim in older if not claim.fault.is_of_scale]
     adjusted = iter(holm([claim.p for claim in claims if claim.p is not None]))
     faults = []
     for fault, passes_margin, p in claims:
         p = p if p is None else next(adjusted)
         if passes_margin and (p is None or p < LEVEL):
-            faults.append(
-                fault._replace(text=fault.text + ("" if p is None else f", with p = {p:.1g}"))
-            )
+            evidence = "" if p is None else f", with p = {p:.1g}"
+            faults.append(fault._replace(text=fault.text + evidence))
 
     # Where the holdout's own labels are noise, both models score 0.5 and neither is worse.
     chance = 0.5 + 3 * guessing_error(main, ours)
@@ -164,62 +162,72 @@ def judge(
     return Verdict(new.tasks, ours, theirs, tuple(faults))
 
 
-def _claims(
-    new: HeldOut,
-    ours: Metrics,
-    old: HeldOut,
-    theirs: Metrics,
-    margins: Margins,
-    also: Sequence[Monitor],
-    whose: str = "",
-) -> Iterator[_Claim]:
-    old_names = [task.name for task in old.tasks]
-    for at, task in enumerate(new.tasks):
-        there = old_names.index(task.name) if task.name in old_names else 0
-        if old.tasks[there].kind != task.kind or (at and old_names[there] != task.name):
-            if not at:
-                raise UserError(f"The baseline does not predict '{task.name}'. Name one that does.")
-            continue  # the task is new
-        own, other = of_task(ours, task.name, at), of_task(theirs, old_names[there], there)
-        its = f"its {task.name}" if len(new.tasks) > 1 else "its"
-        # Two models may read a file's rows differently. Then nothing pairs them.
-        is_paired = np.array_equal(new.targets[:, at], old.targets[:, there], equal_nan=True)
-        rival = replace(new, predictions=old.predictions[:, [there] * len(new.tasks)])
-        groups, signs = new.judged(at).groups, task.signs(grouped=True)
+@dataclass(frozen=True)
+class _Duel:
+    """Two models on one task: each one's rows of that task alone, and its metrics."""
 
+    new: HeldOut
+    old: HeldOut
+    ours: Metrics
+    theirs: Metrics
+    subject: str
+
+    @property
+    def task(self) -> Task:
+        return self.new.tasks[0]
+
+    def claims(self, margins: Margins, also: Sequence[Monitor], than: str = "") -> Iterator[_Claim]:
+        task = self.task
+        usual = [next(iter(task.signs(False))), task.ordering, f"group_{task.ordering}"]
         asked = [one.metric for one in also if one.task.name == task.name]
-        for metric in dict.fromkeys(
-            [next(iter(signs)), task.ordering, f"group_{task.ordering}", *asked]
-        ):
-            if own.get(metric) is None or other.get(metric) is None:
-                continue
-            sign, margin, p = signs[metric], _or(margins.auc, AUC_MARGIN), None
-            lost = sign * (other[metric] - own[metric])
-            if is_paired and (margins.auc is None or metric != task.ordering):
-                one, two = new.influence(at, metric), rival.influence(at, metric)
-                p = _chance_of(paired(one, two, groups, Monitor(task, metric).is_grouped), -sign)
-            direction = ("lower" if sign > 0 else "higher") + f" than {whose} model's" * bool(whose)
-            text = (
-                f"{its} {title(metric)} is {shown(lost)} {direction} (--auc-margin is {margin:g})"
-            )
-            # An error is in the label's units, so its margin is a share of it.
-            passes = lost > (margin if sign > 0 else margin * other[metric])
-            yield _Claim(Fault(task.name, text, sign < 0), passes, p)
+        for metric in dict.fromkeys([*usual, *asked]):
+            if self._is_defined(metric):
+                yield self._drop(Monitor(task, metric), margins.auc, than)
+        if self._is_defined("calibration"):
+            yield self._drift(margins.calibration)
 
-        if own["calibration"] is not None and other["calibration"] is not None:
-            margin, p = _or(margins.calibration, CALIBRATION_MARGIN), None
-            drift = abs(own["calibration"] - 1) - abs(other["calibration"] - 1)
-            if margins.calibration is None and (found := new.influence(at, "calibration")):
-                test = paired(found, Influence(1.0, np.zeros_like(found.rows)), groups)
-                p = test.p if test else 1.0
-            text = f"{its} calibration is {drift:.4f} further from 1"
-            text += f" (--calibration-margin is {margin:g})"
-            yield _Claim(Fault(task.name, text, True), drift > margin, p)
+    def _is_defined(self, metric: str) -> bool:
+        return self.ours.get(metric) is not None and self.theirs.get(metric) is not None
+
+    def _drop(self, monitor: Monitor, given: float | None, than: str) -> _Claim:
+        metric, sign, margin, p = monitor.metric, monitor.sign, _or(given, AUC_MARGIN), None
+        lost = sign * (self.theirs[metric] - self.ours[metric])
+        # Two models may read a file's rows differently. Then nothing pairs them.
+        is_paired = np.array_equal(self.new.targets, self.old.targets, equal_nan=True)
+        if is_paired and (given is None or metric != self.task.ordering):
+            rival = replace(self.new, predictions=self.old.predictions)
+            ours, theirs = self.new.influence(0, metric), rival.influence(0, metric)
+            test = paired(ours, theirs, self.new.judged(0).groups, monitor.is_grouped)
+            p = test.p / 2 if test and sign * test.difference < 0 else 1.0
+        gap = f"{shown(lost)} {'lower' if sign > 0 else 'higher'}{than}"
+        text = f"{self.subject} {title(metric)} is {gap} (--auc-margin is {margin:g})"
+        # An error is in the label's units, so its margin is a share of it.
+        passes = lost > (margin if sign > 0 else margin * self.theirs[metric])
+        return _Claim(Fault(self.task.name, text, is_of_scale=sign < 0), passes, p)
+
+    def _drift(self, given: float | None) -> _Claim:
+        margin, p = _or(given, CALIBRATION_MARGIN), None
+        drift = abs(self.ours["calibration"] - 1) - abs(self.theirs["calibration"] - 1)
+        if given is None and (found := self.new.influence(0, "calibration")):
+            perfect = Influence(1.0, np.zeros_like(found.rows))
+            test = paired(found, perfect, self.new.judged(0).groups)
+            p = test.p if test else 1.0
+        text = f"{self.subject} calibration is {drift:.4f} further from 1"
+        fault = Fault(self.task.name, f"{text} (--calibration-margin is {margin:g})", True)
+        return _Claim(fault, drift > margin, p)
 
 
-def _chance_of(test: PairedTest | None, direction: int) -> float:
-    """Of so large a difference in this direction, between equally good models."""
-    return test.p / 2 if test and direction * test.difference > 0 else 1.0
+def _duels(new: HeldOut, ours: Metrics, old: HeldOut, theirs: Metrics) -> Iterator[_Duel]:
+    """One for each task that both have. Main tasks of different names are taken to be the same."""
+    names = [task.name for task in old.tasks]
+    for at, task in enumerate(new.tasks):
+        there = names.index(task.name) if task.name in names else 0
+        if old.tasks[there].kind == task.kind and (task.name in names or not at):
+            metrics = of_task(ours, task.name, at), of_task(theirs, names[there], there)
+            subject = f"its {task.name}" if len(new.tasks) > 1 else "its"
+            yield _Duel(new.only(at), old.only(there), metrics[0], metrics[1], subject)
+        elif not at:
+            raise UserError(f"The baseline does not predict '{task.name}'. Name one that does.")
 
 
 def _or(given: float | None, default: float) -> float:

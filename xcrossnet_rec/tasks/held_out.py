@@ -41,6 +41,11 @@ class HeldOut:
         arrays = {name: v[rows] for name, v in vars(self).items() if isinstance(v, np.ndarray)}
         return replace(self, **arrays)
 
+    def only(self, at: int) -> Self:
+        """With the task at this position alone."""
+        targets, predictions = self.targets[:, [at]], self.predictions[:, [at]]
+        return replace(self, tasks=(self.tasks[at],), targets=targets, predictions=predictions)
+
     def metrics(self) -> Metrics:
         return measure(self.tasks, self.targets, self.predictions, self.weights, self.groups)
 

@@ -117,8 +117,7 @@ def calibration(rows: Judged) -> tuple[list[float], list[float]]:
 
 def segments(sample: Sample, encoder: Encoder) -> dict[str, list[dict[str, Any]]]:
     """The main task's metrics by each column's new and known ids, common values or quarters."""
-    whole = sample.scored
-    main = HeldOut(whole.tasks[:1], whole.targets[:, :1], whole.predictions[:, :1], whole.weights)
+    main = replace(sample.scored.only(0), groups=None)
     found, counted = {}, main.counted(0)
     for name, slices in islice(_sliced(sample, encoder), MAX_SEGMENTED_COLUMNS):
         lines = [
