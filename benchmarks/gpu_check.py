@@ -112,8 +112,9 @@ def sharding(trial: Trial) -> str:
 
 
 def fused_tables(trial: Trial) -> str:
-    gaps = []
-    for name in ("sgd", "rowwise_adagrad", "adagrad", "adam"):
+    gaps, names = [], ["sgd", "rowwise_adagrad", "adagrad"]
+    names += ["adam"] if trial.device == "cuda" else []  # FBGEMM has none for the CPU
+    for name in names:
         own = {"train.table_optimizer": name, "train.table_eps": 0.01, "train.table_decay": 1e-3}
         own |= {"train.average_steps": 5, "sharding.type": "table_wise"}
         run = trial.train(name, own)
@@ -127,9 +128,7 @@ def fused_tables(trial: Trial) -> str:
             trial.gap(trial.train("host", own | {"sharding.host_tables": ["C3"]}), run, 1e-3)
         )
     trial.gap(trial.train("fp16-tables", own | {"sharding.table_dtype": "fp16"}), run, 2e-2)
-    return (
-        f"four optimizers, with decay and averages, are within {max(gaps):.0e}; fp16 tables train"
-    )
+    return f"{len(names)} optimizers, with decay and averages, are within {max(gaps):.0e}"
 
 
 def nccl(trial: Trial) -> str:

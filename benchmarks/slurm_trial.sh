@@ -26,7 +26,7 @@ ip address add 10.77.0.1/32 dev lo  # Slurm resolves no name on a host that has 
 mount -t tmpfs none /run
 mkdir /run/munge state
 
-until_ready() { for _ in $(seq 3000); do "$@" &>/dev/null && return; sleep 0.1; done; "$@"; }
+until_ready() { for _ in $(seq 9000); do "$@" &>/dev/null && return; sleep 0.1; done; "$@"; }
 
 export SLURM_CONF=$work/slurm.conf
 cat >slurm.conf <<END
