@@ -31,6 +31,7 @@ from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.data.init.recipe import recipe
 
 ITEMS, CANDIDATES, HISTORY, LONGEST = 50_000, 500, 50, 500
+SIZES = {"default": None, "small": 100_000, "large": 10_000_000}  # the rows that `init` sizes for
 COLUMNS = {
     **dict.fromkeys(["user", "city", "device", "tab", "item", "author", "genre"], "category"),
     **dict.fromkeys(["age", "follows", "seconds", "likes"], "number"),
@@ -63,7 +64,7 @@ def export(folder: Path, size: str, encoder: str = "attention") -> Path:
     for name, rows in (("log", log), ("items", list(map(item, range(ITEMS))))):
         parquet.write_table(pa.Table.from_pylist(rows), folder / f"{name}.parquet")
     given = DataConfig.parse({"columns": COLUMNS})
-    sections = recipe(100_000, given) if size == "init" else {"data": {}, "model": {}}
+    sections = recipe(SIZES[size], given) if SIZES[size] else {"data": {}, "model": {}}
     data = {"train": str(folder / "log.parquet"), "cache": str(folder / "cache")}
     config = {"data": sections["data"] | data | {"columns": COLUMNS}, "model": sections["model"]}
     config |= {"history": {"encoder": encoder}, "sharding": {"type": "none"}}
@@ -152,11 +153,12 @@ def under_load(address: str, clients: int, seconds: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, help="where to keep the bundles between calls")
+    parser.add_argument("--sizes", nargs="*", choices=SIZES, default=SIZES)
     parser.add_argument("--repeats", type=int, default=100)
     parser.add_argument("--seconds", type=float, default=5, help="for each load")
     options = parser.parse_args()
     with TemporaryDirectory() as scratch:
-        for size in ("default", "init"):
+        for size in options.sizes:
             path = export(options.folder or Path(scratch), size)
             print(f"\nXCrossNet at the {size} size, synthetic rows, one worker on one thread")
             with server(path) as (address, _):

@@ -46,6 +46,9 @@ def costly_requests() -> dict[str, tuple[str, Any]]:
             "/predict",
             {"rows": [user(draw, room // ROWS) | item(at) | odd for at in ids]},
         ),
+        "10,000 different times, in words": each(
+            ROWS, when=lambda at: f"{1 + at % 28} March {1971 + at // 99} 10:{at % 60:02} +02:00"
+        ),
         "histories of 500, a row each": each(VALUES // 510, watched=lambda at: long[at : at + 500]),
         "the same as padded text": each(
             VALUES // 510, watched=lambda at: "|".join(f" {at}-{one}.0" for one in long[:500])

@@ -28,13 +28,23 @@ def assert_same_probabilities(run, source, folder):
     return report.path
 
 
+@pytest.fixture(scope="module")
+def few_columns(tmp_path_factory):
+    """Prepared once. Tracing takes longer with each field that a model loops over."""
+    columns = {name: COLUMNS[name] for name in ("price", "item", "seen", "user")}
+    config = shop_config(tmp_path_factory.mktemp("models"), columns)
+    return load_config(config, {"train.max_steps": 8}).model_dump(exclude_unset=True)
+
+
 @pytest.mark.parametrize("name", NEURAL)
-def test_every_model(name, holdout, rows, tmp_path):
-    config = shop_config(tmp_path).model_dump(exclude_unset=True) | {"model": small_settings(name)}
-    train(config, tmp_path / "run", {"train.max_steps": 8}, quiet=True)
-    bundle = assert_same_probabilities(tmp_path / "run", holdout, tmp_path)
-    alone = load(bundle).predict(rows[:1])
-    assert alone == pytest.approx(load(tmp_path / "run").predict(rows[:2])[:1], abs=1e-5)
+def test_every_model(name, few_columns, rows, tmp_path):
+    train(few_columns | {"model": small_settings(name)}, tmp_path / "run", quiet=True)
+    report = export_bundle(tmp_path / "run", tmp_path / "bundle")
+    assert report.checked_rows > 100 and report.largest_difference < 1e-5
+    bundle = load(report.path)
+    together = bundle.predict(rows[:50])
+    assert together.std() > 1e-4  # or anything would pass
+    assert bundle.predict(rows[:1]) == pytest.approx(together[:1], abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -85,17 +95,18 @@ def test_the_whole_graph_scores_raw_sequences_and_vectors(feed_run, feed_bundle)
 
 
 @pytest.fixture(scope="module")
-def sharded_runs(tiny_config, tmp_path_factory):
+def sharded_runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
-    config = load_config(tiny_config, {"train.max_steps": 4, "model.cross_layers": 1})
+    config = load_config(feed_config(folder), {"train.max_steps": 4})
     jobs = [(load_config(config, {"sharding.type": t}), folder / t) for t in SHARDING_TYPES]
     run_ranks(2, train_each, jobs)
     return folder
 
 
 @pytest.mark.parametrize("sharding", SHARDING_TYPES)
-def test_xcrossnet_from_two_ranks(sharding, sharded_runs, clicks, tmp_path):
-    assert_same_probabilities(sharded_runs / sharding, clicks, tmp_path)
+def test_sequences_and_tasks_from_two_ranks(sharding, sharded_runs, tmp_path):
+    report = export_bundle(sharded_runs / sharding, tmp_path / "bundle")
+    assert report.checked_rows == 800 and report.largest_difference < 1e-5
 
 
 @pytest.mark.parametrize(

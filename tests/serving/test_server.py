@@ -99,6 +99,7 @@ def test_spellings_that_the_graph_cannot_hold_are_read_on_every_route(server):
         ("/rank", {"context": ROW, "candidates": ["p"]}, 422, "has every column"),
         ("/rank", {"candidates": [ROW], "weights": {"like": 1}}, 422, "tasks are 'label'"),
         ("/rank", {"candidates": [ROW], "weights": {"label": "1"}}, 422, "finite number"),
+        ("/rank", {"candidates": [ROW], "weights": {"label": 10**400}}, 422, "finite number"),
         ("/rank", {"candidates": [ROW], "top_k": -1}, 400, "top_k"),
         ("/rank", {"candidates": [ROW | {"price": "x"}]}, 422, "candidates[0], column 'price'"),
         ("/rank", {"candidates": [1] * 701}, 413, "700 rows"),

@@ -135,6 +135,8 @@ def test_shipping_advances_the_state_and_a_request_overrides_it(shipped):
 
 def test_rows_that_the_state_holds_are_refused_or_warned_of(shipped, folder, caplog):
     assert evaluate(folder / "days/0", folder / "test.csv")["rows"] == 250
+    slices = evaluate(folder / "days/0", folder / "test.csv", by="genre")["slices"]["genre"]
+    assert {one["value"] for one in slices} >= {"g0", "g1", "g2", "g3"}  # which a join supplies
     for model, rows in ((shipped, "test.csv"), (folder / "days/0", "train.csv")):
         with pytest.raises(UserError, match="older than the model's cut-off, 2024-03-0"):
             evaluate(model, folder / rows)

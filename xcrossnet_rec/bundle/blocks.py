@@ -13,6 +13,7 @@ import pyarrow as pa
 from xcrossnet_rec.bundle.scorer import RawScorer, Scored
 from xcrossnet_rec.data.cleaning import Cleaner, CleanRows
 from xcrossnet_rec.data.executors.base import Executor
+from xcrossnet_rec.data.read.blocks import Block
 from xcrossnet_rec.data.read.files import Source
 from xcrossnet_rec.data.scoring_input import (
     BlockNotes,
@@ -61,8 +62,19 @@ class BlockScorer:
         return self._model.reader.cleaner(self._labelled)
 
     def __call__(self, pending: Pending) -> tuple[ScoredBlock, BlockNotes]:
+        parse, every_row = pending
+        pending = lambda: self._with_stored_columns(parse()), every_row
         rows, kept, notes = clean_block(self._cleaner, self._keep, pending)
         return ScoredBlock(replace(rows, columns={}), kept, self._model.score_clean(rows)), notes
+
+    def _with_stored_columns(self, block: Block) -> Block:
+        """Those that are to be kept. One that changes with time is left to the cleaner."""
+        reader, present = self._model.reader, block.table.column_names
+        stored = [name for name in self._keep if name in reader.keys and name not in present]
+        if not stored or reader.timed & reader.with_keys(stored):
+            return block
+        table, _ = reader.tables.fill(block.table, stored, locate=block.locate)
+        return replace(block, table=table)
 
     def blocks(self, source: Source, executor: Executor) -> Iterator[ScoredBlock]:
         """In order."""

@@ -160,10 +160,8 @@ class _Padder:
     def __init__(self, tokens: Tokens) -> None:
         texts = tokens.values.to_numpy(zero_copy_only=False)
         # A missing item that keeps its place is a blank, which the graph tells from padding.
-        self._items, self._lengths = (
-            np.where(texts == "", " ", texts)[tokens.codes],
-            _lengths(tokens),
-        )
+        texts[tokens.is_blank] = " "
+        self._items, self._lengths = texts[tokens.codes], _lengths(tokens)
         self._starts = starts_of(self._lengths)
 
     def __getitem__(self, rows: NDArray[np.intp]) -> NDArray[np.object_]:

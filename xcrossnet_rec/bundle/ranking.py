@@ -1,6 +1,6 @@
 """One context's candidates, best first."""
 
-import math
+import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -64,13 +64,13 @@ def _mixture(tasks: tuple[str, ...], weights: Mapping[str, float] | None) -> NDA
     for name, weight in weights.items():
         if name not in tasks:
             raise BadRows(f"weights names {name!r:.80}, and the tasks are {quoted(tasks)}.")
-        if not (isinstance(weight, Real) and abs(weight) < math.inf):
+        if not (isinstance(weight, Real) and abs(weight) <= sys.float_info.max):
             raise BadRows(f"The weight of '{name}' must be a finite number.")
     return np.array([weights.get(name, 0.0) for name in tasks], np.float64)
 
 
 def _query(reader: RowReader, context: Row | None, candidates: Any, budget: Budget) -> Query:
-    now = {reader.time: f"{time.strftime('%FT%T', time.gmtime())}"} if reader.time else {}
+    now = {reader.time: time.strftime("%FT%T", time.gmtime())} if reader.time else {}
     context = now | read_context(reader, context) | reader.fixed
     is_column = hasattr(type(candidates), "dtype") or hasattr(type(candidates), "type")
     if is_column or not is_frame(candidates):
