@@ -7,7 +7,7 @@ from typing import Any
 from xcrossnet_rec.config.data import DataConfig
 
 _SMALL, _LARGE = 5_000, 2_000_000
-_HEAVIEST = 10
+_HEAVIEST, _AMOUNT_WEIGHT = 8, 0.3
 
 COMMENTS: dict[tuple[str, ...], str] = {
     ("data", "columns"): "each one's kind; null leaves one out",
@@ -74,14 +74,17 @@ def recipe(
 
 
 def _weights(given: DataConfig, rates: Mapping[str, float]) -> dict[str, float]:
-    """A rare outcome's gradients are small, so the shared layers would learn it too late."""
-    main, *others = (task.name for task in given.tasks)
+    """A rare outcome's gradients are small, so the shared layers would learn it too late.
+
+    An amount is learnt soonest, and then overfits.
+    """
+    main, *others = given.tasks
     variances = {name: max(rate * (1 - rate), 1e-6) for name, rate in rates.items()}
-    usual = variances.get(main, 0.25)
+    usual = variances.get(main.name, 0.25)
+    ratios = {name: min(max(usual / own, 1), _HEAVIEST) for name, own in variances.items()}
     return {
-        name: _rounded(min(max(usual / variances[name], 1), _HEAVIEST))
-        for name in others
-        if name in variances
+        task.name: _rounded(ratios.get(task.name, 1)) if task.is_event else _AMOUNT_WEIGHT
+        for task in others
     }
 
 
