@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -42,6 +42,7 @@ def read_jsonl(file: InputFile, request: Request) -> Iterator[PendingBlock]:
             yield partial(_parse, text, line, request, origin)
 
 
+@lru_cache(2**14)
 def _fraction(text: str) -> str:
     number = float(text)
     # Left as a float, so that a column of ids is seen to have lost digits.
@@ -81,7 +82,7 @@ def _parse(text: Bytes, first_line: int, request: Request, origin: str) -> Block
     for number, line in enumerate(bytes(text).splitlines(), first_line):
         if not line.strip():
             continue
-        row, too_deep = None, _is_too_deep(line)
+        row, too_deep = None, len(line) > 2 * MAX_NESTING and _is_too_deep(line)
         try:
             row = None if too_deep else decoder.decode(line.decode())
         except UnicodeError:
@@ -132,10 +133,14 @@ def _column(cells: list[Any], rules: int) -> pa.Array:
 
     with suppress(pa.ArrowException, UnicodeError):
         return pa.array(cells, pa.string())
-    if not any(isinstance(cell, list) for cell in cells):
+    types = set(map(type, cells))
+    if list not in types:
         return pa.array(map(text, cells), pa.string())
     if rules < 2:
         cells = [cell if isinstance(cell, list) else [cell] for cell in cells]
+    elif types <= {list, type(None)}:
+        with suppress(pa.ArrowException, UnicodeError):
+            return pa.array(cells, pa.large_list(pa.large_string()))
     with suppress(BadCells):
         return column_of(cells)
     return column_of([[*map(text, one)] if isinstance(one, list) else text(one) for one in cells])
