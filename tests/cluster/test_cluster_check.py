@@ -30,7 +30,12 @@ def other_version():
 
 def corrupting_network():
     all_reduce = dist.all_reduce
-    dist.all_reduce = lambda values: (all_reduce(values), values[7].add_(1))
+
+    def corrupted(values, *options):
+        all_reduce(values, *options)
+        values[7:8] += 1  # the ranks' own one-value messages get through
+
+    dist.all_reduce = corrupted
 
 
 def local_disk():

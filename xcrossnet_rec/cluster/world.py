@@ -121,7 +121,7 @@ class World:
                 while not are_done.item():
                     are_done.fill_(done.wait(_PULSE_SECONDS))
                     dist.all_reduce(are_done, dist.ReduceOp.MIN, pulse)
-            except RuntimeError as error:
+            except Exception as error:
                 failures.append(error)
 
         thread = threading.Thread(target=answer, daemon=True)
