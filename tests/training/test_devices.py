@@ -24,7 +24,7 @@ SETTINGS = COMPARABLE | {
 
 
 def trained(device, settings, **shape):
-    """An engine after eight steps, and its losses and every tensor that it would save."""
+    """An engine after eight steps at changing rates, its losses, and all that it would save."""
     config, layout, rows = made_up(SETTINGS | settings | {"train.device": device}, **shape)
     with join(config) as world:
         engine, losses = Engine(config, layout, world), []
@@ -32,6 +32,7 @@ def trained(device, settings, **shape):
         for scored in engine.run(map(rows, range(8)), training=True):
             losses.append(scored.loss)
             engine.sweep(len(losses))
+            engine.optimizer.schedule(len(losses), 1 + 4 * (len(losses) % 2))
         with engine.shards.reading():
             state = {
                 f"{key}@{offset}": piece.cpu()

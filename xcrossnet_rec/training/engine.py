@@ -37,9 +37,11 @@ class PlainPipeline:
         self._network, self._optimizer, self._device = network, optimizer, device
 
     def progress(self, batches: Iterator[Batch]) -> Scored:
-        loss, scored = self._network(next(batches).to(self._device, non_blocking=True))
+        batch = next(batches).to(self._device, non_blocking=True)
         if self._network.training:
-            self._optimizer.zero_grad()
+            self._optimizer.zero_grad()  # first, since a fused kernel takes its rate in `forward`
+        loss, scored = self._network(batch)
+        if self._network.training:
             loss.backward()
             self._optimizer.step()
         return scored
