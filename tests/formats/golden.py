@@ -45,6 +45,7 @@ CASES = {
             "sharding.type": "none",
         },
     ),
+    "scheduled": ("shop.csv", {"train": {"warmup_steps": 4, "schedule": "linear"}}),
     "fnn": ("shop.csv", {"model": {"name": "fnn", "hidden": [8]}}),
 }
 
