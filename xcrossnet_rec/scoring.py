@@ -17,7 +17,7 @@ from xcrossnet_rec.bundle.blocks import BlockScorer, ScoredBlock
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.manifest import GRAPH, MANIFEST
 from xcrossnet_rec.bundle.prediction_file import as_frame, write_predictions
-from xcrossnet_rec.bundle.query import Query
+from xcrossnet_rec.bundle.query import Budget
 from xcrossnet_rec.bundle.rows import Row, RowReader
 from xcrossnet_rec.bundle.scorer import RawScorer, Scored
 from xcrossnet_rec.cluster.limits import cores
@@ -62,7 +62,7 @@ class Scorer:
         self, rows: Any, context: Row | None = None
     ) -> dict[str, NDArray[np.float64]]:
         """The same for every task, by name."""
-        predictions = self._model.score(Query.of(self._model.reader, rows, context)).predictions
+        predictions = self._model.score_rows(rows, context, Budget()).predictions
         return dict(zip(self.tasks, np.ascontiguousarray(predictions.T), strict=True))
 
     def rank(

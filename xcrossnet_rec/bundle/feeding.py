@@ -6,7 +6,9 @@ scoring them. All others are parsed as a file's cells are, which also words the 
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import spans, starts_of
 from xcrossnet_rec.bundle.manifest import DATATYPES, Tensor, graph_inputs
-from xcrossnet_rec.bundle.query import Query
+from xcrossnet_rec.bundle.query import Budget, Query
 from xcrossnet_rec.bundle.rows import Cells, RowReader
 from xcrossnet_rec.columns.base import Column
 from xcrossnet_rec.columns.cells import BadCells, Tokens
@@ -62,6 +64,24 @@ class Feeder:
             if some := [columns[at] for at in places]:
                 feed[name][:, places] = self._parse(tensor, some, cells, query.place)
         return feed
+
+    def from_whole_rows(self, rows: Any, budget: Budget) -> Feed | None:
+        """The quickest way, for dicts that hold every column in a common form. Else None."""
+        if self._reader.keys or type(rows) is not list or set(map(type, rows)) != {dict}:
+            return None
+        feed, budget = {}, copy(budget)  # the other way counts for itself
+        with suppress(KeyError, ValueError, OverflowError, BadCells):
+            for name, (tensor, columns) in self._inputs.items():
+                picked = map(itemgetter(*tensor.columns), rows)
+                cells = list(chain.from_iterable(picked) if columns[1:] else picked)
+                if budget.is_limited:
+                    budget.spend(_values(columns[0], cells))
+                plain = columns[0].shortcut(columns, cells, self._reader.schema.format)
+                if plain is None:
+                    return None
+                feed[name] = self._finished(name, plain)
+            return feed
+        return None
 
     def has_one_cell(self, name: str) -> bool:
         """Whether a row of this input is the items of one cell."""

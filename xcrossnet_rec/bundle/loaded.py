@@ -19,8 +19,8 @@ from xcrossnet_rec.bundle.manifest import (
     VOCABULARY,
     Manifest,
 )
-from xcrossnet_rec.bundle.query import Query
-from xcrossnet_rec.bundle.rows import RowReader
+from xcrossnet_rec.bundle.query import Budget, Query
+from xcrossnet_rec.bundle.rows import Row, RowReader
 from xcrossnet_rec.bundle.scorer import RawScorer, Scored
 from xcrossnet_rec.bundle.sharing import Sharing, Tensors
 from xcrossnet_rec.data.cleaning import CleanRows
@@ -51,6 +51,11 @@ class Bundle(RawScorer):
         if self._sharing is None or query.needs_adapter or not query.size:
             return self.score_feed(self.feeder.from_query(query))
         return self._scored(query.size, self._sharing.batches(query))
+
+    def score_rows(self, rows: Any, context: Row | None, budget: Budget) -> Scored:
+        if context is None and (feed := self.feeder.from_whole_rows(rows, budget)):
+            return self.score_feed(feed)
+        return super().score_rows(rows, context, budget)
 
     def warm(self) -> None:
         items, self._cold_items = self._cold_items, None

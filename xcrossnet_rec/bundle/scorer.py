@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.bundle.query import Query
-from xcrossnet_rec.bundle.rows import RowReader
+from xcrossnet_rec.bundle.query import Budget, Query
+from xcrossnet_rec.bundle.rows import Row, RowReader
 from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.tasks.base import Task
 from xcrossnet_rec.tasks.outcomes import Outcomes
@@ -33,6 +34,10 @@ class RawScorer:
 
     def score(self, query: Query) -> Scored:
         return self.score_clean(query.clean())
+
+    def score_rows(self, rows: Any, context: Row | None, budget: Budget) -> Scored:
+        """A list of dicts, or a table."""
+        return self.score(Query.of(self.reader, rows, context, budget))
 
     def warm(self) -> None:
         """Do now what would slow the first rankings."""

@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from xcrossnet_rec import __version__
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.manifest import OOV
-from xcrossnet_rec.bundle.query import Budget, Query, TooLarge
+from xcrossnet_rec.bundle.query import Budget, TooLarge
 from xcrossnet_rec.bundle.ranking import rank
 from xcrossnet_rec.bundle.rows import BadRows
 from xcrossnet_rec.serving import messages, openapi, protocol
@@ -87,7 +87,7 @@ class Service:
         asked = messages.parse(messages.PredictRequest, body, self._settings.max_values)
         self._limit_rows(len(asked.rows))
         budget = Budget(self._settings.max_values)
-        scored = bundle.score(Query.of(bundle.reader, asked.rows, asked.context, budget))
+        scored = bundle.score_rows(asked.rows, asked.context, budget)
         self.monitor.scored(bundle.oov_columns, scored.oov)
         each = scored.predictions.T.tolist()
         answer: dict[str, Any] = {_PLURALS[bundle.tasks[0].output]: each[0]}

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from xcrossnet_rec.bundle.loaded import Bundle
-from xcrossnet_rec.bundle.query import Query
+from xcrossnet_rec.bundle.query import Budget
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.serving.monitoring import Monitor
 
@@ -58,8 +58,7 @@ class LiveBundle:
 
     def _load(self) -> Bundle:
         bundle = Bundle(self._path, self._threads)
-        example = Query.of(bundle.reader, bundle.example)
-        if not np.isfinite(bundle.score(example).predictions).all():
+        if not np.isfinite(bundle.score_rows(bundle.example, None, Budget()).predictions).all():
             raise UserError(f"{self._path} gives no prediction for its own example.")
         bundle.warm()
         return bundle
