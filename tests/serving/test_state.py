@@ -17,6 +17,7 @@ from xcrossnet_rec import (
     UserError,
     evaluate,
     export_bundle,
+    forget,
     load,
     load_config,
     predict,
@@ -28,6 +29,7 @@ from xcrossnet_rec import (
 from xcrossnet_rec.bundle import side_tables
 from xcrossnet_rec.bundle.manifest import Manifest
 from xcrossnet_rec.cli import app
+from xcrossnet_rec.data.derive.side_table import SideTable, hash_cells
 from xcrossnet_rec.learners.registry import load_run
 
 START, LATER = datetime(2024, 3, 1), "2024-04-01 10:00:00"
@@ -199,3 +201,9 @@ def test_rank_by_id_works_after_retrain_and_after_rollback(config, folder, own):
         roll_back(own)
         wait_until(lambda: server.version() == version)
         assert asked() == first
+
+    forget(folder / "days/1", "user", ["u1"])
+    stored = list(map(SideTable.open, (folder / "days/1").rglob("latest-*.arrow")))
+    by_user = [table for table in stored if table.keys == ("user",)]
+    hashes = hash_cells(pa.array(["u1", "u2"]), config.data.format)
+    assert [table.lookup([hashes])[1].tolist() for table in by_user] == [[False, True]] * 2

@@ -8,7 +8,8 @@ from typing import Any
 from xcrossnet_rec.bundle import replacement, side_tables
 from xcrossnet_rec.bundle.manifest import MANIFEST, Manifest
 from xcrossnet_rec.data.derive import state
-from xcrossnet_rec.data.encoder import EncoderSpec
+from xcrossnet_rec.data.derive.filling import SideTables
+from xcrossnet_rec.data.encoder import Encoder, EncoderSpec
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import exchange_folders, explained_os_errors, flush_to_disk
@@ -25,7 +26,11 @@ def forget(model: str | Path, key: str, ids: Iterable[Any]) -> int:
     if (run := RunFolder(path)).header_file.exists():
         with run.locked():
             format = EncoderSpec.load(run.encoder).reading.format
-            return sum(state.forget(run.encoder, keys, format).values())
+            removed = sum(state.forget(run.encoder, keys, format).values())
+            for copy in run.path.glob(f"*/**/{run.encoder.name}"):  # its parent's, for one
+                if key in SideTables(Encoder.load(copy).side_tables, format).keys:
+                    removed += sum(state.forget(copy, keys, format).values())
+            return removed
     Manifest.read(path)
     with replacement.staging(path) as staged:
         bundles = [path, *filter(Path.is_dir, [replacement.previous_of(path)])]
