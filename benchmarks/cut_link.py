@@ -77,12 +77,9 @@ def _ends(nodes: list[subprocess.Popen]) -> list[tuple[int, str]]:
 def drill(config: Config, folder: Path, namespaces: list[str], timeout: int) -> Outcome:
     file, run = folder / "config.yaml", folder / "run"
     file.write_text(config.to_yaml())
-    settings = (
-        f"train.timeout_seconds={timeout}",
-        "checkpoint.every_steps=5",
-        "train.patience=null",
-    )
-    with _nodes(namespaces, file, run, *settings, "train.max_steps=100000") as nodes:
+    settings = ("checkpoint.every_steps=5", "train.patience=null")
+    endless = ("train.max_steps=100000", f"train.timeout_seconds={timeout}")
+    with _nodes(namespaces, file, run, *settings, *endless) as nodes:
         while not last_saved(run):
             if any(node.poll() is not None for node in nodes):
                 raise RuntimeError(f"the job ended before the cut: {_ends(nodes)}")

@@ -1,7 +1,7 @@
 """Ends a rank that has stopped making progress, which no peer may be there to notice.
 
 In a loop of batches, progress is the next batch, since a hung GPU keeps a core spinning.
-Elsewhere it is the use of a core. Reading or writing files is progress anywhere.
+Elsewhere it is using a core, or queueing for one. Reading or writing files is progress anywhere.
 """
 
 import os
@@ -88,8 +88,12 @@ def watching(seconds: int, error: UserError) -> Iterator[None]:
 
 
 def _activity() -> tuple[object | None, float, int]:
-    """The batch in hand, the seconds of CPU used, and the bytes read and written."""
-    moved = 0
+    """The batch in hand, the seconds of CPU used or queued for, and the bytes read and written."""
+    moved = queued = 0
     with suppress(OSError):  # not every kernel counts them
         moved = sum(map(int, Path("/proc/self/io").read_text().split()[1::2]))
-    return _batch, time.process_time(), moved
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):
+            if int(thread.name) != threading.get_native_id():
+                queued += int((thread / "schedstat").read_text().split()[1])
+    return _batch, time.process_time() + queued / 1e9, moved

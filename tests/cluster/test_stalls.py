@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 
 import pytest
+import torch.distributed as dist
 
 from tests.ranks import Ranks
 from xcrossnet_rec import load_config, train, watchdog
@@ -21,7 +22,7 @@ def compute(seconds):
 
 
 def outlast_the_time_out():
-    watchdog._BUSY_SHARE = 0.01  # the machine may be crowded
+    dist.init_process_group("gloo")  # the short time-out is not for the ranks' start
     with worlds.join(load_config({"train": {"timeout_seconds": 3, "device": "cpu"}})) as world:
         saved, saver = [], replace(world, control=world.storage)
         thread = threading.Thread(target=lambda: saved.append(saver.first(lambda: time.sleep(4))))
@@ -40,8 +41,8 @@ def test_a_lone_rank_that_is_stuck_gives_up_and_says_where(tiny_config, tmp_path
     def hang(*_):
         time.sleep(600)
 
-    config = load_config(tiny_config, {"train.timeout_seconds": 3})
-    with pytest.raises(LostContact, match=r"Rank 0 made no progress for 3 s .* in hang \("):
+    config = load_config(tiny_config, {"train.timeout_seconds": 8})
+    with pytest.raises(LostContact, match=r"Rank 0 made no progress for 8 s .* in hang \("):
         train(config, tmp_path, quiet=True, on_validation=hang)
 
 

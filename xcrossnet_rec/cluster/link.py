@@ -31,6 +31,10 @@ class Link:
         self._round = 0
         self.route: list[str] = []
         """This node's address and node 0's, on the way between them."""
+        if job.nodes > 1:  # a slow import must not count towards any time-out
+            from torch.distributed import TCPStore
+
+            self._open = TCPStore
 
     def gather(self, value: Any, patience: Callable[[], float]) -> list[Any]:
         """Every node's `value`, in order. A node is lost once it is silent for `patience()` s."""
@@ -76,23 +80,19 @@ class Link:
         return [json.loads(text) for text in store.multi_get(self._keys(at))]
 
     def _serve(self) -> Any:
-        from torch.distributed import TCPStore
-
         for port in self._ports:
             with suppress(RuntimeError):  # the port is taken
-                store = TCPStore("localhost", port, is_master=True, wait_for_workers=False)
+                store = self._open("localhost", port, is_master=True, wait_for_workers=False)
                 for key in (*self._keys(0), *self._keys(1), self._id):
                     store.set(key, "[0, null]")
                 return store
         raise UserError(f"Node 0 cannot listen on port {self._ports[0]}. Name another with --port.")
 
     def _connect(self) -> Any:
-        from torch.distributed import TCPStore
-
         def join(port: int) -> Any:
             with socket.create_connection((self.host, port), _CONNECT_SECONDS) as probe:
                 self.route = [probe.getsockname()[0], probe.getpeername()[0]]
-            store = TCPStore(self.host, port, timeout=timedelta(seconds=_CONNECT_SECONDS))
+            store = self._open(self.host, port, timeout=timedelta(seconds=_CONNECT_SECONDS))
             # Neither another job's store will do, nor ours from before a node was lost.
             return store.check([self._id]) and store.add(f"joined {self.node}", 1) == 1 and store
 

@@ -74,9 +74,10 @@ def _watch(job: Job, ranks: Ranks, link: Link, stop: threading.Event) -> list[Ra
             stop.set()
             ranks.ask_to_stop()
             has_asked = True
-        if any(overdue) or all(state["status"] is not None for state in everyone):
+        is_frozen = max(one["silence"] for one in everyone) > job.timeout_seconds + GRACE_SECONDS
+        if any(overdue) or is_frozen or all(state["status"] is not None for state in everyone):
             return everyone
-        if any(state["status"] or state["silence"] > job.timeout_seconds for state in everyone):
+        if any(state["status"] for state in everyone):
             deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
         time.sleep(0.1)
 
