@@ -173,6 +173,7 @@ def test_a_bad_catalogue_replaces_nothing(own_bundle, tmp_path):
         ([{"item": 1, "price": "cheap"}], "item", "line 2, column 'price'"),
         ([{"sku": 1}], "item", "such as 'item'"),
         ([{"sku": 1}], "sku", "does not read"),
+        ([{"item": 1, "price": 2}], "item", "no column 'brand', 'cover', 'tags'"),
     ):
         with pytest.raises(UserError, match=message):
             export_bundle(

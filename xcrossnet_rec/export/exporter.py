@@ -9,6 +9,7 @@ import pyarrow as pa
 from xcrossnet_rec.bundle import replacement, side_tables
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.manifest import MANIFEST, Manifest
+from xcrossnet_rec.bundle.query import quoted
 from xcrossnet_rec.bundle.rows import CATALOGUE, RowReader
 from xcrossnet_rec.data.derive.filling import SideTables
 from xcrossnet_rec.data.derive.side_table import SideTable
@@ -126,4 +127,11 @@ def _catalogue(
         return side_tables.readable(former, reader)
     if not (key := key or former_key):
         raise UserError("--items needs --key: the column that holds each item's id.")
-    return side_tables.read_catalogue(items, side_tables.find_key(reader, key), reader, place)
+    catalogue = side_tables.read_catalogue(items, side_tables.find_key(reader, key), reader, place)
+    relied_on = set() if former is None else set(SideTable(former).columns) & set(reader.columns)
+    if lost := sorted(relied_on - {key, *catalogue.column_names}):
+        raise UserError(
+            f"--items has no column {quoted(lost)}, which the catalogue that it replaces has, so "
+            "requests by id would fail. Add it, or first export with --no-items."
+        )
+    return catalogue
