@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any, Self
 from unicodedata import normalize
@@ -37,11 +38,35 @@ def words_of(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)] or [""]
 
 
+class Holds(Enum):
+    """What a cell is to the steps of `init` that look across columns, whatever its kind."""
+
+    NOTHING = auto()  # the column is left out
+    ID = auto()
+    IDS = auto()
+    AMOUNT = auto()
+    AMOUNTS = auto()
+    TIME = auto()
+
+
 @dataclass(frozen=True)
 class Decision:
     settings: dict[str, Any] | None  # None leaves the column out
     reason: str
     warning: str | None = None
+
+    @cached_property
+    def holds(self) -> Holds:
+        from xcrossnet_rec.columns.registry import KINDS  # whose kinds import this module
+
+        if self.settings is None:
+            return Holds.NOTHING
+        column = KINDS[self.settings["kind"]].model_validate(self.settings)
+        if column.datatype == "BYTES":
+            return Holds.IDS if column.is_jagged else Holds.ID
+        if column.datatype == "FP64":
+            return Holds.TIME
+        return Holds.AMOUNTS if column.width else Holds.AMOUNT
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from xcrossnet_rec.columns.cells.categories import LOST_DIGITS
-from xcrossnet_rec.columns.number.kind import Number
-from xcrossnet_rec.columns.recognition import Cells, Decision
+from xcrossnet_rec.columns.recognition import Cells, Decision, Holds
 from xcrossnet_rec.columns.registry import decide
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.format import FormatConfig
@@ -26,12 +25,8 @@ class Draft:
     findings: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
-    def of_kind(self, *kinds: str) -> list[Cells]:
-        return [
-            cells
-            for name, cells in self.cells.items()
-            if (self.decisions[name].settings or {}).get("kind") in kinds
-        ]
+    def holding(self, *contents: Holds) -> list[Cells]:
+        return [one for name, one in self.cells.items() if self.decisions[name].holds in contents]
 
     def settings(self, name: str) -> dict[str, Any]:
         return self.decisions[name].settings or {}
@@ -48,7 +43,7 @@ def spelled_columns(
     """The columns, and the keys of `format` that read them."""
     names = sample.names
     columns = {name: sample.cells(name, format) for name in names}
-    no_numbers = {name for name, one in given.columns.items() if not isinstance(one, Number)}
+    no_numbers = {name for name, one in given.columns.items() if not one or one.datatype != "FP32"}
     spelling = spelling_settings([columns[x] for x in names if x not in no_numbers], format)
     if "missing" in spelling:
         columns = {name: sample.cells(name, format.model_copy(update=spelling)) for name in names}
@@ -72,10 +67,10 @@ def decide_alone(
         if stated == "token"
         else decide(cells, cells.own(format))
     )
-    kind = (decision.settings or {}).get("kind")
-    if stated == "float" and len(cells.present) > 1 and kind in (None, "category"):
+    seems_an_id = decision.holds in (Holds.NOTHING, Holds.ID)
+    if stated == "float" and len(cells.present) > 1 and seems_an_id:
         return Decision({"kind": "number"}, reason)
-    if cells.rounded and kind in (None, "category"):
+    if cells.rounded and seems_an_id:
         fix = "Export the column again as integers or text."
         return replace(
             decision, warning=f"lost digits: {cells.rounded:,} sampled {LOST_DIGITS}. {fix}"

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import starts_of
 from xcrossnet_rec.columns.cells import Tokens, matches, parse_lists
-from xcrossnet_rec.columns.recognition import Cells
+from xcrossnet_rec.columns.recognition import Cells, Holds
 from xcrossnet_rec.config.format import MAX_LIST_LENGTH
 from xcrossnet_rec.data.init.draft import Draft
 
@@ -57,8 +57,8 @@ def find_histories(draft: Draft, user: str | None, events: NDArray[np.float32]) 
         for name, one in draft.cells.items()
         if draft.decisions[name].reason.startswith("lists of")
     ]
-    every = [_read(draft, cells) for cells in (*draft.of_kind("list", "sequence"), *numbers)]
-    categories = draft.of_kind("category")
+    every = [_read(draft, cells) for cells in (*draft.holding(Holds.IDS), *numbers)]
+    categories = draft.holding(Holds.ID)
     leaders: list[_Lists] = []
     targets = {one.cells.name: _target(one, categories, user) for one in every}
     for lists in sorted(every, key=lambda x: (not targets[x.cells.name], -len(x.tokens.values))):

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from xcrossnet_rec.columns.recognition import Cells, words_of
+from xcrossnet_rec.columns.recognition import Cells, Holds, words_of
 from xcrossnet_rec.config.derive import JoinConfig
 from xcrossnet_rec.data.init.draft import Draft, decide_alone, spelled_columns
 from xcrossnet_rec.data.init.heading import column_named
@@ -49,11 +49,7 @@ def add_join(draft: Draft, files: Any, given: JoinConfig | None = None) -> None:
         ]
         key, as_of = list(zip(ours, theirs, strict=True)), given.as_of
     else:
-        times = [
-            side[name]
-            for name, one in decisions.items()
-            if (one.settings or {}).get("kind") == "timestamp"
-        ]
+        times = [side[name] for name, one in decisions.items() if one.holds is Holds.TIME]
         key, as_of = _find_key(draft, list(side.values()), times, stem, origin)
     rows = _matches(key)
     used = {as_of, *(theirs.name for _, theirs in key)}
@@ -73,7 +69,7 @@ def add_join(draft: Draft, files: Any, given: JoinConfig | None = None) -> None:
                 else decisions[cells.name]
             )
     for ours, _ in key:
-        if draft.settings(ours.name).get("kind") == "number":
+        if draft.decisions[ours.name].holds is Holds.AMOUNT:
             draft.revise(
                 ours.name, {"kind": "category"}, f"{len(ours.present):,} values, a join's key"
             )

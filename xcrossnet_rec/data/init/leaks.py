@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xcrossnet_rec.columns.cells import parse_numbers
-from xcrossnet_rec.columns.recognition import Cells
+from xcrossnet_rec.columns.recognition import Cells, Holds
 from xcrossnet_rec.data.init.draft import Draft
 
 Keys = NDArray[np.int64]
@@ -38,7 +38,7 @@ def leak_warnings(draft: Draft, events: Mapping[str, NDArray[np.float32]]) -> It
     """A column is named once, for the first label that it knows too much of."""
     features = {name: cells for name, cells in draft.cells.items() if draft.settings(name)}
     values: dict[str, NDArray[Any]] = {name: cells.codes for name, cells in features.items()}
-    for cells in draft.of_kind("number"):
+    for cells in draft.holding(Holds.AMOUNT):
         values[cells.name] = cells.parsed(parse_numbers, draft.format).take(cells.codes)
     for label, happened in events.items():
         rows = np.flatnonzero(~np.isnan(happened))

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.columns.recognition import Cells, Decision, words_of
+from xcrossnet_rec.columns.recognition import Cells, Decision, Holds, words_of
 from xcrossnet_rec.columns.times import parse_times
 from xcrossnet_rec.config.derive import seconds
 from xcrossnet_rec.data.derive.proposals import propose
@@ -40,8 +40,8 @@ def _named(pattern: re.Pattern[str], columns: Sequence[Cells]) -> list[Cells]:
     return [one for one in columns if one.named and any(map(pattern.fullmatch, names(one)))]
 
 
-def _in_the_log(draft: Draft, *kinds: str) -> list[Cells]:
-    return [cells for cells in draft.of_kind(*kinds) if cells.name not in draft.joined_by]
+def _in_the_log(draft: Draft, *contents: Holds) -> list[Cells]:
+    return [cells for cells in draft.holding(*contents) if cells.name not in draft.joined_by]
 
 
 def find_user(draft: Draft) -> str | None:
@@ -49,7 +49,7 @@ def find_user(draft: Draft) -> str | None:
     if "group" in draft.given.model_fields_set:
         group = plain_name(draft.given.group or "")
         return next((name for name in draft.cells if plain_name(name) == group), None)
-    users = [one for one in _named(_USER, _in_the_log(draft, "category")) if len(one.present) >= 5]
+    users = [one for one in _named(_USER, _in_the_log(draft, Holds.ID)) if len(one.present) >= 5]
     if len(users) != 1:
         return None
     draft.data["group"] = users[0].name
@@ -61,8 +61,8 @@ def find_user(draft: Draft) -> str | None:
 
 def find_item(draft: Draft, user: str | None) -> str | None:
     """By its name, or else the target of a history, or else the key of a side table."""
-    categories = [one for one in _in_the_log(draft, "category") if one.name != user]
-    targets = {draft.settings(one.name).get("target") for one in draft.of_kind("sequence")}
+    categories = [one for one in _in_the_log(draft, Holds.ID) if one.name != user]
+    targets = {draft.settings(one.name).get("target") for one in draft.holding(Holds.IDS)}
     for candidates in (
         _named(_ITEM, categories),
         [one for one in categories if one.name in targets],
@@ -78,7 +78,7 @@ def find_time(draft: Draft) -> tuple[str, NDArray[np.float64]] | None:
     named = draft.given.split.time
     candidates = [
         cells
-        for cells in _in_the_log(draft, "timestamp")
+        for cells in _in_the_log(draft, Holds.TIME)
         if (cells.name == named if named else not _NOT_THE_EVENT.search(cells.name.lower()))
         and cells.counts.sum() == len(cells.codes)
     ]
@@ -110,7 +110,7 @@ def cut_by_time(
 
 def propose_fixed_position(draft: Draft) -> None:
     """Where a row was shown explains its clicks, but is not known until the ranking is done."""
-    for cells in _named(_POSITION, _in_the_log(draft, "category", "number")):
+    for cells in _named(_POSITION, _in_the_log(draft, Holds.ID, Holds.AMOUNT)):
         if cells.share(r"^\d{1,3}$") == 1:
             top = min(map(int, cells.present.to_pylist()))
             reason = f"seems to be the place on the page, so candidates are ranked as if at {top}"
@@ -132,7 +132,7 @@ def propose_derived(
             f"none: the log is too short for a lag of {given.lag}. Lower data.lag"
         )
     else:
-        attributes = [one for one in draft.of_kind("category") if one.name not in (user, item)]
+        attributes = [one for one in draft.holding(Holds.ID) if one.name not in (user, item)]
         attributes = [one for one in attributes if _describes(one, draft.cells[item])]
         attributes.sort(key=lambda cells: -len(cells.present))
         columns = propose(user, item, [one.name for one in attributes], tasks)
