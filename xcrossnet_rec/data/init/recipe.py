@@ -33,7 +33,7 @@ def recipe(
     `rates` holds each binary task's share of positive rows.
     """
     given = given or DataConfig()
-    has_history = any(column.tensor == "sequence" for column in given.features.values())
+    has_history = any(getattr(column, "target", None) for column in given.features.values())
     batch = min(max(2 ** round(log2(2 * rows**0.5)), 32), 4096)
     steps = max(0.8 * rows / batch, 1)  # in an epoch
     data: dict[str, Any] = {"buckets": "quantile", "bins": 64, "min_count": 5}
