@@ -58,7 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=float, default=3, help="of tables on each rank")
     parser.add_argument("--ranks", type=int, default=1)
-    parser.add_argument("--every", type=int, default=400, help="steps; enough to outlast a write")
+    parser.add_argument("--every", type=int, default=300, help="steps; enough to outlast a write")
     parser.add_argument("--folder", help="where the checkpoints go for a while")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:

@@ -43,7 +43,7 @@ def state_of(weights):
 
 def test_training_goes_on_while_its_earlier_state_is_written(run, manager, slow_disk):
     weights, progress = torch.ones(3), Progress(step=1)
-    with manager.saving():
+    with manager.saving(state_of(weights)):
         manager.start_saving(state_of(weights), progress)
         weights += 1
         progress.step += 1

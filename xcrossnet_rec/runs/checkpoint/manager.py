@@ -43,9 +43,14 @@ class CheckpointManager:
         return thread.shutdown(wait=False)
 
     @contextmanager
-    def saving(self) -> Iterator[None]:
-        """However the block ends, no write outlasts it, nor therefore the run's lock."""
+    def saving(self, coming: transfer.State | None = None) -> Iterator[None]:
+        """However the block ends, no write outlasts it, nor therefore the run's lock.
+
+        `coming` is the state that `start_saving` will be given, if it will be called.
+        """
         try:
+            if coming is not None:
+                self._snapshot.reserve(coming, self._world)
             yield
             self._wait()
         finally:

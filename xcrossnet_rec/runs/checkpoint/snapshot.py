@@ -1,5 +1,7 @@
 """A copy of a rank's state in host memory, to be written while training goes on."""
 
+from threading import Thread
+
 import torch
 
 from xcrossnet_rec.cluster import limits
@@ -15,13 +17,21 @@ class Snapshot:
 
     def __init__(self) -> None:
         self._copy: State | None = None
+        self._touching: Thread | None = None
+
+    def reserve(self, state: State, world: World) -> None:
+        """Take the memory ahead of the first save, and have a thread wait for its pages."""
+        if self._copy is None and _is_worthwhile(state, world):
+            self._copy = {key: _empty_like(pieces) for key, pieces in state.items()}
+            self._touching = Thread(target=_touch, args=(self._copy,), name="checkpoint")
+            self._touching.start()
 
     def take(self, state: State, world: World) -> State | None:
         """A copy on every rank, or on none if one lacks the room or none needs it."""
-        if self._copy is None:
-            if not _is_worthwhile(state, world):
-                return None
-            self._copy = {key: _empty_like(pieces) for key, pieces in state.items()}
+        self.reserve(state, world)
+        if self._copy is None or self._touching is None:
+            return None
+        self._touching.join()
         for key, pieces in state.items():
             for offset, piece in pieces.held.items():
                 self._copy[key].held[offset].copy_(piece)
@@ -33,6 +43,12 @@ def _is_worthwhile(state: State, world: World) -> bool:
     ranks = world.each(lambda: (size, limits.free_memory() // world.ranks_on_host))
     is_large = any(size >= SMALLEST_BYTES for size, _ in ranks)
     return is_large and all(size <= free * _SHARE_OF_FREE_MEMORY for size, free in ranks)
+
+
+def _touch(state: State) -> None:
+    for pieces in state.values():
+        for piece in pieces.held.values():
+            piece.zero_()
 
 
 def _empty_like(pieces: Pieces) -> Pieces:
