@@ -14,7 +14,9 @@ from xcrossnet_rec import prepare
 from xcrossnet_rec.bundle.feeding import Feeder, batches
 from xcrossnet_rec.bundle.query import Query
 from xcrossnet_rec.bundle.rows import RowReader
+from xcrossnet_rec.columns.cells.categories import beyond_graph
 from xcrossnet_rec.columns.vocabulary import Vocabulary
+from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.data.cleaning import Schema
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.export import lookup
@@ -50,6 +52,8 @@ text = st.one_of(
     st.builds("{}{}{}".format, padding, st.sampled_from(ITEMS + SPELLINGS), padding),
     st.text(st.characters(codec="utf-8"), max_size=12),
 )
+# Unicode's form and ids with exponents are left to the bare graph's caller.
+bare_text = text.filter(lambda cell: not beyond_graph(cell.strip(), FormatConfig()))
 
 
 def open_graph(graph, folder):
@@ -108,8 +112,8 @@ def test_the_bare_graph_encodes_raw_cells_as_training_does(both, data):
     count, features = data.draw(st.integers(1, 3)), both.encoder.spec.reading.inputs
     kinds = {
         "number": both.numbers(),
-        "category": text,
-        "list": st.lists(text, min_size=5, max_size=5),
+        "category": bare_text,
+        "list": st.lists(bare_text, min_size=5, max_size=5),
         "timestamp": st.integers(10**8 + 1, 7 * 10**9).map(float) | st.just(np.nan),
     }
     cells = {}
