@@ -69,7 +69,10 @@ class Trainer:
     def fit(self, on_validation: OnValidation | None = None) -> None:
         progress, schedule = self.progress, self._schedule
         watching = self._monitor.watch(self._run.tensorboard, progress, schedule.last_step)
-        saving = self._checkpoints.saving()
+        settings = self._config.checkpoint
+        first_save = min(settings.every_steps or math.inf, schedule.next_validation(progress.step))
+        will_copy = settings.background and first_save < schedule.last_step
+        saving = self._checkpoints.saving(self.engine.state() if will_copy else None)
         with watching, saving, self._saving_when_stopped(), keeping_freed_memory():
             while True:
                 if schedule.owes_validation(progress):
