@@ -21,6 +21,7 @@ OWN = {
     "fgcnn": {"batch_norm": True},
     "autogroup": {"alternate": True},
     "fcn": {"batch_norm": True, "heads": 2},
+    "rfm": {"head_size": 8},  # layer norm over three values would magnify rounding a hundredfold
     "edcn": {"batch_norm": True},
     "final": {"batch_norm": True},
     "cl4ctr": {"mask": 0},  # like dropout, its masks differ with the number of ranks

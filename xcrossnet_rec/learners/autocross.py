@@ -103,6 +103,8 @@ def search_crosses(
 
 def _search(train: _Split, valid: _Split, known: list[Fields]) -> Iterator[tuple[Fields, float]]:
     members = [*((field,) for field in range(len(train.ids))), *known]
+    for fields in known:  # or what remains to be learnt of one would be credited to its supersets
+        train, valid = _fit(fields, train, valid, steps=3)
     while True:
         unions = {tuple(sorted({*one, *other})) for one, other in combinations(members, 2)}
         candidates = sorted(one for one in unions - {*members} if len(one) <= _HIGHEST_ORDER)
