@@ -22,7 +22,7 @@ def test_the_demo_learns_the_planted_interactions_and_reports_exactly(tmp_path):
 
     out = tmp_path / "my demo"
     reported = json.loads((out / "run/metrics.json").read_text())["test"]
-    linear = next(line for line in done.stdout.splitlines() if line.startswith(" logistic"))
+    linear = next(line for line in done.stdout.splitlines() if line.startswith("logistic"))
     assert reported["auc"] > float(linear.split()[3]) + 0.05
 
     rows = out / "synthetic_test.tsv"
