@@ -51,11 +51,9 @@ def comparisons(outside):
                 yield f"{path.relative_to(PACKAGE)}:{node.lineno}", texts | names
 
 
-def test_only_init_asks_for_a_kind_outside_columns():
-    """`init` writes configs, and relates columns of named kinds: a list to its category."""
+def test_nothing_outside_columns_asks_for_a_kind():
     kinds = {*KINDS, *(kind.__name__ for kind in KINDS.values())}
-    found = comparisons(outside=("columns/", "data/init/"))
-    assert [place for place, used in found if used & kinds] == []
+    assert [place for place, used in comparisons(outside="columns/") if used & kinds] == []
 
 
 def test_nothing_asks_whether_the_model_is_gbdt():
