@@ -39,7 +39,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[2_000_000, 20_000_000])
     parser.add_argument("--peer-python", help="a Python with benchmarks/requirements-peers.txt")
-    parser.add_argument("--ray", action="store_true", help="also with data.engine=ray")
     parser.add_argument("--train-steps", type=int, help="default: one epoch; 0: no training")
     parser.add_argument("--folder", help="needs 600 bytes a row; default: the temporary folder")
     options = parser.parse_args()
@@ -54,10 +53,6 @@ def main():
             data = [f"data.train={clicks}", f"data.cache={cache}"]
             for name in ("prepare", "prepare, cached"):
                 measure(name, rows, *XCROSSNET, "prepare", CONFIG, *data)
-            if options.ray:  # CPU time and memory then leave out the workers
-                on_ray = [f"data.train={clicks}", f"data.cache={scratch}/ray", "data.engine=ray"]
-                measure("prepare on Ray", rows, *XCROSSNET, "prepare", CONFIG, *on_ray)
-                shutil.rmtree(Path(scratch, "ray"))
             if options.peer_python and rows == min(options.rows):
                 peer = [options.peer_python, HERE / "prepare_fuxictr.py", clicks, f"{scratch}/peer"]
                 measure("FuxiCTR", rows, *peer)
