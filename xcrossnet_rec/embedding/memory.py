@@ -118,7 +118,8 @@ def _value_bytes(config: Config, width: int) -> int:
 
 def _shards(config: Config, table: dict[str, Any], ranks: int) -> Iterator[tuple[int, ...]]:
     """Each shard's rank, rows, width and bytes."""
-    replicas = [{"rank": rank, "size": [table["rows"], table["width"]]} for rank in range(ranks)]
+    whole = [table["rows"], table["width"]]
+    replicas: list[Any] = [{"rank": rank, "size": whole} for rank in range(ranks)]
     for shard in table["shards"] or replicas:
         rows, width = shard["size"]
         gradient = 4 * width * (table["kernel"] == "dense")  # which a fused kernel never stores

@@ -68,8 +68,8 @@ def regressions(rows: Rows, layout: Layout, keep: float | None = None) -> list[R
         loss, labels = layout.tasks[at].regression(rows.targets[:, at])
         counts = ~np.isnan(labels) & (event is None or rows.targets[:, event] == 1)
         sampled = np.where(rows.targets[:, 0] == 0, factors[at > 0], 1)
-        labels = np.nan_to_num(labels).astype(np.float64)
-        found.append(Regression(loss, labels, weights * counts * sampled))
+        filled = np.nan_to_num(labels).astype(np.float64)
+        found.append(Regression(loss, filled, weights * counts * sampled))
     return found
 
 

@@ -26,8 +26,8 @@ class Grown(NamedTuple):
 
 def has_grown(before: Layout, after: Layout) -> bool:
     def names(layout: Layout) -> list[object]:
-        named = [*layout.fields, *layout.sequences, *layout.tasks]
-        return [layout.dense, list(layout.vectors), *(one.name for one in named)]
+        named = [one.name for one in (*layout.fields, *layout.sequences)]
+        return [layout.dense, list(layout.vectors), named, layout.outcomes.names]
 
     return names(before) != names(after)
 

@@ -68,11 +68,10 @@ def add_join(draft: Draft, files: Any, given: JoinConfig | None = None) -> None:
                 if own
                 else decisions[cells.name]
             )
-    for ours, _ in key:
-        if draft.decisions[ours.name].holds is Holds.AMOUNT:
-            draft.revise(
-                ours.name, {"kind": "category"}, f"{len(ours.present):,} values, a join's key"
-            )
+    for cells, _ in key:
+        if draft.decisions[cells.name].holds is Holds.AMOUNT:
+            reason = f"{len(cells.present):,} values, a join's key"
+            draft.revise(cells.name, {"kind": "category"}, reason)
 
     names, file_names = ([cells.name for cells in one] for one in zip(*key, strict=True))
     join = {"files": files, "key": names, "as_of": as_of, "prefix": prefix}
@@ -122,9 +121,8 @@ def _find_key(
             repeated = repeated or next(iter(keys), None)
             unique = [key for key in keys if _is_unique([theirs for _, theirs in key], as_of)]
             if unique:
-                return max(
-                    unique, key=lambda key: (_matches(key) >= 0).mean()
-                ), as_of and as_of.name
+                best = max(unique, key=lambda key: (_matches(key) >= 0).mean())
+                return best, as_of.name if as_of else None
     example = "'data.joins=[{files: FILE, key: LOG_COLUMN, file_key: ITS_COLUMN}]'"
     if repeated:
         raise UserError(
