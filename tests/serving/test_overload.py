@@ -123,3 +123,12 @@ def test_a_stop_waits_for_no_stalled_client(shop_bundle):
         assert "Traceback" not in server.log() and "ERROR" not in server.log()
         for client in clients:
             client.close()
+
+
+def test_the_most_rows_fit_however_many_columns_the_model_has(sample_bundle):
+    (row,) = json.loads((sample_bundle / "example.json").read_text())["rows"]
+    rows = [dict.fromkeys([*row, "label", "id"], 1)] * 13_000
+    assert len(rows) * len(row) > 500_000
+    with running_server(sample_bundle, "--max-rows=13000") as server:
+        answer = server.client.post("/predict", json={"rows": rows}).raise_for_status()
+    assert len(answer.json()["probabilities"]) == len(rows)

@@ -125,8 +125,12 @@ def serve(
     max_rows: Annotated[int, typer.Option(help="The most rows in a request.")] = 10_000,
     max_body_mb: Annotated[float, typer.Option(help="The largest request body.")] = 16,
     max_values: Annotated[
-        int, typer.Option(help="The most cells and list items in a request.")
-    ] = 500_000,
+        int | None,
+        typer.Option(
+            help="The most cells and list items in a request. Unset: 500,000, or more if "
+            "--max-rows whole rows need it."
+        ),
+    ] = None,
     max_queue: Annotated[
         int, typer.Option(help="The requests that a worker holds before it answers 503.")
     ] = 64,

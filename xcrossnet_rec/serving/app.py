@@ -84,9 +84,9 @@ class Service:
         return Response(report, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     def _predict(self, bundle: Bundle, body: bytes) -> Response:
-        asked = messages.parse(messages.PredictRequest, body, self._settings.max_values)
+        asked = messages.parse(messages.PredictRequest, body, self._max_values(bundle))
         self._limit_rows(len(asked.rows))
-        budget = Budget(self._settings.max_values)
+        budget = Budget(self._max_values(bundle))
         scored = bundle.score_rows(asked.rows, asked.context, budget)
         self.monitor.scored(bundle.oov_columns, scored.oov)
         each = scored.predictions.T.tolist()
@@ -96,19 +96,19 @@ class Service:
         return _answer(bundle, answer)
 
     def _rank(self, bundle: Bundle, body: bytes) -> Response:
-        asked = messages.parse(messages.RankRequest, body, self._settings.max_values)
+        asked = messages.parse(messages.RankRequest, body, self._max_values(bundle))
         self._limit_rows(len(asked.candidates))
-        budget = Budget(self._settings.max_values)
+        budget = Budget(self._max_values(bundle))
         found = rank(bundle, asked.context, asked.candidates, asked.top_k, asked.weights, budget)
         self.monitor.scored(bundle.oov_columns, found.scored.oov)
         self.monitor.unknown_items.inc(len(found.unknown))
         return _answer(bundle, {"ranked": found.ranked, "unknown": found.unknown})
 
     def _infer(self, bundle: Bundle, json_length: str | None, body: bytes) -> Response:
-        request, binary = protocol.split_body(body, json_length, self._settings.max_values)
+        request, binary = protocol.split_body(body, json_length, self._max_values(bundle))
         self._limit_rows(max((tensor.shape[0] for tensor in request.inputs), default=0))
         cells = sum(tensor.shape[0] * tensor.shape[1] for tensor in request.inputs)
-        Budget(self._settings.max_values).spend(cells)
+        Budget(self._max_values(bundle)).spend(cells)
         try:
             scored = bundle.score_feed(protocol.read_tensors(bundle, request, binary))
         except BadRows as error:
@@ -125,6 +125,9 @@ class Service:
             return Response(text, media_type="application/json")
         headers = {protocol.JSON_LENGTH: str(len(text))}
         return Response(text + tensors, media_type="application/octet-stream", headers=headers)
+
+    def _max_values(self, bundle: Bundle) -> int:
+        return self._settings.values_allowed(len(bundle.reader.known))
 
     def _limit_rows(self, rows: int) -> None:
         if rows > (limit := self._settings.max_rows):

@@ -35,7 +35,7 @@ def serve(
     threads: int = 1,
     max_rows: int = 10_000,
     max_body_mb: float = 16,
-    max_values: int = 500_000,
+    max_values: int | None = None,
     max_queue: int = 64,
     client_seconds: float = 10,
     poll_seconds: float = 1,
