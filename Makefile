@@ -23,7 +23,7 @@ demo: install ## Generate clicks, train on two ranks, evaluate, export and predi
 	$(BIN)/xcrossnet demo $(ARGS)
 
 test: install $(CLIENTS)/.installed ## Run the tests; ARGS go to pytest
-	OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1 $(BIN)/pytest -n 2 $(ARGS)
+	OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: install ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
