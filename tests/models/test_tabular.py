@@ -20,6 +20,7 @@ from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.data.synth import PLANTED_PAIRS, synth
 from xcrossnet_rec.errors import DamagedFile
 from xcrossnet_rec.learners.autocross import search_crosses
+from xcrossnet_rec.learners.blend import best_share
 from xcrossnet_rec.learners.forest import Forest, forest_arrays
 from xcrossnet_rec.learners.ftrl import Ftrl, FtrlSettings
 from xcrossnet_rec.learners.registry import load_run
@@ -199,17 +200,32 @@ def blended(config, tmp_path_factory):
     return config, run, first[0]
 
 
-def test_a_blend_reports_its_parts_and_is_no_worse_on_validation(blended):
+def test_a_blend_reports_its_parts_and_leans_to_the_better(blended):
     config, run, metrics = blended
     parts = metrics["blend"]
     assert json.loads((run / "metrics.json").read_text())["blend"] == parts
     assert list(parts["tree_shares"]) == list(TASKS)
     losses = [part["valid"]["logloss"] for part in (metrics, parts["trees"], parts["network"])]
-    assert losses[0] <= losses[1] < losses[2]
+    prior_of_trees_alone = (0.5 / 0.15) ** 2 / 2 / metrics["valid"]["rows"]
+    assert losses[0] <= losses[1] + prior_of_trees_alone
+    assert max(losses[:2]) < losses[2]
+    assert next(iter(parts["tree_shares"].values())) > 0.5
 
     opened, (rows,) = load_run(run), prepare(config).splits["test"].batches(ROWS)
     again = measure(opened.layout.tasks, rows.targets, opened.predictions(rows))
     assert again["logloss"] == pytest.approx(metrics["test"]["logloss"], abs=1e-7)
+
+
+@pytest.mark.parametrize("weight", [1, 1000])
+def test_few_rows_leave_the_share_near_a_half_and_many_follow_the_better_part(weight):
+    def share(rows):
+        random = np.random.default_rng(0)
+        truth, noise = random.normal(size=(2, rows))
+        labels = (random.random(rows) < expit(truth)).astype(float)
+        return best_share(Regression("log_loss", labels, np.full(rows, weight)), noise, truth)
+
+    assert 0.45 <= share(10) <= 0.6
+    assert share(50_000) == 1
 
 
 def test_a_blend_ships_as_one_bundle_under_its_own_name(blended, table, tmp_path):

@@ -21,6 +21,7 @@ from xcrossnet_rec.tasks.base import Floats, Metrics
 from xcrossnet_rec.tasks.monitoring import headline
 
 _SHARES = np.arange(21) / 20
+_SHARE_SPREAD = 0.15
 _VALIDATION_ROWS = 500_000
 
 
@@ -64,7 +65,7 @@ class Blend(NetworkLearner):
         network = TrainedRun(job.run.path)
         held, tasks = sample(config, data, "valid", _VALIDATION_ROWS)
         parts = zip(tasks, network.raw_outputs(held).T, forest.raw_outputs(held).T, strict=True)
-        shares = np.array([_best_share(*part) for part in parts])
+        shares = np.array([best_share(*part) for part in parts])
         Forest(data.layout, forest.arrays | {"shares": shares}).save(job.run)
 
         def outputs(rows: Rows) -> list[Floats]:
@@ -86,5 +87,12 @@ def _mix(network: NDArray[Any], trees: Floats, shares: Floats | float) -> Floats
     return network.astype(np.float64) * (1 - shares) + trees * shares
 
 
-def _best_share(task: Regression, network: NDArray[np.float32], trees: Floats) -> float:
-    return float(min(_SHARES, key=lambda share: task.losses(_mix(network, trees, share)).sum()))
+def best_share(task: Regression, network: NDArray[np.float32], trees: Floats) -> float:
+    """The likeliest, given a prior about a half: a few thousand rows alone choose badly."""
+    row_weight = task.weights.sum() / max(1, np.count_nonzero(task.weights))
+
+    def cost(share: float) -> float:
+        prior = ((share - 0.5) / _SHARE_SPREAD) ** 2 / 2
+        return float(task.losses(_mix(network, trees, share)).sum() + row_weight * prior)
+
+    return float(min(_SHARES, key=cost))
