@@ -148,6 +148,16 @@ def test_calendar_fields(tmp_path):
     assert missing == (0,) * 5
 
 
+def test_a_trend_rises_over_training_and_then_stays_level(tmp_path):
+    times = [1_700_000_000 + 1000 * at for at in range(401)]
+    rows = [ROWS[at % len(ROWS)] | {"when": time} for at, time in enumerate(times)]
+    rows[0]["when"] = 1_000_000_000  # a wrong clock
+    encoder, _ = fitted(tmp_path, {"when": {"kind": "timestamp", "trend": True}}, rows=rows)
+    assert encoder.layout.dense == ("when_trend",)
+    asked = pa.table({"when": [times[0], times[200], times[-1], times[-1] + 10**8, None]})
+    np.testing.assert_allclose(encoder.encode(asked).dense[:, 0], [-3, -1.5, 0, 0, 0], atol=1e-6)
+
+
 def test_frequencies_stand_in_for_numbers(tmp_path):
     encoder, _ = fitted(tmp_path, {"user": "category", "tags": "list"})
     counts = Counter(row["user"] for row in ROWS)

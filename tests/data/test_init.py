@@ -27,11 +27,11 @@ KINDS = {
 def log(rows=ROWS):
     random = np.random.default_rng(0)
     price = random.lognormal(2, 1, rows).round(2)
-    seconds = pd.to_timedelta(np.arange(rows) * 4001, "s")
+    minutes = pd.to_timedelta(np.arange(rows) * 67, "min")  # some forms keep no seconds
     return pd.DataFrame(
         {
             "request": [f"r{n}" for n in range(rows)],
-            "when": pd.Timestamp("2024-03-01") + seconds,
+            "when": pd.Timestamp("2024-03-01") + minutes,
             "user_id": random.zipf(1.5, rows) % 200,
             "views_per_user": random.geometric(0.1, rows),
             "price": np.where(random.random(rows) < 0.1, np.nan, price),

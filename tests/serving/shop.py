@@ -9,7 +9,11 @@ ITEMS = ["7", "007", "-3", "0", "true", "é", "日本語", "😀 a", "a,b", "=1+
 COLUMNS = {
     "price": {"kind": "number", "buckets": "quantile", "bins": 8},
     "item": {"kind": "category", "table": "items"},
-    "when": {"kind": "timestamp", "parts": ["hour", "weekday", "weekend", "day", "month"]},
+    "when": {
+        "kind": "timestamp",
+        "trend": True,
+        "parts": ["hour", "weekday", "weekend", "day", "month"],
+    },
     "age": {"kind": "number", "scale": "standard", "fill": 0},
     "seen": {"kind": "list", "table": "items", "max_length": 3},
     "user": {"kind": "category", "hash_size": 37},

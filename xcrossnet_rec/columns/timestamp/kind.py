@@ -16,11 +16,13 @@ from xcrossnet_rec.columns.base import Column, Training
 from xcrossnet_rec.columns.times import parse_times
 from xcrossnet_rec.columns.timestamp.calendar import Calendar, TimePart, add_calendars
 from xcrossnet_rec.columns.timestamp.recognition import recognise_timestamp
+from xcrossnet_rec.columns.timestamp.trend import Trend, add_trends
 from xcrossnet_rec.columns.transforms import Transforms
 from xcrossnet_rec.config.format import FormatConfig
 
 if TYPE_CHECKING:
     from xcrossnet_rec.config.data import DataConfig
+    from xcrossnet_rec.export.encoding import GraphEncoder
 
 _PARSED_SINGLY = 2  # and remembered: an hour such as 14102100 comes again and again
 _ISO_TIME = re.compile(r"((?:19|20)\d\d-\d\d-\d\d[ T]\d\d:\d\d:\d\d)(\.\d{1,9})?Z?", re.ASCII)
@@ -32,12 +34,13 @@ class Timestamp(Column):
     """The fields to make. Unset: hour, weekday and weekend."""
     format: str | None = None
     """A pattern such as `%d/%m/%Y %H:%M`, or `epoch`. Unset: any unambiguous form."""
+    trend: bool | None = None
+    """Also make a dense value that rises over the training rows, and stays level after them."""
 
     tensor: ClassVar[str] = "timestamps"
     datatype: ClassVar[str] = "FP64"
     free_keys: ClassVar[set[str]] = Column.free_keys | {"format"}
     recognise: ClassVar[Any] = staticmethod(recognise_timestamp)
-    to_graph: ClassVar[Any] = staticmethod(add_calendars)
 
     def defaults(self, name: str, data: "DataConfig") -> dict[str, Any]:
         return {"source": name, "parts": ("hour", "weekday", "weekend")}
@@ -63,7 +66,16 @@ class Timestamp(Column):
     def fit(self, training: Training) -> Transforms:
         names = {part: training.free_name(f"{self.name}_{part}") for part in self.parts or ()}
         fields = (Calendar(name=n, input=self.name, table=n, part=p) for p, n in names.items())
-        return Transforms(fields=tuple(fields))
+        dense = []
+        if self.trend:
+            name = training.free_name(f"{self.name}_trend")
+            dense.append(Trend.fit(name, self.name, training.read(self.name, True)))
+        return Transforms(dense=tuple(dense), fields=tuple(fields))
+
+    @classmethod
+    def to_graph(cls, columns: Sequence[Self], raw: str, encoder: "GraphEncoder") -> None:
+        add_calendars(columns, raw, encoder)
+        add_trends(columns, raw, encoder)
 
     def example(self, row: int, _: Any) -> Any:
         return f"{date(2024, 1, 31) + timedelta(days=row)}T{(row + 12) % 24:02}:00:00"

@@ -104,6 +104,7 @@ def cut_by_time(
     ):
         draft.data["split"] = {"by": "time", "time": name}
         draft.findings["Split"] = f"by {name!r}: the latest rows validate and test"
+        draft.revise(name, draft.settings(name) | {"trend": True}, draft.decisions[name].reason)
     else:
         draft.findings["Split"] = f"at random: cut by {name!r}, a split would have one label only"
 
