@@ -59,7 +59,11 @@ def lightgbm(data, seed):
 
     (train, texts), (valid, _), (test, _) = map(data.flat, data.tables)
     types = {name: pd.CategoricalDtype(train[name].unique()) for name in texts}
-    train, valid, test = (table.astype(types) for table in (train, valid, test))
+    for table in (train, valid, test):
+        for name, dtype in types.items():
+            table[name] = pd.Categorical.from_codes(
+                dtype.categories.get_indexer(table[name]), dtype=dtype
+            )
     labels = [table[data.labels[0]] for table in data.tables]
     settings = {"objective": "binary", "metric": "auc", "learning_rate": 0.05, "verbose": -1}
     model = lightgbm.train(

@@ -87,7 +87,7 @@ def test_new_columns_may_land_between_old_ones_and_can_all_be_learnt():
 
 
 @pytest.mark.parametrize("name", ["dnn", "fm"])
-@pytest.mark.parametrize("sharing", ["shared", "mmoe"])
+@pytest.mark.parametrize("sharing", ["shared", "mmoe", "tables"])
 def test_a_new_task_leaves_the_others_as_they_were(name, sharing):
     for tasks in ("c", "cd"):
         before, after = layout("x", "fg", tasks=tasks), layout("x", "fg", tasks="ced")

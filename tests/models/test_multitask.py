@@ -94,7 +94,20 @@ def test_every_model_serves_several_tasks_with_all_its_parameters(name, sharing)
             assert parameter.grad.isfinite().all(), key
 
 
-@pytest.mark.parametrize(("name", "sharing"), [("xcrossnet", "ple"), ("fm", "shared")])
+def test_tasks_that_share_only_the_tables_have_no_dense_weight_in_common():
+    model = build("xcrossnet", "tables")
+    outputs = model.forward_inputs(Inputs(*random_inputs(model, 4))).logits
+    weights, used = list(model.parameters()), []
+    for task in range(3):
+        gradients = torch.autograd.grad(outputs[:, task].sum(), weights, retain_graph=True)
+        used.append({at for at, gradient in enumerate(gradients) if gradient.any()})
+    assert all(used)
+    assert sum(map(len, used)) == len(set().union(*used))
+
+
+@pytest.mark.parametrize(
+    ("name", "sharing"), [("xcrossnet", "ple"), ("xcrossnet", "tables"), ("fm", "shared")]
+)
 def test_adding_a_task_keeps_the_others_weights_and_predictions(name, sharing):
     alone, joined = build(name, sharing, TASKS[:1]), build(name, sharing)
     weights = alone.state_dict()

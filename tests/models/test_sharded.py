@@ -27,7 +27,12 @@ OWN = {
     "cl4ctr": {"mask": 0},  # like dropout, its masks differ with the number of ranks
 }
 STEPS = 6
-WRAPPED = [("dnn", "din", "ple"), ("dnn", "transformer", "mmoe"), ("fcn", "mean", "shared")]
+WRAPPED = [
+    ("dnn", "din", "ple"),
+    ("dnn", "transformer", "mmoe"),
+    ("fcn", "mean", "shared"),
+    ("xcrossnet", "attention", "tables"),
+]
 
 
 @pytest.fixture(scope="module")

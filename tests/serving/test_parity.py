@@ -48,7 +48,8 @@ def test_every_model(name, few_columns, rows, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("encoder", "sharing"), [("mean", "mmoe"), ("din", "ple"), ("transformer", "shared")]
+    ("encoder", "sharing"),
+    [("mean", "mmoe"), ("din", "ple"), ("transformer", "shared"), ("attention", "tables")],
 )
 def test_every_history_encoder_and_kind_of_sharing(encoder, sharing, tmp_path):
     config = feed_config(tmp_path, history={"encoder": encoder}, tasks={"sharing": sharing})

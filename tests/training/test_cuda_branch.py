@@ -74,7 +74,7 @@ def test_every_models_step_stays_on_the_device_and_never_waits_for_it(name):
         ("attention", "shared", "rowwise_adagrad"),
         ("din", "mmoe", "adagrad"),
         ("transformer", "ple", "adam"),
-        ("mean", "shared", "sgd"),
+        ("mean", "tables", "sgd"),
     ],
 )
 def test_so_do_histories_tasks_and_every_recipe(encoder, sharing, optimizer):

@@ -8,10 +8,11 @@ from xcrossnet_rec.config.base import Settings
 
 
 class TasksConfig(Settings):
-    """What lies between the model's last hidden layer and several tasks' outputs."""
+    """How much of the model several tasks have in common."""
 
-    sharing: Literal["shared", "mmoe", "ple"] = "shared"
-    """`shared` gives each task a tower. `mmoe` and `ple` put gated experts below the towers."""
+    sharing: Literal["shared", "mmoe", "ple", "tables"] = "shared"
+    """`shared` gives each task a tower on the last hidden layer. `mmoe` and `ple` put gated experts
+    below the towers. `tables` gives each task a whole dense network."""
     tower_hidden: tuple[PositiveInt, ...] = (32,)
     """The hidden layers of each task's tower."""
     experts: PositiveInt = 4

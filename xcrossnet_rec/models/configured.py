@@ -76,7 +76,8 @@ class ConfiguredModel(Model):
 
         tasks = [task.name for task in layout.tasks]
         self.heads = self.copies = None
-        if len(tasks) > 1 and (hidden := hidden_width(self.network, shape)):
+        wants_heads = len(tasks) > 1 and whole.tasks.sharing != "tables"
+        if wants_heads and (hidden := hidden_width(self.network, shape)):
             self.heads = TaskHeads(tasks, hidden, whole.tasks, config.dropout)
         elif len(tasks) > 1:
             self.copies = TaskCopies({task: network(settings, shape) for task in tasks[1:]}, shape)

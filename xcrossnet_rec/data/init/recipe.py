@@ -16,7 +16,7 @@ COMMENTS: dict[tuple[str, ...], str] = {
     ("data", "max_size"): "the most rows that a table has",
     ("model",): "`xcrossnet models` lists the others",
     ("history", "encoder"): "or din, transformer or mean",
-    ("tasks", "sharing"): "or mmoe or ple",
+    ("tasks", "sharing"): "a network for each task; shared, mmoe and ple are quicker",
     ("blend", "trees"): "average the network with boosted trees; false is quicker",
     ("train", "batch_size"): "over all ranks together",
     ("train", "epochs"): "at most: training stops once validation stops improving",
@@ -66,7 +66,7 @@ def recipe(
     elif _SMALL <= rows < _LARGE:  # fewer rows cannot weigh the two, and more favour the network
         sections["blend"] = {"trees": True}
     if len(given.tasks) > 1:
-        sections["tasks"] = {"sharing": "shared"}
+        sections["tasks"] = {"sharing": "tables"}
         data["labels"] = {
             name: {"weight": weight} for name, weight in _weights(given, rates or {}).items()
         }
