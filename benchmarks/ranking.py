@@ -60,6 +60,7 @@ def export(folder: Path, size: str, encoder: str = "attention") -> Path:
     bundle, draw = folder / f"{size}-{encoder}", random.Random(0)
     if bundle.exists():
         return bundle
+    folder.mkdir(parents=True, exist_ok=True)
     log = [user(draw) | item(draw.randrange(ITEMS)) | {"label": at % 2} for at in range(10_000)]
     for name, rows in (("log", log), ("items", list(map(item, range(ITEMS))))):
         parquet.write_table(pa.Table.from_pylist(rows), folder / f"{name}.parquet")
