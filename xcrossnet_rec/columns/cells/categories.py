@@ -16,6 +16,7 @@ from xcrossnet_rec.columns.cells.texts import (
     blank_markers,
     composed,
     distinct_texts,
+    is_text,
     matches,
     may_hold,
     spell_floats,
@@ -82,14 +83,19 @@ def canonical(texts: pa.Array) -> pa.Array:
 def distinct_categories(column: Any, format: FormatConfig) -> tuple[pa.Array, NDArray[np.int32]]:
     """`distinct_texts` in canonical form, where the marker `-1` makes `-1.0` missing too."""
     texts, codes = distinct_texts(column, format)
-    respelled = canonical(_without_exponents(texts) if format.rules >= 2 else texts)
-    return (texts if respelled is texts else blank_markers(respelled, format)), codes
+    return _respelled(texts, format), codes
 
 
 def parse_categories(column: Any, format: FormatConfig) -> Tokens:
-    column = as_array(column)
-    remark(count_rounded(column), LOST_DIGITS)
-    return Tokens.of(*distinct_categories(column, format))
+    texts, codes = distinct_texts(column, format)
+    if not is_text(column) or may_hold(texts, b".,+"):
+        remark(count_rounded(as_array(column)), LOST_DIGITS)
+    return Tokens.of(_respelled(texts, format), codes)
+
+
+def _respelled(texts: pa.Array, format: FormatConfig) -> pa.Array:
+    respelled = canonical(_without_exponents(texts) if format.rules >= 2 else texts)
+    return texts if respelled is texts else blank_markers(respelled, format)
 
 
 def _without_exponents(texts: pa.Array) -> pa.Array:
@@ -106,7 +112,7 @@ def count_rounded(column: pa.Array) -> int:
         numbers = np.abs(np.asarray(column))
         exact = 2.0 ** (np.finfo(numbers.dtype).nmant + 1)
         return int(np.count_nonzero((numbers >= exact) & np.isfinite(numbers)))
-    if column.type not in (pa.string(), pa.large_string()) or not may_hold(column, b".,+"):
+    if not is_text(column) or not may_hold(column, b".,+"):
         return 0
     floats = pc.match_substring_regex(column, rf"^ *-?({_SCIENTIFIC}|\d{{16,}}[.,]0) *$")
     texts = pc.utf8_trim_whitespace(column.filter(floats))

@@ -31,6 +31,10 @@ def as_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column
 
 
+def is_text(column: pa.Array | pa.ChunkedArray) -> bool:
+    return column.type in (pa.string(), pa.large_string())
+
+
 def matches(texts: pa.Array, pattern: str) -> NDArray[np.bool_]:
     return np.asarray(pc.match_substring_regex(texts, pattern))
 
@@ -62,7 +66,7 @@ def respell(
 
 def is_empty(column: Any) -> NDArray[np.bool_]:
     column = as_array(column)
-    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+    if is_text(column):
         return np.asarray(pc.binary_length(pc.utf8_trim_whitespace(column.fill_null("")))) == 0
     return np.asarray(column.is_null())
 

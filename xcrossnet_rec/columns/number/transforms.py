@@ -19,7 +19,7 @@ from xcrossnet_rec.columns.transforms import (
 
 
 def signed_log(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
-    return np.sign(numbers) * np.log(1 + np.abs(numbers))
+    return np.copysign(np.log(1 + np.abs(numbers)), numbers)
 
 
 class Scaled(Standardised):
