@@ -110,6 +110,7 @@ def derive(folder, files, partition_rows=10**6, **data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(deriving, "derive_columns", watched)
         patch.setattr(deriving, "PARTITION_ROWS", partition_rows)
+        patch.setattr(deriving, "_VALUES_AT_A_TIME", 4 * partition_rows)
         return prepare(config(folder, paths, COLUMNS, **{"split": {"by": "time"}, **data})), found
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -257,6 +257,7 @@ class Cleaner:
         schema, faults = self.schema, []
         present = set(table.column_names)
 
+        @cache
         def read(name: str | None, parse: Callable[[Any, FormatConfig], Any]) -> Any:
             if name in present:
                 try:

@@ -82,7 +82,8 @@ class Category(Ids):
     def recognise(cls, cells: Cells, format: FormatConfig) -> Decision:
         return cells.as_category()
 
-    def parse(self, cells: Any, format: FormatConfig) -> Tokens:
+    @staticmethod  # so that the features of one source share its parsing
+    def parse(cells: Any, format: FormatConfig) -> Tokens:
         return parse_categories(cells, format)
 
     @classmethod

@@ -4,7 +4,7 @@ Rows are dealt into partitions by key. Each partition is put in order of time, a
 rows' questions. The partitions' ends become the state, and each chunk gathers its answers.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, product
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from xcrossnet_rec.columns.cells import BadCells, as_array
 from xcrossnet_rec.config.format import FormatConfig
@@ -39,6 +40,7 @@ from xcrossnet_rec.errors import UserError
 
 PARTITION_ROWS = 1_000_000
 MAX_PARTITIONS = 1024
+_VALUES_AT_A_TIME = 8_000_000  # counters and items of histories
 _OVERLAP = 0.05  # of the training rows may be later than the first held-out one
 _ROW, _HELD_OUT = "row", "held_out"
 
@@ -154,13 +156,23 @@ class Deriving:
                 batch = reader.get_batch(part)
             yield batch
 
-    def _stretches(self, group: int, part: int) -> list[tuple[float, float]]:
-        """A partition that one common key makes large goes a stretch of time after another."""
+    def _stretches(self, group: int, part: int) -> Iterator[tuple[float, float, list[Any]]]:
+        """A start, a stop and each chunk's rows between them.
+
+        There is one such stretch of time, unless a common key makes the partition large.
+        """
+        most = 1.5 * PARTITION_ROWS + 16 * len(self.chunks)
+        whole = next(_runs(self._dealt(group, part), most))
+        if len(whole) == len(self.chunks) and sum(map(len, whole)) <= most:
+            yield -np.inf, np.inf, whole
+            return
+        del whole
         times = (batch[TIME].to_numpy() for batch in self._dealt(group, part, [TIME]))
         sample = np.sort(np.concatenate([one[::16].copy() for one in times]))
-        count = int(16 * len(sample) / (1.5 * PARTITION_ROWS + 16 * len(self.chunks))) + 1
+        count = int(16 * len(sample) / most) + 1
         inner = np.unique(sample[np.arange(1, count) * len(sample) // count])
-        return list(pairwise([-np.inf, *inner, np.inf]))
+        for start, stop in pairwise([-np.inf, *inner, np.inf]):
+            yield start, stop, [_during(batch, start, stop) for batch in self._dealt(group, part)]
 
     def answer(self, task: tuple[int, int]) -> None:
         """Write a batch for each stretch and chunk, and then this partition's part of the state."""
@@ -184,21 +196,29 @@ class Deriving:
             if one.has_prior:
                 totals[name].append(by_second([_during(events, start, stop)]))
 
+        def ask(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            """Many chunks at once and in order of key, so that the timelines are read in order."""
+            asked = pa.Table.from_batches(batches)
+            order = np.argsort(asked[KEY].to_numpy(), kind="stable")
+            keys, times, held_out = (asked[x].to_numpy()[order] for x in (KEY, TIME, _HELD_OUT))
+            values = {
+                name: timelines[name].values(
+                    keys, state.derivation.moments(times, held_out, self.cutoff)
+                )
+                for name, state in states.items()
+            }
+            answered, ends = pa.record_batch(values), np.cumsum([*map(len, batches)])
+            for batch, own in zip(batches, np.split(_inverse(order), ends[:-1]), strict=True):
+                yield answered.take(own).append_column(_ROW, batch[_ROW])
+
         def answers() -> Iterator[pa.RecordBatch]:
-            for start, stop in self._stretches(*task):
-                asking = [_during(batch, start, stop) for batch in self._dealt(*task)]
+            row_values = sum(state.derivation.items + 1 for state in states.values())
+            for start, stop, asking in self._stretches(*task):
                 rows = _ordered(pa.Table.from_batches(asking).drop_columns([_ROW, _HELD_OUT]))
                 for name in states:
                     advance(name, rows, start, stop)
-                for batch in asking:
-                    keys, times, held_out = (np.asarray(batch[x]) for x in (KEY, TIME, _HELD_OUT))
-                    values = {
-                        name: timelines[name].values(
-                            keys, state.derivation.moments(times, held_out, self.cutoff)
-                        )
-                        for name, state in states.items()
-                    }
-                    yield pa.record_batch({_ROW: batch[_ROW], **values})
+                for batches in _runs(asking, _VALUES_AT_A_TIME / row_values):
+                    yield from ask(batches)
 
         write_batches(self.work, f"answers-{task[0]}-{part}", answers())
         for name, state in states.items():
@@ -213,8 +233,8 @@ class Deriving:
                 with open_batches(self.work, f"answers-{at}-{part}") as reader:
                     own = range(number, reader.num_record_batches, len(self.chunks))
                     batches += map(reader.get_batch, own)
-            answers, order = pa.Table.from_batches(batches), np.empty(chunk.rows, np.int64)
-            order[answers[_ROW].to_numpy()] = np.arange(chunk.rows)
+            answers = pa.Table.from_batches(batches)
+            order = _inverse(answers[_ROW].to_numpy())
             for name, state in group.items():
                 column, moments = (
                     state.derivation.column,
@@ -227,6 +247,24 @@ class Deriving:
                     cause = f"a value made from the log {fault.reason}"
                     raise UserError(f"data.columns.{column.name}: {cause}.") from None
         write_columns(chunk.folder, chunk.derived_file, columns)
+
+
+def _runs(batches: Iterable[pa.RecordBatch], rows: float) -> Iterator[list[pa.RecordBatch]]:
+    """Consecutive batches, until they have more than so many rows."""
+    run, held = [], 0
+    for batch in batches:
+        run.append(batch)
+        if (held := held + len(batch)) > rows:
+            yield run
+            run, held = [], 0
+    if run:
+        yield run
+
+
+def _inverse(order: NDArray[np.integer]) -> NDArray[np.int64]:
+    places = np.empty(len(order), np.int64)
+    places[order] = np.arange(len(order))
+    return places
 
 
 def _ordered(events: pa.Table) -> pa.Table:
