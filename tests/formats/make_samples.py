@@ -54,6 +54,7 @@ WIDER = {
     "min_oov_share": 0.05,
     "split": {"by": "time", "valid": 0.25},
     "columns": {
+        "time": {"kind": "timestamp", "trend": True},
         "seen": {"kind": "sequence", "table": "items", "target": "item", "max_length": 3},
         "liked": {
             **{"kind": "sequence", "table": "items", "target": "item", "max_length": 2},

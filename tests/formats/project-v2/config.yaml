@@ -5,7 +5,9 @@ data:
   group: user
   columns:
     price: number
-    time: timestamp
+    time:
+      kind: timestamp
+      trend: true
     user:
       kind: category
       hash_size: 8

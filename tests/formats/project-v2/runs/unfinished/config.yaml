@@ -22,6 +22,7 @@ data:
     - user
     file_key: []
     as_of: null
+    as_of_format: null
     prefix: ''
     format: null
   lag: 1h
@@ -66,6 +67,7 @@ data:
       kind: number
     time:
       kind: timestamp
+      trend: true
     user:
       kind: category
       hash_size: 8
