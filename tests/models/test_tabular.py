@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from tests.models.building import layout
 from tests.ranks import run_ranks, train_each
-from xcrossnet_rec import UserError, export_bundle, load, load_config, prepare, train
+from xcrossnet_rec import UserError, export_bundle, load, load_config, prepare, retrain, train
 from xcrossnet_rec.cli import app
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.data.synth import PLANTED_PAIRS, synth
@@ -242,6 +242,16 @@ def test_a_blend_is_continued_on_new_rows(blended, tmp_path):
     later = train(config, tmp_path, {"train.init_from": str(run), "sharding.type": "none"})["blend"]
     assert later["network"]["valid"]["logloss"] < metrics["blend"]["network"]["valid"]["logloss"]
     assert later["trees"]["valid"]["auc"] > 0.7
+
+
+def test_each_day_of_a_blend_continues_the_one_that_serves(blended, tmp_path):
+    config, bundle = load_config(blended[0], {"sharding.type": "none"}), tmp_path / "bundle"
+    parents, margins = [], {"auc_margin": 1, "calibration_margin": 9, "drop_margin": 1}
+    for day in "abc":
+        out = tmp_path / "runs" / day
+        parents.append(retrain(config, out, bundle, **margins, keep_runs=1, quiet=True).parent)
+    assert parents == [None, str(tmp_path / "runs/a"), str(tmp_path / "runs/b")]
+    assert [(tmp_path / f"runs/{day}/checkpoints").exists() for day in "abc"] == [False, True, True]
 
 
 def test_the_search_finds_the_planted_pairs_and_they_help(tiny_config, tmp_path):

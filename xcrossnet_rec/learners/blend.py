@@ -1,6 +1,5 @@
 """A network and boosted trees, whose raw outputs are averaged by shares chosen on validation."""
 
-import hashlib
 import time
 from pathlib import Path
 from typing import Any
@@ -26,14 +25,12 @@ _VALIDATION_ROWS = 500_000
 
 
 class BlendedRun(TrainedRun):
+    """Its `id` is its network's, since that is what a later day finds and continues."""
+
     def __init__(self, path: str | Path) -> None:
         super().__init__(path)
         self.forest = Forest.load(self.folder, self.layout)
         self.shares = self.forest.arrays["shares"]
-
-    @property
-    def id(self) -> str:
-        return hashlib.sha256(f"{super().id}{self.forest.digest}".encode()).hexdigest()[:16]
 
     def raw_outputs(self, rows: Rows) -> NDArray[Any]:
         return _mix(super().raw_outputs(rows), self.forest.raw_outputs(rows), self.shares)
