@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from xcrossnet_rec.columns import cells
 from xcrossnet_rec.columns.cells import BadCells, as_array, distinct_categories
+from xcrossnet_rec.columns.cells.texts import is_text
 from xcrossnet_rec.columns.times import parse_times
 from xcrossnet_rec.config.derive import JoinConfig
 from xcrossnet_rec.config.format import FormatConfig
@@ -138,7 +139,7 @@ def _keyed(
         )
         if parsed and all(getattr(one, "dtype", 0) == "f4" and one.ndim == 1 for one in parsed):
             column = pa.array(parsed[0], from_pandas=True)
-        elif column.type in (pa.string(), pa.large_string()):
+        elif is_text(column):
             distinct, codes = read(theirs, cells.distinct_texts)
             column = distinct.take(codes)
         columns[name] = column

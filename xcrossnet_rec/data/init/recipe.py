@@ -16,7 +16,7 @@ COMMENTS: dict[tuple[str, ...], str] = {
     ("data", "max_size"): "the most rows that a table has",
     ("model",): "`xcrossnet models` lists the others",
     ("history", "encoder"): "or din, transformer or mean",
-    ("tasks", "sharing"): "a network for each task; shared, mmoe and ple are quicker",
+    ("tasks", "sharing"): "a network for each task; or mmoe, ple or the quicker shared",
     ("blend", "trees"): "average the network with boosted trees; false is quicker",
     ("train", "batch_size"): "over all ranks together",
     ("train", "epochs"): "at most: training stops once validation stops improving",

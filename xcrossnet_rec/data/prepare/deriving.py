@@ -163,7 +163,7 @@ class Deriving:
         """
         most = 1.5 * PARTITION_ROWS + 16 * len(self.chunks)
         whole = next(_runs(self._dealt(group, part), most))
-        if len(whole) == len(self.chunks) and sum(map(len, whole)) <= most:
+        if sum(map(len, whole)) <= most:  # so the run did not end early
             yield -np.inf, np.inf, whole
             return
         del whole

@@ -1,4 +1,4 @@
-"""Table formats, whose folders also hold files that are no longer part of the table."""
+"""Table formats, whose logs say which of a folder's files hold the current rows."""
 
 import logging
 import re
