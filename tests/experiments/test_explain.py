@@ -69,7 +69,7 @@ def test_the_expanded_polynomial_is_what_the_cross_layers_compute():
     )
     cross = DenseCross(4, 3).double()
     cross.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})
-    expected = (cross(torch.tensor(dense)[None])[0].detach().numpy() * readout).sum()
+    expected = (cross(torch.tensor(dense)[None]).values()[0].detach().numpy() * readout).sum()
     polynomial = expand(weight, bias, readout, np.ones(4))
     found = sum(value * prod(dense[at] for at in term) for term, value in polynomial.items())
     assert found == pytest.approx(expected)

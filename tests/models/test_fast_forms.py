@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional
 
 from benchmarks import plain
-from xcrossnet_rec.layers import attention
+from xcrossnet_rec.layers import fused
+from xcrossnet_rec.layers.attention import CrossAttention
+from xcrossnet_rec.layers.cross import DenseCross, Orders
 from xcrossnet_rec.layers.linear import Linear
 from xcrossnet_rec.layers.pairs import FieldPairs
 from xcrossnet_rec.models.base import Shape
@@ -15,6 +18,16 @@ from xcrossnet_rec.training.acceleration import compile_dense, matmul_precision
 SHAPE = Shape(dense=3, fields=12, dim=6)
 SETTINGS = XCrossNet.Settings(product_size=67, attention_size=65, hidden=(66, 65))
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
+
+
+@pytest.fixture
+def fused_calls(monkeypatch):
+    """Sends attention of any size to its kernels, and lists those calls."""
+    calls, apply = [], fused.FusedScores.apply
+    monkeypatch.setattr(fused, "_FEWEST_VALUES", 0)
+    monkeypatch.setattr(fused.FusedScores, "apply", lambda *all_: calls.append(1) or apply(*all_))
+    return calls
 
 
 def with_gradients(outputs, leaves):
@@ -63,26 +76,44 @@ def test_inner_products_pass_back_the_gradient_of_each_pair(diagonal, fields):
     )
 
 
-@pytest.mark.parametrize("rows", [0, 1, 8, 11])
-def test_xcrossnet_equals_the_plain_equations_across_chunks(rows, monkeypatch):
-    four_rows = 4 * (SETTINGS.cross_layers + 1) * 2 * SETTINGS.attention_size
-    monkeypatch.setattr(attention, "_CHUNK_VALUES", four_rows // torch.get_num_threads())
+@pytest.mark.parametrize("rows", [0, 1, 11])
+def test_xcrossnet_in_float64_equals_the_plain_equations(rows):
     model = XCrossNet(SETTINGS, SHAPE).double()
     assert_xcrossnet_is_plain(model, model, rows)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_xcrossnet_with_fused_scores_equals_the_plain_equations(device, fused_calls):
+    model = XCrossNet(SETTINGS, SHAPE).to(device)
+    with matmul_precision("fp32"):
+        assert_xcrossnet_is_plain(model, model, 70, atol=1e-4, rtol=1e-4)
+    assert len(fused_calls) == 1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_so_it_does_in_bf16(device, fused_calls):
+    model = XCrossNet(SETTINGS, SHAPE).to(device)
+    forward = torch.autocast(device, torch.bfloat16)(model)
+    assert_xcrossnet_is_plain(model, forward, 16, atol=0.2, rtol=0.2)
+    assert len(fused_calls) == 1
+
+
 @pytest.mark.parametrize("widths", [(1, 1, 1), (1, 2, 2), (2, 1, 2), (2, 2, 1), (3, 67, 65)])
-def test_gradients_have_their_parameters_strides_as_ddp_wants(widths):
-    layer = attention.CrossAttention(*widths)
-    layer(torch.randn(4, 2, widths[0]), torch.randn(4, 2, widths[1]))[0].sum().backward()
-    for name, parameter in layer.named_parameters():
+def test_gradients_have_their_parameters_strides_as_ddp_wants(widths, fused_calls):
+    cross, layer = both = nn.ModuleList([DenseCross(widths[0], 1), CrossAttention(*widths)])
+    sparse = torch.randn(2, 4, widths[1]).unbind()
+    layer(cross(torch.randn(4, widths[0])), sparse)[0].sum().backward()
+    assert fused_calls
+    for name, parameter in both.named_parameters():
         assert parameter.grad.stride() == parameter.stride(), name
 
 
-def test_saturated_attention_stays_finite():
-    layer = attention.CrossAttention(3, 4, 5)
-    inputs = [(1e6 * torch.randn(6, 2, width)).requires_grad_() for width in (3, 4)]
-    for values in with_gradients(layer(*inputs)[0], [*inputs, *layer.parameters()]):
+def test_saturated_attention_stays_finite(fused_calls):
+    layer = CrossAttention(3, 4, 5)
+    inputs = [(1e6 * torch.randn(*shape)).requires_grad_() for shape in ((6, 3), (2, 6, 4))]
+    pooled, _ = layer(Orders.uncrossed(inputs[0]), inputs[1].unbind())
+    assert fused_calls
+    for values in with_gradients(pooled, [*inputs, *layer.parameters()]):
         assert values.isfinite().all()
 
 
@@ -103,11 +134,12 @@ def test_precision_is_set_for_a_while_in_a_way_that_the_compiler_can_read(precis
     assert flags() == before
 
 
+@pytest.mark.gpu
 @needs_gpu
 @pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-4), (True, 0.2)])
 def test_the_captured_graph_equals_the_plain_equations(bf16, tolerance):
     model = XCrossNet(SETTINGS, SHAPE).cuda()
-    compiled = compile_dense(model, torch.device("cuda"))
+    compiled = compile_dense(model, as_cuda_graph=True)
     forward = torch.autocast("cuda", torch.bfloat16, enabled=bf16)(compiled)
     for _ in range(3):  # it warms up, records and replays
         assert_xcrossnet_is_plain(model, forward, 16, atol=tolerance, rtol=tolerance)

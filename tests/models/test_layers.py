@@ -1,5 +1,7 @@
 """Each layer against a float64 loop from its equations, in values and gradients."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -28,10 +30,6 @@ FIELDS = [(N, K)]
 
 # name: (the layer, the shapes of one row's inputs, its equations)
 LAYERS = {
-    "dense cross": (lambda: DenseCross(4, 3), [(4,)], equations.dense_cross),
-    "product, few fields": (lambda: ProductLayer(N, K, 4), FIELDS, equations.product),
-    "product, many fields": (lambda: ProductLayer(9, 2, 4), [(9, 2)], equations.product),
-    "attention": (lambda: CrossAttention(4, 5, 6), [(3, 4), (2, 5)], equations.cross_attention),
     "mlp": (lambda: Mlp(4, (6, 5), 1), [(4,)], lambda *both: equations.mlp(*both)[None]),
     "inner products": (lambda: FieldPairs(N), FIELDS, lambda _, e: equations.inner_products(e)),
     "field-aware": (
@@ -68,9 +66,40 @@ def test_layer_equals_its_equations(name):
     assert_equal_by_rows(layer, inputs, layer, lambda *row: reference(layer, *row))
 
 
-def test_product_layer_picks_its_form_by_shape():
-    assert ProductLayer(N, K, 4).use_gram
-    assert not ProductLayer(9, 2, 4).use_gram
+@pytest.mark.parametrize("layers", [1, 3])
+def test_dense_cross_equals_its_equations(layers):
+    layer = DenseCross(4, layers)
+    assert_equal_by_rows(
+        layer,
+        [torch.randn(3, 4)],
+        lambda dense: layer(dense).values(),
+        partial(equations.dense_cross, layer),
+    )
+
+
+@pytest.mark.parametrize(("fields", "dim", "use_gram"), [(N, K, True), (9, 2, False)])
+def test_each_form_of_the_product_layer_equals_its_equations(fields, dim, use_gram):
+    layer = ProductLayer(fields, dim, 4)
+    assert layer.use_gram == use_gram
+    assert_equal_by_rows(
+        layer,
+        [torch.randn(3, fields, dim)],
+        layer,
+        lambda row: equations.product(layer, row).unbind(),
+    )
+
+
+@pytest.mark.parametrize("sparse_orders", [1, 2])
+def test_attention_equals_its_equations(sparse_orders):
+    cross, layer = both = nn.ModuleList([DenseCross(4, 2), CrossAttention(4, 5, 6)])
+    assert_equal_by_rows(
+        both,
+        [torch.randn(3, 4), torch.randn(3, sparse_orders, 5)],
+        lambda dense, sparse: layer(cross(dense), sparse.unbind(1)),
+        lambda dense, sparse: equations.cross_attention(
+            layer, equations.dense_cross(cross, dense), sparse
+        ),
+    )
 
 
 def test_sum_of_pair_products():

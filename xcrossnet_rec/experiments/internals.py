@@ -126,13 +126,14 @@ def _leading_terms(
 
 def _mean_slopes(run: TrainedRun, cross: DenseCross, rows: Rows, task: int) -> Floats:
     """`[layers + 1, M]`: the logit's gradient in each order's values, averaged over the rows."""
-    orders: list[Tensor] = []
-    hook = cross.register_forward_hook(lambda _module, _inputs, output: orders.append(output))
+    nudge = torch.zeros(len(cross.bias) + 1, cross.bias.shape[1], requires_grad=True)
+    hook = cross.register_forward_hook(
+        lambda _module, _inputs, orders: orders._replace(biases=orders.biases + nudge)
+    )
     with hook, torch.enable_grad():
-        dense = torch.tensor(rows.dense, requires_grad=True)
-        logits = run.model.forward_inputs(run.inputs(rows)._replace(dense=dense)).logits[:, task]
-        slopes = torch.autograd.grad(logits.sum(), orders, materialize_grads=True)
-        return slopes[0].mean(0).double().numpy()
+        logits = run.model.forward_inputs(run.inputs(rows)).logits[:, task]
+        (slopes,) = torch.autograd.grad(logits.mean(), nudge)
+        return slopes.double().numpy()
 
 
 def _layer_weights(network: ECN, names: Sequence[str], most_fields: int) -> list[dict[str, Any]]:

@@ -1,14 +1,13 @@
 """XCrossNet's attention between dense and sparse crosses (Eq. 10-11)."""
 
-import functools
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from xcrossnet_rec.layers.linear import Linear, is_eager_cpu
-
-_CHUNK_VALUES = 1 << 18  # a thread, which keeps the hidden values in the CPU's cache
+from xcrossnet_rec.layers import fused
+from xcrossnet_rec.layers.cross import Orders
+from xcrossnet_rec.layers.linear import Linear
 
 
 class CrossAttention(nn.Module):
@@ -20,69 +19,22 @@ class CrossAttention(nn.Module):
         self.from_sparse = Linear(sparse_width, size)
         self.query = nn.Linear(size, 1, bias=False)
 
-    def forward(self, dense: Tensor, sparse: Tensor) -> tuple[Tensor, Tensor]:
-        """From `[B, I, M]` and `[B, J, T]`, the pooled `[B, M + T]` and the weights `[B, I, J]`."""
-        scores = self._scores(dense, self.from_sparse(sparse))
+    def forward(self, orders: Orders, sparse: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """From I orders and J of `[B, T]`, the pooled `[B, M + T]` and the weights `[B, I, J]`."""
+        scores = self._scores(orders, torch.stack([self.from_sparse(one) for one in sparse]))
         weights = scores.flatten(1).softmax(1).view_as(scores)
-        pooled = (weights.sum(1)[:, :, None] * sparse).sum(1)
+        shares = weights.sum(1).split(1, dim=1)
+        pooled = shares[0] * sparse[0]
+        for share, order in zip(shares[1:], sparse[1:], strict=True):
+            pooled = torch.addcmul(pooled, share, order)
         if self.from_dense is not None:
-            pooled = torch.cat([(weights.sum(2)[:, :, None] * dense).sum(1), pooled], dim=1)
+            pooled = torch.cat([orders.weighted(weights.sum(2)), pooled], dim=1)
         return pooled, weights
 
-    def _scores(self, dense: Tensor, projected: Tensor) -> Tensor:
-        """`[B, I, J]`, up to a constant, from `[B, I, M]` and `W_P P_j + b` as `[B, J, Z]`."""
-        hidden, query = projected[:, None], self.query.weight[0]
-        if self.from_dense is not None:
-            if is_eager_cpu(dense):
-                return _ChunkedScores.apply(dense, projected, self.from_dense.weight, query)
-            hidden = hidden + self.from_dense(dense)[:, :, None]
-        # Unlike a matrix product, this sum fuses with the tanh when it is compiled.
-        if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
-            return (hidden.tanh() * query).sum(3)
-        return self.query(hidden.tanh()).squeeze(3)
-
-
-class _ChunkedScores(torch.autograd.Function):
-    """The scores, a few rows at a time, with no gradient of the `[B, I, J, Z]` values in full.
-
-    `tanh(x)` is `2 sigmoid(2x) - 1`. The sigmoid is three times as fast, and the softmax that
-    follows ignores the constant.
-    """
-
-    @staticmethod
-    def forward(
-        context: Any, dense: Tensor, projected: Tensor, weight: Tensor, query: Tensor
-    ) -> Tensor:
-        row_values = dense.shape[1] * projected.shape[1] * len(query)
-        rows = max(1, _CHUNK_VALUES * torch.get_num_threads() // row_values)
-        weight_2, query_2 = 2 * weight.T.contiguous(), 2 * query
-        hidden, scores = [], []
-        for orders, sparse in zip(dense.split(rows), projected.split(rows), strict=True):
-            doubled = torch.add((orders @ weight_2)[:, :, None], sparse[:, None], alpha=2)
-            hidden.append(doubled.sigmoid_())
-            scores.append(hidden[-1] @ query_2)
-        context.rows = rows
-        context.save_for_backward(dense, weight, query, *hidden)
-        return torch.cat(scores)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        dense, weight, query, *hidden = context.saved_tensors
-        # Every slope has the factor 4q, which is applied to the small tensors alone.
-        query_4 = 4 * query
-        weight_4q = weight.T * query_4
-        to_dense = dense.new_empty(dense.shape)
-        to_projected = dense.new_empty(len(dense), gradient.shape[2], len(query))
-        to_weight, to_query = weight.new_zeros(weight_4q.shape), torch.zeros_like(query)
-        for number, sigmoids in enumerate(hidden):
-            rows = slice(number * context.rows, (number + 1) * context.rows)
-            to_query.addmv_(sigmoids.flatten(0, 2).T, gradient[rows].flatten(), alpha=2)
-            slopes = torch.ops.aten.sigmoid_backward(gradient[rows, :, :, None], sigmoids)
-            torch.sum(slopes, 1, out=to_projected[rows]).mul_(query_4)
-            by_order = functools.reduce(torch.add, slopes.unbind(2)).flatten(0, 1)  # [rows * I, Z]
-            to_dense[rows].flatten(0, 1).copy_((weight_4q @ by_order.T).T)
-            to_weight.addmm_(dense[rows].flatten(0, 1).T, by_order)
-        # DDP wants the weight's own strides, which `contiguous` does not give a lone column.
-        to_weight = (to_weight * query_4).T.clone(memory_format=torch.contiguous_format)
-        return to_dense, to_projected, to_weight, to_query
+    def _scores(self, orders: Orders, sparse: Tensor) -> Tensor:
+        """`[B, I, J]`, given `W_P P_j + b` as `[J, B, Z]`."""
+        query = self.query.weight.squeeze(0)
+        if self.from_dense is None:
+            return fused.dot_tanh(query, sparse).T[:, None]
+        dense, offsets = self.from_dense(orders.dense), self.from_dense(orders.biases)
+        return fused.scores(fused.Terms(orders.scales, dense, sparse, offsets, query))

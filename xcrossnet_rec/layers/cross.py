@@ -1,9 +1,33 @@
 """Cross layers, each of which raises the degree of a polynomial in its input by one."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from xcrossnet_rec.layers.linear import Linear
+
+
+class Orders(NamedTuple):
+    """Dense crosses `C_i = scales[:, i] D + biases[i]`, so that a product with D serves them all."""
+
+    dense: Tensor  # [B, M]
+    scales: Tensor  # [B, I]
+    biases: Tensor  # [I, M]
+
+    @classmethod
+    def uncrossed(cls, dense: Tensor) -> "Orders":
+        return cls(dense, dense.new_ones(dense.shape[0], 1), dense.new_zeros(1, dense.shape[1]))
+
+    def values(self) -> Tensor:
+        """`[B, I, M]`."""
+        return torch.addcmul(self.biases, self.scales[:, :, None], self.dense[:, None])
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        """Their sum `[B, M]`, with the weights `[B, I]`."""
+        scale = (weights * self.scales).sum(1, keepdim=True)
+        return torch.addcmul(weights @ self.biases, scale, self.dense)
 
 
 class _RankOneLayers(nn.Module):
@@ -12,20 +36,20 @@ class _RankOneLayers(nn.Module):
         self.weight = nn.Parameter(torch.randn(layers, width) / width)
         self.bias = nn.Parameter(torch.zeros(layers, width))
 
-    def cross(self, layer: int, first: Tensor, last: Tensor) -> Tensor:
-        return torch.addcmul(self.bias[layer], first, last @ self.weight[layer, :, None])
-
 
 class DenseCross(_RankOneLayers):
     """XCrossNet's Eq. 1: `C_0 = D`, `C_(l+1) = D (C_l . w_l) + b_l`, with every order kept."""
 
-    def forward(self, dense: Tensor) -> Tensor:
-        """`[B, M]` to `[B, layers + 1, M]`."""
-        orders = [dense]
+    def forward(self, dense: Tensor) -> Orders:
+        """From `[B, M]`, its `layers + 1` orders."""
+        biases = functional.pad(self.bias, (0, 0, 1, 0))
+        # C_l . w_l = scale_l (D . w_l) + bias_l . w_l
+        slopes, shifts = self.weight @ dense.T, (biases[:-1] * self.weight).sum(1)
+        scales = [dense.new_ones(dense.shape[0])]
         # Unlike indexing, unbinding costs the backward pass one operation for all the layers.
-        for weight, bias in zip(self.weight[:, :, None].unbind(), self.bias.unbind(), strict=True):
-            orders.append(torch.addcmul(bias, dense, orders[-1] @ weight))
-        return torch.stack(orders, dim=1)
+        for slope, shift in zip(slopes.unbind(), shifts.unbind(), strict=True):
+            scales.append(torch.addcmul(shift, scales[-1], slope))
+        return Orders(dense, torch.stack(scales, dim=1), biases)
 
 
 class VectorCross(_RankOneLayers):
@@ -36,6 +60,9 @@ class VectorCross(_RankOneLayers):
         for layer in range(len(self.weight)):
             last = self.cross(layer, first, last) + last
         return last
+
+    def cross(self, layer: int, first: Tensor, last: Tensor) -> Tensor:
+        return torch.addcmul(self.bias[layer], first, last @ self.weight[layer, :, None])
 
 
 class MatrixCross(nn.Module):

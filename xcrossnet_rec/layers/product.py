@@ -18,13 +18,13 @@ class ProductLayer(nn.Module):
         # The Gram form multiplies (N + 1) / 2K times as much, but needs no [B, K, T] tensor.
         self.use_gram = fields + 1 <= 4 * dim
 
-    def forward(self, vectors: Tensor) -> Tensor:
-        """`[B, N, K]` to `[B, 2, T]`: P1, then P2."""
+    def forward(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        """From `[B, N, K]`, P1 and P2, each `[B, T]`."""
         if self.use_gram:
             second = linear(self.pairs(vectors), self.pair_weights())
         else:
             second = (vectors.transpose(1, 2) @ self.theta.T).square().sum(1)
-        return torch.stack([self.first_order(vectors.flatten(1)), second], dim=1)
+        return self.first_order(vectors.flatten(1)), second
 
     def pair_weights(self) -> Tensor:
         """`[T, P]`: the weight of `<E_i, E_j>` in `P2[t]`, for each of `pairs`."""

@@ -6,7 +6,7 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
 from xcrossnet_rec.layers.attention import CrossAttention
-from xcrossnet_rec.layers.cross import DenseCross
+from xcrossnet_rec.layers.cross import DenseCross, Orders
 from xcrossnet_rec.layers.pairs import FieldPairs
 from xcrossnet_rec.layers.product import ProductLayer
 from xcrossnet_rec.models.base import Embeddings, Model, Output, Shape
@@ -67,22 +67,22 @@ class XCrossNet(Model):
         self.mlp = settings.mlp(2 * width if settings.joint_cross else width, shape)
 
     def forward(self, dense: Tensor, embeddings: Embeddings) -> Output:
-        dense_orders = dense[:, None] if self.cross is None else self.cross(dense)
+        dense_orders = Orders.uncrossed(dense) if self.cross is None else self.cross(dense)
         sparse_orders = self._sparse_orders(embeddings["vectors"])
         extras = {}
         if self.attention is None:
-            joined = side_by_side(dense_orders, sparse_orders)
+            joined = side_by_side(dense_orders.values(), *sparse_orders)
         else:
             joined, extras["attention"] = self.attention(dense_orders, sparse_orders)
         if self.joint_cross is not None:
-            joined = self.joint_cross(joined).flatten(1)
+            joined = self.joint_cross(joined).values().flatten(1)
         logits, extras["hidden"] = self.mlp.score(joined)
         return Output(logits, extras)
 
-    def _sparse_orders(self, vectors: Tensor) -> Tensor:
-        """`[B, N, K]` to `[B, orders, width]`."""
+    def _sparse_orders(self, vectors: Tensor) -> tuple[Tensor, ...]:
+        """From `[B, N, K]`, each order as `[B, width]`."""
         if self.product is not None:
             return self.product(vectors)
         if self.pairs is not None:
-            return side_by_side(vectors, self.pairs(vectors))[:, None]
-        return vectors.flatten(1)[:, None]
+            return (side_by_side(vectors, self.pairs(vectors)),)
+        return (vectors.flatten(1),)
