@@ -49,7 +49,9 @@ def assert_xcrossnet_is_plain(model, forward, rows, **tolerance):
 @pytest.mark.parametrize("rows", [(64,), (35, 2)])
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("gap", [0, 3])
-def test_the_onednn_linear_equals_torchs(widths, rows, bias, gap):
+@pytest.mark.parametrize("mkl_is_slow", [True, False])
+def test_the_onednn_linear_equals_torchs(widths, rows, bias, gap, mkl_is_slow, monkeypatch):
+    monkeypatch.setattr("xcrossnet_rec.layers.linear._MKL_IS_SLOW", mkl_is_slow)
     layer = Linear(*widths, bias=bias)
     padded = torch.randn(*rows, widths[0] + gap, requires_grad=True)
     inputs, leaves = padded[..., gap:], [padded, *layer.parameters()]

@@ -21,7 +21,8 @@ class CrossAttention(nn.Module):
 
     def forward(self, orders: Orders, sparse: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """From I orders and J of `[B, T]`, the pooled `[B, M + T]` and the weights `[B, I, J]`."""
-        scores = self._scores(orders, torch.stack([self.from_sparse(one) for one in sparse]))
+        projected = self.from_sparse(torch.cat(tuple(sparse))).unflatten(0, (len(sparse), -1))
+        scores = self._scores(orders, projected)
         weights = scores.flatten(1).softmax(1).view_as(scores)
         shares = weights.sum(1).split(1, dim=1)
         pooled = shares[0] * sparse[0]

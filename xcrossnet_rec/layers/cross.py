@@ -48,7 +48,7 @@ class DenseCross(_RankOneLayers):
         scales = [dense.new_ones(dense.shape[0])]
         # Unlike indexing, unbinding costs the backward pass one operation for all the layers.
         for slope, shift in zip(slopes.unbind(), shifts.unbind(), strict=True):
-            scales.append(torch.addcmul(shift, scales[-1], slope))
+            scales.append(shift + scales[-1] * slope)
         return Orders(dense, torch.stack(scales, dim=1), biases)
 
 

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
+_CPU = torch.cpu.get_capabilities()
+_MKL_IS_SLOW = bool(_CPU.get("avx512_f")) and "Intel" not in _CPU.get("cpu_name", "")
 _SMALLEST_SIDE = 64  # of rows, inputs and outputs. Below it, oneDNN's set-up costs what it saves
 
 
@@ -48,10 +50,15 @@ class _OneDnnLinear(torch.autograd.Function):
         rows = gradient.flatten(0, -2)
         return (
             _product(gradient, weight.T) if for_inputs else None,
-            rows.T @ inputs.flatten(0, -2) if for_weight else None,  # oneDNN would copy rows.T
+            _transposed_product(rows, inputs.flatten(0, -2)) if for_weight else None,
             rows.sum(0) if for_bias else None,
         )
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def _transposed_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left.T @ right`. oneDNN first copies `left.T`, which pays only where MKL is slow."""
+    return _product(left.T, right.T) if _MKL_IS_SLOW else left.T @ right

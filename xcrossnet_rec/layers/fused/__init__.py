@@ -43,15 +43,14 @@ def equations(
     scales: Tensor, dense: Tensor, sparse: Tensor, offsets: Tensor, query: Tensor
 ) -> Tensor:
     orders = torch.addcmul(offsets, scales[:, :, None], dense[:, None])
-    return dot_tanh(query, orders[:, :, None] + sparse.transpose(0, 1)[:, None])
+    return dot_tanh(query, orders + sparse[:, :, None]).permute(1, 2, 0)
 
 
 def dot_tanh(query: Tensor, hidden: Tensor) -> Tensor:
     """`[..., Z]` to `[...]`."""
-    # Unlike a matrix product, this sum fuses with the tanh when it is compiled.
-    if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
-        return (hidden.tanh() * query).sum(-1)
-    return (hidden.tanh() @ query[:, None]).squeeze(-1)
+    if torch.compiler.is_exporting():  # ONNX Runtime would store the products
+        return (hidden.tanh() @ query[:, None]).squeeze(-1)
+    return (hidden.tanh() * query).sum(-1)  # the compiler fuses this, but no matrix product
 
 
 class FusedScores(torch.autograd.Function):
