@@ -10,6 +10,7 @@ BIN := $(VENV)/bin
 # Libraries whose versions clash with ours get environments of their own.
 PEERS := .venv-peers
 CLIENTS := .venv-clients
+TRITON := .venv-triton
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: help install demo test lint format bench gpu-check gpu-pack pins
@@ -59,7 +60,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 $(PEERS)/.installed: benchmarks/requirements-peers.txt
 $(CLIENTS)/.installed: tests/serving/requirements-clients.txt
-$(PEERS)/.installed $(CLIENTS)/.installed:
+$(TRITON)/.installed: tests/models/requirements-triton.txt
+$(PEERS)/.installed $(CLIENTS)/.installed $(TRITON)/.installed:
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --requirement $^
 	touch $@
