@@ -284,3 +284,16 @@ def test_deep_json_meets_a_limit(depth, tmp_path):
     (tmp_path / "a.jsonl").write_text(f'{{"n": 1, "city": "{"[" * 200}"}}\n{nested}\n')
     with pytest.raises(UserError, match="line 2: the line is nested deeper than the limit of 100"):
         read(tmp_path, size=2**24)
+
+
+def test_text_blocks_shrink_where_rows_are_short_or_lists_are_long(tmp_path):
+    cells = {"short": "1", "plain": "x" * 15, "long": "|".join(["1234"] * 200)}
+    sizes = {}
+    for name, cell in cells.items():
+        row = ",".join([cell] * 10) + "\n"
+        rows = 2**21 // len(row)
+        (path := tmp_path / f"{name}.csv").write_text(",".join("abcdefghij") + "\n" + row * rows)
+        counts = [len(block.table) for block in blocks(path, ["a"], size=2**19)]
+        assert sum(counts) == rows
+        sizes[name] = max(counts) * len(row) / 2**19
+    assert sizes == pytest.approx({"short": 20 / 128, "plain": 1, "long": 1 / 8}, abs=0.02)

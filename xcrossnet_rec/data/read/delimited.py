@@ -38,8 +38,9 @@ def read_delimited(file: InputFile, request: Request) -> Iterator[PendingBlock]:
         above = found.above if origin == file.name else 0
         body = head[_size_of_lines(head, above) :]
         quoting = {"quoted": found.dialect.quoted, "escaped": found.dialect.escaped}
+        cells = len(found.names) if format.rules >= 2 else None
         for text, line in cut_pieces(
-            body, read, request.block_bytes, line=above + 1, origin=origin, **quoting
+            body, read, request.block_bytes, line=above + 1, origin=origin, cells=cells, **quoting
         ):
             yield partial(
                 _parse, text, line, found.dialect, found.names, positions, request, origin

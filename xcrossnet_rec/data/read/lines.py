@@ -13,6 +13,9 @@ from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.errors import UserError
 
 MAX_LINE_BYTES = 16 * 2**20
+_SAMPLE_BYTES = 2**18
+_PLAIN_CELL_BYTES = 16
+_LEAST_ROW_BYTES = 128
 
 Bytes = bytes | bytearray
 Read = Callable[[int], bytes]
@@ -81,14 +84,21 @@ def cut_pieces(
     origin: str,
     quoted: bool = False,
     escaped: bool = False,
+    cells: int | None = None,
 ) -> Iterator[tuple[bytearray, int]]:
-    """Yield pieces of about `size` bytes, each with the number of its first line."""
-    held, reach = bytearray(head), size
+    """Yield pieces of about `size` bytes, each with the number of its first line.
+
+    Given the `cells` of a row, pieces that would take unusual memory are smaller.
+    """
+    held, reach = bytearray(head), 0
     while True:
-        while len(held) <= reach and (more := read(2**20)):
+        while len(held) <= max(reach, _SAMPLE_BYTES) and (more := read(2**20)):
             held += more
         if not held:
             return
+        if not reach:
+            reach = _fitted_size(size, held, cells) if cells else size
+            continue
         end = len(held) if len(held) <= reach else _last_row_end(held, reach, quoted, escaped)
         if not end:
             if reach >= MAX_LINE_BYTES:
@@ -98,10 +108,18 @@ def cut_pieces(
                 )
             reach *= 2
             continue
-        piece, held, reach = held, held[end:], size
+        piece, held, reach = held, held[end:], 0
         del piece[end:]
         yield piece, line
         line += _count(piece, b"\n", end) or _count(piece, b"\r", end)
+
+
+def _fitted_size(size: int, text: bytearray, cells: int) -> int:
+    """Short rows, and the lists that long cells often are, take far more memory than their text."""
+    sample = min(len(text), _SAMPLE_BYTES)
+    lines = _count(text, b"\n", sample) or _count(text, b"\r", sample)
+    in_lists = max(0, 1 - lines * cells * _PLAIN_CELL_BYTES / sample)
+    return max(1, int(size / max(1 + 7 * in_lists, lines * _LEAST_ROW_BYTES / sample)))
 
 
 def _last_row_end(text: bytearray, reach: int, quoted: bool, escaped: bool) -> int:
