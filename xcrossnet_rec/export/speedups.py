@@ -61,9 +61,9 @@ def _rewrite(
         rows = graph.Gather(graph.Transpose(value, perm=[1, 0]), weight.name)
         return graph.Transpose(rows, perm=[1, 0])
     is_to_one = node.op_type == "MatMul" and sizes[1:] == [1] and sizes[0] >= _LONG_VECTOR
-    if is_to_one and len(shape) > 2 and all(shape[1:]):
+    if is_to_one and len(shape) > 2 and shape[:-1].count(None) == 1:
         # The kernel for a matrix times a vector is chosen only with the vector on the left.
         rows = graph.Flatten(value, axis=len(shape) - 1)
         products = graph.Gemm(graph.Transpose(weight.name, perm=[1, 0]), rows, transB=1)
-        return graph.Reshape(products, [-1, *shape[1:-1], 1])
+        return graph.Reshape(products, [*(size or -1 for size in shape[:-1]), 1])
     return None
