@@ -10,7 +10,7 @@ from xcrossnet_rec.layers.linear import Linear
 
 
 class Orders(NamedTuple):
-    """Dense crosses `C_i = scales[:, i] D + biases[i]`, so that a product with D serves them all."""
+    """Dense crosses `C_i = scales[:, i] D + biases[i]`, so one product with D serves them all."""
 
     dense: Tensor  # [B, M]
     scales: Tensor  # [B, I]
