@@ -10,13 +10,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.models.test_fast_forms import DEVICES
+from tests.models.test_fast_forms import needs_gpu
 from tests.models.triton_kernels import SIZES
 from xcrossnet_rec.layers import fused
 from xcrossnet_rec.layers.fused.threads import over_rows
 
 ROOT = Path(__file__).parents[2]
 CPU = torch.device("cpu")
+DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
 
 
 @pytest.fixture(params=[1, 3])

@@ -141,7 +141,7 @@ class DataConfig(DeriveKeys, LabelKeys):
     workers: PositiveInt | None = None
     """Threads that prepare data in each process. Unset: one more than the cores, up to 8."""
     chunk_mb: Annotated[float, Field(gt=0, le=512)] = 32
-    """How much of a file a thread parses at a time."""
+    """The most of a file that a thread parses at a time."""
 
     @property
     def features(self) -> dict[str, Column]:
