@@ -17,6 +17,7 @@ from xcrossnet_rec.layers.fused.threads import over_rows
 
 ROOT = Path(__file__).parents[2]
 CPU = torch.device("cpu")
+# Not imported, since benchmarks.gpu_check finds its files by the mark in their text.
 DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
 
 

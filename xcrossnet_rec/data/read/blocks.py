@@ -15,6 +15,9 @@ from xcrossnet_rec.columns.cells.texts import TEXT_OR_ITEMS, as_array
 from xcrossnet_rec.config.format import MAX_COLUMNS, MAX_NESTING, FormatConfig
 from xcrossnet_rec.errors import UserError
 
+LIST_OVERHEAD = 7
+"""The further bytes of a block that each byte of a list counts for, since parsing expands it."""
+
 
 @dataclass(frozen=True)
 class Request:

@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from xcrossnet_rec.data.read.blocks import (
+    LIST_OVERHEAD,
     Block,
     PendingBlock,
     Request,
@@ -158,7 +159,7 @@ def _regrouped(parts: Any, block_bytes: int) -> Iterator[pa.Table]:
     size = 0
     for part in map(pa.table, parts):
         lists = [one for one in part.columns if pa.types.is_nested(one.type)]
-        cost = part.nbytes + sum(7 * one.nbytes for one in lists) + 8 * len(part)
+        cost = part.nbytes + sum(LIST_OVERHEAD * one.nbytes for one in lists) + 8 * len(part)
         rows = max(1, len(part) * block_bytes // max(cost, 1))
         for start in range(0, len(part), rows):
             held.append(part.slice(start, rows))

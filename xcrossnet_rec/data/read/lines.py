@@ -9,13 +9,14 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
+from xcrossnet_rec.data.read.blocks import LIST_OVERHEAD
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.errors import UserError
 
 MAX_LINE_BYTES = 16 * 2**20
 _SAMPLE_BYTES = 2**18
-_PLAIN_CELL_BYTES = 16
-_LEAST_ROW_BYTES = 128
+_PLAIN_CELL_BYTES = 16  # text beyond this, on average, is taken for lists
+_LEAST_ROW_BYTES = 128  # a shorter row counts as this long
 
 Bytes = bytes | bytearray
 Read = Callable[[int], bytes]
@@ -90,36 +91,38 @@ def cut_pieces(
 
     Given the `cells` of a row, pieces that would take unusual memory are smaller.
     """
-    held, reach = bytearray(head), 0
-    while True:
-        while len(held) <= max(reach, _SAMPLE_BYTES) and (more := read(2**20)):
-            held += more
-        if not held:
-            return
-        if not reach:
-            reach = _fitted_size(size, held, cells) if cells else size
-            continue
-        end = len(held) if len(held) <= reach else _last_row_end(held, reach, quoted, escaped)
-        if not end:
+    held = bytearray(head)
+
+    def holds_more_than(count: int) -> bool:
+        while len(held) <= count and (more := read(2**20)):
+            held.extend(more)
+        return len(held) > count
+
+    def end_within(reach: int) -> int:
+        return _last_row_end(held, reach, quoted, escaped) if holds_more_than(reach) else len(held)
+
+    while holds_more_than(_SAMPLE_BYTES) or held:
+        reach = _fitted_size(size, held, cells) if cells else size
+        while not (end := end_within(reach)):
             if reach >= MAX_LINE_BYTES:
                 raise UserError(
                     f"{origin}, line {line}: the line is longer than the limit of "
                     f"{MAX_LINE_BYTES >> 20} MB. Check that this is a text file with a row a line."
                 )
             reach *= 2
-            continue
-        piece, held, reach = held, held[end:], 0
+        piece, held = held, held[end:]
         del piece[end:]
         yield piece, line
-        line += _count(piece, b"\n", end) or _count(piece, b"\r", end)
+        line += _count_lines(piece, end)
 
 
 def _fitted_size(size: int, text: bytearray, cells: int) -> int:
     """Short rows, and the lists that long cells often are, take far more memory than their text."""
     sample = min(len(text), _SAMPLE_BYTES)
-    lines = _count(text, b"\n", sample) or _count(text, b"\r", sample)
+    lines = _count_lines(text, sample)
     in_lists = max(0, 1 - lines * cells * _PLAIN_CELL_BYTES / sample)
-    return max(1, int(size / max(1 + 7 * in_lists, lines * _LEAST_ROW_BYTES / sample)))
+    cost = max(1 + LIST_OVERHEAD * in_lists, lines * _LEAST_ROW_BYTES / sample)
+    return max(1, int(size / cost))
 
 
 def _last_row_end(text: bytearray, reach: int, quoted: bool, escaped: bool) -> int:
@@ -136,6 +139,10 @@ def _last_row_end(text: bytearray, reach: int, quoted: bool, escaped: bool) -> i
         quotes, end = quotes - text.count(b'"', before, end), before
     # A quote that stays open for longer than any cell is a stray one, as in `5" disk`.
     return last if last - end > 2**20 else end
+
+
+def _count_lines(text: bytearray, end: int) -> int:
+    return _count(text, b"\n", end) or _count(text, b"\r", end)
 
 
 def _count(text: bytearray, character: bytes, end: int) -> int:

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from xcrossnet_rec.layers.cross import Orders
+
 _LIBRARIES = {"cpu": "numba", "cuda": "triton"}
 _FEWEST_VALUES = 1 << 18  # fewer do not repay loading a compiler
 
@@ -42,7 +44,7 @@ def scores(terms: Terms) -> Tensor:
 def equations(
     scales: Tensor, dense: Tensor, sparse: Tensor, offsets: Tensor, query: Tensor
 ) -> Tensor:
-    orders = torch.addcmul(offsets, scales[:, :, None], dense[:, None])
+    orders = Orders(dense, scales, offsets).values()
     return dot_tanh(query, orders + sparse[:, :, None]).permute(1, 2, 0)
 
 
