@@ -6,14 +6,16 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 
 import psutil
 import pytest
 
+from tests.ranks import run_ranks
 from xcrossnet_rec.cluster import node, ranks
 from xcrossnet_rec.cluster.job import HOW_TO_RESUME, Job, LostContact, LostNode
 from xcrossnet_rec.cluster.link import Link
@@ -43,6 +45,16 @@ if role == "freeze": os.kill(os.getpid(), signal.SIGSTOP)
 if role == "crash": sys.exit(1)
 if role in ("stick", "save"): time.sleep(600)
 """
+
+
+@pytest.fixture(autouse=True)
+def no_call_outlives_its_test():
+    """A call to a store that has gone prints a stack 20 s later, into another test's output."""
+    before = set(threading.enumerate())
+    yield
+    for thread in set(threading.enumerate()) - before:
+        thread.join(10)
+        assert not thread.is_alive(), "give these nodes a process of their own"
 
 
 @pytest.fixture
@@ -138,23 +150,36 @@ def test_a_signal_to_one_node_lets_all_ranks_save_and_uses_no_retry(launch, tmp_
     assert first.exception().exit_status == Interrupted.exit_status
 
 
-def test_nodes_meet_when_their_port_is_taken(launch):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        errors, _ = launch(2, "succeed", "succeed", port=taken.getsockname()[1])
-    assert errors == [None, None]
+@pytest.fixture
+def port():
+    """The first of five free ports, below those that the system hands to other tests."""
+    for first in range(29_000 + os.getpid() % 500 * 5, 32_000, 5):  # each worker has its own
+        with suppress(OSError), ExitStack() as probes:
+            for port in range(first, first + 5):
+                probes.enter_context(socket.create_server(("", port)))
+            return first
+    pytest.fail("no five ports in a row are free")
 
 
-def test_two_jobs_on_one_port_keep_apart():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        job = Job([], nodes=2, port=probe.getsockname()[1])
+def meet(port, *job_ids):
+    """What each node of these jobs hears. A call to a wrong port ends only with its process."""
 
     def gather(job_id, number):
-        with closing(Link(job, job_id, number, "localhost")) as link:
+        with closing(Link(Job([], nodes=2, port=port), job_id, number, "localhost")) as link:
             return link.gather(f"{job_id}{number}", lambda: 60)
 
-    with ThreadPoolExecutor(4) as pool:
-        heard = list(pool.map(gather, "abab", [0, 0, 1, 1]))
-    assert heard == [["a0", "a1"], ["b0", "b1"]] * 2
+    with ThreadPoolExecutor(2 * len(job_ids)) as pool:
+        nodes = [pool.submit(gather, job_id, n) for n in (0, 1) for job_id in job_ids]
+    return [heard.result() for heard in nodes]
+
+
+def test_nodes_meet_when_their_port_is_taken(port):
+    with socket.create_server(("127.0.0.1", port)):
+        assert run_ranks(1, meet, port, "a") == [[["a0", "a1"]] * 2]
+
+
+def test_two_jobs_on_one_port_keep_apart(port):
+    assert run_ranks(1, meet, port, "a", "b") == [[["a0", "a1"], ["b0", "b1"]] * 2]
 
 
 @pytest.mark.parametrize(("number", "missing"), [(0, "node 1, 2"), (2, "node 0")])

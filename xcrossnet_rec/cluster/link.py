@@ -107,7 +107,10 @@ class Link:
 
 
 def _in_background(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-    """On a cut link, or a stranger's port, a call to the store outlasts its own time-out."""
+    """On a cut link, or a stranger's port, a call to the store outlasts its own time-out.
+
+    Nothing can cancel it, so a launcher of several nodes is a process that ends in `os._exit`.
+    """
     result: Future[Any] = Future()
 
     def call() -> None:
