@@ -55,6 +55,11 @@ def test_a_category_is_the_same_in_any_type(column):
     assert categories(column) == ["7", "-3", "0", ""]
 
 
+def test_only_the_zeros_after_a_whole_numbers_point_go():
+    whole, others = ["100.00", "-10,0", "0.0"], ["100", "0.50", "010.0", "1,000", "1.0.0", "a.0"]
+    assert categories(pa.array(whole + others)) == ["100", "-10", "0", *others]
+
+
 @pytest.mark.parametrize(
     ("cell", "id", "lost"),
     [

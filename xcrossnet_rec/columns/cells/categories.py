@@ -74,7 +74,10 @@ def canonical(texts: pa.Array) -> pa.Array:
     endings = pc.or_(pc.ends_with(texts, "0"), pc.ends_with(texts, "e"))
     suspects = pc.or_(endings, pc.ends_with(texts, "E"))
     spelled = texts.filter(suspects)
-    respelled = pc.replace_substring_regex(spelled, r"^(?:-?(0)|(-?[1-9]\d*))(?:\.0+|,0)$", r"\1\2")
+    # Trimming what matches is several times as fast as a replacement by captured groups.
+    is_whole = pc.match_substring_regex(spelled, r"^-?(?:0|[1-9]\d*)(?:\.0+|,0)$")
+    digits = pc.ascii_rtrim(pc.ascii_rtrim(spelled, "0"), ".,")
+    respelled = pc.if_else(is_whole, pc.if_else(pc.equal(digits, "-0"), "0", digits), spelled)
     booleans = pc.is_in(respelled, pa.array(["True", "TRUE", "False", "FALSE"], texts.type))
     respelled = pc.if_else(booleans, pc.ascii_lower(respelled), respelled)
     return texts if respelled.equals(spelled) else pc.replace_with_mask(texts, suspects, respelled)
