@@ -2,9 +2,11 @@
 
 import multiprocessing
 import os
-import socket
 import traceback
+from contextlib import ExitStack
 from multiprocessing.connection import wait
+
+from xcrossnet_rec.cluster.node import reserved_port
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["xcrossnet_rec.training.job", "torch._dynamo"])
@@ -14,9 +16,8 @@ class Ranks:
     """`function(*args)` running on `count` processes, in the environment that torchrun gives."""
 
     def __init__(self, count, function, *args, per_node=None):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        self._held = ExitStack()
+        port = self._held.enter_context(reserved_port())
         per_node = per_node or count
         self.processes, self._pipes = [], []
         for rank in range(count):
@@ -52,6 +53,7 @@ class Ranks:
             for process in self.processes:
                 process.kill()
                 process.join()
+            self._held.close()
         return [outcomes[pipe] for pipe in self._pipes]
 
 

@@ -85,6 +85,18 @@ def test_ranks_get_their_places_and_the_users_environment(launch):
     assert {env["MINE"] for (env,) in attempts} == {"a,b $x"}
 
 
+def test_the_port_is_kept_for_rank_0_while_it_starts(launch, monkeypatch):
+    def start_late(numbers, arguments, env, scratch):
+        address = ("", int(env["MASTER_PORT"]))
+        with socket.socket() as other, pytest.raises(OSError, match="in use"):
+            other.bind(address)
+        socket.create_server(address).close()  # as torch's store does, with SO_REUSEADDR
+        return ranks.Ranks(numbers, arguments, env, scratch)
+
+    monkeypatch.setattr(node, "Ranks", start_late)
+    assert launch(1, "succeed")[0] == [None]
+
+
 @pytest.mark.parametrize("nodes", [1, 3])
 @pytest.mark.parametrize(
     ("roles", "cause"),

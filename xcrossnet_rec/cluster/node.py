@@ -11,7 +11,8 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -41,9 +42,10 @@ def run_node(job: Job, job_id: str = "", node: int = 0, host: str = "localhost")
         numbers = range(node * job.ranks_per_node, (node + 1) * job.ranks_per_node)
         for retry in range(job.max_retries + 1):
             try:
-                env = _environment(job, link, stop)
-                with closing(Ranks(numbers, arguments, env, Path(scratch))) as ranks:
-                    states = _watch(job, ranks, link, stop)
+                with reserved_port() as port:  # new each attempt, so no old rank answers on it
+                    env = _environment(job, link, stop, port)
+                    with closing(Ranks(numbers, arguments, env, Path(scratch))) as ranks:
+                        states = _watch(job, ranks, link, stop)
                 if any(state["status"] != 0 for state in states):
                     raise root_cause(states)
                 return
@@ -82,13 +84,20 @@ def _watch(job: Job, ranks: Ranks, link: Link, stop: threading.Event) -> list[Ra
         time.sleep(0.1)
 
 
-def _environment(job: Job, link: Link, stop: threading.Event) -> dict[str, str]:
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """A port that rank 0 can listen on, and that the system gives nobody else while it starts."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("", 0))
+        yield holder.getsockname()[1]
+
+
+def _environment(job: Job, link: Link, stop: threading.Event, port: int) -> dict[str, str]:
     def patience() -> float:
         return 0 if stop.is_set() else job.timeout_seconds
 
     link.gather(None, patience)  # the nodes meet
-    with socket.create_server(("", 0)) as probe:  # new each attempt, so no old rank answers on it
-        port = probe.getsockname()[1]
     own = [port, link.route, [socket.gethostname(), os.environ.get(_VISIBLE)]]
     ports, routes, machines = zip(*link.gather(own, patience), strict=True)
     group = {
