@@ -20,6 +20,7 @@ import pandas as pd
 import xcrossnet_rec as xc
 from benchmarks.kills import last_saved, small_config, train_quietly, wait_until
 from tests.ranks import Ranks
+from xcrossnet_rec.cluster.node import reserved_port
 from xcrossnet_rec.mlflow_model import log_bundle
 from xcrossnet_rec.runs.tracking import import_mlflow
 
@@ -59,10 +60,7 @@ def check(uri: str, folder: Path, server: subprocess.Popen[bytes]) -> None:
 
 def main() -> None:
     import_mlflow()  # whose settings the server inherits
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as scratch:
+    with reserved_port() as port, tempfile.TemporaryDirectory() as scratch:
         command = [sys.argv[1], "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
         command += ["--backend-store-uri=sqlite:///mlflow.db"]
         environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}

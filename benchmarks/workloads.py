@@ -1,9 +1,9 @@
 """What benchmarks.speed trains: its sizes, its synthetic rows, and how each contender starts."""
 
 import os
-import socket
 import sys
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.turns import ROOT, Contender
 from xcrossnet_rec import load_config, prepare, synth
+from xcrossnet_rec.cluster.node import reserved_port
 from xcrossnet_rec.models.registry import build_model
 from xcrossnet_rec.training.allocator import MMAP_THRESHOLD, TRIM_THRESHOLD
 
@@ -36,6 +37,8 @@ class Workloads:
     """Give every contender the thresholds that our trainer sets for itself."""
     root: Path = ROOT
     """The checkout whose code trains."""
+    ports: ExitStack = field(default_factory=ExitStack)
+    """Keeps the ranks' ports reserved for as long as this object lives."""
 
     def clicks(self, rows: int, seed: int = 0) -> str:
         path = self.inputs / f"clicks-{rows}-{seed}.tsv"
@@ -68,9 +71,7 @@ class Workloads:
     ) -> Contender:
         env = {"OMP_NUM_THREADS": str(threads or self.threads)}
         if ranks > 1:
-            with socket.socket() as probe:
-                probe.bind(("127.0.0.1", 0))
-                port = probe.getsockname()[1]
+            port = self.ports.enter_context(reserved_port())
             env |= {
                 "MASTER_ADDR": "127.0.0.1",
                 "MASTER_PORT": str(port),
@@ -94,7 +95,7 @@ class Workloads:
         split = data.splits["train"]
         rows = next(split.batches(split.rows))
         ids = {f"C{n}": x for n, x in enumerate(rows.ids.reshape(FIELDS, -1), 1)}
-        sizes = [data.layout.tables[field.table] for field in data.layout.fields]
+        sizes = [data.layout.tables[one.table] for one in data.layout.fields]
         np.savez(path, dense=rows.dense, label=rows.labels, sizes=sizes, **ids)
         return str(path)
 
