@@ -10,7 +10,7 @@ from xcrossnet_rec.cluster.shared_storage import require_shared
 from xcrossnet_rec.cluster.world import World, join
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
 from xcrossnet_rec.data.prepare.fingerprint import parent_rules, with_rules
-from xcrossnet_rec.data.prepare.job import prepare
+from xcrossnet_rec.data.prepare.job import list_inputs, prepare_inputs
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.learners.base import Job
@@ -78,14 +78,20 @@ def train(
 
 
 def _prepare(config: Config, run: RunFolder, world: World, monitor: Monitor) -> Prepared:
-    def prepared() -> Prepared:
-        return prepare(run.self_contained(config), report=monitor.preparing)
-
+    inputs = world.first(lambda: list_inputs(run.self_contained(config)))
+    prepared = partial(prepare_inputs, inputs, monitor.preparing)
     if "://" in config.data.cache:  # an object store has no locks to share the work by
         world.first(lambda: prepared().fingerprint)
     else:
         require_shared("data.cache", Path(config.data.cache).expanduser(), world)
-    return world.agree(prepared)
+    data = world.agree(prepared)
+    if len(set(world.each(lambda: data.fingerprint))) > 1:
+        message = (
+            "The ranks found different contents in the same input files. Run again once the "
+            "files are written, and the same on every node."
+        )
+        raise world.once(UserError(message))
+    return data
 
 
 def _track(run: RunFolder, config: Config, monitor: Monitor, held: ExitStack) -> None:

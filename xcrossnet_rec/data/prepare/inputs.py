@@ -57,7 +57,6 @@ class Inputs:
             self.parent = EncoderSpec.load(self.parent_folder)
             refuse_schema_change(self.features, self.parent)
             self.files["parent"] = list_files(self.parent_folder, FormatConfig(rules=1))
-        self._stamps = {file.name: stamp(file) for files in self.files.values() for file in files}
         self._plan_cut()
 
     def _plan_cut(self) -> None:
@@ -131,6 +130,10 @@ class Inputs:
         inputs = cleaner.schema.inputs
         lacking = (name for name in self.columns if name not in present)
         return {name: [one.parse for one in inputs if one.source == name] for name in lacking}
+
+    def note_stamps(self) -> None:
+        """Call where the files will be read: each node's own copy of one has its own stamp."""
+        self._stamps = {file.name: stamp(file) for files in self.files.values() for file in files}
 
     def check_unchanged(self, file: InputFile) -> None:
         if stamp(file) != self._stamps[file.name]:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from xcrossnet_rec.config import ConfigSource, Overrides, load_config
+from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
 from xcrossnet_rec.data.cleaning import Cleaner
 from xcrossnet_rec.data.derive.joining import Parser, write_join
 from xcrossnet_rec.data.encoder import (
@@ -57,10 +57,19 @@ def prepare(
     With `train.init_from`, continue that run's encoder. `report(stage, done, total)` is told of
     the progress, from any thread.
     """
-    loaded = load_config(config, overrides)
-    loaded = with_rules(loaded, parent_rules(loaded))
-    data = loaded.data
-    inputs, cache = Inputs(data, loaded.train.init_from), open_cache(data.cache, data.local_cache)
+    return prepare_inputs(list_inputs(load_config(config, overrides)), report)
+
+
+def list_inputs(config: Config) -> Inputs:
+    """Find the files that `config` names at this moment."""
+    return Inputs(with_rules(config, parent_rules(config)).data, config.train.init_from)
+
+
+def prepare_inputs(inputs: Inputs, report: Report | None = None) -> Prepared:
+    """Prepare these very files, whatever has been added beside them since they were listed."""
+    data = inputs.data
+    cache = open_cache(data.cache, data.local_cache)
+    inputs.note_stamps()
     try:
         entry = cache / fingerprint(data, inputs.files, inputs.columns, cache.folder)
         lease = Lease(entry.folder, create=not (entry.folder / MANIFEST_FILE).exists())
