@@ -12,6 +12,10 @@ PEERS := .venv-peers
 CLIENTS := .venv-clients
 TRITON := .venv-triton
 export PATH := $(abspath $(BIN)):$(PATH)
+# No library reports to its makers.
+export ORT_DISABLE_TELEMETRY := 1
+export MLFLOW_DISABLE_TELEMETRY := true
+export RAY_USAGE_STATS_ENABLED := 0
 
 .PHONY: help install demo test lint format bench gpu-check gpu-pack pins
 

@@ -4,10 +4,19 @@ The names below are the public Python surface. Each loads on first use, so that 
 imports torch and `--help` imports almost nothing.
 """
 
+import os
+import sys
 from importlib import import_module
 from typing import Any
 
 __version__ = "0.1.0"
+
+# These libraries report to their makers unless told not to before they load. Every entry point
+# passes here first, and child processes inherit the settings.
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+if os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1") == "1" and sys.modules.get("onnxruntime"):
+    sys.modules["onnxruntime"].disable_telemetry_events()  # all that can be stopped so late
 
 _PUBLIC = {
     "UserError": "errors",

@@ -1,10 +1,22 @@
-"""The two signals that ask a program to stop: SIGTERM and Ctrl-C."""
+"""What stops a process: SIGTERM, Ctrl-C, and the death of its parent."""
 
+import ctypes
+import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+_SET_PARENT_DEATH_SIGNAL = 1  # prctl(2)
+
+
+def die_with(parent: int) -> None:
+    """Have the kernel kill this process when the one that started it ends, however that ends."""
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    if os.getppid() != parent:  # it died while this process was starting
+        sys.exit(1)
 
 
 @contextmanager

@@ -3,15 +3,21 @@
 import http.client
 import json
 import os
+import re
 import shutil
 import signal
+import socket
 import struct
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from subprocess import PIPE
 
 import httpx
 import numpy as np
+import psutil
 import pytest
 
 from tests.serving.running import running_server, wait_until
@@ -67,6 +73,15 @@ def test_infer_takes_the_graphs_tensors(server, shop_bundle):
         "columns"
     ]
     assert dict(zip(columns, oov, strict=True)) == {"item": 0, "seen": 0.5, "city": 1, "age_id": 0}
+
+
+def test_infer_gives_all_outputs_unless_some_are_named(server):
+    def names(**keys):
+        answer = server.client.post(INFER, json={"inputs": TENSORS, **keys}).json()
+        return [tensor["name"] for tensor in answer["outputs"]]
+
+    assert names() == names(outputs=[]) == ["probability", "oov"]
+    assert names(outputs=[{"name": "oov"}]) == ["oov"]
 
 
 def test_spellings_that_the_graph_cannot_hold_are_read_on_every_route(server):
@@ -223,6 +238,28 @@ def test_two_workers_swap_bundles_under_load_and_refuse_a_bad_one(bundle, int8_e
         assert answer.json() == {"probabilities": [expected[answer.headers["x-bundle-id"]]]}
 
 
+@pytest.mark.parametrize("are_ready", [True, False])
+def test_workers_die_with_a_killed_server_and_free_its_port(sample_bundle, are_ready):
+    def is_alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    command = [sys.executable, "-m", "xcrossnet_rec", "serve", sample_bundle, "--port=0"]
+    with psutil.Popen([*command, "--workers=2"], stdout=PIPE, stderr=PIPE, text=True) as server:
+        port = int(server.stdout.readline().rpartition(":")[2])
+        wait_until(lambda: len(server.children()) == 3)  # with multiprocessing's resource tracker
+        for _ in range(2 * are_ready):
+            next(line for line in server.stderr if "startup complete" in line)
+        children = server.children()
+        server.kill()
+        try:
+            wait_until(lambda: not any(map(is_alive, children)))
+        finally:
+            for child in filter(is_alive, children):
+                child.kill()
+    socket.create_server(("127.0.0.1", port)).close()
+
+
 def test_a_token_guards_all_but_health_and_a_stop_finishes_open_requests(shop_bundle, tmp_path):
     (tmp_path / "token").write_text("s3cret\n")
     body = json.dumps({"rows": [ROW]}).encode()
@@ -233,6 +270,11 @@ def test_a_token_guards_all_but_health_and_a_stop_finishes_open_requests(shop_bu
         for path in ("/metrics", "/v2", "/v2/models/xcrossnet"):
             assert server.client.get(path).status_code == 401
         assert "visits" not in server.client.get("/openapi.json").raise_for_status().text
+        page = server.client.get("/docs").text
+        assets = re.findall(r'(?:src|href)="(.*?)"', page)
+        assert "//" not in page and len(assets) == 3
+        for asset in assets:
+            server.client.get(asset).raise_for_status()
 
         connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)
         headers = {"Authorization": "bearer s3cret", "Content-Length": len(body)}

@@ -1,6 +1,5 @@
 """`xcrossnet` as one rank under our launcher, which prints one error for the whole job."""
 
-import ctypes
 import os
 import signal
 import sys
@@ -11,15 +10,11 @@ from pathlib import Path
 from xcrossnet_rec.cli import app
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.install import explained_imports
-
-_SET_PARENT_DEATH_SIGNAL = 1  # prctl(2)
+from xcrossnet_rec.signals import die_with
 
 
 def main(launcher: str, message_file: str, *arguments: str) -> None:
-    # An orphan would go on holding the run folder and its GPU.
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-    if os.getppid() != int(launcher):  # it died while this process was starting
-        sys.exit(1)
+    die_with(int(launcher))  # an orphan would go on holding the run folder and its GPU
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher turns Ctrl-C into SIGTERM
     threading.Thread(target=_show_life, args=[message_file], daemon=True).start()
     try:

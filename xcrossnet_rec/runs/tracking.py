@@ -32,8 +32,7 @@ Point = tuple[str, float, int, int]
 
 
 def import_mlflow() -> Any:
-    """Unless the user says otherwise, it reports to nobody and leaves standard output alone."""
-    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    """Unless the user says otherwise, it leaves standard output alone."""
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     with explained_imports():
         import mlflow

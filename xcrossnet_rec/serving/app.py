@@ -9,6 +9,7 @@ from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
@@ -154,7 +155,13 @@ def create_app(settings: ServerSettings) -> FastAPI:
         with service.bundles.following(settings.poll_seconds):
             yield
 
-    app = FastAPI(title="xcrossnet-rec", version=__version__, lifespan=lifespan, redoc_url=None)
+    app = FastAPIOffline(  # FastAPI's own /docs takes its script from a CDN
+        title="xcrossnet-rec",
+        version=__version__,
+        lifespan=lifespan,
+        redoc_url=None,
+        static_url=openapi.ASSETS,
+    )
     _add_routes(app.router, service)
     app.add_middleware(_AuthAndTiming, settings=settings, monitor=service.monitor)
     for kind in (Refusal, BadRows, HTTPException):
@@ -210,7 +217,7 @@ class _AuthAndTiming:
             self._monitor.answered(route, status, time.perf_counter() - start)
 
     def _admits(self, scope: Scope) -> bool:
-        if self._token is None or scope["path"] in openapi.OPEN_ROUTES:
+        if self._token is None or openapi.is_open(scope["path"]):
             return True
         scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
         return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._token)

@@ -13,9 +13,10 @@ from xcrossnet_rec.bundle.query import Query
 from xcrossnet_rec.serving import messages
 from xcrossnet_rec.serving.settings import ServerSettings
 
-OPEN_ROUTES = frozenset({"/v2/health/live", "/v2/health/ready", "/docs", "/openapi.json"})
-"""These need no token."""
+ASSETS = "/docs/assets"
+"""Where Swagger UI's script and styles are served."""
 
+_OPEN_ROUTES = frozenset({"/v2/health/live", "/v2/health/ready", "/docs", "/openapi.json"})
 _REFERENCE = "#/components/schemas/{model}"
 _BODIES = {
     "predict": messages.PredictRequest,
@@ -23,6 +24,11 @@ _BODIES = {
     "infer": messages.InferRequest,
 }
 _CELL_TYPES = ["string", "number", "boolean", "null"]
+
+
+def is_open(path: str) -> bool:
+    """Whether the route needs no token."""
+    return path in _OPEN_ROUTES or path.startswith(f"{ASSETS}/")
 
 
 def document(app: FastAPI, settings: ServerSettings, bundle: Bundle) -> dict[str, Any]:
@@ -53,7 +59,7 @@ def document(app: FastAPI, settings: ServerSettings, bundle: Bundle) -> dict[str
                 operation["responses"]["503"] = {"description": "Busy", **_json("Problem")}
                 body = _BODIES[path.rpartition("/")[2]].__name__
                 operation["requestBody"] = {"required": True, **_json(body)}
-            if settings.token and path not in OPEN_ROUTES:
+            if settings.token and not is_open(path):
                 operation["security"] = [{"token": []}]
     return spec
 

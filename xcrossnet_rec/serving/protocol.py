@@ -89,7 +89,7 @@ def write_tensors(
 ) -> tuple[bytes, bytes | None]:
     """The answer's JSON, and its binary tensors if any were asked for."""
     tensors, binary, left = [], [], dict(outputs)
-    for wanted in request.outputs or [messages.WantedOutput(name=next(iter(outputs)))]:
+    for wanted in request.outputs or [messages.WantedOutput(name=one) for one in outputs]:
         if wanted.name not in left:
             raise Refusal(400, f"The outputs are, once each: {', '.join(outputs)}.")
         values = left.pop(wanted.name)

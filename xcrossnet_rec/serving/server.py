@@ -19,7 +19,7 @@ from xcrossnet_rec.serving.app import create_app
 from xcrossnet_rec.serving.connections import TimedConnection
 from xcrossnet_rec.serving.monitoring import SHARED_FOLDER
 from xcrossnet_rec.serving.settings import ServerSettings
-from xcrossnet_rec.signals import on_stop
+from xcrossnet_rec.signals import die_with, on_stop
 
 _STOP_SECONDS = 25  # within the 30 that Kubernetes allows
 _SILENT_WORKER_SECONDS = 60
@@ -52,7 +52,7 @@ def serve(
         app: FastAPI | partial[FastAPI] = create_app(settings)
     else:
         Bundle(settings.bundle)  # so that a bad one is one message, not a crash in each worker
-        app = partial(_worker_app, settings)
+        app = partial(_worker_app, settings, os.getpid())
     config = uvicorn.Config(
         app,
         factory=workers > 1,
@@ -85,7 +85,8 @@ def _supervise(config: uvicorn.Config, listener: socket.socket) -> None:
         raise UserError("A worker could not start, for the cause printed above.")
 
 
-def _worker_app(settings: ServerSettings) -> FastAPI:
+def _worker_app(settings: ServerSettings, supervisor: int) -> FastAPI:
+    die_with(supervisor)  # an orphan would go on holding the port
     try:
         return create_app(settings)
     except UserError as error:
