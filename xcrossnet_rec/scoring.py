@@ -23,6 +23,7 @@ from xcrossnet_rec.bundle.scorer import RawScorer, Scored
 from xcrossnet_rec.cluster.limits import cores
 from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.data.executors.engines import open_executor
+from xcrossnet_rec.data.popularity import Popularity
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.read.files import Source, list_files
 from xcrossnet_rec.errors import UserError
@@ -103,7 +104,8 @@ def evaluate(
         for block in blocks(source, True, by):
             rows, scored = block.rows, block.scored
             assert rows.targets is not None
-            results = (rows.targets, scored.predictions, rows.weights, rows.groups)
+            popularity = opened.popularity_scores(rows)
+            results = (rows.targets, scored.predictions, rows.weights, rows.groups, popularity)
             collector.add(*results)
             if by:
                 slices.add(*results, block.kept, opened.unseen(scored))
@@ -175,6 +177,7 @@ class _Run(RawScorer):
             self._run = load_run(path)
         self.id, spec = self._run.id, self._run.encoder.spec
         self.reader = RowReader(spec.reading, self._run.encoder.side_tables)
+        self.popularity = Popularity.load(self._run.encoder.folder, self.tasks)
         self._known = [at for at, field in enumerate(spec.id_fields) if field.vocabulary]
         self.oov_columns = tuple(spec.id_fields[at].name for at in self._known)
 

@@ -163,4 +163,5 @@ def test_two_ranks_write_a_report_and_the_metrics_that_one_process_finds(feed, t
     run = RunFolder(tmp_path / "run")
     assert "Calibration: watch" in (run.path / "report.html").read_text()
     alone = diagnostics.sample_of(run).scored.metrics()
-    assert flat(run.metrics()["test"]) == pytest.approx(flat(alone), rel=1e-4)
+    stored = {k: v for k, v in flat(run.metrics()["test"]).items() if "popularity" not in k}
+    assert stored == pytest.approx(flat(alone), rel=1e-4)

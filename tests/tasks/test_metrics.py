@@ -78,7 +78,7 @@ def test_top_metrics_are_the_mean_over_every_order_of_ties(decimals):
     lists = [
         (y, p)
         for y, p in zip(labels.reshape(-1, 5), probabilities.reshape(-1, 5), strict=True)
-        if y.any()
+        if y.any() and not y.all()
     ]
     orders = np.array(list(permutations(range(5))))
     ranked = np.concatenate(
@@ -90,6 +90,33 @@ def test_top_metrics_are_the_mean_over_every_order_of_ties(decimals):
         expected[f"recall@{k}"] = np.mean(ranked[:, :k].sum(1) / ranked.sum(1))
     found = score(labels, probabilities, groups=np.arange(200) // 5)
     assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-12)
+    assert set(found["groups"].values()) == {len(lists)}
+
+
+def test_only_groups_whose_order_can_matter_count():
+    lists = [[1], [1, 1, 1, 1], [0, 0, 0, 0], [0, 1], [0, 0, 1], [0, 0, 0, 1]]  # best score first
+    labels, groups = np.concatenate(lists), np.repeat(range(6), [*map(len, lists)])
+    found = score(labels, np.linspace(0.9, 0.1, len(labels)), groups=groups)
+    counts = {"group_auc": 3, "ndcg@1": 3, "recall@1": 3, "ndcg@3": 3, "recall@3": 1, "mrr": 3}
+    assert found["groups"] == counts
+    assert (found["ndcg@1"], found["recall@3"]) == (0, 0)
+    assert found["mrr"] == pytest.approx((1 / 2 + 1 / 3 + 1 / 4) / 3)
+    short = score(labels[:-4], np.linspace(0.9, 0.1, len(labels) - 4), groups=groups[:-4])
+    assert short["recall@3"] is None and "Lower data.top_k" in short["message"]
+
+
+def test_the_random_baseline_is_the_mean_over_every_order():
+    lists = [[1, 0], [1, 1, 0, 0], [1, 0, 0, 0, 0], [1, 1, 1, 1, 0], [1, 1]]
+    each = []
+    for own in lists[:-1]:  # every order of a list, as a group of its own
+        orders = np.array(list(permutations(own)))
+        places = np.arange(orders.size)
+        each.append(score(orders.ravel(), 1 - places / orders.size, groups=places // len(own)))
+    labels, groups = np.concatenate(lists), np.repeat(range(5), [*map(len, lists)])
+    random = score(labels, labels, groups=groups)["baselines"]["random"]
+    assert random.pop("auc") == 0.5 and len(random) == 6
+    for name, value in random.items():
+        assert value == pytest.approx(np.mean([x[name] for x in each if x[name] is not None]))
 
 
 def amounts(seed, rows, decimals):
@@ -126,6 +153,8 @@ def test_a_numbers_metrics_equal_plain_references(decimals):
         "rows": 600,
     }
     found = score(labels, estimates, weights, groups, BOTH[1])["tasks"]["time"]
+    assert found.pop("groups") == {"group_xauc": len(sizes)}
+    assert found.pop("baselines") == {"random": {"xauc": 0.5, "group_xauc": 0.5}}
     assert found == pytest.approx(expected, abs=1e-9)
 
 
@@ -178,7 +207,7 @@ def test_a_reused_folder_holds_only_the_new_rows(tmp_path):
         with pytest.raises(UserError):
             summarise([CLICK], [tmp_path])  # not closed yet
         collector.close()
-        assert summarise([CLICK], [tmp_path]) == pytest.approx(score(*sample(seed)))
+        assert flat(summarise([CLICK], [tmp_path])) == pytest.approx(flat(score(*sample(seed))))
 
 
 @pytest.mark.parametrize(("label", "word"), [(0, "negative"), (1, "positive")])

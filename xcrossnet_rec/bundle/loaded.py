@@ -24,6 +24,7 @@ from xcrossnet_rec.bundle.rows import Row, RowReader
 from xcrossnet_rec.bundle.scorer import RawScorer, Scored
 from xcrossnet_rec.bundle.sharing import Sharing, Tensors
 from xcrossnet_rec.data.cleaning import CleanRows
+from xcrossnet_rec.data.popularity import POPULARITY_FILE, Popularity
 from xcrossnet_rec.errors import UserError
 
 # Smaller bundles are read into memory, where nothing that happens to the files can reach them.
@@ -99,6 +100,10 @@ class Bundle(RawScorer):
 
         side = {name: side_table(file) for name, file in manifest.side_files.items()}
         self.reader = RowReader(manifest.reading, side)
+        self.popularity = None
+        if POPULARITY_FILE in manifest.files:
+            manifest.verify(self.path, [POPULARITY_FILE])
+            self.popularity = Popularity.load(self.path, self.tasks)
         self._cold_items = self.reader.likely_items()
         data = None if is_mapped else {name: manifest.contents(self.path, name) for name in large}
         if manifest.encoded:

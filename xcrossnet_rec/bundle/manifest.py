@@ -12,6 +12,7 @@ import numpy as np
 from xcrossnet_rec.columns.base import Column
 from xcrossnet_rec.config.base import Settings
 from xcrossnet_rec.data.cleaning import Schema, upgrade_schema
+from xcrossnet_rec.data.popularity import POPULARITY_FILE
 from xcrossnet_rec.errors import DamagedFile, UserError
 from xcrossnet_rec.storage import StoredFormat
 
@@ -34,7 +35,7 @@ def _from_version_1(header: dict[str, Any]) -> dict[str, Any]:
     return header | {"reading": upgrade_schema(header["reading"]), "hashed": [], "encoded": []}
 
 
-FORMAT = StoredFormat(_from_version_1)
+FORMAT = StoredFormat(_from_version_1, dict)  # version 3 only added keys and a file
 
 
 def side_file(position: int | str) -> str:
@@ -43,7 +44,8 @@ def side_file(position: int | str) -> str:
 
 def is_bundle_file(name: str) -> bool:
     is_side_table = re.fullmatch(r"side-\d+\.arrow", name) is not None
-    return is_side_table or name in (MANIFEST, GRAPH, *STAGES, EXAMPLE, TABLES, VOCABULARY)
+    named = (MANIFEST, GRAPH, *STAGES, EXAMPLE, TABLES, VOCABULARY, POPULARITY_FILE)
+    return is_side_table or name in named
 
 
 class Tensor(Settings):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from xcrossnet_rec.bundle.query import Budget, Query
 from xcrossnet_rec.bundle.rows import Row, RowReader
 from xcrossnet_rec.data.cleaning import CleanRows
+from xcrossnet_rec.data.popularity import Popularity
 from xcrossnet_rec.tasks.base import Task
 from xcrossnet_rec.tasks.outcomes import Outcomes
 
@@ -28,6 +29,7 @@ class RawScorer:
     reader: RowReader
     oov_columns: tuple[str, ...]
     """The features that have a vocabulary."""
+    popularity: Popularity | None
 
     def score_clean(self, rows: CleanRows) -> Scored:
         raise NotImplementedError
@@ -45,6 +47,10 @@ class RawScorer:
     def predictions(self, rows: CleanRows) -> NDArray[np.float64]:
         """`[B, T]`."""
         return self.score_clean(rows).predictions
+
+    def popularity_scores(self, rows: CleanRows) -> NDArray[np.float64] | None:
+        """`[B, T]` of that baseline, for labelled rows. None without an item."""
+        return self.popularity.scores(rows.items) if self.popularity else None
 
     @property
     def tasks(self) -> tuple[Task, ...]:

@@ -32,6 +32,17 @@ _TIME_NAME = re.compile(
     r"(_(stamp|in|unix|epoch|utc|gmt|local|s|sec|secs|seconds|ms|millis|milliseconds|us|micros|ns))*"
 )
 
+ID_SUFFIX = r"(_?(id|uuid|guid|key|hash|idx|no))?"
+ITEM_NAME = re.compile(
+    r"(item|product|video|movie|film|song|track|article|news|ad|adgroup|creative|listing|offer|post|book|game|content|doc|recipe|hotel)"
+    rf"{ID_SUFFIX}|sku|asin|iid"
+)
+
+
+def is_named(pattern: re.Pattern[str], name: str) -> bool:
+    """A nested field, such as `user.id` or `ad.item`, goes by its whole name or by its own."""
+    return any(pattern.fullmatch("_".join(words_of(x))) for x in (name, name.rpartition(".")[2]))
+
 
 def words_of(name: str) -> list[str]:
     """`AdSlotID2` gives ad, slot and id."""

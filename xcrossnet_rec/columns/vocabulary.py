@@ -23,9 +23,14 @@ def locate(keys: Keys, among: Keys) -> tuple[NDArray[np.int64], NDArray[np.bool_
     return positions, among[positions] == keys
 
 
-def total_counts(parts: Iterable[tuple[Any, Counts]], key: Any = np.uint64) -> tuple[Any, Counts]:
-    """Sum counts by key, in memory that follows the distinct keys and near-linear time."""
-    held = [(np.zeros(0, key), np.zeros(0, np.int64))]
+def total_counts(
+    parts: Iterable[tuple[Any, Counts]], key: Any = np.uint64, none: Any = None
+) -> tuple[Any, Counts]:
+    """Sum counts by key, in memory that follows the distinct keys and near-linear time.
+
+    `none` is an empty array of what is summed, if that is not one whole number a key.
+    """
+    held = [(np.zeros(0, key), np.zeros(0, np.int64) if none is None else none)]
 
     def merge() -> None:
         keys, counts = (np.concatenate(arrays) for arrays in zip(*held, strict=True))

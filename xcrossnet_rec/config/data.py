@@ -103,6 +103,8 @@ class DataConfig(DeriveKeys, LabelKeys):
     """A column of sample weights."""
     group: Text | None = None
     """A column, such as the user, within whose values a grouped AUC is computed."""
+    item: Text | None = None
+    """The column that is ranked. Unset: a category named like an item, or a history's target."""
     columns: Annotated[dict[Text, AnyColumn | None], Field(max_length=MAX_COLUMNS)] = Field(
         default_factory=dict
     )

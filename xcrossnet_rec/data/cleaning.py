@@ -10,8 +10,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from xcrossnet_rec.columns import cells
-from xcrossnet_rec.columns.base import Parsed, take
+from xcrossnet_rec.columns.base import Column, Parsed, take
+from xcrossnet_rec.columns.category.kind import Category
 from xcrossnet_rec.columns.cells import BadCells
+from xcrossnet_rec.columns.recognition import ITEM_NAME, is_named
 from xcrossnet_rec.columns.registry import AnyColumn
 from xcrossnet_rec.columns.times import parse_times
 from xcrossnet_rec.columns.timestamp.kind import Timestamp, timestamps
@@ -37,13 +39,17 @@ class Schema(Settings):
     tasks: tuple[AnyTask, ...]
     weight: str | None
     group: str | None
+    item: str | None = None
     time: Timestamp | None = None
     """A row's own time, where side tables depend on it."""
 
     @classmethod
     def of(cls, data: DataConfig) -> Self:
         shared = {key: getattr(data, key) for key in cls.model_fields.keys() - {"inputs", "time"}}
-        return cls(inputs=tuple(one for one in data.features.values() if one.source), **shared)
+        inputs = tuple(one for one in data.features.values() if one.source)
+        return cls(
+            inputs=inputs, **shared | {"item": data.item or _likely_item(inputs, data.group)}
+        )
 
     @property
     def label(self) -> str:
@@ -58,6 +64,17 @@ class Schema(Settings):
     @property
     def timestamps(self) -> list[Timestamp]:
         return timestamps(self.inputs)
+
+
+def _likely_item(inputs: Sequence[Column], group: str | None) -> str | None:
+    """The first category that is both named like an item and a history's target, or else either."""
+    targets = {getattr(one, "target", None) for one in inputs}
+    signs = {
+        one.source: (is_named(ITEM_NAME, one.name), one.name in targets)
+        for one in inputs
+        if isinstance(one, Category) and one.source != group
+    }
+    return max((name for name in signs if any(signs[name])), key=signs.__getitem__, default=None)
 
 
 def upgrade_schema(first: dict[str, Any]) -> dict[str, Any]:
@@ -75,6 +92,7 @@ class CleanRows:
     weights: NDArray[np.float32] | None = None
     groups: NDArray[np.int64] | None = None
     times: NDArray[np.float64] | None = None  # where a split or a side table needs them
+    items: NDArray[np.int64] | None = None  # equal where the item column is equal
 
     @property
     def labels(self) -> NDArray[np.float32] | None:
@@ -83,7 +101,7 @@ class CleanRows:
 
     def take(self, rows: NDArray[np.integer]) -> Self:
         columns = {name: take(column, rows) for name, column in self.columns.items()}
-        extras = (self.targets, self.weights, self.groups, self.times)
+        extras = (self.targets, self.weights, self.groups, self.times, self.items)
         return type(self)(len(rows), columns, *(x if x is None else x[rows] for x in extras))
 
 
@@ -136,7 +154,8 @@ class Cleaner:
         names = [schema.label if self.labelled else None, *(one.source for one in schema.inputs)]
         if self.training:
             names += self._task_names
-            names += [schema.weight, schema.group, self.time.source if self.time else None]
+            names += [schema.weight, schema.group, schema.item]
+            names += [self.time.source if self.time else None]
         return [name for name in names if name is not None]
 
     def request(self, block_bytes: int, keep: Sequence[str] = ()) -> Request:
@@ -149,6 +168,7 @@ class Cleaner:
             for unknown in (self._label_columns, (*self._label_columns, schema.weight)):
                 layouts.append([name for name in format.names if name not in unknown])
         names = (*raw, *self._task_names, *self._required, schema.weight, schema.group, *keep)
+        names += (schema.item if self.labelled else None,)
         names += (*self.tables.keys, schema.time.source if schema.time else None)
         wanted = [name for name in dict.fromkeys(names) if name is not None]
         return Request(format, wanted, layouts, block_bytes)
@@ -267,7 +287,7 @@ class Cleaner:
                     faults.append((str(name), fault))
             return None
 
-        targets = weights = groups = times = None
+        targets = weights = groups = times = items = None
         spellings = {}
         if self.labelled:
             targets = np.full((table.num_rows, len(schema.tasks)), np.nan, np.float32)
@@ -275,14 +295,15 @@ class Cleaner:
                 targets[:, at], spelled = read(task.name, task.parse) or (np.nan, ())
                 spellings[task.name] = sorted(spelled)
             targets = Outcomes(schema.tasks).implied(targets)
-            weights, groups = read(schema.weight, _weights), read(schema.group, _groups)
+            weights = read(schema.weight, _weights)
+            groups, items = (_keys(read(x, Category.parse)) for x in (schema.group, schema.item))
         columns = {one.name: read(one.source, one.parse) for one in schema.inputs}
         if self.time:
             times = read(self.time.source, self._times)
         elif schema.time:
             times = read(schema.time.source, schema.time.parse)
         return (
-            CleanRows(table.num_rows, columns, targets, weights, groups, times),
+            CleanRows(table.num_rows, columns, targets, weights, groups, times, items),
             spellings,
             faults + notes.conflicts(),
         )
@@ -306,6 +327,5 @@ def _weights(column: Any, format: FormatConfig) -> NDArray[np.float32]:
     return weights
 
 
-def _groups(column: Any, format: FormatConfig) -> NDArray[np.int64]:
-    tokens = cells.parse_categories(column, format)
-    return tokens.keys.view(np.int64)[tokens.codes]
+def _keys(tokens: cells.Tokens | None) -> NDArray[np.int64] | None:
+    return None if tokens is None else tokens.keys.view(np.int64)[tokens.codes]

@@ -32,7 +32,7 @@ def _from_version_1(spec: dict[str, Any]) -> dict[str, Any]:
     return spec | {"reading": reading, "layout": layout | {"tasks": [task]}}
 
 
-FORMAT = StoredFormat(_from_version_1)
+FORMAT = StoredFormat(_from_version_1, dict)  # version 3 only added keys
 
 
 class EncoderSpec(Transforms):

@@ -19,7 +19,7 @@ from xcrossnet_rec.experiments.reports import report
 from xcrossnet_rec.experiments.tables import Study
 from xcrossnet_rec.experiments.trials import Trial, run_here, with_study_rules
 from xcrossnet_rec.storage import explained_os_errors
-from xcrossnet_rec.tasks.monitoring import headline
+from xcrossnet_rec.tasks.monitoring import headline, outdated
 
 
 @explained_os_errors()
@@ -131,6 +131,10 @@ class _Contest:
         missing.sort(key=lambda trial: trial.config.train.seed)
         if not missing:
             return
+        metric = measures(self._field)[0]
+        for trial in self._by_folder.values():
+            if metric.is_outdated((trial.run.metrics() or {}).get("valid", {})):
+                raise outdated(self._out, metric)
         done = len(trials) - len(missing)
         say(f"{self.name}{': ' * bool(self.name)}{len(missing)} trials to train, {done} finished.")
         if (jobs := self._study.compare.jobs).scheduler is None:

@@ -91,6 +91,10 @@ def _summary(entry: Entry, metrics: Sequence[Monitor]) -> dict[str, Any]:
         "split": entry.split,
         **{metric.name: _spread(entry.values(metric)) for metric in metrics},
         "valid": {metric.name: _spread(entry.values(metric, "valid")) for metric in metrics},
+        "baselines": {
+            split: {metric.name: metric.baselines(first[split]) for metric in metrics}
+            for split in ("valid", entry.split)
+        },
         "parameters": sum(first["parameters"].values()) if "parameters" in first else None,
         "train_seconds": fmean(one["train_seconds"] for one in entry.metrics),
         "rows_per_second": fmean(one["rows_per_second"] for one in entry.metrics),

@@ -6,7 +6,7 @@ from typing import Any
 
 from xcrossnet_rec.display import NOTHING, Result, Sections, Table, figure, from_lines
 from xcrossnet_rec.experiments.candidates import short, spell
-from xcrossnet_rec.tasks.monitoring import shown, title
+from xcrossnet_rec.tasks.monitoring import BASELINES, shown, title
 
 Json = Mapping[str, Any]
 
@@ -18,6 +18,7 @@ class Study(Result):
         sections: dict[str, Table | None] = {}
         for name, facts in self["datasets"].items():
             sections[name] = ranking(self, name)
+            sections[f"{name} baselines" if name else "Baselines"] = baselines(self, name)
             sections[f"{name} gaps" if name else "Gaps"] = tests(self, name, facts["ranked_by"])
             sections[f"{name}: " * bool(name) + conclusion(self, name)] = None
         return sections
@@ -82,6 +83,22 @@ def ranking(results: Json, dataset: str) -> Table:
     return from_lines(lines, "candidate")
 
 
+def baselines(results: Json, dataset: str) -> Table:
+    """What orders that learn nothing score in the same metrics, on the best candidate's rows."""
+    facts, lines = results["datasets"][dataset], []
+    metric = facts["ranked_by"]
+    for row in rows_of(results, dataset)[:1]:
+        shown_in = [("valid", metric), *((row["split"], key) for key in facts["metrics"])]
+        for baseline, name in BASELINES.items():
+            figures = {
+                f"{split} {title(key)}": figure(found[baseline])
+                for split, key in (shown_in if "baselines" in row else ())
+                if baseline in (found := row["baselines"][split][key])
+            }
+            lines += [{"order": name, **figures}] if figures else []
+    return from_lines(lines, "order")
+
+
 def tests(results: Json, dataset: str, metric: str) -> Table:
     """Each candidate against its rival."""
     lines = []
@@ -142,12 +159,16 @@ def conclusion(results: Json, dataset: str) -> str:
 def search_conclusion(search: Json) -> str:
     first, best = search["trials"][0], search["trials"][search["best"]]
     name = f"validation {title(search['metric'])}"
+    known = best.get("baselines", {}).items()
+    beside = "".join(f" {BASELINES[key].capitalize()} has {value:.5f}." for key, value in known)
     if best is first:
-        return f"No trial beat the config as it stands, whose {name} is {best['value']:.5f}."
+        return (
+            f"No trial beat the config as it stands, whose {name} is {best['value']:.5f}.{beside}"
+        )
     before = "failed" if first["value"] is None else f"has {first['value']:.5f}"
     return (
         f"Trial {best['number'] + 1} of {len(search['trials'])} is best, with {name} "
-        f"{best['value']:.5f}. The config as it stands {before}."
+        f"{best['value']:.5f}. The config as it stands {before}.{beside}"
     )
 
 

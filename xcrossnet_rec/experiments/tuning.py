@@ -28,7 +28,8 @@ from xcrossnet_rec.experiments.trials import describe_failure, with_study_rules
 from xcrossnet_rec.models.registry import resolve
 from xcrossnet_rec.runs.identity import identity, is_identity_of
 from xcrossnet_rec.storage import explained_os_errors, write_text
-from xcrossnet_rec.tasks.monitoring import Monitor, of_task
+from xcrossnet_rec.tasks.monitoring import Monitor, of_task, outdated
+from xcrossnet_rec.tasks.ranking import is_top_metric
 from xcrossnet_rec.training.job import train
 
 BEST_CONFIG = "best.yaml"
@@ -70,6 +71,9 @@ def tune(
     }
     with claimed(out, SEARCH), _quiet_optuna():
         trials = _earlier_trials(out, header, resolved)
+        is_old = any((one["curve"] or one["value"]) and "baselines" not in one for one in trials)
+        if is_old and is_top_metric(metric.metric) and _has_budget(trials, settings):
+            raise outdated(out, metric)
 
         def save() -> Record:
             best = _best(trials, metric)
@@ -181,6 +185,7 @@ def _run(
 
     def on_validation(_step: int, metrics: dict[str, Any]) -> None:
         curve.append(value_of(metrics))
+        record["baselines"] = metric.baselines(metrics)
         save()
         asked.report(curve[-1], len(curve) - 1)
         if asked.should_prune():
@@ -192,6 +197,7 @@ def _run(
         tried = load_config(config, record["settings"])
         metrics = train(tried, folder, quiet=True, on_validation=on_validation, test=False)
         record.update(status="finished", value=value_of(metrics["valid"]))
+        record["baselines"] = metric.baselines(metrics["valid"])
     except optuna.TrialPruned:
         record.update(status="pruned", value=(max if metric.sign > 0 else min)(curve))
     except Interrupted:

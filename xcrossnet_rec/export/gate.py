@@ -23,7 +23,7 @@ from xcrossnet_rec.tasks.base import Metrics, Task
 from xcrossnet_rec.tasks.collector import Collector
 from xcrossnet_rec.tasks.held_out import HeldOut, Thinned
 from xcrossnet_rec.tasks.influence import Influence
-from xcrossnet_rec.tasks.monitoring import Monitor, of_task, shown, title
+from xcrossnet_rec.tasks.monitoring import BASELINES, Monitor, of_task, shown, title
 from xcrossnet_rec.tasks.significance import holm, paired
 
 LEVEL = 0.04
@@ -76,6 +76,9 @@ class Verdict:
             for name, own in (("baseline", of_task(self.baseline, task.name, at)), ("new", new)):
                 cells = (shown(own.get(key)).rjust(len(text)) for key, text in titles.items())
                 lines += ["  ".join([name.rjust(len(heading)), *cells])] if own else []
+            for name, own in new.get("baselines", {}).items():
+                cells = (shown(own[key]).rjust(len(titles[key])) for key in titles if key in own)
+                lines.append("  ".join([BASELINES[name].rjust(len(heading)), *cells]))
         return "\n".join(lines)
 
 
@@ -110,8 +113,12 @@ def score_file(model: str | Path, source: Source) -> tuple[HeldOut, Metrics]:
         collector = Collector(opened.tasks, Path(scratch))
         for rows, _ in read_clean(opened.reader.cleaner(labelled=True), source):
             rows_within_state(opened, rows, refuse=True)
-            part = HeldOut.of(opened.tasks, rows, opened.predictions(rows))
-            collector.add(part.targets, part.predictions, part.weights, part.groups)
+            part = HeldOut.of(
+                opened.tasks, rows, opened.predictions(rows), opened.popularity_scores(rows)
+            )
+            collector.add(
+                part.targets, part.predictions, part.weights, part.groups, part.popularity
+            )
             sample.add(part)
         return sample.whole(source), collector.summary()
 

@@ -1,5 +1,6 @@
 """A run's files as a bundle."""
 
+import shutil
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from xcrossnet_rec.bundle.manifest import (
     graph_inputs,
 )
 from xcrossnet_rec.bundle.side_tables import write_side_tables
+from xcrossnet_rec.data.popularity import POPULARITY_FILE
 from xcrossnet_rec.export.checking import made_up_rows
 from xcrossnet_rec.export.graph import Graph
 from xcrossnet_rec.export.inputs import GraphInputs
@@ -36,6 +38,8 @@ def write_bundle(run: Predictor, precision: Precision, folder: Path) -> Manifest
     encoder, metrics = run.encoder, run.metrics or {}
     tensors = _write_graphs(run, precision, folder)
     write_json(folder / EXAMPLE, {"rows": made_up_rows(encoder, 1)})
+    if encoder.spec.reading.item:
+        shutil.copyfile(encoder.folder / POPULARITY_FILE, folder / POPULARITY_FILE)
     libraries = {name: version(name) for name in ("torch", "onnx", "onnxruntime")}
     return Manifest.write(
         folder,

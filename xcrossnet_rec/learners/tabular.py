@@ -22,7 +22,7 @@ from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.predictor import Predictor
 from xcrossnet_rec.storage import StoredFormat, replacing
 from xcrossnet_rec.tasks.base import Metrics
-from xcrossnet_rec.tasks.collector import Collector
+from xcrossnet_rec.tasks.collector import Collector, with_popularity
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -139,7 +139,8 @@ def held_out_metrics(
                     predictions = data.layout.outcomes.predict(raw)
                     collector.add(rows.targets, predictions, rows.weights, rows.groups)
             for metrics, collector in zip(found, collectors, strict=True):
-                metrics[name] = collector.summary()
+                popularity = data.splits[name].popularity
+                metrics[name] = with_popularity(collector.summary(), data.layout.tasks, popularity)
     return found
 
 

@@ -168,6 +168,11 @@ class BinaryTask(Task):
             metrics["normalised_entropy"] = loss / entropy
             if metrics.get("group_auc", 0) is None:
                 metrics["message"] = "Grouped AUC is undefined: no group holds both classes."
+            elif short := [k for k in self.top_k if metrics.get(f"recall@{k}", 0) is None]:
+                metrics["message"] = (
+                    f"Recall@{min(short)} is undefined: no group with both classes has over "
+                    f"{min(short)} rows, so every order finds all. Lower data.top_k."
+                )
         elif weight:
             metrics["message"] = (
                 f"AUC is undefined: all {rows:,} rows are {'posi' if positive else 'nega'}tive. "

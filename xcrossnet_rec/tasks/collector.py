@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from xcrossnet_rec.storage import read_json, write_json
 from xcrossnet_rec.tasks import tallies
 from xcrossnet_rec.tasks.base import Floats, Metrics, Task
+from xcrossnet_rec.tasks.monitoring import of_task
 from xcrossnet_rec.tasks.tallies import Each, Run, Sorter
 
 _INDEX = "scores.json"
@@ -28,6 +29,7 @@ class Collector:
         self._runs: list[Runs] = [{"pooled": []} for _ in tasks]
         self._held: list[list[np.ndarray]] = []
         self._held_cells = 0
+        self._popularity: Collector | None = None
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
             (folder / _INDEX).unlink(missing_ok=True)
@@ -38,8 +40,16 @@ class Collector:
         predictions: ArrayLike,
         weights: ArrayLike | None = None,
         groups: ArrayLike | None = None,
+        popularity: ArrayLike | None = None,
     ) -> None:
-        """Take `[B, T]` targets, NaN where missing, and predictions, and `[B]` of the others."""
+        """Take `[B, T]` targets, NaN where missing, and predictions, and `[B]` weights and groups.
+
+        `popularity` is that baseline's `[B, T]` scores, for `summary`.
+        """
+        if popularity is not None:
+            folder = self._sorter.folder and self._sorter.folder / "popularity"
+            self._popularity = self._popularity or Collector(self._tasks, folder, self._most_held)
+            self._popularity.add(targets, popularity, weights, groups)
         target, prediction = np.array(targets, np.float64), np.array(predictions, np.float64)
         weight = np.ones(len(target)) if weights is None else np.array(weights, np.float64)
         if not target.shape == prediction.shape == (*weight.shape, len(self._tasks)):
@@ -66,7 +76,10 @@ class Collector:
     def summary(self) -> Metrics:
         """The metrics of this collector's rows alone."""
         self._spill()
-        return _report(self._tasks, self._sums, self._runs, self._sorter)
+        metrics = _report(self._tasks, self._sums, self._runs, self._sorter)
+        return with_popularity(
+            metrics, self._tasks, self._popularity and self._popularity.summary()
+        )
 
     def _spill(self) -> None:
         if not self._held:
@@ -113,11 +126,30 @@ def measure(
     predictions: ArrayLike,
     weights: ArrayLike | None = None,
     groups: ArrayLike | None = None,
+    popularity: ArrayLike | None = None,
 ) -> Metrics:
     """The metrics of rows held in memory."""
     collector = Collector(tasks)
-    collector.add(targets, predictions, weights, groups)
+    collector.add(targets, predictions, weights, groups, popularity)
     return collector.summary()
+
+
+def with_popularity(metrics: Metrics, tasks: Sequence[Task], popularity: Metrics | None) -> Metrics:
+    """Put the `popularity` baseline's metrics, if they are of the same rows, beside a model's."""
+    each = {}
+    for at, task in enumerate(tasks):
+        each[task.name] = own = of_task(metrics, task.name, at)
+        if (theirs := of_task(popularity or {}, task.name, at)).get("rows") == own["rows"]:
+            random = _random(task, own)
+            baselines = {"random": random, "popularity": {key: theirs.get(key) for key in random}}
+            each[task.name] = own | {"baselines": baselines}
+    return _joined(tasks, each)
+
+
+def _random(task: Task, metrics: Metrics) -> Metrics:
+    """What a random order is expected to score, in each of the task's ranking metrics."""
+    pooled = {task.ordering: None if metrics[task.ordering] is None else 0.5}
+    return dict(pooled | metrics.get("baselines", {}).get("random", {}))
 
 
 def _sums(task: Task, targets: Floats, predictions: Floats, weights: Floats) -> Floats:
@@ -129,6 +161,12 @@ def _report(
 ) -> Metrics:
     each = {}
     for task, (rows, *own), stored in zip(tasks, (s.tolist() for s in sums), runs, strict=True):
-        each[task.name] = task.metrics(int(rows), own, sorter, **stored)
+        each[task.name] = metrics = task.metrics(int(rows), own, sorter, **stored)
+        if "baselines" in metrics:
+            metrics["baselines"]["random"] = _random(task, metrics)
+    return _joined(tasks, each)
+
+
+def _joined(tasks: Sequence[Task], each: Metrics) -> Metrics:
     main = each[tasks[0].name]
     return {**main, "tasks": each} if tasks[0].optional else main

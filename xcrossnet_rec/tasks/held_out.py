@@ -20,12 +20,15 @@ class HeldOut:
     predictions: Floats  # [B, T]
     weights: NDArray[Any]  # [B]
     groups: NDArray[np.int64] | None = None
+    popularity: Floats | None = None  # [B, T], that baseline's scores
 
     @classmethod
-    def of(cls, tasks: Iterable[Task], rows: Any, predictions: Floats) -> Self:
+    def of(
+        cls, tasks: Iterable[Task], rows: Any, predictions: Floats, popularity: Floats | None = None
+    ) -> Self:
         """From clean or encoded `rows`."""
         weights = np.ones(len(predictions)) if rows.weights is None else rows.weights
-        return cls(tuple(tasks), rows.targets, predictions, weights, rows.groups)
+        return cls(tuple(tasks), rows.targets, predictions, weights, rows.groups, popularity)
 
     @classmethod
     def joined(cls, parts: Iterable[Self]) -> Self:
@@ -43,11 +46,12 @@ class HeldOut:
 
     def only(self, at: int) -> Self:
         """With the task at this position alone."""
-        targets, predictions = self.targets[:, [at]], self.predictions[:, [at]]
-        return replace(self, tasks=(self.tasks[at],), targets=targets, predictions=predictions)
+        own = {name: v[:, [at]] for name, v in vars(self).items() if getattr(v, "ndim", 0) == 2}
+        return replace(self, tasks=(self.tasks[at],), **own)
 
     def metrics(self) -> Metrics:
-        return measure(self.tasks, self.targets, self.predictions, self.weights, self.groups)
+        rows = self.targets, self.predictions, self.weights, self.groups
+        return measure(self.tasks, *rows, self.popularity)
 
     def counted(self, at: int) -> NDArray[np.bool_]:
         """The rows that the task at this position is judged on."""

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Self
 
+from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.tasks.base import Metrics, Task
+from xcrossnet_rec.tasks.ranking import is_top_metric
 
 if TYPE_CHECKING:
     from xcrossnet_rec.config.data import DataConfig
@@ -14,6 +16,8 @@ _TITLES = {
     "group_xauc": "grouped XAUC",
     "normalised_entropy": "norm. entropy",
 }
+BASELINES = {"random": "random order", "popularity": "popularity"}
+"""Their keys and their titles."""
 _INITIALS = ("auc", "xauc", "rmse", "mae", "mrr", "ndcg")
 
 
@@ -70,8 +74,28 @@ class Monitor:
         error = self._own(metrics).get(self.task.error)
         return None if error is None else -error
 
+    def baselines(self, metrics: Metrics) -> dict[str, float]:
+        """What each baseline scores in this metric."""
+        found = self._own(metrics).get("baselines", {}).items()
+        return {name: own[self.metric] for name, own in found if own.get(self.metric) is not None}
+
+    def is_outdated(self, metrics: Metrics) -> bool:
+        return is_top_metric(self.metric) and counts_all_groups(self._own(metrics))
+
     def _own(self, metrics: Metrics) -> Metrics:
         return of_task(metrics, self.task.name, not self.is_main)
+
+
+def counts_all_groups(metrics: Metrics) -> bool:
+    """Whether an earlier release stored them, whose NDCG, recall and MRR are therefore higher."""
+    return "mrr" in metrics and "groups" not in metrics
+
+
+def outdated(folder: object, metric: Monitor) -> UserError:
+    return UserError(
+        f"{folder} holds trials whose {title(metric.name)} counted groups that no order can "
+        "change, so new trials cannot be compared with them. Choose another --out."
+    )
 
 
 def leading(data: "DataConfig", monitor: str) -> list[Monitor]:
@@ -102,10 +126,17 @@ def headline(metrics: Metrics) -> str:
 
 def flat(metrics: Metrics) -> dict[str, float]:
     """Every defined figure: the main task's by its name, and the others' as `TASK.METRIC`."""
-    named = dict(metrics)
+    named = _figures(metrics)
     for task, own in list(metrics.get("tasks", {}).items())[1:]:
-        named |= {f"{task}.{name}": value for name, value in own.items()}
+        named |= {f"{task}.{name}": value for name, value in _figures(own).items()}
     return {name: value for name, value in named.items() if isinstance(value, float)}
+
+
+def _figures(metrics: Metrics) -> Metrics:
+    named = metrics | {f"groups.{k}": float(n) for k, n in metrics.get("groups", {}).items()}
+    for baseline, own in metrics.get("baselines", {}).items():
+        named |= {f"baselines.{baseline}.{name}": value for name, value in own.items()}
+    return named
 
 
 def of_task(metrics: Metrics, name: str, position: int) -> Metrics:

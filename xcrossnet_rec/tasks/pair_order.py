@@ -58,8 +58,12 @@ def pooled(sorter: Sorter, runs: Sequence[Run]) -> Metrics:
 def grouped(sorter: Sorter, runs: Sequence[Run]) -> Metrics:
     """The mean over the groups whose labels differ, each counting by its weight."""
     parts = sorter.scan(_pieces(sorter, runs), _between_pieces)
-    total, weight = np.sum([finished + _finish(last) for finished, last in parts], axis=0)
-    return {"group_xauc": float(total / weight) if weight else None}
+    total, weight, count = np.sum([finished + _finish(last) for finished, last in parts], axis=0)
+    return {
+        "group_xauc": float(total / weight) if weight else None,
+        "groups": {"group_xauc": int(count)},
+        "baselines": {"random": {"group_xauc": 0.5 if weight else None}},
+    }
 
 
 def greater_before(values: NDArray[Any], weights: Floats, starts: NDArray[np.intp]) -> Floats:
@@ -106,7 +110,7 @@ def _inside_pieces(sorter: Sorter, blocks: Iterator[Tallies]) -> list[Run]:
 
 def _between_pieces(blocks: Iterable[Tallies]) -> tuple[Floats, _Pairs]:
     """`_weighted_sum` of the finished groups, and the last group."""
-    finished, last_group, last = np.zeros(2), None, _Pairs()
+    finished, last_group, last = np.zeros(3), None, _Pairs()
     for block in blocks:
         group, weight, piece = groups_of(block), block["weight"], block["piece"]
         starts, labels = starts_of(group), starts_of(group, block["target"])
@@ -139,6 +143,7 @@ def _finish(group: _Pairs) -> Floats:
 
 
 def _weighted_sum(wrong: Floats, pairs: Floats, weights: Floats) -> Floats:
-    """Of the groups' XAUC, and of their weights."""
+    """Of the groups' XAUC, of their weights, and of 1."""
     some = pairs > 0
-    return np.array([(1 - wrong[some] / pairs[some]) @ weights[some], weights[some].sum()])
+    total = (1 - wrong[some] / pairs[some]) @ weights[some]
+    return np.array([total, weights[some].sum(), some.sum()])

@@ -31,6 +31,10 @@ def top_metrics(top_k: Sequence[int]) -> list[str]:
     return [*(f"{name}@{k}" for k in top_k for name in ("ndcg", "recall")), "mrr"]
 
 
+def is_top_metric(name: str) -> bool:
+    return "@" in name or name == "mrr"
+
+
 def columns(targets: Floats, scores: Floats, weights: Floats, grouped: bool) -> Columns:
     """What is tallied. Scores are negated, so that the best come first."""
     classes = {"positive": weights * targets, "negative": weights * (1 - targets)}
@@ -47,37 +51,54 @@ def pooled(sorter: Sorter, runs: Sequence[Run]) -> Metrics:
 
 
 def grouped(sorter: Sorter, runs: Sequence[Run], top_k: Sequence[int]) -> Metrics:
-    """AUC over the groups with both classes, by weight. The rest over those with a positive."""
-    totals, counts = np.sum(sorter.scan(runs, partial(_sum_over_groups, top_k=top_k)), axis=0)
+    """Each metric's mean over the groups whose order can change it, and a random order's."""
+    parts = sorter.scan(runs, partial(_sum_over_groups, top_k=top_k))
+    *totals, weights, counts = np.sum(parts, axis=0).tolist()
     names = ["group_auc", *top_metrics(top_k)]
-    return {n: float(t / c) if c else None for n, t, c in zip(names, totals, counts, strict=True)}
+    found, random = (
+        {n: t / w if w else None for n, t, w in zip(names, own, weights, strict=True)}
+        for own in totals
+    )
+    groups = dict(zip(names, map(int, counts), strict=True))
+    return found | {"groups": groups, "baselines": {"random": random}}
 
 
 def by_group(metric: str, top_k: Sequence[int], rows: Judged) -> Floats:
-    """One of `top_metrics` for each group of rows in memory. NaN where it has no positive."""
+    """One of `top_metrics` for each group of rows in memory. NaN where no order changes it."""
     block = tally({"group": rows.groups, **columns(*rows[:3], grouped=True)})
     sums = np.hstack(list(_groups([block], top_k)))
     return np.asarray(_top_values(sums, top_k)[top_metrics(top_k).index(metric)])
 
 
 def _sum_over_groups(blocks: Iterable[Tallies], top_k: Sequence[int]) -> Floats:
-    """`[2, metrics]`: the sums of the groups' values, and of their weights."""
-    totals = np.zeros((2, 2 + 2 * len(top_k)))
-    for sums in _groups(blocks, top_k):
-        area, positive, negative = sums[:3, (sums[1] > 0) & (sums[2] > 0)]
-        weight, values = positive + negative, _top_values(sums, top_k)
-        totals[:, 0] += area / (positive * negative) @ weight, weight.sum()
-        totals[:, 1:] += np.nansum(values, axis=1), np.isfinite(values).sum(axis=1)
+    """`[4, metrics]`: the sums of the groups' values, of a random order's, of weights and of 1."""
+    totals = np.zeros((4, 2 + 2 * len(top_k)))
+    for every in _groups(blocks, top_k):
+        sums = every[:, (every[1] > 0) & (every[2] > 0)]
+        area, positive, negative = sums[:3]
+        weight, values = (positive + negative).sum(), _top_values(sums, top_k)
+        auc = area / (positive * negative) @ (positive + negative)
+        totals[:, 0] += auc, weight / 2, weight, len(area)
+        counts, random = np.isfinite(values).sum(axis=1), _top_values(_tied(sums, top_k), top_k)
+        totals[:, 1:] += np.nansum(values, axis=1), np.nansum(random, axis=1), counts, counts
     return totals
 
 
+def _tied(sums: Floats, top_k: Sequence[int]) -> Floats:
+    """The groups' sums if all their rows had one score: the exact mean over every order."""
+    rows, hits = sums[3:5]
+    top = np.zeros_like(rows)
+    return np.array([*sums[:5], _reciprocal_rank(top, rows, hits), *_tops(top, rows, hits, top_k)])
+
+
 def _top_values(sums: Floats, top_k: Sequence[int]) -> Floats:
-    """`[top_metrics, G]`, from what `_groups` yields."""
-    hits, reciprocal, *tops = sums[4:]
+    """`[top_metrics, G]`, from what `_groups` yields. NaN where every order gives the same."""
+    rows, hits, reciprocal, *tops = sums[3:]
     values, least_one = [], hits.clip(min=1)
     for k, gain, found in zip(top_k, tops[::2], tops[1::2], strict=True):
-        values += [gain / _discounts(k)[least_one.clip(max=k).astype(int)], found / least_one]
-    return np.where(hits > 0, [*values, reciprocal], np.nan)
+        values.append(gain / _discounts(k)[least_one.clip(max=k).astype(int)])
+        values.append(np.where(rows > k, found / least_one, np.nan))
+    return np.where((hits > 0) & (hits < rows), [*values, reciprocal], np.nan)
 
 
 def _groups(blocks: Iterable[Tallies], top_k: Sequence[int]) -> Iterator[Floats]:
@@ -106,17 +127,22 @@ def _groups(blocks: Iterable[Tallies], top_k: Sequence[int]) -> Iterator[Floats]
             )
             reciprocal = np.zeros(len(block))
             reciprocal[first] = _reciprocal_rank(place[first], rows[first], hits[first])
-            terms += [rows, hits, reciprocal]
-            for k in top_k:
-                start, stop = (np.minimum(end, k).astype(int) for end in (place, place + rows))
-                gain = _discounts(k)
-                terms += [hits / rows * (gain[stop] - gain[start]), hits / rows * (stop - start)]
+            terms += [rows, hits, reciprocal, *_tops(place, rows, hits, top_k)]
         sums = np.zeros((len(unfinished), len(starts)))
         sums[: len(terms)] = [np.add.reduceat(term, starts) for term in terms]
         sums[:, :1] += unfinished
         yield sums[:, :-1]
         last_group, unfinished = group[-1], sums[:, -1:]
     yield unfinished
+
+
+def _tops(place: Floats, rows: Floats, hits: Floats, top_k: Sequence[int]) -> Iterator[Floats]:
+    """Each k's discounted gain and positives found, where `hits` of `rows` tie after `place`."""
+    for k in top_k:
+        start, stop = (np.minimum(end, k).astype(int) for end in (place, place + rows))
+        gain = _discounts(k)
+        yield hits / rows * (gain[stop] - gain[start])
+        yield hits / rows * (stop - start)
 
 
 def _above(values: Floats, carried: Any, starts: NDArray[np.intp]) -> Floats:

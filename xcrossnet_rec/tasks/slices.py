@@ -25,7 +25,7 @@ from xcrossnet_rec.tasks.collector import Collector
 
 NEW, KNOWN, MISSING, OTHERS = "(new)", "(known)", "(missing)", "(all others)"
 MOST_VALUES = 24
-_PARTS = ("targets", "predictions", "weights", "groups")
+_PARTS = ("targets", "predictions", "weights", "groups", "popularity")
 _VALUES_COUNTED = 10_000
 _SAMPLE_ROWS = 100_000
 
@@ -72,11 +72,12 @@ class Slices:
         predictions: Floats,
         weights: NDArray[Any] | None,
         groups: NDArray[np.int64] | None,
+        popularity: Floats | None,
         columns: pa.Table,
         unseen: Mapping[str, Mask],
     ) -> None:
         """`unseen` marks, for the model's categories, the rows whose value it has no row for."""
-        arrays = dict(zip(_PARTS, (targets, predictions, weights, groups), strict=True))
+        arrays = dict(zip(_PARTS, (targets, predictions, weights, groups, popularity), strict=True))
         texts = []
         for at, name in enumerate(columns.column_names):
             try:

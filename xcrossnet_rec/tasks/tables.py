@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
-from xcrossnet_rec.display import NOTHING, Result, Sections, Table, from_lines
+from xcrossnet_rec.display import NOTHING, Result, Sections, Table
 from xcrossnet_rec.tasks.base import Metrics
-from xcrossnet_rec.tasks.monitoring import shown, title
+from xcrossnet_rec.tasks.monitoring import BASELINES, counts_all_groups, shown, title
+from xcrossnet_rec.tasks.ranking import is_top_metric
 
-_NOT_FIGURES = {"rows", "message", "tasks", "slices", "value"}
+_NOT_FIGURES = {"rows", "message", "tasks", "slices", "value", "groups", "baselines"}
 _OF_LABELS = {"positive_rate", "nonzero_rate", "mean", "mean_estimate"}
-_ORDER = ("auc", "group_auc", "rmse", "xauc", "group_xauc")  # before the others
+_ORDER = ("auc", "rmse", "xauc")  # before the others
+_OUTDATED = "An earlier release stored these. Its NDCG, recall and MRR count more groups."
 
 
 class Evaluation(Result):
@@ -42,6 +44,8 @@ def metric_tables(by_name: Mapping[str, Metrics], *, of_labels: bool = False) ->
         for task, own in metrics.get("tasks", {"": metrics}).items():
             if "message" in own:
                 sections[f"{name}{f', {task}' * bool(task)}: {own['message']}"] = None
+            if counts_all_groups(own):
+                sections[_OUTDATED] = None
         for column, slices in metrics.get("slices", {}).items():
             sections |= _by_task(f"By {column}", [(one["value"], one) for one in slices], True)
     return sections
@@ -57,11 +61,8 @@ def _by_task(
         found = [(name, m.get("tasks", {} if at else {task: m}).get(task)) for name, m in lines]
         own = [(name, metrics) for name, metrics in found if metrics]
         keys = dict.fromkeys(key for _, metrics in own for key in metrics if key not in hidden)
-        tops = [key for key in keys if "@" in key or key == "mrr"]
-        others = [
-            *(k for k in _ORDER if k in keys),
-            *(k for k in keys if k not in (*_ORDER, *tops)),
-        ]
+        tops = [key for key in keys if is_top_metric(key) or key.startswith("group_")]
+        others = [key for key in dict.fromkeys([*_ORDER, *keys]) if key in keys and key not in tops]
         name = ": ".join(filter(None, (heading, task)))
         sections[name] = _table(own, others + tops * bool(heading))
         if tops and not heading:
@@ -70,11 +71,22 @@ def _by_task(
 
 
 def _table(lines: Sequence[tuple[str, Metrics]], keys: Sequence[str]) -> Table:
-    return from_lines(
-        [
-            {"": name, "rows": f"{metrics['rows']:,}"}
-            | {title(k): NOTHING if metrics.get(k) is None else shown(metrics[k]) for k in keys}
-            for name, metrics in lines
-        ],
-        "",
-    )
+    """Under each line stand its baselines, and how many groups count."""
+
+    def cells(figures: Metrics, absent: str) -> list[str]:
+        return [_cell(figures[key]) if key in figures else absent for key in keys]
+
+    rows = []
+    for at, (name, metrics) in enumerate(lines, 1):
+        rows.append([name, f"{metrics['rows']:,}", *cells(metrics, NOTHING)])
+        if "value" not in metrics and lines[at:] and lines[at][0].endswith(" alone"):
+            continue  # a blend and its parts share them
+        beside = {BASELINES[key]: own for key, own in metrics.get("baselines", {}).items()}
+        for what, own in (beside | {"groups that count": metrics.get("groups", {})}).items():
+            if own.keys() & keys:
+                rows.append([f"  {what}", "", *cells(own, "")])
+    return Table(["", "rows", *map(title, keys)], rows, [""])
+
+
+def _cell(value: float | None) -> str:
+    return NOTHING if value is None else f"{value:,}" if isinstance(value, int) else shown(value)

@@ -9,7 +9,7 @@ import numpy as np
 from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.runs.progress import Progress
 from xcrossnet_rec.storage import remove_folder
-from xcrossnet_rec.tasks.collector import Collector, summarise
+from xcrossnet_rec.tasks.collector import Collector, summarise, with_popularity
 from xcrossnet_rec.training.engine import Engine
 
 if TYPE_CHECKING:
@@ -51,4 +51,4 @@ def evaluate_split(
     metrics = summarise(outcomes.tasks, folders, world.rank, world.each)
     world.each(lambda: None)  # no rank still reads what the first is about to remove
     world.first(lambda: remove_folder(scratch))
-    return metrics
+    return with_popularity(metrics, outcomes.tasks, split.popularity)

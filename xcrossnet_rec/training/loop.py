@@ -17,8 +17,11 @@ from xcrossnet_rec.config import Config
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.errors import DamagedFile, Interrupted
 from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
+from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.progress import Progress, Schedule
+from xcrossnet_rec.tasks.monitoring import Monitor as Monitored
+from xcrossnet_rec.tasks.monitoring import counts_all_groups
 from xcrossnet_rec.training.acceleration import matmul_precision
 from xcrossnet_rec.training.allocator import keeping_freed_memory
 from xcrossnet_rec.training.engine import Engine
@@ -64,7 +67,22 @@ class Trainer:
             if isinstance(best, DamagedFile):
                 self._monitor.warn(f"{best} It held the best weights, which will be chosen anew.")
                 progress.forget_best()
+        self._rescore_best(checkpoint)
         return True
+
+    def _rescore_best(self, newest: StoredCheckpoint) -> None:
+        """An earlier release's NDCG, recall or MRR counted more groups, and would stay unbeaten."""
+        progress, monitor = (
+            self.progress,
+            Monitored.of(self._config.train.monitor, self._config.data),
+        )
+        for entry in (entry for entry in progress.history if entry["step"] == progress.best_step):
+            if counts_all_groups(entry["valid"]) or monitor.is_outdated(entry["valid"]):
+                best = StoredCheckpoint(self._run.checkpoint(entry["step"]))
+                self.engine.restore(best)
+                entry["valid"] = self._evaluate("valid", best.progress)
+                progress.best_score = monitor.score(entry["valid"])
+                self.engine.restore(newest)
 
     def fit(self, on_validation: OnValidation | None = None) -> None:
         progress, schedule = self.progress, self._schedule
@@ -93,7 +111,7 @@ class Trainer:
                 raise self._world.once(checkpoint)
             self.engine.restore(checkpoint)
             best = checkpoint.progress
-        metrics = {"valid": best.history[-1]["valid"]}
+        metrics = {"valid": next(x["valid"] for x in progress.history if x["step"] == best.step)}
         if "test" in self._splits:
             metrics["test"] = self._evaluate("test", best)
         tables = self.engine.tables

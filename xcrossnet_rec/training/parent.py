@@ -25,7 +25,7 @@ from xcrossnet_rec.runs.settings import config_changes
 from xcrossnet_rec.runs.trained import TrainedRun
 from xcrossnet_rec.storage import StoredFormat
 from xcrossnet_rec.tasks.base import Task
-from xcrossnet_rec.tasks.collector import Collector, summarise
+from xcrossnet_rec.tasks.collector import Collector, summarise, with_popularity
 from xcrossnet_rec.tasks.monitoring import headline, shown
 from xcrossnet_rec.training.engine import Engine
 from xcrossnet_rec.training.evaluation import evaluate_split
@@ -172,7 +172,8 @@ class Parent:
             collector.close()
 
         world.each(score)
-        return summarise(outcomes.tasks, folders, world.rank, world.each)
+        metrics = summarise(outcomes.tasks, folders, world.rank, world.each)
+        return with_popularity(metrics, outcomes.tasks, split and split.popularity)
 
     def _record(self, valid: dict[str, Any], data: Prepared, run: RunFolder) -> None:
         shutil.copytree(self._run.encoder, RunFolder(run.parent).encoder)

@@ -225,7 +225,9 @@ def _read_as_prepare_would(sample: Sample, data: DataConfig, draft: Draft) -> No
     own = [x for x in schema.inputs if x.source not in draft.joined_by and not x.derivation]
     group = None if schema.group in draft.joined_by else schema.group
     cleaner = Cleaner(
-        schema.model_copy(update={"inputs": own, "group": group}), labelled=True, training=True
+        schema.model_copy(update={"inputs": own, "group": group, "item": None}),
+        labelled=True,
+        training=True,
     )
     wanted = cleaner.request(0).columns
     cleaned = [cleaner.clean(one) for one in sample.as_requested(wanted, data.format.optional)]
@@ -252,9 +254,11 @@ def _look_across_columns(draft: Draft, sample: Sample, data: DataConfig) -> None
     find_histories(draft, user, main)
     roles.propose_fixed_position(draft)
     draft.warnings += leak_warnings(draft, events)
+    if item := roles.find_item(draft, user):
+        draft.data["item"] = item
     if time := roles.find_time(draft):
         roles.cut_by_time(draft, *time, main)
-        if user and (item := roles.find_item(draft, user)):
+        if user and item:
             roles.propose_derived(draft, user, item, time[1], tasks)
 
 

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.columns.recognition import Cells, Decision, Holds, words_of
+from xcrossnet_rec.columns.recognition import ID_SUFFIX, ITEM_NAME, Cells, Decision, Holds, is_named
 from xcrossnet_rec.columns.times import parse_times
 from xcrossnet_rec.config.derive import seconds
 from xcrossnet_rec.data.derive.proposals import propose
@@ -15,13 +15,8 @@ from xcrossnet_rec.data.init.draft import Draft
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.tasks.base import Task
 
-_ID = r"(_?(id|uuid|guid|key|hash|idx|no))?"
 _USER = re.compile(
-    rf"(\w+_)?uid|(user_)?(user|customer|member|visitor|viewer|buyer|account|reviewer|listener|player){_ID}"
-)
-_ITEM = re.compile(
-    r"(item|product|video|movie|film|song|track|article|news|ad|adgroup|creative|listing|offer|post|book|game|content|doc|recipe|hotel)"
-    rf"{_ID}|sku|asin|iid"
+    rf"(\w+_)?uid|(user_)?(user|customer|member|visitor|viewer|buyer|account|reviewer|listener|player){ID_SUFFIX}"
 )
 _POSITION = re.compile(
     r"((display|ad|page|list|feed|slot|banner|result|impression)_)?(position|pos|rank|slot)(_(in|on)_\w+)?"
@@ -32,12 +27,7 @@ _NOT_THE_EVENT = re.compile(
 
 
 def _named(pattern: re.Pattern[str], columns: Sequence[Cells]) -> list[Cells]:
-    """A nested field, such as `user.id` or `ad.item`, goes by its whole name or by its own."""
-
-    def names(cells: Cells) -> list[str]:
-        return ["_".join(words_of(name)) for name in (cells.name, cells.name.rpartition(".")[2])]
-
-    return [one for one in columns if one.named and any(map(pattern.fullmatch, names(one)))]
+    return [one for one in columns if one.named and is_named(pattern, one.name)]
 
 
 def _in_the_log(draft: Draft, *contents: Holds) -> list[Cells]:
@@ -61,10 +51,13 @@ def find_user(draft: Draft) -> str | None:
 
 def find_item(draft: Draft, user: str | None) -> str | None:
     """By its name, or else the target of a history, or else the key of a side table."""
+    if draft.given.item:
+        item = plain_name(draft.given.item)
+        return next((name for name in draft.cells if plain_name(name) == item), None)
     categories = [one for one in _in_the_log(draft, Holds.ID) if one.name != user]
     targets = {draft.settings(one.name).get("target") for one in draft.holding(Holds.IDS)}
     for candidates in (
-        _named(_ITEM, categories),
+        _named(ITEM_NAME, categories),
         [one for one in categories if one.name in targets],
         [one for one in categories if one.name in draft.joined_by.values()],
     ):

@@ -27,6 +27,7 @@ _FIRST = (
     "labels",
     "weight",
     "group",
+    "item",
     "split",
     "lag",
     "columns",
@@ -34,6 +35,7 @@ _FIRST = (
 _COMMENTS: dict[Key, str] = {
     ("data", "labels"): "the first is the main task",
     ("data", "group"): "rankings are also judged within each of its values",
+    ("data", "item"): "what is ranked; its popularity is the baseline to beat",
     ("data", "lag"): "how stale histories and counters are, in training as when served",
     ("data", "format", "optional"): "missing in the files that lack them",
     ("data", "min_oov_share"): "so that the row for unseen values is trained",

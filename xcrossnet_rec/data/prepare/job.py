@@ -22,6 +22,7 @@ from xcrossnet_rec.data.encoder import (
 from xcrossnet_rec.data.executors.base import Executor, Report
 from xcrossnet_rec.data.executors.engines import open_executor
 from xcrossnet_rec.data.executors.workspace import Workspace
+from xcrossnet_rec.data.prepare.baseline import fit_popularity
 from xcrossnet_rec.data.prepare.counting import Counting
 from xcrossnet_rec.data.prepare.features import vocabulary_columns
 from xcrossnet_rec.data.prepare.fingerprint import fingerprint, parent_rules, with_rules
@@ -34,6 +35,7 @@ from xcrossnet_rec.data.prepare.writing import Writing
 from xcrossnet_rec.data.store.cache import Lease, digest, open_cache
 from xcrossnet_rec.data.store.dataset import (
     MANIFEST_FILE,
+    PARENT_VALID,
     JoinStatistics,
     Manifest,
     Prepared,
@@ -45,7 +47,7 @@ from xcrossnet_rec.locks import locked
 from xcrossnet_rec.storage import write_json
 from xcrossnet_rec.tasks.outcomes import Outcomes
 
-_WORK = "work/2"  # another release's unfinished stages are not this one's
+_WORK = "work/3"  # another release's unfinished stages are not this one's
 _ITEMS_A_ROW = 16  # of derived histories, take as much memory as the rest of it
 
 
@@ -152,6 +154,13 @@ class _Job:
         splits, counts = Writing(entry, spec, parent, data.split.seed, training.sizes).run(
             executor, chunks
         )
+        if inputs.schema.item:
+            fit = partial(fit_popularity, spec, chunks, parent)
+            (scored,) = executor.map(fit, [folder], stage="popularity")
+            scored[PARENT_VALID] = scored["valid"]
+            splits = {
+                x: s.model_copy(update={"popularity": scored.get(x)}) for x, s in splits.items()
+            }
         rows = sum(chunk.rows for chunk in chunks)
         statistics = Statistics(
             columns=describe_columns(spec, counts),

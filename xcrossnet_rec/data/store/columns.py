@@ -16,7 +16,7 @@ from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.errors import UserError
 
-EXTRAS = ("targets", "weights", "groups", "times")
+EXTRAS = ("targets", "weights", "groups", "times", "items")
 _COLUMN = pa.schema(
     {**dict.fromkeys("012", pa.large_binary()), "texts": pa.large_list(pa.large_string())}
 )

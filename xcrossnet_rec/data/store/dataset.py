@@ -20,6 +20,7 @@ from xcrossnet_rec.data.store.records import RecordFormat, Shard
 from xcrossnet_rec.data.store.shards import Split
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.storage import StoredFormat
+from xcrossnet_rec.tasks.base import Metrics
 
 
 def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
@@ -28,7 +29,7 @@ def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
     return manifest
 
 
-FORMAT = StoredFormat(_from_version_1)
+FORMAT = StoredFormat(_from_version_1, dict)  # version 3 only added keys
 MANIFEST_FILE = "prepared.json"
 PARENT_VALID = "parent_valid"
 
@@ -124,6 +125,8 @@ class StoredSplit(Settings):
     shards: tuple[Shard, ...]
     samples: tuple[str, ...] = ()
     """The files of `Prepared.clean_rows`."""
+    popularity: Metrics | None = None
+    """That baseline's metrics, on a held-out split that has items."""
 
 
 class Manifest(Settings):
@@ -156,7 +159,9 @@ class Prepared:
         self.layout = self._spec.layout
         self.fingerprint, self.statistics = manifest.fingerprint, manifest.statistics
         self.splits = {
-            name: Split(entry / "shards", stored.record, stored.shards, self._lease)
+            name: Split(
+                entry / "shards", stored.record, stored.shards, self._lease, stored.popularity
+            )
             for name, stored in manifest.splits.items()
         }
         """`train`, `valid`, and `test` if there is one."""

@@ -67,6 +67,7 @@ def _dataset(folder: Path, results: Json, name: str) -> dict[str, Any]:
     in_order = sorted(rows, key=lambda row: facts["candidates"].index(row["name"]))
     return section | {
         "ranking": tables.ranking(results, name),
+        "baselines": tables.baselines(results, name),
         "tests": {title(key): tables.tests(results, name, key) for key in facts["metrics"]},
         "metric": title(metric),
         "overview": _overview(rows[:_MOST_DOTS], metric) if defined else [],
