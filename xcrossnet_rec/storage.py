@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import hashlib
 import json
 import os
 import shutil
@@ -9,11 +10,15 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
+from math import inf
 from pathlib import Path
 from typing import Any
 
 from xcrossnet_rec.errors import DamagedFile, UserError
 
+MAX_NESTING = 64
+"""Of lists and mappings, in any YAML or JSON file."""
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _TRASH = ".xcrossnet-removed-"
 _DESCRIPTORS = {("dev", "stdout"), ("dev", "stderr"), ("dev", "fd"), ("proc", "self")}
@@ -25,6 +30,8 @@ _FIXES = {
         (errno.EROFS, errno.EACCES, errno.EPERM), "Get access to it, or choose another place."
     ),
 }
+
+RESTORE = "Restore it from a copy. Or delete its run or its entry of the cache, and run again."
 
 Header = dict[str, Any]
 
@@ -131,9 +138,23 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
 
 
+def parse_json(text: bytes) -> Any:
+    """Raises `ValueError`, also for nesting so deep that whatever walks the value would fail."""
+    with suppress(RecursionError):
+        level = [value := json.loads(text)]
+        for _ in range(MAX_NESTING + 1):
+            inner = [x.values() if type(x) is dict else x for x in level if type(x) in (dict, list)]
+            if not inner:
+                return value
+            level = list(chain.from_iterable(inner))
+    raise ValueError(f"it is nested past the limit of {MAX_NESTING} levels")
+
+
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        if path.exists() and not path.is_file():  # a device or a pipe might never end
+            raise ValueError("it is not a plain file")
+        return parse_json(path.read_bytes())
     except (OSError, ValueError) as error:
         raise DamagedFile(f"{path} is missing or damaged: {error}") from error
 
@@ -143,10 +164,12 @@ class StoredFormat:
 
     Each of `upgrades` turns one version's header into the next one's, starting from version 1. So
     adding a step raises the version, and the code that reads a header knows only the newest.
+    From the version `checksum_from` on, a file also holds a checksum of its own content.
     """
 
-    def __init__(self, *upgrades: Callable[[Header], Header]) -> None:
+    def __init__(self, *upgrades: Callable[[Header], Header], checksum_from: float = inf) -> None:
         self._upgrades, self.version = upgrades, len(upgrades) + 1
+        self._checksum_from = checksum_from
 
     def read(self, path: Path, check: Callable[[Header], None] | None = None) -> Header:
         """The header, upgraded. `check` sees it first as it was stored, as a digest must."""
@@ -159,6 +182,9 @@ class StoredFormat:
                 f"{path} has format version {version}, and this release reads up to "
                 f"{self.version}. Upgrade xcrossnet-rec."
             )
+        is_checked = version >= self._checksum_from or "checksum" in header
+        if is_checked and header.pop("checksum", None) != _checksum(header):
+            raise DamagedFile(f"{path} is damaged: it does not match its checksum. {RESTORE}")
         if check is not None:
             check(header)
         try:
@@ -169,4 +195,11 @@ class StoredFormat:
         return header | {"format_version": self.version}
 
     def write(self, path: Path, content: Header) -> None:
-        write_json(path, {"format_version": None, **content} | {"format_version": self.version})
+        header = {"format_version": None, **content} | {"format_version": self.version}
+        if self.version >= self._checksum_from:
+            header["checksum"] = _checksum(header)
+        write_json(path, header)
+
+
+def _checksum(header: Header) -> str:
+    return hashlib.sha256(json.dumps(header).encode()).hexdigest()

@@ -251,6 +251,7 @@ def test_a_user_can_be_forgotten(shop, tmp_path):
     assert len(removed) == 9 and removed["events-0.arrow"] and removed["events-3.arrow"]
     assert not any(forget(folder, {"user": ["u1"]}, format).values())
     assert len(SideTable.open(folder / "latest-0.arrow")) == 4
+    Encoder.load(prepared.encoder_path).spec.save(folder / "encoder.json", folder.glob("*.arrow"))
     rows = [log[0] | {"user": user} for user in ("u1", "u2")]
     after = served(type("Run", (), {"encoder_path": folder}), rows)
     assert_same(after, served(prepared, [rows[0] | {"user": "nobody"}, rows[1]]))

@@ -1,6 +1,5 @@
 """A bundle, loaded and ready to score."""
 
-import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -26,6 +25,7 @@ from xcrossnet_rec.bundle.sharing import Sharing, Tensors
 from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.data.popularity import POPULARITY_FILE, Popularity
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.storage import parse_json
 
 # Smaller bundles are read into memory, where nothing that happens to the files can reach them.
 MAPPED_FROM_BYTES = 1 << 28
@@ -84,7 +84,7 @@ class Bundle(RawScorer):
 
     def _load(self, threads: int | None) -> None:
         self.manifest = manifest = Manifest.read(self.path)
-        self.example = json.loads(manifest.contents(self.path, EXAMPLE))["rows"]
+        self.example = parse_json(manifest.contents(self.path, EXAMPLE))["rows"]
         self.id, self.oov_columns = manifest.id, manifest.oov_columns
         large = [name for name in (TABLES, VOCABULARY) if name in manifest.files]
         is_mapped = sum(file.bytes for file in manifest.files.values()) >= MAPPED_FROM_BYTES

@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import MappedArrays, write_arrays
+from xcrossnet_rec.hashing import text_keys
 
 Keys = NDArray[np.uint64]
 Counts = NDArray[np.int64]
@@ -74,6 +75,17 @@ class Vocabulary(_Stored):
 
     def __len__(self) -> int:
         return len(self.values)
+
+    def validate(self) -> None:
+        """Raises `ValueError` unless its arrays agree with one another."""
+        is_whole = (
+            len(self.frequency) == len(self)
+            and np.array_equal(np.sort(self.rows), np.arange(1, len(self)))
+            and np.array_equal(text_keys(self.values[1:])[self.rows - 1], self.keys)
+            and np.all((self.frequency >= 0) & (self.frequency < np.log(2.0**63)))
+        )
+        if not is_whole:
+            raise ValueError("its values, keys and counts disagree")
 
     def find(self, keys: Keys) -> NDArray[np.int32]:
         positions, found = locate(keys, self.keys)

@@ -1,6 +1,8 @@
 """The fitted way from raw rows to `Rows`. It is data, and travels with every run and bundle."""
 
+import re
 import shutil
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -11,18 +13,21 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from xcrossnet_rec.arrays import spans
+from xcrossnet_rec.checksums import once_if_large, sha256, verify
 from xcrossnet_rec.columns.cells import Tokens
 from xcrossnet_rec.columns.transforms import Encoding, Transforms
 from xcrossnet_rec.columns.vocabulary import History, Vocabulary
 from xcrossnet_rec.config.format import MAX_LIST_LENGTH
 from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, Schema, upgrade_schema
+from xcrossnet_rec.data.derive.side_table import SideTable
 from xcrossnet_rec.data.layout import Layout, Rows
 from xcrossnet_rec.data.read.blocks import table_block
-from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.errors import DamagedFile, UserError
 from xcrossnet_rec.hashing import uniform
-from xcrossnet_rec.storage import StoredFormat, replacing, write_json
+from xcrossnet_rec.storage import RESTORE, StoredFormat, replacing
 
 SPEC_FILE = "encoder.json"
+_HISTORY = ("history-", "events-")  # the files that only a later fit reads
 _HIDE = 6  # keeps these draws apart from those of the split's seed
 
 
@@ -32,7 +37,7 @@ def _from_version_1(spec: dict[str, Any]) -> dict[str, Any]:
     return spec | {"reading": reading, "layout": layout | {"tasks": [task]}}
 
 
-FORMAT = StoredFormat(_from_version_1, dict)  # version 3 only added keys
+FORMAT = StoredFormat(_from_version_1, dict, checksum_from=3)
 
 
 class EncoderSpec(Transforms):
@@ -56,9 +61,26 @@ class EncoderSpec(Transforms):
     negative_keep: float = 1.0
     missing_rates: dict[str, float]
     """Each input's, in the training rows."""
+    checksums: dict[str, str] | None = None
+    """Of the encoder's other files. Before version 3 there were none."""
 
-    def save(self, folder: Path) -> None:
-        write_json(folder / SPEC_FILE, self.model_dump(mode="json"))
+    def save(self, path: Path, parts: Iterable[Path]) -> None:
+        """With the checksums of the encoder's other files."""
+        checksums = {part.name: sha256(part) for part in sorted(parts)}
+        FORMAT.write(path, self.model_dump(mode="json") | {"checksums": checksums})
+
+    def verify(self, folder: Path, *, history: bool = True) -> None:
+        """Refuse damaged files. Without `history`, only those that scoring and export read."""
+
+        def is_wanted(name: str) -> bool:
+            return is_part(name) and (history or not name.startswith(_HISTORY))
+
+        if self.checksums is not None:
+            verify(folder, {k: v for k, v in self.checksums.items() if is_wanted(k)}, RESTORE)
+            return
+        for path in folder.iterdir():
+            if is_wanted(path.name):
+                _validate(path)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -69,6 +91,10 @@ class EncoderSpec(Transforms):
 def part_name(kind: str, position: int) -> str:
     """The file in which an encoder keeps a `vocabulary`, its `history`, or a `side` table."""
     return f"{kind}-{position}.arrow"
+
+
+def is_part(name: str) -> bool:
+    return re.fullmatch(r"[\w-]+\.arrow", name) is not None
 
 
 def part_path(folder: Path, kind: str, position: int) -> Path:
@@ -86,9 +112,24 @@ def open_side_table(path: Path, *, full: bool = False) -> pa.Table:
         with pa.memory_map(str(path)) as file:
             table = pa.ipc.open_file(file).read_all()
         table.validate(full=full)
-    except (OSError, pa.ArrowException) as error:
-        raise UserError(f"{path} is missing or damaged: {error}") from error
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise DamagedFile(f"{path} is missing or damaged: {error}") from error
     return table
+
+
+@once_if_large
+def _validate(path: Path) -> None:
+    """All that can be checked of a file with no checksum, which is enough to read it safely."""
+    table = open_side_table(path, full=True)
+    try:
+        if path.name.startswith("vocabulary-"):
+            Vocabulary.load(path).validate()
+        elif path.name.startswith("history-"):
+            History.load(path)
+        elif SideTable.describes(table):
+            SideTable(table)
+    except (ValueError, LookupError, TypeError, AttributeError, pa.ArrowException) as error:
+        raise DamagedFile(f"{path} is damaged: {error}. {RESTORE}") from error
 
 
 class Encoder:
@@ -113,16 +154,20 @@ class Encoder:
     @classmethod
     def load(cls, folder: str | Path) -> Self:
         """Open a stored encoder. Its vocabularies are memory-mapped."""
-        return cls(EncoderSpec.load(Path(folder)), Path(folder))
+        spec = EncoderSpec.load(Path(folder))
+        spec.verify(Path(folder), history=False)
+        return cls(spec, Path(folder))
 
     def save(self, folder: str | Path, *, history: bool = True) -> None:
         """Write a copy. Without `history` it is smaller, and cannot be continued on new data."""
         folder = Path(folder)
-        for path in self.folder.glob("[!.]*.arrow"):
-            if history or not path.name.startswith(("history-", "events-")):
-                with replacing(folder / path.name) as scratch:
-                    shutil.copyfile(path, scratch)
-        self.spec.save(folder)
+        self.spec.verify(self.folder, history=history)
+        parts = [path for path in self.folder.iterdir() if is_part(path.name)]
+        parts = [path for path in parts if history or not path.name.startswith(_HISTORY)]
+        for path in parts:
+            with replacing(folder / path.name) as scratch:
+                shutil.copyfile(path, scratch)
+        self.spec.save(folder / SPEC_FILE, parts)
 
     def history(self, table: str) -> History:
         position = self.spec.vocabularies.index(table)

@@ -1,6 +1,7 @@
 """Removing what a run or a bundle stores about some users."""
 
 import os
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,15 @@ from xcrossnet_rec.bundle import replacement, side_tables
 from xcrossnet_rec.bundle.manifest import MANIFEST, Manifest
 from xcrossnet_rec.data.derive import state
 from xcrossnet_rec.data.derive.filling import SideTables
-from xcrossnet_rec.data.encoder import Encoder, EncoderSpec
+from xcrossnet_rec.data.encoder import SPEC_FILE, Encoder, EncoderSpec, is_part
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.runs.folder import RunFolder
-from xcrossnet_rec.storage import exchange_folders, explained_os_errors, flush_to_disk
+from xcrossnet_rec.storage import (
+    exchange_folders,
+    explained_os_errors,
+    flush_to_disk,
+    remove_folder,
+)
 
 
 @explained_os_errors()
@@ -26,10 +32,10 @@ def forget(model: str | Path, key: str, ids: Iterable[Any]) -> int:
     if (run := RunFolder(path)).header_file.exists():
         with run.locked():
             format = EncoderSpec.load(run.encoder).reading.format
-            removed = sum(state.forget(run.encoder, keys, format).values())
-            for copy in run.path.glob(f"*/**/{run.encoder.name}"):  # its parent's, for one
+            removed = _rewrite_encoder(run.encoder, keys)
+            for copy in list(run.path.glob(f"*/**/{run.encoder.name}")):  # its parent's, for one
                 if key in SideTables(Encoder.load(copy).side_tables, format).keys:
-                    removed += sum(state.forget(copy, keys, format).values())
+                    removed += _rewrite_encoder(copy, keys)
             return removed
     Manifest.read(path)
     with replacement.staging(path) as staged:
@@ -39,6 +45,23 @@ def forget(model: str | Path, key: str, ids: Iterable[Any]) -> int:
             known = ", ".join(side_tables.keys_of(path)) or "no column"
             raise UserError(f"{model} stores nothing by '{key}'. Its side tables go by {known}.")
         return sum(_rewrite(one, staged / one.name, keys) for one in holders)
+
+
+def _rewrite_encoder(folder: Path, keys: dict[str, list[Any]]) -> int:
+    """Its files and their checksums change in one step, so that a crash leaves them true."""
+    spec, staged = EncoderSpec.load(folder), folder.with_name(f".{folder.name}.forgetting")
+    spec.verify(folder)  # or new checksums would vouch for old damage
+    remove_folder(staged)
+    try:
+        shutil.copytree(folder, staged, copy_function=os.link)
+        if removed := sum(state.forget(staged, keys, spec.reading.format).values()):
+            spec.save(staged / SPEC_FILE, [x for x in staged.iterdir() if is_part(x.name)])
+            flush_to_disk(staged)
+            exchange_folders(staged, folder)
+            flush_to_disk(folder.parent)
+        return removed
+    finally:
+        remove_folder(staged)
 
 
 def _rewrite(bundle: Path, staged: Path, keys: dict[str, list[Any]]) -> int:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from xcrossnet_rec.data.layout import Layout
 
 FILE = "recalibration.json"
-FORMAT = StoredFormat()
+FORMAT = StoredFormat(dict, checksum_from=2)
 _SLOPES, _SHIFTS = (0.25, 4.0), (-10.0, 10.0)
 _SLOPE_PRIOR = 0.1  # how far from 1 a slope is expected to lie, so that few rows barely move it
 

@@ -53,7 +53,7 @@ def forget(folder: Path, keys: Mapping[str, Iterable[Any]], format: FormatConfig
     known = list(dict.fromkeys(key for table in tables.values() for key in table.keys))
     for column in unwanted.keys() - set(known):
         raise UserError(
-            f"Nothing in {folder} is stored by '{column}'. Its side tables go by "
+            f"Nothing in this model is stored by '{column}'. Its side tables go by "
             f"{', '.join(known) or 'no column'}."
         )
     return {

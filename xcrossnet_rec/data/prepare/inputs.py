@@ -55,6 +55,7 @@ class Inputs:
                     f"train.init_from: {init_from} is not a run folder. Check the path."
                 )
             self.parent = EncoderSpec.load(self.parent_folder)
+            self.parent.verify(self.parent_folder)
             refuse_schema_change(self.features, self.parent)
             self.files["parent"] = list_files(self.parent_folder, FormatConfig(rules=1))
         self._plan_cut()

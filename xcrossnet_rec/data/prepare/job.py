@@ -9,12 +9,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from xcrossnet_rec.checksums import sha256
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
 from xcrossnet_rec.data.cleaning import Cleaner
 from xcrossnet_rec.data.derive.joining import Parser, write_join
 from xcrossnet_rec.data.encoder import (
     SPEC_FILE,
     EncoderSpec,
+    is_part,
     open_side_table,
     part_name,
     write_side_table,
@@ -34,6 +36,7 @@ from xcrossnet_rec.data.prepare.statistics import describe_columns, describe_dri
 from xcrossnet_rec.data.prepare.writing import Writing
 from xcrossnet_rec.data.store.cache import Lease, digest, open_cache
 from xcrossnet_rec.data.store.dataset import (
+    FORMAT,
     MANIFEST_FILE,
     PARENT_VALID,
     JoinStatistics,
@@ -44,7 +47,6 @@ from xcrossnet_rec.data.store.dataset import (
 )
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.locks import locked
-from xcrossnet_rec.storage import write_json
 from xcrossnet_rec.tasks.outcomes import Outcomes
 
 _WORK = "work/3"  # another release's unfinished stages are not this one's
@@ -180,11 +182,17 @@ class _Job:
             state=state,
             remarks=staged.remarks,
         )
-        fingerprint = entry.folder.name
-        manifest = Manifest(fingerprint=fingerprint, splits=splits, statistics=statistics)
-        for place, name, content in ((folder, SPEC_FILE, spec), (entry, MANIFEST_FILE, manifest)):
-            with place.write(name) as path:
-                write_json(path, content.model_dump(mode="json"))
+        samples = [name for split in splits.values() for name in split.samples]
+        manifest = Manifest(
+            fingerprint=entry.folder.name,
+            splits=splits,
+            statistics=statistics,
+            checksums={name: sha256((entry / "samples").read(name)) for name in samples},
+        )
+        with folder.write(SPEC_FILE) as path:
+            spec.save(path, map(folder.read, filter(is_part, folder.names())))
+        with entry.write(MANIFEST_FILE) as path:
+            FORMAT.write(path, manifest.model_dump(mode="json"))
 
     def _parent(self) -> tuple[EncoderSpec, Workspace] | None:
         """The encoder that is continued, where every machine can read it."""

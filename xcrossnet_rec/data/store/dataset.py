@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from xcrossnet_rec.checksums import verify
 from xcrossnet_rec.columns.vocabulary import History
 from xcrossnet_rec.config.base import Settings
 from xcrossnet_rec.data.cleaning import CleanRows
@@ -19,7 +20,7 @@ from xcrossnet_rec.data.store.columns import read_rows
 from xcrossnet_rec.data.store.records import RecordFormat, Shard
 from xcrossnet_rec.data.store.shards import Split
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.storage import StoredFormat
+from xcrossnet_rec.storage import RESTORE, StoredFormat
 from xcrossnet_rec.tasks.base import Metrics
 
 
@@ -29,7 +30,7 @@ def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
     return manifest
 
 
-FORMAT = StoredFormat(_from_version_1, dict)  # version 3 only added keys
+FORMAT = StoredFormat(_from_version_1, dict, checksum_from=3)
 MANIFEST_FILE = "prepared.json"
 PARENT_VALID = "parent_valid"
 
@@ -136,6 +137,8 @@ class Manifest(Settings):
     fingerprint: str
     splits: dict[str, StoredSplit]
     statistics: Statistics
+    checksums: dict[str, str] = Field(default_factory=dict)
+    """Of the splits' `samples`. Shards check themselves."""
 
 
 class Prepared:
@@ -156,6 +159,7 @@ class Prepared:
         for name in (entry / "encoder").names() if entry.is_remote else ():
             (entry / "encoder").read(name)
         self._spec = EncoderSpec.load(self.encoder_path)
+        self._spec.verify(self.encoder_path)
         self.layout = self._spec.layout
         self.fingerprint, self.statistics = manifest.fingerprint, manifest.statistics
         self.splits = {
@@ -180,6 +184,8 @@ class Prepared:
         Data that version 1 prepared has none.
         """
         for name in self._manifest.splits[split].samples:
+            if digest := self._manifest.checksums.get(name):
+                verify((self._entry / "samples").read(name).parent, {name: digest}, RESTORE)
             yield read_rows(
                 self._entry / "samples", name, [x.name for x in self._spec.reading.inputs]
             )

@@ -5,7 +5,6 @@ contents.json      the run's progress, and each tensor's shape and pieces
 *.safetensors      the pieces: rectangles of a tensor, small enough to read whole
 """
 
-import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +15,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from xcrossnet_rec.checksums import sha256
 from xcrossnet_rec.errors import DamagedFile
 from xcrossnet_rec.runs.progress import Progress
 from xcrossnet_rec.storage import StoredFormat, read_json
@@ -27,11 +27,6 @@ MANIFEST, CONTENTS = "manifest.json", "contents.json"
 def table_key(table: str, part: str) -> str:
     """`part` is `weight`, `average`, or a name from the optimizer's state."""
     return f"tables/{table}/{part}"
-
-
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @dataclass(frozen=True)

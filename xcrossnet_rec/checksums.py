@@ -1,0 +1,40 @@
+"""Checksums of stored files."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from functools import lru_cache, wraps
+from pathlib import Path
+from typing import TypeVar
+
+from xcrossnet_rec.errors import DamagedFile
+
+T = TypeVar("T")
+# Reading so much takes longer than a tick of the clock, so any later write changes a file's times.
+_REMEMBERED_FROM_BYTES = 2**25
+
+
+def once_if_large(read: Callable[[Path], T]) -> Callable[[Path], T]:
+    """Remember what `read` makes of a large file, for as long as the file stays as it is."""
+    remembered = lru_cache(4096)(lambda path, *_: read(path))
+
+    @wraps(read)
+    def cached(path: Path) -> T:
+        stat = path.stat()
+        if stat.st_size < _REMEMBERED_FROM_BYTES:
+            return read(path)
+        return remembered(path, stat.st_dev, stat.st_ino, stat.st_size, stat.st_ctime_ns)
+
+    return cached
+
+
+@once_if_large
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def verify(folder: Path, digests: Mapping[str, str], fix: str) -> None:
+    for name, digest in digests.items():
+        path = folder / Path(name).name
+        if not path.is_file() or sha256(path) != digest:
+            raise DamagedFile(f"{path} is damaged: it is missing, cut short or changed. {fix}")
