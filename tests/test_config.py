@@ -1,6 +1,7 @@
 import pytest
 
 from xcrossnet_rec import UserError, load_config
+from xcrossnet_rec.storage import read_json
 
 
 def write(folder, **files):
@@ -51,6 +52,43 @@ def test_files_as_editors_save_them(tmp_path, encoding):
     assert load_config(path).data.label == "geklickt_ä"
 
 
+def aliases(form, levels, copies, first="{k: v}"):
+    """Each level holds so many copies of the one before."""
+    lines = [f"a{n + 1}: &a{n + 1} " + form.format(f"*a{n}, " * copies) for n in range(levels)]
+    return "\n".join([f"a0: &a0 {first}", *lines])
+
+
+def test_anchors_and_merges_work(tmp_path):
+    text = """data:
+      columns:
+        a: &id {kind: category, min_count: 5}
+        b: &rare {<<: *id, min_count: 1}
+        c: *id
+        d: {<<: [*rare, *id], max_size: 9}"""
+    columns = load_config(write(tmp_path, config=text)).data.columns
+    assert [one.min_count for one in columns.values()] == [5, 1, 5, 1]
+
+
+def test_overrides_and_extends_have_limits(tmp_path):
+    flow = "{" + aliases("[{}]", 12, 9).replace("\n", ", ") + "}"
+    for override in ("a=" + "[" * 5000, f"a={flow}", "a." * 5000 + "a=1"):
+        with pytest.raises(UserError, match=r"The override .* past the limit"):
+            load_config({}, [override])
+    for n in range(1, 25):  # 2 ** 24 reads
+        (tmp_path / f"{n}.yaml").write_text(f"extends: [{n - 1}.yaml, {n - 1}.yaml]")
+    (tmp_path / "0.yaml").write_text("train: {seed: 3}")
+    assert load_config(tmp_path / "3.yaml").train.seed == 3
+    with pytest.raises(UserError, match=r"24.yaml extends past the limit of 32 files"):
+        load_config(tmp_path / "24.yaml")
+
+
+@pytest.mark.parametrize("levels", [65, 900, 5000])
+def test_stored_json_has_a_limit(tmp_path, levels):
+    (tmp_path / "run.json").write_text("[" * levels + "]" * levels)
+    with pytest.raises(UserError, match=r"run.json .* limit of 64 levels"):
+        read_json(tmp_path / "run.json")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -61,6 +99,16 @@ def test_files_as_editors_save_them(tmp_path, encoding):
         ("just words", "not a config"),
         ("extends: config.yaml", "extends itself"),
         ("extends: absent.yaml", "Cannot read the config .*absent.yaml"),
+        ("train: {seed: !!int x}", "no valid int"),
+        ("a: &a [*a]", "limit of 64 levels"),
+        pytest.param(f"train: {{seed: {'9' * 5000}}}", "no valid int", id="digits"),
+        pytest.param("a: " + "[" * 5000, "limit of 64 levels at line 1", id="brackets"),
+        pytest.param(aliases("[{}]", 12, 9), "limit of 500,000 values", id="lists"),
+        pytest.param(aliases("{{<<: [{}]}}", 30, 2), "limit of 500,000 values", id="merges"),
+        pytest.param(aliases("[[[[{}]]]]", 20, 1), "limit of 64 levels", id="deep aliases"),
+        pytest.param(aliases("[{}]", 4, 9, "x" * 9000), "limit of 8 MB at", id="long aliases"),
+        pytest.param("#" * (2**23 + 1), "limit of 8 MB", id="size"),
+        pytest.param(f"data: {{top_k: {[0] * 50}}}", "and 30 more faults$", id="faults"),
     ],
 )
 def test_mistakes_are_named(tmp_path, text, message):

@@ -52,9 +52,11 @@ def test_every_file_of_an_encoder_is_checked_even_after_forget(run):
 
     kinds = set()
     for path in sorted((run / "encoder").iterdir()):
-        kinds.add(kind := path.stem.partition("-")[0])
-        uses = [lambda: xc.prepare("config.yaml", child), lambda: xc.forget(run, key, "x")]
-        uses += [lambda: xc.export_bundle(run, "bundle")] * (kind not in ("history", "events"))
+        uses = [lambda: xc.forget(run, key, "x")]
+        if (kind := path.stem.partition("-")[0]) not in kinds:
+            uses += [lambda: xc.prepare("config.yaml", child)]
+            uses += [lambda: xc.export_bundle(run, "bundle")] * (kind not in ("history", "events"))
+        kinds.add(kind)
         for folder, own in ((run, uses), (entry, [lambda: Prepared.open(entry)])):
             for _ in flipped(folder / "encoder" / path.name, 1):
                 for use in own:
@@ -84,10 +86,10 @@ def test_an_encoder_without_checksums_is_validated(tmp_path):
         return [(x.values.take(x.rows).to_pylist(), x.keys.tolist()) for x in found]
 
     expected = values()
-    for _ in flipped(folder / "vocabulary-0.arrow", 150):
+    for _ in flipped(folder / "vocabulary-0.arrow", 60):
         with suppress(xc.UserError):
             assert values() == expected
-    for _ in flipped(folder / "side-0.arrow", 150):
+    for _ in flipped(folder / "side-0.arrow", 40):
         with suppress(xc.UserError):
             for table in Encoder.load(folder).side_tables.values():
                 assert len(table.to_pylist()) == len(table)

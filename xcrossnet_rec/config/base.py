@@ -1,11 +1,16 @@
 """What every section of a config shares."""
 
+import reprlib
 from difflib import get_close_matches
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from xcrossnet_rec.errors import UserError
+
+_FAULTS_SHOWN = 20
+_SHORT = reprlib.Repr()
+_SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 2, 200, 200
 
 
 def _as_text(value: Any) -> Any:
@@ -51,10 +56,12 @@ class Settings(Record):
             return cls.model_validate(values)
         except ValidationError as error:
             faults = []
-            for fault in error.errors():
+            for fault in error.errors(include_url=False)[:_FAULTS_SHOWN]:
                 key = ".".join(str(part) for part in (section, *fault["loc"]) if part != "")
                 reason = fault["msg"].removeprefix("Value error, ")
                 if not isinstance(fault["input"], dict):
-                    reason += f" (got {fault['input']!r})"
+                    reason += f" (got {_SHORT.repr(fault['input'])})"
                 faults.append(f"{key or 'config'}: {reason}")
+            if (more := error.error_count() - len(faults)) > 0:
+                faults.append(f"and {more:,} more faults")
             raise UserError("\n".join(faults)) from None

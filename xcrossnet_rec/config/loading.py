@@ -1,7 +1,9 @@
 """From YAML files and `key=value` overrides to a checked `Config`."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from io import BytesIO
+from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,8 +23,13 @@ from xcrossnet_rec.config.tracking import TrackingConfig
 from xcrossnet_rec.config.training import CheckpointConfig, ShardingConfig, TrainConfig
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.frames import with_frames_stored
+from xcrossnet_rec.storage import MAX_NESTING
 
 _BY_COLUMN = ("columns", "labels")  # the keys of `data` whose own keys are columns
+# Of a file or an override, with its aliases written out. 10,000 columns' settings fit.
+MAX_BYTES, MAX_VALUES = 8 * 2**20, 500_000
+MAX_FILES = 32  # that a config extends, directly or not
+_TOO_DEEP = f"nested past the limit of {MAX_NESTING} levels"
 
 Overrides = Iterable[str] | Mapping[str, Any]
 
@@ -69,10 +76,12 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     elif isinstance(source, Mapping):
         values = dict(source)
     else:
-        values = _read(Path(source))
+        values = _read(Path(source), count())
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides)
     # The name goes first, so that it drops the former model's settings and not the new one's.
     for key, value in sorted(pairs, key=lambda pair: pair[0] != "model.name"):
+        if key.count(".") >= MAX_NESTING:
+            raise UserError(f"The override {key[:40]}... is {_TOO_DEEP}. Shorten its key.")
         for part in reversed(_path(key, value, values)):
             value = {part: value}
         values = _overlay(values, value)
@@ -81,18 +90,63 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     return Config.parse(values)
 
 
+class _PastLimit(Exception):
+    """YAML that is valid, but would take too much memory or stack."""
+
+
 class _Loader(yaml.SafeLoader):
     """YAML without its silent surprises: repeated keys, and text taken for something else."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
+    def __init__(self, stream: str | BytesIO) -> None:
+        super().__init__(stream)
+        self._depth = self._deepest = self._values = self._characters = 0
+        self._sizes: dict[yaml.Node, tuple[int, int, int]] = {}  # levels, values and characters
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Keep count of what the document would be with its aliases written out."""
+        is_alias, event = self.check_event(yaml.AliasEvent), self.peek_event()
+        deepest, values, characters = self._deepest, self._values, self._characters
+        self._depth = self._deepest = self._depth + 1
+        self._check_limits(event)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if is_alias:  # one with no size yet lies inside its own anchor
+            levels, more, text = self._sizes.get(node, (MAX_NESTING + 1, 0, 0))
+        else:
+            levels, more, text = self._deepest - self._depth, 1, len(getattr(event, "value", ""))
+        self._deepest = max(deepest, self._depth + levels)
+        self._values, self._characters = self._values + more, self._characters + text
+        self._check_limits(event)
+        if event.anchor:
+            self._sizes[node] = levels, self._values - values, self._characters - characters
+        return node
+
+    def _check_limits(self, event: yaml.Event) -> None:
+        for is_past, fault in (
+            (self._deepest > MAX_NESTING, _TOO_DEEP),
+            (self._values > MAX_VALUES, f"past the limit of {MAX_VALUES:,} values"),
+            (self._characters > MAX_BYTES, f"past the limit of {MAX_BYTES >> 20} MB"),
+        ):
+            if is_past:
+                line = event.start_mark.line + 1
+                raise _PastLimit(f"{fault} at line {line:,}, with any aliases written out")
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
                 raise yaml.MarkedYAMLError(
                     problem=f"the key '{key.value}' stands twice", problem_mark=key.start_mark
                 )
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
+            seen.add(key.value)
+        return node
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError):  # as for `!!int x`, or 5,000 digits
+            problem = f"this is no valid {node.tag.rpartition(':')[2]}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 
 
 class _Dumper(yaml.SafeDumper):
@@ -113,16 +167,24 @@ for _tag, _pattern in {
     )
 
 
-def _read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
+def _read(path: Path, reads: Iterator[int], children: tuple[Path, ...] = ()) -> dict[str, Any]:
     """Read a file on top of those it `extends`, which are named relative to it."""
-    if path.resolve() in children:
-        raise UserError(f"{path} extends itself. Remove the loop of `extends` keys.")
+    if next(reads) > MAX_FILES:
+        raise UserError(f"{children[0]} extends past the limit of {MAX_FILES} files. Merge some.")
     try:
         with path.open("rb") as file:
-            values = yaml.load(file, _Loader)
+            content = BytesIO(file.read(MAX_BYTES + 1))
+        if path.resolve() in children:
+            raise UserError(f"{path} extends itself. Remove the loop of `extends` keys.")
+        if len(content.getvalue()) > MAX_BYTES:
+            raise _PastLimit(f"past the limit of {MAX_BYTES >> 20} MB")
+        content.name = str(path)  # for PyYAML's messages
+        values = yaml.load(content, _Loader)
     except OSError as error:
         raise UserError(f"Cannot read the config {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
+    except _PastLimit as error:
+        raise UserError(f"{path} is {error}. Check that it is a config, and simplify it.") from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # the last two: a bad escape
         raise UserError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(values, dict):
         raise UserError(f"{path} is not a config: it should hold sections such as `data:`.")
@@ -130,7 +192,8 @@ def _read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     parents = values.pop("extends", [])
     merged: dict[str, Any] = {}
     for parent in parents if isinstance(parents, list) else [parents]:
-        merged = _overlay(merged, _read(path.parent / str(parent), (*children, path.resolve())))
+        extended = _read(path.parent / str(parent), reads, (*children, path.resolve()))
+        merged = _overlay(merged, extended)
     return _overlay(merged, {key: value for key, value in values.items() if value is not None})
 
 
@@ -140,7 +203,9 @@ def _split(override: str) -> tuple[str, Any]:
         raise UserError(f"'{override}' is not an override. Write key=value, as in train.epochs=3.")
     try:
         value = yaml.load(text, _Loader)
-    except yaml.YAMLError:  # a glob such as *.csv
+    except _PastLimit as error:
+        raise UserError(f"The override of {key} is {error}. Simplify it.") from None
+    except (yaml.YAMLError, ValueError, OverflowError):  # a glob such as *.csv
         return key, text
     # Only brackets make a collection, and only quotes change text: `a #1.csv` is a file name.
     is_plain_value = not isinstance(value, str | list | dict) and "#" not in text
