@@ -7,6 +7,8 @@ from typing import Any
 
 import yaml
 
+from xcrossnet_rec.terminal import printable
+
 NOTHING = "-"
 
 
@@ -23,11 +25,6 @@ Sections = Mapping[str, Table | None]
 
 def figure(value: float | None, pattern: str = ".4f") -> str:
     return NOTHING if value is None else format(value, pattern)
-
-
-def printable(text: str) -> str:
-    """Without the control characters that would steer a terminal or spoil a picture."""
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def from_lines(lines: Sequence[Mapping[str, str]], *text_columns: str) -> Table:

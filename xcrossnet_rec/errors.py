@@ -1,10 +1,15 @@
 """The errors that reach a user as one message, with no traceback."""
 
+from xcrossnet_rec.terminal import printable_lines
+
 
 class UserError(Exception):
     """Something the user can mend. The message names the cause and the fix."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())
 
 
 class DamagedFile(UserError):

@@ -11,6 +11,7 @@ import typer
 
 from xcrossnet_rec.cli.arguments import ConfigFile, OverrideList
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.terminal import printable
 
 if TYPE_CHECKING:
     from xcrossnet_rec.embedding.cluster_plan import ClusterPlan
@@ -109,7 +110,7 @@ def _print_plan(planned: "ClusterPlan", ranks_per_node: int) -> None:
         holders = sorted({shard["rank"] for shard in table["shards"] if shard["size"][0]})
         place = table["type"] + (", in host memory" if "uvm" in table["kernel"] else "")
         sizes = f"{table['rows']:,}", str(table["width"]), decimal(table["bytes"])
-        tables.add_row(table["table"], *sizes, place, _spans(holders) or "all")
+        tables.add_row(printable(table["table"]), *sizes, place, _spans(holders) or "all")
     headings = "rank", "node", "shards", "tables", "dense", "of memory", "on host"
     ranks = Table(*right(*headings), box=None)
     for number, rank in enumerate(planned.ranks):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from xcrossnet_rec.cli.arguments import ConfigFile, OverrideList
+from xcrossnet_rec.terminal import printable
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -46,14 +47,15 @@ def prepare(config: ConfigFile, overrides: OverrideList = None) -> None:
         print(f"Kept {statistics.negative_keep:.2%} of negatives. Probabilities are {corrected}.")
     for join in statistics.joins:
         key, columns = ", ".join(join.key), ", ".join(join.columns) or "nothing"
-        print(f"Joined {join.origin} on {key} ({join.match_rate:.2%} of rows match): {columns}.")
+        matched = f"{join.match_rate:.2%} of rows match"
+        print(printable(f"Joined {join.origin} on {key} ({matched}): {columns}."))
     if state := statistics.state:
         print(
             f"Histories and counters stop at {_moment(state.cutoff)} for validation and test, "
             f"and at {_moment(state.end)} in a bundle."
         )
     for warning in statistics.warnings():
-        print(warning)
+        print(printable(warning))
     print(f"Prepared in {prepared.location}")
 
 
@@ -86,7 +88,7 @@ def _table(header: list[str], rows: list[list[str]]) -> "Table":
     for at, name in enumerate(header):
         table.add_column(name, justify="right" if at else "left", overflow="fold")
     for row in rows:
-        table.add_row(*row[: len(header)])
+        table.add_row(*map(printable, row[: len(header)]))
     return table
 
 

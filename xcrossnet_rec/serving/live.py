@@ -13,6 +13,7 @@ from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.query import Budget
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.serving.monitoring import Monitor
+from xcrossnet_rec.terminal import printable
 
 _log = logging.getLogger("uvicorn.error")
 
@@ -35,7 +36,7 @@ class LiveBundle:
             self.current = self._load()
         except Exception as error:  # whatever is wrong with it, the old bundle still works
             self._monitor.reloaded(succeeded=False)
-            _log.error("Keeping bundle %s. %s", self.current.manifest.id, error)
+            _log.error("Keeping bundle %s. %s", self.current.manifest.id, printable(str(error)))
         else:
             self._monitor.reloaded(succeeded=True)
             _log.info("Now serving bundle %s.", self.current.manifest.id)

@@ -16,6 +16,7 @@ from xcrossnet_rec.runs.notebook import NotebookBar
 from xcrossnet_rec.runs.progress import Progress
 from xcrossnet_rec.runs.tracking import Tracker
 from xcrossnet_rec.tasks.monitoring import flat, headline
+from xcrossnet_rec.terminal import printable, printable_lines
 
 _SECONDS_BETWEEN_LINES = 15  # in a log file, where a bar cannot be drawn
 
@@ -38,10 +39,10 @@ class Monitor:
         self.tracker: Tracker | None = None
 
     def say(self, text: str) -> None:
-        self._console.print(text)
+        self._console.print(printable_lines(text))
 
     def warn(self, text: str) -> None:
-        self._warnings.print(f"Warning: {text}")
+        self._warnings.print(f"Warning: {printable(text)}")
 
     def preparing(self, stage: str, done: int, total: int) -> None:
         self._now_and_then(f"Preparing the data: {stage}, {done:,}/{total:,}")

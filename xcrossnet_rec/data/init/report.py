@@ -5,6 +5,7 @@ from pathlib import Path
 
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.display import Result, Sections, Table
+from xcrossnet_rec.terminal import printable
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,16 +21,15 @@ class InitReport:
     warnings: list[str]
 
     def __repr__(self) -> str:
-        names = [name if name.isprintable() else repr(name) for name in self.columns]
+        names = [printable(name) for name in self.columns]
         width = min(max(map(len, names)), 40)
         columns = [
             f"  {name:<{width}}  {kind:<9}  {reason}".rstrip()
             for name, (kind, reason) in zip(names, self.columns.values(), strict=True)
         ]
         findings = [f"{name}: {finding}" for name, finding in self.findings.items()]
-        return "\n".join(
-            [*findings, "", *columns, "", *(f"Warning: {one}" for one in self.warnings)]
-        )
+        warnings = [f"Warning: {one}" for one in self.warnings]
+        return "\n".join(map(printable, [*findings, "", *columns, "", *warnings]))
 
     def _repr_html_(self) -> str:
         return _Shown(report=self)._repr_html_()

@@ -15,7 +15,7 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-from xcrossnet_rec.display import printable
+from xcrossnet_rec.terminal import printable
 
 # Told apart with any common colour blindness.
 COLOURS = ("#2f5fd0", "#e0731d", "#14917a", "#b4458f", "#5bb0e5", "#8c7a1c")
