@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
+from tests.serving.feed import feed_config, feed_rows
 from tests.serving.shop import write_csv
 from xcrossnet_rec import UserError, evaluate, export_bundle, load, roll_back, storage, train
 from xcrossnet_rec.bundle import loaded as bundle_module
@@ -26,7 +27,7 @@ from xcrossnet_rec.runs.trained import TrainedRun
 @pytest.fixture(scope="module")
 def translated(shop_run):
     run = TrainedRun(shop_run)
-    return network.translate(run.model, run.layout, "dnn")
+    return network.translate(run.model, run.layout, "dnn", shop_run.parent / "weights.bin")
 
 
 @pytest.fixture
@@ -112,7 +113,20 @@ def test_a_model_that_branches_on_values_is_refused_with_the_cause(shop_run):
             return inputs.dense if inputs.dense.sum() > 0 else -inputs.dense
 
     with pytest.raises(UserError, match=r"'mine' cannot be exported.*data-dependent"):
-        network.translate(Branching(), TrainedRun(shop_run).layout, "mine")
+        network.translate(Branching(), TrainedRun(shop_run).layout, "mine", shop_run / "unused")
+
+
+def test_large_weights_lie_outside_the_graph_which_holds_only_2_gb(tmp_path, monkeypatch):
+    model = {"name": "dnn", "embedding_dim": 4, "hidden": [512, 512]}
+    train(feed_config(tmp_path, model=model), tmp_path / "run", quiet=True)
+    bundle = export_bundle(tmp_path / "run", tmp_path / "bundle").path
+    sizes = {name: file.bytes for name, file in Manifest.read(bundle).files.items()}
+    assert sizes["model.onnx"] < 4 * 512 * 512 <= sizes["weights.bin"]
+    rows = list(feed_rows(20))
+    expected = load(tmp_path / "run").predict(rows)
+    assert load(bundle).predict(rows) == pytest.approx(expected, abs=1e-5)
+    monkeypatch.setattr(bundle_module, "MAPPED_FROM_BYTES", 0)
+    assert load(bundle).predict(rows) == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_run_exports_without_its_data(quickly, shop_run, holdout, tmp_path):
@@ -213,8 +227,8 @@ def test_a_damaged_bundle_is_refused_by_name(harm, name, mapped, bundle, monkeyp
 
 
 def test_a_bundle_of_a_later_release_is_refused(bundle):
-    (bundle / "manifest.json").write_text('{"format_version": 3}')
-    with pytest.raises(UserError, match=r"format version 3.*Upgrade"):
+    (bundle / "manifest.json").write_text('{"format_version": 99}')
+    with pytest.raises(UserError, match=r"format version 99.*Upgrade"):
         load(bundle)
 
 

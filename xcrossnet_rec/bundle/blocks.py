@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from xcrossnet_rec.bundle.query import refuse_misspelt
 from xcrossnet_rec.bundle.scorer import RawScorer, Scored
 from xcrossnet_rec.data.cleaning import Cleaner, CleanRows
 from xcrossnet_rec.data.executors.base import Executor
@@ -63,7 +64,11 @@ class BlockScorer:
 
     def __call__(self, pending: Pending) -> tuple[ScoredBlock, BlockNotes]:
         parse, every_row = pending
-        pending = lambda: self._with_stored_columns(parse()), every_row
+        block, reader = parse(), self._model.reader
+        names = [name for name in block.header if name not in self._keep]
+        names += reader.known.intersection(block.table.column_names).difference(block.lacking)
+        refuse_misspelt(reader, [dict.fromkeys(names)], None, "The input")
+        pending = lambda: self._with_stored_columns(block), every_row
         rows, kept, notes = clean_block(self._cleaner, self._keep, pending)
         return ScoredBlock(replace(rows, columns={}), kept, self._model.score_clean(rows)), notes
 

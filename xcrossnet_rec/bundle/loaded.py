@@ -11,11 +11,10 @@ import pyarrow as pa
 from xcrossnet_rec.bundle.feeding import Feed, Feeder, batches, size_of
 from xcrossnet_rec.bundle.manifest import (
     EXAMPLE,
+    EXTERNAL_DATA,
     GRAPH,
     OOV,
     STAGES,
-    TABLES,
-    VOCABULARY,
     Manifest,
 )
 from xcrossnet_rec.bundle.query import Budget, Query
@@ -86,7 +85,7 @@ class Bundle(RawScorer):
         self.manifest = manifest = Manifest.read(self.path)
         self.example = parse_json(manifest.contents(self.path, EXAMPLE))["rows"]
         self.id, self.oov_columns = manifest.id, manifest.oov_columns
-        large = [name for name in (TABLES, VOCABULARY) if name in manifest.files]
+        large = [name for name in EXTERNAL_DATA if name in manifest.files]
         is_mapped = sum(file.bytes for file in manifest.files.values()) >= MAPPED_FROM_BYTES
         if is_mapped:
             manifest.verify(self.path)

@@ -18,7 +18,7 @@ from xcrossnet_rec.storage import StoredFormat
 
 MANIFEST, GRAPH, EXAMPLE = "manifest.json", "model.onnx", "example.json"
 STAGES = HASHER, ENCODER, NETWORK = "hasher.onnx", "encoder.onnx", "network.onnx"  # GRAPH, cut up
-TABLES, VOCABULARY = "tables.bin", "vocabulary.bin"
+EXTERNAL_DATA = TABLES, VOCABULARY, WEIGHTS = "tables.bin", "vocabulary.bin", "weights.bin"
 OOV = "oov"
 DATATYPES: dict[str, np.dtype[Any]] = {
     "FP32": np.dtype("<f4"),
@@ -35,7 +35,7 @@ def _from_version_1(header: dict[str, Any]) -> dict[str, Any]:
     return header | {"reading": upgrade_schema(header["reading"]), "hashed": [], "encoded": []}
 
 
-FORMAT = StoredFormat(_from_version_1, dict)  # version 3 only added keys and a file
+FORMAT = StoredFormat(_from_version_1, dict)  # version 3 only added keys and files
 
 
 def side_file(position: int | str) -> str:
@@ -44,7 +44,7 @@ def side_file(position: int | str) -> str:
 
 def is_bundle_file(name: str) -> bool:
     is_side_table = re.fullmatch(r"side-\d+\.arrow", name) is not None
-    named = (MANIFEST, GRAPH, *STAGES, EXAMPLE, TABLES, VOCABULARY, POPULARITY_FILE)
+    named = (MANIFEST, GRAPH, *STAGES, EXAMPLE, *EXTERNAL_DATA, POPULARITY_FILE)
     return is_side_table or name in named
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from operator import itemgetter
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xcrossnet_rec.bundle.rows import BadRows, Cells, Row, RowReader, blamed_on_rows
+from xcrossnet_rec.bundle.spelling import given_names
 from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.data.read.blocks import match_columns, plain_name, table_block
 from xcrossnet_rec.frames import is_frame, to_arrow
@@ -60,16 +62,26 @@ class Query:
         context: Row | None = None,
         budget: Budget | None = None,
         place: str = "rows[{}]",
+        shared: dict[str, Any] | None = None,
     ) -> "Query":
-        """From a list of dicts or a table. A column that none of them gives is refused."""
-        shared = reader.fixed | read_context(reader, context)
+        """From a list of dicts or a table. A column that none of them gives is refused.
+
+        `shared` is the context, if the caller has read it already and added to it.
+        """
+        shared = reader.fixed | read_context(reader, context) if shared is None else shared
         if is_frame(rows):
-            size, own = _table_columns(reader, rows)
+            size, own = _table_columns(reader, rows, context)
             if absent := reader.lacking({*own, *shared}):
                 raise BadRows(
                     f"The table has no column {quoted(absent)}. Add it there or to the context."
                 )
         elif isinstance(rows, list | tuple):
+            for at, row in enumerate(() if set(map(type, rows)) <= {dict} else rows):
+                if not isinstance(row, Mapping):
+                    raise BadRows(
+                        f"{place.format(at)} is not an object of column names and values."
+                    )
+            refuse_misspelt(reader, rows, context, place)
             size, own = len(rows), _row_columns(reader, rows, shared, place)
             own = own if rows else {name: [] for name in reader.lacking(shared)}
         else:
@@ -154,13 +166,47 @@ def read_context(reader: RowReader, context: Row | None) -> dict[str, Any]:
     return _respelled(reader, context or {}, "context")
 
 
+def refuse_misspelt(
+    reader: RowReader, rows: Sequence[Row], context: Row | None, place: str
+) -> None:
+    """Refuse a key of a row or of the context that nearly matches a column which both lack."""
+    shared = list(_keys(reader, context or {}))
+    each: Sequence[Iterable[Any]] = (
+        [list(_keys(reader, x)) for x in rows] if reader.records else rows
+    )
+    if not (suspects := reader.spelling.suspects(dict.fromkeys(chain(shared, *each)))):
+        return
+    given = given_names(shared)
+
+    def slips(keys: Iterable[Any]) -> dict[str, str]:
+        pairs = ((name, key) for key in keys for name in suspects.get(key, ()))
+        return {name: key for name, key in pairs if plain_name(name) not in given}
+
+    in_context = slips(shared)
+    for at, keys in enumerate(each):
+        if found := in_context | slips(keys):
+            own = given_names(map(str, keys))
+            for name, key in found.items():
+                if plain_name(name) not in own:
+                    where = place.format(at) if key in keys else "The context"
+                    raise BadRows(
+                        f"{where} has {key!r} and no column {name!r}. Correct the name. If it is "
+                        f"something else, leave it out or give {name!r} too."
+                    )
+
+
+def _keys(reader: RowReader, record: Row, prefix: str = "") -> Iterator[str]:
+    """A row's keys, and under dotted names the fields of those records that the model reads."""
+    for key, cell in record.items():
+        yield (name := f"{prefix}{key}")
+        if plain_name(name) in reader.records:
+            for one in cell if isinstance(cell, list) else [cell]:
+                yield from _keys(reader, one, f"{name}.") if isinstance(one, Mapping) else ()
+
+
 def _row_columns(
     reader: RowReader, rows: Sequence[Row], context: Row, place: str
 ) -> dict[str, Cells]:
-    if not set(map(type, rows)) <= {dict}:
-        for at, row in enumerate(rows):
-            if not isinstance(row, Mapping):
-                raise BadRows(f"{place.format(at)} is not an object of column names and values.")
     keys = rows[0].keys() if rows and rows[0].keys() >= reader.known else set().union(*rows)
     names = reader.known & keys
     if not any(map(reader.may_spell, keys - names)) and not reader.lacking({*names, *context}):
@@ -214,11 +260,14 @@ def _flattened(reader: RowReader, record: Row, prefix: str = "") -> Iterator[tup
             yield name, cell
 
 
-def _table_columns(reader: RowReader, frame: Any) -> tuple[int, dict[str, Cells]]:
+def _table_columns(
+    reader: RowReader, frame: Any, context: Row | None
+) -> tuple[int, dict[str, Cells]]:
     def choose(names: Sequence[str]) -> list[int]:
         return [at for at, name in enumerate(names) if reader.may_spell(name)]
 
     with blamed_on_rows():
         whole = to_arrow(frame, choose)
-        table = table_block(whole, list(reader.known), "The table").table
-    return len(whole), dict(zip(table.column_names, table.columns, strict=True))
+        block = table_block(whole, list(reader.known), "The table")
+    refuse_misspelt(reader, [dict.fromkeys(block.header)], context, "The table")
+    return len(whole), dict(zip(block.table.column_names, block.table.columns, strict=True))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.bundle.query import Budget, Query, quoted, read_context
+from xcrossnet_rec.bundle.query import Budget, Query, quoted, read_context, refuse_misspelt
 from xcrossnet_rec.bundle.rows import BadRows, Row, RowReader
 from xcrossnet_rec.bundle.scorer import RawScorer, Scored
 from xcrossnet_rec.frames import is_frame
@@ -71,17 +71,18 @@ def _mixture(tasks: tuple[str, ...], weights: Mapping[str, float] | None) -> NDA
 
 def _query(reader: RowReader, context: Row | None, candidates: Any, budget: Budget) -> Query:
     now = {reader.time: time.strftime("%FT%T", time.gmtime())} if reader.time else {}
-    context = now | read_context(reader, context) | reader.fixed
+    shared = now | read_context(reader, context) | reader.fixed
     is_column = hasattr(type(candidates), "dtype") or hasattr(type(candidates), "type")
     if is_column or not is_frame(candidates):
         candidates = _as_list(candidates)
         is_id = [not issubclass(kind, Mapping) for kind in set(map(type, candidates))]
         if any(is_id):
-            key = _item_key(reader, context)
-            if all(is_id) and key not in reader.fixed and not reader.lacking({key, *context}):
-                return Query(reader, len(candidates), {key: candidates}, context, budget, _PLACE)
+            key = _item_key(reader, shared)
+            if all(is_id) and key not in reader.fixed and not reader.lacking({key, *shared}):
+                refuse_misspelt(reader, [{key: None}], context, _PLACE)
+                return Query(reader, len(candidates), {key: candidates}, shared, budget, _PLACE)
             candidates = [one if isinstance(one, Mapping) else {key: one} for one in candidates]
-    query = Query.of(reader, candidates, context, budget, _PLACE)
+    query = Query.of(reader, candidates, context, budget, _PLACE, shared)
     query.own = {name: cells for name, cells in query.own.items() if name not in reader.fixed}
     return query
 

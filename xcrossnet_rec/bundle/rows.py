@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from xcrossnet_rec.bundle.spelling import Spelling
 from xcrossnet_rec.columns.base import Column
 from xcrossnet_rec.columns.cells import BadCells
 from xcrossnet_rec.columns.values import column_of
@@ -65,6 +66,7 @@ class RowReader:
         self.columns = self.lacking(self.fixed)
         """The raw columns that a row must have."""
 
+        self.spelling = Spelling(self.known, schema.log_columns)
         self._plain = {plain_name(name) for name in self.known}
         self.records: dict[str, set[str]] = {}
         """The keys within each record that dotted columns lie in, all as plain names."""

@@ -21,7 +21,7 @@ from xcrossnet_rec.config.base import Settings
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.data.derive.filling import SideTables
-from xcrossnet_rec.data.read.blocks import Block, Request
+from xcrossnet_rec.data.read.blocks import MAX_COLUMNS, Block, Request
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.tasks.outcomes import Outcomes
 from xcrossnet_rec.tasks.registry import AnyTask
@@ -42,13 +42,20 @@ class Schema(Settings):
     item: str | None = None
     time: Timestamp | None = None
     """A row's own time, where side tables depend on it."""
+    log_columns: tuple[str, ...] | None = None
+    """All columns of the training files and of their joins, read or not. None: not known."""
 
     @classmethod
     def of(cls, data: DataConfig) -> Self:
-        shared = {key: getattr(data, key) for key in cls.model_fields.keys() - {"inputs", "time"}}
+        shared = {x: getattr(data, x) for x in ("format", "adapter", "tasks", "weight", "group")}
         inputs = tuple(one for one in data.features.values() if one.source)
-        return cls(
-            inputs=inputs, **shared | {"item": data.item or _likely_item(inputs, data.group)}
+        return cls(inputs=inputs, item=data.item or _likely_item(inputs, data.group), **shared)
+
+    def with_log_columns(self, names: Iterable[str]) -> Self:
+        """JSON whose keys are data has too many to keep."""
+        found = sorted({name.encode(errors="replace").decode() for name in names})
+        return self.model_copy(
+            update={"log_columns": tuple(found) if len(found) <= MAX_COLUMNS else None}
         )
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from numpy.typing import DTypeLike, NDArray
 
-from xcrossnet_rec.bundle.manifest import OOV, TABLES, VOCABULARY, Encoded, Precision
+from xcrossnet_rec.bundle.manifest import OOV, TABLES, VOCABULARY, WEIGHTS, Encoded, Precision
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.export.encoding import GraphEncoder
 from xcrossnet_rec.export.graph import Graph, onnx_type
@@ -50,7 +50,9 @@ class GraphInputs:
     def network(self, run: Any) -> str:
         """The raw outputs `[B, T]` of a trained network, whose tables this stores."""
         graph, spec, encoded = self._graph, self._spec, self.encoder
-        translated = translate(run.model, spec.layout, run.config.model.name)
+        translated = translate(
+            run.model, spec.layout, run.config.model.name, self._folder / WEIGHTS
+        )
         look_up = store_tables(graph, run.tables, self._precision, self._folder / TABLES)
         width, starts = sum(run.model.groups.values()), first_rows(spec.layout.tables)
 

@@ -5,10 +5,12 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import onnx
 import torch
+from onnx_ir.external_data import unload_from_model
 from torch import Tensor, nn
 from torch.export import Dim
 
@@ -17,6 +19,8 @@ from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.graph import OPSET
 from xcrossnet_rec.export.speedups import speed_up
 from xcrossnet_rec.models.base import History, Inputs, Model
+
+_EXTERNAL_FROM_BYTES = 1 << 16
 
 
 class _Flat(nn.Module):
@@ -62,10 +66,11 @@ class _Flat(nn.Module):
         return dict(zip(groups, parts, strict=True))
 
 
-def translate(model: Model, layout: Layout, name: str) -> onnx.ModelProto:
+def translate(model: Model, layout: Layout, name: str, weights: Path) -> onnx.ModelProto:
     """A graph to the raw outputs `[B, T]`.
 
     Its inputs are the fields, any dense values, each history's items and mask, and each vector.
+    Large weights go to the file `weights`, since an ONNX file holds at most 2 GB.
     """
     flat = _Flat(model, layout).eval()
     examples, axes = zip(*flat.examples(), strict=True)
@@ -85,6 +90,9 @@ def translate(model: Model, layout: Layout, name: str) -> onnx.ModelProto:
             "torch.export for any number of rows, so it may not branch on a tensor's values."
         ) from error
     assert program is not None
+    unload_from_model(
+        program.model, weights.parent, weights.name, size_threshold_bytes=_EXTERNAL_FROM_BYTES
+    )
     proto = program.model_proto
     for part in (*proto.graph.node, *proto.graph.value_info, *proto.graph.initializer):
         del part.metadata_props[:]  # stack traces, with this machine's paths

@@ -44,8 +44,8 @@ def write_join(
     files: Sequence[InputFile],
     format: FormatConfig,
     wanted: Mapping[str, Sequence[Parser]],
-) -> tuple[str, ...]:
-    """Store the `wanted` columns that the files have, and name them.
+) -> tuple[list[str], list[str]]:
+    """Store the `wanted` columns that the files have. Returns their names, and all columns' names.
 
     Each column's parsers are tried on it here, where a bad cell's line is known.
     """
@@ -58,6 +58,7 @@ def write_join(
     required = [*keys, *filter(None, [join.as_of])]
     request = Request(format, list(dict.fromkeys([*required, *names])))
     absent: list[list[str]] = []
+    header = {join.prefix + name for file in files for name in file.partitions}
 
     def tables() -> Iterator[pa.Table]:
         first: Block | None = None
@@ -66,6 +67,7 @@ def write_join(
             if not (block.table.num_rows or block.header):
                 continue
             absent.append([name for name in required if name not in block.table.column_names])
+            header.update(join.prefix + name for name in block.header)
             block = block.filled(required)
             block.require(required)
             if not block.sparse:  # what one file has, all must
@@ -83,7 +85,7 @@ def write_join(
             raise UserError(f"{origin} holds no row that has {', '.join(keys)}. Check the file.")
         parts = (_without_repeats(part, join, origin) for part in runs.merged())
         SideTable.write(path, Header(keys=join.key), runs.schema, parts)
-    return tuple(name for name in wanted if name in runs.schema.names)
+    return [name for name in wanted if name in runs.schema.names], sorted(header)
 
 
 def _keyed(

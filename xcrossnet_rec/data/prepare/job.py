@@ -122,7 +122,7 @@ class _Job:
     def run(self, executor: Executor) -> None:
         inputs, entry, data = self.inputs, self.entry, self.inputs.data
         parent, folder = self._parent(), entry / "encoder"
-        joined = self._join(executor)
+        joined, joins_header = self._join(executor)
         items = sum(one.items for one in inputs.derivations)
         block_bytes = max(1, int(data.chunk_mb * 2**20 / (1 + items / _ITEMS_A_ROW)))
         staging = Staging(
@@ -149,9 +149,9 @@ class _Job:
         Counting(data, tables, training.chunks, staged.distinct, entry, work, parent).run(executor)
         vocabularies = StoredVocabularies(folder, list(tables))
         sides = inputs.side_tables + inputs.state_tables
-        spec = fit_encoder(
-            executor, data, inputs.schema, training, vocabularies, inputs.parent, sides
-        )
+        earlier = (inputs.parent and inputs.parent.reading.log_columns) or ()
+        schema = inputs.schema.with_log_columns([*staged.header, *joins_header, *earlier])
+        spec = fit_encoder(executor, data, schema, training, vocabularies, inputs.parent, sides)
 
         splits, counts = Writing(entry, spec, parent, data.split.seed, training.sizes).run(
             executor, chunks
@@ -207,18 +207,18 @@ class _Job:
                 shutil.copyfile(own.read(name), path)
         return spec, shared
 
-    def _join(self, executor: Executor) -> dict[str, tuple[str, ...]]:
-        """Store the side tables, and name the columns that each join supplies."""
+    def _join(self, executor: Executor) -> tuple[dict[str, tuple[str, ...]], list[str]]:
+        """Store the side tables. Returns the columns that each join supplies, and all they have."""
         inputs = self.inputs
         lacking = inputs.lacking_columns() if inputs.joins or inputs.derivations else {}
         if not inputs.side_tables:
-            return {}
+            return {}, []
         found = executor.map(
             partial(self._store_side_table, lacking), inputs.side_tables, stage="join"
         )
         joined = {
             x: tuple(xs)
-            for x, xs in zip(inputs.side_tables, found, strict=True)
+            for x, (xs, _) in zip(inputs.side_tables, found, strict=True)
             if x in inputs.joins
         }
         supplier: dict[str, int] = {}
@@ -229,12 +229,12 @@ class _Job:
                         f"data.joins[{other}] and data.joins[{at}] both have the column "
                         f"'{column}'. Give one of them a `prefix`."
                     )
-        return joined
+        return joined, [name for _, header in found for name in header]
 
     def _store_side_table(
         self, lacking: Mapping[str, Sequence[Parser]], name: str
-    ) -> Sequence[str]:
-        inputs, columns = self.inputs, tuple[str, ...]()
+    ) -> tuple[list[str], list[str]]:
+        inputs, columns = self.inputs, (list[str](), list[str]())
         files = inputs.files[name] if name in inputs.joins else inputs.adapter_files[name]
         with (self.entry / "encoder").write(
             part_name("side", inputs.side_tables.index(name))

@@ -14,7 +14,7 @@ from xcrossnet_rec.data.cleaning import Cleaned, Cleaner, CleanRows
 from xcrossnet_rec.data.executors.base import Executor
 from xcrossnet_rec.data.executors.threads import spread
 from xcrossnet_rec.data.executors.workspace import Workspace
-from xcrossnet_rec.data.read.blocks import PendingBlock, refuse_absent
+from xcrossnet_rec.data.read.blocks import MAX_COLUMNS, PendingBlock, refuse_absent
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.read.formats import read_blocks, split_file
 from xcrossnet_rec.data.store.columns import (
@@ -93,6 +93,7 @@ class Staged:
     distinct: Counter[str]  # by column, its distinct values summed over the chunks
     matched: Counter[str]  # by side table, the rows that it has a row for
     remarks: dict[str, dict[str, int]]  # by column, how often each thing of note was seen
+    header: set[str]  # the columns of all files
 
 
 @dataclass(frozen=True)
@@ -138,9 +139,9 @@ class Staging:
         remarks: dict[str, Any] = {}
         for column, counts in (pair for note in notes for pair in note["remarks"].items()):
             remarks.setdefault(column, Counter()).update(counts)
-        return Staged(
-            chunks, sum(note["skipped"] for note in notes), first_fault, distinct, matched, remarks
-        )
+        skipped = sum(note["skipped"] for note in notes)
+        header = {name for note in notes for name in note["header"]}
+        return Staged(chunks, skipped, first_fault, distinct, matched, remarks, header)
 
     def _spans(self, task: tuple[str, InputFile]) -> list[Any]:
         request = self.cleaner(task[0]).request(self.block_bytes)
@@ -157,7 +158,8 @@ class Staging:
             note_path = self.folder.folder / f"{name}.json"
             # An interrupted run may have got this far. A note here says nothing of an object store.
             if self.folder.is_remote or not note_path.exists():
-                note = self._store(name, cleaner, cleaner.clean(block[1]()))
+                note = self._store(name, cleaner, cleaner.clean(parsed := block[1]()))
+                note["header"] = [*parsed.header[: MAX_COLUMNS + 1], *file.partitions]
                 note["chunk"] |= {"name": name, "source": source, "file": number}
                 self.check_unchanged(file)
                 write_json(note_path, note)
