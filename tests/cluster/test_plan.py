@@ -42,6 +42,11 @@ def test_host_tables_leave_only_their_cache_and_sums_on_the_gpu(average_steps):
     assert rank.tables == pytest.approx(others + on_host * (4 + 4 + 0.2 * (512 + 16)))
 
 
+def test_the_dense_part_has_a_second_gradient_on_several_ranks():
+    one, two = (plan(CRITEO, table_rows=[10], ranks_per_node=n).ranks[0].dense for n in (1, 2))
+    assert two == one * 5 // 4
+
+
 def test_the_dense_part_and_saving_take_room_from_the_tables():
     def fits(*overrides, host_gb):
         return plan(CRITEO, overrides, table_rows=[500_000], gpu_gb=0, host_gb=host_gb).ranks[0]
@@ -70,7 +75,7 @@ def test_the_dense_part_and_saving_take_room_from_the_tables():
         (
             ["sharding.type=data_parallel"],
             {"gpu_gb": 140, "ranks_per_node": 2},
-            r"4\d\.\d+ GB too little",
+            f"{sum(TERABYTE) * (ROW + 2 * 512) / 1e9:.2f} GB for tables",  # DDP holds two gradients
         ),
         (["sharding.type=none"], {}, "shards nothing"),
         (["train.table_optimizer=adam"], {"gpu_gb": 0}, "adam on CPU"),

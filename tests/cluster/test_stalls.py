@@ -3,15 +3,20 @@
 import fcntl
 import threading
 import time
+from contextlib import contextmanager
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
+from torchrec.distributed.batched_embedding_kernel import BaseBatchedEmbeddingBag
 
 from tests.ranks import Ranks
 from xcrossnet_rec import load_config, train, watchdog
 from xcrossnet_rec.cluster import world as worlds
 from xcrossnet_rec.cluster.job import LostContact
+from xcrossnet_rec.data.store.dataset import Prepared
+from xcrossnet_rec.embedding.shards import LocalShards
 from xcrossnet_rec.locks import locked
 
 
@@ -35,6 +40,44 @@ def outlast_the_time_out():
 
 def test_ranks_wait_for_one_that_works_past_the_time_out():
     assert Ranks(2, outlast_the_time_out).outcomes() == [([0, 1], "merged", [None])] * 2
+
+
+def train_with_a_slow_rank(config, out):
+    """Rank 1 is late, once, with each piece of work that the other has no part in."""
+    dist.init_process_group("gloo")
+    pending = set()
+
+    def slowed(function):
+        def slow(*arguments):
+            if function in pending and dist.get_rank() == 1:
+                pending.remove(function)
+                time.sleep(3)
+            return function(*arguments)
+
+        pending.add(function)
+        return slow
+
+    LocalShards.initialise = slowed(LocalShards.initialise)
+    Prepared.download = slowed(Prepared.download)
+    BaseBatchedEmbeddingBag.init_parameters = slowed(BaseBatchedEmbeddingBag.init_parameters)
+    process_group = worlds._process_group
+
+    @contextmanager
+    def impatient(*arguments):
+        with process_group(*arguments) as world:
+            for group in (dist.group.WORLD, *world.pulses, *world.pulses.values()):
+                dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2), group)
+            yield world
+
+    worlds._process_group = impatient
+    steps = train(config, out, quiet=True, on_validation=slowed(lambda *_: None))["steps"]
+    return steps, len(pending)
+
+
+def test_ranks_wait_for_one_that_downloads_or_draws_its_tables(tiny_config, tmp_path):
+    config = load_config(tiny_config, {"train.max_steps": 2, "sharding.type": "table_wise"})
+    outcomes = Ranks(2, train_with_a_slow_rank, config, tmp_path).outcomes()
+    assert outcomes == [(2, 4), (2, 0)]
 
 
 def test_a_lone_rank_that_is_stuck_gives_up_and_says_where(tiny_config, tmp_path):

@@ -47,9 +47,10 @@ def test_a_cache_in_s3_is_copied_to_each_machine(bucket, tmp_path):
         remote = prepare(values, report=lambda stage, *_: stages.append(stage))
         assert remote.fingerprint == local.fingerprint
         assert not list((tmp_path / node).rglob("*.rows"))
+        remote.download()
+        assert len(list((tmp_path / node).rglob("*.rows"))) == 3
         assert contents(remote) == contents(local)
         assert next(remote.clean_rows("valid")).size == 9
-        assert len(list((tmp_path / node).rglob("*.rows"))) == 3
         assert bool(stages) == (node == "first")
     assert not any("/work/" in stored.key for stored in bucket.objects.all())
 

@@ -1,7 +1,9 @@
 """What a GPU would run, as far as a CPU can tell: the `meta` device, codecs, and graphs."""
 
 from collections import Counter
+from contextlib import nullcontext
 from itertools import repeat
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from tests.models.building import NEURAL, small_settings
 from tests.training.made_up import made_up
 from xcrossnet_rec.cluster.world import World, join
-from xcrossnet_rec.embedding.batch import Batch
+from xcrossnet_rec.embedding.batch import Batch, prefetch
 from xcrossnet_rec.embedding.planning import sharders
 from xcrossnet_rec.training import network
 from xcrossnet_rec.training.engine import Engine
@@ -171,6 +173,16 @@ def test_each_codec_keeps_embeddings_and_their_gradients(exchanged, collectives)
             assert (received[values != 0] == 0).float().mean() < 1e-3
             assert (received - values).norm() / values.norm() < 1e-2
     assert (gradients.half() == 0).any(), "these gradients would be safe in fp16, and prove nothing"
+
+
+def test_every_stretch_of_batches_is_copied_on_the_same_stream(monkeypatch):
+    stream = Mock()
+    for name in ("device", "stream"):
+        monkeypatch.setattr(torch.cuda, name, nullcontext)
+    monkeypatch.setattr(torch.cuda, "Stream", stream)
+    for index in (100, 100, 101, 100):
+        assert not list(prefetch(iter([]), None, torch.device("cuda", index)))
+    assert [call.args[0].index for call in stream.call_args_list] == [100, 101]
 
 
 def test_fp32_collectives_have_no_codec():

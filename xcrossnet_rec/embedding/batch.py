@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -79,11 +80,17 @@ class Batch(Pipelineable):
         return Batch(*map(changed, vars(self).values()))
 
 
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    """Torch hands out 32 streams in turn, so a new one for each stretch would soon be NCCL's."""
+    return torch.cuda.Stream(device)
+
+
 def prefetch(
     source: Iterator[Rows], convert: Callable[[Rows], Batch], device: torch.device
 ) -> Generator[Batch, None, None]:
     """Read and convert batches on a second thread, which also copies them to a GPU."""
-    stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+    stream = _copy_stream(device) if device.type == "cuda" else None
 
     def make_batches() -> list[Batch]:
         """Several if they are small, since each hand-over between the threads costs as much."""

@@ -64,7 +64,7 @@ def plan(
     layout = _prepared_layout(config) if table_rows is None else _stated_layout(config, table_rows)
     model = build_model(config, layout)
     tables = Tables(layout, model.groups)
-    dense = dense_bytes(config, model)
+    dense = dense_bytes(config, model, cluster.ranks)
     placed = describe(config, plan_tables(config, tables, cluster, dense), tables)
     for table in placed:
         table["bytes"] = table_bytes(config, table, cluster.ranks)

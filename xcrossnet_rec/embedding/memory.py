@@ -45,8 +45,8 @@ class RankMemory:
     """The host memory that a save needs. It takes more only when more is free."""
 
 
-def dense_bytes(config: Config, model: nn.Module) -> int:
-    copies = _DENSE_COPIES + bool(config.train.average_steps)
+def dense_bytes(config: Config, model: nn.Module, ranks: int) -> int:
+    copies = _DENSE_COPIES + bool(config.train.average_steps) + (ranks > 1)  # DDP's buckets
     return copies * sum(parameter.nbytes for parameter in model.parameters())
 
 
@@ -122,5 +122,6 @@ def _shards(config: Config, table: dict[str, Any], ranks: int) -> Iterator[tuple
     replicas: list[Any] = [{"rank": rank, "size": whole} for rank in range(ranks)]
     for shard in table["shards"] or replicas:
         rows, width = shard["size"]
-        gradient = 4 * width * (table["kernel"] == "dense")  # which a fused kernel never stores
-        yield shard["rank"], rows, width, rows * (row_bytes(config, width) + gradient)
+        # Autograd's, and its copy in DDP's bucket. A fused kernel stores neither.
+        gradients = 2 * 4 * width * (table["kernel"] == "dense")
+        yield shard["rank"], rows, width, rows * (row_bytes(config, width) + gradients)

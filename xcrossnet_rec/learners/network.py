@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from xcrossnet_rec.errors import DamagedFile
 from xcrossnet_rec.learners.base import Job, Learner, around
-from xcrossnet_rec.models.registry import resolve
+from xcrossnet_rec.models.registry import build_model, resolve
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.progress import Schedule
 from xcrossnet_rec.storage import write_json
@@ -13,7 +13,6 @@ from xcrossnet_rec.tasks.base import Metrics
 if TYPE_CHECKING:
     from xcrossnet_rec.cluster.world import World
     from xcrossnet_rec.runs.trained import TrainedRun
-    from xcrossnet_rec.training.engine import Engine
     from xcrossnet_rec.training.parent import Parent
 
 
@@ -48,6 +47,15 @@ class NetworkLearner(Learner):
         )
 
     def fit(self, job: Job) -> Metrics:
+        from xcrossnet_rec.training.allocator import freeing_tables
+
+        job.world.agree(job.data.download)
+        pretrained = self._pretrain(job)  # first, so that only one engine takes memory at a time
+        with freeing_tables():
+            return self._train(job, pretrained)
+
+    def _train(self, job: Job, pretrained: "TrainedRun | None") -> Metrics:
+        from xcrossnet_rec.training.inheritance import inherit_groups
         from xcrossnet_rec.training.loop import Trainer
 
         config, data, run, world = self.config, job.data, job.run, job.world
@@ -60,7 +68,10 @@ class NetworkLearner(Learner):
         if self._parent is not None:
             self._parent.hand_over(engine, data, run, job.monitor)
         elif not is_resumed:
-            self._initialise(engine, job)
+            seed, std = config.train.seed, config.train.table_init_std
+            world.agree(lambda: engine.shards.initialise(seed, std))
+            if pretrained is not None:
+                world.agree(lambda: inherit_groups(engine.shards, pretrained))
         kinds = ", ".join(sorted({table["type"] for table in engine.placement})) or "debug mode"
         job.monitor.say(
             f"Training {config.model.name} on {data.splits['train'].rows:,} rows: "
@@ -90,18 +101,20 @@ class NetworkLearner(Learner):
             "model.cross_layers": {"low": 1, "high": 5},
         }
 
-    def _initialise(self, engine: "Engine", job: Job) -> None:
-        """Draw the tables, or take them from a run inside this one, which resumes like any."""
-        from xcrossnet_rec.training.inheritance import inherit_groups
-
-        engine.shards.initialise(self.config.train.seed, self.config.train.table_init_std)
-        if (first := engine.model.pretraining()) is None:
-            return
-        earlier = NetworkLearner(self.config.model_copy(update={"model": resolve(first)}))
-        run, world = RunFolder(job.run.pretraining), job.world
+    def _pretrain(self, job: Job) -> "TrainedRun | None":
+        """Fit the model that the tables start from, if any, in a run inside this one."""
+        config, data, world = self.config, job.data, job.world
+        if self._parent is not None or world.first(job.run.saved_steps):
+            return None
+        first = world.first(lambda: build_model(config, data.layout).pretraining())
+        if first is None:
+            return None
+        earlier = NetworkLearner(config.model_copy(update={"model": resolve(first)}))
+        run = RunFolder(job.run.pretraining)
+        world.first(lambda: job.run.begin(config, data))
         world.first(lambda: run.check_settings(earlier.config))
-        world.first(lambda: run.check_data(earlier.config, job.data.fingerprint))
+        world.first(lambda: run.check_data(earlier.config, data.fingerprint))
         if world.first(run.metrics) is None:
-            metrics = earlier.fit(Job(job.data, run, world, job.monitor.untracked()))
+            metrics = earlier.fit(Job(data, run, world, job.monitor.untracked()))
             world.first(lambda: write_json(run.metrics_file, metrics))
-        inherit_groups(engine.shards, world.agree(lambda: earlier.load(run)))
+        return world.agree(lambda: earlier.load(run))

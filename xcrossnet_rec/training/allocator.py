@@ -1,15 +1,40 @@
-"""Lets one step's temporary tensors reuse the memory of the step before."""
+"""Lets a step reuse the memory of the step before, and a run that of the run before."""
 
 import ctypes
+import gc
 import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 MMAP_THRESHOLD = 256 << 20  # larger blocks still come from the system and go straight back
 TRIM_THRESHOLD = 1 << 30
 _OLD_MMAP_LIMIT = 32 << 20  # older versions of glibc refuse more
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+_has_failed = False
+
+
+@contextmanager
+def freeing_tables() -> Iterator[None]:
+    """Free the engine that the block has let go of. TorchRec's modules form reference cycles.
+
+    A failure's traceback still holds the engine, which is then freed as the next block begins.
+    """
+    global _has_failed
+    if _has_failed:
+        gc.collect()
+    _has_failed = True
+    gc.freeze()  # to search only what the block makes: torch's own objects take 0.3 s
+    try:
+        yield
+        _has_failed = False
+        gc.collect()
+        torch.cuda.empty_cache()
+    finally:
+        gc.unfreeze()
 
 
 @contextmanager

@@ -67,7 +67,9 @@ class Engine:
         if settings.average_steps:
             weights = [*self._floats.values(), *(shard.weight for shard in self.shards)]
             every = self.optimizer.tables.sweep_every
-            self.average = MovingAverage(weights, settings.average_steps, every)
+            self.average = world.agree(
+                lambda: MovingAverage(weights, settings.average_steps, every)
+            )
         self.stopwatch = Stopwatch(world)
         self.stopwatch.attach(self)
 
@@ -132,7 +134,8 @@ class Engine:
 
     def restore(self, checkpoint: StoredCheckpoint) -> None:
         state = self.state()
-        with self.shards.editing():
+
+        def regroup_row_sums() -> None:
             for table in self.layout.tables:
                 key = table_key(table, "row_sum")
                 if key in state and list(state[key].shape) != checkpoint.shapes[key]:
@@ -140,6 +143,9 @@ class Engine:
                     stored = checkpoint.table(table, "row_sum")
                     for (row, _), piece in state.pop(key).held.items():
                         piece.copy_(stored.read(row, row + len(piece)).mean(1, keepdim=True))
+
+        with self.shards.editing():
+            self._world.agree(regroup_row_sums)
             transfer.load(state, checkpoint, self._world)
 
     def _build_network(self, config: Config) -> tuple[nn.Module, Any]:
@@ -152,7 +158,7 @@ class Engine:
             self.shards = LocalShards(collections, tables, optimizer)
             return self.network, PlainPipeline
 
-        dense = dense_bytes(config, self.model)
+        dense = dense_bytes(config, self.model, world.size)
         plan = world.first(lambda: plan_tables(config, tables, world.cluster(), dense))
         self.placement = describe(config, plan, tables)
         if is_stacked := world.size == 1 and can_stack(tables, plan):

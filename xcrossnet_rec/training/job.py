@@ -74,6 +74,7 @@ def train(
             world.first(lambda: write_json(run.metrics_file, metrics))
         if config.tracking.mlflow and test:
             world.first(lambda: _write_report(run, monitor))
+        world.agree(held.close)  # the tracker may have much to upload
     return Training(metrics)
 
 

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from itertools import count, islice
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +36,10 @@ if TYPE_CHECKING:
 OnValidation = Callable[[int, dict[str, Any]], None]
 
 _STEPS_BETWEEN_LOOKS = {"cpu": 10, "cuda": 100}  # reading the loss makes the host wait for the GPU
+
+
+def _ignore(*_: object) -> None:
+    pass
 
 
 class Trainer:
@@ -95,8 +100,7 @@ class Trainer:
             while True:
                 if schedule.owes_validation(progress):
                     metrics = self._validate()
-                    if on_validation is not None:
-                        on_validation(progress.step, metrics)
+                    self._world.agree(partial(on_validation or _ignore, progress.step, metrics))
                 if schedule.is_over(progress):
                     return
                 with matmul_precision(self._config.train.precision):

@@ -1,13 +1,17 @@
 """The tables and the model as one module, and the parallelism that is applied to it."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.embedding import ShardedEmbeddingCollection
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.types import ShardingEnv, ShardingPlan
 
 from xcrossnet_rec.cluster.world import World
@@ -107,11 +111,20 @@ class Network(nn.Module):
 
 def parallelise(network: Network, plan: Plan, config: Config, world: World) -> nn.Module:
     """Shard the network's collections in place, and replicate the rest."""
-    return DistributedModelParallel(
-        network,
-        env=ShardingEnv.from_process_group(dist.group.WORLD),
-        device=world.device,
-        plan=ShardingPlan(plan),
-        sharders=sharders(config),
-        init_data_parallel=world.size > 1,
-    )
+
+    def awaited(create: Callable[[Any], None]) -> Callable[[Any], None]:
+        return lambda collection: world.agree(lambda: create(collection))
+
+    with ExitStack() as patches:
+        # TorchRec allocates and fills a rank's tables between collectives, and offers no hook.
+        for kind in (ShardedEmbeddingBagCollection, ShardedEmbeddingCollection):
+            create = awaited(kind._create_lookups)
+            patches.enter_context(patch.object(kind, "_create_lookups", create))
+        return DistributedModelParallel(
+            network,
+            env=ShardingEnv.from_process_group(dist.group.WORLD),
+            device=world.device,
+            plan=ShardingPlan(plan),
+            sharders=sharders(config),
+            init_data_parallel=world.size > 1,
+        )

@@ -85,7 +85,8 @@ class Parent:
         world.first(lambda: self._record(valid, data, run))
         monitor.say(self._describe(valid, data))
 
-        renew_rows(engine.shards, data.fresh_rows, settings.seed, settings.table_init_std)
+        seed, std = settings.seed, settings.table_init_std
+        world.agree(lambda: renew_rows(engine.shards, data.fresh_rows, seed, std))
         with engine.shards.reading():  # from this checkpoint on, the parent may be deleted
             CheckpointManager(run, self._config.checkpoint.keep, world).save(
                 engine.state(), Progress()
@@ -148,8 +149,9 @@ class Parent:
                 f"With more columns or tasks these weights start afresh: {', '.join(lost[:6])}"
                 f"{' and others' * (len(lost) > 6)}. This run may need more rows to catch up."
             )
-        self._copy_dense(engine, weights)
-        engine.shards.initialise(config.train.seed, config.train.table_init_std)
+        seed, std = config.train.seed, config.train.table_init_std
+        world.agree(lambda: self._copy_dense(engine, weights))
+        world.agree(lambda: engine.shards.initialise(seed, std))
         if trained.model.groups == engine.model.groups:
             world.agree(lambda: self._copy_tables(engine, with_state))
         else:  # as in FFM, whose rows have a vector for each field

@@ -178,6 +178,11 @@ class Prepared:
     def open(cls, path: str | Path) -> Self:
         return cls(Workspace(str(Path(path).absolute())))
 
+    def download(self) -> None:
+        """Copy every split now. Within a loop of batches, other ranks would not wait for that."""
+        for split in filter(None, (*self.splits.values(), self.parent_valid)):
+            split.download()
+
     def clean_rows(self, split: str) -> Iterator[CleanRows]:
         """A bounded sample of `valid` or `test`, parsed but not encoded, in the files' order.
 

@@ -55,6 +55,12 @@ class Split:
             sizes |= dict(zip(file_names(shard.name, self.format), bytes, strict=False))
         return sizes
 
+    def download(self) -> None:
+        """From an object store, copy the shards that this machine lacks."""
+        if self.folder.is_remote:
+            with ThreadPoolExecutor(8) as threads:
+                list(threads.map(self.folder.read, self.sizes))
+
     def check(self) -> None:
         """Refuse a damaged split: any, if it is small, and else by a sample of every shard.
 
@@ -149,9 +155,7 @@ class _Reader:
         self._borders = np.concatenate([self.firsts, self.firsts + split.rows, [2 * split.rows]])
         self._salts = np.array([shard.salt for shard in shards])
         self._files = np.full((2, len(shards)), -1)
-        if split.folder.is_remote:  # any batch may need any shard
-            with ThreadPoolExecutor(8) as threads:
-                list(threads.map(split.folder.read, split.sizes))
+        split.download()  # any batch may need any shard
 
     def close(self) -> None:
         for file in self._files[self._files >= 0].tolist():

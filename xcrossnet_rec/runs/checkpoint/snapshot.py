@@ -1,5 +1,6 @@
 """A copy of a rank's state in host memory, to be written while training goes on."""
 
+from functools import partial
 from threading import Thread
 
 import torch
@@ -22,7 +23,7 @@ class Snapshot:
     def reserve(self, state: State, world: World) -> None:
         """Take the memory ahead of the first save, and have a thread wait for its pages."""
         if self._copy is None and _is_worthwhile(state, world):
-            self._copy = {key: _empty_like(pieces) for key, pieces in state.items()}
+            self._copy = world.agree(lambda: {key: _empty_like(state[key]) for key in state})
             self._touching = Thread(target=_touch, args=(self._copy,), name="checkpoint")
             self._touching.start()
 
@@ -31,11 +32,15 @@ class Snapshot:
         self.reserve(state, world)
         if self._copy is None or self._touching is None:
             return None
-        self._touching.join()
-        for key, pieces in state.items():
-            for offset, piece in pieces.held.items():
-                self._copy[key].held[offset].copy_(piece)
+        world.agree(partial(_fill, self._copy, state, self._touching))
         return self._copy
+
+
+def _fill(copy: State, state: State, touching: Thread) -> None:
+    touching.join()
+    for key, pieces in state.items():
+        for offset, piece in pieces.held.items():
+            copy[key].held[offset].copy_(piece)
 
 
 def _is_worthwhile(state: State, world: World) -> bool:
