@@ -1,9 +1,17 @@
+import os
+
 import boto3
+import deltalake
 import fsspec
+import numpy as np
+import pyarrow as pa
 import pytest
+import s3fs
 from moto.server import ThreadedMotoServer
+from pyarrow import feather, orc, parquet
 
 from tests.data.logs import config, contents, make_rows, prepared_from, save
+from tests.data.test_file_formats import TABLE, blocks, read
 from xcrossnet_rec import UserError, prepare
 
 
@@ -70,3 +78,54 @@ def test_s3(bucket, tmp_path):
     for url in ("s3://clicks/absent.csv", "s3://absent/logs"):
         with pytest.raises(UserError, match=url):
             prepared_from(tmp_path, url)
+
+
+def upload(bucket, folder):
+    for path in folder.rglob("*"):
+        if path.is_file():
+            bucket.upload_file(path, str(path.relative_to(folder)))
+
+
+def test_a_delta_table_in_s3_is_read_through_its_log(bucket, tmp_path, monkeypatch):
+    table = tmp_path / "lake/table=clicks"
+    deltalake.write_deltalake(table, TABLE[:50], partition_by=["city"])
+    deltalake.DeltaTable(table).delete("n < 5")
+    deltalake.DeltaTable(table).create_checkpoint()
+    deltalake.write_deltalake(table, TABLE[50:], mode="append")
+    deltalake.DeltaTable(table).delete("n < 10")
+    upload(bucket, tmp_path)
+    # Only fsspec knows where the bucket is.
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"{os.environ['AWS_ENDPOINT_URL']}/elsewhere")
+    for source in ("table=clicks", "", "table=*/*/*.parquet"):
+        assert sorted(map(int, read(f"s3://clicks/lake/{source}")["n"])) == list(range(10, 90))
+    assert read("s3://clicks/lake/table=clicks/city=Oslo") == read(table / "city=Oslo")
+
+    bucket.put_object(Key="table=other/.hoodie/hoodie.properties", Body=b"")
+    bucket.put_object(Key="table=other/0.csv", Body=b"n\n1\n")
+    with pytest.raises(UserError, match="in Hudi's format"):
+        read("s3://clicks/table=other")
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("rows.parquet", lambda *given: parquet.write_table(*given, row_group_size=250_000)),
+        ("rows.orc", orc.write_table),
+        ("rows.arrow", feather.write_feather),
+    ],
+)
+def test_a_columnar_file_is_downloaded_once(bucket, tmp_path, monkeypatch, name, write):
+    numbers = np.random.default_rng(0).integers(2**62, size=(4, 500_000))
+    columns = {**dict(zip("abcd", numbers, strict=True)), "e": (numbers[0] % 9000).astype(str)}
+    write(pa.table(columns), tmp_path / name)
+    upload(bucket, tmp_path)
+    fetched, fetch = [], s3fs.S3File._fetch_range
+
+    def counted(*arguments):
+        fetched.append(len(data := fetch(*arguments)))
+        return data
+
+    monkeypatch.setattr(s3fs.S3File, "_fetch_range", counted)
+    found = blocks(f"s3://clicks/{name}", list(columns), size=2**21)
+    assert sum(len(block.table) for block in found) == 500_000
+    assert 0.9 < sum(fetched) / (tmp_path / name).stat().st_size < 1.1

@@ -41,6 +41,9 @@ _FIRST_BYTES = {
     rb"BZh\d1AY": ("text", "bz2"),
 }
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+# By default fsspec downloads 50 MB at each jump, and a columnar reader jumps for every column.
+_IN_ORDER = {"block_size": 8 * 2**20}
+_BY_COLUMN = {"block_size": 2**20, "cache_type": "blockcache", "cache_options": {"maxblocks": 128}}
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,9 @@ class InputFile:
     def open(self) -> Iterator[Any]:
         """The stored bytes. A failure to read them, at any time in the block, is a `UserError`."""
         try:
-            with pa.OSFile(self.path) if self.is_local else self.system.open(self.path) as file:
+            caching = _IN_ORDER if self.type in ("text", "jsonl") else _BY_COLUMN
+            opener = pa.OSFile if self.is_local else partial(self.system.open, **caching)
+            with opener(self.path) as file:
                 yield file
         except Exception as error:
             # Each object store has errors of its own.

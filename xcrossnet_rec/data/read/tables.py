@@ -1,11 +1,15 @@
 """Table formats, whose logs say which of a folder's files hold the current rows."""
 
+import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import PurePosixPath
+from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import unquote
 
@@ -20,6 +24,7 @@ _MARKERS = {
     "Paimon": "snapshot/LATEST",
 }
 _HIVE_CHANGES = re.compile(r"(delete_)?delta_\d{7}_\d{7}(_\d+)?")
+_LOG_FILE = re.compile(r"((?P<version>\d{20})\.|_sidecars/\w)[-.\w]+")
 _EXPORT = "Write its current rows to a new folder as Parquet, and name that."
 
 
@@ -50,7 +55,8 @@ def through_table_logs(
                 f"{root} is a table in {kind}'s format, which is not read: its folder may hold "
                 f"deleted and rewritten rows. {_EXPORT}"
             )
-        current = _delta_files(system, root)
+        with _local_log(system, root) as log:
+            current = _delta_files(system, root, log)
         own = {file.path for file in files if file.path.startswith(f"{root}/")}
         if not (folder and PurePosixPath(root).is_relative_to(folder)):
             current = [file for file in current if file.path in own]
@@ -61,17 +67,27 @@ def through_table_logs(
 
 def _tables(system: Any, files: Sequence[TableFile]) -> Iterator[tuple[str, str]]:
     """Each table that a file lies in, however far above it."""
-    folders = {PurePosixPath(file.path).parent for file in files}
-    for folder in sorted(folders.union(*(folder.parents for folder in folders))):
+    parents = {PurePosixPath(file.path).parent for file in files}
+    folders = sorted(parents.union(*(folder.parents for folder in parents)))
+    with ThreadPoolExecutor(16) as threads:
+        kinds = list(threads.map(partial(_kind_of_table, system), folders))
+    for folder, kind in zip(folders, kinds, strict=True):
         if _HIVE_CHANGES.fullmatch(folder.name):
             yield str(folder.parent), "Hive ACID"
-        if not folder.name or ("=" in folder.name and "file" not in system.protocol):
-            continue  # a request for each of a store's partitions would take minutes
-        with suppress(PermissionError):  # above what the user may list
-            for kind, marker in _MARKERS.items():
-                if system.exists(f"{folder}/{marker}") and _confirmed(system, folder, kind):
-                    yield str(folder), kind
-                    break
+        if kind:
+            yield str(folder), kind
+
+
+def _kind_of_table(system: Any, folder: PurePosixPath) -> str | None:
+    markers = _MARKERS if folder.name else {}
+    with suppress(PermissionError):  # above what the user may list
+        if "=" in folder.name:  # one request, since a store may have thousands of partitions
+            names = {PurePosixPath(path).name for path in system.ls(str(folder), detail=False)}
+            markers = {kind: one for kind, one in markers.items() if one.split("/")[0] in names}
+        for kind, marker in markers.items():
+            if system.exists(f"{folder}/{marker}") and _confirmed(system, folder, kind):
+                return kind
+    return None
 
 
 def _confirmed(system: Any, folder: PurePosixPath, kind: str) -> bool:
@@ -82,7 +98,30 @@ def _confirmed(system: Any, folder: PurePosixPath, kind: str) -> bool:
     return any(re.search(r"/(v\d+|\d{5}-[-0-9a-f]+)(\.gz)?\.metadata\.json", one) for one in names)
 
 
-def _delta_files(system: Any, root: str) -> list[TableFile]:
+@contextmanager
+def _local_log(system: Any, root: str) -> Iterator[str]:
+    """A folder with the table's log from its last checkpoint on.
+
+    deltalake's own client for object stores would know neither fsspec's endpoint nor its keys.
+    """
+    if "file" in system.protocol:
+        yield root
+        return
+    log, first = f"{root}/_delta_log", 0
+    with suppress(FileNotFoundError):
+        first = json.loads(system.cat_file(f"{log}/_last_checkpoint"))["version"]
+    names = [path.removeprefix(f"{log}/") for path in system.find(log) if not path.endswith("/")]
+    names = [
+        name
+        for name in names
+        if (found := _LOG_FILE.fullmatch(name)) and int(found["version"] or first) >= first
+    ]
+    with TemporaryDirectory() as copy:
+        system.get([f"{log}/{x}" for x in names], [f"{copy}/_delta_log/{x}" for x in names])
+        yield copy
+
+
+def _delta_files(system: Any, root: str, log: str) -> list[TableFile]:
     """By partition, and then oldest first."""
     try:
         import deltalake
@@ -90,13 +129,16 @@ def _delta_files(system: Any, root: str) -> list[TableFile]:
         raise UserError(
             f"{root} is a Delta table. To read it: pip install 'xcrossnet-rec[delta]'"
         ) from None
-    table = deltalake.DeltaTable(
-        root if "file" in system.protocol else system.unstrip_protocol(root)
-    )
+    table = deltalake.DeltaTable(log)
     if table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
         raise UserError(f"The Delta table {root} uses column mapping, which is not read. {_EXPORT}")
-    may_delete = "deletionVectors" in (table.protocol().reader_features or ())
-    if may_delete and any(map(len, pa.RecordBatchReader.from_stream(table.deletion_vectors()))):
+    try:
+        has_vectors = "deletionVectors" in (table.protocol().reader_features or ()) and any(
+            map(len, pa.RecordBatchReader.from_stream(table.deletion_vectors()))
+        )
+    except (OSError, deltalake.exceptions.DeltaError):  # their files lie outside the log
+        has_vectors = True
+    if has_vectors:
         raise UserError(
             f"The Delta table {root} has deletion vectors, which are not read. Apply them with "
             "REORG TABLE ... APPLY (PURGE)."
