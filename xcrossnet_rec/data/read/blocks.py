@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from xcrossnet_rec.arrays import starts_of
 from xcrossnet_rec.columns.cells.texts import TEXT_OR_ITEMS, as_array
@@ -162,7 +163,9 @@ def _is_list(type: pa.DataType) -> bool:
 
 
 def _without_views(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Polars holds text as views, from which Arrow cannot take rows."""
+    """Polars holds text as views, from which Arrow cannot take rows. Nor can it from runs."""
+    if pa.types.is_run_end_encoded(column.type):
+        column = pc.run_end_decode(column)
 
     def plain(type: pa.DataType) -> pa.DataType:
         if _is_list(type):

@@ -1,12 +1,15 @@
 """Parquet, ORC, Arrow's own files and data frames: typed columns, in groups of rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from xcrossnet_rec.config.format import MAX_CELL_BYTES, MAX_LIST_LENGTH
 from xcrossnet_rec.data.read.blocks import (
     LIST_OVERHEAD,
     Block,
@@ -17,10 +20,21 @@ from xcrossnet_rec.data.read.blocks import (
     plain_name,
     table_block,
 )
+from xcrossnet_rec.data.read.expansion import (
+    MAX_UNPACKED_BYTES,
+    check_packing,
+    most_bytes,
+    row_bytes,
+    runs_of_rows,
+)
 from xcrossnet_rec.data.read.files import InputFile
+from xcrossnet_rec.data.read.lines import MAX_LINE_BYTES
+from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.frames import polars_to_arrow, to_arrow
 
 _ITEM_BYTES = 32  # of memory that a list's item takes while it is parsed
+_ORC_ROWS, _ORC_STEP = 1024, 128
+_FRAME_MAGICS = (0xFD2FB528, 0x184D2204)  # Zstandard's and LZ4's
 
 
 class _Stored:
@@ -34,15 +48,19 @@ class _Stored:
         return None if group else 0
 
     def tables(self, used: list[int], groups: range, request: Request) -> Iterator[pa.Table]:
-        """The columns at these positions, in tables of about `request.block_bytes` at most."""
+        """The columns at these positions, in tables that hold a few `request.block_bytes` at most.
+
+        Decoding their dictionaries and views may take more.
+        """
         raise NotImplementedError
 
 
 class _Parquet(_Stored):
-    def __init__(self, stored: Any) -> None:
+    def __init__(self, stored: Any, origin: str) -> None:
         from pyarrow import parquet
 
-        self._file = parquet.ParquetFile(stored, buffer_size=2**20, pre_buffer=False)
+        self._open = partial(parquet.ParquetFile, stored, buffer_size=2**20, pre_buffer=False)
+        self._file, self._origin = self._open(), origin
         self.schema, self.groups = self._file.schema_arrow, self._file.num_row_groups
 
     def rows_before(self, group: int) -> int:
@@ -59,25 +77,77 @@ class _Parquet(_Stored):
             row_bytes = max(row_bytes, self._row_bytes(group, names, request.format.rules))
             rows = max(1, int(request.block_bytes // row_bytes))
             if held >= rows or group == groups[-1]:
-                yield from map(
-                    pa.table, self._file.iter_batches(rows, together, names, use_threads=False)
-                )
+                yield from self._read(together, names, rows, request.block_bytes)
                 together, held, row_bytes = [], 0, 0.0
 
+    def _chunks(self, group: int, names: Sequence[str]) -> dict[int, Any]:
+        stored, starts = self._file.metadata.row_group(group), tuple(f"{name}." for name in names)
+        every = enumerate(map(stored.column, range(stored.num_columns)))
+        return {at: one for at, one in every if f"{one.path_in_schema}.".startswith(starts)}
+
     def _row_bytes(self, group: int, names: Sequence[str], rules: int) -> float:
-        flat, stored = 8 * len(names) + 8, self._file.metadata.row_group(group)
-        if rules < 2 or not stored.num_rows:
+        flat, rows = 8 * len(names) + 8, self._file.metadata.row_group(group).num_rows
+        if rules < 2 or not rows:
             return flat
-        starts = tuple(f"{name}." for name in names)
-        every = map(stored.column, range(stored.num_columns))
-        chunks = [one for one in every if f"{one.path_in_schema}.".startswith(starts)]
-        items = sum(chunk.num_values - stored.num_rows for chunk in chunks)
+        chunks = self._chunks(group, names).values()
+        items = sum(chunk.num_values - rows for chunk in chunks)
         size = sum(chunk.total_uncompressed_size for chunk in chunks)
-        return float(max(flat + _ITEM_BYTES * items / stored.num_rows, size / stored.num_rows))
+        return float(max(flat + _ITEM_BYTES * items / rows, size / rows))
+
+    def _read(
+        self, groups: list[int], names: list[str], rows: int, block_bytes: int
+    ) -> Iterator[pa.Table]:
+        """Tables of `rows`, unless the stored sizes hide far more, as a repeated cell does."""
+        metadata, most = self._file.metadata, most_bytes(block_bytes)
+        widest, total, kept_encoded = 1.0, 0, set()
+        for group in groups:
+            count, width = metadata.row_group(group).num_rows, 0.0
+            for at, chunk in self._chunks(group, names).items() if count else ():
+                length = self._list_length(chunk, count, group)
+                longest = self._longest(chunk, at, group)
+                width, total = width + length * longest, total + chunk.num_values * longest
+                # A single list could repeat a long item until memory ends.
+                if chunk.num_values > count and longest > 256 and chunk.has_dictionary_page:
+                    kept_encoded |= {at} if chunk.total_uncompressed_size < most else set()
+            widest = max(widest, width)
+        if total <= most or (rows * widest <= most and not kept_encoded):
+            return map(pa.table, self._file.iter_batches(rows, groups, names, use_threads=False))
+        file = self._open(metadata=metadata, read_dictionary=sorted(kept_encoded))
+        read = partial(file.iter_batches, max(1, int(block_bytes // widest)), use_threads=False)
+        return _joined((batch for one in groups for batch in read([one], names)), rows, most)
+
+    def _list_length(self, chunk: Any, rows: int, group: int) -> float:
+        """The mean over the rows that can hold items, since each of those takes stored bytes."""
+        size, items = chunk.total_uncompressed_size, chunk.num_values - rows
+        part = f"{self._origin}, column '{chunk.path_in_schema[:60]}': row group {group}"
+        check_packing(size, chunk.total_compressed_size, part)
+        length = 1 + items / max(1, min(rows, size))
+        if length > MAX_LIST_LENGTH and 8 * items > MAX_UNPACKED_BYTES:
+            raise UserError(
+                f"{part} has {chunk.num_values:,} items, in lists longer than the limit of "
+                f"{MAX_LIST_LENGTH:,}. Shorten them, or save fewer rows in each group."
+            )
+        return float(length)
+
+    def _longest(self, chunk: Any, at: int, group: int) -> int:
+        """The bytes of the longest value that the chunk can repeat without storing it again."""
+        if chunk.physical_type != "BYTE_ARRAY":
+            return max(8, int(self._file.schema.column(at).length))
+        if "DELTA_BYTE_ARRAY" in chunk.encodings:  # each value may begin as the one before it
+            return min(int(chunk.total_uncompressed_size), MAX_CELL_BYTES)
+        if not any("DICTIONARY" in encoding for encoding in chunk.encodings):
+            return 8
+        file = self._open(metadata=self._file.metadata, read_dictionary=[at], buffer_size=2**16)
+        # The first row comes with the whole dictionary.
+        (values,) = next(file.reader.iter_batches(1, [group], [at], use_threads=False)).columns
+        while not pa.types.is_dictionary(values.type) and values.type.num_fields:
+            values = values.field(0) if pa.types.is_struct(values.type) else values.values
+        values = getattr(values, "dictionary", values)
+        return int(row_bytes(pa.table([values], ["values"])).max(initial=8))
 
 
 class _Orc(_Stored):
-    def __init__(self, stored: Any) -> None:
+    def __init__(self, stored: Any, _origin: str) -> None:
         from pyarrow import orc
 
         self._file = orc.ORCFile(stored)
@@ -87,13 +157,22 @@ class _Orc(_Stored):
         return int(self._file.nrows) if group == self.groups else super().rows_before(group)
 
     def tables(self, used: list[int], groups: range, request: Request) -> Iterator[pa.Table]:
-        batches = self._file.iter_batches(1024, groups, [self.schema.names[at] for at in used])
-        return _regrouped(batches, request.block_bytes)
+        read = partial(self._file.iter_batches, columns=[self.schema.names[at] for at in used])
+
+        def stripe(number: int) -> Iterator[pa.Table]:
+            """In short steps, since the library spells repeats out and tells no sizes."""
+            first = sum(batch.nbytes for batch in islice(read(1, [number]), 1))
+            step = min(_ORC_STEP, 1 + request.block_bytes // (first + 1))
+            return _joined(read(step, [number]), _ORC_ROWS, most_bytes(request.block_bytes))
+
+        return _regrouped(chain.from_iterable(map(stripe, groups)), request.block_bytes)
 
 
 class _Arrow(_Stored):
-    def __init__(self, stored: Any) -> None:
-        self._stored, self._is_stream = stored, stored.read(6) != b"ARROW1"
+    def __init__(self, stored: Any, origin: str) -> None:
+        head = stored.read(4 * 2**20)
+        check_packing(_largest_batch(head), stored.seek(0, 2), f"{origin}: a record batch")
+        self._stored, self._is_stream = stored, not head.startswith(b"ARROW1")
         reader = self._open([])
         self.schema, self.groups = (
             reader.schema,
@@ -111,6 +190,18 @@ class _Arrow(_Stored):
         reader = self._open(used)
         batches = reader if self._is_stream else map(reader.get_batch, groups)
         return _regrouped(map(_validated, batches), request.block_bytes)
+
+
+def _largest_batch(head: bytes) -> int:
+    """The unpacked bytes of the largest compressed batch that begins here. Arrow does not tell.
+
+    A message begins with 0xFFFFFFFF, and a buffer with its unpacked size and its codec's magic.
+    """
+    words = np.frombuffer(head, "<u8", len(head) // 8)
+    sizes, marks = words[:-1], words[1:] & 0xFFFFFFFF
+    messages = np.cumsum((marks == 0xFFFFFFFF) & (words[1:] >> 63 == 0))
+    is_buffer = np.isin(marks, _FRAME_MAGICS) & (sizes < 2**40)
+    return int(np.bincount(messages[is_buffer], sizes[is_buffer]).max(initial=0))
 
 
 def _validated(batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -133,7 +224,13 @@ class _WideIntegers(_Stored):
 
     def tables(self, used: list[int], groups: range, request: Request) -> Iterator[pa.Table]:
         frames = self._rows.select(self.schema.names[at] for at in used).collect_batches()
-        return _regrouped(map(polars_to_arrow, frames), request.block_bytes)
+        most = most_bytes(request.block_bytes)
+        parts = (
+            part
+            for frame in frames
+            for part in frame.iter_slices(1 + len(frame) * most // int(1 + frame.estimated_size()))
+        )
+        return _regrouped(map(polars_to_arrow, parts), request.block_bytes)
 
 
 class _Frame(_Stored):
@@ -151,6 +248,22 @@ class _Frame(_Stored):
 
     def tables(self, used: list[int], groups: range, request: Request) -> Iterator[pa.Table]:
         return _regrouped([self._table.select(used)], request.block_bytes)
+
+
+def _joined(batches: Iterable[pa.RecordBatch], rows: int, most: int) -> Iterator[pa.Table]:
+    """Tables of `rows`, or of fewer where those would pass `most` bytes."""
+    held: list[pa.RecordBatch] = []
+    count = size = 0
+    for batch in batches:
+        while len(batch):
+            held.append(batch[: rows - count])
+            count, size = count + len(held[-1]), size + batch.get_total_buffer_size()
+            batch = batch[len(held[-1]) :]
+            if count == rows or size > most:
+                yield pa.Table.from_batches(held)
+                held, count, size = [], 0, 0
+    if held:
+        yield pa.Table.from_batches(held)
 
 
 def _regrouped(parts: Any, block_bytes: int) -> Iterator[pa.Table]:
@@ -173,7 +286,7 @@ def _regrouped(parts: Any, block_bytes: int) -> Iterator[pa.Table]:
 
 def _opened(file: InputFile, stored: Any) -> _Stored:
     try:
-        return {"parquet": _Parquet, "orc": _Orc, "arrow": _Arrow}[file.type](stored)
+        return {"parquet": _Parquet, "orc": _Orc, "arrow": _Arrow}[file.type](stored, file.name)
     except pa.ArrowNotImplementedError as error:
         if "more than 64 bits" not in str(error):
             raise
@@ -200,7 +313,14 @@ def _blocks(stored: _Stored, file: InputFile, request: Request) -> Iterator[Pend
     first_row = (before or 0) + 1
     # With no column at all, some readers would give every one and others no rows.
     for table in stored.tables(sorted(used or range(len(stored.schema))[:1]), groups, request):
-        yield partial(_block, table, wanted, header, origin, first_row)
+        sizes = row_bytes(table)
+        if (is_long := sizes > MAX_LINE_BYTES).any():
+            raise UserError(
+                f"{origin}, row {first_row + is_long.argmax()}: the row is longer than the limit "
+                f"of {MAX_LINE_BYTES >> 20} MB. Shorten it, or leave it out."
+            )
+        for run in runs_of_rows(sizes, request.block_bytes):
+            yield partial(_block, table[run], wanted, header, origin, first_row + run.start)
         first_row += len(table)
 
 

@@ -1,0 +1,83 @@
+"""How much memory rows take once they are decoded, where a few stored bytes can stand for many."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from xcrossnet_rec.errors import UserError
+
+MAX_UNPACKED_BYTES, MAX_PACKING = 256 * 2**20, 200
+_TEXTS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+_VIEWS = (pa.string_view(), pa.binary_view())
+
+
+def most_bytes(block_bytes: int) -> int:
+    """A block is cut only past this, since the order of a stored run's rows follows its blocks."""
+    return 4 * max(block_bytes, 2**20)
+
+
+def row_bytes(table: pa.Table) -> NDArray[np.int64]:
+    """Measure each row as it will be with its repeats spelled out, and spell out none of them."""
+    sizes = np.zeros(len(table), np.int64)
+    for column in table.columns:
+        start = 0
+        for chunk in column.chunks:
+            sizes[start : start + len(chunk)] += _cell_bytes(chunk)
+            start += len(chunk)
+    return sizes
+
+
+def _cell_bytes(cells: pa.Array) -> Any:
+    """Each cell's bytes, or one number for all where the cells themselves take no memory."""
+    type = cells.type
+    if not len(cells):
+        return 0
+    if isinstance(cells, pa.ExtensionArray):
+        return _cell_bytes(cells.storage)
+    if type in _VIEWS:
+        return 4 + np.frombuffer(cells.buffers()[1], np.int32)[4 * cells.offset :: 4][: len(cells)]
+    if type in _TEXTS:
+        return 4 + np.asarray(pc.binary_length(cells).fill_null(0), np.int64)
+    if pa.types.is_dictionary(type):
+        sizes = _cell_bytes(cells.dictionary)
+        if not np.ndim(sizes):
+            return sizes
+        return np.asarray(pa.array(sizes).take(cells.indices).fill_null(4), np.int64)
+    if pa.types.is_run_end_encoded(type):
+        return np.max(_cell_bytes(cells.values))
+    if pa.types.is_struct(type):
+        return sum(map(_cell_bytes, cells.flatten()))
+    if pa.types.is_map(type) or not hasattr(cells, "value_lengths"):
+        return type.byte_width if pa.types.is_fixed_size_binary(type) else 8
+    lengths = np.asarray(cells.value_lengths().fill_null(0), np.int64)
+    may_overlap = pa.types.is_list_view(type) or pa.types.is_large_list_view(type)
+    items = np.max(_cell_bytes(cells.values)) if may_overlap else _cell_bytes(cells.flatten())
+    if not np.ndim(items):
+        return lengths * items
+    return np.diff(np.append(0, np.cumsum(items))[np.cumsum(lengths)], prepend=0)
+
+
+def runs_of_rows(sizes: NDArray[np.int64], block_bytes: int) -> Iterator[slice]:
+    """All rows at once, or if they are too large for that, runs of about `block_bytes`."""
+    if sizes.sum() <= most_bytes(block_bytes):
+        yield slice(0, len(sizes))
+        return
+    ends, start = np.cumsum(sizes), 0
+    while start < len(sizes):
+        reach = ends[start] - sizes[start] + block_bytes
+        stop = max(start + 1, int(np.searchsorted(ends, reach, side="right")))
+        yield slice(start, stop)
+        start = stop
+
+
+def check_packing(unpacked: int, stored: int, part: str) -> None:
+    """Refuse a `part` of a file that its library would unpack whole."""
+    if unpacked > max(MAX_UNPACKED_BYTES, MAX_PACKING * stored):
+        raise UserError(
+            f"{part} unpacks to {unpacked >> 20:,} MB, and the limit is {MAX_UNPACKED_BYTES >> 20} "
+            f"MB or {MAX_PACKING} times its stored size. Save the file with fewer rows in each."
+        )
