@@ -27,11 +27,10 @@ from benchmarks.serving_load import server
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.query import Query
 from xcrossnet_rec.bundle.ranking import rank
-from xcrossnet_rec.config.data import DataConfig
-from xcrossnet_rec.data.init.recipe import recipe
+from xcrossnet_rec.config.defaults import training_defaults
 
 ITEMS, CANDIDATES, HISTORY, LONGEST = 50_000, 500, 50, 500
-SIZES = {"default": None, "small": 100_000, "large": 10_000_000}  # the rows that `init` sizes for
+SIZES = {"small": 100_000, "large": 10_000_000}  # the rows that the default sizes are for
 COLUMNS = {
     **dict.fromkeys(["user", "city", "device", "tab", "item", "author", "genre"], "category"),
     **dict.fromkeys(["age", "follows", "seconds", "likes"], "number"),
@@ -64,11 +63,12 @@ def export(folder: Path, size: str, encoder: str = "attention") -> Path:
     log = [user(draw) | item(draw.randrange(ITEMS)) | {"label": at % 2} for at in range(10_000)]
     for name, rows in (("log", log), ("items", list(map(item, range(ITEMS))))):
         parquet.write_table(pa.Table.from_pylist(rows), folder / f"{name}.parquet")
-    given = DataConfig.parse({"columns": COLUMNS})
-    sections = recipe(SIZES[size], given) if SIZES[size] else {"data": {}, "model": {}}
     data = {"train": str(folder / "log.parquet"), "cache": str(folder / "cache")}
-    config = {"data": sections["data"] | data | {"columns": COLUMNS}, "model": sections["model"]}
-    config |= {"history": {"encoder": encoder}, "sharding": {"type": "none"}}
+    config = xcrossnet_rec.load_config(
+        {"data": data | {"columns": COLUMNS}},
+        {"history.encoder": encoder, "sharding.type": "none"},
+    )
+    config = config.with_defaults(training_defaults(config, SIZES[size], ITEMS, {}))
     run = bundle.with_suffix(".run")
     xcrossnet_rec.train(config, run, ["train.max_steps=2"], quiet=True)
     return xcrossnet_rec.export_bundle(run, bundle, items=folder / "items.parquet", key="item").path

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 from xcrossnet_rec.columns.base import Column
 from xcrossnet_rec.columns.registry import KINDS
 from xcrossnet_rec.config import Config, Settings
+from xcrossnet_rec.config.defaults import FOLLOW_THE_DATA
 
 PAGE = Path(__file__).with_name("configuration.md")
 INTRODUCTION = """\
@@ -61,6 +62,7 @@ def _rows(settings: Any, prefix: str, left_out: Container[str] = ()) -> Iterator
             default = None if field.is_required() else field.get_default(call_default_factory=True)
             is_unset = default in (None, "", (), {}, []) or isinstance(default, Settings)
             shown = "" if is_unset else f"`{json.dumps(default)}`"
+            shown = "[by the data](training.md#defaults)" if key in FOLLOW_THE_DATA else shown
             yield (
                 "| "
                 + " | ".join(c.replace("|", "\\|") for c in (f"`{key}`", shown, meaning))

@@ -30,7 +30,7 @@ def clicks(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_config(clicks, tmp_path_factory):
-    """A small XCrossNet on `clicks`, 13 steps an epoch. Vary it with `load_config`."""
+    """A small XCrossNet on `clicks`, for one epoch of 13 steps. No key follows the data."""
     return load_config(
         ROOT / "configs/criteo/data.yaml",
         {
@@ -46,4 +46,4 @@ def tiny_config(clicks, tmp_path_factory):
             "train.device": "cpu",
             "train.threads": 1,
         },
-    )
+    ).spelled_out()

@@ -36,7 +36,7 @@ _PUBLIC = {
     "train": "training.job",
     "retrain": "daily.job",
     "recalibrate": "daily.recalibrating",
-    "plan": "embedding.cluster_plan",
+    "plan": "training.cluster_plan",
     "load": "scoring",
     "evaluate": "scoring",
     "predict": "scoring",

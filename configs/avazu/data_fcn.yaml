@@ -1,5 +1,5 @@
 # Kaggle's Avazu set under FCN's protocol: data.train=DIR/train.gz
-extends: data.yaml
+extends: [../shared/protocol.yaml, data.yaml]
 data:
   min_count: 2
   split: {by: stratified, valid: 0.1, test: 0.1}

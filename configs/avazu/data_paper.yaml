@@ -1,5 +1,5 @@
 # Kaggle's Avazu set under the XCrossNet paper's protocol: data.train=DIR/train.gz
-extends: data.yaml
+extends: [../shared/protocol.yaml, data.yaml]
 data:
   min_count: 20  # inferred from the number of features
   split: {by: stratified, valid: 0.08, test: 0.2}  # 80% "to training and validation"

@@ -1,5 +1,5 @@
 # Kaggle's Criteo set under FCN's protocol: data.train=DIR/train.txt
-extends: data.yaml
+extends: [../shared/protocol.yaml, data.yaml]
 data:
   buckets: fcn  # the scaled numbers stay, for the models that have a use for them
   min_count: 10

@@ -1,6 +1,6 @@
 # A week of the 1 TB log under the XCrossNet paper's protocol (Qu et al. 2018):
 #   'data.train=[DIR/day_6.gz, ..., DIR/day_12.gz]' data.test=DIR/day_13.gz
-extends: data.yaml
+extends: [../shared/protocol.yaml, data.yaml]
 data:
   buckets: quantile
   bins: 100  # inferred: the paper gives no number

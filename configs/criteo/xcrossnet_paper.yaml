@@ -3,7 +3,7 @@
 # One departure: the paper trains the tables with dense Adam, which fused CPU tables do not offer.
 # Here they use row-wise Adagrad (rate 0.02, epsilon 0.01). For the paper's optimizer, add
 #   sharding.type=none train.table_optimizer=adam
-extends: data.yaml
+extends: [../shared/protocol.yaml, ../shared/plain.yaml, data.yaml]
 
 model:
   name: xcrossnet

@@ -1,6 +1,6 @@
 # The best known settings for Criteo samples of under a million rows. They suit every model:
 # change model.name alone. docs/accuracy.md says how they were chosen, and what they reach.
-extends: data.yaml
+extends: [../shared/protocol.yaml, ../shared/plain.yaml, data.yaml]
 
 data:
   min_count: 2

@@ -1,5 +1,6 @@
 # iPinYou's seasons 2 and 3 under FCN's protocol, with the click logs beside the impression logs:
 #   'data.train=DIR/training[23]*/imp.*' 'data.test=DIR/testing[23]*/*.bz2'
+extends: ../shared/protocol.yaml
 data:
   adapter: ipinyou
   format:

@@ -1,5 +1,6 @@
 # KDD Cup 2012, track 2, under FCN's protocol: data.train=DIR/training.txt, beside
 # userid_profile.txt. A row is positive if Click is above 0.
+extends: ../shared/protocol.yaml
 data:
   adapter: kdd12
   format:

@@ -1,5 +1,6 @@
 # KKBox under FCN's protocol: data.train=DIR/train.csv, beside songs.csv, song_extra_info.csv
 # and members.csv.
+extends: ../shared/protocol.yaml
 data:
   adapter: kkbox
   label: target

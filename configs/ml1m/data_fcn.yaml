@@ -1,5 +1,6 @@
 # MovieLens-1M under FCN's protocol: data.train=DIR/ratings.dat, beside users.dat and movies.dat.
 # A rating above 3 is positive, and ratings of 3 are dropped.
+extends: ../shared/protocol.yaml
 data:
   adapter: ml1m
   format:

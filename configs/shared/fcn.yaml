@@ -2,6 +2,8 @@
 # Dense Adam, true L2 and clipping of the tables need plain tables in one process.
 # For fused, sharded tables add: sharding.type=auto train.table_optimizer=rowwise_adagrad
 #   train.table_l2=0 train.clip_tables=false train.table_init_std=0.01
+extends: plain.yaml
+
 model:
   name: fcn
   embedding_dim: 16

@@ -2,6 +2,8 @@
 # Dense Adam updates every table row each step, so it runs on plain tables in one process.
 # For fused, sharded tables add: sharding.type=auto train.table_optimizer=rowwise_adagrad
 # (and train.table_l2=0 on iPinYou).
+extends: plain.yaml
+
 model:
   embedding_dim: 20
   dense_inputs: false  # the baselines see numbers only as bucketed fields

@@ -1,7 +1,7 @@
 # The ablations on clicks whose interactions are known (xcrossnet_rec/data/synth.py).
 #   xcrossnet synth --rows 200000 --out clicks.tsv
 #   xcrossnet compare configs/studies/synthetic.yaml data.train=clicks.tsv --out DIR
-extends: [../criteo/data.yaml, ablations.yaml]
+extends: [../shared/protocol.yaml, ../shared/plain.yaml, ../criteo/data.yaml, ablations.yaml]
 
 model:
   embedding_dim: 8

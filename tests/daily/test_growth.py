@@ -106,6 +106,7 @@ def lineage(tmp_path_factory):
     places = {key: str(folder / "rows.csv") for key in ("train", "valid")}
     data = {**places, "cache": str(folder / "cache"), "min_count": 1, "split": {"test": 0}}
     config = load_config(CONFIG, {"data": data, "model.name": "dnn", "model.hidden": [8]})
+    config = config.spelled_out()
     train(config, folder / "parent", quiet=True)
     added = {
         "history": {"kind": "sequence", "source": "seen", "target": "item", "table": "items"},

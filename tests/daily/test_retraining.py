@@ -81,7 +81,8 @@ def two_days(tmp_path_factory):
         "sharding": {"type": "none"},
         "train": {"batch_size": 100, "dense_lr": 0.2, "table_lr": 0.5, "schedule": "linear"},
     }
-    site = Site(folder / "site", load_config(config, ["train.device=cpu", "train.threads=1"]), days)
+    config = load_config(config, ["train.device=cpu", "train.threads=1"]).spelled_out()
+    site = Site(folder / "site", config, days)
     for day in (0, 1):
         site.retrain(str(day), days[day])
     shutil.copytree(site.folder, folder / "snapshot")

@@ -20,6 +20,7 @@ COLUMNS = {
     "tags": "list",
     "when": "timestamp",
 }
+PLAIN = {"buckets": "none", "bins": 32, "min_count": 2, "min_oov_share": 0, "trend": False}
 CITIES = ["Oslo", "São Paulo", "Washington, D.C.", 'The "Hub"', "007", "12e45678", None]
 
 
@@ -65,7 +66,8 @@ def save(path, rows):
 
 
 def config(folder, train, columns=COLUMNS, init_from=None, **data):
-    data = {"train": train, "cache": folder / "cache", "columns": columns, **data}
+    data = {"train": train, "cache": folder / "cache", "columns": columns, **PLAIN, **data}
+    data["split"] = {"by": "stratified", "time": None} | data.get("split", {})
     return {"data": data, "train": {"init_from": init_from and str(init_from)}}
 
 

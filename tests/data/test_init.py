@@ -8,7 +8,6 @@ from typer.testing import CliRunner
 from xcrossnet_rec import UserError, evaluate, init, load_config, prepare, train
 from xcrossnet_rec.cli import app
 from xcrossnet_rec.data.init import sampling
-from xcrossnet_rec.data.init.recipe import recipe
 
 ROWS = 600
 KINDS = {
@@ -301,13 +300,6 @@ def test_rows_past_the_sample_are_estimated(tmp_path, monkeypatch):
     monkeypatch.setattr(sampling, "_BLOCK_BYTES", 1000)
     monkeypatch.setattr(sampling, "_BLOCKS_PASSED", 8)
     assert run(tmp_path, log()).findings["Rows"] == "about 601"
-
-
-def test_more_rows_get_a_larger_model_and_batch():
-    configs = [load_config(recipe(10**power)) for power in range(2, 10)]
-    for sizes in ([c.train.batch_size for c in configs], [c.model.embedding_dim for c in configs]):
-        assert sizes == sorted(sizes)
-        assert sizes[0] < sizes[-1]
 
 
 def test_the_command_says_what_it_decided_and_the_config_trains(tmp_path):

@@ -44,7 +44,7 @@ def shop(tmp_path_factory):
             | {"device": "cpu", "threads": 1},
             "sharding": {"type": "none"},
         }
-    )
+    ).spelled_out()
 
 
 @pytest.fixture(scope="session")

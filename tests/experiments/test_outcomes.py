@@ -56,7 +56,7 @@ def feed(tmp_path_factory):
             "train": {"epochs": 2, "batch_size": 100, "dense_lr": 0.02, "threads": 1},
             "sharding": {"type": "none"},
         }
-    )
+    ).spelled_out()
 
 
 @pytest.fixture(scope="module")

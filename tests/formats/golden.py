@@ -72,7 +72,7 @@ def losses(case, folder):
         config = CONFIG | {"data": _CRITEO}
     places = {"data.train": str(folder / file), "data.cache": str(folder / "cache")}
     length = {"train.max_steps": 12, "train.validate_every": 4, "train.patience": None}
-    config = xc.load_config(xc.load_config(config, places | length), overrides)
+    config = xc.load_config(xc.load_config(config, places | length), overrides).spelled_out()
     history = xc.train(config, folder / case, quiet=True)["history"]
     return {
         "train": [entry["train_loss"] for entry in history],

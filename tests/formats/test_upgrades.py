@@ -35,7 +35,7 @@ def test_a_model_that_gains_a_key_resumes_and_is_continued(runs):
 
 def test_a_default_that_is_spelled_out_is_no_change(runs):
     first = xc.train("config.yaml", "new")
-    spelled = {"train.table_eps": 0.01, "data.columns.seen.pooling": "mean"}
+    spelled = {"train.table_eps": 0.05, "data.columns.seen.pooling": "mean"}
     assert xc.train("config.yaml", "new", spelled | {"tracking.mlflow": None}) == first
     for key, value in {"history.encoder": "din", "tasks.sharing": "ple"}.items():
         with pytest.raises(UserError, match=f"other settings: {key} was"):
@@ -59,7 +59,7 @@ def test_runs_lineages_and_studies_keep_their_reading_rules(runs):
 
 
 def test_a_search_is_recognised_by_its_meaning(runs):
-    config = xc.load_config("config.yaml", {"data.format.rules": 1})
+    config = xc.load_config("config.yaml", {"data.format.rules": 1}).spelled_out()
     fingerprint = xc.prepare(config).fingerprint
     first = json.loads(Path("search/search.json").read_text())["identity"]
     fewer_keys = identity(config, fingerprint)

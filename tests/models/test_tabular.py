@@ -71,7 +71,7 @@ def config(table, tmp_path_factory):
         "min_count": 1,
         "split": {"valid": 0.2, "test": 0.3},
     }
-    return load_config({"data": data, "train": {"threads": 1, "batch_size": 128}})
+    return load_config({"data": data, "train": {"threads": 1, "batch_size": 128}}).spelled_out()
 
 
 def fit(config, out, name, overrides=()):

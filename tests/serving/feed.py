@@ -72,4 +72,4 @@ def feed_config(folder, columns=COLUMNS, labels=LABELS, **sections):
             "sharding": {"type": "none"},
         }
         | sections
-    )
+    ).spelled_out()

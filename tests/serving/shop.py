@@ -68,4 +68,4 @@ def shop_config(folder, columns=COLUMNS, **data):
             | {"device": "cpu", "threads": 1},
             "sharding": {"type": "none"},
         }
-    )
+    ).spelled_out()

@@ -84,7 +84,7 @@ def config(folder):
             | {"device": "cpu", "threads": 1},
             "sharding": {"type": "none"},
         }
-    )
+    ).spelled_out()
 
 
 @pytest.fixture(scope="module")

@@ -88,6 +88,7 @@ def test_a_resumed_run_reads_the_same_rows_far_into_an_epoch(tmp_path):
     (tmp_path / "rows.csv").write_text("\n".join(["label,item", *lines]))
     data = {"train": tmp_path / "rows.csv", "columns": {"item": "category"}, "cache": tmp_path}
     config = {"data": data, "model": {"name": "lr"}, "train": {"batch_size": 256, "threads": 1}}
+    config = load_config(config).spelled_out()
     train(config, tmp_path / "straight", quiet=True)
     train(config, tmp_path / "resumed", {"train.max_steps": 5}, quiet=True)
     train(config, tmp_path / "resumed", quiet=True)

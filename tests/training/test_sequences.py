@@ -60,7 +60,7 @@ def feed(tmp_path_factory):
     data |= {"labels": {"click": "binary", "like": "binary", "seconds": "number"}, "group": "user"}
     model = {"embedding_dim": 8, "product_size": 4, "attention_size": 4, "hidden": [8]}
     steps = {"max_steps": 12, "validate_every": 6, "threads": 1, "device": "cpu"}
-    config = load_config({"data": data, "model": model, "train": steps}, COMPARABLE)
+    config = load_config({"data": data, "model": model, "train": steps}, COMPARABLE).spelled_out()
     # Each epoch ends in a batch of one row, which leaves the other rank none.
     rows = prepare(config).splits["train"].rows
     size = next(size for size in range(28, rows) if rows % size == 1)

@@ -86,7 +86,7 @@ def shop_config(tmp_path_factory):
     model = {"embedding_dim": 6, "product_size": 4, "attention_size": 4, "hidden": [8]}
     steps = {"batch_size": 50, "max_steps": 12, "validate_every": 12, "threads": 1, "device": "cpu"}
     values = {"data": data | {"columns": columns}, "model": model, "train": steps}
-    return load_config(values, COMPARABLE)
+    return load_config(values, COMPARABLE).spelled_out()
 
 
 RECIPE = {

@@ -14,7 +14,7 @@ from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.terminal import printable
 
 if TYPE_CHECKING:
-    from xcrossnet_rec.embedding.cluster_plan import ClusterPlan
+    from xcrossnet_rec.training.cluster_plan import ClusterPlan
 
 app = typer.Typer()
 

@@ -74,9 +74,7 @@ class Request:
         resource = self._resource(ranks)
         job = Job(
             arguments,
-            None
-            if config is None
-            else config.model_dump(mode="json", by_alias=True, exclude_unset=True),
+            config and config.given(),
             nodes,
             ranks,
             self.max_retries,

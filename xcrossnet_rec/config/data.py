@@ -26,7 +26,8 @@ class SplitConfig(Settings):
     """How the splits that have no files of their own are cut from `data.train`."""
 
     by: Literal["stratified", "time", "order"] = "stratified"
-    """At random within each class, the latest rows, or the last rows of the files."""
+    """At random within each class, the latest rows, or the last rows of the files. Unset: by
+    time where the rows have times that differ, and else at random."""
     valid: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The share of the rows that validates."""
     test: Share = 0.1
@@ -34,7 +35,8 @@ class SplitConfig(Settings):
     seed: NonNegativeInt = 0
     """Fixes the cut and the down-sampling, whatever `train.seed` is."""
     time: Text | None = None
-    """The column that orders rows in time. Unset: the first timestamp in `data.columns`."""
+    """The column that orders rows in time. Unset: the first timestamp in `data.columns` whose
+    name is not that of another moment, such as a birth or a sign-up."""
     time_format: str | None = None
     """That column's pattern, or `epoch` for any number. Unset: as in `data.columns`."""
 
@@ -117,11 +119,15 @@ class DataConfig(DeriveKeys, LabelKeys):
     clip: PositiveFloat = 5.0
     """Dense values stay within this many standard deviations."""
     buckets: Buckets = "none"
-    """Also make each number a field, by FCN's rule or by quantile."""
+    """Also make each number a field, by FCN's rule or by quantile. Unset: by quantile, except
+    for counters."""
     bins: Bins = 32
-    """How many quantile buckets a number gets at most."""
+    """How many quantile buckets a number gets at most. Unset: 64."""
+    trend: bool = False
+    """Give the column in `split.time` a `trend`. Unset: yes, if the split is by time."""
     min_count: PositiveInt = 2
-    """Values seen less often in training share the out-of-vocabulary (OOV) row."""
+    """Values seen less often in training share the out-of-vocabulary (OOV) row. Unset: 5, or 10
+    for large data."""
     max_size: TableRows | None = None
     """The most rows that a vocabulary's table has, its OOV row included."""
     hash_size: HashSize = 0
@@ -131,7 +137,8 @@ class DataConfig(DeriveKeys, LabelKeys):
     frequency_dense: bool = True
     """Where no number gives a dense value, use each field's log frequency in training."""
     min_oov_share: Annotated[float, Field(ge=0, le=0.5)] = 0.0
-    """Train the OOV row on at least this share of a column's values, by hiding some at random."""
+    """Train the OOV row on at least this share of a column's values, by hiding some at random.
+    Unset: the share of 400 rows, between 0.002 and 0.05."""
     max_waiting: NonNegativeInt = 1_000_000
     """How many not yet admitted values a vocabulary keeps counts of, for `train.init_from`."""
 

@@ -21,7 +21,8 @@ class LabelConfig(Settings):
     kind: str = "binary"
     """`binary` or `number`."""
     weight: NonNegativeFloat = 1.0
-    """What its loss is multiplied by."""
+    """What its loss is multiplied by. Unset: 1 for the main task, up to 8 for a rarer event, and
+    0.3 for a number."""
     after: Text | None = None
     """The binary label without which this one is 0, as a click is to a purchase."""
     delay: Text | None = None

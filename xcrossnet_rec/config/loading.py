@@ -57,10 +57,23 @@ class Config(Settings):
             Monitor.of(self.train.monitor, self.data)
         return self
 
+    def given(self) -> dict[str, Any]:
+        """The keys that are set, by section."""
+        return self.model_dump(mode="json", by_alias=True, exclude_unset=True)
+
+    def with_defaults(self, values: dict[str, Any]) -> Self:
+        """Take from `values` the keys that are unset here."""
+        given = self.given()
+        # Merged twice, since the order of the columns and labels must stay that of `given`.
+        return self.parse(_merge(given, _overlay(values, given)))
+
+    def spelled_out(self) -> Self:
+        """Set every key to the value that it has, so that no default can move it."""
+        return self.parse(self.model_dump(mode="json", by_alias=True))
+
     def to_yaml(self) -> str:
-        """Every key with its value, as a file that `load_config` reads back."""
-        values = self.model_dump(mode="json", by_alias=True)
-        return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+        """The keys that are set, as a file that `load_config` reads back."""
+        return yaml.dump(self.given(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 ConfigSource = Config | Mapping[str, Any] | str | Path
@@ -72,7 +85,7 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     Overrides are `key=value` strings, or a mapping from dotted keys to values.
     """
     if isinstance(source, Config):
-        values = source.model_dump(mode="json", by_alias=True, exclude_unset=True)
+        values = source.given()
     elif isinstance(source, Mapping):
         values = dict(source)
     else:

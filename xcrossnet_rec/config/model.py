@@ -18,7 +18,7 @@ class ModelConfig(Settings):
     name: str = "xcrossnet"
     """A registry name, or `package.module:Class` for a model of your own."""
     embedding_dim: PositiveInt = 16
-    """K, the width of a field's vector."""
+    """K, the width of a field's vector. Unset: 8 to 32."""
     dropout: Fraction = 0.0
     """The share of hidden values zeroed in training, in models that have hidden layers."""
     embedding_dropout: Fraction = 0.0

@@ -12,7 +12,7 @@ class TasksConfig(Settings):
 
     sharing: Literal["shared", "mmoe", "ple", "tables"] = "shared"
     """`shared` gives each task a tower on the last hidden layer. `mmoe` and `ple` put gated experts
-    below the towers. `tables` gives each task a whole dense network."""
+    below the towers. `tables` gives each task a whole dense network. Unset: `tables`."""
     tower_hidden: tuple[PositiveInt, ...] = (32,)
     """The hidden layers of each task's tower."""
     experts: PositiveInt = 4

@@ -12,7 +12,7 @@ TableSharding = Literal[
     "auto", "table_wise", "row_wise", "column_wise", "table_row_wise", "data_parallel"
 ]
 
-# Rate and epsilon. Adagrad's large epsilon keeps rarely seen rows small.
+# The rate and epsilon that `null` stands for.
 _TABLE_DEFAULTS = {
     "rowwise_adagrad": (0.02, 0.01),
     "adagrad": (0.02, 0.01),
@@ -25,16 +25,18 @@ class TrainConfig(Settings):
     seed: NonNegativeInt = 0
     """Fixes the initial weights, the order of the rows and dropout."""
     epochs: PositiveInt | None = None
-    """Passes over the training rows. Unset: one, or as many as `max_steps` takes."""
+    """Passes over the training rows. Unset: as many as `max_steps` takes, or else until
+    validation stops improving. A run with `init_from` makes one."""
     max_steps: NonNegativeInt | None = None
     """Stop after this many steps, if the epochs have not ended first."""
     batch_size: PositiveInt = 2000
-    """Rows a step, over all ranks together."""
+    """Rows a step, over all ranks together. Unset: about twice the root of the training rows, from
+    32 to 4,096."""
     init_from: str | None = None
     """An earlier run to continue on new data."""
 
     dense_lr: PositiveFloat = 1e-3
-    """Adam's rate for the dense part."""
+    """Adam's rate for the dense part. Unset: 0.003, or 0.001 for large data."""
     dense_eps: PositiveFloat = 1e-8
     """Adam's epsilon for the dense part."""
     dense_l2: NonNegativeFloat = 0.0
@@ -45,24 +47,26 @@ class TrainConfig(Settings):
     table_optimizer: TableOptimizer = "rowwise_adagrad"
     """On CPU, `adam` needs `sharding.type` `none` or `data_parallel`."""
     table_lr: PositiveFloat | None = None
-    """Unset: 0.02 for the Adagrads, 0.5 for SGD, 0.001 for Adam."""
+    """Unset: 0.1 for the Adagrads, 0.5 for SGD and 0.001 for Adam."""
     table_eps: PositiveFloat | None = None
-    """Unset: 0.01 for the Adagrads, 1e-8 for Adam."""
+    """Unset: 1.5 over the batch size for the Adagrads, and 1e-8 for Adam."""
     table_init_std: NonNegativeFloat = 0.01
     """The spread of a new row's normally distributed values."""
     table_decay: Fraction = 0.0
-    """The share by which every table row shrinks a step, whether or not it was used."""
+    """The share by which every table row shrinks a step, whether or not it was used. Unset: by
+    the steps in an epoch, and none for large data."""
     table_l2: NonNegativeFloat = 0.0
     """True L2 on whole tables, like `dense_l2`. Needs `none` or `data_parallel`."""
     clip_tables: bool = False
     """Count the tables' gradient in `clip_norm`. Needs `none` or `data_parallel`."""
     average_steps: NonNegativeInt = 0
-    """Validate and ship a moving average over about this many steps. Copies every weight."""
+    """Validate and ship a moving average over about this many steps. Copies every weight. Unset:
+    up to 100, and none for large data."""
     sweep_every: PositiveInt | None = None
     """Steps between whole-table passes for decay and averaging. Unset: by table size."""
 
     warmup_steps: NonNegativeInt = 0
-    """Both rates rise linearly over these steps."""
+    """Both rates rise linearly over these steps. Unset: none, or 100 for large data."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How both rates fall between the warm-up and the last step."""
     final_rate: Fraction = 0.0
@@ -73,7 +77,7 @@ class TrainConfig(Settings):
     """What such a cut multiplies the rates by."""
 
     validate_every: PositiveInt | None = None
-    """Steps between validations. Unset: each epoch."""
+    """Steps between validations. Unset: one to four times an epoch. `null`: once an epoch."""
     monitor: str = "auc"
     """The validation metric that picks the best weights: one of the main task's, such as
     `group_auc`, or `TASK.METRIC`. For a number, `auc` stands for `rmse`."""

@@ -198,7 +198,7 @@ def _taken_up(config: Config, run: RunFolder, bundle: Path) -> Day:
         raise run.refusal("for another bundle", [day.bundle])
     if day.verdict == "accepted" or _still_serving(day, run, bundle) == (run_id(run) or ""):
         # Training on would change the weights by which later days recognise their parent.
-        changes = config_changes(run.config(), config)
+        changes = config_changes(run.config(), run.continued(config))
         if longer := [changes[key] for key in _LENGTH if key in changes]:
             raise run.refusal("that has been shipped, with other settings", longer)
     return day

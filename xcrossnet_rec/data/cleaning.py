@@ -29,6 +29,9 @@ from xcrossnet_rec.tasks.registry import AnyTask
 if TYPE_CHECKING:
     from xcrossnet_rec.data.derive.adapting import Adapting
 
+NO_TIME = -1e300
+"""The time of a row that has none, which a split by time therefore trains on."""
+
 
 class Schema(Settings):
     """All that is needed to read raw rows, and nothing that is fitted to them."""
@@ -319,7 +322,7 @@ class Cleaner:
         times = parse_times(column, format, self.time.format if self.time else None)
         if not self.time_is_optional:
             cells.refuse(np.isnan(times), "gives no time to split by", "Fill it in.")
-        return np.nan_to_num(times, nan=-1e300)
+        return np.nan_to_num(times, nan=NO_TIME)
 
 
 def _shown(cell: pa.Scalar) -> str:

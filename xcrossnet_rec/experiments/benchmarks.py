@@ -7,10 +7,10 @@ from xcrossnet_rec.config import Config, load_config
 from xcrossnet_rec.config.base import Files
 from xcrossnet_rec.config.experiments import DatasetConfig, PaperConfig
 from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.config.stored import CIRCUMSTANCES
 from xcrossnet_rec.data.read.files import list_files
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.experiments.candidates import dotted, given, spell
-from xcrossnet_rec.runs.identity import CIRCUMSTANCES
 
 SIZE_TOLERANCE = 0.1  # the papers do not say all that cut their raw rows down
 _SPLITS = ("train", "valid", "test")

@@ -79,9 +79,7 @@ def candidates(study: Config) -> list[Candidate]:
 
 def given(config: Config) -> dict[str, Any]:
     """The keys that were set, but for those that describe experiments."""
-    return config.model_dump(
-        mode="json", by_alias=True, exclude_unset=True, exclude={"compare", "tune"}
-    )
+    return {key: keys for key, keys in config.given().items() if key not in ("compare", "tune")}
 
 
 def dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -137,6 +135,7 @@ def _model_config(study: Config, model: str) -> Config:
 def _checked(name: str, start: Config, overrides: dict[str, Any]) -> Config:
     try:
         config = load_config(start, overrides)
-        return config.model_copy(update={"model": resolve(config.model)})
+        resolve(config.model)
     except UserError as error:
         raise UserError(f"In the candidate '{name}': {error}") from None
+    return config

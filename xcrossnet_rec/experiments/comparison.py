@@ -3,15 +3,15 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
-from xcrossnet_rec.data.prepare.job import prepare
-from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.experiments.benchmarks import beside_paper, changed_settings, present_datasets
 from xcrossnet_rec.experiments.candidates import Candidate, candidates
+from xcrossnet_rec.experiments.defaults import StudyDefaults
 from xcrossnet_rec.experiments.folders import RESULTS, claimed
 from xcrossnet_rec.experiments.held_out import final_split
 from xcrossnet_rec.experiments.ranking import measures, ranked, table
@@ -43,7 +43,11 @@ def compare(
         say(f"Leaving out {name}. {reason}")
     fields = {name: candidates(dataset) for name, dataset in datasets.items()}
     with claimed(out, RESULTS):
-        contests = [_Contest(name, datasets[name], fields[name], out) for name in datasets]
+        defaults = StudyDefaults(out)
+        contests = [
+            _Contest(name, datasets[name], fields[name], out, defaults) for name in datasets
+        ]
+        defaults.save()
 
         def save(is_complete: bool) -> dict[str, Any]:
             rows = [row for contest in contests for row in contest.table()] if is_complete else []
@@ -70,9 +74,13 @@ def compare(
 class _Contest:
     """The candidates on one data set."""
 
-    def __init__(self, name: str, study: Config, field: list[Candidate], out: Path) -> None:
-        self.name, self._study, self._field, self._out = name, study, field, out
-        self._prepared: dict[str, Prepared] = {}
+    def __init__(
+        self, name: str, study: Config, field: list[Candidate], out: Path, defaults: StudyDefaults
+    ) -> None:
+        self.name, self._study, self._out = name, study, out
+        resolved = {one.name: defaults.resolve(one.config) for one in field}
+        self._field = field = [replace(one, config=resolved[one.name][0]) for one in field]
+        self._data = {name: data for name, (_, data) in resolved.items()}
         self._by_folder: dict[Path, Trial] = {}
         self._trials = {one.name: self._seeded(one, study.compare.seeds) for one in field}
 
@@ -99,7 +107,7 @@ class _Contest:
                 yield {"dataset": self.name, "candidate": name, **trial.record()}
 
     def facts(self, changes: list[str]) -> dict[str, Any]:
-        data = self._data(self._field[0].config)
+        data = self._data[self._field[0].name]
         rows = {name: split.rows for name, split in data.splits.items()}
         ranked_by, metrics = measures(self._field)
         return {
@@ -112,16 +120,10 @@ class _Contest:
             "paper": beside_paper(self._study.compare.paper, changes, sum(rows.values())),
         }
 
-    def _data(self, config: Config) -> Prepared:
-        key = config.data.model_dump_json() + str(config.train.init_from)
-        if key not in self._prepared:
-            self._prepared[key] = prepare(config)
-        return self._prepared[key]
-
     def _seeded(self, candidate: Candidate, seeds: int) -> list[Trial]:
-        start, trials = candidate.config, []
+        start, data, trials = candidate.config, self._data[candidate.name], []
         for seed in range(start.train.seed, start.train.seed + seeds):
-            trial = Trial(self._out, load_config(start, {"train.seed": seed}), self._data(start))
+            trial = Trial(self._out, load_config(start, {"train.seed": seed}), data)
             trials.append(self._by_folder.setdefault(trial.run.path, trial))
         return trials
 

@@ -18,9 +18,9 @@ from optuna.trial import TrialState
 
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
 from xcrossnet_rec.config.experiments import Range, TuneConfig
-from xcrossnet_rec.data.prepare.job import prepare
 from xcrossnet_rec.errors import Interrupted, UserError
 from xcrossnet_rec.experiments import search_space
+from xcrossnet_rec.experiments.defaults import StudyDefaults
 from xcrossnet_rec.experiments.folders import SEARCH, claimed
 from xcrossnet_rec.experiments.reports import report
 from xcrossnet_rec.experiments.tables import Search
@@ -56,15 +56,21 @@ def tune(
         metric = Monitor.of(settings.metric, config.data)
     except ValueError as error:
         raise UserError(f"tune.metric: {error}") from None
-    space = settings.space or search_space.default_space(config)
-    resolved = config.model_copy(update={"model": resolve(config.model)})
-    search_space.check_space(config, space)
+    resolve(config.model)
+    search_space.check_space(config, settings.space)
     # A file of test rows is not even opened. The validation rows are cut as they are with it.
-    blind = config
-    if config.data.test is not None:
-        blind = load_config(config, {"data.test": None, "data.split.test": 0})
+    has_test = config.data.test is not None
+    blind = load_config(config, {"data.test": None, "data.split.test": 0} if has_test else {})
+    sighted = {"data.test": config.data.test, "data.split.test": config.data.split.test}
+    defaults = StudyDefaults(out)
+
+    def resolved_with(tried: dict[str, Any]) -> Config:
+        return defaults.resolve(load_config(blind, tried))[0]
+
+    resolved, data = defaults.resolve(blind)
+    space = settings.space or search_space.default_space(resolved)
     header = {
-        "identity": identity(resolved, prepare(blind).fingerprint),
+        "identity": identity(resolved, data.fingerprint),
         "metric": metric.name,
         "higher_is_better": metric.sign > 0,
         "space": {key: values.model_dump(mode="json") for key, values in space.items()},
@@ -78,12 +84,14 @@ def tune(
         def save() -> Record:
             best = _best(trials, metric)
             if best is not None:
-                write_text(out / BEST_CONFIG, load_config(config, best["settings"]).to_yaml())
+                chosen = load_config(resolved_with(best["settings"]), sighted)
+                write_text(out / BEST_CONFIG, chosen.to_yaml())
+            defaults.save()
             return SEARCH.write(out, **header, best=best and best["number"], trials=trials)
 
         while _has_budget(trials, settings):
             record, asked = _next_trial(trials, space, settings, metric)
-            _run(record, asked, blind, metric, out / f"trial-{record['number']}", save)
+            _run(record, asked, resolved_with, metric, out / f"trial-{record['number']}", save)
             save()
             if not quiet:
                 print(_describe(record, trials, settings, metric), file=sys.stderr, flush=True)
@@ -171,7 +179,7 @@ def _next_trial(
 def _run(
     record: Record,
     asked: optuna.Trial,
-    config: Config,
+    resolved_with: Callable[[dict[str, Any]], Config],
     metric: Monitor,
     folder: Path,
     save: Callable[[], Any],
@@ -191,10 +199,10 @@ def _run(
         if asked.should_prune():
             raise optuna.TrialPruned
 
-    save()
     started = time.perf_counter()
     try:
-        tried = load_config(config, record["settings"])
+        tried = resolved_with(record["settings"])
+        save()
         metrics = train(tried, folder, quiet=True, on_validation=on_validation, test=False)
         record.update(status="finished", value=value_of(metrics["valid"]))
         record["baselines"] = metric.baselines(metrics["valid"])

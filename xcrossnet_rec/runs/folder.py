@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from xcrossnet_rec import __version__
 from xcrossnet_rec.config import Config, load_config
+from xcrossnet_rec.config.stored import as_child, resumed_values, stored_config
+from xcrossnet_rec.data.prepare.fingerprint import parent_rules, with_rules
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.locks import locked
 from xcrossnet_rec.runs.settings import MODEL_SECTIONS, config_changes
@@ -68,7 +70,16 @@ class RunFolder:
         return FORMAT.read(self.header_file)
 
     def config(self) -> Config:
-        return load_config(self.config_file, {"data.format.rules": self.header()["reading_rules"]})
+        rules = {"data.format.rules": self.header()["reading_rules"]}
+        return load_config(stored_config(self.config_file), rules)
+
+    def continued(self, config: Config) -> Config:
+        """`config` with the values that it takes from what is stored here, or from its parent."""
+        if not self.has_results():
+            return with_rules(as_child(config), parent_rules(config))
+        stored = self.config()
+        config = config.with_defaults(resumed_values(config, stored))
+        return with_rules(config, stored.data.format.rules)
 
     def metrics(self) -> dict[str, Any] | None:
         """None until the run has finished."""

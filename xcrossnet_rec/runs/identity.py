@@ -12,12 +12,10 @@ from typing import Any
 
 from xcrossnet_rec.config import Config, load_config
 from xcrossnet_rec.config.model import ModelConfig
+from xcrossnet_rec.config.stored import CIRCUMSTANCES
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.settings import MODEL_SECTIONS, meaning
-
-# These do not change what is learned, so a study may go on with other values.
-CIRCUMSTANCES = {"threads", "timeout_seconds", "profile", "device", "compile"}
 
 # All that a search of version 1 hashed, beside the model's keys.
 _HASHED_IN_V1 = {

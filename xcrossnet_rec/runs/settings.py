@@ -1,15 +1,36 @@
-"""Settings compared by what they mean, so that a key which is new or spelled out is no change."""
+"""A run's settings: resolved from its data, and compared by what they mean."""
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xcrossnet_rec.config import Config
+from xcrossnet_rec.config.defaults import training_defaults, with_column_defaults
+from xcrossnet_rec.data.layout import Layout
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.models.registry import resolve
 
+if TYPE_CHECKING:
+    from xcrossnet_rec.data.store.dataset import Prepared
+
 MODEL_SECTIONS = ("model", "history", "tasks", "blend")
 """Together they say what the weights are."""
+
+
+def resolved(config: Config, layout: Layout, rows: int) -> Config:
+    """Set every key, choosing the unset ones to suit `rows` training rows of this layout."""
+    config = config.model_copy(update={"data": with_column_defaults(config.data)})
+    rates = {task.name: task.mean for task in layout.tasks if task.is_event}
+    config = config.with_defaults(
+        training_defaults(config, rows, sum(layout.tables.values()), rates)
+    )
+    return config.model_copy(update={"model": resolve(config.model)}).spelled_out()
+
+
+def resolved_for(config: Config, data: "Prepared") -> Config:
+    """The config that trains on `data`, which `config` prepared."""
+    config = config.with_defaults({"data": data.defaults})
+    return resolved(config, data.layout, data.splits["train"].rows)
 
 
 def meaning(config: Config) -> dict[str, Any]:

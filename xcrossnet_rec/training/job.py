@@ -9,7 +9,6 @@ import xcrossnet_rec
 from xcrossnet_rec.cluster.shared_storage import require_shared
 from xcrossnet_rec.cluster.world import World, join
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
-from xcrossnet_rec.data.prepare.fingerprint import parent_rules, with_rules
 from xcrossnet_rec.data.prepare.job import list_inputs, prepare_inputs
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
@@ -17,6 +16,7 @@ from xcrossnet_rec.learners.base import Job
 from xcrossnet_rec.learners.registry import learner_of
 from xcrossnet_rec.models.registry import resolve
 from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.settings import resolved_for
 from xcrossnet_rec.runs.tracking import Tracker, import_mlflow
 from xcrossnet_rec.storage import explained_os_errors, write_json
 from xcrossnet_rec.tasks.tables import Training
@@ -41,7 +41,7 @@ def train(
     Without `test`, the test split is neither scored nor reported.
     """
     config = load_config(config, overrides)
-    config = config.model_copy(update={"model": resolve(config.model)})
+    resolve(config.model)  # to refuse a wrong key before any work is done
     run = RunFolder(out)
     if config.tracking.mlflow:
         import_mlflow()  # to say that it is missing before any work is done
@@ -49,11 +49,16 @@ def train(
         monitor = Monitor(world.rank == 0, quiet)
         world.first(lambda: held.enter_context(run.locked()))
         require_shared("--out", run.path, world)
-        config = with_rules(config, world.first(partial(_stored_rules, run, config)))
+        config = world.first(partial(run.continued, config))
         changes = world.first(lambda: run.check_settings(config))
         learner = learner_of(config)
         learner.check(run, world)
         data = _prepare(config, run, world, monitor)
+        config = resolved_for(config, data)
+        if config.train.init_from:  # its learner is its parent's, and has opened that run
+            learner.config = config
+        else:
+            learner = learner_of(config)
         world.first(lambda: run.check_data(config, data.fingerprint))
         if not test:
             data.splits.pop("test", None)
@@ -105,7 +110,3 @@ def _write_report(run: RunFolder, monitor: Monitor) -> None:
         xcrossnet_rec.report(run.path)
     except UserError as error:
         monitor.warn(f"MLflow gets no report. {error}")
-
-
-def _stored_rules(run: RunFolder, config: Config) -> int | None:
-    return run.header()["reading_rules"] if run.has_results() else parent_rules(config)

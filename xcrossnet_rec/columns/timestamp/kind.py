@@ -24,6 +24,10 @@ if TYPE_CHECKING:
     from xcrossnet_rec.config.data import DataConfig
     from xcrossnet_rec.export.encoding import GraphEncoder
 
+ANOTHER_MOMENT = re.compile(
+    r"birth|born|sign|regist|join|upload|publish|release|expir|first|last|valid"
+)
+"""What stands in the names of times that are not the row's own."""
 _PARSED_SINGLY = 2  # and remembered: an hour such as 14102100 comes again and again
 _ISO_TIME = re.compile(r"((?:19|20)\d\d-\d\d-\d\d[ T]\d\d:\d\d:\d\d)(\.\d{1,9})?Z?", re.ASCII)
 _EPOCH_TIME = re.compile(r"1[0-8]\d{8}(\d{3})?", re.ASCII)  # seconds or milliseconds
@@ -35,7 +39,8 @@ class Timestamp(Column):
     format: str | None = None
     """A pattern such as `%d/%m/%Y %H:%M`, or `epoch`. Unset: any unambiguous form."""
     trend: bool | None = None
-    """Also make a dense value that rises over the training rows, and stays level after them."""
+    """Also make a dense value that rises over the training rows, and stays level after them.
+    Unset: `data.trend` for the column in `data.split.time`, and else no."""
 
     tensor: ClassVar[str] = "timestamps"
     datatype: ClassVar[str] = "FP64"
@@ -43,7 +48,12 @@ class Timestamp(Column):
     recognise: ClassVar[Any] = staticmethod(recognise_timestamp)
 
     def defaults(self, name: str, data: "DataConfig") -> dict[str, Any]:
-        return {"source": name, "parts": ("hour", "weekday", "weekend")}
+        has_trend = data.trend and data.split.time in (name, self.source)
+        return {"source": name, "parts": ("hour", "weekday", "weekend"), "trend": has_trend or None}
+
+    @property
+    def may_date_the_row(self) -> bool:
+        return not ANOTHER_MOMENT.search(self.source.lower())
 
     def parse(self, cells: Any, format: FormatConfig) -> NDArray[np.float64]:
         return parse_times(cells, format, self.format)

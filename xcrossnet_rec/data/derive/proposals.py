@@ -6,7 +6,6 @@ from typing import Any
 from xcrossnet_rec.tasks.base import Task
 
 MAX_OUTCOMES = 3
-_COUNTER: dict[str, Any] = {"kind": "counter", "buckets": "none"}  # as fields they gain nothing
 
 
 def propose(
@@ -19,10 +18,10 @@ def propose(
         f"{item}_history": {"kind": "sequence", "target": item, "from_log": history}
     }
     for key in (item, user):
-        columns[f"{key}_count"] = _COUNTER | {"by": [key]}
+        columns[f"{key}_count"] = {"kind": "counter", "by": [key]}
     means = [([key], task) for task in tasks[:MAX_OUTCOMES] for key in (item, user)]
     means += [([attribute], main) for attribute in item_attributes[:1]]
     for keys, task in means:
         name = "_".join([*keys, task.name, "rate" if task.is_event else "mean"])
-        columns[name] = _COUNTER | {"by": keys, "of": task.name}
+        columns[name] = {"kind": "counter", "by": keys, "of": task.name}
     return columns

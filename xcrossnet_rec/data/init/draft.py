@@ -21,7 +21,6 @@ class Draft:
     decisions: dict[str, Decision] = field(default_factory=dict)
     joined_by: dict[str, str] = field(default_factory=dict)  # the key that brings a joined column
     data: dict[str, Any] = field(default_factory=dict)  # the keys of `data`, but for `columns`
-    rates: dict[str, float] = field(default_factory=dict)  # each binary label's, in the sample
     findings: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 

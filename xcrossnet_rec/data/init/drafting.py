@@ -1,10 +1,8 @@
-"""The steps of `init`: sample, labels, columns, joins, roles, histories, leaks, recipe."""
+"""The steps of `init`: sample, labels, columns, joins, roles, histories and leaks."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from xcrossnet_rec.columns.recognition import Decision
 from xcrossnet_rec.config import Config, Overrides, load_config
@@ -22,7 +20,6 @@ from xcrossnet_rec.data.init.labels import (
     sampled_targets,
 )
 from xcrossnet_rec.data.init.leaks import as_events, leak_warnings
-from xcrossnet_rec.data.init.recipe import recipe
 from xcrossnet_rec.data.init.report import InitReport
 from xcrossnet_rec.data.init.sampling import Sample, read_sample
 from xcrossnet_rec.data.init.writing import config_text, write_keeping_former
@@ -87,9 +84,9 @@ def init(
         )
     _note_later_columns(draft, sample, labels)
 
-    def configured(defaults: dict[str, Any]) -> Config:
+    def configured() -> Config:
         columns = {name: decision.settings for name, decision in draft.decisions.items()}
-        values = _merged({"data": {**draft.data, **classes, "columns": columns}}, defaults)
+        values = {"data": {**draft.data, **classes, "columns": columns}}
         # What was found of these includes what was given.
         whole = {
             key: (draft.data | classes)[key]
@@ -97,12 +94,10 @@ def init(
         }
         return load_config(load_config(values, overrides), {"data": whole})
 
-    data = configured({}).data
+    data = configured().data
     _read_as_prepare_would(sample, data, draft)
     _look_across_columns(draft, sample, data)
-    rows = sample.total_rows
-    oov = {"data": {"min_oov_share": float(f"{np.clip(400 / rows, 0.002, 0.05):.1g}")}}
-    config = configured(_merged(recipe(rows, configured({}).data, draft.rates), oov))
+    config = configured()
     checked_features(config.data)
 
     warnings = [*draft.warnings, *sample.warnings()]
@@ -148,18 +143,6 @@ def _given(overrides: Overrides) -> DataConfig:
     if isinstance(overrides, Mapping):
         return load_config({}, {k: v for k, v in overrides.items() if stands_alone(k, {k: v})}).data
     return load_config({}, [one for one in overrides if stands_alone(one, [one])]).data
-
-
-def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-    """`first`, with what only `second` has, at any depth."""
-    both = [
-        key for key in first if isinstance(first[key], dict) and isinstance(second.get(key), dict)
-    ]
-    return (
-        first
-        | {k: v for k, v in second.items() if k not in first}
-        | {k: _merged(first[k], second[k]) for k in both}
-    )
 
 
 def _label_named(asked: str, names: Sequence[str], sample: Sample) -> str:
@@ -246,8 +229,6 @@ def _look_across_columns(draft: Draft, sample: Sample, data: DataConfig) -> None
         described[title] = f"{task.name!r}, " * (len(tasks) == 1) + describe_label(task, targets)
         draft.warnings += rarity_warning(task, targets)
         events[task.name] = targets if task.is_event else as_events(targets)
-        if task.is_event:
-            draft.rates[task.name] = float(np.nanmean(targets))
     draft.findings = described | draft.findings
     main = events[tasks[0].name]
     user = roles.find_user(draft)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.columns.recognition import ID_SUFFIX, ITEM_NAME, Cells, Decision, Holds, is_named
 from xcrossnet_rec.columns.times import parse_times
+from xcrossnet_rec.columns.timestamp.kind import ANOTHER_MOMENT
 from xcrossnet_rec.config.derive import seconds
 from xcrossnet_rec.data.derive.proposals import propose
 from xcrossnet_rec.data.init.draft import Draft
@@ -20,9 +21,6 @@ _USER = re.compile(
 )
 _POSITION = re.compile(
     r"((display|ad|page|list|feed|slot|banner|result|impression)_)?(position|pos|rank|slot)(_(in|on)_\w+)?"
-)
-_NOT_THE_EVENT = re.compile(
-    r"birth|born|sign|regist|join|upload|publish|release|expir|first|last|valid"
 )
 
 
@@ -72,7 +70,7 @@ def find_time(draft: Draft) -> tuple[str, NDArray[np.float64]] | None:
     candidates = [
         cells
         for cells in _in_the_log(draft, Holds.TIME)
-        if (cells.name == named if named else not _NOT_THE_EVENT.search(cells.name.lower()))
+        if (cells.name == named if named else not ANOTHER_MOMENT.search(cells.name.lower()))
         and cells.counts.sum() == len(cells.codes)
     ]
     if not candidates:
@@ -97,7 +95,6 @@ def cut_by_time(
     ):
         draft.data["split"] = {"by": "time", "time": name}
         draft.findings["Split"] = f"by {name!r}: the latest rows validate and test"
-        draft.revise(name, draft.settings(name) | {"trend": True}, draft.decisions[name].reason)
     else:
         draft.findings["Split"] = f"at random: cut by {name!r}, a split would have one label only"
 

@@ -9,7 +9,6 @@ from typing import Any
 import yaml
 
 from xcrossnet_rec.config import Config
-from xcrossnet_rec.data.init.recipe import COMMENTS
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.storage import output_file
 
@@ -38,7 +37,7 @@ _COMMENTS: dict[Key, str] = {
     ("data", "item"): "what is ranked; its popularity is the baseline to beat",
     ("data", "lag"): "how stale histories and counters are, in training as when served",
     ("data", "format", "optional"): "missing in the files that lack them",
-    ("data", "min_oov_share"): "so that the row for unseen values is trained",
+    ("data", "columns"): "each one's kind; null leaves one out",
 }
 
 
@@ -49,10 +48,11 @@ def config_text(
     notes = [
         f"Written by `xcrossnet init` for {findings['Rows']} rows.",
         f"Validation and test rows are {cut}, unless data.valid and data.test name files.",
+        "The model and its training follow the data. A run's config.yaml shows what they were.",
         *(f"Warning: {warning}" for warning in warnings),
     ]
-    comments = _COMMENTS | COMMENTS | {("data", "columns", name): reasons[name] for name in reasons}
-    values = config.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    comments = _COMMENTS | {("data", "columns", name): reasons[name] for name in reasons}
+    values = config.given()
     first = [key for key in _FIRST if key in values["data"]]
     values["data"] = {key: values["data"][key] for key in [*first, *values["data"]]}
     return "\n".join([*(f"# {_printable(note)}" for note in notes), *_lines(values, comments), ""])

@@ -9,7 +9,7 @@ from pathlib import Path
 from random import SystemRandom
 from typing import Any
 
-from xcrossnet_rec.config import Config, load_config
+from xcrossnet_rec.config import Config, defaults, load_config
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.data.encoder import SPEC_FILE, EncoderSpec
 from xcrossnet_rec.data.read.blocks import plain_name
@@ -50,9 +50,9 @@ def parent_rules(config: Config) -> int | None:
     return EncoderSpec.load(encoder).reading.format.rules if is_there else None
 
 
-def fingerprint(
-    data: DataConfig, groups: Mapping[str, Sequence[InputFile]], columns: Sequence[str], cache: Path
-) -> str:
+def contents_of(
+    groups: Mapping[str, Sequence[InputFile]], columns: Sequence[str], cache: Path
+) -> dict[str, Any]:
     """The same wherever the files lie, unless a folder's name holds one of the `columns` read."""
     wanted = set(map(plain_name, columns))
     # In an order of its own, so that processes hash different files and share the results.
@@ -65,19 +65,24 @@ def fingerprint(
         partitions = [x for x in file.partitions.items() if plain_name(x[0]) in wanted]
         return file.type, file.compression, partitions, digests[file.name]
 
-    contents = {name: list(map(identify, group)) for name, group in groups.items()}
-    return short_hash([data.format.rules, _settings(data), contents])
+    return {name: list(map(identify, group)) for name, group in groups.items()}
+
+
+def fingerprint(data: DataConfig, contents: dict[str, Any], undecided: Sequence[str] = ()) -> str:
+    """Identify prepared data. With `undecided` keys, identify a request that is to decide them."""
+    request = [defaults.VERSION, *undecided] if undecided else []
+    return short_hash([data.format.rules, _settings(data), contents, *request])
 
 
 def _settings(data: DataConfig) -> dict[str, Any]:
-    """Without the defaults, so that a key added by a later release changes no fingerprint."""
+    """Resolved settings, less those at the neutral value that a release without the key had."""
     settings = data.model_dump(mode="json", exclude=_WITHOUT_EFFECT, exclude_defaults=True)
     for name, column in data.columns.items():
         if column is not None:
             keys = settings["columns"][name] | {"kind": column.kind}
             if data.format.rules > 1:  # version 1 counted a default that was spelled out
-                defaults = column.defaults(name, data)
-                keys = {k: keys[k] for k in keys if getattr(column, k) != defaults.get(k)}
+                usual = column.defaults(name, data)
+                keys = {k: keys[k] for k in keys if getattr(column, k) != usual.get(k)}
             settings["columns"][name] = _in_order("column", keys)
     if settings.get("format") == {}:
         del settings["format"]

@@ -1,12 +1,15 @@
 """What a config asks `prepare` to read, checked before any row is: files, times and side tables."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any, Self
 
 from xcrossnet_rec.columns.timestamp.kind import Timestamp
 from xcrossnet_rec.config.data import DataConfig
+from xcrossnet_rec.config.defaults import undecided_keys, with_column_defaults, with_defaults
 from xcrossnet_rec.config.derive import JoinConfig
 from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.data.cleaning import Cleaner, Schema
@@ -27,8 +30,9 @@ class Inputs:
     def __init__(self, data: DataConfig, init_from: str | None) -> None:
         if data.train is None:
             raise UserError("data.train is not set. Add data.train=FILE after the config.")
-        self.data, self.features = data, checked_features(data)
-        self.derivations = derivations_of(data)
+        self.undecided = undecided_keys(data)
+        self.data = data = with_column_defaults(data)
+        self.features, self.derivations = checked_features(data), derivations_of(data)
         given = {
             split: getattr(data, split) for split in SPLITS if getattr(data, split) is not None
         }
@@ -60,6 +64,14 @@ class Inputs:
             self.files["parent"] = list_files(self.parent_folder, FormatConfig(rules=1))
         self._plan_cut()
 
+    def decided(self, values: dict[str, Any]) -> Self:
+        """The same files, with `values` for the keys of `data` that were left to the rows."""
+        other = copy(self)
+        other.data = data = with_defaults(self.data, values)
+        other.features, other.derivations = checked_features(data), derivations_of(data)
+        other._plan_cut()
+        return other
+
     def _plan_cut(self) -> None:
         """A continued run validates on its latest rows, and keeps no test rows from training."""
         data, split, continued = self.data, self.data.split, self.parent is not None
@@ -69,6 +81,8 @@ class Inputs:
         by: str = split.by
         if continued and by == "stratified":
             by = "time" if source else "order"
+        elif "by" not in split.model_fields_set:
+            by = "time" if split.time or self.derivations else by  # until the rows say otherwise
         valid = 0 if "valid" in self.sources else split.valid
         test = 0 if "test" in self.sources or continued else split.test
         self.cut = Cut(by, valid, test, split.seed)
@@ -88,7 +102,7 @@ class Inputs:
                 "into training. Set data.split.by=time."
             )
         self._time = None
-        if reasons and source:
+        if (reasons or by == "time") and source:
             pattern = split.time_format or (declared[0].format if declared else None)
             self._time = Timestamp(name=source, source=source, kind="timestamp", format=pattern)
         self.schema = schema.model_copy(update={"time": self._time if derived + as_of else None})
@@ -103,7 +117,7 @@ class Inputs:
             labelled=True,
             training=True,
             time=self._time if self._all_need_times or source == "train" else None,
-            time_is_optional=self.data.split.by != "time" and not self._all_need_times,
+            time_is_optional=not self._all_need_times,
         )
 
     def format_of(self, join: JoinConfig) -> FormatConfig:

@@ -8,9 +8,12 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from xcrossnet_rec.checksums import sha256
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
+from xcrossnet_rec.config.defaults import encoding_defaults
+from xcrossnet_rec.config.stored import as_child
 from xcrossnet_rec.data.cleaning import Cleaner
 from xcrossnet_rec.data.derive.joining import Parser, write_join
 from xcrossnet_rec.data.encoder import (
@@ -27,14 +30,19 @@ from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.prepare.baseline import fit_popularity
 from xcrossnet_rec.data.prepare.counting import Counting
 from xcrossnet_rec.data.prepare.features import vocabulary_columns
-from xcrossnet_rec.data.prepare.fingerprint import fingerprint, parent_rules, with_rules
+from xcrossnet_rec.data.prepare.fingerprint import (
+    contents_of,
+    fingerprint,
+    parent_rules,
+    with_rules,
+)
 from xcrossnet_rec.data.prepare.fitting import StoredVocabularies, fit_encoder
 from xcrossnet_rec.data.prepare.inputs import Inputs
-from xcrossnet_rec.data.prepare.splitting import Splitter, assign_splits
+from xcrossnet_rec.data.prepare.splitting import Splitter, assign_splits, suits_time_split
 from xcrossnet_rec.data.prepare.staging import Chunk, Staging
 from xcrossnet_rec.data.prepare.statistics import describe_columns, describe_drift
 from xcrossnet_rec.data.prepare.writing import Writing
-from xcrossnet_rec.data.store.cache import Lease, digest, open_cache
+from xcrossnet_rec.data.store.cache import Lease, add_alias, digest, find_entry, open_cache
 from xcrossnet_rec.data.store.dataset import (
     FORMAT,
     MANIFEST_FILE,
@@ -66,7 +74,8 @@ def prepare(
 
 def list_inputs(config: Config) -> Inputs:
     """Find the files that `config` names at this moment."""
-    return Inputs(with_rules(config, parent_rules(config)).data, config.train.init_from)
+    config = with_rules(as_child(config), parent_rules(config))
+    return Inputs(config.data, config.train.init_from)
 
 
 def prepare_inputs(inputs: Inputs, report: Report | None = None) -> Prepared:
@@ -75,12 +84,13 @@ def prepare_inputs(inputs: Inputs, report: Report | None = None) -> Prepared:
     cache = open_cache(data.cache, data.local_cache)
     inputs.note_stamps()
     try:
-        entry = cache / fingerprint(data, inputs.files, inputs.columns, cache.folder)
+        contents = contents_of(inputs.files, inputs.columns, cache.folder)
+        entry = find_entry(cache, fingerprint(data, contents, inputs.undecided), MANIFEST_FILE)
         lease = Lease(entry.folder, create=not (entry.folder / MANIFEST_FILE).exists())
         if not entry.exists(MANIFEST_FILE):
             with locked(entry.folder / "work.lock", shared=True):
                 if not entry.exists(MANIFEST_FILE):
-                    _build(inputs, entry, report)
+                    _build(_Job(inputs, contents, cache, entry), report)
         if (entry.folder / "work").exists():
             _tidy(entry)
         prepared = Prepared(entry)
@@ -93,12 +103,11 @@ def prepare_inputs(inputs: Inputs, report: Report | None = None) -> Prepared:
     return prepared
 
 
-def _build(inputs: Inputs, entry: Workspace, report: Report | None) -> None:
+def _build(job: "_Job", report: Report | None) -> None:
+    data, entry = job.inputs.data, job.entry
     try:
-        with open_executor(
-            inputs.data.engine, entry / _WORK, inputs.data.workers, report
-        ) as executor:
-            _Job(inputs, entry).run(executor)
+        with open_executor(data.engine, entry / _WORK, data.workers, report) as executor:
+            job.run(executor)
     except UserError:
         # An object store has no locks, so another machine may finish first and tidy up.
         if not (entry.is_remote and entry.exists(MANIFEST_FILE)):
@@ -117,6 +126,8 @@ def _tidy(entry: Workspace) -> None:
 @dataclass(frozen=True)
 class _Job:
     inputs: Inputs
+    contents: dict[str, Any]
+    cache: Workspace
     entry: Workspace
 
     def run(self, executor: Executor) -> None:
@@ -133,6 +144,8 @@ class _Job:
         derived, outcomes = [one.column.name for one in inputs.derivations], Outcomes(data.tasks)
         pending = (outcomes, max(x.last for x in staged.chunks)) if outcomes.has_delay else None
         chunks = [replace(chunk, derived=derived, pending=pending) for chunk in staged.chunks]
+        decided = self._decide(executor, chunks, joined) if inputs.undecided else {}
+        data = (inputs := inputs.decided(decided)).data
         splitter = Splitter.of(executor, chunks, inputs.cut)
         state = self._derive(executor, chunks, splitter, parent) if derived else None
 
@@ -184,15 +197,32 @@ class _Job:
         )
         samples = [name for split in splits.values() for name in split.samples]
         manifest = Manifest(
-            fingerprint=entry.folder.name,
+            fingerprint=fingerprint(data, self.contents),
+            defaults=decided,
             splits=splits,
             statistics=statistics,
             checksums={name: sha256((entry / "samples").read(name)) for name in samples},
         )
+        add_alias(self.cache, manifest.fingerprint, entry)
         with folder.write(SPEC_FILE) as path:
             spec.save(path, map(folder.read, filter(is_part, folder.names())))
         with entry.write(MANIFEST_FILE) as path:
             FORMAT.write(path, manifest.model_dump(mode="json"))
+
+    def _decide(
+        self, executor: Executor, chunks: Sequence[Chunk], joined: Mapping[str, Sequence[str]]
+    ) -> dict[str, Any]:
+        """Choose the keys of `data` that were left to the rows."""
+        inputs = self.inputs
+        by_time = inputs.cut.by == "time"
+        if by_time and "split.by" in inputs.undecided and not inputs.derivations:
+            # A side table's time, such as a release date, does not say when a row happened.
+            time = inputs.cleaner("train").time
+            is_joined = any(time and time.source in columns for columns in joined.values())
+            is_foreign = is_joined and "split.time" in inputs.undecided
+            by_time = not is_foreign and suits_time_split(executor, chunks, inputs.cut)
+        rows = sum(chunk.rows for chunk in chunks if chunk.source == "train")
+        return encoding_defaults(inputs.data, rows, by_time)
 
     def _parent(self) -> tuple[EncoderSpec, Workspace] | None:
         """The encoder that is continued, where every machine can read it."""

@@ -13,7 +13,7 @@ from xcrossnet_rec.columns.base import is_missing
 from xcrossnet_rec.columns.cells import Tokens
 from xcrossnet_rec.columns.vocabulary import total_counts
 from xcrossnet_rec.config.data import SamplingConfig
-from xcrossnet_rec.data.cleaning import Schema
+from xcrossnet_rec.data.cleaning import NO_TIME, Schema
 from xcrossnet_rec.data.executors.base import Executor
 from xcrossnet_rec.data.prepare.staging import SPLITS, Chunk
 from xcrossnet_rec.errors import UserError
@@ -78,6 +78,27 @@ class Splitter:
                 places = permute(before + np.arange(len(members)), size, cut.seed, _CUT, label)
                 splits[members] = np.searchsorted(cut.borders(size), places, side="right")
         return splits
+
+
+def suits_time_split(executor: Executor, chunks: Sequence[Chunk], cut: Cut) -> bool:
+    """Whether most rows have times, those differ, and each split would hold both classes."""
+    own = [chunk for chunk in chunks if chunk.source == "train"]
+
+    def span(chunk: Chunk) -> list[float]:
+        known = (times := chunk.extra("times"))[times > NO_TIME]
+        return [len(known), *((known.min(), known.max()) if len(known) else (-NO_TIME, NO_TIME))]
+
+    known, firsts, lasts = zip(*executor.map(span, own, stage="times"), strict=True)
+    if 2 * sum(known) < sum(chunk.rows for chunk in own) or min(firsts) >= max(lasts):
+        return False
+    splitter = Splitter.of(executor, chunks, cut)
+
+    def classes(chunk: Chunk) -> list[int]:
+        return np.bincount(2 * splitter.splits(chunk) + chunk.extra("positive"), None, 6).tolist()
+
+    counts = np.sum(executor.map(classes, own, stage="classes"), axis=0).reshape(len(SPLITS), 2)
+    # An amount has no classes, and a split that has its own files has none of these rows.
+    return bool(counts[counts.any(axis=1)][:, counts.any(axis=0)].all())
 
 
 @dataclass(frozen=True)
@@ -169,6 +190,11 @@ def _time_borders(chunks: Sequence[Chunk], cut: Cut) -> list[tuple[float, int]]:
     borders = []
     for place in cut.borders(int(ends[-1])):
         at = min(int(np.searchsorted(ends, place, side="right")), len(ends) - 1)
+        if moments[at] == NO_TIME:
+            raise UserError(
+                f"Only {ends[-1] - counts[0]:,} of the {ends[-1]:,} rows have a time, which is too "
+                "few to split by. Fill it in, or set data.split.by=stratified."
+            )
         staying, tied_from = place - (ends[at] - counts[at]), int(ends[-1])
         for chunk in chunks:
             tied = chunk.row_numbers[chunk.extra("times") == moments[at]]

@@ -21,7 +21,7 @@ from xcrossnet_rec.locks import locked
 from xcrossnet_rec.storage import remove_folder, write_text
 
 _LEASE_FILE = "in-use.lock"
-_DIGESTS = "digests"
+_DIGESTS, _ALIASES = "digests", "aliases"
 _ENTRY_NAME = re.compile(r"[0-9a-f]{32}(\.pruned-[0-9a-f]+)?")
 _SPAN = 256 * 2**20  # of a file that one thread hashes
 _CLOCK_TICK_SECONDS = 2  # the coarsest that file systems keep times in
@@ -32,6 +32,22 @@ def open_cache(location: str, local: str | None = None) -> Workspace:
     return Workspace(
         location if "://" in location else str(Path(location).expanduser().absolute()), local
     )
+
+
+def find_entry(cache: Workspace, name: str, last_file: str) -> Workspace:
+    """The entry of this name, or a finished one that turned out to hold the same data."""
+    if (cache / _ALIASES).exists(name):
+        other = cache / (cache / _ALIASES).read(name).read_text()
+        if _ENTRY_NAME.fullmatch(other.folder.name) and other.exists(last_file):
+            return other
+    return cache / name
+
+
+def add_alias(cache: Workspace, fingerprint: str, entry: Workspace) -> None:
+    """An entry is named before its rows decide the unset keys, and so before its fingerprint."""
+    if fingerprint != entry.folder.name:
+        with (cache / _ALIASES).write(fingerprint) as path:
+            path.write_text(entry.folder.name)
 
 
 def short_hash(value: Any) -> str:
@@ -140,6 +156,9 @@ def prune(
         for path in sorted(folder.iterdir()):
             if _ENTRY_NAME.fullmatch(path.name) and (path / _LEASE_FILE).exists():
                 entries.append(_prune_entry(path, days, dry_run))
+        for alias in () if dry_run else folder.glob(f"{_ALIASES}/[!.]*"):
+            if not (folder / alias.read_text()).exists():
+                alias.unlink(missing_ok=True)
         memos = [*folder.glob(f"{_DIGESTS}/{'[0-9a-f]' * 32}*"), *folder.glob("frames/*.parquet")]
         for memo in () if dry_run else memos:
             if min(_idle_days(memo), (time.time() - memo.stat().st_atime) / 86_400) > max(days, 30):

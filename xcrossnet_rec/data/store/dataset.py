@@ -139,6 +139,8 @@ class Manifest(Settings):
     statistics: Statistics
     checksums: dict[str, str] = Field(default_factory=dict)
     """Of the splits' `samples`. Shards check themselves."""
+    defaults: dict[str, Any] = Field(default_factory=dict)
+    """What the rows decided for the keys of `data` that were unset."""
 
 
 class Prepared:
@@ -162,6 +164,7 @@ class Prepared:
         self._spec.verify(self.encoder_path)
         self.layout = self._spec.layout
         self.fingerprint, self.statistics = manifest.fingerprint, manifest.statistics
+        self.defaults = manifest.defaults
         self.splits = {
             name: Split(
                 entry / "shards", stored.record, stored.shards, self._lease, stored.popularity

@@ -8,7 +8,11 @@ from xcrossnet_rec.columns.base import Training
 from xcrossnet_rec.columns.transforms import Transforms
 from xcrossnet_rec.columns.vocabulary import Vocabulary
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
+from xcrossnet_rec.config.defaults import with_column_defaults
+from xcrossnet_rec.config.stored import as_child
 from xcrossnet_rec.data.layout import Layout
+from xcrossnet_rec.data.prepare.job import prepare
+from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.embedding.memory import (
     Cluster,
     RankMemory,
@@ -20,6 +24,9 @@ from xcrossnet_rec.embedding.planning import check_kernels, describe, plan_table
 from xcrossnet_rec.embedding.tables import Tables
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.models.registry import build_model
+from xcrossnet_rec.runs.settings import resolved, resolved_for
+
+_ROWS_ASSUMED = 10**9  # whoever states tables' sizes, and has no data at hand, has large data
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,14 @@ def plan(
         gpu_memory=int(gpu_gb * 1e9) if on_gpu else 0,
     )
     check_kernels(config, cluster.device)
-    layout = _prepared_layout(config) if table_rows is None else _stated_layout(config, table_rows)
+    config = as_child(config)
+    if table_rows is None:
+        data = _prepared(config)
+        config, layout = resolved_for(config, data), data.layout
+    else:
+        config = config.model_copy(update={"data": with_column_defaults(config.data)})
+        layout = _stated_layout(config, table_rows)
+        config = resolved(config, layout, _ROWS_ASSUMED)
     model = build_model(config, layout)
     tables = Tables(layout, model.groups)
     dense = dense_bytes(config, model, cluster.ranks)
@@ -72,12 +86,10 @@ def plan(
     return ClusterPlan(placed, ranks, cluster.gpu_memory or cluster.host_memory)
 
 
-def _prepared_layout(config: Config) -> Layout:
-    from xcrossnet_rec.data.prepare.job import prepare
-
+def _prepared(config: Config) -> Prepared:
     if not config.data.train:
         raise UserError("Name the data with data.train=FILE, or state table sizes with --rows.")
-    return prepare(config).layout
+    return prepare(config)
 
 
 def _stated_layout(config: Config, table_rows: Sequence[int]) -> Layout:

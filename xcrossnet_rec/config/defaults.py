@@ -1,0 +1,154 @@
+"""The values of the keys that follow the data, for a config that leaves them unset.
+
+They were chosen on the validation rows of public data sets, of up to a million rows. Those for
+larger data are a starting point. Raise `VERSION` with any change to `encoding_defaults`.
+"""
+
+from collections.abc import Mapping
+from math import ceil, log2
+from typing import Any
+
+from xcrossnet_rec.columns.counter import Counter
+from xcrossnet_rec.columns.timestamp.kind import timestamps
+from xcrossnet_rec.config.data import DataConfig
+from xcrossnet_rec.config.loading import Config
+from xcrossnet_rec.config.model import ModelConfig
+
+VERSION = 1
+
+FOLLOW_THE_DATA = frozenset(
+    [
+        *(f"data.{key}" for key in ("buckets", "bins", "min_count", "min_oov_share", "trend")),
+        *("data.split.by", "data.labels.NAME.weight"),
+        *("model.embedding_dim", "tasks.sharing", "blend.trees"),
+        *(f"train.{key}" for key in ("epochs", "validate_every", "batch_size", "warmup_steps")),
+        *(f"train.{key}" for key in ("dense_lr", "table_lr", "table_eps", "table_decay")),
+        "train.average_steps",
+    ]
+)
+"""The keys that this module decides, beside XCrossNet's sizes. A class's own default for one of
+them is only what a stored config means by leaving it out."""
+
+_FEW_ROWS, _MANY_ROWS = 5_000, 1_600_000
+_MOST_SWEPT_ROWS = 10_000_000
+_MOST_EPOCHS = 100
+_HEAVIEST_WEIGHT, _AMOUNT_WEIGHT = 8, 0.3
+
+Values = dict[str, Any]
+
+
+def with_column_defaults(data: DataConfig) -> DataConfig:
+    """Fill in the keys that follow from the columns, before any row is read."""
+    features = data.features
+    values: Values = {"buckets": "quantile", "bins": 64}
+    if "buckets" not in data.model_fields_set:  # as fields, counters gain nothing
+        counters = [name for name, column in features.items() if isinstance(column, Counter)]
+        values["columns"] = {name: {"buckets": "none"} for name in counters}
+    times = [column for column in timestamps(list(features.values())) if column.may_date_the_row]
+    return with_defaults(data, values | ({"split": {"time": times[0].name}} if times else {}))
+
+
+def with_defaults(data: DataConfig, values: Values) -> DataConfig:
+    return Config(data=data).with_defaults({"data": values}).data
+
+
+def encoding_defaults(data: DataConfig, rows: int, can_split_by_time: bool) -> Values:
+    """The keys of `data` that follow from the `rows` of `data.train`."""
+    # A model is used on later rows than it learnt from, and a random split flatters it.
+    by = "time" if can_split_by_time else "stratified"
+    return {
+        "min_count": 5 if rows < _MANY_ROWS else 10,
+        "min_oov_share": _rounded(min(max(400 / rows, 0.002), 0.05)),
+        "split": {"by": by},
+        "trend": (data.split.by if "by" in data.split.model_fields_set else by) == "time",
+    }
+
+
+def undecided_keys(data: DataConfig) -> list[str]:
+    """The unset keys that `encoding_defaults` decides, or that its decision rests on."""
+    unset = {"min_count", "min_oov_share", "trend"} - data.model_fields_set
+    if "by" not in data.split.model_fields_set:
+        unset |= {f"split.{key}" for key in {"by", "time"} - data.split.model_fields_set}
+    return sorted(unset)
+
+
+def training_defaults(
+    config: Config, rows: int, table_rows: int, rates: Mapping[str, float]
+) -> Values:
+    """The model and its training, for `rows` training rows and tables of `table_rows` in all.
+
+    `rates` holds each binary task's share of positive rows.
+    """
+    is_small = rows < _MANY_ROWS
+    has_history = any(getattr(column, "target", None) for column in config.data.features.values())
+    # Too few rows cannot weigh the trees against the network, and many favour the network.
+    suits_trees = _FEW_ROWS <= rows < _MANY_ROWS and not has_history and not config.train.init_from
+
+    model: Values = {"embedding_dim": _width(rows, table_rows, has_history)}
+    if config.model.name == ModelConfig().name and is_small:
+        model |= {"hidden": [128, 64], "product_size": 32, "attention_size": 16}
+    elif config.model.name == ModelConfig().name:
+        model |= {"hidden": [400, 400], "product_size": 128}
+    return {
+        "data": {"labels": _task_weights(config.data, rates)},
+        "model": model,
+        "tasks": {"sharing": "tables"} if len(config.data.tasks) > 1 else {},
+        # Whoever names a model gets that model alone.
+        "blend": {"trees": suits_trees and "name" not in config.model.model_fields_set},
+        "train": _optimisation(config, rows, table_rows, has_history),
+    }
+
+
+def _width(rows: int, table_rows: int, has_history: bool) -> int:
+    if has_history:  # an item's vector must say which items are alike
+        return 32
+    return 8 if rows < _MANY_ROWS else 16
+
+
+def _optimisation(config: Config, rows: int, table_rows: int, has_history: bool) -> Values:
+    train, is_small = config.train, rows < _MANY_ROWS
+    batch = min(max(2 ** round(log2(2 * rows**0.5)), 32), 4096)
+    batch = train.batch_size if "batch_size" in train.model_fields_set else batch
+    steps = ceil(rows / batch)  # in an epoch
+
+    values: Values = {"batch_size": batch, "table_lr": train.table_rate}
+    values |= {"dense_lr": 0.003} if is_small else {"warmup_steps": 100}
+    if train.table_optimizer.endswith("adagrad"):
+        # A row's gradient shrinks as the batch grows, and epsilon must shrink with it.
+        values |= {"table_lr": 0.1, "table_eps": _rounded(1.5 / batch)}
+    # Decay and averaging pass over whole tables, and many rows can do without them.
+    if is_small and table_rows <= _MOST_SWEPT_ROWS:
+        # Histories touch each item's row many times an epoch, so those rows overfit sooner.
+        decay = min((1.8 if has_history else 0.7) / steps, 0.01)
+        values["table_decay"] = 0.0 if train.table_l2 else _rounded(decay)
+        values["average_steps"] = min(2 * steps, 100)
+
+    if train.init_from:  # a second pass over one day overfits it
+        return values | ({} if train.max_steps is not None else {"epochs": 1})
+    if train.max_steps is None:
+        stops_itself = train.patience is not None and train.schedule == "constant"
+        values["epochs"] = _MOST_EPOCHS if stops_itself else 5 if is_small else 1
+    # With a history or many rows the best step comes early, and passes quickly.
+    per_epoch = 4 if not is_small else 2 if has_history and steps >= 100 else 1
+    return values | {"validate_every": ceil(steps / per_epoch)}
+
+
+def _task_weights(data: DataConfig, rates: Mapping[str, float]) -> Values:
+    """A rare outcome's gradients are small, so the shared layers would learn it too late.
+
+    An amount is learnt soonest, and then overfits.
+    """
+    main, *others = data.tasks
+    variances = {name: max(rate * (1 - rate), 1e-6) for name, rate in rates.items()}
+    usual = variances.get(main.name, 0.25)
+    ratios = {name: min(max(usual / own, 1), _HEAVIEST_WEIGHT) for name, own in variances.items()}
+    return {
+        task.name: {
+            "weight": _rounded(ratios.get(task.name, 1)) if task.is_event else _AMOUNT_WEIGHT
+        }
+        for task in others
+    }
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.1g}")

@@ -1,0 +1,74 @@
+"""What a config takes from the run that it resumes, or from the parent that it continues."""
+
+from pathlib import Path
+from typing import Any
+
+from xcrossnet_rec.config.loading import Config, load_config
+
+CIRCUMSTANCES = frozenset({"threads", "timeout_seconds", "profile", "device", "compile"})
+"""The keys of `train` that say where a run trains, and do not change what it learns."""
+
+_ENCODING = (
+    *("scale", "fill", "clip", "buckets", "bins", "trend", "frequency_dense", "missing_is_oov"),
+    *("min_count", "max_size", "hash_size", "min_oov_share", "max_waiting"),
+)
+_LENGTH = frozenset({"epochs", "max_steps"})
+# These fit one run's rows, so a child decides them anew.
+_SCHEDULE = _LENGTH | {
+    *("seed", "init_from", "validate_every", "patience", "warmup_steps", "schedule"),
+    *("final_rate", "plateau_patience", "plateau_factor"),
+}
+
+
+def stored_config(file: Path) -> Config:
+    """A run's config, in which nothing is left to follow the data."""
+    return load_config(file).spelled_out()
+
+
+def resumed_values(config: Config, stored: Config) -> dict[str, Any]:
+    """The values that `stored` trained with, for the keys that `config` may leave unset."""
+    # Either limit replaces both, so that giving the other one can lengthen a run.
+    has_length = bool(config.train.model_fields_set & _LENGTH)
+    values = _values(config, stored, _LENGTH if has_length else frozenset())
+    values["data"] |= stored.data.model_dump(mode="json", include={"split", "negative_sampling"})
+    if config.data.negative_sampling.model_fields_set:  # whose keys exclude one another
+        del values["data"]["negative_sampling"]
+    return values
+
+
+def as_child(config: Config) -> Config:
+    """Take the model's shape, its encoding and its rates from the run in `train.init_from`."""
+    file = Path(config.train.init_from or "").expanduser() / "config.yaml"
+    if not (config.train.init_from and file.is_file()):
+        return config
+    parent = stored_config(file)
+    values = _values(config, parent, _SCHEDULE)
+    if len(parent.data.tasks) == 1:  # it had nothing to share, so new tasks get today's default
+        del values["tasks"]
+    values["data"]["split"] = parent.data.split.model_dump(include={"by", "time", "time_format"})
+    return config.with_defaults(values)
+
+
+def _values(config: Config, stored: Config, left_out: frozenset[str]) -> dict[str, Any]:
+    """The settings of `stored`, without its files and columns, which `config` must state."""
+    values = stored.model_dump(mode="json", by_alias=True)
+    train = {k: v for k, v in values["train"].items() if k not in left_out | CIRCUMSTANCES}
+    if config.train.table_optimizer != stored.train.table_optimizer and (
+        "table_optimizer" in config.train.model_fields_set
+    ):
+        del train["table_lr"], train["table_eps"]
+    # A stored name must not choose a module to import, nor take over another model's own keys.
+    is_open = ":" not in stored.model.name and not config.model.own_settings
+    if config.model.name != stored.model.name and not is_open:
+        values["model"] = {}
+
+    data = {key: values["data"][key] for key in _ENCODING}
+    for section, key in (("labels", "weight"), ("columns", "buckets")):
+        ours = getattr(config.data, section)
+        data[section] = {
+            name: {key: theirs[key]}
+            for name, theirs in values["data"][section].items()
+            if theirs and key in theirs and ours.get(name) and ours[name].kind == theirs["kind"]
+        }
+    sections = {name: values[name] for name in ("model", "history", "tasks", "blend")}
+    return sections | {"data": data, "train": train}

@@ -1,0 +1,46 @@
+"""The values that a study's unset keys took, kept so that it resumes with them in any release."""
+
+from pathlib import Path
+from typing import Any
+
+from xcrossnet_rec.config import Config
+from xcrossnet_rec.config.stored import CIRCUMSTANCES, as_child, resumed_values
+from xcrossnet_rec.data.prepare.job import prepare
+from xcrossnet_rec.data.store.cache import short_hash
+from xcrossnet_rec.data.store.dataset import Prepared
+from xcrossnet_rec.experiments.folders import SEARCH
+from xcrossnet_rec.runs.settings import resolved_for
+from xcrossnet_rec.storage import StoredFormat
+
+FORMAT = StoredFormat()
+_WITHOUT_EFFECT: dict[str, Any] = {
+    **dict.fromkeys(("compare", "tune", "tracking", "checkpoint"), True),
+    "data": {"cache", "local_cache", "workers", "engine"},
+    "train": CIRCUMSTANCES,
+}
+
+
+class StudyDefaults:
+    def __init__(self, folder: Path) -> None:
+        self._file, self._prepared = folder / "defaults.json", dict[str, Prepared]()
+        # A study that began without this file began before any key followed the data.
+        has_begun = SEARCH.is_in(folder) or (folder / "trials").exists()
+        fresh = {"follows_data": not has_begun, "values": {}}
+        self._stored: dict[str, Any] = FORMAT.read(self._file) if self._file.exists() else fresh
+
+    def resolve(self, config: Config) -> tuple[Config, Prepared]:
+        """`config` with every key set, and its data."""
+        key = short_hash(config.model_dump_json(exclude_unset=True, exclude=_WITHOUT_EFFECT))
+        if not self._stored["follows_data"]:
+            config = config.spelled_out()
+        asked = as_child(config.with_defaults(self._stored["values"].get(key, {})))
+        request = asked.data.model_dump_json(exclude_unset=True) + str(asked.train.init_from)
+        if request not in self._prepared:
+            self._prepared[request] = prepare(asked)
+        resolved = resolved_for(asked, self._prepared[request])
+        self._stored["values"][key] = resumed_values(config, resolved)
+        return resolved, self._prepared[request]
+
+    def save(self) -> None:
+        """Call before a trial is trained."""
+        FORMAT.write(self._file, self._stored)
