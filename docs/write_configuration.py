@@ -18,6 +18,8 @@ INTRODUCTION = """\
 
 A config is a YAML file with the sections below. An unknown or repeated key is an error.
 
+- A file or an override may hold 8 MB, 500,000 values and 64 levels, counted with its aliases
+  written out. A config may extend 32 files in all.
 - `extends: other.yaml`, or a list of files, puts this file on top of those. They are named
   relative to it. Data paths are relative to the working directory.
 - Every command that takes a CONFIG takes `key=value` overrides after it, such as

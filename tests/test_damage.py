@@ -62,7 +62,7 @@ def test_every_file_of_an_encoder_is_checked_even_after_forget(run):
                 for use in own:
                     with pytest.raises(xc.UserError, match=rf"{path.name} is (missing or )?dam"):
                         use()
-    assert kinds == {"encoder", "vocabulary", "history", "side", "latest", "events", "popularity"}
+    assert kinds == {"encoder", "vocabulary", "history", "side", "latest", "events", "items"}
 
     recalibration.write(run, Encoder.load(run / "encoder").layout.outcomes)
     for path, use in {
@@ -70,7 +70,7 @@ def test_every_file_of_an_encoder_is_checked_even_after_forget(run):
         run / "recalibration.json": lambda: recalibration.read(run),
         entry / "prepared.json": lambda: Prepared.open(entry),
         next(entry.glob("samples/valid*")): lambda: list(Prepared.open(entry).clean_rows("valid")),
-        Path("bundle/popularity.arrow"): lambda: xc.load("bundle"),
+        Path("bundle/items.arrow"): lambda: xc.load("bundle"),
     }.items():
         for _ in flipped(path, 5, is_digit):
             with pytest.raises(xc.UserError, match=path.name):

@@ -1,6 +1,7 @@
 """Studies, searches, explanations and reports of several tasks, and of a number alone."""
 
 import json
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -163,5 +164,9 @@ def test_two_ranks_write_a_report_and_the_metrics_that_one_process_finds(feed, t
     run = RunFolder(tmp_path / "run")
     assert "Calibration: watch" in (run.path / "report.html").read_text()
     alone = diagnostics.sample_of(run).scored.metrics()
-    stored = {k: v for k, v in flat(run.metrics()["test"]).items() if "popularity" not in k}
+    stored = {
+        k: v
+        for k, v in flat(run.metrics()["test"]).items()
+        if not re.search("popularity|item_mean", k)
+    }
     assert stored == pytest.approx(flat(alone), rel=1e-4)

@@ -11,7 +11,7 @@ import xcrossnet_rec as xc
 from tests.formats.test_projects import open_project
 from xcrossnet_rec.data.cleaning import Schema
 from xcrossnet_rec.display import print_sections
-from xcrossnet_rec.tasks.collector import measure
+from xcrossnet_rec.tasks.collector import measure, with_popularity
 from xcrossnet_rec.tasks.monitoring import flat
 from xcrossnet_rec.tasks.tables import Training
 
@@ -39,14 +39,16 @@ def config(folder, **data):
 
 
 def assert_popularity(found, training, rows):
-    totals = training.groupby("video_id")[["click", "gain"]].sum()
-    scores = totals.reindex(rows.video_id).fillna(0) / 1e5 + 0.5
-    tasks = xc.load_config(config(Path())).data.tasks
-    expected = measure(tasks, rows[["click", "gain"]], scores, None, rows.user_id)["tasks"]
-    for task, count in (("click", 5), ("gain", 2)):
-        popularity = found["tasks"][task]["baselines"]["popularity"]
-        assert len(popularity) == count
-        assert popularity == pytest.approx({key: expected[task][key] for key in popularity})
+    labels, tasks = ["click", "gain"], xc.load_config(config(Path())).data.tasks
+    by_item, mean = training.groupby("video_id")[labels], training[labels].mean()
+    totals, counts = (x.reindex(rows.video_id).fillna(0) for x in (by_item.sum(), by_item.count()))
+    each = {"popularity": totals, "item_mean": (totals + 10 * mean) / (counts + 10)}
+    for name, scores in each.items():
+        expected = measure(tasks, rows[labels], scores / 1e5 + 0.5, None, rows.user_id)["tasks"]
+        for task, count in (("click", 5), ("gain", 2)):
+            own = found["tasks"][task]["baselines"][name]
+            assert len(own) == count
+            assert own == pytest.approx({key: expected[task][key] for key in own})
 
 
 @pytest.fixture
@@ -74,10 +76,9 @@ def test_a_run_its_bundle_and_its_child_show_popularity(tmp_path, logs, capsys):
     later = log(tmp_path / "later.csv", 5)
     child = config(tmp_path, train=tmp_path / "later.csv")
     prepared = xc.prepare(child, {"train.init_from": str(run)})
-    scored = prepared.splits["valid"].popularity["tasks"]
-    beside = {k: {"baselines": {"popularity": {x: v[x] for x in v["baselines"]["random"]}}}
-              for k, v in scored.items()}  # fmt: skip
-    assert_popularity({"tasks": beside}, pd.concat([train, later]), valid)
+    scored = prepared.splits["valid"].popularity
+    beside = with_popularity(metrics["valid"], prepared.layout.tasks, scored)
+    assert_popularity(beside, pd.concat([train, later]), valid)
 
 
 def test_the_item_need_not_be_a_feature(tmp_path, logs):

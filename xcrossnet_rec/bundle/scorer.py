@@ -49,7 +49,7 @@ class RawScorer:
         return self.score_clean(rows).predictions
 
     def popularity_scores(self, rows: CleanRows) -> NDArray[np.float64] | None:
-        """`[B, T]` of that baseline, for labelled rows. None without an item."""
+        """`[B, T, ITEM_BASELINES]`, for labelled rows. None without an item."""
         return self.popularity.scores(rows.items) if self.popularity else None
 
     @property

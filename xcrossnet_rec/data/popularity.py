@@ -1,4 +1,4 @@
-"""The popularity baseline, which ranks items by their labels' total in the training rows."""
+"""Baselines that rank items by the total, and by the mean, of their labels in training."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,16 +13,18 @@ from xcrossnet_rec.arrays import MappedArrays, write_arrays
 from xcrossnet_rec.columns.vocabulary import Keys, locate
 from xcrossnet_rec.tasks.base import Floats, Task
 
-POPULARITY_FILE = "popularity.arrow"
+POPULARITY_FILE = "items.arrow"
+_PRIOR_ROWS = 10  # of the mean over all items, so that one lucky row puts no item on top
 
 
 @dataclass(frozen=True)
 class Popularity:
     keys: Keys  # [I], the items', ascending
-    totals: dict[str, Floats]  # [I] by task
+    sums: dict[str, Floats]  # by task, [I, 2]: the labels' total, and the rows that have one
 
     def save(self, path: Path) -> None:
-        write_arrays(path, {"keys": self.keys, **{f"task/{k}": v for k, v in self.totals.items()}})
+        sums = {f"task/{name}": own.ravel() for name, own in self.sums.items()}
+        write_arrays(path, {"keys": self.keys, **sums})
 
     @classmethod
     def load(cls, folder: Path, tasks: Sequence[Task]) -> Self | None:
@@ -30,19 +32,24 @@ class Popularity:
         if not (folder / POPULARITY_FILE).exists():
             return None
         arrays = MappedArrays(folder / POPULARITY_FILE)
-        return cls(arrays["keys"], {task.name: arrays[f"task/{task.name}"] for task in tasks})
+        sums = {task.name: arrays[f"task/{task.name}"].reshape(-1, 2) for task in tasks}
+        return cls(arrays["keys"], sums)
 
     def scores(self, items: NDArray[np.int64] | None) -> Floats | None:
-        """`[B, T]` from `[B]`. They lie in 0 to 1, and so pass for any task's predictions."""
+        """`[B, T, ITEM_BASELINES]`. They lie in 0 to 1, and so pass for any task's predictions."""
         if items is None:
             return None
         places, found = locate(items.view(np.uint64), self.keys)
-        totals = np.zeros((len(items), len(self.totals)))
-        totals[found] = np.column_stack([own[places[found]] for own in self.totals.values()])
-        return 0.5 + totals / self._scales
+        sums = np.zeros((len(items), len(self.sums), 2))
+        sums[found] = np.stack([own[places[found]] for own in self.sums.values()], axis=1)
+        (totals, rows), (means, scales) = np.moveaxis(sums, 2, 0), self._means_and_scales
+        rates = (totals + _PRIOR_ROWS * means) / (rows + _PRIOR_ROWS)
+        return np.stack([0.5 + totals / scales, 0.5 + rates / scales], axis=2)
 
     @cached_property
-    def _scales(self) -> Floats:
-        """`[T]` powers of two, by which dividing rounds nothing."""
-        largest = [np.abs(own).max(initial=0) for own in self.totals.values()]
-        return np.asarray(np.ldexp(2.0, np.frexp(largest)[1]))
+    def _means_and_scales(self) -> tuple[Floats, Floats]:
+        """Both `[T]`. The scales are powers of two, by which dividing rounds nothing."""
+        totals, rows = np.transpose([own.sum(axis=0) for own in self.sums.values()])
+        means = totals / np.where(rows > 0, rows, 1)
+        largest = [np.abs(own[:, 0]).max(initial=0) for own in self.sums.values()] + np.abs(means)
+        return means, np.ldexp(2.0, np.frexp(largest)[1])

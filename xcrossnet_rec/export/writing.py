@@ -38,7 +38,7 @@ def write_bundle(run: Predictor, precision: Precision, folder: Path) -> Manifest
     encoder, metrics = run.encoder, run.metrics or {}
     tensors = _write_graphs(run, precision, folder)
     write_json(folder / EXAMPLE, {"rows": made_up_rows(encoder, 1)})
-    if encoder.spec.reading.item:
+    if (encoder.folder / POPULARITY_FILE).exists():
         shutil.copyfile(encoder.folder / POPULARITY_FILE, folder / POPULARITY_FILE)
     libraries = {name: version(name) for name in ("torch", "onnx", "onnxruntime")}
     return Manifest.write(

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from xcrossnet_rec.storage import read_json, write_json
 from xcrossnet_rec.tasks import tallies
 from xcrossnet_rec.tasks.base import Floats, Metrics, Task
-from xcrossnet_rec.tasks.monitoring import of_task
+from xcrossnet_rec.tasks.monitoring import ITEM_BASELINES, of_task
 from xcrossnet_rec.tasks.tallies import Each, Run, Sorter
 
 _INDEX = "scores.json"
@@ -29,7 +29,7 @@ class Collector:
         self._runs: list[Runs] = [{"pooled": []} for _ in tasks]
         self._held: list[list[np.ndarray]] = []
         self._held_cells = 0
-        self._popularity: Collector | None = None
+        self._popularity: ItemBaselines | None = None
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
             (folder / _INDEX).unlink(missing_ok=True)
@@ -44,11 +44,12 @@ class Collector:
     ) -> None:
         """Take `[B, T]` targets, NaN where missing, and predictions, and `[B]` weights and groups.
 
-        `popularity` is that baseline's `[B, T]` scores, for `summary`.
+        `popularity` is the `[B, T, ITEM_BASELINES]` scores, for `summary`.
         """
         if popularity is not None:
-            folder = self._sorter.folder and self._sorter.folder / "popularity"
-            self._popularity = self._popularity or Collector(self._tasks, folder, self._most_held)
+            self._popularity = self._popularity or ItemBaselines(
+                self._tasks, self._sorter.folder, self._most_held
+            )
             self._popularity.add(targets, popularity, weights, groups)
         target, prediction = np.array(targets, np.float64), np.array(predictions, np.float64)
         weight = np.ones(len(target)) if weights is None else np.array(weights, np.float64)
@@ -98,6 +99,20 @@ class Collector:
                 runs["grouped"].append(self._sorter.store(columns))
 
 
+class ItemBaselines:
+    """A `Collector` for each of `ITEM_BASELINES`, whose scores lie along a last axis."""
+
+    def __init__(self, tasks: Sequence[Task], folder: Path | None, held: int = 0) -> None:
+        self._each = {x: Collector(tasks, folder and folder / x, held) for x in ITEM_BASELINES}
+
+    def add(self, targets: ArrayLike, scores: ArrayLike, *rest: ArrayLike | None) -> None:
+        for at, collector in enumerate(self._each.values()):
+            collector.add(targets, np.asarray(scores)[..., at], *rest)
+
+    def summary(self) -> dict[str, Metrics]:
+        return {name: collector.summary() for name, collector in self._each.items()}
+
+
 def summarise(
     tasks: Sequence[Task], folders: Iterable[Path], rank: int = 0, each: Each = Sorter.each
 ) -> Metrics:
@@ -135,14 +150,16 @@ def measure(
 
 
 def with_popularity(metrics: Metrics, tasks: Sequence[Task], popularity: Metrics | None) -> Metrics:
-    """Put the `popularity` baseline's metrics, if they are of the same rows, beside a model's."""
+    """Put what `ItemBaselines` found, if it is of the same rows, beside a model's metrics."""
     each = {}
     for at, task in enumerate(tasks):
-        each[task.name] = own = of_task(metrics, task.name, at)
-        if (theirs := of_task(popularity or {}, task.name, at)).get("rows") == own["rows"]:
-            random = _random(task, own)
-            baselines = {"random": random, "popularity": {key: theirs.get(key) for key in random}}
-            each[task.name] = own | {"baselines": baselines}
+        own = of_task(metrics, task.name, at)
+        baselines = {"random": _random(task, own)}
+        for name in ITEM_BASELINES:
+            theirs = of_task((popularity or {}).get(name, {}), task.name, at)
+            if theirs.get("rows") == own["rows"]:
+                baselines[name] = {key: theirs.get(key) for key in baselines["random"]}
+        each[task.name] = own | {"baselines": baselines} if len(baselines) > 1 else own
     return _joined(tasks, each)
 
 

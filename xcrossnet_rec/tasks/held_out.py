@@ -20,7 +20,7 @@ class HeldOut:
     predictions: Floats  # [B, T]
     weights: NDArray[Any]  # [B]
     groups: NDArray[np.int64] | None = None
-    popularity: Floats | None = None  # [B, T], that baseline's scores
+    popularity: Floats | None = None  # [B, T, ITEM_BASELINES]
 
     @classmethod
     def of(
@@ -46,7 +46,7 @@ class HeldOut:
 
     def only(self, at: int) -> Self:
         """With the task at this position alone."""
-        own = {name: v[:, [at]] for name, v in vars(self).items() if getattr(v, "ndim", 0) == 2}
+        own = {name: v[:, [at]] for name, v in vars(self).items() if getattr(v, "ndim", 0) >= 2}
         return replace(self, tasks=(self.tasks[at],), **own)
 
     def metrics(self) -> Metrics:

@@ -16,8 +16,9 @@ _TITLES = {
     "group_xauc": "grouped XAUC",
     "normalised_entropy": "norm. entropy",
 }
-BASELINES = {"random": "random order", "popularity": "popularity"}
+BASELINES = {"random": "random order", "popularity": "popularity", "item_mean": "item mean"}
 """Their keys and their titles."""
+ITEM_BASELINES = tuple(BASELINES)[1:]
 _INITIALS = ("auc", "xauc", "rmse", "mae", "mrr", "ndcg")
 
 

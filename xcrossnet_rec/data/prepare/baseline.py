@@ -1,4 +1,4 @@
-"""Fit the popularity baseline and score it. No model changes its metrics, so this is done once."""
+"""Fit the items' baselines and score them. No model changes their metrics, so this is done once."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.popularity import POPULARITY_FILE, Popularity
 from xcrossnet_rec.data.prepare.staging import SPLITS, Chunk
 from xcrossnet_rec.tasks.base import Metrics
-from xcrossnet_rec.tasks.collector import Collector
+from xcrossnet_rec.tasks.collector import ItemBaselines
 
 
 def fit_popularity(
@@ -23,16 +23,16 @@ def fit_popularity(
     parent: tuple[EncoderSpec, Workspace] | None,
     encoder: Workspace,
 ) -> dict[str, Metrics]:
-    """Store it in the `encoder`, and return its metrics on each held-out split."""
+    """Store them in the `encoder`, and return their metrics by held-out split and by name."""
     tasks = spec.reading.tasks
-    keys, totals = total_counts(_totals(spec, chunks, parent), none=np.zeros((0, len(tasks))))
-    popularity = Popularity(keys, {t.name: totals[:, at].copy() for at, t in enumerate(tasks)})
+    keys, sums = total_counts(_sums(spec, chunks, parent), none=np.zeros((0, len(tasks), 2)))
+    popularity = Popularity(keys, {t.name: sums[:, at].copy() for at, t in enumerate(tasks)})
     with encoder.write(POPULARITY_FILE) as path:
         popularity.save(path)
     metrics = {}
     for split in SPLITS[1:]:
         with TemporaryDirectory() as scratch:
-            collector = Collector(spec.layout.tasks, Path(scratch))
+            collector = ItemBaselines(spec.layout.tasks, Path(scratch))
             for rows in _rows(chunks, split):
                 scores: Any = popularity.scores(rows.items)
                 collector.add(rows.targets, scores, rows.weights, rows.groups)
@@ -46,19 +46,18 @@ def _rows(chunks: Sequence[Chunk], split: str) -> Iterator[Any]:
             yield chunk.read([]).take(own)
 
 
-def _totals(
+def _sums(
     spec: EncoderSpec, chunks: Sequence[Chunk], parent: tuple[EncoderSpec, Workspace] | None
 ) -> Iterator[Any]:
-    """`[B]` keys with `[B, T]` amounts: those of the run that is continued, and then each row's."""
+    """`[B]` keys with `[B, T, 2]` sums: those of the run that is continued, and then each row's."""
     schema = spec.reading
-    if parent and parent[0].reading.item == schema.item:
+    if parent and parent[0].reading.item == schema.item and parent[1].exists(POPULARITY_FILE):
         former = Popularity.load(parent[1].read(POPULARITY_FILE).parent, parent[0].reading.tasks)
         assert former is not None
-        none = np.zeros(len(former.keys))
-        yield former.keys, np.column_stack([former.totals.get(t.name, none) for t in schema.tasks])
+        none = np.zeros((len(former.keys), 2))
+        yield former.keys, np.stack([former.sums.get(t.name, none) for t in schema.tasks], axis=1)
     for rows in _rows(chunks, "train"):
-        amounts = np.nan_to_num(rows.targets).astype(np.float64)
+        amounts = np.dstack([np.nan_to_num(rows.targets), ~np.isnan(rows.targets)]).astype(float)
         amounts[rows.targets[:, 0] == 0] /= spec.negative_keep  # each stands for those left out
-        amounts *= 1 if rows.weights is None else rows.weights[:, None]
-        counts = amounts.any(axis=1)
-        yield rows.items.view(np.uint64)[counts], amounts[counts]
+        amounts *= 1 if rows.weights is None else rows.weights[:, None, None]
+        yield rows.items.view(np.uint64), amounts

@@ -127,7 +127,7 @@ class StoredSplit(Settings):
     samples: tuple[str, ...] = ()
     """The files of `Prepared.clean_rows`."""
     popularity: Metrics | None = None
-    """That baseline's metrics, on a held-out split that has items."""
+    """The metrics of each of `ITEM_BASELINES`, on a held-out split that has items."""
 
 
 class Manifest(Settings):

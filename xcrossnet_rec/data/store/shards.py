@@ -34,9 +34,7 @@ class Split:
     format: RecordFormat
     shards: Sequence[Shard]
     lease: object = field(default=None, repr=False, compare=False)  # keeps `prune` away
-    popularity: dict[str, Any] | None = field(
-        default=None, compare=False
-    )  # that baseline's metrics
+    popularity: dict[str, Any] | None = field(default=None, compare=False)  # as in `StoredSplit`
 
     @cached_property
     def rows(self) -> int:
