@@ -17,6 +17,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.terminal import echo
 
 # These three are built against each other, and work only in matching releases.
 TORCH, TORCHREC, FBGEMM = "2.13.0", "1.8.0", "1.8.0"
@@ -135,7 +136,7 @@ def require_training_stack() -> None:
         found = found if found.problems else damaged(error)
         raise InstallError(found.advice()) from error
     if found.problems:
-        print(f"Warning: {found.advice()}", file=sys.stderr)
+        echo(f"Warning: {found.advice()}", file=sys.stderr)
 
 
 @contextmanager

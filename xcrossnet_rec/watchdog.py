@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.terminal import echo
 
 _TICK_SECONDS, _UNWIND_SECONDS = 1, 10
 _BUSY_SHARE, _BUSY_BYTES = 0.1, 100_000  # of a tick: more than a progress bar takes
@@ -71,7 +72,7 @@ def watching(seconds: int, error: UserError) -> Iterator[None]:
             if is_main:
                 signal.pthread_kill(watched.ident or 0, signal.SIGRTMIN)
             if not over.wait(_UNWIND_SECONDS):
-                print(f"Error: {error}", file=sys.stderr, flush=True)
+                echo(f"Error: {error}", file=sys.stderr, flush=True)
                 os._exit(error.exit_status)
 
     beat(in_batches=False)

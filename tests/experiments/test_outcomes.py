@@ -104,6 +104,9 @@ def test_a_study_compares_every_task_and_ranks_by_any_metric(feed, tmp_path):
         test = best["against"][name]
         assert np.mean(test["interval"]) == pytest.approx(test["difference"], rel=1e-3, abs=1e-6)
     assert "test &lt;b&gt;buy AUC" in results._repr_html_()
+    assert best["baselines"]["test"]["group_auc"]["random"] == 0.5
+    for shown in (results._repr_html_(), (tmp_path / "report.html").read_text()):
+        assert "random order" in shown
     assert yaml.safe_load(yaml.safe_dump(results)) == json.loads(json.dumps(results))
 
 

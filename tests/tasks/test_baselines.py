@@ -114,3 +114,11 @@ def test_an_earlier_releases_metrics_are_shown_and_never_competed_with(tmp_path,
     metrics = xc.train("config.yaml", "runs/unfinished", overrides | {"train.monitor": "mrr"})
     assert "groups" in metrics["history"][0]["valid"]
     assert metrics["valid"]["mrr"] == max(x["valid"]["mrr"] for x in metrics["history"])
+
+
+def test_an_earlier_releases_search_by_mrr_takes_no_more_trials(tmp_path, monkeypatch):
+    open_project("project-v2", tmp_path, monkeypatch)
+    stored = Path("search/search.json")
+    stored.write_text(json.dumps(json.loads(stored.read_text()) | {"metric": "mrr"}))
+    with pytest.raises(xc.UserError, match="MRR counted groups that no order can change"):
+        xc.tune("config.yaml", "search", ["tune.metric=mrr", "tune.trials=3"])

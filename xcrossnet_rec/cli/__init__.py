@@ -12,6 +12,7 @@ import typer
 from xcrossnet_rec.cli import cluster, daily, data, experiments, models, setup, shipping, training
 from xcrossnet_rec.errors import ReportedElsewhere, UserError
 from xcrossnet_rec.install import explained_imports
+from xcrossnet_rec.terminal import echo
 
 # Seconds. A launcher ends all ranks when one exits, and rank 0 must print the cause before that.
 _RANK_0_HEAD_START = 3
@@ -36,5 +37,5 @@ def main() -> None:
     except (UserError, OSError) as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(_RANK_0_HEAD_START)
-        print(f"Error: {error}", file=sys.stderr)
+        echo(f"Error: {error}", file=sys.stderr)
         sys.exit(getattr(error, "exit_status", 1))

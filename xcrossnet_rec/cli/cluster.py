@@ -11,7 +11,7 @@ import typer
 
 from xcrossnet_rec.cli.arguments import ConfigFile, OverrideList
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.terminal import printable
+from xcrossnet_rec.terminal import echo, printable
 
 if TYPE_CHECKING:
     from xcrossnet_rec.training.cluster_plan import ClusterPlan
@@ -36,8 +36,8 @@ def doctor(
 
     found = doctor()
     for name, value in found.facts.items():
-        print(f"{name:<16}{value}")
-    print(f"\n{found.advice() or 'The installation is sound.'}")
+        echo(f"{name:<16}{value}")
+    echo(f"\n{found.advice() or 'The installation is sound.'}")
     if not found.ok:
         raise typer.Exit(1)
 
@@ -77,7 +77,7 @@ def plan(
         table_rows=table_rows,
     )
     if as_json:
-        print(json.dumps(asdict(planned), indent=2))
+        echo(json.dumps(asdict(planned), indent=2))
     else:
         _print_plan(planned, ranks)
 
@@ -88,13 +88,13 @@ def _check_cluster(shared: Path) -> None:
     require_training_stack()
     from xcrossnet_rec.cli.cluster_check import check_cluster
 
-    check_cluster(shared, lambda check, finding: print(f"{check:<18}{finding}", flush=True))
+    check_cluster(shared, lambda check, finding: echo(f"{check:<18}{finding}", flush=True))
     if "WORLD_SIZE" not in os.environ:
-        print(
+        echo(
             "\nThat was one process. For a cluster: torchx run xcrossnet.doctor -j 2x8 --shared DIR"
         )
     elif os.environ["RANK"] == "0":
-        print("\nThe cluster is sound.")
+        echo("\nThe cluster is sound.")
 
 
 def _print_plan(planned: "ClusterPlan", ranks_per_node: int) -> None:
@@ -122,8 +122,8 @@ def _print_plan(planned: "ClusterPlan", ranks_per_node: int) -> None:
     Console(markup=False, emoji=False).print(tables, "", ranks, sep="")
     for table in planned.tables:
         if "note" in table:
-            print(table["note"])
-    print(
+            echo(table["note"])
+    echo(
         f"\nIt fits: the fullest rank holds {decimal(fullest)} of its {decimal(planned.memory)}.\n"
         "Sizes are calculated, with optimizer state, averages and, on the host, room for a save.\n"
         "Batches and activations come on top."

@@ -7,6 +7,7 @@ import typer
 
 from xcrossnet_rec.cli.arguments import ConfigFile, OverrideList
 from xcrossnet_rec.cli.training import Source, print_metrics
+from xcrossnet_rec.terminal import echo
 
 app = typer.Typer()
 
@@ -78,7 +79,7 @@ def retrain(
     if day is not None:
         if figures := {k: v for k, v in {"baseline": day.baseline, "new": day.new}.items() if v}:
             print_metrics(figures)
-        print(f"Accepted: {out} was shipped to {bundle}.")
+        echo(f"Accepted: {out} was shipped to {bundle}.")
 
 
 @app.command()
@@ -89,4 +90,4 @@ def recalibrate(
     import xcrossnet_rec
 
     print_metrics(xcrossnet_rec.recalibrate(run, file))
-    print(f"Stored in {run}. These rows fitted it, so judge it on later ones.")
+    echo(f"Stored in {run}. These rows fitted it, so judge it on later ones.")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from xcrossnet_rec.cli.arguments import ConfigFile, OverrideList
-from xcrossnet_rec.terminal import printable
+from xcrossnet_rec.terminal import echo, printable
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -39,24 +39,24 @@ def prepare(config: ConfigFile, overrides: OverrideList = None) -> None:
     published = loaded.data.published
     console.print(_columns_table(prepared), "", _totals_table(prepared, published), "")
     if published:
-        print(f"Published by: {published.source}. {published.note or ''}".strip())
+        echo(f"Published by: {published.source}. {published.note or ''}".strip())
     if statistics.drift:
         console.print("Drift since the run in train.init_from:", _drift_table(prepared), "")
     if statistics.negative_keep < 1:
         corrected = "corrected" if prepared.layout.logit_offset else "not corrected"
-        print(f"Kept {statistics.negative_keep:.2%} of negatives. Probabilities are {corrected}.")
+        echo(f"Kept {statistics.negative_keep:.2%} of negatives. Probabilities are {corrected}.")
     for join in statistics.joins:
         key, columns = ", ".join(join.key), ", ".join(join.columns) or "nothing"
         matched = f"{join.match_rate:.2%} of rows match"
-        print(printable(f"Joined {join.origin} on {key} ({matched}): {columns}."))
+        echo(printable(f"Joined {join.origin} on {key} ({matched}): {columns}."))
     if state := statistics.state:
-        print(
+        echo(
             f"Histories and counters stop at {_moment(state.cutoff)} for validation and test, "
             f"and at {_moment(state.end)} in a bundle."
         )
     for warning in statistics.warnings():
-        print(printable(warning))
-    print(f"Prepared in {prepared.location}")
+        echo(printable(warning))
+    echo(f"Prepared in {prepared.location}")
 
 
 @app.command()
@@ -74,11 +74,11 @@ def prune(
     gone = "would be removed" if dry_run else "removed"
     for entry in entries:
         outcome = gone if entry.outcome == "removed" else f"kept ({entry.outcome})"
-        print(
+        echo(
             f"{entry.path}  {entry.size / 1e6:,.1f} MB  idle {entry.idle_days:.1f} days  {outcome}"
         )
     sizes = [entry.size for entry in entries if entry.outcome == "removed"]
-    print(f"{len(sizes)} of {len(entries)} entries {gone}: {sum(sizes) / 1e6:,.1f} MB.")
+    echo(f"{len(sizes)} of {len(entries)} entries {gone}: {sum(sizes) / 1e6:,.1f} MB.")
 
 
 def _table(header: list[str], rows: list[list[str]]) -> "Table":

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from xcrossnet_rec.cli.arguments import ConfigFile, OverrideList
+from xcrossnet_rec.terminal import echo
 
 app = typer.Typer()
 
@@ -57,10 +58,10 @@ def compare(
     print_sections(results.sections())
     for facts in results["datasets"].values():
         if (paper := facts["paper"]) and paper["scores"]:
-            print(f"Published: {paper['source']}. Departures:", *paper["departures"], sep="\n  ")
+            echo(f"Published: {paper['source']}. Departures:", *paper["departures"], sep="\n  ")
     if failed := [trial for trial in results["trials"] if trial["status"] == "failed"]:
-        print(f"{len(failed)} of {len(results['trials'])} trials failed. Run again to retry them.")
-    print(f"Wrote {out / 'results.json'} and {out / 'report.html'}.")
+        echo(f"{len(failed)} of {len(results['trials'])} trials failed. Run again to retry them.")
+    echo(f"Wrote {out / 'results.json'} and {out / 'report.html'}.")
 
 
 @app.command()
@@ -78,11 +79,11 @@ def tune(
     options = [] if trials is None else [f"tune.trials={trials}"]
     checked = xcrossnet_rec.load_config(config, [*options, *(overrides or ())])
     search = xcrossnet_rec.tune(checked, out)
-    print(tables.search_conclusion(search))
+    echo(tables.search_conclusion(search))
     for key, value in search["trials"][search["best"]]["settings"].items():
-        print(f"  {key}={spell(value)}")
-    print(f"Wrote {out / 'report.html'}. To train and test the best config:")
-    print(f"  xcrossnet train {shlex.quote(str(out / 'best.yaml'))} --out RUN")
+        echo(f"  {key}={spell(value)}")
+    echo(f"Wrote {out / 'report.html'}. To train and test the best config:")
+    echo(f"  xcrossnet train {shlex.quote(str(out / 'best.yaml'))} --out RUN")
 
 
 @app.command()
@@ -107,10 +108,10 @@ def explain(
 
     explanation = xcrossnet_rec.explain(run, file, row=row, rows=rows, task=task)
     if as_json:
-        print(json.dumps(explanation, indent=2))
+        echo(json.dumps(explanation, indent=2))
         return
     print_sections(explanation.sections())
-    print(f"Wrote {run / 'explanation.json'} and {run / 'report.html'}.")
+    echo(f"Wrote {run / 'explanation.json'} and {run / 'report.html'}.")
 
 
 @app.command()
@@ -120,4 +121,4 @@ def report(
     """Write report.html, a single page that opens offline."""
     import xcrossnet_rec
 
-    print(f"Wrote {xcrossnet_rec.report(folder)}.")
+    echo(f"Wrote {xcrossnet_rec.report(folder)}.")

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from xcrossnet_rec.cli.arguments import ConfigFile, OverrideList
+from xcrossnet_rec.terminal import echo
 
 app = typer.Typer()
 
@@ -21,10 +22,10 @@ def models(
     from xcrossnet_rec.models import registry
 
     if name is not None:
-        print(registry.describe(name))
+        echo(registry.describe(name))
         return
     for known, summary in registry.model_summaries().items():
-        print(known if names else f"{known:<11}{summary}")
+        echo(known if names else f"{known:<11}{summary}")
 
 
 @app.command()
@@ -39,5 +40,5 @@ def crosses(
 
     found = search_crosses(config, out, overrides or (), most=most)
     for cross in found:
-        print(f"{' x '.join(cross.of)}: validation loss {-cross.gain:+.4f}")
-    print(f"Wrote {out} with {len(found)} new cross{'es' * (len(found) != 1)}.")
+        echo(f"{' x '.join(cross.of)}: validation loss {-cross.gain:+.4f}")
+    echo(f"Wrote {out} with {len(found)} new cross{'es' * (len(found) != 1)}.")

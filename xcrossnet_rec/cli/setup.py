@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from xcrossnet_rec.cli.arguments import OverrideList
+from xcrossnet_rec.terminal import echo
 
 app = typer.Typer()
 
@@ -39,12 +40,12 @@ def init(
     """Look at a click log, and write a commented config that trains on it."""
     from xcrossnet_rec.data.init.drafting import init
 
-    print(
+    echo(
         init(
             file, label, out, positive or (), overrides or (), ignore=ignore or (), join=join or ()
         )
     )
-    print(f"Wrote {out}. Next: xcrossnet train {shlex.quote(str(out))} --out runs/first")
+    echo(f"Wrote {out}. Next: xcrossnet train {shlex.quote(str(out))} --out runs/first")
 
 
 @app.command()
@@ -70,7 +71,7 @@ def synth(
         path = out if tables or not days else out / f"day_{today}.tsv"
         report = synth(rows, path, seed, today, tables=tables)
         best = "undefined with one class" if report.best_auc is None else f"{report.best_auc:.4f}"
-        print(
+        echo(
             f"Wrote {report.rows:,} synthetic rows to {report.path}: "
             f"{report.positive_rate:.1%} clicks, best possible AUC {best}."
         )

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 
+from xcrossnet_rec.terminal import echo
+
 if TYPE_CHECKING:
     from xcrossnet_rec.export.report import ExportReport
 
@@ -87,11 +89,11 @@ def export(
     )
     print_export(report)
     for path in filter(None, (triton, safetensors)):
-        print(f"Also wrote {path}.")
+        echo(f"Also wrote {path}.")
     if mlflow:
         from xcrossnet_rec.mlflow_model import log_bundle
 
-        print(f"Logged it to MLflow as {log_bundle(out, run)}.")
+        echo(f"Logged it to MLflow as {log_bundle(out, run)}.")
 
 
 @app.command()
@@ -99,7 +101,7 @@ def rollback(bundle: BundleFolder) -> None:
     """Go back to the bundle that the last export replaced. Run again, it goes forward."""
     import xcrossnet_rec
 
-    print(f"{bundle} is bundle {xcrossnet_rec.roll_back(bundle)} again.")
+    echo(f"{bundle} is bundle {xcrossnet_rec.roll_back(bundle)} again.")
 
 
 @app.command()
@@ -111,7 +113,7 @@ def forget(
     """Remove some users' stored rows: their joins, histories and counters."""
     from xcrossnet_rec.export import forgetting
 
-    print(f"Removed {forgetting.forget(model, key, ids):,} stored rows from {model}.")
+    echo(f"Removed {forgetting.forget(model, key, ids):,} stored rows from {model}.")
 
 
 @app.command()
@@ -170,34 +172,32 @@ def print_export(report: "ExportReport") -> None:
     if report.checked_rows:
         rows = f"rows of {report.checked_source}" if report.checked_source else "made-up rows"
         rounded = ", its tables rounded alike" if report.quantization else ""
-        print(
+        echo(
             f"Largest difference from the run{rounded}: {report.largest_difference:.1e}, "
             f"on {report.checked_rows:,} {rows}."
         )
     if report.checked_rows and not report.checked_source:
-        print("The run's data files cannot be read here. To check on real rows, give --holdout.")
+        echo("The run's data files cannot be read here. To check on real rows, give --holdout.")
     if cost := report.quantization:
         sizes = f"{decimal(cost.bytes_before)} before, {decimal(cost.bytes_after)} after"
-        print(f"Tables: {sizes} ({cost.bytes_before / cost.bytes_after:.2f}x smaller).")
+        echo(f"Tables: {sizes} ({cost.bytes_before / cost.bytes_after:.2f}x smaller).")
         metric = next(iter(cost.before))
         if cost.before[metric] is None:
-            print(
-                f"{title(metric)}: unknown, for want of rows whose labels differ. Give --holdout."
-            )
+            echo(f"{title(metric)}: unknown, for want of rows whose labels differ. Give --holdout.")
         else:
             figures = f"{cost.before[metric]:.6f} before, {cost.after[metric]:.6f} after"
-            print(f"{title(metric)} on {cost.rows:,} rows: {figures}.")
+            echo(f"{title(metric)} on {cost.rows:,} rows: {figures}.")
     if stored := report.catalogue:
         origin = ", kept from the former bundle" if stored.is_carried else ""
         columns = ", ".join(stored.columns) or "no column that the model reads"
-        print(f"Catalogue{origin}: {stored.items:,} items by {stored.key}, with {columns}.")
+        echo(f"Catalogue{origin}: {stored.items:,} items by {stored.key}, with {columns}.")
     if report.cutoff is not None:
         cutoff = datetime.fromtimestamp(report.cutoff, UTC)
-        print(f"Histories and counters: up to {cutoff:%Y-%m-%d %H:%M:%S}. They are personal data.")
+        echo(f"Histories and counters: up to {cutoff:%Y-%m-%d %H:%M:%S}. They are personal data.")
     if report.lacks_state:
-        print("Histories and counters are left out, so each request must bring them.")
+        echo("Histories and counters are left out, so each request must bring them.")
     if report.gate:
-        print(report.gate)
-    print(f"Wrote bundle {report.bundle_id} to {report.path} ({decimal(report.bytes)}).")
+        echo(report.gate)
+    echo(f"Wrote bundle {report.bundle_id} to {report.path} ({decimal(report.bytes)}).")
     if report.replaced:
-        print(f"To go back to the former one: xcrossnet rollback {shlex.quote(str(report.path))}")
+        echo(f"To go back to the former one: xcrossnet rollback {shlex.quote(str(report.path))}")

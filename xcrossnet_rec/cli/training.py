@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from xcrossnet_rec.cli.arguments import ConfigFile, OverrideList
+from xcrossnet_rec.terminal import echo
 
 app = typer.Typer()
 
@@ -37,15 +38,15 @@ def demo(
     """Generate clicks, train sharded on two ranks, evaluate, export and predict."""
     import xcrossnet_rec
 
-    report = xcrossnet_rec.demo(out, lambda step: print(f"\n{step}", flush=True))
+    report = xcrossnet_rec.demo(out, lambda step: echo(f"\n{step}", flush=True))
     print_metrics({"XCrossNet": report.test, "logistic regression": report.logistic_regression})
-    print(
+    echo(
         f"\nThese test rows are synthetic. The best AUC possible on them is {report.best_auc:.4f}."
     )
     _write_report(out / "run")
     config = _CRITEO_CONFIG if _CRITEO_CONFIG.exists() else report.config
-    print("To train on real Criteo files:")
-    print(f"  xcrossnet train {shlex.quote(str(config))} --out runs/criteo data.train=train.txt")
+    echo("To train on real Criteo files:")
+    echo(f"  xcrossnet train {shlex.quote(str(config))} --out runs/criteo data.train=train.txt")
 
 
 @app.command()
@@ -84,7 +85,7 @@ def evaluate(
 
     metrics = xcrossnet_rec.evaluate(model, file, by or (), engine=engine)
     if as_json:
-        print(json.dumps(metrics, indent=2))
+        echo(json.dumps(metrics, indent=2))
     else:
         print_metrics({Path(file).name: metrics})
 
@@ -104,16 +105,16 @@ def predict(
 
     rows = xcrossnet_rec.predict(model, file, out, keep or (), engine=engine)
     is_stream = not out.is_file() or out.absolute().parts[1] in ("dev", "proc")
-    print(f"Wrote {rows:,} predictions to {out}.", file=sys.stderr if is_stream else sys.stdout)
+    echo(f"Wrote {rows:,} predictions to {out}.", file=sys.stderr if is_stream else sys.stdout)
 
 
 def _write_report(run: Path) -> None:
     import xcrossnet_rec
 
     try:
-        print(f"Its report is {shlex.quote(str(xcrossnet_rec.report(run)))}.")
+        echo(f"Its report is {shlex.quote(str(xcrossnet_rec.report(run)))}.")
     except (xcrossnet_rec.UserError, OSError) as error:
-        print(f"The run is sound, but its report was not written: {error}")
+        echo(f"The run is sound, but its report was not written: {error}")
 
 
 def print_summary(metrics: dict[str, Any], run: Path) -> None:
@@ -126,13 +127,13 @@ def print_summary(metrics: dict[str, Any], run: Path) -> None:
         pace = (
             f"{metrics['steps']:,} steps in {pace}{ending}; best at step {metrics['best_step']:,}"
         )
-    print(f"Trained {pace}. The run is in {shlex.quote(str(run))}.")
+    echo(f"Trained {pace}. The run is in {shlex.quote(str(run))}.")
     if parts := metrics.get("step_milliseconds"):
         total = sum(parts.values())
         shares = ", ".join(f"{name} {parts[key] / total:.0%}" for key, name in _PARTS.items())
-        print(f"A step took {total:,.1f} ms: {shares}.")
+        echo(f"A step took {total:,.1f} ms: {shares}.")
     if (traces := run / "profile").is_dir():
-        print(f"Each rank's trace is in {shlex.quote(str(traces))}. Open it in Perfetto.")
+        echo(f"Each rank's trace is in {shlex.quote(str(traces))}. Open it in Perfetto.")
 
 
 def print_metrics(by_name: Mapping[str, dict[str, Any]]) -> None:

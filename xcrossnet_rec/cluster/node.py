@@ -22,6 +22,7 @@ from xcrossnet_rec.cluster.link import Link
 from xcrossnet_rec.cluster.ranks import Ranks, RankState, root_cause
 from xcrossnet_rec.errors import Interrupted, UserError
 from xcrossnet_rec.signals import stop_requests
+from xcrossnet_rec.terminal import echo
 
 GRACE_SECONDS = 5
 """How long the other ranks have to end by themselves, once one has failed."""
@@ -56,7 +57,7 @@ def run_node(job: Job, job_id: str = "", node: int = 0, host: str = "localhost")
                     raise type(error)(f"{error}{HOW_TO_RESUME}") from None
                 if node == 0 or isinstance(error, LostNode):
                     note = f"{error} Restarting ({retry + 1} of {job.max_retries})."
-                    print(note, file=sys.stderr)
+                    echo(note, file=sys.stderr)
 
 
 def _watch(job: Job, ranks: Ranks, link: Link, stop: threading.Event) -> list[RankState]:
@@ -144,7 +145,7 @@ def main(job_id: str, node: str, host_variable: str, *packed: str) -> None:
     except UserError as error:
         # Node 0 speaks for all, unless it may be the one that was lost.
         if node == "0" or isinstance(error, LostNode):
-            print(f"Error: {error}", file=sys.stderr, flush=True)
+            echo(f"Error: {error}", file=sys.stderr, flush=True)
         else:
             time.sleep(1)  # a scheduler kills node 0 as soon as another node has failed
         os._exit(error.exit_status)

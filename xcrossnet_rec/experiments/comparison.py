@@ -20,6 +20,7 @@ from xcrossnet_rec.experiments.tables import Study
 from xcrossnet_rec.experiments.trials import Trial, run_here, with_study_rules
 from xcrossnet_rec.storage import explained_os_errors
 from xcrossnet_rec.tasks.monitoring import headline, outdated
+from xcrossnet_rec.terminal import echo
 
 
 @explained_os_errors()
@@ -35,7 +36,7 @@ def compare(
 
     def say(text: str) -> None:
         if not quiet:
-            print(text, file=sys.stderr, flush=True)
+            echo(text, file=sys.stderr, flush=True)
 
     datasets, absent = present_datasets(study)
     datasets = {name: with_study_rules(dataset, out) for name, dataset in datasets.items()}

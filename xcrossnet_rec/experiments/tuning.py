@@ -30,6 +30,7 @@ from xcrossnet_rec.runs.identity import identity, is_identity_of
 from xcrossnet_rec.storage import explained_os_errors, write_text
 from xcrossnet_rec.tasks.monitoring import Monitor, of_task, outdated
 from xcrossnet_rec.tasks.ranking import is_top_metric
+from xcrossnet_rec.terminal import echo
 from xcrossnet_rec.training.job import train
 
 BEST_CONFIG = "best.yaml"
@@ -94,7 +95,7 @@ def tune(
             _run(record, asked, resolved_with, metric, out / f"trial-{record['number']}", save)
             save()
             if not quiet:
-                print(_describe(record, trials, settings, metric), file=sys.stderr, flush=True)
+                echo(_describe(record, trials, settings, metric), file=sys.stderr, flush=True)
         search = save()
         if search["best"] is None:
             (out / SEARCH.file).unlink()  # so that the mended config may use this folder

@@ -20,6 +20,7 @@ from xcrossnet_rec.serving.connections import TimedConnection
 from xcrossnet_rec.serving.monitoring import SHARED_FOLDER
 from xcrossnet_rec.serving.settings import ServerSettings
 from xcrossnet_rec.signals import die_with, on_stop
+from xcrossnet_rec.terminal import echo
 
 _STOP_SECONDS = 25  # within the 30 that Kubernetes allows
 _SILENT_WORKER_SECONDS = 60
@@ -66,7 +67,7 @@ def serve(
     # uvicorn raises the signal again once it has stopped. For us that is an ordinary end.
     with _listen(host, port) as listener, on_stop(), suppress(KeyboardInterrupt):
         address = f"[{host}]" if ":" in host else host
-        print(f"Serving {bundle} on http://{address}:{listener.getsockname()[1]}", flush=True)
+        echo(f"Serving {bundle} on http://{address}:{listener.getsockname()[1]}", flush=True)
         if workers == 1:
             uvicorn.Server(config).run([listener])
         else:
@@ -90,7 +91,7 @@ def _worker_app(settings: ServerSettings, supervisor: int) -> FastAPI:
     try:
         return create_app(settings)
     except UserError as error:
-        print(error, file=sys.stderr)
+        echo(error, file=sys.stderr)
         sys.exit(STARTUP_FAILURE)
 
 
