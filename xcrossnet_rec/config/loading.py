@@ -134,7 +134,7 @@ class _Loader(yaml.SafeLoader):
             self._sizes[node] = levels, self._values - values, self._characters - characters
         return node
 
-    def _check_limits(self, event: yaml.Event) -> None:
+    def _check_limits(self, event: Any) -> None:
         for is_past, fault in (
             (self._deepest > MAX_NESTING, _TOO_DEEP),
             (self._values > MAX_VALUES, f"past the limit of {MAX_VALUES:,} values"),

@@ -79,7 +79,7 @@ class Collector:
         self._spill()
         metrics = _report(self._tasks, self._sums, self._runs, self._sorter)
         return with_popularity(
-            metrics, self._tasks, self._popularity and self._popularity.summary()
+            metrics, self._tasks, self._popularity.summary() if self._popularity else None
         )
 
     def _spill(self) -> None:

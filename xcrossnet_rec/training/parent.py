@@ -175,7 +175,7 @@ class Parent:
 
         world.each(score)
         metrics = summarise(outcomes.tasks, folders, world.rank, world.each)
-        return with_popularity(metrics, outcomes.tasks, split and split.popularity)
+        return with_popularity(metrics, outcomes.tasks, split.popularity if split else None)
 
     def _record(self, valid: dict[str, Any], data: Prepared, run: RunFolder) -> None:
         shutil.copytree(self._run.encoder, RunFolder(run.parent).encoder)

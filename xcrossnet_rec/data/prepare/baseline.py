@@ -26,7 +26,7 @@ def fit_popularity(
     """Store them in the `encoder`, and return their metrics by held-out split and by name."""
     tasks = spec.reading.tasks
     keys, sums = total_counts(_sums(spec, chunks, parent), none=np.zeros((0, len(tasks), 2)))
-    popularity = Popularity(keys, {t.name: sums[:, at].copy() for at, t in enumerate(tasks)})
+    popularity = Popularity(keys, {t.name: sums[:, at].astype(float) for at, t in enumerate(tasks)})
     with encoder.write(POPULARITY_FILE) as path:
         popularity.save(path)
     metrics = {}
