@@ -15,7 +15,7 @@ from xcrossnet_rec.errors import ReportedElsewhere
 
 
 def rows(count):
-    return pa.table({"label": [0, 1] * (count // 2), "item": ["a", "b", "c", "d"] * (count // 4)})
+    return pa.table({"label": [0, 1] * (count // 2), "item": ["a", "a", "c", "c"] * (count // 4)})
 
 
 def config(folder):

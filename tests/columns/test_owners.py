@@ -18,7 +18,7 @@ def test_a_kind_from_one_file_trains_exports_and_scores(tmp_path, monkeypatch):
     rows = [{"label": int(at % 7 > 2), "title": "w " * (at % 7) + str(at)} for at in range(300)]
     data = {"train": save(tmp_path / "rows.csv", rows), "cache": tmp_path / "cache"}
     config = {
-        "data": data | {"columns": {"title": {"kind": "words", "most": 4}}},
+        "data": data | {"columns": {"title": {"kind": "words", "most": 4, "trusted": True}}},
         "model": {"name": "lr"},
         "train": {"epochs": 5, "batch_size": 32, "table_lr": 1, "monitor": "logloss", "threads": 1},
     }

@@ -22,6 +22,14 @@ COLUMNS = {
     "item": {"kind": "category", "hash_size": 4001},
     "tags": {"kind": "list", "hash_size": 4001},
     "seen": {"kind": "sequence", "target": "item", "max_length": 2},
+    "ages": {"kind": "sequence", "beside": "past", "hash_size": 4001},
+    "past": {
+        "kind": "sequence",
+        "target": "item",
+        "max_length": 3,
+        "newest_first": True,
+        "padding": 0,
+    },
     "cover": {"kind": "vector", "length": 2},
     "when": "timestamp",
 }
@@ -30,6 +38,8 @@ PLAIN = {
     "item": "a",
     "tags": ["a"],
     "seen": ["a"],
+    "ages": [1],
+    "past": [1],
     "cover": [20.5, 1.0],
     "when": None,
 }
@@ -51,6 +61,8 @@ def tables(draw):
         "item": one,
         "tags": st.lists(one, max_size=3),
         "seen": st.lists(one, max_size=3),
+        "ages": st.lists(st.integers(0, 3), min_size=4, max_size=5),
+        "past": st.lists(st.sampled_from([0, 0, 1, 2]), min_size=4, max_size=5),
         "cover": st.lists(numbers, min_size=2, max_size=2),
         "when": times,
     }
@@ -122,6 +134,23 @@ def test_every_route_reads_a_cell_alike(folder, server, models, rows):
     routes |= {name: bundle.predict(frame) for name, frame in frames.items()}
     for name, scores in routes.items():
         np.testing.assert_allclose(scores, run.predict(rows), atol=1e-6, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("past", "ages"),
+    [
+        ([1, 2, 0, 0], [0, 5, 0, 0]),
+        ([0, 0, 0, 0, 1, 2], [9, 9, 9, 9, 0, 5]),
+        ("0.0|1|2|0", "0|0|5|0"),
+        ([0, 1, 2], [0, 5]),
+    ],
+)
+def test_padding_is_no_item(models, past, ages):
+    rows = [PLAIN | {"past": past, "ages": ages}]
+    for model in models:
+        bare, shifted = model.predict([PLAIN | {"past": [1, 2], "ages": x} for x in ([0, 5], [5])])
+        assert abs(bare - shifted) > 1e-5
+        assert model.predict(rows) == pytest.approx([bare], abs=1e-6)
 
 
 def test_a_typed_float_is_its_shortest_spelling(folder, server, models):

@@ -204,14 +204,17 @@ def test_labels_with_no_obvious_positive_need_one_named(tmp_path):
     assert "50.00%" in run(tmp_path, frame, positive=["sale", "Cart"]).findings["Label"]
 
 
-def test_a_column_that_gives_the_label_away_draws_a_warning(tmp_path):
+def test_a_column_that_gives_the_label_away_is_left_out(tmp_path):
     frame = log()
     dwell = frame.click * 3 + np.random.default_rng(1).random(ROWS)
     frame = frame.assign(dwell=dwell, page=np.where(frame.click, "thanks", ""))
     report = run(tmp_path, frame.assign(clicked_at=frame.when.where(frame.click == 1)))
-    named = [warning.split()[0] for warning in report.warnings if "label away" in warning]
-    assert named == ["'dwell'", "'page'", "'clicked_at'"]
-    assert "# Warning: 'dwell' gives the label away" in report.path.read_text()
+    named = [name for name, (_, reason) in report.columns.items() if "label away" in reason]
+    assert named == ["dwell", "page", "clicked_at"]
+    assert not report.config.data.features.keys() & named
+    assert "# Warning: 'dwell', 'page' and 'clicked_at' would leak" in report.path.read_text()
+    with pytest.raises(UserError, match=r"no column .* is left as a feature.* --trust"):
+        run(tmp_path, frame[["click", "dwell"]])
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
+from tests.data.logs import contents
 from xcrossnet_rec import UserError, init, load_config, prepare
 from xcrossnet_rec.cli import app
 
@@ -122,10 +123,24 @@ def test_columns_that_leak_together(draft, columns):
     assert len({f"'{name}'" for name in columns} & {*named.replace(",", "").split()}) >= 2
 
 
-def test_other_outcomes_are_named(draft):
+def test_other_outcomes_are_left_out_unless_trusted(draft):
     frame = FEED.assign(is_like=noise(0) < 0.1, basket=FEED.click * (noise(1) < 0.1))
-    [warning] = draft(frame).warnings
-    assert warning.startswith("'is_like' and 'basket' may be among the outcomes")
+    report = draft(frame.assign(watch_time_7d=noise(2), likes=(noise(3) * 99).round()))
+    assert [name for name, one in report.config.data.columns.items() if not one] == [
+        "is_like",
+        "basket",
+    ]
+    assert report.warnings[0].startswith("'is_like' and 'basket' would leak the label")
+    assert "only where 'click' is positive" in report.columns["basket"][1]
+    report = draft(frame, "data.columns.basket=category", trust=["Is_Like", "basket"])
+    columns = report.config.data.columns
+    assert (columns["is_like"].trusted, columns["basket"].trusted, report.warnings) == (
+        True,
+        True,
+        [],
+    )
+    with pytest.raises(UserError, match="Remove --trust basket"):
+        draft(frame, trust="basket", ignore="basket")
 
 
 def earlier(column, own=False):
@@ -156,11 +171,40 @@ def test_a_list_of_another_columns_values_is_a_history(draft):
     prepare(report.path)
 
 
-def test_a_history_that_is_reversed_or_holds_its_outcome(draft):
-    [warning] = draft(FEED.assign(trail=[one[::-1] for one in earlier(FEED.video_id)])).warnings
-    assert warning.startswith("'trail' seems to be newest first")
-    [warning] = draft(FEED.assign(trail=earlier(FEED.video_id, own=True))).warnings
-    assert warning.startswith("'trail' may hold the row's own outcome")
+def padded(lists, width=12, left=False):
+    lists = [one[:width] for one in lists]
+    return [[0] * (width - len(x)) * left + x + [0] * (width - len(x)) * (not left) for x in lists]
+
+
+@pytest.mark.parametrize("left", [False, True])
+def test_a_history_that_is_reversed_or_padded_gets_its_settings(draft, left):
+    frame = FEED.assign(video_id=FEED.video_id + 1)
+    trail, ages = ([x[::-1] for x in earlier(one)] for one in (frame.video_id, noise(0) * 100))
+    report = draft(frame.assign(trail=padded(trail, left=left), ages=padded(ages, left=left)))
+    columns = report.config.data.features
+    assert (columns["trail"].newest_first, columns["trail"].padding) == (True, "0")
+    assert (columns["ages"].beside, columns["ages"].buckets, report.warnings) == (
+        "trail",
+        "log",
+        [],
+    )
+    tidy = draft(frame.assign(trail=earlier(frame.video_id)), "data.columns.trail.max_length=12")
+    untidy = draft(frame.assign(trail=padded(trail, left=left)))
+    assert contents(prepare(untidy.config)) == contents(prepare(tidy.config))
+
+
+def test_the_order_of_histories_that_are_all_full(draft):
+    trail = [[7, 8, 9, 11, *one][::-1][:4] for one in earlier(FEED.video_id)]
+    column = draft(FEED.assign(history=trail)).config.data.columns["history"]
+    assert (column.newest_first, column.padding) == (True, None)
+
+
+def test_a_history_that_holds_its_outcome_is_left_out(draft):
+    frame = FEED.assign(trail=earlier(FEED.video_id, own=True), ages=earlier(noise(0), own=True))
+    report = draft(frame)
+    assert report.columns["trail"][1].startswith("holds the row's own outcome")
+    assert report.columns["trail"][0] == report.columns["ages"][0] == "left out"
+    assert draft(frame, trust="trail").config.data.columns["trail"].trusted
 
 
 USERS = pd.DataFrame(

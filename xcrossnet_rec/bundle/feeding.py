@@ -7,6 +7,7 @@ scoring them. All others are parsed as a file's cells are, which also words the 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
+from dataclasses import replace
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -95,6 +96,9 @@ class Feeder:
         return self._parse(tensor, apart, given, "rows[{}]")
 
     def from_clean(self, rows: CleanRows) -> Feed:
+        schema = self._reader.schema
+        written = {one.name: one.settle(rows.columns, schema.format) for one in schema.inputs}
+        rows = replace(rows, columns=written)
         return {
             name: self._stack(tensor, ones, rows) for name, (tensor, ones) in self._inputs.items()
         }

@@ -149,7 +149,7 @@ class RowReader:
         cleaner = self._cleaner
         if features is not None:
             alone = {"inputs": features, "adapter": None, "time": None}
-            cleaner = Cleaner(self.schema.model_copy(update=alone))
+            cleaner = Cleaner(self.schema.model_copy(update=alone), as_written=True)
             given = {one.source: given[one.source] for one in features}
         table = self._table(given, place)
         with blamed_on_rows():

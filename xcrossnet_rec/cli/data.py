@@ -23,7 +23,7 @@ def prepare(config: ConfigFile, overrides: OverrideList = None) -> None:
     from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
     from xcrossnet_rec.config import load_config
-    from xcrossnet_rec.data.prepare import job
+    from xcrossnet_rec.data.prepare import job, leaks
 
     loaded, errors = load_config(config, overrides or ()), Console(stderr=True)
     parts = (SpinnerColumn(), "{task.description}", MofNCompleteColumn(), TimeElapsedColumn())
@@ -54,7 +54,7 @@ def prepare(config: ConfigFile, overrides: OverrideList = None) -> None:
             f"Histories and counters stop at {_moment(state.cutoff)} for validation and test, "
             f"and at {_moment(state.end)} in a bundle."
         )
-    for warning in statistics.warnings():
+    for warning in [*statistics.warnings(), *leaks.leak_warnings(prepared.leaks, loaded.data)]:
         echo(printable(warning))
     echo(f"Prepared in {prepared.location}")
 

@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -35,16 +35,20 @@ def init(
             help="A side table, such as the users'. Its key is found. Repeat it for more."
         ),
     ] = None,
+    trust: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A column that is known before the outcome, to keep even if it seems to leak "
+            "the label. Repeat it for more."
+        ),
+    ] = None,
     overrides: OverrideList = None,
 ) -> None:
     """Look at a click log, and write a commented config that trains on it."""
     from xcrossnet_rec.data.init.drafting import init
 
-    echo(
-        init(
-            file, label, out, positive or (), overrides or (), ignore=ignore or (), join=join or ()
-        )
-    )
+    lists: dict[str, Any] = {"ignore": ignore or (), "join": join or (), "trust": trust or ()}
+    echo(init(file, label, out, positive or (), overrides or (), **lists))
     echo(f"Wrote {out}. Next: xcrossnet train {shlex.quote(str(out))} --out runs/first")
 
 

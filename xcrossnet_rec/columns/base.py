@@ -71,6 +71,8 @@ class Column(Record):
     """The file's column, where it is not the feature's name. Two features may share one."""
     serve_as: bool | int | float | str | None = None
     """Learn from the column, but rank every candidate as if it held this value."""
+    trusted: bool | None = None
+    """It is known before the outcome, so keep it even if it seems to leak the label."""
 
     tensor: ClassVar[str]
     """The graph's input. Columns that give the same name share it, a cell each."""
@@ -78,7 +80,7 @@ class Column(Record):
     """That input's: FP32, FP64 or BYTES."""
     is_jagged: ClassVar[bool] = False
     """Whether a cell holds any number of ids."""
-    free_keys: ClassVar[set[str]] = {"name", "source", "serve_as"}
+    free_keys: ClassVar[set[str]] = {"name", "source", "serve_as", "trusted"}
     """These may change from one day to the next, since no weight's meaning depends on them."""
 
     @model_serializer(mode="wrap")
@@ -119,6 +121,13 @@ class Column(Record):
     def parse(self, cells: Any, format: FormatConfig) -> Parsed:
         """Read an Arrow column of any type, from a file, frame or request. Raises `BadCells`."""
         raise NotImplementedError
+
+    def settle(self, parsed: Mapping[str, Parsed], format: FormatConfig) -> Parsed:
+        """Its cells as the transforms take them, from all the columns' as they were written.
+
+        The graph takes them as written. Settling settled cells gives them in that form again.
+        """
+        return parsed[self.name]
 
     @classmethod
     def shortcut(

@@ -1,4 +1,4 @@
-"""`kind: sequence`: ordered ids, oldest first, which reach the model one by one."""
+"""`kind: sequence`: ordered ids, which reach the model one by one, oldest first."""
 
 from collections import abc
 from dataclasses import replace
@@ -8,15 +8,22 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from xcrossnet_rec.arrays import spans, starts_of
 from xcrossnet_rec.columns.base import Training
 from xcrossnet_rec.columns.category.kind import Category, Ids, plain_texts
 from xcrossnet_rec.columns.category.transforms import Hashed, Lookup
-from xcrossnet_rec.columns.cells import BadCells, Tokens, parse_lists, parse_numbers
+from xcrossnet_rec.columns.cells import (
+    BadCells,
+    Tokens,
+    parse_categories,
+    parse_lists,
+    parse_numbers,
+)
 from xcrossnet_rec.columns.lists import MAX_PADDED_ITEMS, Length, Separator
 from xcrossnet_rec.columns.transforms import MISSING, Encoding, FieldTransform, Transforms
 from xcrossnet_rec.config.base import Text
 from xcrossnet_rec.config.derive import FromLog
-from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.config.format import MAX_LIST_LENGTH, FormatConfig
 from xcrossnet_rec.errors import UserError
 
 if TYPE_CHECKING:
@@ -69,6 +76,10 @@ class Sequence(Ids):
     """Keep only this many items, the newest. Unset: as the sequence that it is `beside`, or 50."""
     separator: Separator | None = None
     """What stands between the items of a text cell. Unset: `|`."""
+    newest_first: bool | None = None
+    """Its cells begin with the newest item. Unset: as the sequence that it is `beside`, or no."""
+    padding: Text | None = None
+    """What fills short lists at either end, such as 0. Those `beside` it lose the same places."""
     buckets: Literal["log"] | None = None
     """The items are numbers, such as ages, and get two rows for each doubling."""
     from_log: FromLog | None = None
@@ -76,7 +87,7 @@ class Sequence(Ids):
 
     tensor: ClassVar[str] = "sequence"
     is_jagged: ClassVar[bool] = True
-    free_keys: ClassVar[set[str]] = Ids.free_keys | {"separator"}
+    free_keys: ClassVar[set[str]] = Ids.free_keys | {"separator", "newest_first", "padding"}
 
     def defaults(self, name: str, data: "DataConfig") -> dict[str, Any]:
         defaults = super().defaults(name, data) | {"separator": "|", "max_length": 50}
@@ -92,6 +103,20 @@ class Sequence(Ids):
                     f"data.columns.{name}.beside must name a sequence that is beside no other."
                 )
             defaults["max_length"] = leader.resolve(self.beside, data).max_length
+            if (self.padding and not leader.padding) or (
+                self.newest_first not in (None, bool(leader.newest_first))
+            ):
+                raise UserError(
+                    f"data.columns.{name} takes its padding and order from the sequence that it "
+                    f"is beside. Set them on {self.beside}."
+                )
+            defaults |= leader.model_dump(include={"newest_first", "padding"})
+        form = defaults | self.model_dump()
+        if self.from_log and (form.get("padding") or form.get("newest_first")):
+            raise UserError(
+                f"data.columns.{name} is made from the log, oldest first and with no padding. "
+                "Remove `newest_first` and `padding`, or `beside`."
+            )
         if self.target:
             target = data.columns.get(self.target)
             if not isinstance(target, Category):
@@ -111,10 +136,47 @@ class Sequence(Ids):
 
     def parse(self, cells: Any, format: FormatConfig) -> Tokens:
         """A missing item keeps its place, so that parallel sequences stay in step."""
-        tokens = parse_lists(
-            cells, format, str(self.separator), self.max_length, keep_last=True, keep_missing=True
-        )
+        keys: Any = {"keep_last": not self.newest_first, "keep_missing": True}
+        tokens = parse_lists(cells, format, str(self.separator), self._most_read, **keys)
         return _respelled_as_numbers(tokens, format) if self.buckets else tokens
+
+    @property
+    def _most_read(self) -> int:
+        return MAX_LIST_LENGTH if self.padding else self.max_length or 0
+
+    def _pad(self, format: FormatConfig) -> Tokens:
+        return parse_categories(pa.array([self.padding]), format)
+
+    def settle(self, parsed: abc.Mapping[str, Any], format: FormatConfig) -> Tokens:
+        """The newest `max_length` items between the padding, oldest first."""
+        own: Tokens = parsed[self.name]
+        if not (self.padding or self.newest_first):
+            return own
+        lengths, most = np.asarray(own.lengths, np.int64), self.max_length or 0
+        # Items are kept from `near` to before `far`, counting from the newest end.
+        near, far = np.zeros_like(lengths), np.minimum(lengths, most)
+        if self.padding:
+            leader = parsed.get(self.beside or "", own)
+            in_step = leader.lengths == lengths
+            items = np.flatnonzero((leader.keys != self._pad(format).keys)[leader.codes])
+            owners = np.repeat(np.arange(len(lengths)), leader.lengths)[items]
+            places = items - starts_of(leader.lengths)[owners]
+            places = places if self.newest_first else leader.lengths[owners] - 1 - places
+            items = in_step[owners]
+            owners, places, near[in_step], far[in_step] = (
+                owners[items],
+                places[items],
+                lengths[in_step],
+                0,
+            )
+            np.minimum.at(near, owners, places)
+            np.maximum.at(far, owners, (places + 1) * (places < near[owners] + most))
+        kept, starts = np.maximum(far - near, 0), starts_of(lengths)
+        if self.newest_first:
+            items = -spans(1 - starts - far, kept)
+        else:
+            items = spans(starts + lengths - far, kept)
+        return replace(own, codes=own.codes[items], lengths=kept.astype(np.int32))
 
     @classmethod
     def shortcut(
@@ -123,7 +185,9 @@ class Sequence(Ids):
         (column,) = columns
         if column.buckets or not set(map(type, cells)) <= {list, type(None)}:
             return None
-        newest = [(cell or [])[-(column.max_length or 0) :] for cell in cells]
+        most = column._most_read
+        newest_end = slice(most) if column.newest_first else slice(-most, None)
+        newest = [(cell or [])[newest_end] for cell in cells]
         lengths = np.array([*map(len, newest)], np.int64)
         is_item = np.arange(lengths.max(initial=1)) < lengths[:, None]
         if is_item.size > MAX_PADDED_ITEMS:
@@ -148,8 +212,7 @@ class Sequence(Ids):
     def to_graph(cls, columns: abc.Sequence[Self], raw: str, encoder: "GraphEncoder") -> None:
         """Empty text is padding, on either side. A blank or a marker is a missing item."""
         graph, (column,), (field,) = encoder.graph, columns, encoder.transforms(_Ordered, columns)
-        is_item = graph.cast(graph.Not(graph.Equal(raw, np.array("", object))), np.int64)
-        ranks = graph.Mul(graph.CumSum(is_item, 1), is_item)  # padding is 0, and the newest highest
+        ranks = column._ranks(raw, encoder)
         length = graph.Min(graph.Shape(raw, start=1), [field.max_length])
         newest_first = graph.TopK(ranks, length, results=2)
         ranks, places = (graph.Slice(one, [-1], [-(2**62)], [1], [-1]) for one in newest_first)
@@ -164,6 +227,34 @@ class Sequence(Ids):
             for one in (mask, graph.And(mask, graph.Equal(ids, 0)))
         )
         encoder.add_unknown([field], graph.Div(unknown, graph.Max(present, np.float32(1))))
+
+    def _ranks(self, raw: str, encoder: "GraphEncoder") -> str:
+        """`[B, L]`: 0 for what `settle` would drop as padding, and highest for the newest item."""
+        graph = encoder.graph
+
+        def ranked(texts: str) -> str:
+            is_item = graph.cast(graph.Not(graph.Equal(texts, np.array("", object))), np.int64)
+            return str(
+                graph.Mul(graph.CumSum(is_item, 1, reverse=int(bool(self.newest_first))), is_item)
+            )
+
+        def highest(ranks: str, chosen: str | None = None) -> str:
+            return str(graph.ReduceMax(graph.Where(chosen, ranks, 0) if chosen else ranks, [1]))
+
+        ranks = ranked(raw)
+        if not self.padding:
+            return ranks
+        leader = encoder.raw[self.beside or self.name]
+        theirs, is_real = (
+            ranked(leader),
+            graph.Not(encoder.equal(leader, self._pad(encoder.format).values)),
+        )
+        newest = highest(theirs, is_real)
+        is_near = graph.Greater(theirs, graph.Max(graph.Sub(newest, self.max_length), 0))
+        oldest = graph.ReduceMin(graph.Where(graph.And(is_real, is_near), theirs, newest), [1])
+        is_outside = graph.Or(graph.Greater(ranks, newest), graph.Less(ranks, oldest))
+        in_step = graph.Equal(highest(ranks), highest(theirs))
+        return str(graph.Where(graph.And(in_step, is_outside), 0, ranks))
 
     def example(self, row: int, encoder: "Encoder") -> Any:
         if self.buckets:

@@ -51,7 +51,8 @@ class Schema(Settings):
     @classmethod
     def of(cls, data: DataConfig) -> Self:
         shared = {x: getattr(data, x) for x in ("format", "adapter", "tasks", "weight", "group")}
-        inputs = tuple(one for one in data.features.values() if one.source)
+        features = (one for one in data.features.values() if one.source)
+        inputs = tuple(one.model_copy(update={"trusted": None}) for one in features)
         return cls(inputs=inputs, item=data.item or _likely_item(inputs, data.group), **shared)
 
     def with_log_columns(self, names: Iterable[str]) -> Self:
@@ -137,6 +138,7 @@ class Cleaner:
     training: bool = False  # then every label, the weight and the group are required
     time: Timestamp | None = None
     time_is_optional: bool = False  # then a row with no time counts as the earliest
+    as_written: bool = False  # then the columns are left for the graph to settle
 
     @cached_property
     def _adapting(self) -> "Adapting | None":
@@ -308,6 +310,8 @@ class Cleaner:
             weights = read(schema.weight, _weights)
             groups, items = (_keys(read(x, Category.parse)) for x in (schema.group, schema.item))
         columns = {one.name: read(one.source, one.parse) for one in schema.inputs}
+        if not (self.as_written or faults):
+            columns = {one.name: one.settle(columns, format) for one in schema.inputs}
         if self.time:
             times = read(self.time.source, self._times)
         elif schema.time:

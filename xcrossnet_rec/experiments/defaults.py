@@ -1,11 +1,13 @@
 """The values that a study's unset keys took, kept so that it resumes with them in any release."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.config.stored import CIRCUMSTANCES, as_child, resumed_values
 from xcrossnet_rec.data.prepare.job import prepare
+from xcrossnet_rec.data.prepare.leaks import leak_warnings, trusting
 from xcrossnet_rec.data.store.cache import short_hash
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.experiments.folders import SEARCH
@@ -31,12 +33,15 @@ class StudyDefaults:
     def resolve(self, config: Config) -> tuple[Config, Prepared]:
         """`config` with every key set, and its data."""
         key = short_hash(config.model_dump_json(exclude_unset=True, exclude=_WITHOUT_EFFECT))
-        if not self._stored["follows_data"]:
-            config = config.spelled_out()
+        given = config.data
+        if not self._stored["follows_data"]:  # nor did a leak stop a study then
+            config = trusting(config.spelled_out())
         asked = as_child(config.with_defaults(self._stored["values"].get(key, {})))
         request = asked.data.model_dump_json(exclude_unset=True) + str(asked.train.init_from)
         if request not in self._prepared:
             self._prepared[request] = prepare(asked)
+            for warning in leak_warnings(self._prepared[request].leaks, given):
+                print(f"Warning: {warning}", file=sys.stderr)
         resolved = resolved_for(asked, self._prepared[request])
         self._stored["values"][key] = resumed_values(config, resolved)
         return resolved, self._prepared[request]

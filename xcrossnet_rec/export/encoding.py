@@ -41,7 +41,10 @@ class GraphEncoder:
         """Each one's rows in its own table and its mask, `[B, L]`, with the newest last."""
         self.vector_values: dict[str, str] = {}
         """Each vector, `[B, length]`."""
-        for tensor, columns in graph_inputs(self._spec.reading):
+        inputs = graph_inputs(self._spec.reading)
+        self.raw = {one.name: tensor.name for tensor, columns in inputs for one in columns}
+        """The graph input that holds each column."""
+        for tensor, columns in inputs:
             width = tensor.shape[1] if tensor.shape[1] > 0 else f"{tensor.name}_items"
             graph.input(tensor.name, DATATYPES[tensor.datatype], ["rows", width])
             columns[0].to_graph(columns, tensor.name, self)
@@ -127,6 +130,12 @@ class GraphEncoder:
             self.graph, texts, self.format.missing, self._lookups.salt
         )
         return self.hashed[texts]
+
+    def equal(self, texts: str, value: pa.Array) -> str:
+        """Which of `texts` spell this one clean value."""
+        # A copy, or the server would be asked to hand over the input itself as fingerprints.
+        hashed = self.fingerprints(self.graph.Identity(texts))
+        return str(self.graph.Equal(hashed, fingerprints_of(value, self._lookups.salt)))
 
     def hasher(self) -> onnx.ModelProto:
         """`fingerprints` as a graph of its own, for `[n]` texts."""

@@ -13,6 +13,7 @@ from xcrossnet_rec import __version__
 from xcrossnet_rec.config import Config, load_config
 from xcrossnet_rec.config.stored import as_child, resumed_values, stored_config
 from xcrossnet_rec.data.prepare.fingerprint import parent_rules, with_rules
+from xcrossnet_rec.data.prepare.leaks import trusting
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.locks import locked
 from xcrossnet_rec.runs.settings import MODEL_SECTIONS, config_changes
@@ -106,6 +107,7 @@ class RunFolder:
 
     def self_contained(self, config: Config) -> Config:
         """`config` for preparing this run's data again, whatever has become of its parent."""
+        config = trusting(config) if self.has_results() else config
         if not (config.train.init_from and self.has_results() and self.parent.exists()):
             return config
         train = config.train.model_copy(update={"init_from": str(self.parent)})

@@ -10,6 +10,7 @@ from xcrossnet_rec.cluster.shared_storage import require_shared
 from xcrossnet_rec.cluster.world import World, join
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
 from xcrossnet_rec.data.prepare.job import list_inputs, prepare_inputs
+from xcrossnet_rec.data.prepare.leaks import leak_warnings
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.learners.base import Job
@@ -73,7 +74,8 @@ def train(
         if metrics is not None and is_finished:
             monitor.say(f"{run.path} has already finished. Nothing was trained.")
         else:
-            for warning in [*data.statistics.warnings(), *(f"{change}." for change in changes)]:
+            warnings = [*data.statistics.warnings(), *leak_warnings(data.leaks, config.data)]
+            for warning in [*warnings, *(f"{change}." for change in changes)]:
                 monitor.warn(warning)
             metrics = learner.fit(job)
             world.first(lambda: write_json(run.metrics_file, metrics))

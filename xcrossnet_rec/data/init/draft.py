@@ -21,6 +21,9 @@ class Draft:
     decisions: dict[str, Decision] = field(default_factory=dict)
     joined_by: dict[str, str] = field(default_factory=dict)  # the key that brings a joined column
     data: dict[str, Any] = field(default_factory=dict)  # the keys of `data`, but for `columns`
+    formats: dict[str, FormatConfig] = field(default_factory=dict)  # of the joined columns
+    trusted: set[str] = field(default_factory=set)
+    leaks: dict[str, str] = field(default_factory=dict)  # why each column that was left out is one
     findings: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
@@ -34,6 +37,17 @@ class Draft:
         """Decide anew, unless the user has."""
         if name not in self.given.columns:
             self.decisions[name] = Decision(settings, reason)
+
+    def leave_out_leak(self, name: str, why: str) -> None:
+        """Unless the user trusts the column, or has asked for it."""
+        if name in self.trusted:
+            return
+        if name in self.given.columns:
+            self.warnings.append(
+                f"{name!r} {why}. Leave it out, or add --trust if it is known before the outcome."
+            )
+        else:
+            self.leaks[name], self.decisions[name] = why, Decision(None, why)
 
 
 def spelled_columns(

@@ -19,10 +19,11 @@ from xcrossnet_rec.data.init.labels import (
     rarity_warning,
     sampled_targets,
 )
-from xcrossnet_rec.data.init.leaks import as_events, leak_warnings
+from xcrossnet_rec.data.init.leaks import leave_out_leaks, left_out_warnings
 from xcrossnet_rec.data.init.report import InitReport
 from xcrossnet_rec.data.init.sampling import Sample, read_sample
 from xcrossnet_rec.data.init.writing import config_text, write_keeping_former
+from xcrossnet_rec.data.leaks.judge import as_events
 from xcrossnet_rec.data.prepare.features import checked_features
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.read.files import Source, list_files
@@ -41,13 +42,14 @@ def init(
     *,
     ignore: Sequence[str | int] = (),
     join: Source = (),
+    trust: Sequence[str | int] = (),
 ) -> InitReport:
     """Draft a config for `source`: a file, folder, glob, URL or data frame. Write it to any `out`.
 
     `label` is a column's name or its position from 0, or a list of them with the main one first.
     `positive` lists the positive values where they are not obvious. `ignore` names columns to
-    leave out, and `join` side tables, whose keys are found. Overrides are followed, and written
-    into the config.
+    leave out, and `join` side tables, whose keys are found. A column that leaks the label is left
+    out, unless `trust` names it. Overrides are followed, and written into the config.
     """
     overrides = overrides if isinstance(overrides, Mapping) else list(overrides)
     given = _given(overrides)
@@ -77,11 +79,8 @@ def init(
     for files_of_side in sides:
         add_join(draft, files_of_side)
     _leave_out(draft, ignored, labels, sample)
-    if not any(decision.settings for decision in draft.decisions.values()):
-        raise UserError(
-            f"No column of {files[0].name} can be a feature: beside the label, all are constant "
-            "or row ids. Check the file, or name one, as in data.columns.NAME=category."
-        )
+    _trust(draft, [str(one) for one in _several(trust)], sample)
+    _require_a_feature(draft, files[0].name)
     _note_later_columns(draft, sample, labels)
 
     def configured() -> Config:
@@ -92,15 +91,17 @@ def init(
             key: (draft.data | classes)[key]
             for key in (draft.data | classes).keys() & {"joins", "positive"}
         }
+        whole["columns"] = {x: {"trusted": True} for x in draft.trusted if draft.settings(x)}
         return load_config(load_config(values, overrides), {"data": whole})
 
     data = configured().data
     _read_as_prepare_would(sample, data, draft)
     _look_across_columns(draft, sample, data)
+    _require_a_feature(draft, files[0].name)
     config = configured()
     checked_features(config.data)
 
-    warnings = [*draft.warnings, *sample.warnings()]
+    warnings = [*left_out_warnings(draft), *draft.warnings, *sample.warnings()]
     warnings += [f"{name!r} {one.warning}" for name, one in draft.decisions.items() if one.warning]
     findings = _of_files(sample) | draft.findings
     path = None if out is None else Path(out)
@@ -189,6 +190,31 @@ def _leave_out(draft: Draft, ignored: Sequence[str], labels: Sequence[str], samp
         }
 
 
+def _trust(draft: Draft, trusted: Sequence[str], sample: Sample) -> None:
+    known = list(dict.fromkeys([*(sample.heading.names or sample.names), *draft.cells]))
+    for one in trusted:
+        names = _meant(one, known) or [column_named(one, known, "--trust", sample.files[0].name)]
+        if not (features := [x for x in names if x in draft.cells and draft.settings(x)]):
+            why = draft.decisions[names[0]].reason if names[0] in draft.cells else "a label"
+            raise UserError(f"{names[0]!r} is no feature ({why}). Remove --trust {one}.")
+        draft.trusted.update(features)
+
+
+def _require_a_feature(draft: Draft, origin: str) -> None:
+    if any(decision.settings for decision in draft.decisions.values()):
+        return
+    if draft.leaks:
+        reasons = "".join(f"{name!r} {why}.\n" for name, why in draft.leaks.items())
+        raise UserError(
+            f"{reasons}So no column of {origin} is left as a feature. If one is known before the "
+            "outcome, name it with --trust."
+        )
+    raise UserError(
+        f"No column of {origin} can be a feature: beside the label, all are constant "
+        "or row ids. Check the file, or name one, as in data.columns.NAME=category."
+    )
+
+
 def _note_later_columns(draft: Draft, sample: Sample, labels: Sequence[str]) -> None:
     optional = []
     for name, files in sample.files_lacking().items():
@@ -221,10 +247,10 @@ def _read_as_prepare_would(sample: Sample, data: DataConfig, draft: Draft) -> No
 
 
 def _look_across_columns(draft: Draft, sample: Sample, data: DataConfig) -> None:
-    tasks, events = data.tasks, {}
+    tasks, labels, events = data.tasks, {}, {}
     described = {}
     for task in tasks:
-        targets = sampled_targets(sample, task, draft.format)
+        labels[task.name] = targets = sampled_targets(sample, task, draft.format)
         title = f"Label {task.name!r}" if len(tasks) > 1 else "Label"
         described[title] = f"{task.name!r}, " * (len(tasks) == 1) + describe_label(task, targets)
         draft.warnings += rarity_warning(task, targets)
@@ -232,9 +258,11 @@ def _look_across_columns(draft: Draft, sample: Sample, data: DataConfig) -> None
     draft.findings = described | draft.findings
     main = events[tasks[0].name]
     user = roles.find_user(draft)
-    find_histories(draft, user, main)
+    draft.trusted |= {name for name, one in data.features.items() if one.trusted}
+    time = roles.find_time(draft)
+    leave_out_leaks(draft, data, labels, time, sample.total_rows)
+    find_histories(draft, user, main, time[1] if time else None)
     roles.propose_fixed_position(draft)
-    draft.warnings += leak_warnings(draft, events)
     if item := roles.find_item(draft, user):
         draft.data["item"] = item
     if time := roles.find_time(draft):

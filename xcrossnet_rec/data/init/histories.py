@@ -1,8 +1,7 @@
 """Lists that are histories: their items are another column's values."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -27,7 +26,9 @@ _PAIRS_COMPARED = 2_000
 @dataclass(frozen=True)
 class _Lists:
     cells: Cells
-    tokens: Tokens  # row for row
+    tokens: Tokens  # row for row, without the padding
+    padding: str | None = None
+    width: int = 0  # to which they were padded
 
     @property
     def lengths(self) -> NDArray[np.int32]:
@@ -50,7 +51,9 @@ class _Lists:
         return np.where(column.counts > 0, pc.index_in(column.texts, values).fill_null(-1), -1)
 
 
-def find_histories(draft: Draft, user: str | None, events: NDArray[np.float32]) -> None:
+def find_histories(
+    draft: Draft, user: str | None, events: NDArray[np.float32], times: NDArray[np.float64] | None
+) -> None:
     """`events` is 1 in the rows where the main outcome happened."""
     numbers = [
         one
@@ -58,19 +61,26 @@ def find_histories(draft: Draft, user: str | None, events: NDArray[np.float32]) 
         if draft.decisions[name].reason.startswith("lists of")
     ]
     every = [_read(draft, cells) for cells in (*draft.holding(Holds.IDS), *numbers)]
+    # Amounts that were padded to one length pass for a vector.
+    vectors = draft.holding(Holds.AMOUNTS) if any(one.padding for one in every) else []
+    every += [one for cells in vectors if (one := _read(draft, cells)).padding]
     categories = draft.holding(Holds.ID)
     leaders: list[_Lists] = []
     targets = {one.cells.name: _target(one, categories, user) for one in every}
     for lists in sorted(every, key=lambda x: (not targets[x.cells.name], -len(x.tokens.values))):
         name, target = lists.cells.name, targets[lists.cells.name]
         leader = next((one for one in leaders if _line_up(one, lists, bool(target))), None)
+        if not leader and lists.cells in vectors:
+            continue
         settings = (
-            draft.settings(name)
+            {key: value for key, value in draft.settings(name).items() if key != "length"}
             | {"kind": "sequence"}
             | ({"target": target.name} if target else {})
         )
         has_fractions = lists.share(r"^-?\d*\.\d+(e-\d+)?$") > 0.05
-        if leader:
+        if leader and leader.cells.name in draft.leaks:
+            draft.revise(name, None, f"lines up with {leader.cells.name!r}, which is left out")
+        elif leader:
             settings["beside"], reason = leader.cells.name, f"lines up with {leader.cells.name!r}"
             is_named = any(map(_AMOUNT_WORDS.fullmatch, lists.cells.words))
             if target or not (has_fractions or (is_named and lists.share(r"^-?\d+$") == 1)):
@@ -84,20 +94,38 @@ def find_histories(draft: Draft, user: str | None, events: NDArray[np.float32]) 
                 draft.revise(name, None, "lists of numbers, which are neither ids nor a vector")
         elif target:
             leaders.append(lists)
-            order = _order(lists, draft.cells[user]) if user else None
-            reason = (
-                "seen to be oldest first" if order == "oldest" else "assumed to be oldest first"
-            )
-            draft.revise(
-                name, settings, f"values of {target.name!r}, whose table it shares; {reason}"
-            )
-            draft.warnings += [f"{name!r} {one}" for one in _warnings(lists, target, order, events)]
+            order = _order(lists, draft.cells[user], target, times) if user else None
+            reason = f"values of {target.name!r}, whose table it shares; "
+            reason += f"seen to be {order} first" if order else "assumed to be oldest first"
+            if order == "newest":
+                settings["newest_first"] = True
+            if lists.padding:
+                settings["padding"] = lists.padding
+                reason += f", and padded with {lists.padding[:30]!r}"
+            draft.revise(name, settings, reason)
+            _check_for_own_outcome(draft, lists, target, order == "newest", events)
 
 
 def _read(draft: Draft, cells: Cells) -> _Lists:
     separator = draft.settings(cells.name).get("separator", "|")
     parse = partial(parse_lists, separator=separator, limit=MAX_LIST_LENGTH, keep_missing=True)
-    return _Lists(cells, cells.parsed(parse, draft.format).take(cells.codes))
+    tokens = cells.parsed(parse, draft.format).take(cells.codes)
+    widths = np.unique(tokens.lengths[tokens.lengths > 0])
+    if len(widths) != 1 or widths[0] < 3:
+        return _Lists(cells, tokens)
+    # Padding makes lists equally long, and is the commonest item but hardly ever between others.
+    commonest = np.bincount(tokens.codes).argmax()
+    is_pad = (tokens.codes == commonest).reshape(-1, widths[0])
+    before, after = (np.logical_and.accumulate(x, axis=1) for x in (is_pad, is_pad[:, ::-1]))
+    at_an_end = before | after[:, ::-1]
+    is_one_sided = max(before.sum(), after.sum()) > 0.95 * is_pad.sum()
+    padding = tokens.values[commonest].as_py() or next(filter(None, draft.format.missing), None)
+    if not (padding and is_one_sided and len(np.unique(at_an_end.sum(axis=1))) > 2):
+        return _Lists(cells, tokens)
+    lengths = tokens.lengths.copy()
+    lengths[lengths > 0] = (~at_an_end).sum(axis=1)
+    bare = replace(tokens, codes=tokens.codes[~at_an_end.ravel()], lengths=lengths)
+    return _Lists(cells, bare, padding, int(widths[0]))
 
 
 def _target(lists: _Lists, categories: list[Cells], user: str | None) -> Cells | None:
@@ -108,7 +136,7 @@ def _target(lists: _Lists, categories: list[Cells], user: str | None) -> Cells |
     fits = []
     for column in categories:
         places = lists.places(column)
-        shared = places >= 0
+        shared = (places >= 0) & (lists.counts[places] > 0)
         if shared.sum() < 5:
             continue
         ours, theirs = lists.counts[places[shared]], column.counts[shared]
@@ -137,11 +165,18 @@ def _target(lists: _Lists, categories: list[Cells], user: str | None) -> Cells |
 
 def _line_up(leader: _Lists, other: _Lists, has_target: bool) -> bool:
     filled = leader.lengths > 0
+    if leader.padding and (other.width or other.lengths.max()) == leader.width:
+        # It may be padded with a value that also counts, such as an age of 0.
+        is_padded = bool(other.padding) or (other.lengths == leader.width)[filled].all()
+        if is_padded and (has_target or (other.lengths == leader.lengths).mean() > 0.5):
+            return True
     telling = has_target or np.ptp(leader.lengths) > 0
     return bool(telling and (leader.lengths == other.lengths)[filled].mean() > 0.99)
 
 
-def _order(lists: _Lists, user: Cells) -> str | None:
+def _order(
+    lists: _Lists, user: Cells, target: Cells, times: NDArray[np.float64] | None
+) -> str | None:
     """Which end comes first. A user's shorter history is the old end of their longer one."""
     rows = np.lexsort((lists.lengths, user.codes))
     starts, votes = starts_of(lists.lengths), {"oldest": 0, "newest": 0}
@@ -156,30 +191,44 @@ def _order(lists: _Lists, user: Cells) -> str | None:
         )
         votes["oldest"] += np.array_equal(short, long[: len(short)])
         votes["newest"] += np.array_equal(short, long[-len(short) :])
+    # Lists that are full do not grow, but the candidate of a user's row turns up at the new end.
+    rows = np.lexsort((np.arange(len(rows)) if times is None else times, user.codes))
+    follows = (np.diff(user.codes[rows]) == 0) & (lists.lengths[rows[1:]] > 1)
+    shown, later = lists.places(target)[target.codes[rows[:-1][follows]]], rows[1:][follows]
+    first, last = (
+        lists.tokens.codes[starts[later] + x] == shown for x in (0, lists.lengths[later] - 1)
+    )
+    votes["oldest"] += int((last & ~first).sum())
+    votes["newest"] += int((first & ~last).sum())
     fewer, more = sorted(votes, key=votes.__getitem__)
     return more if votes[more] >= 10 + 4 * votes[fewer] else None
 
 
-def _warnings(
-    lists: _Lists, target: Cells, order: str | None, events: NDArray[np.float32]
-) -> Iterator[str]:
-    if order == "newest":
-        yield "seems to be newest first, and a sequence keeps its last items. Reverse the lists."
-    lengths, codes = lists.lengths, lists.tokens.codes
-    if not np.ptp(lengths) and lists.counts.max() > 0.2 * len(codes) and len(lists.counts) > 20:
-        padding = lists.tokens.values[lists.counts.argmax()].as_py()[:30]
-        yield f"seems to be padded with {padding!r}, which would count as an item. Remove that."
+def _check_for_own_outcome(
+    draft: Draft, lists: _Lists, target: Cells, newest_first: bool, events: NDArray[np.float32]
+) -> None:
+    """People return to what they liked, but not in nearly every positive row."""
+    name, lengths, codes = lists.cells.name, lists.lengths, lists.tokens.codes
+    if name in draft.trusted or min((events == 1).sum(), (events == 0).sum()) < 10:
+        return
     is_own = codes == np.repeat(lists.places(target)[target.codes], lengths)
     owners = np.repeat(np.arange(len(lengths)), lengths)
     holds = np.bincount(owners[is_own], minlength=len(lengths)) > 0
-    ends = np.append(is_own, False)[np.where(lengths > 0, np.cumsum(lengths) - 1, -1)]
-    if min((events == 1).sum(), (events == 0).sum()) < 10:
-        return
-    for found, verb in ((holds, "holds"), (ends, "ends in")):
-        yes, no = (found[events == label].mean() for label in (1, 0))
-        if yes - no > 0.3:
-            yield (
-                f"may hold the row's own outcome: it {verb} the row's {target.name!r} in {yes:.0%} "
-                f"of the positive rows and {no:.0%} of the others. End each history before its row."
-            )
-            return
+    newest = starts_of(lengths) if newest_first else np.cumsum(lengths) - 1
+    ends = np.append(is_own, False)[np.where(lengths > 0, newest, -1)]
+    yes, no, verb = max(
+        (
+            (*(found[events == x].mean() for x in (1, 0)), verb)
+            for found, verb in ((holds, "holds"), (ends, "ends in"))
+        ),
+        key=lambda shares: shares[0] - shares[1],
+    )
+    sign = f"it {verb} the row's {target.name!r} in {yes:.0%} of the positive rows"
+    sign += f" and {no:.0%} of the others"
+    if yes - no > 0.3 and yes > 0.8:
+        draft.leave_out_leak(name, f"holds the row's own outcome: {sign}")
+    elif yes - no > 0.3:
+        draft.warnings.append(
+            f"{name!r} may hold the row's own outcome: {sign}. Unless people return to an item "
+            "that often, end each history before its row."
+        )

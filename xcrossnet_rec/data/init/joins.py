@@ -62,6 +62,7 @@ def add_join(draft: Draft, files: Any, given: JoinConfig | None = None) -> None:
         name = prefix + cells.name
         if plain_name(name) not in known:
             draft.cells[name], draft.joined_by[name] = replace(cells, name=name), key[0][0].name
+            draft.formats[name] = format
             own = name in draft.given.columns
             draft.decisions[name] = (
                 decide_alone(draft.cells[name], format, draft.given, {})

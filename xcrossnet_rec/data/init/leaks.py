@@ -1,126 +1,152 @@
-"""Features that know the outcome: too good alone, too good together, or outcomes themselves."""
+"""Leaving out the columns that know the outcome, and naming those that only may."""
 
 import re
-from collections.abc import Iterator, Mapping
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.columns.cells import parse_numbers
-from xcrossnet_rec.columns.recognition import Cells, Holds
+from xcrossnet_rec.columns.base import take
+from xcrossnet_rec.columns.cells import parse_categories, parse_numbers
+from xcrossnet_rec.columns.recognition import Cells
+from xcrossnet_rec.config import Config, load_config
+from xcrossnet_rec.config.data import DataConfig
+from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.data.init.draft import Draft
+from xcrossnet_rec.data.leaks.judge import GIVEN_AWAY, Judge, Keys, as_events
+from xcrossnet_rec.data.leaks.search import LeakSearch
+from xcrossnet_rec.data.prepare.job import find_leaks
 
-Keys = NDArray[np.int64]
-"""`[B]` small integers, equal where the rows' values are alike."""
-
-_GIVEN_AWAY, _STRONG, _STRONG_TOGETHER = 0.95, 0.8, 0.85  # AUC
+_STRONG, _STRONG_TOGETHER = 0.8, 0.85  # AUC
 _FAR = 1.5  # times the others' gain over chance
-_FEWEST_TO_JUDGE, _FEWEST_TO_COMPARE = 10, 50  # rows of the rarer class
-_MOST_ROWS, _MOST_PAIRED, _MOST_TOGETHER = 50_000, 24, 6
-_OUTCOME = re.compile(
-    r"((is|has|was|did)_)?(click|like|follow|comment|share|forward|purchase|order|convert|install|hate|buy)(e?d)?"
-    r"|(is_)?(conversion|bought|add_to_cart|long_view|\w+_enter)|(play|watch|dwell|stay)_?(time|ms|seconds|duration)(_\w+)?"
+_FEWEST_TO_COMPARE, _MOST_ROWS = 50, 25_000  # of a class
+_MOST_PAIRED, _MOST_TOGETHER = 24, 6
+_MOST_REREAD = 20_000_000  # rows. A longer log waits for `prepare`
+_EVENT = re.compile(
+    r"((is|has|was|did)_)?(click|like|dislike|follow|comment|share|forward|purchase|order|convert"
+    r"|install|hate|buy|skip|finish|favou?rite)(p?e?d)?"
+    r"|(is_)?(conversion|bought|add(ed)?_to_cart|long_view|\w+_enter)"
 )
-_FIX = "known before the outcome, leave {} out with --ignore, or predict {} with --label."
+_DURATION = re.compile(
+    r"((comment|profile|page)_)?(play|watch|dwell|stay)_?(time|ms|seconds|duration|ratio)"
+    r"(_(in_)?(ms|s|sec|secs|seconds|millis|minutes))?"
+)
+_FIX = "known before the outcome, leave {0} out with --ignore, or predict {0} with --label."
 
 
-def as_events(targets: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Whether each label is above the usual one, so that an amount is judged as a click is."""
-    known = targets[~np.isnan(targets)]
-    middle = np.median(known)
-    above = targets > middle if middle < known.max() else targets >= middle
-    return np.where(np.isnan(targets), np.nan, above).astype(np.float32)
+@dataclass(frozen=True)
+class _Parsed:
+    """The sample, as `prepare` would hand it to the search."""
+
+    clean: CleanRows
+
+    @property
+    def rows(self) -> int:
+        return self.clean.size
+
+    def read(self, names: Sequence[str]) -> CleanRows:
+        return self.clean
 
 
-def leak_warnings(draft: Draft, events: Mapping[str, NDArray[np.float32]]) -> Iterator[str]:
-    """A column is named once, for the first label that it knows too much of."""
-    features = {name: cells for name, cells in draft.cells.items() if draft.settings(name)}
-    values: dict[str, NDArray[Any]] = {name: cells.codes for name, cells in features.items()}
-    for cells in draft.holding(Holds.AMOUNT):
-        values[cells.name] = cells.parsed(parse_numbers, draft.format).take(cells.codes)
-    for label, happened in events.items():
-        rows = np.flatnonzero(~np.isnan(happened))
-        rows = np.random.default_rng(0).permutation(rows)[:_MOST_ROWS]
-        judge = _Judge(happened[rows] == 1)
-        keys = {name: judge.keys(column[rows]) for name, column in values.items()}
-        which = f" for {label!r}" * (len(events) > 1)
-        for names, warning in _leaks(judge, keys) if judge.rarer >= _FEWEST_TO_JUDGE else ():
-            it, pronoun = ("it is", "it") if len(names) == 1 else ("they are", "them")
-            yield f"{_listed(names)} {warning}{which}. Unless {it} {_FIX.format(pronoun, pronoun)}"
-            values = {name: column for name, column in values.items() if name not in names}
-    main = next(iter(events.values()))
-    if outcomes := [name for name in values if _seems_an_outcome(features[name], main)]:
-        yield f"{_listed(outcomes)} may be among the outcomes. Unless {_FIX.format('each', 'it')}"
+def leave_out_leaks(
+    draft: Draft,
+    data: DataConfig,
+    labels: Mapping[str, NDArray[np.float32]],
+    time: tuple[str, NDArray[np.float64]] | None,
+    total_rows: int,
+) -> None:
+    """`labels` holds each task's sampled targets, and `time` its column and sampled seconds."""
+
+    def parsed(name: str, parse: Any) -> Any:
+        cells = draft.cells[name]
+        return take(cells.parsed(parse, draft.formats.get(name, draft.format)), cells.codes)
+
+    events = {name: as_events(targets) for name, targets in labels.items()}
+    # A side table describes a user or an item, and so holds no outcome of this event.
+    logged = [x for x in draft.cells if x not in {*draft.joined_by, *draft.trusted, data.weight}]
+    outcomes = {x: sign for x in logged if (sign := _sign_of_outcome(draft.cells[x], events))}
+    columns = [x for x in data.features.values() if x.source in draft.cells and not x.derivation]
+    targets = [*labels.values(), *(parsed(name, parse_numbers) for name in outcomes)]
+    group = draft.data.get("group", data.group)
+    groups = parsed(group, parse_categories) if group in draft.cells else None
+    rows = CleanRows(
+        len(targets[0]),
+        {one.name: parsed(one.source, one.parse) for one in columns},
+        np.column_stack(targets),
+        groups=groups and groups.keys[groups.codes],
+        times=time[1] if time else None,
+    )
+    search = LeakSearch([_Parsed(rows)], columns, [*labels], [*outcomes], group)
+    found = {x: f"is another outcome of the event: {sign}" for x, sign in outcomes.items()}
+    findings = search.run()
+    found |= findings.leaks
+    if findings.cleared and rows.size < total_rows <= _MOST_REREAD:
+        names = {name for key, names in findings.cleared for name in (key, *names)}
+        found = _leaks_in_whole_log(data, names, time[0] if time else None) | found
+    for name in (one.name for one in columns if one.name in found):
+        draft.leave_out_leak(name, found[name])
+
+    sample = search.sample()
+    values = {x: one for x, one in sample.values.items() if x not in {*found, *draft.trusted}}
+    for at, label in enumerate(labels):
+        judge, which = (
+            Judge(sample.targets[:, at], _MOST_ROWS),
+            f" for {label!r}" * (len(labels) > 1),
+        )
+        if judge.rarer < _FEWEST_TO_COMPARE:
+            continue
+        for names, doubt in _doubts(judge, {x: judge.keys(one) for x, one in values.items()}):
+            it, them = ("it is", "it") if len(names) == 1 else ("they are", "them")
+            draft.warnings.append(
+                f"{_listed(names)} {doubt}{which}. Unless {it} {_FIX.format(them)}"
+            )
+            values = {name: one for name, one in values.items() if name not in names}
+
+
+def _leaks_in_whole_log(data: DataConfig, names: set[str], time: str | None) -> dict[str, str]:
+    """A total shows best against all the rows of its key, of which a sample has only some."""
+    columns = {name: one for name, one in data.columns.items() if name in {*names, time}}
+    config = Config().model_copy(update={"data": data.model_copy(update={"columns": columns})})
+    split = {"data.split.by": "time", "data.split.time": time} if time else {}
+    return find_leaks(load_config(config, {"data.valid": None, "data.test": None, **split}))
+
+
+def left_out_warnings(draft: Draft) -> list[str]:
+    names = list(draft.leaks)
+    if not names:
+        return []
+    verb, one = ("is", "it") if len(names) == 1 else ("are", "one")
+    return [
+        f"{_listed(names)} would leak the label, and {verb} left out. If {one} is known before the "
+        f"outcome, put it back, as in --trust {shlex.quote(repr(names[0])[1:-1])}."
+    ]
 
 
 def _listed(names: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(map(repr, names[:-1])), repr(names[-1])]))
 
 
-class _Judge:
-    """Each half of the rows is scored by the other half's click rates, so ids do not overfit."""
-
-    def __init__(self, clicks: NDArray[np.bool_]) -> None:
-        self._clicks, self.rarer = clicks, min(clicks.sum(), (~clicks).sum())
-        self._half_and_class = 2 * (np.arange(len(clicks)) % 2) + clicks
-
-    def keys(self, values: NDArray[Any]) -> Keys:
-        distinct, keys = np.unique(values, return_inverse=True)
-        if values.dtype.kind != "f" or len(distinct) <= 20:
-            return keys
-        # Buckets hold equal shares of each class, so that a rare class has some to itself.
-        known = [values[one & ~np.isnan(values)] for one in (self._clicks, ~self._clicks)]
-        edges = np.unique([np.quantile(one, np.linspace(0, 1, 10)) for one in known if len(one)])
-        places = np.searchsorted(edges, values, "left") + np.searchsorted(edges, values, "right")
-        return np.unique(np.where(np.isnan(values), -1, places), return_inverse=True)[1]
-
-    def auc(self, keys: Keys) -> float:
-        counts = np.bincount(4 * keys + self._half_and_class, minlength=4 * keys.max() + 4).reshape(
-            -1, 2, 2
-        )
-        counts = counts[counts.any(axis=(1, 2))]  # [key, half, class]
-        other = counts[:, ::-1]
-        rates = (other[..., 1] + self._clicks.mean()) / (other.sum(axis=2) + 1)
-        ranks = np.unique(rates.ravel(), return_inverse=True)[1]
-        no, yes = (np.bincount(ranks, counts[..., label].ravel()) for label in (0, 1))
-        return float(yes @ (np.cumsum(no) - no / 2) / (yes.sum() * no.sum()))
-
-    def best_together(
-        self, keys: Mapping[str, Keys], alone: Mapping[str, float]
-    ) -> tuple[list[str], float]:
-        """The best pair of columns with few values, and then each column that adds to them."""
-        few = sorted(
-            (name for name in keys if keys[name].max() < 64), key=lambda name: -alone[name]
-        )
-        few = few[:_MOST_PAIRED]
-        chosen, best = few[:1], alone[few[0]] if few else 0.5
-        joint = np.zeros(len(self._clicks), np.int64)
-        options = [list(pair) for pair in combinations(few, 2)]
-        together: list[str] = []
-        while options and len(together) < _MOST_TOGETHER:
-            auc, added = max((self.auc(_crossed(joint, keys, names)), names) for names in options)
-            if auc < best + 0.01:
-                break
-            chosen = together = together + added
-            best, joint = auc, np.unique(_crossed(joint, keys, added), return_inverse=True)[1]
-            options = [[name] for name in few if name not in together]
-        return chosen, best
+def _sign_of_outcome(cells: Cells, events: Mapping[str, NDArray[np.float32]]) -> str | None:
+    """Its name, or that it is set only after a label's event, as a purchase after a click."""
+    name = "_".join(cells.words) if cells.named and not re.search(r"\d", cells.name) else ""
+    if _DURATION.fullmatch(name) or (_EVENT.fullmatch(name) and len(cells.present) <= 2):
+        return "it is named as one"
+    is_unusual = cells.codes != np.bincount(cells.codes).argmax()
+    for label, happened in events.items():
+        known = ~np.isnan(happened)
+        unusual, usual = happened[is_unusual & known], happened[~is_unusual & known]
+        if 20 <= len(unusual) < len(usual) and unusual.mean() > 0.99 and usual.mean() < 0.7:
+            return f"it is set only where {label!r} is positive"
+    return None
 
 
-def _crossed(joint: Keys, keys: Mapping[str, Keys], names: list[str]) -> Keys:
-    for name in names:
-        joint = joint * (keys[name].max() + 1) + keys[name]
-    return joint
-
-
-def _leaks(judge: _Judge, keys: dict[str, Keys]) -> Iterator[tuple[list[str], str]]:
+def _doubts(judge: Judge, keys: dict[str, Keys]) -> Iterator[tuple[list[str], str]]:
+    """Strength alone proves no leak: an honest column or two may carry most of the signal."""
     alone = {name: judge.auc(column) for name, column in keys.items()}
-    for name in [name for name in alone if alone[name] >= _GIVEN_AWAY]:
-        yield [name], f"gives the label away: alone, it reaches AUC {alone.pop(name):.3f}"
-    if judge.rarer < _FEWEST_TO_COMPARE:
-        return
     ranked = sorted(alone, key=lambda name: -alone[name])
     for at in reversed(range(1, min(len(ranked), _MOST_TOGETHER))):
         weakest, rest = alone[ranked[at - 1]], alone[ranked[at]]
@@ -132,11 +158,11 @@ def _leaks(judge: _Judge, keys: dict[str, Keys]) -> Iterator[tuple[list[str], st
                     f"reaches {alone.pop(name):.3f}",
                 )
             break
-    names, auc = judge.best_together({name: keys[name] for name in alone}, alone)
+    names, auc = _best_together(judge, {name: keys[name] for name in alone}, alone)
     if len(names) > 1 and auc >= _STRONG_TOGETHER:
         others = {name: keys[name] for name in alone if name not in names}
-        rest = max([judge.best_together(others, alone)[1], *(alone[name] for name in others)])
-        if auc >= _GIVEN_AWAY or (others and auc - 0.5 >= _FAR * (rest - 0.5)):
+        rest = max([_best_together(judge, others, alone)[1], *(alone[name] for name in others)])
+        if auc >= GIVEN_AWAY or (others and auc - 0.5 >= _FAR * (rest - 0.5)):
             strongest = max(alone[name] for name in names)
             yield (
                 names,
@@ -144,12 +170,27 @@ def _leaks(judge: _Judge, keys: dict[str, Keys]) -> Iterator[tuple[list[str], st
             )
 
 
-def _seems_an_outcome(cells: Cells, events: NDArray[np.float32]) -> bool:
-    """By its name, or since it is set only after the label's event, as a purchase after a click."""
-    if cells.named and _OUTCOME.fullmatch("_".join(cells.words)):
-        return len(cells.present) <= 2 or "_" in cells.name.removeprefix("is_")
-    unusual = events[cells.codes != np.bincount(cells.codes).argmax()]
-    unusual = unusual[~np.isnan(unusual)]
-    return bool(
-        20 <= len(unusual) < len(events) / 2 and unusual.mean() > 0.99 and np.nanmean(events) < 0.7
-    )
+def _best_together(
+    judge: Judge, keys: Mapping[str, Keys], alone: Mapping[str, float]
+) -> tuple[list[str], float]:
+    """The best pair of columns with few values, and then each column that adds to them."""
+    few = sorted((name for name in keys if keys[name].max() < 64), key=lambda name: -alone[name])
+    few = few[:_MOST_PAIRED]
+    chosen, best = few[:1], alone[few[0]] if few else 0.5
+    joint = np.zeros(len(judge.rows), np.int64)
+    options = [list(pair) for pair in combinations(few, 2)]
+    together: list[str] = []
+    while options and len(together) < _MOST_TOGETHER:
+        auc, added = max((judge.auc(_crossed(joint, keys, names)), names) for names in options)
+        if auc < best + 0.01:
+            break
+        chosen = together = together + added
+        best, joint = auc, np.unique(_crossed(joint, keys, added), return_inverse=True)[1]
+        options = [[name] for name in few if name not in together]
+    return chosen, best
+
+
+def _crossed(joint: Keys, keys: Mapping[str, Keys], names: list[str]) -> Keys:
+    for name in names:
+        joint = joint * (keys[name].max() + 1) + keys[name]
+    return joint

@@ -21,6 +21,7 @@ _WITHOUT_EFFECT: dict[str, Any] = {
     **dict.fromkeys(("cache", "local_cache", "workers", "engine"), True),
     "format": {"rules"},
     "joins": {"__all__": {"files"}},
+    "columns": {"__all__": {"trusted"}},
     "labels": {"__all__": {"weight"}},
 }
 # The order in which version 1 hashed each section's keys. Newer keys follow, by name.

@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from xcrossnet_rec.checksums import sha256
@@ -38,13 +39,15 @@ from xcrossnet_rec.data.prepare.fingerprint import (
 )
 from xcrossnet_rec.data.prepare.fitting import StoredVocabularies, fit_encoder
 from xcrossnet_rec.data.prepare.inputs import Inputs
+from xcrossnet_rec.data.prepare.leaks import refuse_leaks, store_leaks
 from xcrossnet_rec.data.prepare.splitting import Splitter, assign_splits, suits_time_split
-from xcrossnet_rec.data.prepare.staging import Chunk, Staging
+from xcrossnet_rec.data.prepare.staging import Chunk, Staged, Staging
 from xcrossnet_rec.data.prepare.statistics import describe_columns, describe_drift
 from xcrossnet_rec.data.prepare.writing import Writing
 from xcrossnet_rec.data.store.cache import Lease, add_alias, digest, find_entry, open_cache
 from xcrossnet_rec.data.store.dataset import (
     FORMAT,
+    LEAKS_FILE,
     MANIFEST_FILE,
     PARENT_VALID,
     JoinStatistics,
@@ -52,6 +55,7 @@ from xcrossnet_rec.data.store.dataset import (
     Prepared,
     StateStatistics,
     Statistics,
+    read_leaks,
 )
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.locks import locked
@@ -87,12 +91,13 @@ def prepare_inputs(inputs: Inputs, report: Report | None = None) -> Prepared:
         contents = contents_of(inputs.files, inputs.columns, cache.folder)
         entry = find_entry(cache, fingerprint(data, contents, inputs.undecided), MANIFEST_FILE)
         lease = Lease(entry.folder, create=not (entry.folder / MANIFEST_FILE).exists())
-        if not entry.exists(MANIFEST_FILE):
+        if not _is_finished(entry):
             with locked(entry.folder / "work.lock", shared=True):
-                if not entry.exists(MANIFEST_FILE):
+                if not _is_finished(entry):
                     _build(_Job(inputs, contents, cache, entry), report)
         if (entry.folder / "work").exists():
             _tidy(entry)
+        refuse_leaks(inputs, entry)
         prepared = Prepared(entry)
     except OSError as error:
         raise UserError(
@@ -103,6 +108,22 @@ def prepare_inputs(inputs: Inputs, report: Report | None = None) -> Prepared:
     return prepared
 
 
+def find_leaks(config: Config) -> dict[str, str]:
+    """What `prepare` would stop on, with nothing left in the cache."""
+    inputs = list_inputs(config)
+    inputs.note_stamps()
+    with TemporaryDirectory() as folder:
+        entry = Workspace(folder)
+        with open_executor("local", entry / _WORK, inputs.data.workers, None) as executor:
+            _, staged = _Job(inputs, {}, entry, entry).stage(executor)
+            store_leaks(executor, inputs, staged.chunks, entry)
+        return read_leaks(entry)
+
+
+def _is_finished(entry: Workspace) -> bool:
+    return entry.exists(MANIFEST_FILE) and entry.exists(LEAKS_FILE)
+
+
 def _build(job: "_Job", report: Report | None) -> None:
     data, entry = job.inputs.data, job.entry
     try:
@@ -110,7 +131,7 @@ def _build(job: "_Job", report: Report | None) -> None:
             job.run(executor)
     except UserError:
         # An object store has no locks, so another machine may finish first and tidy up.
-        if not (entry.is_remote and entry.exists(MANIFEST_FILE)):
+        if not (entry.is_remote and _is_finished(entry)):
             raise
 
 
@@ -132,14 +153,14 @@ class _Job:
 
     def run(self, executor: Executor) -> None:
         inputs, entry, data = self.inputs, self.entry, self.inputs.data
+        if entry.exists(MANIFEST_FILE) and not entry.exists(LEAKS_FILE):  # an earlier release's
+            _, staged = replace(self, entry=entry / _WORK).stage(executor)
+            store_leaks(executor, inputs, staged.chunks, entry)
+            return
         parent, folder = self._parent(), entry / "encoder"
-        joined, joins_header = self._join(executor)
-        items = sum(one.items for one in inputs.derivations)
-        block_bytes = max(1, int(data.chunk_mb * 2**20 / (1 + items / _ITEMS_A_ROW)))
-        staging = Staging(
-            entry / f"{_WORK}/chunks", self._cleaner, block_bytes, inputs.check_unchanged
-        )
-        staged = staging.run(executor, inputs.sources)
+        (joined, joins_header), staged = self.stage(executor)
+        store_leaks(executor, inputs, staged.chunks, entry)
+        refuse_leaks(inputs, entry)
 
         derived, outcomes = [one.column.name for one in inputs.derivations], Outcomes(data.tasks)
         pending = (outcomes, max(x.last for x in staged.chunks)) if outcomes.has_delay else None
@@ -223,6 +244,16 @@ class _Job:
             by_time = not is_foreign and suits_time_split(executor, chunks, inputs.cut)
         rows = sum(chunk.rows for chunk in chunks if chunk.source == "train")
         return encoding_defaults(inputs.data, rows, by_time)
+
+    def stage(self, executor: Executor) -> tuple[Any, Staged]:
+        """What `_join` gives, and the parsed rows."""
+        inputs, joined = self.inputs, self._join(executor)
+        items = sum(one.items for one in inputs.derivations)
+        block_bytes = max(1, int(inputs.data.chunk_mb * 2**20 / (1 + items / _ITEMS_A_ROW)))
+        staging = Staging(
+            self.entry / f"{_WORK}/chunks", self._cleaner, block_bytes, inputs.check_unchanged
+        )
+        return joined, staging.run(executor, inputs.sources)
 
     def _parent(self) -> tuple[EncoderSpec, Workspace] | None:
         """The encoder that is continued, where every machine can read it."""

@@ -33,6 +33,7 @@ def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
 FORMAT = StoredFormat(_from_version_1, dict, checksum_from=3)
 MANIFEST_FILE = "prepared.json"
 PARENT_VALID = "parent_valid"
+LEAKS_FORMAT, LEAKS_FILE = StoredFormat(), "leaks.json"  # which earlier releases' entries lack
 
 
 class ColumnStatistics(Settings):
@@ -143,6 +144,11 @@ class Manifest(Settings):
     """What the rows decided for the keys of `data` that were unset."""
 
 
+def read_leaks(entry: Workspace) -> dict[str, str]:
+    is_there = entry.exists(LEAKS_FILE)
+    return dict(LEAKS_FORMAT.read(entry.read(LEAKS_FILE))["columns"]) if is_there else {}
+
+
 class Prepared:
     """While this or one of its splits is alive, `prune` leaves the folder alone."""
 
@@ -185,6 +191,11 @@ class Prepared:
         """Copy every split now. Within a loop of batches, other ranks would not wait for that."""
         for split in filter(None, (*self.splits.values(), self.parent_valid)):
             split.download()
+
+    @property
+    def leaks(self) -> dict[str, str]:
+        """Why each column that leaks the label does, whether or not it is trusted."""
+        return read_leaks(self._entry)
 
     def clean_rows(self, split: str) -> Iterator[CleanRows]:
         """A bounded sample of `valid` or `test`, parsed but not encoded, in the files' order.

@@ -1,0 +1,197 @@
+"""The search for leaks: on a sample of the rows, and then on all rows of a sample of the keys."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from xcrossnet_rec.columns.base import Column, Parsed
+from xcrossnet_rec.columns.cells import Tokens, matches
+from xcrossnet_rec.data.cleaning import CleanRows
+from xcrossnet_rec.data.leaks.judge import GIVEN_AWAY, Judge
+from xcrossnet_rec.data.leaks.tally import Floats, Part, Tally
+from xcrossnet_rec.data.leaks.totals import find_own_total, find_totals, follows_key, is_rate
+from xcrossnet_rec.hashing import uniform
+
+_MOST_CHUNKS, _MOST_ROWS, _MOST_CELLS = 16, 100_000, 2_000_000
+_JUDGED_ROWS, _PAIRED_ROWS, _MOST_PAIRS = 2_500, 30_000, 1_000
+_MOST_AMOUNTS = 2_000  # a category of more numbers than this is an id
+_NUMBER = r"^-?\d{1,15}(\.\d+)?$"
+_GROUP = ""  # no column has this name
+
+
+class Rows(Protocol):
+    @property
+    def rows(self) -> int: ...
+
+    def read(self, names: Sequence[str]) -> CleanRows: ...
+
+
+@dataclass(frozen=True)
+class Findings:
+    leaks: dict[str, str]  # why each is one
+    cleared: list[tuple[str, list[str]]]  # keys, with the columns that more rows might show up
+
+
+@dataclass(frozen=True)
+class LeakSearch:
+    chunks: Sequence[Rows]
+    columns: Sequence[Column]
+    labels: Sequence[str]
+    other_outcomes: Sequence[str] = ()  # in the targets after the labels. Only their totals count
+    group: str | None = None
+
+    def run(self, each: Callable[..., Any] = lambda f, xs, stage: map(f, xs)) -> Findings:
+        """`each` is an executor's `map`."""
+        [(found, suspects)] = each(LeakSearch._screen, [self], stage="look for leaks")
+        for totals in each(self._totals, suspects, stage="look for totals"):
+            found = totals | found
+        leaks = {one.name: found[one.name] for one in self.columns if one.name in found}
+        return Findings(leaks, [(key, names) for key, names in suspects if {*names} - {*leaks}])
+
+    def sample(self) -> "Sample":
+        places = np.linspace(0, len(self.chunks) - 1, min(len(self.chunks), _MOST_CHUNKS))
+        chunks = [self.chunks[round(place)] for place in places]
+        most = min(_MOST_ROWS, _MOST_CELLS / max(len(self.columns), 1))
+        return Sample(chunks, most / sum(chunk.rows for chunk in chunks), self.columns)
+
+    def _screen(self) -> tuple[dict[str, str], list[tuple[str, list[str]]]]:
+        """What a sample of rows shows, and each key with the columns that may be its totals."""
+        sample, found = self.sample(), {}
+        for at, label in enumerate(self.labels):
+            judge = Judge(sample.targets[:, at], _JUDGED_ROWS)
+            which = f" for {label!r}" * (len(self.labels) > 1)
+            for name, values in (*sample.values.items(), *sample.holds_target.items()):
+                if name not in found and (auc := judge.auc(judge.keys(values))) >= GIVEN_AWAY:
+                    found[name] = f"gives the label away: alone, it reaches AUC {auc:.3f}{which}"
+        amounts = {name: one for name, one in sample.amounts.items() if name not in found}
+        suspects = []
+        for key, values in sample.keys.items():
+            if key == _GROUP and self.group in sample.keys:
+                continue
+            order = np.argsort(values[:_PAIRED_ROWS])
+            pairs = np.flatnonzero(np.diff(values[order]) == 0)
+            pairs = pairs[:: 1 + len(pairs) // _MOST_PAIRS]
+            one, other = order[pairs], order[pairs + 1]
+            names = [x for x, y in amounts.items() if x != key and follows_key(y[one], y[other])]
+            suspects += [(key, names)] * bool(names)
+        for name in (name for name in amounts if name not in sample.keys):
+            part = Part(*_coded(amounts[name]), None, sample.targets, [amounts[name]])
+            if len(part.keys) > 0.9 * len(part.codes):
+                continue
+            if is_rate(part.keys):
+                suspects.append((name, [name]))
+            else:
+                found |= self._own_total(name, Tally.of([part]))
+        return found, suspects
+
+    def _own_total(self, name: str, tally: Tally) -> dict[str, str]:
+        sign = find_own_total(tally, [*self.labels, *self.other_outcomes])
+        return {name: f"is a total of these rows: {sign}"} if sign else {}
+
+    def _totals(self, suspect: tuple[str, list[str]]) -> dict[str, str]:
+        key, names = suspect
+
+        def parts() -> Iterator[Part]:
+            for chunk in self.chunks:
+                rows = chunk.read([*names, *filter(None, [key])])
+                assert rows.targets is not None
+                columns = [_numbers(rows.columns[name]) for name in names]
+                keys = _coded(rows.columns.get(key, rows.groups))
+                yield Part(*keys, rows.times, rows.targets, columns)
+
+        if names == [key]:
+            return self._own_total(key, Tally.of(parts()))
+        found = find_totals(Tally.of(parts()), names, [*self.labels, *self.other_outcomes])
+        by = key or self.group
+        return {name: f"is a total of these rows by {by!r}: {found[name]}" for name in found}
+
+
+class Sample:
+    """A `share` of some chunks' rows, in a random order, with one value a row for each column."""
+
+    def __init__(self, chunks: Sequence[Rows], share: float, columns: Sequence[Column]) -> None:
+        self._columns, random = columns, np.random.default_rng(0)
+        self._parts = [
+            chunk.read([one.name for one in columns]).take(
+                np.flatnonzero(uniform(np.arange(chunk.rows), at) < share)
+            )
+            for at, chunk in enumerate(chunks)
+        ]
+        self._order = random.permutation(sum(part.size for part in self._parts))
+        self.targets = self._joined([part.targets for part in self._parts])
+
+    def _joined(self, parts: Sequence[Any]) -> Any:
+        return np.concatenate(parts).take(self._order, axis=0)
+
+    def _cells(self, name: str) -> list[Any]:
+        return [part.columns[name] for part in self._parts]
+
+    @cached_property
+    def values(self) -> dict[str, NDArray[Any]]:
+        """Floats for amounts, and hashes for ids."""
+        return {x.name: self._joined([*map(_single, self._cells(x.name))]) for x in self._columns}
+
+    @cached_property
+    def keys(self) -> dict[str, NDArray[Any]]:
+        ids = [x.name for x in self._columns if x.datatype == "BYTES" and not x.is_jagged]
+        keys, groups = {x: self.values[x] for x in ids}, [part.groups for part in self._parts]
+        return keys if groups[0] is None else keys | {_GROUP: self._joined(groups)}
+
+    @cached_property
+    def amounts(self) -> dict[str, Floats]:
+        """The numbers, and the categories that are numbers, as a small count may be."""
+        amounts = {}
+        for name in (one.name for one in self._columns if not one.width and one.datatype != "FP64"):
+            cells = self._cells(name)
+            if name not in self.keys or (
+                len(texts := cells[0].values) <= _MOST_AMOUNTS
+                and matches(texts, f"{_NUMBER}|^$").all()
+            ):
+                amounts[name] = self._joined([*map(_numbers, cells)]).astype(np.float64)
+        return amounts
+
+    @cached_property
+    def holds_target(self) -> dict[str, NDArray[np.bool_]]:
+        """For each history, whether it holds the row's candidate."""
+
+        def holds(lists: Any, ids: Tokens) -> NDArray[np.bool_]:
+            owners = np.repeat(np.arange(len(lists.lengths)), lists.lengths)
+            is_own = lists.keys[lists.codes] == ids.keys[ids.codes][owners]
+            return np.bincount(owners[is_own], minlength=len(lists.lengths)) > 0
+
+        return {
+            one.name: self._joined([*map(holds, self._cells(one.name), self._cells(target))])
+            for one in self._columns
+            if (target := getattr(one, "target", "")) in self.values
+        }
+
+
+def _single(cells: Parsed) -> NDArray[Any]:
+    """A list goes by its last item, and a vector by its first number."""
+    if not isinstance(cells, Tokens):
+        return cells if cells.ndim == 1 else cells[:, 0]
+    if cells.lengths is None:
+        return cells.keys[cells.codes]
+    last, filled = np.zeros(len(cells.lengths), np.uint64), cells.lengths > 0
+    last[filled] = cells.keys[cells.codes[np.cumsum(cells.lengths)[filled] - 1]]
+    return last
+
+
+def _numbers(cells: Parsed) -> NDArray[Any]:
+    if not isinstance(cells, Tokens):
+        return cells
+    texts = pc.if_else(matches(cells.values, _NUMBER), cells.values, None)
+    return np.asarray(texts.cast(pa.float64()))[cells.codes]
+
+
+def _coded(cells: Any) -> tuple[NDArray[Any], NDArray[np.integer]]:
+    """The distinct values, ascending, and each row's position among them."""
+    if isinstance(cells, Tokens):
+        return cells.keys, cells.codes
+    return np.unique(cells, return_inverse=True)

@@ -1,0 +1,183 @@
+"""Columns that were added up from the very rows that they describe, such as a video's clicks.
+
+An honest column can at best know a key's true rate, around which the key's outcomes scatter with
+binomial noise. A total knows the scatter too.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import permutations
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xcrossnet_rec.data.leaks.tally import Floats, Tally
+
+_QUIET, _STANDARD_ERRORS = 0.8, 5  # the share of binomial noise that a total leaves, and how surely
+_FEWEST_KEYS, _MOST_DIVIDED = 20, 24
+_STRAY = 0.02  # the share of keys that may break a rule, as late or repeated rows make them
+
+
+def follows_key(first: Floats, last: Floats) -> bool:
+    """Whether two rows of one key agree, much or wholly. Only then can it be the key's total."""
+    known = np.isfinite(first) & np.isfinite(last)
+    if known.sum() < _FEWEST_KEYS:
+        return False
+    within, between = (np.abs(first[known] - x).sum() for x in (last[known], np.sort(last[known])))
+    return bool(within < 0.7 * between)
+
+
+def find_totals(tally: Tally, names: Sequence[str], labels: Sequence[str]) -> dict[str, str]:
+    """For each total among the tally's columns: what it is a total of, and how that shows."""
+    found: dict[str, str] = {}
+    width, repeated = 1 + len(labels), tally.rows > 1
+    first, last = tally.first[repeated], tally.last[repeated]
+    differs = (first != last) & ~(np.isnan(first) & np.isnan(last))
+    columns = dict(zip(names, tally.first[:, width:].T, strict=True))
+    changes = dict(zip(names, differs[:, width:].T, strict=True))
+    fixed = {x: one for x, one in columns.items() if _is_fixed(one[repeated], changes[x])}
+
+    # The rows of one request share a moment, at which their number is known.
+    is_request = _spread(first[:, 0]) > 0 and differs[:, 0].mean() < 0.1
+    for name in () if is_request else fixed:
+        if _counts(fixed[name], tally.rows):
+            found[name] = "it counts the rows"
+    ratios = _ratios(fixed)
+    for at, label in enumerate(labels):
+        moments, earliest = tally.moments[:, :, at], tally.first[:, 1 + at]
+        noise = _Noise(moments)
+        later = _Noise(moments - np.nan_to_num([earliest * 0 + 1, earliest, earliest**2]).T)
+        for name, column in columns.items():
+            share = 1.0
+            if name in fixed:
+                if _counts(column, moments[:, 1]):
+                    found.setdefault(name, f"it adds up {label!r}")
+                share = noise.left_by(column)
+            elif len(first) and (
+                differs[:, 0].mean() > 0.9 or not (changes[name] & ~differs[:, 1 + at]).any()
+            ):
+                # An encoding that leaves out its own row or fold. A key's earliest value cannot
+                # honestly know its later rows, nor can one that changes only with the label.
+                share = later.left_by(column)
+            if share < 1:
+                found.setdefault(name, f"it {_predicts(label, share)}")
+        for part, whole, share in _telling(ratios, fixed, noise):
+            for name in (part, whole):
+                found.setdefault(name, f"{part!r} over {whole!r} {_predicts(label, share)}")
+    return found
+
+
+def find_own_total(tally: Tally, labels: Sequence[str]) -> str | None:
+    """The same for a tally by the column's own values, which stand in for a key that is absent."""
+    values = tally.first[:, -1]
+    for at, label in enumerate(labels):
+        sums = tally.moments[values >= 3, 1, at]
+        shared = (sums > 0) & (sums % values[values >= 3] == 0)  # by keys with the same total
+        if len(sums) >= _FEWEST_KEYS and shared.mean() > 0.9:
+            return f"it adds up {label!r}"
+        if is_rate(values) and _are_simple_fractions(*tally.moments[:, :2, at].T):
+            return f"it is a rate of {label!r}"
+        if (share := _Noise(tally.moments[:, :, at]).left_by(values)) < 1:
+            return f"it {_predicts(label, share)}"
+    return None
+
+
+def is_rate(values: Floats) -> bool:
+    return bool(((values > 0) & (values < 1)).any() and not ((values < 0) | (values > 1)).any())
+
+
+def _are_simple_fractions(rows: Floats, sums: Floats) -> bool:
+    """Keys that share a rate, such as 2 of 3, add up to just that: 200 of 300, and never 203."""
+    telling = (rows >= 30) & (sums > 0) & (sums < rows) & (sums % 1 == 0)
+    rows, sums = rows[telling].astype(np.int64), sums[telling].astype(np.int64)
+    simple = np.gcd(rows, sums) >= 10  # as 6% of fractions are by chance
+    return len(np.unique((sums / rows)[simple])) >= max(12, 0.25 * len(rows))
+
+
+def _predicts(label: str, share: float) -> str:
+    return f"predicts {label!r} with {share:.0%} of the noise that chance alone would leave"
+
+
+def _spread(values: Floats) -> float:
+    """The chance that two of the values differ."""
+    counts = np.unique(values, return_counts=True)[1]
+    return float(1 - counts @ counts / len(values) ** 2) if len(values) else 0.0
+
+
+def _is_fixed(values: Floats, changes: NDArray[np.bool_]) -> bool:
+    return bool(changes.sum() < _STRAY * _spread(values) * len(values))
+
+
+def _counts(column: Floats, totals: Floats) -> bool:
+    """Whether the column is the keys' totals on any scale, or those of these rows and more."""
+    order = np.argsort(totals, kind="stable")
+    tied = np.diff(totals[order]) == 0
+    one, other = (np.nan_to_num(x[tied], nan=-1) for x in (column[order[1:]], column[order[:-1]]))
+    by_chance = _spread(one) * len(one)
+    is_function = by_chance >= _FEWEST_KEYS and (one != other).sum() <= _STRAY * by_chance
+    if is_function and len(np.unique(one[one == other])) > 3:
+        return True
+    # An earlier period's total that often equals this one's also often falls short of it.
+    met = totals[(column == totals) & (totals > totals.min(initial=np.inf))]
+    met = met[met < totals.max(initial=0)]
+    is_bound = (column < totals).sum() <= _STRAY * len(met)
+    return bool(is_bound and len(met) >= _FEWEST_KEYS and len(np.unique(met)) > 2)
+
+
+def _ratios(columns: dict[str, Floats]) -> dict[tuple[str, str], Floats]:
+    """Of the pairs of counts that could be clicks and shows."""
+    counts = {name: np.nan_to_num(one, posinf=0, neginf=0) for name, one in columns.items()}
+    counts = {
+        name: x for name, x in counts.items() if (x % 1 == 0).all() and 0 <= x.min() < x.max()
+    }
+    return {
+        (part, whole): above / np.where(below > 0, below, np.nan)
+        for (part, above), (whole, below) in permutations([*counts.items()][:_MOST_DIVIDED], 2)
+        if (above <= below).all() and np.corrcoef(above, below)[0, 1] > 0.5
+    }
+
+
+def _telling(
+    ratios: dict[tuple[str, str], Floats], columns: dict[str, Floats], noise: "_Noise"
+) -> Iterator[tuple[str, str, float]]:
+    """Counts over a longer or shorter period may show nothing until one divides the other."""
+    shares = sorted((noise.left_by(ratio), *pair) for pair, ratio in ratios.items())
+    for part, (share, whole) in {
+        part: (share, whole) for share, part, whole in shares[::-1]
+    }.items():
+        if share < 1 and share < 0.9 * min(noise.left_by(columns[x]) for x in (part, whole)):
+            yield part, whole, share
+
+
+class _Noise:
+    """Keys that a column cannot tell apart differ by at least the noise within each of them."""
+
+    def __init__(self, moments: Floats) -> None:
+        self._usable = np.random.default_rng(0).permutation(np.flatnonzero(moments[:, 0] > 1))
+        self._rows, sums, squares = moments[self._usable].T
+        self._means = sums / self._rows
+        self._variances = (squares - sums * self._means) / (self._rows - 1) / self._rows
+        # Where each key is given its share, as with a negative for each positive, noise is no test.
+        seen, expected = self._neighbours(np.argsort(self._rows, kind="stable"))
+        self._usual = min(1.0, seen.sum() / expected.sum()) if expected.sum() > 0 else 0.0
+
+    def left_by(self, column: Floats) -> float:
+        """The share of the noise that is left, if that is surely too little. Else 1."""
+        if self._usual < 0.9:
+            return 1.0
+        values, shares = column[self._usable], [1.0]
+        by_rows, by_value = np.lexsort((values, self._rows)), np.lexsort((self._rows, values))
+        for order, pairs in ((by_rows, np.diff(self._rows[by_rows]) == 0), (by_value, slice(None))):
+            seen, expected = (one[pairs] for one in self._neighbours(order))
+            lack = self._usual * expected - seen
+            error = np.sqrt(max(lack @ lack, 2 * expected @ expected))
+            if lack.sum() > max(_STANDARD_ERRORS * error, (1 - _QUIET) * expected.sum()):
+                shares.append(float(seen.sum() / expected.sum()))
+        return min(shares)
+
+    def _neighbours(self, order: NDArray[Any]) -> tuple[Floats, Floats]:
+        """The squared difference of each two keys' means, and what noise alone makes of it."""
+        one, other = order[1:], order[:-1]
+        weights = 1 / (1 / self._rows[one] + 1 / self._rows[other])
+        expected = self._variances[one] + self._variances[other]
+        return weights * (self._means[one] - self._means[other]) ** 2, weights * expected

@@ -1,0 +1,66 @@
+"""What `prepare` does about the leaks that it finds."""
+
+from collections.abc import Mapping, Sequence
+
+from xcrossnet_rec.config import Config
+from xcrossnet_rec.config.data import DataConfig
+from xcrossnet_rec.data.executors.base import Executor
+from xcrossnet_rec.data.executors.workspace import Workspace
+from xcrossnet_rec.data.leaks.search import LeakSearch
+from xcrossnet_rec.data.prepare.inputs import Inputs
+from xcrossnet_rec.data.prepare.staging import Chunk
+from xcrossnet_rec.data.store.dataset import LEAKS_FILE, LEAKS_FORMAT, read_leaks
+from xcrossnet_rec.errors import UserError
+
+
+def store_leaks(
+    executor: Executor, inputs: Inputs, chunks: Sequence[Chunk], entry: Workspace
+) -> None:
+    """Trusted columns are searched too, since configs that differ in trust share the entry."""
+    search = LeakSearch(
+        [chunk for chunk in chunks if chunk.source == "train"],
+        [one for one in inputs.schema.inputs if not one.derivation],
+        [task.name for task in inputs.schema.tasks],
+        group=inputs.schema.group,
+    )
+    found = search.run(executor.map).leaks
+    with entry.write(LEAKS_FILE) as path:
+        LEAKS_FORMAT.write(path, {"columns": found})
+
+
+def refuse_leaks(inputs: Inputs, entry: Workspace) -> None:
+    """A lineage carries on with its parent's columns, since it cannot drop one."""
+    inherited = inputs.parent.definitions if inputs.parent else {}
+    found = _untrusted(read_leaks(entry), inputs.data)
+    found = {name: why for name, why in found.items() if name not in inherited}
+    if found:
+        each = "it" if len(found) == 1 else "each"
+        raise UserError(
+            "".join(f"The column {name!r} {why}.\n" for name, why in found.items())
+            + f"A model would score far better here than in use. Remove {each} from data.columns, "
+            f"or give {each} `trusted: true` if it is known before the outcome. For totals of "
+            "earlier rows only, use a column of kind `counter`."
+        )
+
+
+def leak_warnings(leaks: Mapping[str, str], data: DataConfig) -> list[str]:
+    """For a stored run or a lineage, which carries on."""
+    return [
+        f"The column {name!r} {why}. So the metrics are too good: train afresh without it, or "
+        "give it `trusted: true` if it is known before the outcome."
+        for name, why in _untrusted(leaks, data).items()
+    ]
+
+
+def trusting(config: Config) -> Config:
+    """`config` for preparing again what a stored run was trained on, whatever leaks in it."""
+    columns = config.data.columns
+    columns = {
+        name: one and one.model_copy(update={"trusted": True}) for name, one in columns.items()
+    }
+    return config.model_copy(update={"data": config.data.model_copy(update={"columns": columns})})
+
+
+def _untrusted(leaks: Mapping[str, str], data: DataConfig) -> dict[str, str]:
+    trusted = {name for name, one in data.columns.items() if one and one.trusted}
+    return {name: why for name, why in leaks.items() if name not in trusted}
