@@ -41,7 +41,7 @@ class StudyDefaults:
         if request not in self._prepared:
             self._prepared[request] = prepare(asked)
             for warning in leak_warnings(self._prepared[request].leaks, given):
-                print(f"Warning: {warning}", file=sys.stderr)
+                echo(f"Warning: {warning}", file=sys.stderr)
         resolved = resolved_for(asked, self._prepared[request])
         self._stored["values"][key] = resumed_values(config, resolved)
         return resolved, self._prepared[request]

@@ -216,13 +216,11 @@ def _check_for_own_outcome(
     holds = np.bincount(owners[is_own], minlength=len(lengths)) > 0
     newest = starts_of(lengths) if newest_first else np.cumsum(lengths) - 1
     ends = np.append(is_own, False)[np.where(lengths > 0, newest, -1)]
-    yes, no, verb = max(
-        (
-            (*(found[events == x].mean() for x in (1, 0)), verb)
-            for found, verb in ((holds, "holds"), (ends, "ends in"))
-        ),
-        key=lambda shares: shares[0] - shares[1],
-    )
+    shares = {
+        verb: [float(found[events == label].mean()) for label in (1, 0)]
+        for verb, found in (("holds", holds), ("ends in", ends))
+    }
+    verb, (yes, no) = max(shares.items(), key=lambda pair: pair[1][0] - pair[1][1])
     sign = f"it {verb} the row's {target.name!r} in {yes:.0%} of the positive rows"
     sign += f" and {no:.0%} of the others"
     if yes - no > 0.3 and yes > 0.8:

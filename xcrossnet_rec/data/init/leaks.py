@@ -85,8 +85,8 @@ def leave_out_leaks(
     findings = search.run()
     found |= findings.leaks
     if findings.cleared and rows.size < total_rows <= _MOST_REREAD:
-        names = {name for key, names in findings.cleared for name in (key, *names)}
-        found = _leaks_in_whole_log(data, names, time[0] if time else None) | found
+        suspects = {name for key, names in findings.cleared for name in (key, *names)}
+        found = _leaks_in_whole_log(data, suspects, time[0] if time else None) | found
     for name in (one.name for one in columns if one.name in found):
         draft.leave_out_leak(name, found[name])
 
