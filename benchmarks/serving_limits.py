@@ -91,7 +91,7 @@ def main() -> None:
     with TemporaryDirectory() as scratch:
         folder = options.folder or Path(scratch)
         for encoder in options.encoders:
-            with server(export(folder, "default", encoder)) as (address, pid):
+            with server(export(folder, "small", encoder)) as (address, pid):
                 print(f"\n{encoder}, idle at {megabytes(pid, 'VmRSS'):,.0f} MB\n{heading}")
                 for length in (50, 150, LONGEST):
                     ((context, ids),) = questions(1, length)
@@ -99,7 +99,7 @@ def main() -> None:
                     print(
                         f"| a history of {length} | {measure(address, pid, '/rank', request, 21)} |"
                     )
-        with server(export(folder, "default")) as (address, pid):
+        with server(export(folder, "small")) as (address, pid):
             print(f"\nOne after the other, idle at {megabytes(pid, 'VmRSS'):,.0f} MB\n{heading}")
             for name, (route, request) in costly_requests().items():
                 print(f"| {name} | {measure(address, pid, route, request)} |", flush=True)

@@ -32,6 +32,7 @@ them is only what a stored config means by leaving it out."""
 _FEW_ROWS, _MANY_ROWS = 5_000, 1_600_000
 _MOST_SWEPT_ROWS = 10_000_000
 _MOST_EPOCHS = 100
+_USES_FOR_WIDTH = 30  # training rows for each table row
 _HEAVIEST_WEIGHT, _AMOUNT_WEIGHT = 8, 0.3
 
 Values = dict[str, Any]
@@ -100,7 +101,8 @@ def training_defaults(
 
 
 def _width(rows: int, table_rows: int, has_history: bool) -> int:
-    if has_history:  # an item's vector must say which items are alike
+    """A history must tell which items are alike, and ids that are seen often can fill more."""
+    if has_history or (rows < _MANY_ROWS and rows >= _USES_FOR_WIDTH * table_rows):
         return 32
     return 8 if rows < _MANY_ROWS else 16
 
