@@ -1,13 +1,19 @@
 """Hashes and seeded draws over whole arrays. They are stored, so their values never change."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import wraps
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_LONG_BYTES, _MOST_REMEMBERED = 4096, 2**16
+
+Hash = Callable[[pa.Array], NDArray[Any]]
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -52,6 +58,31 @@ def permute(indices: NDArray[np.integer], size: int, *seeds: int) -> NDArray[np.
     return result.astype(np.int64)
 
 
+def _remembering_long_texts(hash: Hash) -> Hash:
+    """Each word of the longest text is a step in Python, which every block would take again."""
+    known: dict[bytes, Any] = {}
+
+    @wraps(hash)
+    def remembering(texts: pa.Array) -> NDArray[Any]:
+        if texts.get_total_buffer_size() <= _LONG_BYTES:
+            return hash(texts)
+        is_long = np.asarray(pc.binary_length(texts).fill_null(0)) > _LONG_BYTES
+        if not is_long.any():
+            return hash(texts)
+        names = {at: sha256(texts[at].as_buffer()).digest() for at in np.flatnonzero(is_long)}
+        found = {at: key for at, name in names.items() if (key := known.get(name)) is not None}
+        is_found = np.isin(np.arange(len(texts)), list(found))
+        keys = hash(pc.if_else(is_found, "", texts))
+        keys[is_found] = list(found.values())
+        if len(known) > _MOST_REMEMBERED:
+            known.clear()
+        known.update({name: keys[at] for at, name in names.items()})
+        return keys
+
+    return remembering
+
+
+@_remembering_long_texts
 def text_keys(texts: pa.Array) -> NDArray[np.uint64]:
     """A 64-bit identity for each text. Among 20M texts, the odds of any clash are 1 in 100,000."""
     lengths, words = _words(texts, np.uint64)
@@ -61,6 +92,7 @@ def text_keys(texts: pa.Array) -> NDArray[np.uint64]:
     return keys
 
 
+@_remembering_long_texts
 def murmur3(texts: pa.Array) -> NDArray[np.uint32]:
     """MurmurHash3 (x86, 32 bits, seed 0) of each text's UTF-8 bytes, unsigned.
 

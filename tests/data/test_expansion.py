@@ -7,9 +7,11 @@ import pyarrow as pa
 import pytest
 from pyarrow import feather, orc, parquet
 
-from xcrossnet_rec import UserError
+from tests.data.logs import contents, prepared_from, save, scored
+from xcrossnet_rec import UserError, hashing
 from xcrossnet_rec.columns.cells import as_array
 from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.data.cleaning import Cleaner
 from xcrossnet_rec.data.read import columnar, expansion
 from xcrossnet_rec.data.read.blocks import Request
 from xcrossnet_rec.data.read.files import list_files
@@ -127,3 +129,42 @@ def test_so_is_a_run_of_items_in_one_list(tmp_path, monkeypatch):
     to_parquet(pa.ListArray.from_arrays([0] * 5000 + [len(nothing)], nothing), tmp_path / "rows")
     with pytest.raises(UserError, match="in lists longer than the limit of 10,000"):
         list(blocks(tmp_path / "rows"))
+
+
+def test_a_join_repeats_a_long_value_over_a_few_rows_at_a_time(tmp_path, monkeypatch):
+    sizes, parse = [], Cleaner._parse
+
+    def measured(cleaner, rows, *others):
+        sizes.append(rows.nbytes)
+        return parse(cleaner, rows, *others)
+
+    monkeypatch.setattr(Cleaner, "_parse", measured)
+    rows = [{"label": at % 2, "item": at % 3, "n": at} for at in range(ROWS)]
+    items = save(tmp_path / "items.csv", [{"item": at, "maker": f"m{at}"} for at in range(3)])
+    log, columns = save(tmp_path / "log.csv", rows), {"n": "number", "about": "category"}
+
+    def joined(cell):
+        about = [{"maker": "m0", "about": "short"}, {"maker": "m1", "about": cell}]
+        makers = save(tmp_path / f"{len(cell)}.csv", about)
+        joins = [{"files": items, "key": "item"}, {"files": makers, "key": "maker"}]
+        prepared = prepared_from(tmp_path, log, columns, joins=joins, chunk_mb=1)
+        return prepared, scored(prepared, log)
+
+    (long, long_scored), (short, short_scored) = joined(CELL), joined("x")
+    assert max(sizes) < 5e6
+    assert (contents(long), long_scored) == (contents(short), short_scored)
+
+    rows[1400]["n"] = "many"
+    with pytest.raises(UserError, match="line 1402, column 'n'"):
+        scored(long, save(tmp_path / "bad.csv", rows))
+
+
+@pytest.mark.parametrize("hash", [hashing.text_keys, hashing.murmur3])
+def test_a_long_text_that_many_blocks_hold_is_hashed_once(hash, monkeypatch):
+    texts = pa.array(["a", "b" * 5000, "", "c" * 5001, "d" * 5002])
+    expected = hash.__wrapped__(texts)
+    assert (hash(texts[:4]) == expected[:4]).all()
+    hashed, words = [], hashing._words
+    monkeypatch.setattr(hashing, "_words", lambda *a: hashed.extend(a[0].to_pylist()) or words(*a))
+    assert (hash(texts[::-1]) == expected[::-1]).all()
+    assert sum(map(len, hashed)) == 5003

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -62,15 +63,17 @@ class BlockScorer:
     def _cleaner(self) -> Cleaner:
         return self._model.reader.cleaner(self._labelled)
 
-    def __call__(self, pending: Pending) -> tuple[ScoredBlock, BlockNotes]:
+    def __call__(self, pending: Pending) -> list[tuple[ScoredBlock, BlockNotes]]:
         parse, every_row = pending
         block, reader = parse(), self._model.reader
         names = [name for name in block.header if name not in self._keep]
         names += reader.known.intersection(block.table.column_names).difference(block.lacking)
         refuse_misspelt(reader, [dict.fromkeys(names)], None, "The input")
         pending = lambda: self._with_stored_columns(block), every_row
-        rows, kept, notes = clean_block(self._cleaner, self._keep, pending)
-        return ScoredBlock(replace(rows, columns={}), kept, self._model.score_clean(rows)), notes
+        return [
+            (ScoredBlock(replace(rows, columns={}), kept, self._model.score_clean(rows)), notes)
+            for rows, kept, notes in clean_block(self._cleaner, self._keep, pending)
+        ]
 
     def _with_stored_columns(self, block: Block) -> Block:
         """Those that are to be kept. One that changes with time is left to the cleaner."""
@@ -85,7 +88,8 @@ class BlockScorer:
         """In order."""
         pending = pending_blocks(self._cleaner, source, self._keep, _BLOCK_BYTES)
         early = 0
-        for block in checked(self._cleaner.schema, source, executor.stream(self, pending)):
+        parts = chain.from_iterable(executor.stream(self, pending))
+        for block in checked(self._cleaner.schema, source, parts):
             early += rows_within_state(self._model, block.rows, refuse=self._labelled)
             yield block
         if early:

@@ -22,6 +22,7 @@ from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.data.derive.filling import SideTables
 from xcrossnet_rec.data.read.blocks import MAX_COLUMNS, Block, Request
+from xcrossnet_rec.data.read.expansion import runs_of_rows
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.tasks.outcomes import Outcomes
 from xcrossnet_rec.tasks.registry import AnyTask
@@ -184,6 +185,13 @@ class Cleaner:
         names += (*self.tables.keys, schema.time.source if schema.time else None)
         wanted = [name for name in dict.fromkeys(names) if name is not None]
         return Request(format, wanted, layouts, block_bytes)
+
+    def parts(self, block: Block, block_bytes: int) -> list[Block]:
+        """The block, cut short if joins would repeat long values over many of its rows."""
+        sizes = self.tables.added_bytes(
+            block.table, lambda row: f"{block.origin}, {block.locate(row)}"
+        )
+        return list(map(block.cut, runs_of_rows(sizes, block_bytes)))
 
     def clean(self, block: Block, *, every_row: bool = False) -> Cleaned:
         """With `every_row`, empty rows are examples too."""

@@ -12,7 +12,7 @@ from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, Schema
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.layout import Rows
-from xcrossnet_rec.data.read.blocks import PendingBlock, refuse_absent
+from xcrossnet_rec.data.read.blocks import Block, PendingBlock, refuse_absent
 from xcrossnet_rec.data.read.files import InputFile, Source, list_files, source_name
 from xcrossnet_rec.data.read.formats import is_blank, read_blocks
 from xcrossnet_rec.errors import UserError
@@ -39,7 +39,8 @@ def read_clean(
     cleaner: Cleaner, source: Source, keep: Sequence[str] = ()
 ) -> Iterator[tuple[CleanRows, pa.Table]]:
     """Canonical inputs in order, a few megabytes at a time, with the `keep` columns as stored."""
-    blocks = (clean_block(cleaner, keep, one) for one in pending_blocks(cleaner, source, keep))
+    pending = pending_blocks(cleaner, source, keep)
+    blocks = (part for one in pending for part in clean_block(cleaner, keep, one))
     return checked(cleaner.schema, source, (((rows, kept), notes) for rows, kept, notes in blocks))
 
 
@@ -57,10 +58,16 @@ def pending_blocks(
 
 def clean_block(
     cleaner: Cleaner, keep: Sequence[str], pending: Pending
-) -> tuple[CleanRows, pa.Table, BlockNotes]:
-    """Runs in any thread or process."""
+) -> Iterator[tuple[CleanRows, pa.Table, BlockNotes]]:
+    """Clean a block part by part, in any thread or process."""
     parse, every_row = pending
-    block = parse()
+    for part in cleaner.parts(parse(), _BLOCK_BYTES):
+        yield _clean_part(cleaner, keep, part, every_row)
+
+
+def _clean_part(
+    cleaner: Cleaner, keep: Sequence[str], block: Block, every_row: bool
+) -> tuple[CleanRows, pa.Table, BlockNotes]:
     lacking = [name for name in keep if name not in block.table.column_names]
     block = block.filled(keep)
     block.require(keep)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from xcrossnet_rec.columns.cells import BadCells, as_array, distinct_texts, is_empty
 from xcrossnet_rec.columns.cells.texts import TEXT_OR_ITEMS
 from xcrossnet_rec.config.format import FormatConfig
-from xcrossnet_rec.data.derive.side_table import Hashes, SideTable, hash_cells
+from xcrossnet_rec.data.derive.side_table import BYTES, Hashes, SideTable, hash_cells
 from xcrossnet_rec.errors import UserError
 
 
@@ -82,6 +82,16 @@ class SideTables:
                     rows = rows.set_column(at, column, self._overlay(rows[column], found[column]))
                     hashes.pop(column, None)
         return rows, matched
+
+    def added_bytes(self, rows: pa.Table, locate: Callable[[int], str]) -> NDArray[np.int64]:
+        """How much `fill` would add to each row, counting only the tables with long values."""
+        sizes = np.zeros(len(rows), np.int64)
+        if long := [one for one in self.tables.values() if BYTES in one.table.column_names]:
+            rows, _ = self.fill(rows, self.keys, locate=locate)  # one join may give another's key
+        for table in (one for one in long if set(one.keys) <= set(rows.column_names)):
+            found, _ = table.lookup([self._hash(rows, key, locate) for key in table.keys], [BYTES])
+            sizes += found[BYTES].fill_null(0).to_numpy()
+        return sizes
 
     def _hash(self, rows: pa.Table, key: str, locate: Callable[[int], str]) -> Hashes:
         try:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyarrow.types import is_primitive
 
 from xcrossnet_rec.columns import cells
 from xcrossnet_rec.columns.cells import BadCells, as_array, distinct_categories
@@ -18,6 +19,7 @@ from xcrossnet_rec.config.derive import JoinConfig
 from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.data.derive.filling import as_text
 from xcrossnet_rec.data.derive.side_table import (
+    BYTES,
     KEY,
     NO_KEY,
     SINCE,
@@ -29,6 +31,7 @@ from xcrossnet_rec.data.derive.side_table import (
     key_range,
 )
 from xcrossnet_rec.data.read.blocks import Block, Request, refuse_absent
+from xcrossnet_rec.data.read.expansion import row_bytes
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.read.formats import read_blocks
 from xcrossnet_rec.errors import UserError
@@ -36,6 +39,7 @@ from xcrossnet_rec.errors import UserError
 Parser = Callable[[Any, FormatConfig], Any]
 
 SORTED_BYTES = 64 * 2**20  # at a time
+_SHORT_ROW_BYTES = 256
 
 
 def write_join(
@@ -147,7 +151,11 @@ def _keyed(
         columns[name] = column
     for conflict in notes.conflicts():
         raise refusal(*conflict)
-    return pa.table(columns).filter(has_key)
+    table = pa.table(columns)
+    varying = [x for x in names.values() if x in columns and not is_primitive(table[x].type)]
+    if (sizes := row_bytes(table.select(varying))).max(initial=0) > _SHORT_ROW_BYTES:
+        table = table.append_column(BYTES, pa.array(sizes))
+    return table.filter(has_key)
 
 
 def _without_repeats(table: pa.Table, join: JoinConfig, origin: str) -> pa.Table:

@@ -23,6 +23,8 @@ from xcrossnet_rec.storage import replacing
 Hashes = NDArray[np.uint64]
 
 KEY, SINCE, SPELLED = "__key__", "__since__", "__spelled__"
+BYTES = "__bytes__"
+"""The size of each row's text and lists, in a join where some are long."""
 NO_KEY = np.uint64(0)
 """Stands for a key with a missing part, which matches nothing."""
 FORMAT_VERSION = 1

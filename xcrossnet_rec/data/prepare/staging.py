@@ -158,17 +158,18 @@ class Staging:
             note_path = self.folder.folder / f"{name}.json"
             # An interrupted run may have got this far. A note here says nothing of an object store.
             if self.folder.is_remote or not note_path.exists():
-                note = self._store(name, cleaner, cleaner.clean(parsed := block[1]()))
-                note["header"] = [*parsed.header[: MAX_COLUMNS + 1], *file.partitions]
-                note["chunk"] |= {"name": name, "source": source, "file": number}
+                notes = []
+                for at, part in enumerate(cleaner.parts(block[1](), self.block_bytes)):
+                    notes.append(note := self._store(f"{name}-{at}", cleaner, cleaner.clean(part)))
+                    note["header"] = [*part.header[: MAX_COLUMNS + 1], *file.partitions]
+                    note["chunk"] |= {"name": f"{name}-{at}", "source": source, "file": number}
                 self.check_unchanged(file)
-                write_json(note_path, note)
+                write_json(note_path, notes)
             return read_json(note_path)
 
         try:
-            return spread(
-                stage_block, enumerate(read_blocks(file, cleaner.request(self.block_bytes)))
-            )
+            blocks = enumerate(read_blocks(file, cleaner.request(self.block_bytes)))
+            return [note for notes in spread(stage_block, blocks) for note in notes]
         finally:
             self.check_unchanged(file)
 

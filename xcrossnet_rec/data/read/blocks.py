@@ -61,6 +61,14 @@ class Block:
                 table = table.append_column(name, pa.nulls(table.num_rows, pa.string()))
         return replace(self, table=table)
 
+    def cut(self, rows: slice) -> Self:
+        """These rows alone. The first of a block's parts has its skipped rows."""
+        skipped, locate = [] if rows.start else self.skipped, self.locate
+        table = self.table[rows]
+        return replace(
+            self, table=table, skipped=skipped, locate=lambda row: locate(rows.start + row)
+        )
+
     def require(self, names: Sequence[str]) -> None:
         present = set(self.table.column_names)
         absent = [name for name in dict.fromkeys(names) if name not in present]

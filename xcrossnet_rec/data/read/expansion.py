@@ -8,9 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from xcrossnet_rec.data.read.blocks import LIST_OVERHEAD
 from xcrossnet_rec.errors import UserError
 
 MAX_UNPACKED_BYTES, MAX_PACKING = 256 * 2**20, 200
+_LONG_ROW_BYTES = 1024  # counts twice, since parsing makes far more of the lists that it may hold
 _TEXTS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _VIEWS = (pa.string_view(), pa.binary_view())
 
@@ -62,13 +64,14 @@ def _cell_bytes(cells: pa.Array) -> Any:
 
 
 def runs_of_rows(sizes: NDArray[np.int64], block_bytes: int) -> Iterator[slice]:
-    """All rows at once, or if they are too large for that, runs of about `block_bytes`."""
-    if sizes.sum() <= most_bytes(block_bytes):
+    """All rows at once, or if they are too large for that, runs that fill a block once parsed."""
+    if sizes.sum() + sizes[sizes > _LONG_ROW_BYTES].sum() <= most_bytes(block_bytes):
         yield slice(0, len(sizes))
         return
     ends, start = np.cumsum(sizes), 0
+    size = block_bytes // (1 + LIST_OVERHEAD)  # long cells often are lists
     while start < len(sizes):
-        reach = ends[start] - sizes[start] + block_bytes
+        reach = ends[start] - sizes[start] + size
         stop = max(start + 1, int(np.searchsorted(ends, reach, side="right")))
         yield slice(start, stop)
         start = stop
