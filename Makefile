@@ -11,13 +11,14 @@ BIN := $(VENV)/bin
 PEERS := .venv-peers
 CLIENTS := .venv-clients
 TRITON := .venv-triton
+LOWEST := .venv-lowest
 export PATH := $(abspath $(BIN)):$(PATH)
 # No library reports to its makers.
 export ORT_DISABLE_TELEMETRY := 1
 export MLFLOW_DISABLE_TELEMETRY := true
 export RAY_USAGE_STATS_ENABLED := 0
 
-.PHONY: help install demo test lint format bench gpu-check gpu-pack pins
+.PHONY: help install demo test test-lowest lint format bench gpu-check gpu-pack pins
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile
@@ -29,6 +30,10 @@ demo: install ## Generate clicks, train on two ranks, evaluate, export and predi
 
 test: install $(CLIENTS)/.installed ## Run the tests; ARGS go to pytest
 	OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+test-lowest: $(LOWEST)/.installed ## Try the torch-free install in the lowest declared versions
+	$(LOWEST)/bin/pytest tests/lowest.py tests/test_config.py \
+		tests/data/test_file_formats.py tests/data/test_object_store.py
 
 lint: install ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
@@ -60,6 +65,13 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(BUILD),dev]'
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps torchrec
+	touch $@
+
+$(LOWEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(PYTHON) .ci/lowest.py delta mlflow s3 > $(@D)/requirements.txt
+	$(@D)/bin/pip install --quiet --requirement $(@D)/requirements.txt \
+		'aiobotocore[boto3]<3' flask flask-cors httpx hypothesis 'moto[s3]' pytest
 	touch $@
 
 $(PEERS)/.installed: benchmarks/requirements-peers.txt

@@ -2,6 +2,8 @@
 
 import shutil
 import socket
+import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -55,10 +57,19 @@ def test_a_resumed_run_is_one_run_whose_model_scores_as_its_bundle(config, monke
 
     xc.export_bundle("run", "bundle")
     uri, rows = log_bundle("bundle", "run"), pd.read_csv("rows.csv")
-    expected = xc.load("bundle").predict(rows)
+    expected, needed = xc.load("bundle").predict(rows), set(xc.load("bundle").columns)
     shutil.rmtree("bundle")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", config.tracking.mlflow)
-    assert mlflow.pyfunc.load_model(uri).predict(rows).probability.tolist() == expected.tolist()
+    monkeypatch.setattr(sys, "path", list(sys.path))  # to which MLflow adds the model's code
+    model = mlflow.pyfunc.load_model(uri)
+    assert model.predict(rows).probability.tolist() == expected.tolist()
+    signature = model.metadata.signature
+    assert set(signature.inputs.required_input_names()) == needed
+    assert signature.outputs.input_names() == list(model.predict(rows))
+    folder = Path(mlflow.artifacts.download_artifacts(uri))
+    requirements = (folder / "requirements.txt").read_text()
+    assert "onnxruntime==" in requirements and "xcrossnet" not in requirements
+    assert (folder / "code/xcrossnet_rec/mlflow_model.py").exists()
 
 
 def test_a_tracker_that_is_down_stops_nothing_and_can_catch_up(config, monkeypatch, capsys):

@@ -186,6 +186,12 @@ def damaged(error: Exception, suspects: Iterable[str] = _STACK) -> Diagnosis:
     )
 
 
+def pinned_requirements(extra: str) -> list[str]:
+    """The libraries that the base install and this extra need, in their installed versions."""
+    versions = _installed()
+    return [f"{x}=={versions[x]}" if x in versions else x for x in _requirements(extra)]
+
+
 def _pins(cuda: bool) -> dict[str, str]:
     return {"torch": TORCH, _CUDA_FBGEMM if cuda else _CPU_FBGEMM: FBGEMM, "torchrec": TORCHREC}
 

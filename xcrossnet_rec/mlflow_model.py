@@ -1,12 +1,15 @@
 """A bundle as an MLflow model. Logged models name this module, so it keeps its name."""
 
+import warnings
+from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from xcrossnet_rec import __version__
-from xcrossnet_rec.bundle.manifest import Manifest
+from xcrossnet_rec.bundle.loaded import Bundle
+from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.install import pinned_requirements
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.tracking import MlflowRun, import_mlflow
 from xcrossnet_rec.scoring import Scorer, open_model
@@ -17,18 +20,11 @@ from xcrossnet_rec.storage import explained_os_errors
 def log_bundle(bundle: str | Path, run: str | Path) -> str:
     """Log a bundle as a model of `run`'s MLflow run. Returns a URI for `mlflow.pyfunc.load_model`.
 
-    The model holds no pickle and no code, and takes a data frame of raw rows.
+    The model holds no pickle, and takes a data frame of raw rows.
     """
-    bundle = Path(bundle)
-    Manifest.read(bundle).verify(bundle)
     mlflow, twin = import_mlflow(), MlflowRun.of(RunFolder(run))
     with TemporaryDirectory() as scratch:
-        mlflow.pyfunc.save_model(
-            scratch,
-            loader_module=__name__,
-            data_path=str(bundle.resolve()),
-            pip_requirements=[f"xcrossnet-rec[mlflow]=={__version__}"],
-        )
+        save_model(Path(bundle), scratch)
         try:
             model = twin.client.create_logged_model(twin.experiment_id, "bundle", twin.id)
             twin.client.log_model_artifacts(model.model_id, scratch)
@@ -37,6 +33,46 @@ def log_bundle(bundle: str | Path, run: str | Path) -> str:
         except mlflow.MlflowException as error:
             raise UserError(f"Cannot log {bundle} to MLflow: {error}") from None
     return str(model.model_uri)
+
+
+def save_model(bundle: Path, folder: str) -> None:
+    """Write the model to an empty folder, with a copy of this package, which no index holds."""
+    with warnings.catch_warnings():
+        # Given one, MLflow would try the model out, and leave the copy on our sys.path.
+        warnings.filterwarnings("ignore", ".*An input example was not provided")
+        import_mlflow().pyfunc.save_model(
+            folder,
+            loader_module=__name__,
+            data_path=str(bundle.resolve()),
+            code_paths=[str(Path(__file__).parent)],
+            pip_requirements=pinned_requirements("mlflow"),
+            signature=_signature(Bundle(bundle, threads=1)),
+        )
+
+
+def _signature(bundle: Bundle) -> Any:
+    """MLflow drops the columns that it does not name, and refuses cells of another type.
+
+    So it names each column as the model and as the log spell it, and leaves the type open: an id
+    may come as text or as a number, and a list as text.
+    """
+    from mlflow.models import ModelSignature
+    from mlflow.types.schema import AnyType, ColSpec, Schema
+
+    reader = bundle.reader
+    names = {*reader.known, *filter(reader.may_spell, reader.schema.log_columns or ())}
+    names |= {name.partition(".")[0] for name in names}  # the records that columns lie in
+    spellings = Counter(map(plain_name, names))
+    required = {
+        name
+        for name in reader.columns
+        if "." not in name
+        and spellings[plain_name(name)] == 1
+        and reader.lacking(reader.known - {name})
+    }
+    inputs = [ColSpec(AnyType(), name, required=name in required) for name in sorted(names)]
+    outputs = [ColSpec("double", name) for name in bundle.outputs]
+    return ModelSignature(Schema([*inputs]), Schema([*outputs]))
 
 
 class _Model:

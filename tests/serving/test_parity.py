@@ -74,7 +74,7 @@ def test_a_number_alone(tmp_path):
         assert answer == {"estimates": pytest.approx(written["estimate"].to_pylist())}
         tensor = {"name": "categories", "datatype": "BYTES", "shape": [1, 2], "data": ["0", "b0"]}
         inferred = server.client.post("/v2/models/xcrossnet/infer", json={"inputs": [tensor]})
-    (output,) = inferred.json()["outputs"]
+    output, _ = inferred.json()["outputs"]
     assert (output["name"], output["data"]) == ("estimate", pytest.approx(answer["estimates"][:1]))
 
 
