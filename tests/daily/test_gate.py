@@ -46,8 +46,10 @@ def test_small_steps_down_add_up_against_an_earlier_model():
     day = SimulatedDay(6000, 0)
     new, serving, first = (day.model(item_noise=noise) for noise in (0.45, 0.43, 0.15))
     assert not judge(new, serving, Margins()).faults
-    with pytest.raises(GateRefused, match="lower than an earlier day's"):
+    with pytest.raises(GateRefused, match="lower than the older model's") as refusal:
         judge(new, serving, Margins(), week_old=first).enforce()
+    shown = [line.split()[:2] for line in str(refusal.value).splitlines()]
+    assert ["older", f"{first.metrics()['auc']:.4f}"] in shown
 
 
 def test_every_task_that_both_have_and_the_monitored_metric_are_judged():

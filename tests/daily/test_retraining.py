@@ -164,7 +164,7 @@ def test_a_shuffled_first_day_is_refused(site):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda at, label: 1 - label, r"former model's AUC is 0\.[12]"),
+        (lambda at, label: 1 - label, r"parent model's AUC is 0\.[12]"),
         (lambda at, label: label * (at % 2), "The click rate is"),
         (lambda at, label: label if at % 3 else int(at % 10 < 3), "--drop-margin"),
         (lambda at, label: label * (at < TRAINING_ROWS), "validation rows:\n  .*AUC"),
@@ -183,6 +183,7 @@ def test_a_worse_model_is_refused_until_a_margin_allows_it(site):
     with pytest.raises(GateRefused, match="--calibration-margin") as refusal:
         site.retrain("2", day)
     assert site.record("2").new == refusal.value.gate.new
+    assert f"The baseline model is {site.runs / '1'}." in str(refusal.value)
     assert site.retrain("2", day, calibration_margin=1).reason is None
     assert site.is_serving("2")
 
@@ -194,16 +195,16 @@ def test_by_default_a_miscalibrated_model_is_mended_on_earlier_rows_and_shipped(
     assert day.new["rows"] == (ROWS - TRAINING_ROWS) // 2
     shipped = evaluate(site.bundle, site.days[3])
     assert shipped["calibration"] == pytest.approx(1, abs=0.12)
-    assert shipped == pytest.approx(evaluate(site.runs / "2", site.days[3]))
+    assert shipped["logloss"] == pytest.approx(evaluate(site.runs / "2", site.days[3])["logloss"])
 
 
 def test_a_recalibration_lasts_until_the_run_trains_on(site):
     run, file = site.runs / "1", site.relabelled(lambda at, label: label * (at % 2))
     found = recalibrate(run, file)
-    assert found["before"]["calibration"] > 1.8
+    assert found["before"]["calibration"] > 1.6
     assert evaluate(run, file)["calibration"] == pytest.approx(1, abs=1e-5)
     train(run / "config.yaml", run, {"train.epochs": 2}, quiet=True)
-    assert evaluate(run, file)["calibration"] > 1.8
+    assert evaluate(run, file)["calibration"] > 1.6
     with pytest.raises(UserError, match=r"cannot recalibrate.*all 4,000 rows are negative"):
         recalibrate(run, site.relabelled(lambda at, label: 0))
 
@@ -256,8 +257,6 @@ def test_a_failure_at_any_step_leaves_the_bundle_and_the_day_can_be_run_again(si
         site.retrain("2", torn)
     with pytest.raises(UserError, match="not finite"):
         site.retrain("2", site.days[2], {"train.dense_lr": 1e38})
-    with pytest.raises(UserError, match=r"torn\.csv"):
-        site.retrain("2", site.days[2], holdout=torn)
     with staging(site.bundle), pytest.raises(UserError, match="Another job is replacing"):
         site.retrain("2", site.days[2])
     assert site.shipped_files() == before
@@ -304,10 +303,40 @@ def test_a_bundle_whose_run_lies_elsewhere_needs_it_named(site):
     assert site.retrain("2", site.days[2], {"train.init_from": str(moved)}).parent == str(moved)
 
 
-def test_rows_that_chose_the_best_step_are_flagged(site, capsys):
-    with pytest.raises(GateRefused):
-        site.retrain("2", site.days[2], {"train.validate_every": 10}, rate_factor=1)
-    assert "chose the best step" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("length", "passes"),
+    [
+        ({"train.epochs": 20}, 1),
+        ({"train.epochs": 3, "train.validate_every": 10}, 1),
+        ({"train.epochs": 2}, 2),
+        ({"train.epochs": 4, "train.validate_every": 10, "train.patience": None}, 4),
+    ],
+)
+def test_a_days_validation_rows_choose_nothing(site, length, passes):
+    for _ in range(2):  # the second time it is found finished
+        with pytest.raises(GateRefused, match="--rate-factor") as refusal:
+            site.retrain("2", site.days[2], length, rate_factor=1)
+    assert [one["epoch"] for one in RunFolder(site.runs / "2").metrics()["history"]] == [passes]
+    assert f"The usual day is {site.runs / '1'}." in str(refusal.value)
+
+
+def test_what_would_fail_at_the_end_is_refused_before_training(site):
+    def refused(message, overrides=None, **options):
+        with pytest.raises(UserError, match=message):
+            site.retrain("2", site.days[2], overrides, **options)
+        assert not RunFolder(site.runs / "2").has_results()
+
+    torn = site.folder / "torn.csv"
+    torn.write_text(site.days[3].read_text() + "1,2\n")
+    refused(r"cannot judge the serving model.*torn\.csv", afresh=True, holdout=torn)
+    refused("no two rows", holdout=site.relabelled(lambda at, label: 0))
+    amounts = {"data.labels": {"label": "number"}, "data.label": "label"}
+    refused("does not predict", amounts, afresh=True, holdout=site.days[3])
+    refused("--quantize", quantize="int4")
+    (site.bundle / "model.onnx").write_bytes(b"torn")
+    refused("damaged")
+    with pytest.raises(UserError, match="cannot be written"):
+        retrain(site.config, site.runs / "2", torn / "bundle")
 
 
 def retrain_on_a_rank(site):

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from xcrossnet_rec.bundle.query import refuse_misspelt
+from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.bundle.scorer import RawScorer, Scored
 from xcrossnet_rec.data.cleaning import Cleaner, CleanRows
 from xcrossnet_rec.data.executors.base import Executor
@@ -90,31 +91,31 @@ class BlockScorer:
         early = 0
         parts = chain.from_iterable(executor.stream(self, pending))
         for block in checked(self._cleaner.schema, source, parts):
-            early += rows_within_state(self._model, block.rows, refuse=self._labelled)
+            early += rows_within_state(self._model.reader, block.rows, refuse=self._labelled)
             yield block
         if early:
             logging.getLogger("xcrossnet_rec").warning(
-                f"Warning: {early:,} rows {_within(self._model)}"
+                f"Warning: {early:,} rows {_within(self._model.reader)}"
             )
 
 
-def rows_within_state(model: RawScorer, rows: CleanRows, *, refuse: bool) -> int:
+def rows_within_state(reader: RowReader, rows: CleanRows, *, refuse: bool) -> int:
     """How many rows are older than the model's histories and counters, which know their outcome."""
-    if (cutoff := model.reader.tables.cutoff) is None:
+    if (cutoff := reader.tables.cutoff) is None:
         return 0
     times = np.full(rows.size, np.nan) if rows.times is None else rows.times
     if refuse and not (times >= cutoff).all():
-        undated = f"Some rows have no '{model.reader.time}', and so count as ones that"
+        undated = f"Some rows have no '{reader.time}', and so count as ones that"
         subject = "Some rows" if (times < cutoff).any() else undated
         raise UserError(
-            f"{subject} {_within(model)} Give later rows. A run's cut-off is the end of its "
+            f"{subject} {_within(reader)} Give later rows. A run's cut-off is the end of its "
             "training rows, and a bundle's the end of all its rows."
         )
     return int((times < cutoff).sum())
 
 
-def _within(model: RawScorer) -> str:
-    cutoff = datetime.fromtimestamp(model.reader.tables.cutoff or 0, UTC)
+def _within(reader: RowReader) -> str:
+    cutoff = datetime.fromtimestamp(reader.tables.cutoff or 0, UTC)
     return (
         f"are older than the model's cut-off, {cutoff:%Y-%m-%d %H:%M:%S}. Its histories and "
         "counters hold those rows' outcomes, which flatters their scores."

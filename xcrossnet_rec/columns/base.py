@@ -142,6 +142,10 @@ class Column(Record):
     def fit(self, training: Training) -> Transforms:
         raise NotImplementedError
 
+    def follow(self, training: Training, earlier: Transforms) -> Transforms:
+        """Its transforms in a continued run, given its `earlier` ones. Names and sizes stay."""
+        return earlier
+
     def extend(self, training: Training, fitted: Transforms) -> Transforms:
         """More transforms, which depend on what `fit` gave for all the columns."""
         return Transforms()

@@ -108,6 +108,18 @@ class Transforms(Settings):
         """All that are looked up in a table, in the order of `Rows.lengths`."""
         return self.fields + self.sequences
 
+    def of_input(self, name: str) -> "Transforms":
+        parts = {part: getattr(self, part) for part in Transforms.model_fields}
+        return Transforms(**{k: tuple(x for x in xs if x.input == name) for k, xs in parts.items()})
+
+    def updated(self, other: "Transforms") -> "Transforms":
+        """With each of `other`'s in the place of its namesake."""
+        parts = {}
+        for part in Transforms.model_fields:
+            own = (*getattr(self, part), *getattr(other, part))
+            parts[part] = tuple({one.name: one for one in own}.values())
+        return Transforms(**parts)
+
     def __add__(self, other: "Transforms") -> "Transforms":
         parts = Transforms.model_fields
         return Transforms(**{part: getattr(self, part) + getattr(other, part) for part in parts})

@@ -78,7 +78,7 @@ def label_faults(
         return
     chance = min(0.5 + _STANDARD_ERRORS * guessing_error(main, valid), 1)
     # Only the parent shows inverted labels, which the new model learns as well as true ones.
-    for model, metrics in (("new", valid), ("former", parent)):
+    for model, metrics in (("new", valid), ("parent", parent)):
         if metrics and (value := metrics[main.ordering]) <= chance:
             name = title(main.ordering)
             yield f"The {model} model's {name} is {value:.4f}, and guessing can reach {chance:.4f}."
@@ -89,11 +89,14 @@ def label_faults(
             yield from _shift(task, now, before, limits.rate_factor)
 
 
-def refuse(faults: Sequence[str], valid: Metrics) -> None:
+def refuse(faults: Sequence[str], valid: Metrics, origins: Mapping[str, object]) -> None:
+    """`origins` names the runs that the day was compared with."""
     if faults:
         raise GateRefused(
             "The day is refused, and nothing was replaced. Check its labels and features. "
-            f"On its {valid['rows']:,} validation rows:" + "".join(f"\n  {one}" for one in faults)
+            f"On its {valid['rows']:,} validation rows:"
+            + "".join(f"\n  {one}" for one in faults)
+            + "".join(f"\n{name} is {run}." for name, run in origins.items() if run)
         )
 
 
@@ -105,8 +108,8 @@ def _drop(task: Task, now: Metrics, before: Metrics, given: float | None) -> Ite
     if before[task.ordering] - value > max(margin, noise if given is None else 0):
         name = f"{task.name} " * task.optional + title(task.ordering)
         yield (
-            f"The new model's {name} is {value:.4f}, where the former had "
-            f"{before[task.ordering]:.4f} on its own day (--drop-margin is {margin:g})."
+            f"The new model's {name} is {value:.4f}, where the usual day's was "
+            f"{before[task.ordering]:.4f} (--drop-margin is {margin:g})."
         )
 
 
@@ -120,6 +123,6 @@ def _shift(task: Task, now: Metrics, before: Metrics, given: float | None) -> It
     if not (1 / factor <= new.mean / old.mean <= factor or is_noise):
         form = ".3%" if task.is_event else ",.5g"
         yield (
-            f"The {new.name} is {new.mean:{form}}, and was {old.mean:{form}} on the former "
-            f"model's day (--rate-factor is {factor:g})."
+            f"The {new.name} is {new.mean:{form}}, and was {old.mean:{form}} on the usual "
+            f"day (--rate-factor is {factor:g})."
         )

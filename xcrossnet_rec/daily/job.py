@@ -2,18 +2,19 @@
 
 import time
 from functools import partial
+from math import inf
 from pathlib import Path
 from typing import Any, Literal
 
 from xcrossnet_rec.bundle.replacement import require_replaceable
 from xcrossnet_rec.cluster.world import join
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
+from xcrossnet_rec.daily import preflight
 from xcrossnet_rec.daily.checks import Limits
 from xcrossnet_rec.daily.judging import Judging
 from xcrossnet_rec.daily.lineage import find_parent, run_id, serving_run_id
 from xcrossnet_rec.daily.pruning import prune_days, refuse_pruned
 from xcrossnet_rec.daily.record import Day
-from xcrossnet_rec.data.read.files import Source, list_files
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.exporter import export_bundle
 from xcrossnet_rec.export.gate import GateRefused, Margins, Verdict
@@ -26,6 +27,7 @@ from xcrossnet_rec.training.monitor import Monitor
 from xcrossnet_rec.training.parent import parent_report
 
 _LENGTH = ("train.epochs", "train.max_steps", "train.patience")
+_ONLY_AT_THE_END = 10**9  # steps between validations
 
 
 @explained_os_errors()
@@ -55,16 +57,25 @@ def retrain(
     limits, margins = Limits(drop_margin, rate_factor), Margins(auc_margin, calibration_margin)
     if keep_runs is not None and keep_runs < 1:
         raise UserError("--keep-runs must be at least 1.")
+    if quantize not in (None, "int8", "fp16"):
+        raise UserError(f"--quantize is int8 or fp16, not '{quantize}'.")
     with join(given) as world:
         day = world.first(lambda: _begin(given, run, bundle, holdout, afresh))
+        monitor = Monitor(world.rank == 0, quiet)
         parent = given.train.init_from or (None if afresh else day.parent)
+        length = world.first(lambda: _fixed_length(given, run)) if parent else {}
+        if (epochs := given.train.epochs or 1) > length.get("train.epochs", epochs):
+            monitor.say(
+                "A continued day never stops early, so it makes one pass. For all of "
+                f"train.epochs={epochs}, set train.patience=null."
+            )
         # A test split would only keep rows from training.
         changes = {"train.init_from": parent, "data.split.test": 0}
-        metrics = train(given, run.path, changes, quiet=quiet)
+        check = partial(preflight.check_data, bundle=bundle, holdout=holdout)
+        metrics = train(given, run.path, changes | length, quiet=quiet, on_prepared=check)
     if world.rank > 0:  # the group is closed, so no rank waits while the bundle is built
         return None
 
-    monitor = Monitor(True, quiet)
     with run.locked():
         day = Day.read(run) or day
         if day.verdict == "accepted":
@@ -76,11 +87,6 @@ def retrain(
         if serving == run_id(run):  # exported by hand, or by an attempt that was then killed
             return day.write(run, verdict="accepted")
         holdout = holdout if serving else None
-        if report and not holdout and len(metrics["history"]) > 1:
-            monitor.warn(
-                "The validation rows chose the best step, so they flatter it at the gate. "
-                "Validate once (one epoch), or give --holdout."
-            )
         judging = Judging(run, day, margins)
         facts: dict[str, Any] = {"sound": False, "commonest": judging.commonest}
         try:
@@ -99,6 +105,21 @@ def retrain(
     if keep_runs and (pruned := prune_days(run, bundle, keep_runs)):
         monitor.say(f"Pruned the runs of {len(pruned)} old day{'s' * (len(pruned) > 1)}.")
     return day
+
+
+def _fixed_length(config: Config, run: RunFolder) -> dict[str, int]:
+    """The overrides under which a continued day's validation rows choose nothing.
+
+    A length that early stopping could cut short is only a ceiling, and so many passes would
+    overfit the day. A day that was begun with several validations goes on as it was.
+    """
+    if run.has_results() and run.config().train.validate_every != _ONLY_AT_THE_END:
+        return {}
+    settings, length = config.train, {"train.validate_every": _ONLY_AT_THE_END}
+    passes = settings.epochs or (inf if settings.max_steps else 1)
+    validates_often = settings.validate_every not in (None, _ONLY_AT_THE_END)
+    is_ceiling = settings.patience and (validates_often or passes > settings.patience + 1)
+    return length | {"train.epochs": 1} if is_ceiling else length
 
 
 def _ship(
@@ -141,8 +162,7 @@ def _begin(
         raise UserError("--afresh continues no run. Leave it out, or unset train.init_from.")
     if run.path.resolve().is_relative_to(bundle) or bundle.is_relative_to(run.path.resolve()):
         raise UserError("--out and --bundle lie one in the other. Give each a folder of its own.")
-    if holdout is not None:
-        _require_unseen(holdout, config)
+    preflight.check_config(config, bundle, holdout)
     require_replaceable(bundle)
     with run.locked():
         if (earlier := Day.read(run)) and earlier.pruned:
@@ -176,17 +196,6 @@ def _unshipped_days(parent: str | None, serving: str | None) -> int:
     return day.unshipped_before + 1 if day and day.sound and day.replaces == serving else 0
 
 
-def _require_unseen(holdout: str | Path, config: Config) -> None:
-    def names(source: Source) -> set[str]:
-        return {file.name for file in list_files(source, config.data.format)}
-
-    if both := names(holdout) & (names(config.data.train) if config.data.train else set()):
-        raise UserError(
-            f"--holdout and data.train both name {min(both)}, so the gate would reward learning "
-            "it by heart. Give other rows, or leave --holdout out."
-        )
-
-
 def _taken_up(config: Config, run: RunFolder, bundle: Path) -> Day:
     """The day that an earlier attempt began."""
     if (day := Day.read(run)) is None:
@@ -198,7 +207,8 @@ def _taken_up(config: Config, run: RunFolder, bundle: Path) -> Day:
         raise run.refusal("for another bundle", [day.bundle])
     if day.verdict == "accepted" or _still_serving(day, run, bundle) == (run_id(run) or ""):
         # Training on would change the weights by which later days recognise their parent.
-        changes = config_changes(run.config(), run.continued(config))
+        asked = load_config(config, _fixed_length(config, run) if day.parent else {})
+        changes = config_changes(run.config(), run.continued(asked))
         if longer := [changes[key] for key in _LENGTH if key in changes]:
             raise run.refusal("that has been shipped, with other settings", longer)
     return day

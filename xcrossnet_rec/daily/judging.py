@@ -52,7 +52,9 @@ class Judging:
             ),
             *checks.lost_columns(report.get("drift", ()), self.commonest, shares),
         ]
-        checks.refuse(faults, valid)
+        origins = {"Its parent": report.get("run")}
+        origins["The usual day"] = self._ancestors[0].path if shipped else report.get("run")
+        checks.refuse(faults, valid, origins)
 
     def on_validation_rows(self, bundle: Path | None) -> Verdict | None:
         """Against the serving `bundle` or, if that was lost, its run. None if there is neither."""
@@ -62,6 +64,9 @@ class Judging:
         new, baseline = self._held_out(self._run.path), self._held_out(former)
         week_old = self._held_out(self._ancestors[-1].path) if self._ancestors[1:] else None
         gate = judge(new, baseline, self._margins, self._monitored, week_old=week_old)
+        shipped = [run.path for run in self._ancestors] or [former]
+        origins = {"baseline": shipped[0], "older": shipped[-1]}
+        gate = replace(gate, origins=origins)
         if not self.may_recalibrate(gate):
             return gate
         times = [
@@ -73,7 +78,8 @@ class Judging:
             return gate
         again = judge(new.take(later), baseline.take(later), self._margins, self._monitored)
         # Its order of the rows has passed already, on twice as many.
-        return replace(again, faults=tuple(fault for fault in again.faults if fault.is_of_scale))
+        faults = tuple(fault for fault in again.faults if fault.is_of_scale)
+        return replace(again, faults=faults, origins=origins)
 
     def may_recalibrate(self, gate: Verdict) -> bool:
         is_scale_alone = all(fault.is_of_scale for fault in gate.faults)

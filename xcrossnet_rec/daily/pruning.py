@@ -42,6 +42,7 @@ def prune_days(run: RunFolder, bundle: Path, keep: int) -> list[Path]:
             day.write(other, pruned=True)
             for folder in folders:
                 remove_folder(folder)
+            other.tree_rows.unlink(missing_ok=True)
             pruned.append(other.path)
     return pruned
 

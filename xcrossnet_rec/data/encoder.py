@@ -27,7 +27,8 @@ from xcrossnet_rec.hashing import uniform
 from xcrossnet_rec.storage import RESTORE, StoredFormat, replacing
 
 SPEC_FILE = "encoder.json"
-_HISTORY = ("history-", "events-")  # the files that only a later fit reads
+HELD_BACK = "held-back-"  # begins the names of the files of rows that a continued run learns
+_HISTORY = ("history-", "events-", HELD_BACK)  # the files that only a later fit reads
 _HIDE = 6  # keeps these draws apart from those of the split's seed
 
 

@@ -87,7 +87,7 @@ def export_bundle(
             findings = checking.check(trained, Bundle(staged, threads=1), sample)
             former, encoder = side_tables.catalogue_of(place), trained.encoder
             tables = shipped_tables(encoder.folder, encoder.side_tables, state=state)
-        catalogue = _catalogue(RowReader(manifest.reading, tables), former, items, key, place)
+        catalogue = choose_catalogue(RowReader(manifest.reading, tables), former, items, key, place)
         first = {} if catalogue is None else {CATALOGUE: catalogue}
         if catalogue is not None:
             findings["catalogue"] = Catalogue.of(catalogue, is_carried=catalogue is former)
@@ -117,7 +117,7 @@ def _copy(bundle: Path, staged: Path) -> Manifest:
     return manifest
 
 
-def _catalogue(
+def choose_catalogue(
     reader: RowReader, former: pa.Table | None, items: Any, key: str | None, place: Path
 ) -> pa.Table | None:
     former_key = None if former is None else SideTable(former).keys[0]

@@ -11,6 +11,7 @@ from xcrossnet_rec.bundle.manifest import MANIFEST, Manifest
 from xcrossnet_rec.data.derive import state
 from xcrossnet_rec.data.derive.filling import SideTables
 from xcrossnet_rec.data.encoder import SPEC_FILE, Encoder, EncoderSpec, is_part
+from xcrossnet_rec.data.prepare.held_back import forget_rows
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import (
@@ -54,7 +55,10 @@ def _rewrite_encoder(folder: Path, keys: dict[str, list[Any]]) -> int:
     remove_folder(staged)
     try:
         shutil.copytree(folder, staged, copy_function=os.link)
-        if removed := sum(state.forget(staged, keys, spec.reading.format).values()):
+        removed = sum(state.forget(staged, keys, spec.reading.format).values())
+        removed += sum(forget_rows(staged, spec.reading, *pair) for pair in keys.items())
+        if removed:
+            RunFolder(folder.parent).tree_rows.unlink(missing_ok=True)  # encoded, so with no keys
             spec.save(staged / SPEC_FILE, [x for x in staged.iterdir() if is_part(x.name)])
             flush_to_disk(staged)
             exchange_folders(staged, folder)

@@ -4,8 +4,8 @@ A drop counts if it passes a margin and chance cannot explain it. A margin that 
 applied as it stands, with no test.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from math import sqrt
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -58,6 +58,10 @@ class Verdict:
     new: Metrics
     baseline: Metrics
     faults: tuple[Fault, ...]
+    older: Metrics | None = None
+    """Those of a model that shipped before the baseline."""
+    origins: Mapping[str, object] = field(default_factory=dict)
+    """Where the `baseline` and the `older` model lie."""
 
     def enforce(self) -> None:
         if self.faults:
@@ -66,19 +70,21 @@ class Verdict:
             raise GateRefused(f"{message}\n{self}", self)
 
     def __str__(self) -> str:
-        lines = []
+        lines, models = [], {"older": self.older, "baseline": self.baseline, "new": self.new}
         for at, task in enumerate(self.tasks):
             new = of_task(self.new, task.name, at)
             keys = [task.ordering, f"group_{task.ordering}", task.error, "calibration"]
             titles = {key: f"{title(key):>8}" for key in keys if key in new}
             heading = f"On {new['rows']:,} held-out rows" + f" of {task.name}" * task.optional
             lines.append("  ".join([heading, *titles.values()]))
-            for name, own in (("baseline", of_task(self.baseline, task.name, at)), ("new", new)):
+            for name, metrics in models.items():
+                own = of_task(metrics or {}, task.name, at)
                 cells = (shown(own.get(key)).rjust(len(text)) for key, text in titles.items())
                 lines += ["  ".join([name.rjust(len(heading)), *cells])] if own else []
             for name, own in new.get("baselines", {}).items():
                 cells = (shown(own[key]).rjust(len(titles[key])) for key in titles if key in own)
                 lines.append("  ".join([BASELINES[name].rjust(len(heading)), *cells]))
+        lines += [f"The {name} model is {at}." for name, at in self.origins.items() if models[name]]
         return "\n".join(lines)
 
 
@@ -103,7 +109,9 @@ def gate_on(
     """Judge two runs or bundles on raw rows."""
     (ours, exact), (theirs, others) = score_file(new, holdout), score_file(baseline, holdout)
     also = [Monitor.of(config.train.monitor, config.data)] if config else []
-    return judge(ours, theirs, margins, also, (exact, others))
+    return replace(
+        judge(ours, theirs, margins, also, (exact, others)), origins={"baseline": baseline}
+    )
 
 
 def score_file(model: str | Path, source: Source) -> tuple[HeldOut, Metrics]:
@@ -112,7 +120,7 @@ def score_file(model: str | Path, source: Source) -> tuple[HeldOut, Metrics]:
     with TemporaryDirectory() as scratch:
         collector = Collector(opened.tasks, Path(scratch))
         for rows, _ in read_clean(opened.reader.cleaner(labelled=True), source):
-            rows_within_state(opened, rows, refuse=True)
+            rows_within_state(opened.reader, rows, refuse=True)
             part = HeldOut.of(
                 opened.tasks, rows, opened.predictions(rows), opened.popularity_scores(rows)
             )
@@ -149,10 +157,11 @@ def judge(
     if ours[main.ordering] is None:
         raise UserError(f"The holdout cannot judge a model. {ours['message']}")
     claims = [c for duel in _duels(new, ours, baseline, theirs) for c in duel.claims(margins, also)]
+    older = None
     if week_old is not None and margins.auc is None:
-        for duel in _duels(new, ours, week_old, week_old.metrics()):
-            older = duel.claims(margins, also, " than an earlier day's model's")
-            claims += [claim for claim in older if not claim.fault.is_of_scale]
+        for duel in _duels(new, ours, week_old, older := week_old.metrics()):
+            found = duel.claims(margins, also, "older model")
+            claims += [claim for claim in found if not claim.fault.is_of_scale]
     adjusted = iter(holm([claim.p for claim in claims if claim.p is not None]))
     faults = []
     for fault, passes_margin, p in claims:
@@ -166,7 +175,7 @@ def judge(
     if ours != theirs and ours[main.ordering] + _or(margins.auc, AUC_MARGIN) < chance:
         text = f"on so many rows, chance alone reaches an {title(main.ordering)} of {chance:.4f}"
         faults.append(Fault(main.name, text))
-    return Verdict(new.tasks, ours, theirs, tuple(faults))
+    return Verdict(new.tasks, ours, theirs, tuple(faults), older)
 
 
 @dataclass(frozen=True)
@@ -183,7 +192,9 @@ class _Duel:
     def task(self) -> Task:
         return self.new.tasks[0]
 
-    def claims(self, margins: Margins, also: Sequence[Monitor], than: str = "") -> Iterator[_Claim]:
+    def claims(
+        self, margins: Margins, also: Sequence[Monitor], than: str = "baseline"
+    ) -> Iterator[_Claim]:
         task = self.task
         usual = [next(iter(task.signs(False))), task.ordering, f"group_{task.ordering}"]
         asked = [one.metric for one in also if one.task.name == task.name]
@@ -206,7 +217,7 @@ class _Duel:
             ours, theirs = self.new.influence(0, metric), rival.influence(0, metric)
             test = paired(ours, theirs, self.new.judged(0).groups, monitor.is_grouped)
             p = test.p / 2 if test and sign * test.difference < 0 else 1.0
-        gap = f"{shown(lost)} {'lower' if sign > 0 else 'higher'}{than}"
+        gap = f"{shown(lost)} {'lower' if sign > 0 else 'higher'} than the {than}'s"
         text = f"{self.subject} {title(metric)} is {gap} (--auc-margin is {margin:g})"
         # An error is in the label's units, so its margin is a share of it.
         passes = lost > (margin if sign > 0 else margin * self.theirs[metric])
@@ -219,13 +230,14 @@ class _Duel:
             perfect = Influence(1.0, np.zeros_like(found.rows))
             test = paired(found, perfect, self.new.judged(0).groups)
             p = test.p if test else 1.0
-        text = f"{self.subject} calibration is {drift:.4f} further from 1"
+        text = f"{self.subject} calibration is {drift:.4f} further from 1 than the baseline's"
         fault = Fault(self.task.name, f"{text} (--calibration-margin is {margin:g})", True)
         return _Claim(fault, drift > margin, p)
 
 
 def _duels(new: HeldOut, ours: Metrics, old: HeldOut, theirs: Metrics) -> Iterator[_Duel]:
     """One for each task that both have. Main tasks of different names are taken to be the same."""
+    require_comparable(new.tasks[0], old.tasks)
     names = [task.name for task in old.tasks]
     for at, task in enumerate(new.tasks):
         there = names.index(task.name) if task.name in names else 0
@@ -233,8 +245,14 @@ def _duels(new: HeldOut, ours: Metrics, old: HeldOut, theirs: Metrics) -> Iterat
             metrics = of_task(ours, task.name, at), of_task(theirs, names[there], there)
             subject = f"its {task.name}" if len(new.tasks) > 1 else "its"
             yield _Duel(new.only(at), old.only(there), metrics[0], metrics[1], subject)
-        elif not at:
-            raise UserError(f"The baseline does not predict '{task.name}'. Name one that does.")
+
+
+def require_comparable(main: Task, baseline: Sequence[Task]) -> None:
+    if next((task for task in baseline if task.name == main.name), baseline[0]).kind != main.kind:
+        raise UserError(
+            f"The baseline does not predict '{main.name}', so the two cannot be compared. Name "
+            "one that does, or ship to another folder."
+        )
 
 
 def _or(given: float | None, default: float) -> float:

@@ -14,6 +14,7 @@ from xcrossnet_rec.learners.gbdt import GbdtSettings, fit_forest
 from xcrossnet_rec.learners.network import NetworkLearner
 from xcrossnet_rec.learners.regression import Regression, sample
 from xcrossnet_rec.learners.tabular import held_out_metrics
+from xcrossnet_rec.learners.window import renew_window
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.trained import TrainedRun
 from xcrossnet_rec.tasks.base import Floats, Metrics
@@ -42,7 +43,7 @@ class BlendedRun(TrainedRun):
 
 
 class Blend(NetworkLearner):
-    """The network may go on from an earlier run. The trees learn from this run's rows alone."""
+    """In a continued run the network goes on, and the trees are fitted anew to the latest rows."""
 
     def fit(self, job: Job) -> Metrics:
         metrics = super().fit(job)
@@ -53,16 +54,15 @@ class Blend(NetworkLearner):
 
     def _add_trees(self, job: Job, of_network: Metrics) -> Metrics:
         config, data, started = self.config, job.data, time.perf_counter()
-        rows = min(config.blend.max_rows, data.splits["train"].rows)
-        job.monitor.say(f"Fitting trees on {rows:,} rows.")
+        rows, _ = sample(config, data, "train", config.blend.max_rows)
+        rows = renew_window(rows, data, job.run, config.blend.max_rows)
+        job.monitor.say(f"Fitting trees on {len(rows):,} rows.")
         settings = GbdtSettings(max_rows=config.blend.max_rows)
-        forest, *_ = fit_forest(config, data, settings, "blend.max_rows")
+        forest, *_ = fit_forest(config, data, settings, "blend.max_rows", rows)
         seconds = time.perf_counter() - started
 
         network = TrainedRun(job.run.path)
-        held, tasks = sample(config, data, "valid", _VALIDATION_ROWS)
-        parts = zip(tasks, network.raw_outputs(held).T, forest.raw_outputs(held).T, strict=True)
-        shares = np.array([best_share(*part) for part in parts])
+        shares = self._shares(job, network, forest)
         Forest(data.layout, forest.arrays | {"shares": shares}).save(job.run)
 
         def outputs(rows: Rows) -> list[Floats]:
@@ -78,6 +78,17 @@ class Blend(NetworkLearner):
             "train_seconds": of_network["train_seconds"] + seconds,
             "blend": {"tree_shares": by_task, "tree_seconds": seconds, **parts_metrics},
         }
+
+    def _shares(self, job: Job, network: TrainedRun, forest: Forest) -> Floats:
+        """A continued run keeps its parent's, since its validation rows are to judge it."""
+        from xcrossnet_rec.training.parent import parent_report
+
+        if report := parent_report(job.run):
+            before = report.get("tree_shares", {})
+            return np.array([before.get(name, 0.5) for name in job.data.layout.outcomes.names])
+        held, tasks = sample(self.config, job.data, "valid", _VALIDATION_ROWS)
+        parts = zip(tasks, network.raw_outputs(held).T, forest.raw_outputs(held).T, strict=True)
+        return np.array([best_share(*part) for part in parts])
 
 
 def _mix(network: NDArray[Any], trees: Floats, shares: Floats | float) -> Floats:

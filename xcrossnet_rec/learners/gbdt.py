@@ -11,17 +11,19 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 from sklearn.ensemble._hist_gradient_boosting.common import PREDICTOR_RECORD_DTYPE
 
 from xcrossnet_rec.config import Config, Settings
+from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.learners.base import around
 from xcrossnet_rec.learners.forest import Forest, forest_arrays
 from xcrossnet_rec.learners.ftrl import Batch, FtrlSettings, fit_ftrl
-from xcrossnet_rec.learners.regression import Regression, sample
+from xcrossnet_rec.learners.regression import Regression, regressions, sample
 from xcrossnet_rec.learners.tabular import TabularLearner
 from xcrossnet_rec.learners.target_encoding import FOLDS, features, fit_effects
 
 _PATIENCE = 30  # trees
 _VALIDATION_ROWS = 500_000
+_HELD_EVERY = 10
 
 Examples = tuple[NDArray[np.float32], list[Regression]]
 
@@ -105,11 +107,16 @@ class LeavesIntoLR(Trees):
 
 
 def fit_forest(
-    config: Config, data: Prepared, settings: GbdtSettings, limit_key: str
+    config: Config, data: Prepared, settings: GbdtSettings, limit_key: str, rows: Rows | None = None
 ) -> tuple[Forest, Examples, Examples]:
-    """Trees for each task, and the training and validation rows as the trees saw them."""
-    layout = data.layout
-    rows, tasks = sample(config, data, "train", settings.max_rows)
+    """Trees for each task, and the training and validation rows as the trees saw them.
+
+    `rows` take the place of a sample of the training split.
+    """
+    layout, limit = data.layout, min(settings.max_rows, _VALIDATION_ROWS)
+    if rows is None:
+        rows, _ = sample(config, data, "train", settings.max_rows)
+    tasks = regressions(rows, layout)
     for task, own in zip(layout.tasks, tasks, strict=True):
         known = own.labels[own.weights > 0]
         if len(known) < FOLDS or known.min() == known.max():
@@ -118,8 +125,13 @@ def fit_forest(
                 f"same. Give more rows, or raise {limit_key}."
             )
     effects, inputs = fit_effects(rows, layout, tasks)
-    held, held_tasks = sample(config, data, "valid", min(settings.max_rows, _VALIDATION_ROWS))
-    held_inputs = features(held, layout, effects)
+    if config.train.init_from:  # whose validation rows judge it, and so must choose nothing
+        is_held = np.arange(len(rows)) % _HELD_EVERY == 0
+        held_inputs, held_tasks = inputs[is_held], [task.take(is_held) for task in tasks]
+        inputs, tasks = inputs[~is_held], [task.take(~is_held) for task in tasks]
+    else:
+        held, held_tasks = sample(config, data, "valid", limit)
+        held_inputs = features(held, layout, effects)
     boosted = [
         _boost(inputs, own, held_inputs, held_own, settings, config.train.seed % 2**32)
         for own, held_own in zip(tasks, held_tasks, strict=True)

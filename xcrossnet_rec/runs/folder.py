@@ -58,6 +58,7 @@ class RunFolder:
         self.metrics_file = self.path / "metrics.json"  # written last: the mark of a finished run
         self.encoder = self.path / "encoder"
         self.parent = self.path / "parent"  # all that is kept of the run in `train.init_from`
+        self.tree_rows = self.path / "tree-rows.npz"  # what a blend's trees were fitted to
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
         self.pretraining = self.path / "pretraining"

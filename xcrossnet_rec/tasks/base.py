@@ -1,6 +1,6 @@
 """What every task has: a label to read, a link from the model's raw output, a loss and metrics."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -57,6 +57,8 @@ class Task(Record):
     top_k: tuple[int, ...] = (10,)
     mean: float = 0.0
     """Fitted: the label's mean in training, among the rows where the `after` event happened."""
+    labelled: float = 1.0
+    """Fitted: of the rows where the `after` event happened, the share that have this label."""
     recalibration: tuple[float, float] = (1.0, 0.0)
     """What a raw output is multiplied by, and what is then added, outside training."""
 
@@ -143,3 +145,13 @@ class Task(Record):
     def label_summary(self, metrics: Metrics) -> LabelSummary:
         """What the `metrics` of some rows say of their labels."""
         raise NotImplementedError
+
+
+def judged_weights(
+    tasks: Sequence[Task], at: int, targets: NDArray[Any], weights: Floats
+) -> Floats:
+    """Weigh `[B]` rows for a task: those with its event also stand for those with no label."""
+    task, names = tasks[at], [one.name for one in tasks]
+    if task.labelled == 1 or task.after not in names:
+        return weights
+    return np.where(targets[:, names.index(task.after)] == 1, weights / task.labelled, weights)

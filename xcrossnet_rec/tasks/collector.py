@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from xcrossnet_rec.storage import read_json, write_json
 from xcrossnet_rec.tasks import tallies
-from xcrossnet_rec.tasks.base import Floats, Metrics, Task
+from xcrossnet_rec.tasks.base import Floats, Metrics, Task, judged_weights
 from xcrossnet_rec.tasks.monitoring import ITEM_BASELINES, of_task
 from xcrossnet_rec.tasks.tallies import Each, Run, Sorter
 
@@ -56,8 +56,8 @@ class Collector:
         if not target.shape == prediction.shape == (*weight.shape, len(self._tasks)):
             raise ValueError("Labels, predictions and weights must be of one length.")
         for at, task in enumerate(self._tasks):
-            known = ~np.isnan(target[:, at])
-            self._sums[at] += _sums(task, target[known, at], prediction[known, at], weight[known])
+            known, own = ~np.isnan(target[:, at]), judged_weights(self._tasks, at, target, weight)
+            self._sums[at] += _sums(task, target[known, at], prediction[known, at], own[known])
         grouping = [] if groups is None else [np.array(groups, np.int64)]
         self._held.append([target, prediction, weight, *grouping])
         self._held_cells += target.size
@@ -89,7 +89,8 @@ class Collector:
         self._held, self._held_cells = [], 0
         for at, (task, runs) in enumerate(zip(self._tasks, self._runs, strict=True)):
             counts = ~np.isnan(targets[:, at]) & (weights > 0)
-            rows = targets[counts, at], predictions[counts, at], weights[counts]
+            own = judged_weights(self._tasks, at, targets, weights)
+            rows = targets[counts, at], predictions[counts, at], own[counts]
             if groups:
                 runs.setdefault("grouped", [])
             if counts.any():

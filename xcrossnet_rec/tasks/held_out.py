@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.tasks.base import Floats, Metrics, Task
+from xcrossnet_rec.tasks.base import Floats, Metrics, Task, judged_weights
 from xcrossnet_rec.tasks.collector import measure
 from xcrossnet_rec.tasks.influence import Influence, Judged
 
@@ -47,7 +47,8 @@ class HeldOut:
     def only(self, at: int) -> Self:
         """With the task at this position alone."""
         own = {name: v[:, [at]] for name, v in vars(self).items() if getattr(v, "ndim", 0) >= 2}
-        return replace(self, tasks=(self.tasks[at],), **own)
+        weights = judged_weights(self.tasks, at, self.targets, self.weights)
+        return replace(self, tasks=(self.tasks[at],), weights=weights, **own)
 
     def metrics(self) -> Metrics:
         rows = self.targets, self.predictions, self.weights, self.groups
@@ -60,7 +61,7 @@ class HeldOut:
     def judged(self, at: int) -> Judged:
         rows = self.counted(at)
         groups = np.zeros(rows.sum(), np.int64) if self.groups is None else self.groups[rows]
-        parts = self.targets[rows, at], self.predictions[rows, at], self.weights[rows]
+        parts = self.targets[rows, at], self.predictions[rows, at], self.only(at).weights[rows]
         targets, predictions, weights = (part.astype(np.float64) for part in parts)
         return Judged(targets, predictions, weights, np.unique(groups, return_inverse=True)[1])
 

@@ -49,7 +49,11 @@ def training_loss(
             chance = log_sigmoid(own if at else own + outcomes.logit_offset)
             log_chances[at] = chance if event is None else chance + log_chances[event]
 
-        if not task.has_logit:
+        if event is not None and task.labelled < 1:
+            # Only rows with the event can lack the label, so through the product their outcomes
+            # would seem rarer than they are.
+            loss = mean(task.losses(own, labels, own.new_zeros(())) * (targets[:, event] == 1))
+        elif not task.has_logit:
             given = own.new_zeros(()) if event is None else log_chances[event]
             loss = mean(task.losses(own, labels, given))
         elif logit_loss is None:

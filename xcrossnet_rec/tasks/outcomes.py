@@ -1,10 +1,10 @@
 """All of a model's T tasks together: how they are fitted, and what raw outputs predict."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -84,6 +84,26 @@ class Outcomes:
         terms = (1.0, values, values**2, values < 0)
         return np.stack([(weights * term).sum(0) for term in terms], axis=1)
 
+    def gaps(self, targets: Targets, ages: Floats | None = None) -> NDArray[np.int64]:
+        """`[T, 3]`: of the settled rows with a task's event, all, those with its label, and 0s."""
+        settled = np.zeros_like(targets)
+        settled = ~np.isnan(settled if ages is None else self.without_pending(settled, ages))
+        counts = np.zeros((len(self.tasks), 3), np.int64)
+        for at, event in self.order:
+            if event is not None:
+                own = targets[settled[:, at] & (targets[:, event] == 1), at]
+                counts[at] = len(own), (~np.isnan(own)).sum(), (own == 0).sum()
+        return counts
+
+    def with_gaps(self, gaps: ArrayLike) -> Self:
+        """With each task's `labelled`, from the `gaps` of the training rows."""
+        tasks = []
+        for task, (rows, known, zeros) in zip(self.tasks, np.asarray(gaps).tolist(), strict=True):
+            # A log that never writes a 0, but for an amount that it mostly gives, leaves 0 empty.
+            has_gaps = zeros or (not task.is_event and 2 * known > rows)
+            tasks.append(task.model_copy(update={"labelled": known / rows if has_gaps else 1.0}))
+        return replace(self, tasks=tuple(tasks))
+
     def fitted(self, sums: ArrayLike, earlier: Sequence[Task] = ()) -> tuple[Task, ...]:
         """`earlier` holds the tasks of a run that training continues from."""
         before = {(task.name, task.kind): task for task in earlier}
@@ -101,7 +121,8 @@ class Outcomes:
             if event is not None and totals[event].total:
                 # The main task's positives are all kept, so only its rows need the full count.
                 rows = max(totals[event].rows, own.rows) if event == 0 else totals[event].rows
-                given = own.rows * totals[event].total / rows
+                rate, share = totals[event].total / rows, task.labelled
+                given = own.rows * totals[event].total / rows * share / (1 - rate * (1 - share))
                 # At least one row more than its events, which need not all follow the other.
                 own = own._replace(rows=min(own.rows, max(given, task.is_event * own.total + 1)))
             fitted[at] = task.fitted(own, parent)

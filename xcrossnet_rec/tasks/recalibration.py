@@ -58,9 +58,9 @@ def fit(outcomes: Outcomes, held_out: HeldOut, names: Container[str]) -> Outcome
     `held_out` has raw outputs for predictions. Only the tasks in `names` change, and of those only
     the ones whose labels differ here.
     """
-    raw, targets, weights = held_out.predictions, held_out.targets, held_out.weights
+    raw, targets = held_out.predictions, held_out.targets
     for at, _ in outcomes.order:
-        rows = held_out.counted(at)
+        rows, weights = held_out.counted(at), held_out.only(at).weights
         if outcomes.names[at] in names and rows.any() and np.ptp(targets[rows, at]):
             shares = weights[rows] / weights[rows].mean()
             outcomes = _fit_task(outcomes, at, raw[rows].astype(float), targets[rows, at], shares)

@@ -31,8 +31,13 @@ def inherit_groups(shards: LocalShards, source: TrainedRun) -> None:
                 shard.weight[rows, here] = values[:, there].to(shard.weight)
 
 
-def inherit_rows(shards: LocalShards, source: StoredCheckpoint, with_state: bool) -> None:
-    """Copy every row of the same model's tables, which may be shorter and sharded otherwise."""
+def inherit_rows(
+    shards: LocalShards, source: StoredCheckpoint, with_state: bool, memory: float = 1.0
+) -> None:
+    """Copy every row of the same model's tables, which may be shorter and sharded otherwise.
+
+    Adagrad's sums are multiplied by `memory`.
+    """
     with shards.editing():
         for shard in (one for one in shards if table_key(one.table, "weight") in source.shapes):
             pairs = [(shard.weight, source.table(shard.table))]
@@ -49,6 +54,8 @@ def inherit_rows(shards: LocalShards, source: StoredCheckpoint, with_state: bool
                         target[rows].copy_(values[:, columns.unique()].mean(1, keepdim=True))
                     else:
                         target[rows].copy_(values[:, columns])
+            for name in shard.state.keys() & _OTHER_ADAGRAD.keys():
+                shard.state[name].mul_(memory)
 
 
 def renew_rows(

@@ -1,5 +1,6 @@
 """`train`: from a config to a finished run folder, on however many ranks were started."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -34,11 +35,13 @@ def train(
     *,
     quiet: bool = False,
     on_validation: OnValidation | None = None,
+    on_prepared: Callable[[Prepared], None] | None = None,
     test: bool = True,
 ) -> dict[str, Any]:
     """Prepare the data if needed, train or resume in `out`, and return what `metrics.json` holds.
 
     Under torchrun, call it on every rank. `on_validation(step, metrics)` may raise to stop.
+    So may `on_prepared(data)`, which rank 0 calls if there is anything to train.
     Without `test`, the test split is neither scored nor reported.
     """
     config = load_config(config, overrides)
@@ -77,6 +80,8 @@ def train(
             warnings = [*data.statistics.warnings(), *leak_warnings(data.leaks, config.data)]
             for warning in [*warnings, *(f"{change}." for change in changes)]:
                 monitor.warn(warning)
+            if on_prepared:
+                world.first(partial(on_prepared, data))
             metrics = learner.fit(job)
             world.first(lambda: write_json(run.metrics_file, metrics))
         if config.tracking.mlflow and test:

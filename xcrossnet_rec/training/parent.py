@@ -40,6 +40,7 @@ _FREE = {f"model.{key}" for key in ("dropout", "embedding_dropout", "field_dropo
 # `prepare` checks the columns. The last key changes what the OOV row stands for.
 _FIXED = ("model.", "data.missing_is_oov")
 _ADAGRADS = {"adagrad", "rowwise_adagrad"}  # either's state gives the other's
+_RUNS_REMEMBERED = 7  # by Adagrad's sums
 _COLUMNS_SHOWN = 50
 _ROWS_A_RANK = 4096
 
@@ -132,7 +133,10 @@ class Parent:
                 tensor.copy_(stored[key])
 
     def _copy_tables(self, engine: Engine, with_state: bool) -> None:
-        inherit_rows(engine.shards, self._checkpoint, with_state)
+        # Sums that only grew would in the end stop a frequent id from learning.
+        is_old = EncoderSpec.load(self._run.encoder).generation + 1 >= _RUNS_REMEMBERED
+        memory = 1 - 1 / _RUNS_REMEMBERED if is_old else 1.0
+        inherit_rows(engine.shards, self._checkpoint, with_state, memory)
         if with_state:  # Adam's count must not run ahead of its moments
             engine.optimizer.tables.steps.copy_(self._checkpoint.pieces["table_steps"][0].map())
 
@@ -179,11 +183,14 @@ class Parent:
 
     def _record(self, valid: dict[str, Any], data: Prepared, run: RunFolder) -> None:
         shutil.copytree(self._run.encoder, RunFolder(run.parent).encoder)
+        if self._config.blend.trees and self._run.tree_rows.exists():
+            shutil.copyfile(self._run.tree_rows, RunFolder(run.parent).tree_rows)
         report = {
             "run": str(self._run.path.resolve()),
             "run_id": self._checkpoint.id,
             "own_valid": self._metrics["valid"],
             "valid": valid,
+            "tree_shares": self._metrics.get("blend", {}).get("tree_shares", {}),
             "drift": [column.model_dump() for column in data.statistics.drift],
         }
         FORMAT.write(run.parent / REPORT, report)

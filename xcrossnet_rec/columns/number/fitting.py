@@ -24,7 +24,7 @@ def fit_scaler(
     known = sample[~missing] if fill is None else np.where(missing, fill, sample)
     scaler: Scaled | Ranked
     if scale == "quantile":
-        edges = _quantile_edges(known, _RANK_STEPS, least_rows=1)
+        edges = quantile_edges(known, _RANK_STEPS, least_rows=1)
         counts = np.bincount(np.searchsorted(edges, known, side="right"), minlength=1)
         ranks = np.cumsum(counts) - counts / 2
         spread = moments(ranks, counts)
@@ -43,12 +43,12 @@ def fit_scaler(
 
 def fit_quantile_buckets(field: str, name: str, sample: Numbers, bins: int) -> Bucketed:
     """Row 0 is for missing numbers."""
-    edges = _quantile_edges(sample[~np.isnan(sample)], bins, _LEAST_BUCKET_ROWS)
+    edges = quantile_edges(sample[~np.isnan(sample)], bins, _LEAST_BUCKET_ROWS)
     rows = tuple(range(1, len(edges) + 2))
     return Bucketed(name=field, table=field, input=name, edges=edges.tolist(), rows=rows, missing=0)
 
 
-def _quantile_edges(numbers: Numbers, bins: int, least_rows: int) -> Numbers:
+def quantile_edges(numbers: Numbers, bins: int, least_rows: int) -> Numbers:
     """Edges of buckets of equal size, where a very common value takes up one bucket and no more.
 
     Plain quantiles of a column that is nine tenths zero would leave the rest three buckets of 32.

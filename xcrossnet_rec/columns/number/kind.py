@@ -10,8 +10,9 @@ from pydantic import BeforeValidator, Field
 
 from xcrossnet_rec.columns.base import Column, Training
 from xcrossnet_rec.columns.cells import parse_numbers
-from xcrossnet_rec.columns.number import fitting, graph
+from xcrossnet_rec.columns.number import fitting, following, graph
 from xcrossnet_rec.columns.number.recognition import recognise_number
+from xcrossnet_rec.columns.number.transforms import Bucketed, Ranked, Scaled
 from xcrossnet_rec.columns.transforms import Transforms
 from xcrossnet_rec.config.base import as_several
 from xcrossnet_rec.config.format import FormatConfig
@@ -86,6 +87,21 @@ class Number(Column):
             numbers = training.read(name, False)
             fields.append(fitting.fit_fcn_buckets(field, name, numbers, training.data.min_count))
         return Transforms(dense=tuple(dense), fields=tuple(fields))
+
+    def follow(self, training: Training, earlier: Transforms) -> Transforms:
+        sample = np.concatenate([np.zeros(0, np.float32), *training.read(self.name, True)])
+
+        def moved(one: Any) -> Any:
+            if isinstance(one, Scaled):
+                return following.follow_scaler(one, sample, self.fill)
+            is_ranked = isinstance(one, Ranked) or (
+                isinstance(one, Bucketed) and self.buckets == "quantile"
+            )
+            return following.follow_edges(one, sample) if is_ranked else one
+
+        return Transforms(
+            dense=tuple(map(moved, earlier.dense)), fields=tuple(map(moved, earlier.fields))
+        )
 
     def example(self, row: int, _: Any) -> Any:
         return row**2 + 1

@@ -53,7 +53,7 @@ def fit_encoder(
     parent: EncoderSpec | None,
     side_tables: tuple[str, ...],
 ) -> EncoderSpec:
-    """A parent's transforms stay as they are."""
+    """A parent's transforms keep their places, and follow what has drifted."""
 
     def read(name: str, sampled: bool) -> Iterator[Any]:
         share = SAMPLE_ROWS / training.rows if sampled else 1
@@ -66,12 +66,21 @@ def fit_encoder(
     features, cells = data.features, Training(data, training.rows, read, vocabularies)
     new = [one for one in features.values() if not (parent and one.name in parent.definitions)]
 
-    def gather(stage: str, fit: Callable[[Column], Transforms]) -> Transforms:
-        results = executor.map(lambda one: fit(one).model_dump(mode="json"), new, stage=stage)
+    def gather(
+        stage: str, fit: Callable[[Column], Transforms], of: list[Column] = new
+    ) -> Transforms:
+        results = executor.map(lambda one: fit(one).model_dump(mode="json"), of, stage=stage)
         return sum(map(Transforms.parse, results), Transforms())
 
-    tasks = Outcomes(data.tasks).fitted(training.sums, parent.layout.tasks if parent else ())
-    fitted = (parent or Transforms()) + gather("fit", lambda column: column.fit(cells))
+    outcomes = Outcomes(data.tasks).with_gaps(training.gaps)
+    tasks = outcomes.fitted(training.sums, parent.layout.tasks if parent else ())
+    fitted = Transforms()
+    if parent:
+        kept = [features[name] for name in parent.definitions]
+        fitted = parent.updated(
+            gather("follow", lambda one: one.follow(cells, parent.of_input(one.name)), kept)
+        )
+    fitted += gather("fit", lambda column: column.fit(cells))
     fitted += gather("extend", lambda column: column.extend(cells, fitted))
     hiding = [x for xs in vocabulary_columns(features).values() for x in xs if data.min_oov_share]
     shares = executor.map(lambda column: column.hidden_share(cells), hiding, stage="unknown ids")
@@ -85,7 +94,7 @@ def fit_encoder(
     )
     return EncoderSpec(
         **dict(fitted),
-        reading=schema,
+        reading=schema.model_copy(update={"tasks": outcomes.tasks}),  # for a bundle's metrics
         layout=layout,
         vocabularies=tuple(vocabularies),
         side_tables=side_tables,

@@ -20,6 +20,7 @@ from xcrossnet_rec.data.encoder import SPEC_FILE, EncoderSpec
 from xcrossnet_rec.data.prepare.features import checked_features, refuse_schema_change
 from xcrossnet_rec.data.prepare.splitting import Cut
 from xcrossnet_rec.data.prepare.staging import SPLITS
+from xcrossnet_rec.data.prepare.writing import SAMPLE_ROWS
 from xcrossnet_rec.data.read.files import InputFile, Source, list_files
 from xcrossnet_rec.data.read.formats import read_blocks
 from xcrossnet_rec.data.store.cache import stamp
@@ -73,7 +74,7 @@ class Inputs:
         return other
 
     def _plan_cut(self) -> None:
-        """A continued run validates on its latest rows, and keeps no test rows from training."""
+        """A continued run validates on its latest rows, no more than the next run can be handed."""
         data, split, continued = self.data, self.data.split, self.parent is not None
         schema = Schema.of(data)
         declared = [one for one in schema.timestamps if split.time in (None, one.name, one.source)]
@@ -85,7 +86,7 @@ class Inputs:
             by = "time" if split.time or self.derivations else by  # until the rows say otherwise
         valid = 0 if "valid" in self.sources else split.valid
         test = 0 if "test" in self.sources or continued else split.test
-        self.cut = Cut(by, valid, test, split.seed)
+        self.cut = Cut(by, valid, test, split.seed, SAMPLE_ROWS if continued else None)
 
         derived = [
             f"data.columns.{one.column.name} is made from the log" for one in self.derivations

@@ -38,6 +38,7 @@ from xcrossnet_rec.data.prepare.fingerprint import (
     with_rules,
 )
 from xcrossnet_rec.data.prepare.fitting import StoredVocabularies, fit_encoder
+from xcrossnet_rec.data.prepare.held_back import HeldBack
 from xcrossnet_rec.data.prepare.inputs import Inputs
 from xcrossnet_rec.data.prepare.leaks import refuse_leaks, store_leaks
 from xcrossnet_rec.data.prepare.splitting import Splitter, assign_splits, suits_time_split
@@ -169,6 +170,8 @@ class _Job:
         data = (inputs := inputs.decided(decided)).data
         splitter = Splitter.of(executor, chunks, inputs.cut)
         state = self._derive(executor, chunks, splitter, parent) if derived else None
+        if parent:
+            chunks += HeldBack(*parent, inputs.schema, chunks, splitter).stage(executor)
 
         sampling = data.negative_sampling
         if inputs.parent and inputs.parent.negative_keep < 1 and sampling.positive_rate:
@@ -197,7 +200,7 @@ class _Job:
             splits = {
                 x: s.model_copy(update={"popularity": scored.get(x)}) for x, s in splits.items()
             }
-        rows = sum(chunk.rows for chunk in chunks)
+        rows = sum(chunk.rows for chunk in staged.chunks)
         statistics = Statistics(
             columns=describe_columns(spec, counts),
             skipped_rows=staged.skipped,

@@ -31,6 +31,7 @@ class Cut:
     valid: float
     test: float
     seed: int
+    most_valid: int | None = None  # rows
 
     @property
     def is_by_time(self) -> bool:
@@ -39,7 +40,7 @@ class Cut:
     def borders(self, rows: int) -> tuple[int, int]:
         """In a line of `rows`, where validation begins and where testing does."""
         test, valid = round(rows * self.test), round(rows * self.valid)
-        return rows - test - valid, rows - test
+        return rows - test - min(valid, self.most_valid or valid), rows - test
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Splitter:
     def splits(self, chunk: Chunk) -> NDArray[np.int8]:
         """Each row's index in `SPLITS`."""
         cut, splits = self.cut, np.full(chunk.rows, SPLITS.index(chunk.source), np.int8)
-        if chunk.source != "train" or not (cut.valid or cut.test):
+        if chunk.source != "train" or chunk.is_held_back or not (cut.valid or cut.test):
             return splits
         if cut.by == "time":
             times = chunk.extra("times")
@@ -109,6 +110,7 @@ class TrainingRows:
     rows: int
     positives: int
     sums: NDArray[np.float64]  # `[T, 4]`, to fit the tasks to
+    gaps: NDArray[np.int64]  # `[T, 3]`, likewise
     negative_keep: float
     corrected_keep: float  # 1 if probabilities are left as the kept rows make them
     missing_rates: dict[str, float]
@@ -137,11 +139,11 @@ def assign_splits(
     correct = sampling.splits == "train" if sampling.correct is None else sampling.correct
     corrected_keep = keep if correct else 1.0
 
-    def assign(chunk: Chunk) -> tuple[dict[str, int], Any]:
+    def assign(chunk: Chunk) -> tuple[dict[str, int], Any, Any]:
         splits, clean = splitter.splits(chunk), chunk.read(names)
         assert clean.targets is not None
         labels = clean.targets[:, 0]
-        if keep < 1:
+        if keep < 1 and not (chunk.is_held_back and sampling.splits == "all"):  # sampled before
             draws = uniform(
                 chunk.row_numbers, splitter.cut.seed, _SAMPLE, SPLITS.index(chunk.source)
             )
@@ -152,15 +154,22 @@ def assign_splits(
         tally = {split: splits == at for at, split in enumerate(SPLITS)}
         tally["positives"] = training & schema.tasks[0].is_positive(labels)
         tally["judged"] = tally["valid"] & ~np.isnan(labels)
+        tally["new"] = training & (not chunk.is_held_back)  # which alone show a lost column
         for name, column in clean.columns.items():
-            tally[f"missing/{name}"] = is_missing(column) & training
+            tally[f"missing/{name}"] = is_missing(column) & tally["new"]
         counts = {key: int(np.count_nonzero(rows)) for key, rows in tally.items()}
         for name, column in clean.columns.items():
             if isinstance(column, Tokens) and column.lengths is not None:
                 counts[f"items/{name}"] = int(column.lengths[training].sum())
-        return counts, outcomes.sums(clean.targets[training], corrected_keep).tolist()
+        ages = chunk.pending and chunk.pending[1] - chunk.extra("times")[tally["new"]]
+        gaps = outcomes.gaps(clean.targets[tally["new"]], ages)
+        return (
+            counts,
+            outcomes.sums(clean.targets[training], corrected_keep).tolist(),
+            gaps.tolist(),
+        )
 
-    counts, sums = zip(*executor.map(assign, chunks, stage="split"), strict=True)
+    counts, sums, gaps = zip(*executor.map(assign, chunks, stage="split"), strict=True)
     totals: Counter[str] = Counter()
     for one in counts:
         totals.update(one)
@@ -171,9 +180,10 @@ def assign_splits(
         rows=size,
         positives=totals["positives"],
         sums=np.sum(sums, axis=0),
+        gaps=np.sum(gaps, axis=0),
         negative_keep=keep,
         corrected_keep=corrected_keep,
-        missing_rates={name: totals[f"missing/{name}"] / size for name in names},
+        missing_rates={name: totals[f"missing/{name}"] / totals["new"] for name in names},
         mean_lengths={n: totals[f"items/{n}"] / size for n in names if f"items/{n}" in totals},
         sizes={split: totals[split] for split in SPLITS},
     )
@@ -208,7 +218,9 @@ def _time_borders(chunks: Sequence[Chunk], cut: Cut) -> list[tuple[float, int]]:
 
 def _refuse_useless_splits(totals: Counter[str], splitter: Splitter, schema: Schema) -> None:
     for split in SPLITS:
-        if not totals[split] and (split != "test" or splitter.cut.test):
+        if not totals["new" if split == "train" else split] and (
+            split != "test" or splitter.cut.test
+        ):
             raise UserError(
                 f"The {split} split would have no rows, of the {splitter.rows:,} in data.train. "
                 "Give more rows, or change data.split or data.negative_sampling."

@@ -49,6 +49,7 @@ class Chunk:
     last: float
     derived: Collection[str] = ()  # the columns that a later stage makes
     pending: tuple[Outcomes, float] | None = None  # tasks with a delay, and the log's last time
+    is_held_back: bool = False  # by the run that is continued. Such rows are all trained on
 
     @property
     def row_numbers(self) -> NDArray[np.int64]:

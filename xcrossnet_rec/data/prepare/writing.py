@@ -13,7 +13,7 @@ from xcrossnet_rec.columns.base import Parsed
 from xcrossnet_rec.columns.cells import Tokens
 from xcrossnet_rec.columns.vocabulary import Keys, Vocabulary
 from xcrossnet_rec.data.cleaning import CleanRows
-from xcrossnet_rec.data.encoder import Encoder, EncoderSpec, part_name
+from xcrossnet_rec.data.encoder import HELD_BACK, Encoder, EncoderSpec, part_name
 from xcrossnet_rec.data.executors.base import Executor
 from xcrossnet_rec.data.executors.threads import until_cancelled
 from xcrossnet_rec.data.executors.workspace import Workspace
@@ -109,11 +109,15 @@ class Writing:
                         one.transform(rows, numbers if split == "train" else None), positives
                     )
                     counts.update(count_unknown(one, rows, split))
-                    if parent and split == "train":
+                    if parent and split == "train" and not chunk.is_held_back:
                         counts.update(count_unknown(parent, rows, "parent"))
                     if split in SPLITS[1:] and (sample := self._sample(rows, numbers, split)).size:
                         samples.setdefault(split, []).append(f"{split}-{chunk.name}.arrow")
                         write_rows(self.entry / "samples", samples[split][-1], sample)
+                        if chunk.source == "train":  # a file of its own stays held out for good
+                            write_rows(
+                                self.entry / "encoder", HELD_BACK + samples[split][-1], sample
+                            )
         shards = {split: writer.shard.model_dump() for split, writer in writers.items()}
         return {"shards": shards, "samples": samples, "counts": counts}
 
@@ -124,7 +128,7 @@ class Writing:
         rows = rows.take(np.flatnonzero(draws < SAMPLE_ROWS / self.sizes[split]))
         timestamps = [np.asarray(rows.columns[one.name]) for one in self.spec.reading.timestamps]
         times = next((one for one in (rows.times, *timestamps) if one is not None), None)
-        return replace(rows, times=times, columns={x: _trimmed(c) for x, c in rows.columns.items()})
+        return trimmed(replace(rows, times=times))
 
 
 def _opened(spec: EncoderSpec, folder: Workspace) -> Encoder:
@@ -149,8 +153,12 @@ class _Remembering(Vocabulary):
         return self.recent[-1][1]
 
 
+def trimmed(rows: CleanRows) -> CleanRows:
+    """Without the values that none of these rows has."""
+    return replace(rows, columns={name: _trimmed(cells) for name, cells in rows.columns.items()})
+
+
 def _trimmed(column: Parsed) -> Parsed:
-    """Without the values that none of its rows has."""
     if not isinstance(column, Tokens):
         return column
     used = np.bincount(column.codes, minlength=len(column.keys)) > 0

@@ -1,0 +1,71 @@
+"""What would keep a day from being judged or exported, found before it trains."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from xcrossnet_rec.bundle import side_tables
+from xcrossnet_rec.bundle.blocks import rows_within_state
+from xcrossnet_rec.bundle.rows import RowReader
+from xcrossnet_rec.config import Config
+from xcrossnet_rec.daily.lineage import serving_run_id
+from xcrossnet_rec.data.encoder import Encoder
+from xcrossnet_rec.data.read.files import Source, list_files
+from xcrossnet_rec.data.scoring_input import read_clean
+from xcrossnet_rec.data.store.dataset import Prepared
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.export.exporter import choose_catalogue
+from xcrossnet_rec.export.gate import require_comparable
+from xcrossnet_rec.install import explained_imports
+from xcrossnet_rec.scoring import open_model
+
+
+def check_config(config: Config, bundle: Path, holdout: Source | None) -> None:
+    """Refuse what shows before any row is prepared."""
+    with explained_imports():
+        import xcrossnet_rec.export.writing  # noqa: F401
+
+    folder = next(path for path in bundle.parents if path.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+        raise UserError(f"{bundle} cannot be written in {folder}. Choose another --bundle.")
+    if holdout is None:
+        return
+
+    def names(source: Source) -> set[str]:
+        return {file.name for file in list_files(source, config.data.format)}
+
+    if both := names(holdout) & (names(config.data.train) if config.data.train else set()):
+        raise UserError(
+            f"--holdout and data.train both name {min(both)}, so the gate would reward learning "
+            "it by heart. Give other rows, or leave --holdout out."
+        )
+
+
+def check_data(data: Prepared, bundle: Path, holdout: Source | None) -> None:
+    """Refuse unless the serving model and one of this data can both be judged, and exchanged."""
+    if serving_run_id(bundle) is None:
+        return
+    serving, encoder = open_model(bundle), Encoder.load(data.encoder_path)
+    reader = RowReader(encoder.spec.reading, encoder.side_tables)
+    choose_catalogue(reader, side_tables.catalogue_of(bundle), None, None, bundle)
+    if holdout is None:
+        return
+    require_comparable(main := data.layout.tasks[0], serving.tasks)
+    for whose, own in (
+        (f"the serving model in {bundle}", serving.reader),
+        ("the new model", reader),
+    ):
+        labels: set[float] = set()
+        try:
+            for rows, _ in read_clean(own.cleaner(labelled=True), holdout):
+                rows_within_state(own, rows, refuse=True)
+                if len(labels) < 2 and rows.labels is not None:
+                    labels |= set(rows.labels[~np.isnan(rows.labels)].tolist())
+        except UserError as error:
+            raise UserError(f"--holdout cannot judge {whose}. {error}") from None
+        if len(labels) < 2:
+            raise UserError(
+                f"--holdout cannot judge a model: no two rows of {holdout} differ in "
+                f"'{main.name}'. Give rows that do."
+            )
