@@ -13,6 +13,7 @@ from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.experiments.folders import SEARCH
 from xcrossnet_rec.runs.settings import resolved_for
 from xcrossnet_rec.storage import StoredFormat
+from xcrossnet_rec.terminal import echo
 
 FORMAT = StoredFormat()
 _WITHOUT_EFFECT: dict[str, Any] = {
