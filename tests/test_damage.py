@@ -55,14 +55,16 @@ def test_every_file_of_an_encoder_is_checked_even_after_forget(run):
         uses = [lambda: xc.forget(run, key, "x")]
         if (kind := path.stem.partition("-")[0]) not in kinds:
             uses += [lambda: xc.prepare("config.yaml", child)]
-            uses += [lambda: xc.export_bundle(run, "bundle")] * (kind not in ("history", "events"))
+            is_exported = kind not in ("history", "events", "held")
+            uses += [lambda: xc.export_bundle(run, "bundle")] * is_exported
         kinds.add(kind)
         for folder, own in ((run, uses), (entry, [lambda: Prepared.open(entry)])):
             for _ in flipped(folder / "encoder" / path.name, 1):
                 for use in own:
                     with pytest.raises(xc.UserError, match=rf"{path.name} is (missing or )?dam"):
                         use()
-    assert kinds == {"encoder", "vocabulary", "history", "side", "latest", "events", "items"}
+    parts = {"vocabulary", "history", "side", "latest", "events", "items", "held"}
+    assert kinds == {"encoder", *parts}
 
     recalibration.write(run, Encoder.load(run / "encoder").layout.outcomes)
     for path, use in {

@@ -160,7 +160,8 @@ def test_rows_with_no_time_are_trained_on_and_leave_the_split_by_time(tmp_path):
     ids=["one time", "mostly none", "a split would have one class"],
 )
 def test_times_that_cannot_order_the_rows_give_a_random_split(tmp_path, change):
-    assert split_of(section(tmp_path, change(log()))) == ("stratified", False)
+    columns = COLUMNS | {"time": {"kind": "timestamp", "trusted": True}}
+    assert split_of(section(tmp_path, change(log()), columns=columns)) == ("stratified", False)
 
 
 def test_another_moment_or_a_side_tables_time_does_not_split(tmp_path):

@@ -12,11 +12,13 @@ TERABYTE = [
     *(45833188, 36746, 17245, 7413, 20243, 3, 7114, 1441, 62, 29275261, 1572176, 345138, 10),
     *(2209, 11267, 128, 4, 974, 14, 48937457, 11316796, 40094537, 452104, 12606, 104, 35),
 ]
+NO_BUCKETS = "data.buckets=none"  # so that the stated tables are the only ones
 ROW = 128 * 4 + 4  # the values, and row-wise Adagrad's one sum
 
 
 def plan_terabyte(*overrides, **cluster):
-    return plan(CRITEO, ["model.embedding_dim=128", *overrides], table_rows=TERABYTE, **cluster)
+    overrides = [NO_BUCKETS, "model.embedding_dim=128", *overrides]
+    return plan(CRITEO, overrides, table_rows=TERABYTE, **cluster)
 
 
 @pytest.mark.parametrize("nodes", [1, 4])
@@ -100,6 +102,7 @@ def test_stated_sizes_give_the_model_that_the_data_gives(tiny_config, overrides)
 
 def test_the_command_prints_tables_and_ranks_or_json():
     command = ["plan", str(CRITEO), "-j", "2x2", "--rows", "1000000", "sharding.type=row_wise"]
+    command.append(NO_BUCKETS)
     lines = [line.split() for line in CliRunner().invoke(app, command).output.splitlines()]
     assert ["C26", "1,000,000", "16", "68.0", "MB", "row_wise", "0-3"] in lines
     assert ["3", "1", "26", "442.0", "MB"] in [line[:5] for line in lines]
@@ -125,6 +128,7 @@ def test_bad_sizes_are_refused(options, message):
 @pytest.mark.parametrize("kind", ["row_wise", "table_row_wise"])
 def test_no_cpu_rank_gets_a_shard_without_rows(kind):
     cluster = {"nodes": 2, "ranks_per_node": 4, "gpu_gb": 0}
-    tables = plan(CRITEO, {"sharding.type": kind}, table_rows=range(1, 27), **cluster).tables
+    overrides = [NO_BUCKETS, f"sharding.type={kind}"]
+    tables = plan(CRITEO, overrides, table_rows=range(1, 27), **cluster).tables
     assert min(shard["size"][0] for table in tables for shard in table["shards"]) == 1
     assert [tables[rows - 1]["type"] for rows in (5, 8)] == ["table_wise", kind]

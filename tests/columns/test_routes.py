@@ -82,7 +82,7 @@ def folder(tmp_path_factory):
     ]
     data = {"train": save(folder / "rows.parquet", rows), "cache": folder / "cache"}
     config = {
-        "data": data | {"columns": COLUMNS},
+        "data": data | {"columns": COLUMNS, "buckets": "none"},
         "model": {"name": "dnn", "hidden": [16]},
         "train": {"max_steps": 0, "table_init_std": 0.1, "threads": 1},
         "sharding": {"type": "none"},

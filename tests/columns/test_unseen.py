@@ -37,7 +37,6 @@ def test_hidden_ids_train_the_oov_row_and_only_in_training(log, tmp_path):
 )
 def test_a_new_user_scores_near_the_base_rate(model, overrides, log, tmp_path):
     config = init(log, "label", tmp_path / "config.yaml").config
-    assert config.data.min_oov_share > 0
     quick = {"train.epochs": 4, "sharding.type": "none", "data.cache": str(log.parent / "cache")}
     metrics = train(config, tmp_path / "run", quick | overrides | {"model.name": model}, quiet=True)
     assert metrics["valid"]["auc"] > 0.75

@@ -98,7 +98,11 @@ def contents(prepared):
 
 
 def encoder_bytes(prepared):
-    return {path.name: path.read_bytes() for path in prepared.encoder_path.iterdir()}
+    """Without the held-back rows, whose files follow the chunks that they were read in."""
+    paths = (path for path in prepared.encoder_path.iterdir() if "held-back" not in path.name)
+    found = {path.name: path.read_bytes() for path in paths}
+    spec = json.loads(found["encoder.json"])
+    return found | {"encoder.json": spec | {"checksums": None, "checksum": None}}
 
 
 def scored(prepared, source, need_labels=True):

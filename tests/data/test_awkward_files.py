@@ -227,9 +227,9 @@ def test_lists_of_floats_are_never_ids(name, tmp_path):
 @pytest.mark.parametrize(("name", "unit"), [("time_stamp", 1), ("time_ms", 1000), ("tsUtc", 1)])
 def test_epochs_under_their_usual_names(name, unit, tmp_path):
     times = (1_700_000_000 + 300 * np.arange(ROWS)) * unit
-    frame = LOG.assign(**{name: times}, play_time_ms=np.arange(ROWS) ** 2)
+    frame = LOG.assign(**{name: times}, load_time_ms=np.arange(ROWS) ** 2)
     report = drafted(csv(frame, tmp_path / "a.csv"), tmp_path)
-    assert kinds(report) == KINDS | {name: "timestamp", "play_time_ms": "number"}
+    assert kinds(report) == KINDS | {name: "timestamp", "load_time_ms": "number"}
 
 
 @pytest.mark.parametrize("never", [-1, -999, 9999])

@@ -49,7 +49,6 @@ def test_the_user_the_time_and_the_position(draft):
     data = report.config.data
     assert (data.group, data.split.by, data.split.time) == ("user_id", "time", "time_ms")
     assert data.columns["position"].serve_as == 1
-    assert data.min_oov_share > 0
     assert report.warnings == []
     assert "data.lag" in report.findings["History and counters"]
 

@@ -299,6 +299,7 @@ def test_tables_in_memory(frame, clean):
 def test_real_criteo_rows(name, real_data, tmp_path):
     path = real_data / name
     data = {"train": path, "valid": path, "split.test": 0, "cache": tmp_path, "chunk_mb": 0.5}
+    data |= {"buckets": "none", "min_oov_share": 0}
     config = Path(__file__).parents[2] / "configs/criteo/data.yaml"
     prepared = prepare(config, {f"data.{key}": value for key, value in data.items()})
     cells = np.array([line.split("\t") for line in path.read_text().splitlines()])

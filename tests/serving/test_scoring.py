@@ -121,7 +121,9 @@ def test_metrics_from_the_written_file_are_those_of_evaluate(model, holdout, exp
     written = pl.read_csv(tmp_path / "p.csv")
     assert np.abs(written["probability"].to_numpy() - expected).max() < 1e-6
     recomputed = measure(open_model(model).tasks, written[["label"]], written[["probability"]])
-    assert recomputed == pytest.approx(evaluate(model, holdout), abs=1e-12)
+    evaluated = evaluate(model, holdout)
+    del recomputed["baselines"], evaluated["baselines"]  # the file holds no items
+    assert recomputed == pytest.approx(evaluated, abs=1e-12)
     assert recomputed["auc"] > 0.7
 
 

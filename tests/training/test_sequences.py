@@ -13,6 +13,7 @@ from tests.ranks import run_ranks, train_each
 from tests.training.runs import COMPARABLE, assert_same_state, last_state
 from xcrossnet_rec import UserError, load_config, plan, prepare, train
 from xcrossnet_rec.cluster.world import join
+from xcrossnet_rec.tasks.monitoring import flat
 from xcrossnet_rec.training.engine import Engine
 
 PLANS = {
@@ -97,7 +98,7 @@ def test_two_ranks_equal_the_debug_mode_for_every_task(runs, name):
     ours, debug = (json.loads((runs / n / "metrics.json").read_text()) for n in (name, "debug"))
     assert list(ours["test"]["tasks"]) == ["click", "like", "seconds"]
     for task, metrics in debug["test"]["tasks"].items():
-        assert ours["test"]["tasks"][task] == pytest.approx(metrics, rel=1e-4)
+        assert flat(ours["test"]["tasks"][task]) == pytest.approx(flat(metrics), rel=1e-4)
 
 
 @pytest.mark.parametrize(("asked", "used"), PLANS.items())

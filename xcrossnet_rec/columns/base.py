@@ -80,6 +80,8 @@ class Column(Record):
     """That input's: FP32, FP64 or BYTES."""
     is_jagged: ClassVar[bool] = False
     """Whether a cell holds any number of ids."""
+    own_defaults: ClassVar[dict[str, Any]] = {}
+    """The values that this kind takes, where the keys of the same name in `data` are unset."""
     free_keys: ClassVar[set[str]] = {"name", "source", "serve_as", "trusted"}
     """These may change from one day to the next, since no weight's meaning depends on them."""
 

@@ -21,6 +21,7 @@ class Counter(Number):
     smoothing: NonNegativeFloat | None = None
     """With `of`: how many rows' worth of the overall mean each mean begins with. Unset: 10."""
 
+    own_defaults: ClassVar[dict[str, Any]] = {"buckets": "none"}  # as fields they gain nothing
     recognise: ClassVar[Any] = staticmethod(lambda cells, format: None)
 
     @model_validator(mode="after")

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from math import ceil, log2
 from typing import Any
 
-from xcrossnet_rec.columns.counter import Counter
 from xcrossnet_rec.columns.timestamp.kind import timestamps
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.loading import Config
@@ -41,10 +40,12 @@ Values = dict[str, Any]
 def with_column_defaults(data: DataConfig) -> DataConfig:
     """Fill in the keys that follow from the columns, before any row is read."""
     features = data.features
-    values: Values = {"buckets": "quantile", "bins": 64}
-    if "buckets" not in data.model_fields_set:  # as fields, counters gain nothing
-        counters = [name for name, column in features.items() if isinstance(column, Counter)]
-        values["columns"] = {name: {"buckets": "none"} for name in counters}
+    columns = {
+        name: {key: v for key, v in column.own_defaults.items() if key not in data.model_fields_set}
+        for name, column in features.items()
+        if column.own_defaults
+    }
+    values: Values = {"buckets": "quantile", "bins": 64, "columns": columns}
     times = [column for column in timestamps(list(features.values())) if column.may_date_the_row]
     return with_defaults(data, values | ({"split": {"time": times[0].name}} if times else {}))
 

@@ -84,7 +84,7 @@ def _likely_item(inputs: Sequence[Column], group: str | None) -> str | None:
     signs = {
         one.source: (is_named(ITEM_NAME, one.name), one.name in targets)
         for one in inputs
-        if isinstance(one, Category) and one.source != group
+        if one.table_name and not one.is_jagged and one.source != group
     }
     return max((name for name in signs if any(signs[name])), key=signs.__getitem__, default=None)
 
