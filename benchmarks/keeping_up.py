@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from xcrossnet_rec import load_config, retrain
-from xcrossnet_rec.data.scoring_input import read_clean
+from xcrossnet_rec.data.scoring_input import read_parsed
 from xcrossnet_rec.export.gate import GateRefused
 from xcrossnet_rec.scoring import open_model
 from xcrossnet_rec.tasks.held_out import HeldOut
@@ -36,7 +36,7 @@ def scored(bundles: list[Path], file: str) -> list[HeldOut]:
     cutoff = max(model.reader.tables.cutoff or 0 for model in models)
     for model in models:
         parts = []
-        for rows, _ in read_clean(model.reader.cleaner(labelled=True), file):
+        for rows, _ in read_parsed(model.reader.row_parser(labelled=True), file):
             later = rows.take(np.flatnonzero(rows.times >= cutoff)) if cutoff else rows
             parts.append(HeldOut.of(model.tasks, later, model.predictions(later)))
         found.append(HeldOut.joined(parts))

@@ -5,8 +5,8 @@
 
 Each `FOLDER/NAME.yaml` is a case. It has a `config`, or else the arguments of `init`, and any
 `overrides`. A case with a `new` file is also trained for twelve steps and exported, and scores that
-file. With `rank`, it ranks those `candidates` for that `context` too. A refusal is a result like any
-other.
+file. With `rank`, it ranks those `candidates` for that `context` too. A refusal is a result like
+any other.
 
     rows      what `init` decides, and every encoded row, exactly
     losses    the training and validation losses, exactly

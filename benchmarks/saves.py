@@ -17,7 +17,7 @@ from tests.ranks import run_ranks
 from xcrossnet_rec import load_config, synth, train
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
-from xcrossnet_rec.training.monitor import Monitor
+from xcrossnet_rec.training.log import TrainingLog
 
 WIDTH, TABLES = 64, 26
 SAVES = ("waited for", "in the background, the first", "in the background, a later one")
@@ -43,7 +43,7 @@ def measure(config: Config, run: Path) -> tuple[list[float], list[float]]:
         if step == every * (len(SAVES) + 1):
             raise Done
 
-    CheckpointManager.start_saving, Monitor.trained = timed_save, trained
+    CheckpointManager.start_saving, TrainingLog.trained = timed_save, trained
     try:
         train(config, run, quiet=True)
     except Done:

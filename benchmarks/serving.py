@@ -112,7 +112,7 @@ def compare(run: Path, bundle: Path, clicks: Path, options: argparse.Namespace) 
         encoded = trained.encoder.encode(pa.Table.from_pylist(rows))
         ways = {
             "bundle, from raw rows": partial(scorer.predict, rows),
-            "the run's own eager path, from ready ids": partial(trained.probabilities, encoded),
+            "the run's own eager path, from ready ids": partial(trained.predictions, encoded),
             "eager, tables in memory, from ready ids": by_field(trained, encoded),
             "eager, one joined table, from ready ids": joined(trained, encoded),
         }

@@ -21,13 +21,13 @@ def steps(config: Config, run: Path) -> None:
     """The loop of `xcrossnet train`, reading from disk, with no validation."""
     from xcrossnet_rec.cluster.world import join
     from xcrossnet_rec.runs.folder import RunFolder
+    from xcrossnet_rec.training.log import TrainingLog
     from xcrossnet_rec.training.loop import Trainer
-    from xcrossnet_rec.training.monitor import Monitor
 
     config = load_config(config, {"train.max_steps": 10**9, "train.validate_every": 10**9})
     config = config.model_copy(update={"model": resolve(config.model)})
     with join(config) as world:
-        monitor = Monitor(world.rank == 0, quiet=True)
+        monitor = TrainingLog(world.rank == 0, quiet=True)
         trainer = Trainer(config, prepare(config), RunFolder(run), world, monitor)
         engine, watch = trainer.engine, trainer.engine.stopwatch
         engine.shards.initialise(config.train.seed, config.train.table_init_std)

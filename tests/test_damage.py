@@ -13,7 +13,7 @@ from tests.formats.test_projects import open_project
 from xcrossnet_rec.checksums import once_if_large
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.store.dataset import Prepared
-from xcrossnet_rec.tasks import recalibration
+from xcrossnet_rec.runs import recalibration
 
 
 def flipped(path, count, among=lambda byte: True):
@@ -71,7 +71,7 @@ def test_every_file_of_an_encoder_is_checked_even_after_forget(run):
         run / "encoder/encoder.json": lambda: Encoder.load(run / "encoder"),
         run / "recalibration.json": lambda: recalibration.read(run),
         entry / "prepared.json": lambda: Prepared.open(entry),
-        next(entry.glob("samples/valid*")): lambda: list(Prepared.open(entry).clean_rows("valid")),
+        next(entry.glob("samples/valid*")): lambda: list(Prepared.open(entry).parsed_rows("valid")),
         Path("bundle/items.arrow"): lambda: xc.load("bundle"),
     }.items():
         for _ in flipped(path, 5, is_digit):

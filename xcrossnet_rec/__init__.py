@@ -22,7 +22,7 @@ _PUBLIC = {
     "UserError": "errors",
     "load_config": "config",
     "synth": "data.synth",
-    "init": "data.init.drafting",
+    "init": "data.init.config_generation",
     "prepare": "data.prepare.job",
     "prune": "data.store.cache",
     "Model": "models.base",

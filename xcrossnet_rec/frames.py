@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from xcrossnet_rec.columns.cells import BadCells
-from xcrossnet_rec.columns.values import column_of
+from xcrossnet_rec.cells import BadCells
+from xcrossnet_rec.cells.values import column_of
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.storage import explained_os_errors, flush_to_disk
 
@@ -96,27 +96,6 @@ def _from_objects(cells: list[Any], name: str) -> pa.Array:
             f"The data frame, row {fault.rows.argmax() + 1}, column '{name}': the value "
             f"{fault.reason}. Mend it, or drop the column."
         ) from None
-
-
-def with_frames_stored(data: dict[str, Any]) -> dict[str, Any]:
-    """A config's `data` section, with a file in place of each frame."""
-
-    from xcrossnet_rec.config.data import DataConfig  # whose package imports this module
-
-    def stored(files: Any) -> Any:
-        if isinstance(files, list | tuple):
-            return [stored(one) for one in files]
-        return (
-            store_frame(files, data.get("cache", DataConfig().cache)) if is_frame(files) else files
-        )
-
-    data = data | {split: stored(data[split]) for split in data.keys() & {"train", "valid", "test"}}
-    if isinstance(joins := data.get("joins"), list | tuple):
-        data["joins"] = [
-            join | {"files": stored(join.get("files"))} if isinstance(join, dict) else join
-            for join in joins
-        ]
-    return data
 
 
 @explained_os_errors()

@@ -21,19 +21,19 @@ from xcrossnet_rec.bundle.query import Budget
 from xcrossnet_rec.bundle.rows import Row, RowReader
 from xcrossnet_rec.bundle.scorer import RawScorer, Scored
 from xcrossnet_rec.cluster.limits import cores
-from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.data.executors.engines import open_executor
 from xcrossnet_rec.data.popularity import Popularity
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.read.files import Source, list_files
+from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.install import explained_imports
 from xcrossnet_rec.learners.registry import load_run
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import explained_os_errors
 from xcrossnet_rec.tasks.collector import Collector
+from xcrossnet_rec.tasks.metric_tables import Evaluation
 from xcrossnet_rec.tasks.slices import Slices
-from xcrossnet_rec.tasks.tables import Evaluation
 
 
 class Scorer:
@@ -181,7 +181,7 @@ class _Run(RawScorer):
         self._known = [at for at, field in enumerate(spec.id_fields) if field.vocabulary]
         self.oov_columns = tuple(spec.id_fields[at].name for at in self._known)
 
-    def score_clean(self, rows: CleanRows) -> Scored:
+    def score_parsed(self, rows: ParsedRows) -> Scored:
         encoded = self._run.encoder.transform(rows)
         lengths = encoded.lengths
         so_far = np.append(0, np.cumsum(encoded.ids == 0))[np.cumsum(lengths)]

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from tests.data.logs import prepared_from, save, vocabulary
 from xcrossnet_rec import UserError, load_config
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.columns.recognition import Cells
 from xcrossnet_rec.columns.registry import decide
-from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.export.encoding import GraphEncoder
 from xcrossnet_rec.export.graph import Graph

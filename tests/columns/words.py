@@ -4,8 +4,8 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
+from xcrossnet_rec.cells import parse_categories
 from xcrossnet_rec.columns.base import Column
-from xcrossnet_rec.columns.cells import parse_categories
 from xcrossnet_rec.columns.transforms import FieldTransform, Transforms
 
 

@@ -69,7 +69,7 @@ def predictions_on_kept_ids(child, file):
     ours, theirs = (next(read_for_scoring(model.encoder, file))[0] for model in models)
     is_kept = (ours.ids == theirs.ids).reshape(-1, len(ours)).all(axis=0)
     assert 0.5 < is_kept.mean() < 1
-    return models[0].probabilities(ours)[is_kept], models[1].probabilities(theirs)[is_kept]
+    return models[0].predictions(ours)[is_kept, 0], models[1].predictions(theirs)[is_kept, 0]
 
 
 def kept_rows(child, table):

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.gate import SimulatedDay, refused_equal_days, worse_within_users
 from xcrossnet_rec.export.gate import GateRefused, Margins, judge
 from xcrossnet_rec.tasks.held_out import HeldOut, Thinned
-from xcrossnet_rec.tasks.monitoring import Monitor
+from xcrossnet_rec.tasks.metric import Metric
 from xcrossnet_rec.tasks.number import NumberTask
 
 
@@ -61,7 +61,7 @@ def test_every_task_that_both_have_and_the_monitored_metric_are_judged():
         HeldOut(tasks, targets, np.c_[clicks.predictions, own], clicks.weights, clicks.groups)
         for own in (means, 2 * means, random.permutation(means))
     )
-    faults = judge(doubled, good, Margins(), [Monitor(tasks[1], "mae", False)]).faults
+    faults = judge(doubled, good, Margins(), [Metric(tasks[1], "mae", False)]).faults
     assert [fault.text.split()[2] for fault in faults] == ["RMSE", "MAE", "calibration"]
     assert all(fault.is_of_scale for fault in faults)
     assert "its time XAUC" in str(judge(shuffled, good, Margins()).faults)

@@ -21,7 +21,7 @@ from xcrossnet_rec.daily.record import Day
 from xcrossnet_rec.export.gate import GateRefused
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import read_json
-from xcrossnet_rec.training.parent import parent_report
+from xcrossnet_rec.training.warm_start import parent_report
 
 ROWS, TRAINING_ROWS = 4000, 3000
 # So few rows are noisy.

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from xcrossnet_rec import UserError, load_config, prepare, synth, train
-from xcrossnet_rec.columns.cells import Tokens
+from xcrossnet_rec.cells import Tokens
 from xcrossnet_rec.data.encoder import Encoder
-from xcrossnet_rec.data.scoring_input import read_clean
+from xcrossnet_rec.data.scoring_input import read_parsed
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 COPIES = 20  # enough to fill the splits, and to pass each minimum count
@@ -155,9 +155,9 @@ def configured(name, folder):
 
 def cleaned(config, source=None, labelled=True):
     """Plain lists by feature, with the labels, of the rows that a file gives."""
-    cleaner = Encoder.load(prepare(config).encoder_path).cleaner(labelled=labelled)
+    row_parser = Encoder.load(prepare(config).encoder_path).row_parser(labelled=labelled)
     table = {}
-    for rows, _ in read_clean(cleaner, source or config.data.train):
+    for rows, _ in read_parsed(row_parser, source or config.data.train):
         for name, column in {**rows.columns, "label": rows.labels}.items():
             if isinstance(column, Tokens):
                 cells = np.array(column.values.to_pylist(), object)[column.codes]

@@ -84,7 +84,7 @@ def test_targets_vectors_and_sequences_come_back_as_they_went(tmp_path):
     wanted = np.array([[row["price"], row["label"]] for row in rows], np.float32)
     np.testing.assert_array_equal(stored.targets, wanted)
     encoder = Encoder.load(prepared.encoder_path)
-    (sample,) = prepared.clean_rows("valid")
+    (sample,) = prepared.parsed_rows("valid")
     for other in (encoder.encode(parquet.read_table(path)), encoder.transform(sample)):
         for name in ("vectors", "ids", "lengths"):
             np.testing.assert_array_equal(getattr(stored, name), getattr(other, name))

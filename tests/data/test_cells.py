@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.utils import murmurhash3_32
 
-from xcrossnet_rec.columns import cells
-from xcrossnet_rec.columns.cells import BadCells
-from xcrossnet_rec.columns.times import parse_times
-from xcrossnet_rec.columns.values import column_of
-from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec import cells
+from xcrossnet_rec.cells import BadCells
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.cells.times import parse_times
+from xcrossnet_rec.cells.values import column_of
 from xcrossnet_rec.hashing import murmur3, permute, text_keys
 from xcrossnet_rec.tasks.binary import BinaryTask
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.data.logs import COLUMNS, contents, listed, make_rows, prepared_from, save, vocabulary
 from xcrossnet_rec import UserError
-from xcrossnet_rec.columns.vocabulary import Admission, History, Vocabulary
+from xcrossnet_rec.columns.vocabulary import Admission, IdStatistics, Vocabulary
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.hashing import text_keys
@@ -51,7 +51,7 @@ def test_counts_carry_forward_and_the_stalest_is_evicted(tmp_path):
     max_waiting=st.sampled_from([1, 99]),
 )
 def test_admission(days, min_count, max_size, max_waiting):
-    current, history, totals, last_seen = Vocabulary.empty(), History.empty(), Counter(), {}
+    current, history, totals, last_seen = Vocabulary.empty(), IdStatistics.empty(), Counter(), {}
     letters = dict(zip(text_keys(pa.array(list("abcdefghij"))).tolist(), "abcdefghij", strict=True))
 
     def texts_of(keys):

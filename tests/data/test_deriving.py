@@ -12,14 +12,14 @@ from hypothesis import strategies as st
 
 from tests.data.logs import config, contents, save, scored
 from xcrossnet_rec import UserError, prepare
-from xcrossnet_rec.columns.cells import Tokens
-from xcrossnet_rec.data.cleaning import Cleaner
+from xcrossnet_rec.cells import Tokens
 from xcrossnet_rec.data.derive.side_table import SideTable
 from xcrossnet_rec.data.derive.state import forget, shipped_tables
 from xcrossnet_rec.data.derive.timeline import _scan
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.prepare import deriving
 from xcrossnet_rec.data.read.blocks import table_block
+from xcrossnet_rec.data.row_parser import RowParser
 
 START, HOUR, DAY = 1_700_006_400, 3_600, 86_400
 LIKED = {"by": "user", "item": "item", "where": "label"}
@@ -117,9 +117,9 @@ def derive(folder, files, partition_rows=10**6, **data):
 def served(prepared, rows, latest=True):
     encoder = Encoder.load(prepared.encoder_path)
     side = shipped_tables(encoder.folder, encoder.side_tables) if latest else encoder.side_tables
-    cleaner = Cleaner(encoder.spec.reading, side)
-    block = table_block(pa.Table.from_pylist(rows), cleaner.request(0).columns, "rows")
-    return as_dicts(cleaner.clean(block, every_row=True).rows.columns)
+    row_parser = RowParser(encoder.spec.reading, side)
+    block = table_block(pa.Table.from_pylist(rows), row_parser.request(0).columns, "rows")
+    return as_dicts(row_parser.parse(block, every_row=True).rows.columns)
 
 
 def split_rows(log):

@@ -9,13 +9,13 @@ from pyarrow import feather, orc, parquet
 
 from tests.data.logs import contents, prepared_from, save, scored
 from xcrossnet_rec import UserError, hashing
-from xcrossnet_rec.columns.cells import as_array
-from xcrossnet_rec.config.format import FormatConfig
-from xcrossnet_rec.data.cleaning import Cleaner
+from xcrossnet_rec.cells import as_array
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.data.read import columnar, expansion
-from xcrossnet_rec.data.read.blocks import Request
+from xcrossnet_rec.data.read.blocks import ReadRequest
 from xcrossnet_rec.data.read.files import list_files
 from xcrossnet_rec.data.read.formats import read_blocks
+from xcrossnet_rec.data.row_parser import RowParser
 
 ROWS, SHORT, CELL = 1500, 500, "x" * 50_000
 """The first rows are short, so that a reader cannot go by those. The others take 50 MB."""
@@ -77,7 +77,7 @@ WRITERS = {
 
 
 def blocks(path, block_bytes=2**20):
-    request = Request(FormatConfig(), ["n", "cell"], block_bytes=block_bytes)
+    request = ReadRequest(FormatConfig(), ["n", "cell"], block_bytes=block_bytes)
     for file in list_files(path, request.format):
         yield from (pending() for pending in read_blocks(file, request))
 
@@ -132,13 +132,13 @@ def test_so_is_a_run_of_items_in_one_list(tmp_path, monkeypatch):
 
 
 def test_a_join_repeats_a_long_value_over_a_few_rows_at_a_time(tmp_path, monkeypatch):
-    sizes, parse = [], Cleaner._parse
+    sizes, parse = [], RowParser._parse
 
-    def measured(cleaner, rows, *others):
+    def measured(row_parser, rows, *others):
         sizes.append(rows.nbytes)
-        return parse(cleaner, rows, *others)
+        return parse(row_parser, rows, *others)
 
-    monkeypatch.setattr(Cleaner, "_parse", measured)
+    monkeypatch.setattr(RowParser, "_parse", measured)
     rows = [{"label": at % 2, "item": at % 3, "n": at} for at in range(ROWS)]
     items = save(tmp_path / "items.csv", [{"item": at, "maker": f"m{at}"} for at in range(3)])
     log, columns = save(tmp_path / "log.csv", rows), {"n": "number", "about": "category"}

@@ -15,9 +15,9 @@ from pyarrow import feather, orc, parquet
 
 from tests.data.logs import as_text, make_rows, save
 from xcrossnet_rec import UserError
-from xcrossnet_rec.columns.cells import as_lists, parse_categories
-from xcrossnet_rec.config.format import FormatConfig
-from xcrossnet_rec.data.read.blocks import Request
+from xcrossnet_rec.cells import as_lists, parse_categories
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.data.read.blocks import ReadRequest
 from xcrossnet_rec.data.read.files import list_files
 from xcrossnet_rec.data.read.formats import read_blocks, split_file
 from xcrossnet_rec.frames import store_frame
@@ -32,7 +32,7 @@ def texts(column):
 
 
 def blocks(source, names=TABLE.column_names, size=300, pieces=2**40, **format):
-    request = Request(FormatConfig(**format), names, block_bytes=size)
+    request = ReadRequest(FormatConfig(**format), names, block_bytes=size)
     for file in list_files(source, request.format):
         for piece in pickle.loads(pickle.dumps(split_file(file, request, pieces))):
             for pending in read_blocks(piece, request):
@@ -102,8 +102,8 @@ def test_each_format_gives_the_same_rows_whole_or_in_pieces(name, tmp_path):
 def test_a_large_file_has_several_pieces(name, tmp_path):
     WRITERS[name](tmp_path / name)
     [file] = list_files(tmp_path, FormatConfig())
-    assert len(split_file(file, Request(FormatConfig(), ["n", "user"]), 400)) > 2
-    assert split_file(file, Request(FormatConfig(rules=1), ["n", "user"]), 400) == [file]
+    assert len(split_file(file, ReadRequest(FormatConfig(), ["n", "user"]), 400)) > 2
+    assert split_file(file, ReadRequest(FormatConfig(rules=1), ["n", "user"]), 400) == [file]
 
 
 def test_a_fault_in_a_piece_can_be_found(tmp_path):

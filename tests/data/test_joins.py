@@ -79,7 +79,7 @@ def test_a_table_with_its_own_decimal_mark_and_several_keys(tmp_path):
     rows = pa.table(
         {"shop": ["a", "b", "a", "a"], "item": [2, 1, 1, 2], "our_price": [None] * 3 + ["3"]}
     )
-    prices = Encoder.load(prepared.encoder_path).clean(rows).columns["our_price"]
+    prices = Encoder.load(prepared.encoder_path).parse(rows).columns["our_price"]
     assert prices.tolist() == pytest.approx([1234.5, 2000, float("nan"), 3], nan_ok=True)
 
 
@@ -102,7 +102,7 @@ def test_as_of_gives_what_held_at_the_time(tmp_path):
         tmp_path / "hand", [row | {"price": price(row)} for row in log], columns, **data
     )
     assert contents(prepared) == contents(hand)
-    assert Encoder.load(prepared.encoder_path).clean(pa.table({"item": [4]})).columns["price"] == [
+    assert Encoder.load(prepared.encoder_path).parse(pa.table({"item": [4]})).columns["price"] == [
         45
     ]
 

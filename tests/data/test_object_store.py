@@ -58,7 +58,7 @@ def test_a_cache_in_s3_is_copied_to_each_machine(bucket, tmp_path):
         remote.download()
         assert len(list((tmp_path / node).rglob("*.rows"))) == 3
         assert contents(remote) == contents(local)
-        assert next(remote.clean_rows("valid")).size == 9
+        assert next(remote.parsed_rows("valid")).size == 9
         assert bool(stages) == (node == "first")
     assert not any("/work/" in stored.key for stored in bucket.objects.all())
 

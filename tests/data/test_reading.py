@@ -24,7 +24,7 @@ from tests.data.logs import (
     vocabulary,
 )
 from xcrossnet_rec import UserError, prepare
-from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.read.files import list_files
 from xcrossnet_rec.data.scoring_input import read_for_scoring

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from pyarrow import feather, orc, parquet
 
 from xcrossnet_rec import UserError, load_config
-from xcrossnet_rec.data.cleaning import Cleaner, Schema
 from xcrossnet_rec.data.read.files import list_files
 from xcrossnet_rec.data.read.formats import read_blocks, split_file
+from xcrossnet_rec.data.row_parser import RowParser, Schema
 
 NAMES = ["label", "n", "note"]
 DATA = {"columns": {"n": "number", "note": "category"}, "format": {"bad_rows": "skip"}}
-CLEANER = Cleaner(Schema.of(load_config({"data": DATA}).data), labelled=True, training=True)
+CLEANER = RowParser(Schema.of(load_config({"data": DATA}).data), labelled=True, training=True)
 STATES = st.sampled_from(["good", "good", "bad label", "bad number", "empty", "malformed"])
 # With a row's worth of commas around a line break, a cell is refused as a stray quote's.
 NOTES = st.text('ab ,"\\\n\r\té', max_size=5).filter(lambda note: note.count(",") < 2)
@@ -78,7 +78,7 @@ def cleaned_blocks(source, block_bytes):
     request = CLEANER.request(block_bytes)
     for file in list_files(source, request.format):
         for piece in split_file(file, request, 3 * block_bytes):
-            yield from (CLEANER.clean(pending()) for pending in read_blocks(piece, request))
+            yield from (CLEANER.parse(pending()) for pending in read_blocks(piece, request))
 
 
 def counted(blocks):

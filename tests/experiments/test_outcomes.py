@@ -17,7 +17,7 @@ from xcrossnet_rec.cli import app
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.experiments.reports import diagnostics
 from xcrossnet_rec.runs.folder import RunFolder
-from xcrossnet_rec.tasks.monitoring import flat
+from xcrossnet_rec.tasks.metric import flat
 
 ROWS = 2400
 

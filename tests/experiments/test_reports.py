@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 from tests.experiments.conftest import IMAGE, MATH, SCRIPT
 from xcrossnet_rec import UserError, report
 from xcrossnet_rec.data.encoder import Encoder
-from xcrossnet_rec.experiments import tables
+from xcrossnet_rec.experiments import summaries
 from xcrossnet_rec.experiments.folders import EXPLANATION
 from xcrossnet_rec.experiments.reports import diagnostics
 from xcrossnet_rec.runs.folder import RunFolder
@@ -124,4 +124,4 @@ def test_version_1_files_still_open(tmp_path):
     folder = shutil.copytree(SAMPLES, tmp_path / "samples")
     assert "is best on validation" in report(folder / "study").read_text()
     assert "Progress" in Page(report(folder / "search").read_text()).plots
-    assert "Attention" in tables.explanation(EXPLANATION.read(folder), most=3)
+    assert "Attention" in summaries.explanation(EXPLANATION.read(folder), most=3)

@@ -14,11 +14,11 @@ from xcrossnet_rec import prepare
 from xcrossnet_rec.bundle.feeding import Feeder, batches
 from xcrossnet_rec.bundle.query import Query
 from xcrossnet_rec.bundle.rows import RowReader
-from xcrossnet_rec.columns.cells.categories import beyond_graph
+from xcrossnet_rec.cells.categories import beyond_graph
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.columns.vocabulary import Vocabulary
-from xcrossnet_rec.config.format import FormatConfig
-from xcrossnet_rec.data.cleaning import Schema
 from xcrossnet_rec.data.encoder import Encoder
+from xcrossnet_rec.data.row_parser import Schema
 from xcrossnet_rec.export import lookup
 from xcrossnet_rec.export.encoding import GraphEncoder
 from xcrossnet_rec.export.graph import Graph
@@ -80,7 +80,7 @@ class Both:
         self.session = open_graph(graph, folder)
 
     def assert_same(self, feed, rows):
-        expected = self.encoder.transform(Query.of(self.reader, rows).clean())
+        expected = self.encoder.transform(Query.of(self.reader, rows).parse())
         places = np.argsort(np.concatenate([np.arange(len(rows))[at] for at, _ in batches(feed)]))
         results = [self.session.run(None, batch) for _, batch in batches(feed)]
         vectors, *dense = (np.concatenate(parts)[places] for parts in zip(*results, strict=True))
@@ -171,7 +171,7 @@ def test_python_values_encode_as_training_does(both, data):
     row = st.fixed_dictionaries({one.source: st.none() | kinds[one.kind] for one in features})
     rows = data.draw(st.lists(row, min_size=1, max_size=3))
     both.assert_same(both.feeder.from_query(Query.of(both.reader, rows)), rows)
-    both.assert_same(both.feeder.from_clean(Query.of(both.reader, rows).clean()), rows)
+    both.assert_same(both.feeder.from_parsed(Query.of(both.reader, rows).parse()), rows)
 
 
 def test_every_edge_and_its_neighbours_fall_in_the_right_bucket(tmp_path):
@@ -198,7 +198,7 @@ def test_a_float_is_never_read_as_thousands(decimal, tmp_path):
     reader = RowReader(Schema.of(data), {})
     rows = [{"price": 1.234}, {"price": "2.5" if decimal == "." else "2,5"}, {"price": np.nan}]
     query = Query.of(reader, rows)
-    for read in (query.clean().columns["price"], Feeder(reader).from_query(query)["numbers"]):
+    for read in (query.parse().columns["price"], Feeder(reader).from_query(query)["numbers"]):
         np.testing.assert_equal(read.ravel(), np.float32([1.234, 2.5, np.nan]))
 
 

@@ -21,7 +21,7 @@ from xcrossnet_rec import UserError, evaluate, load, predict
 from xcrossnet_rec.bundle import blocks
 from xcrossnet_rec.bundle.query import Query
 from xcrossnet_rec.bundle.rows import RowReader
-from xcrossnet_rec.data.cleaning import Schema
+from xcrossnet_rec.data.row_parser import Schema
 from xcrossnet_rec.scoring import open_model
 from xcrossnet_rec.tasks.collector import measure
 

@@ -110,7 +110,7 @@ def newest_likes(user, days):
 def test_at_the_training_cut_off_bare_ids_score_as_the_prepared_test_rows(config, folder, own):
     run = load_run(folder / "days/0")
     side_tables.store(own, Manifest.read(own), run.encoder.side_tables)
-    expected = run.probabilities(next(prepare(config).splits["test"].batches(250)))
+    expected = run.predictions(next(prepare(config).splits["test"].batches(250)))[:, 0]
     rows, scorer = list(log([5])), load(own)
     assert scorer.columns == ("user", "item", "when") and expected.std() > 0.01
     assert predict(own, folder / "test.csv")["probability"].to_numpy() == pytest.approx(

@@ -9,11 +9,11 @@ import pytest
 
 import xcrossnet_rec as xc
 from tests.formats.test_projects import open_project
-from xcrossnet_rec.data.cleaning import Schema
+from xcrossnet_rec.data.row_parser import Schema
 from xcrossnet_rec.display import print_sections
 from xcrossnet_rec.tasks.collector import measure, with_popularity
-from xcrossnet_rec.tasks.monitoring import flat
-from xcrossnet_rec.tasks.tables import Training
+from xcrossnet_rec.tasks.metric import flat
+from xcrossnet_rec.tasks.metric_tables import TrainingSummary
 
 
 def log(path, seed, rows=600):
@@ -106,7 +106,7 @@ def test_the_item_is_worked_out(tmp_path, logs):
 
 def test_an_earlier_releases_metrics_are_shown_and_never_competed_with(tmp_path, monkeypatch):
     overrides = open_project("project-v2", tmp_path, monkeypatch)["runs"]["unfinished"]
-    stored = Training(json.loads(Path("runs/blend/metrics.json").read_text()))._repr_html_()
+    stored = TrainingSummary(json.loads(Path("runs/blend/metrics.json").read_text()))._repr_html_()
     assert "NDCG@10" in stored and "An earlier release stored these" in stored
 
     settings = Path("runs/unfinished/config.yaml")

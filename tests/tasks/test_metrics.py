@@ -13,10 +13,10 @@ from sklearn.metrics import (
 )
 
 from xcrossnet_rec import UserError
-from xcrossnet_rec.tasks import tallies
+from xcrossnet_rec.tasks import external_sort
 from xcrossnet_rec.tasks.binary import BinaryTask
 from xcrossnet_rec.tasks.collector import Collector, measure, summarise
-from xcrossnet_rec.tasks.monitoring import flat
+from xcrossnet_rec.tasks.metric import flat
 from xcrossnet_rec.tasks.number import NumberTask
 
 CLICK = BinaryTask(name="click", top_k=(1, 3))
@@ -186,7 +186,7 @@ def test_ranks_spills_merge_to_the_result_in_memory(tmp_path, monkeypatch, held,
     expected = measure(BOTH, *columns)
     assert [own["rows"] for own in expected["tasks"].values()] == [171, 160]
 
-    monkeypatch.setattr(tallies, "ROWS_IN_MEMORY", held)
+    monkeypatch.setattr(external_sort, "ROWS_IN_MEMORY", held)
     folders = [tmp_path / str(rank) for rank in range(4)]  # the last rank has no rows
     ranks = [Collector(BOTH, folder) for folder in folders]
     for batch, rows in enumerate(np.split(np.arange(200), [0, 7, 50, 51, 90, 140, 180])):

@@ -8,7 +8,7 @@ from xcrossnet_rec.experiments.ranking import verdict
 from xcrossnet_rec.tasks import significance
 from xcrossnet_rec.tasks.binary import BinaryTask
 from xcrossnet_rec.tasks.held_out import HeldOut
-from xcrossnet_rec.tasks.monitoring import Monitor
+from xcrossnet_rec.tasks.metric import Metric
 from xcrossnet_rec.tasks.number import NumberTask
 
 CLICK, TIME = BinaryTask(name="click", top_k=(2,)), NumberTask(name="time")
@@ -29,7 +29,7 @@ def held_out(labels, scores, weights=None, groups=None, task=CLICK):
 
 def paired(metric, ours, theirs):
     influences = (side.influence(0, metric) for side in (ours, theirs))
-    within = Monitor(ours.tasks[0], metric).is_grouped
+    within = Metric(ours.tasks[0], metric).is_grouped
     return significance.paired(*influences, ours.judged(0).groups, within)
 
 

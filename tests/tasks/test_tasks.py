@@ -11,10 +11,10 @@ from scipy.special import expit
 from sklearn.metrics import log_loss, mean_poisson_deviance
 
 from xcrossnet_rec import UserError, load_config
-from xcrossnet_rec.columns.cells import BadCells
-from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.cells import BadCells
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.export.graph import Graph
-from xcrossnet_rec.tasks import recalibration
+from xcrossnet_rec.runs import recalibration
 from xcrossnet_rec.tasks.held_out import HeldOut
 from xcrossnet_rec.tasks.loss import training_loss
 from xcrossnet_rec.tasks.outcomes import Outcomes

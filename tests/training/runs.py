@@ -15,7 +15,7 @@ COMPARABLE = {"train.table_optimizer": "sgd", "train.dense_eps": 1e-4, "train.pa
 def predictions(run):
     trained = TrainedRun(run)
     batches = prepare(trained.config).splits["test"].batches(4096)
-    return np.concatenate([trained.probabilities(rows) for rows in batches])
+    return np.concatenate([trained.predictions(rows)[:, 0] for rows in batches])
 
 
 def last_checkpoint(run):

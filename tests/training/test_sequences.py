@@ -13,7 +13,7 @@ from tests.ranks import run_ranks, train_each
 from tests.training.runs import COMPARABLE, assert_same_state, last_state
 from xcrossnet_rec import UserError, load_config, plan, prepare, train
 from xcrossnet_rec.cluster.world import join
-from xcrossnet_rec.tasks.monitoring import flat
+from xcrossnet_rec.tasks.metric import flat
 from xcrossnet_rec.training.engine import Engine
 
 PLANS = {

@@ -14,15 +14,15 @@ import pyarrow as pa
 from xcrossnet_rec.bundle.query import refuse_misspelt
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.bundle.scorer import RawScorer, Scored
-from xcrossnet_rec.data.cleaning import Cleaner, CleanRows
 from xcrossnet_rec.data.executors.base import Executor
 from xcrossnet_rec.data.read.blocks import Block
 from xcrossnet_rec.data.read.files import Source
+from xcrossnet_rec.data.row_parser import ParsedRows, RowParser
 from xcrossnet_rec.data.scoring_input import (
     BlockNotes,
     Pending,
     checked,
-    clean_block,
+    parse_block,
     pending_blocks,
 )
 from xcrossnet_rec.errors import UserError
@@ -32,7 +32,7 @@ _BLOCK_BYTES = 2**21
 
 @dataclass(frozen=True)
 class ScoredBlock:
-    rows: CleanRows  # their labels and times, without their features
+    rows: ParsedRows  # their labels and times, without their features
     kept: pa.Table
     scored: Scored
 
@@ -48,7 +48,7 @@ class BlockScorer:
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            key: value for key, value in vars(self).items() if key not in ("_model", "_cleaner")
+            key: value for key, value in vars(self).items() if key not in ("_model", "_row_parser")
         }
 
     @cached_property
@@ -61,8 +61,8 @@ class BlockScorer:
         return model
 
     @cached_property
-    def _cleaner(self) -> Cleaner:
-        return self._model.reader.cleaner(self._labelled)
+    def _row_parser(self) -> RowParser:
+        return self._model.reader.row_parser(self._labelled)
 
     def __call__(self, pending: Pending) -> list[tuple[ScoredBlock, BlockNotes]]:
         parse, every_row = pending
@@ -72,12 +72,12 @@ class BlockScorer:
         refuse_misspelt(reader, [dict.fromkeys(names)], None, "The input")
         pending = lambda: self._with_stored_columns(block), every_row
         return [
-            (ScoredBlock(replace(rows, columns={}), kept, self._model.score_clean(rows)), notes)
-            for rows, kept, notes in clean_block(self._cleaner, self._keep, pending)
+            (ScoredBlock(replace(rows, columns={}), kept, self._model.score_parsed(rows)), notes)
+            for rows, kept, notes in parse_block(self._row_parser, self._keep, pending)
         ]
 
     def _with_stored_columns(self, block: Block) -> Block:
-        """Those that are to be kept. One that changes with time is left to the cleaner."""
+        """Those that are to be kept. One that changes with time is left to the row_parser."""
         reader, present = self._model.reader, block.table.column_names
         stored = [name for name in self._keep if name in reader.keys and name not in present]
         if not stored or reader.timed & reader.with_keys(stored):
@@ -87,10 +87,10 @@ class BlockScorer:
 
     def blocks(self, source: Source, executor: Executor) -> Iterator[ScoredBlock]:
         """In order."""
-        pending = pending_blocks(self._cleaner, source, self._keep, _BLOCK_BYTES)
+        pending = pending_blocks(self._row_parser, source, self._keep, _BLOCK_BYTES)
         early = 0
         parts = chain.from_iterable(executor.stream(self, pending))
-        for block in checked(self._cleaner.schema, source, parts):
+        for block in checked(self._row_parser.schema, source, parts):
             early += rows_within_state(self._model.reader, block.rows, refuse=self._labelled)
             yield block
         if early:
@@ -99,7 +99,7 @@ class BlockScorer:
             )
 
 
-def rows_within_state(reader: RowReader, rows: CleanRows, *, refuse: bool) -> int:
+def rows_within_state(reader: RowReader, rows: ParsedRows, *, refuse: bool) -> int:
     """How many rows are older than the model's histories and counters, which know their outcome."""
     if (cutoff := reader.tables.cutoff) is None:
         return 0

@@ -20,10 +20,10 @@ from xcrossnet_rec.arrays import spans, starts_of
 from xcrossnet_rec.bundle.manifest import DATATYPES, Tensor, graph_inputs
 from xcrossnet_rec.bundle.query import Budget, Query
 from xcrossnet_rec.bundle.rows import Cells, RowReader
+from xcrossnet_rec.cells import BadCells, Tokens
 from xcrossnet_rec.columns.base import Column
-from xcrossnet_rec.columns.cells import BadCells, Tokens
 from xcrossnet_rec.columns.lists import MAX_PADDED_ITEMS
-from xcrossnet_rec.data.cleaning import CleanRows
+from xcrossnet_rec.data.row_parser import ParsedRows
 
 Feed = dict[str, Any]
 """Each input's `[B, columns]` array. A list's may still be `Tokens`, which `batches` pads."""
@@ -50,7 +50,7 @@ class Feeder:
         """With all but these `features` missing, which costs next to nothing."""
         reader = self._reader
         if query.needs_adapter:
-            return self.from_clean(query.clean())
+            return self.from_parsed(query.parse())
         wanted = [one for one in reader.schema.inputs if features is None or one.name in features]
         names, cells = {one.name for one in wanted}, query.cells({one.source for one in wanted})
         if query.budget.is_limited:
@@ -95,7 +95,7 @@ class Feeder:
         given = {one.name: cells[at :: len(columns)] for at, one in enumerate(columns)}
         return self._parse(tensor, apart, given, "rows[{}]")
 
-    def from_clean(self, rows: CleanRows) -> Feed:
+    def from_parsed(self, rows: ParsedRows) -> Feed:
         schema = self._reader.schema
         written = {one.name: one.settle(rows.columns, schema.format) for one in schema.inputs}
         rows = replace(rows, columns=written)
@@ -112,9 +112,9 @@ class Feeder:
             plain = columns[0].shortcut(columns, cells, self._reader.schema.format)
             if plain is not None:
                 return self._finished(tensor.name, plain)
-        return self._stack(tensor, columns, self._reader.clean(given, place, columns))
+        return self._stack(tensor, columns, self._reader.parse(given, place, columns))
 
-    def _stack(self, tensor: Tensor, features: Sequence[Column], rows: CleanRows) -> Any:
+    def _stack(self, tensor: Tensor, features: Sequence[Column], rows: ParsedRows) -> Any:
         if features[0].width:
             return rows.columns[features[0].name]
         stacked = np.empty((len(features), rows.size), self._blanks[tensor.name].dtype)

@@ -21,8 +21,8 @@ from xcrossnet_rec.bundle.query import Budget, Query
 from xcrossnet_rec.bundle.rows import Row, RowReader
 from xcrossnet_rec.bundle.scorer import RawScorer, Scored
 from xcrossnet_rec.bundle.sharing import Sharing, Tensors
-from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.data.popularity import POPULARITY_FILE, Popularity
+from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.storage import parse_json
 
@@ -62,8 +62,8 @@ class Bundle(RawScorer):
         if items and self._sharing:
             self._sharing.warm(*items)
 
-    def score_clean(self, rows: CleanRows) -> Scored:
-        return self.score_feed(self.feeder.from_clean(rows))
+    def score_parsed(self, rows: ParsedRows) -> Scored:
+        return self.score_feed(self.feeder.from_parsed(rows))
 
     def score_feed(self, feed: Feed) -> Scored:
         encoded = ((rows, self._encode(batch), None) for rows, batch in batches(feed))

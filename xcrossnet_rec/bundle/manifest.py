@@ -10,11 +10,11 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from xcrossnet_rec.columns.base import Column
-from xcrossnet_rec.config.base import Settings
-from xcrossnet_rec.data.cleaning import Schema, upgrade_schema
 from xcrossnet_rec.data.popularity import POPULARITY_FILE
+from xcrossnet_rec.data.row_parser import Schema
 from xcrossnet_rec.errors import DamagedFile, UserError
-from xcrossnet_rec.storage import StoredFormat
+from xcrossnet_rec.migrations.bundle import FORMAT
+from xcrossnet_rec.settings import Settings
 
 MANIFEST, GRAPH, EXAMPLE = "manifest.json", "model.onnx", "example.json"
 STAGES = HASHER, ENCODER, NETWORK = "hasher.onnx", "encoder.onnx", "network.onnx"  # GRAPH, cut up
@@ -29,13 +29,6 @@ DATATYPES: dict[str, np.dtype[Any]] = {
 _TYPE_ORDER = {"FP32": 0, "BYTES": 1, "FP64": 2}
 
 Precision = Literal["fp32", "fp16", "int8"]
-
-
-def _from_version_1(header: dict[str, Any]) -> dict[str, Any]:
-    return header | {"reading": upgrade_schema(header["reading"]), "hashed": [], "encoded": []}
-
-
-FORMAT = StoredFormat(_from_version_1, dict)  # version 3 only added keys and files
 
 
 def side_file(position: int | str) -> str:

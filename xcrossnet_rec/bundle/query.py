@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.bundle.rows import BadRows, Cells, Row, RowReader, blamed_on_rows
 from xcrossnet_rec.bundle.spelling import given_names
-from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.data.read.blocks import match_columns, plain_name, table_block
+from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.frames import is_frame, to_arrow
 
 _CHARACTERS_A_VALUE = 8
@@ -122,11 +122,11 @@ class Query:
             return self._matched[name]
         return self.reader.listed(key, self.own[key])
 
-    def clean(self) -> CleanRows:
+    def parse(self) -> ParsedRows:
         """All the features, read as a file of these rows would be."""
         given = self._given(self.reader.known)
         self.budget.spend(self.size * len(given))
-        return self.reader.clean(given, place=self.place)
+        return self.reader.parse(given, place=self.place)
 
     def _given(self, columns: Iterable[str]) -> dict[str, Cells]:
         given = {}

@@ -9,13 +9,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from xcrossnet_rec.bundle.spelling import Spelling
+from xcrossnet_rec.cells import BadCells
+from xcrossnet_rec.cells.values import column_of
 from xcrossnet_rec.columns.base import Column
-from xcrossnet_rec.columns.cells import BadCells
-from xcrossnet_rec.columns.values import column_of
-from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, Schema
-from xcrossnet_rec.data.derive.filling import SideTables
+from xcrossnet_rec.data.derive.feature_lookup import SideTables
 from xcrossnet_rec.data.derive.side_table import hash_cells
 from xcrossnet_rec.data.read.blocks import Block, plain_name, table_block
+from xcrossnet_rec.data.row_parser import ParsedRows, RowParser, Schema
 from xcrossnet_rec.errors import UserError
 
 Row = Mapping[str, Any]
@@ -34,7 +34,7 @@ class RowReader:
     def __init__(self, schema: Schema, side_tables: Mapping[str, pa.Table]) -> None:
         self.schema, self.side_tables = schema, side_tables
         self.tables = SideTables(side_tables, schema.format)
-        self._cleaner = Cleaner(schema, side_tables)
+        self._row_parser = RowParser(schema, side_tables)
         self._adapter = None
         if schema.adapter:
             from xcrossnet_rec.data.derive.adapters.registry import find_adapter  # and Polars
@@ -77,9 +77,9 @@ class RowReader:
         if schema.format.decimal != ",":  # the usual spelling serves a category as well
             self._numbers -= {one.source for one in schema.inputs if one.datatype != "FP32"}
 
-    def cleaner(self, labelled: bool) -> Cleaner:
+    def row_parser(self, labelled: bool) -> RowParser:
         """For files."""
-        return Cleaner(self.schema, self.side_tables, labelled)
+        return RowParser(self.schema, self.side_tables, labelled)
 
     def may_spell(self, key: Any) -> bool:
         plain = plain_name(key) if isinstance(key, str) else None
@@ -136,25 +136,25 @@ class RowReader:
         """The wanted columns with their gaps filled, and by table the rows that matched."""
         table, times = self._table(given, place), None
         if self.schema.time and self.time in given:
-            (parsed,) = self.clean(given, place, [self.schema.time]).columns.values()
+            (parsed,) = self.parse(given, place, [self.schema.time]).columns.values()
             times = np.asarray(parsed)
         with blamed_on_rows():
             table, matched = self.tables.fill(table, wanted, times, place.format)
         return {name: table[name] for name in wanted}, matched
 
-    def clean(
+    def parse(
         self, given: Mapping[str, Cells], place: str, features: Sequence[Column] | None = None
-    ) -> CleanRows:
+    ) -> ParsedRows:
         """All the features, through the adapter and the side tables, or else these as given."""
-        cleaner = self._cleaner
+        row_parser = self._row_parser
         if features is not None:
             alone = {"inputs": features, "adapter": None, "time": None}
-            cleaner = Cleaner(self.schema.model_copy(update=alone), as_written=True)
+            row_parser = RowParser(self.schema.model_copy(update=alone), as_written=True)
             given = {one.source: given[one.source] for one in features}
         table = self._table(given, place)
         with blamed_on_rows():
             block = Block(table, "In the input", table.column_names, place.format)
-            return cleaner.clean(block, every_row=True).rows
+            return row_parser.parse(block, every_row=True).rows
 
     def _table(self, given: Mapping[str, Cells], place: str) -> pa.Table:
         columns = dict(given)

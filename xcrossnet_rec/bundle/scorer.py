@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.bundle.query import Budget, Query
 from xcrossnet_rec.bundle.rows import Row, RowReader
-from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.data.popularity import Popularity
+from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.tasks.base import Task
 from xcrossnet_rec.tasks.outcomes import Outcomes
 
@@ -31,11 +31,11 @@ class RawScorer:
     """The features that have a vocabulary."""
     popularity: Popularity | None
 
-    def score_clean(self, rows: CleanRows) -> Scored:
+    def score_parsed(self, rows: ParsedRows) -> Scored:
         raise NotImplementedError
 
     def score(self, query: Query) -> Scored:
-        return self.score_clean(query.clean())
+        return self.score_parsed(query.parse())
 
     def score_rows(self, rows: Any, context: Row | None, budget: Budget) -> Scored:
         """A list of dicts, or a table."""
@@ -44,11 +44,11 @@ class RawScorer:
     def warm(self) -> None:
         """Do now what would slow the first rankings."""
 
-    def predictions(self, rows: CleanRows) -> NDArray[np.float64]:
+    def predictions(self, rows: ParsedRows) -> NDArray[np.float64]:
         """`[B, T]`."""
-        return self.score_clean(rows).predictions
+        return self.score_parsed(rows).predictions
 
-    def popularity_scores(self, rows: CleanRows) -> NDArray[np.float64] | None:
+    def popularity_scores(self, rows: ParsedRows) -> NDArray[np.float64] | None:
         """`[B, T, ITEM_BASELINES]`, for labelled rows. None without an item."""
         return self.popularity.scores(rows.items) if self.popularity else None
 

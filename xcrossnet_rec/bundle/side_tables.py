@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from xcrossnet_rec.bundle.manifest import Manifest, side_file
 from xcrossnet_rec.bundle.rows import CATALOGUE, RowReader
-from xcrossnet_rec.columns.cells import BadCells
+from xcrossnet_rec.cells import BadCells
 from xcrossnet_rec.config.derive import JoinConfig
-from xcrossnet_rec.data.derive.filling import SideTables
+from xcrossnet_rec.data.derive.feature_lookup import SideTables
 from xcrossnet_rec.data.derive.joining import write_join
 from xcrossnet_rec.data.derive.side_table import SideTable
 from xcrossnet_rec.data.derive.state import state_name

@@ -73,13 +73,13 @@ def tune(
 ) -> None:
     """Search for the settings that do best on validation. Run again, it goes on."""
     import xcrossnet_rec
-    from xcrossnet_rec.experiments import tables
+    from xcrossnet_rec.experiments import summaries
     from xcrossnet_rec.experiments.candidates import spell
 
     options = [] if trials is None else [f"tune.trials={trials}"]
     checked = xcrossnet_rec.load_config(config, [*options, *(overrides or ())])
     search = xcrossnet_rec.tune(checked, out)
-    echo(tables.search_conclusion(search))
+    echo(summaries.search_conclusion(search))
     for key, value in search["trials"][search["best"]]["settings"].items():
         echo(f"  {key}={spell(value)}")
     echo(f"Wrote {out / 'report.html'}. To train and test the best config:")

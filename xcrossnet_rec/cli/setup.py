@@ -45,7 +45,7 @@ def init(
     overrides: OverrideList = None,
 ) -> None:
     """Look at a click log, and write a commented config that trains on it."""
-    from xcrossnet_rec.data.init.drafting import init
+    from xcrossnet_rec.data.init.config_generation import init
 
     lists: dict[str, Any] = {"ignore": ignore or (), "join": join or (), "trust": trust or ()}
     echo(init(file, label, out, positive or (), overrides or (), **lists))

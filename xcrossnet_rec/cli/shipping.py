@@ -167,7 +167,7 @@ def serve(
 
 
 def print_export(report: "ExportReport") -> None:
-    from xcrossnet_rec.tasks.monitoring import title
+    from xcrossnet_rec.tasks.metric import title
 
     if report.checked_rows:
         rows = f"rows of {report.checked_source}" if report.checked_source else "made-up rows"

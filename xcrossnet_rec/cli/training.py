@@ -118,7 +118,7 @@ def _write_report(run: Path) -> None:
 
 
 def print_summary(metrics: dict[str, Any], run: Path) -> None:
-    from xcrossnet_rec.tasks.tables import splits_of
+    from xcrossnet_rec.tasks.metric_tables import splits_of
 
     print_metrics(splits_of(metrics))
     pace = f"{metrics['train_seconds']:,.1f} s, {metrics['rows_per_second']:,.0f} rows/s"
@@ -138,6 +138,6 @@ def print_summary(metrics: dict[str, Any], run: Path) -> None:
 
 def print_metrics(by_name: Mapping[str, dict[str, Any]]) -> None:
     from xcrossnet_rec.display import print_sections
-    from xcrossnet_rec.tasks.tables import metric_tables
+    from xcrossnet_rec.tasks.metric_tables import metric_tables
 
     print_sections(metric_tables(by_name))

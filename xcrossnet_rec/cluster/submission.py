@@ -74,7 +74,7 @@ class Request:
         resource = self._resource(ranks)
         job = Job(
             arguments,
-            config and config.given(),
+            config.given() if config else None,
             nodes,
             ranks,
             self.max_retries,

@@ -9,15 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import SerializerFunctionWrapHandler, model_serializer
 
-from xcrossnet_rec.columns.cells import Tokens
+from xcrossnet_rec.cells import Tokens
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.columns.transforms import Transforms
 from xcrossnet_rec.columns.vocabulary import Vocabulary
-from xcrossnet_rec.config.base import Record, Text
-from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.settings import Record, Text
 
 if TYPE_CHECKING:
     from xcrossnet_rec.columns.recognition import Cells, Decision
-    from xcrossnet_rec.config.data import DataConfig
     from xcrossnet_rec.data.encoder import Encoder
     from xcrossnet_rec.export.encoding import GraphEncoder
 
@@ -35,11 +34,15 @@ def is_missing(cells: Parsed) -> NDArray[np.bool_]:
     return np.isnan(cells if cells.ndim == 1 else cells[:, 0])
 
 
+DataSection = Any
+"""A config's `data` section. It holds the columns, so they cannot import its class."""
+
+
 @dataclass(frozen=True)
-class Training:
+class TrainingData:
     """What a column is fitted to."""
 
-    data: "DataConfig"
+    data: DataSection
     rows: int
     read: Callable[[str, bool], Iterator[Any]]
     """A column's parsed training cells, a chunk at a time: all, or a bounded sample."""
@@ -94,11 +97,11 @@ class Column(Record):
         """What `init` makes of sampled cells. None leaves them to the other kinds."""
         return None
 
-    def defaults(self, name: str, data: "DataConfig") -> dict[str, Any]:
+    def defaults(self, name: str, data: DataSection) -> dict[str, Any]:
         """What unset keys stand for: by default, the keys of the same name in `data`."""
         return {"source": name, **{key: getattr(data, key) for key, _ in self if key in vars(data)}}
 
-    def resolve(self, name: str, data: "DataConfig") -> Self:
+    def resolve(self, name: str, data: DataSection) -> Self:
         """With its name, and its defaults filled in. Later methods are called on the result."""
         unset = {
             k: v for k, v in self.defaults(name, data).items() if getattr(self, k) in (None, "")
@@ -141,14 +144,14 @@ class Column(Record):
         """
         return None
 
-    def fit(self, training: Training) -> Transforms:
+    def fit(self, training: TrainingData) -> Transforms:
         raise NotImplementedError
 
-    def follow(self, training: Training, earlier: Transforms) -> Transforms:
+    def follow(self, training: TrainingData, earlier: Transforms) -> Transforms:
         """Its transforms in a continued run, given its `earlier` ones. Names and sizes stay."""
         return earlier
 
-    def extend(self, training: Training, fitted: Transforms) -> Transforms:
+    def extend(self, training: TrainingData, fitted: Transforms) -> Transforms:
         """More transforms, which depend on what `fit` gave for all the columns."""
         return Transforms()
 

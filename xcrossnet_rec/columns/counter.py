@@ -5,8 +5,7 @@ from typing import Any, ClassVar, Self
 from pydantic import NonNegativeFloat, model_validator
 
 from xcrossnet_rec.columns.number.kind import Number
-from xcrossnet_rec.config.base import Text
-from xcrossnet_rec.config.derive import Duration, Keys, seconds
+from xcrossnet_rec.settings import Duration, Keys, Text, seconds
 
 
 class Counter(Number):

@@ -7,15 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from xcrossnet_rec.columns.base import Column, Training
+from xcrossnet_rec.columns.base import Column, DataSection, TrainingData
 from xcrossnet_rec.columns.category.kind import TableRows
 from xcrossnet_rec.columns.transforms import Encoding, FieldTransform, Transforms
-from xcrossnet_rec.config.base import Texts
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.hashing import uniform
+from xcrossnet_rec.settings import Texts
 
 if TYPE_CHECKING:
-    from xcrossnet_rec.config.data import DataConfig
     from xcrossnet_rec.export.encoding import GraphEncoder
 
 _PRIME = 2**31 - 1
@@ -60,15 +59,15 @@ class Cross(Column):
 
     tensor: ClassVar[str] = ""
 
-    def defaults(self, name: str, data: "DataConfig") -> dict[str, Any]:
+    def defaults(self, name: str, data: DataSection) -> dict[str, Any]:
         if self.source or self.serve_as is not None:
             raise UserError(f"data.columns.{name} is a cross, which has no source or serve_as.")
         return {}
 
-    def fit(self, training: Training) -> Transforms:
+    def fit(self, training: TrainingData) -> Transforms:
         return Transforms()
 
-    def extend(self, training: Training, fitted: Transforms) -> Transforms:
+    def extend(self, training: TrainingData, fitted: Transforms) -> Transforms:
         fields = [self._field(name, training, fitted) for name in self.of]
         sizes = [field.table_rows(training.vocabularies) for field in fields]
         size = self.hash_size or min(prod(sizes), 4 * training.rows, _MOST_ROWS)
@@ -87,7 +86,7 @@ class Cross(Column):
         )
         return Transforms(fields=(crossed,))
 
-    def _field(self, name: str, training: Training, fitted: Transforms) -> FieldTransform:
+    def _field(self, name: str, training: TrainingData, fitted: Transforms) -> FieldTransform:
         columns = training.data.columns
         single = [f for f in fitted.fields if (c := columns[f.input]) and not c.is_jagged]
         found = [f for f in single if f.name == name] or [f for f in single if f.input == name]

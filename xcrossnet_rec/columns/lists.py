@@ -8,15 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from xcrossnet_rec.columns.base import Training
+from xcrossnet_rec.cells import Tokens, parse_lists
+from xcrossnet_rec.cells.format import MAX_LIST_LENGTH, FormatConfig
+from xcrossnet_rec.columns.base import DataSection, TrainingData
 from xcrossnet_rec.columns.category.kind import Ids, plain_texts
-from xcrossnet_rec.columns.cells import Tokens, parse_lists
 from xcrossnet_rec.columns.recognition import Cells, Decision, list_separator
 from xcrossnet_rec.columns.transforms import FieldTransform, Transforms
-from xcrossnet_rec.config.format import MAX_LIST_LENGTH, FormatConfig
 
 if TYPE_CHECKING:
-    from xcrossnet_rec.config.data import DataConfig
     from xcrossnet_rec.export.encoding import GraphEncoder
 
 Separator = Annotated[str, Field(min_length=1)]
@@ -45,7 +44,7 @@ class List(Ids):
         unusual = {} if separator == "|" else {"separator": separator}
         return Decision({"kind": "list", **unusual}, f"such as {cells.example}")
 
-    def defaults(self, name: str, data: "DataConfig") -> dict[str, Any]:
+    def defaults(self, name: str, data: DataSection) -> dict[str, Any]:
         return super().defaults(name, data) | {"pooling": "mean", "separator": "|"}
 
     def parse(self, cells: Any, format: FormatConfig) -> Tokens:
@@ -70,7 +69,7 @@ class List(Ids):
         items = [item for one in lists for item in one + [""] * (width - len(one))]
         return plain_texts(items, format).reshape(-1, width)
 
-    def fit(self, training: Training) -> Transforms:
+    def fit(self, training: TrainingData) -> Transforms:
         return Transforms(fields=(self.field(self.pooling),))
 
     @classmethod

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import starts_of
-from xcrossnet_rec.columns.cells import (
+from xcrossnet_rec.cells import (
     BadCells,
     as_array,
     as_lists,
@@ -24,8 +24,8 @@ from xcrossnet_rec.columns.cells import (
     parse_lists,
     parse_numbers,
 )
-from xcrossnet_rec.columns.cells.categories import count_rounded
-from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.cells.categories import count_rounded
+from xcrossnet_rec.cells.format import FormatConfig
 
 _TIME_NAME = re.compile(
     r"(.*_)?(\w*(time|timestamp|date)|ts|dt|at|day|hour|when|epoch|created|updated)"

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, SerializeAsAny
 
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.columns.base import Column
 from xcrossnet_rec.columns.category.kind import Category
 from xcrossnet_rec.columns.counter import Counter
@@ -14,7 +15,6 @@ from xcrossnet_rec.columns.recognition import Cells, Decision
 from xcrossnet_rec.columns.sequence import Sequence
 from xcrossnet_rec.columns.timestamp.kind import Timestamp
 from xcrossnet_rec.columns.vector import Vector
-from xcrossnet_rec.config.format import FormatConfig
 
 # `init` asks them from the last to the first, so a narrower kind stands after a wider one.
 KINDS: dict[str, type[Column]] = {

@@ -9,25 +9,23 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import spans, starts_of
-from xcrossnet_rec.columns.base import Training
-from xcrossnet_rec.columns.category.kind import Category, Ids, plain_texts
-from xcrossnet_rec.columns.category.transforms import Hashed, Lookup
-from xcrossnet_rec.columns.cells import (
+from xcrossnet_rec.cells import (
     BadCells,
     Tokens,
     parse_categories,
     parse_lists,
     parse_numbers,
 )
+from xcrossnet_rec.cells.format import MAX_LIST_LENGTH, FormatConfig
+from xcrossnet_rec.columns.base import DataSection, TrainingData
+from xcrossnet_rec.columns.category.kind import Category, Ids, plain_texts
+from xcrossnet_rec.columns.category.transforms import Hashed, Lookup
 from xcrossnet_rec.columns.lists import MAX_PADDED_ITEMS, Length, Separator
 from xcrossnet_rec.columns.transforms import MISSING, Encoding, FieldTransform, Transforms
-from xcrossnet_rec.config.base import Text
-from xcrossnet_rec.config.derive import FromLog
-from xcrossnet_rec.config.format import MAX_LIST_LENGTH, FormatConfig
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.settings import Keys, Settings, Text
 
 if TYPE_CHECKING:
-    from xcrossnet_rec.config.data import DataConfig
     from xcrossnet_rec.data.encoder import Encoder
     from xcrossnet_rec.export.encoding import GraphEncoder
 
@@ -67,6 +65,17 @@ class SequenceBucketed(_Ordered):
         return f"from {_EDGES[result - 2]:,g}" if result > 1 else (MISSING, "below 0")[result]
 
 
+class FromLog(Settings):
+    """A sequence made of the log's own earlier rows."""
+
+    by: Keys
+    """Whose history it is, such as the user's column."""
+    item: Text
+    """The column whose values it lists."""
+    where: Text | None = None
+    """A label or column that is 1 in the rows that count. Unset: every row counts."""
+
+
 class Sequence(Ids):
     target: Text | None = None
     """The category that holds the candidate. The two share its table, and that table's keys."""
@@ -89,7 +98,7 @@ class Sequence(Ids):
     is_jagged: ClassVar[bool] = True
     free_keys: ClassVar[set[str]] = Ids.free_keys | {"separator", "newest_first", "padding"}
 
-    def defaults(self, name: str, data: "DataConfig") -> dict[str, Any]:
+    def defaults(self, name: str, data: DataSection) -> dict[str, Any]:
         defaults = super().defaults(name, data) | {"separator": "|", "max_length": 50}
         defaults["buckets"] = None
         if self.buckets:
@@ -197,7 +206,7 @@ class Sequence(Ids):
         padded[is_item] = np.where(items == "", " ", items)
         return padded
 
-    def fit(self, training: Training) -> Transforms:
+    def fit(self, training: TrainingData) -> Transforms:
         keys = self.model_dump(include={"name", "table", *_Ordered.model_fields})
         field: FieldTransform
         if self.buckets:

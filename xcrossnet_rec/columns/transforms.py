@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pydantic import BeforeValidator, SerializeAsAny
 
 from xcrossnet_rec.columns.vocabulary import Vocabulary
-from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.settings import Settings
 
 if TYPE_CHECKING:
     from xcrossnet_rec.export.encoding import GraphEncoder

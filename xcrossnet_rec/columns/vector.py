@@ -10,8 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic import Field
 
-from xcrossnet_rec.columns.base import Column, Training
-from xcrossnet_rec.columns.cells import (
+from xcrossnet_rec.cells import (
     BadCells,
     as_array,
     as_lists,
@@ -20,9 +19,10 @@ from xcrossnet_rec.columns.cells import (
     parse_numbers,
     refuse,
 )
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.columns.base import Column, TrainingData
 from xcrossnet_rec.columns.recognition import Cells, Decision
 from xcrossnet_rec.columns.transforms import Encoding, Transforms, VectorTransform
-from xcrossnet_rec.config.format import FormatConfig
 
 if TYPE_CHECKING:
     from xcrossnet_rec.export.encoding import GraphEncoder
@@ -107,7 +107,7 @@ class Vector(Column):
             return None
         return vectors.clip(-_LIMIT, _LIMIT).astype(np.float32)
 
-    def fit(self, training: Training) -> Transforms:
+    def fit(self, training: TrainingData) -> Transforms:
         rows, sums, squares = 0, np.zeros(self.length), np.zeros(self.length)
         for vectors in training.read(self.name, True):
             known = vectors[~np.isnan(vectors[:, 0])].astype(np.float64)

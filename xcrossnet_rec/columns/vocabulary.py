@@ -100,7 +100,7 @@ class Vocabulary(_Stored):
 
 
 @dataclass(frozen=True)
-class History(_Stored):
+class IdStatistics(_Stored):
     """What a later fit needs: about every value with a row, and a bounded number without."""
 
     keys: Keys  # ascending
@@ -126,10 +126,10 @@ class Admission:
     def apply(
         self,
         former: Vocabulary,
-        history: History,
+        history: IdStatistics,
         counted: tuple[Keys, Counts],
         texts_of: Callable[[Keys], pa.Array],
-    ) -> tuple[Vocabulary, History]:
+    ) -> tuple[Vocabulary, IdStatistics]:
         """Grow `former` by the newly `counted` values.
 
         A kept value keeps its row. A new one takes an evicted value's row, or else the next.
@@ -165,5 +165,5 @@ class Admission:
         frequency = np.append(former.frequency, np.log(counts[newcomers]))[source]
         return (
             Vocabulary(values, frequency.astype(np.float32), keys[admitted], rows[admitted]),
-            History(keys[remembered], counts[remembered], seen[remembered], fresh),
+            IdStatistics(keys[remembered], counts[remembered], seen[remembered], fresh),
         )

@@ -2,7 +2,7 @@
 
 from pydantic import PositiveInt
 
-from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.settings import Settings
 
 
 class BlendConfig(Settings):

@@ -10,14 +10,14 @@ from pydantic import (
     model_validator,
 )
 
+from xcrossnet_rec.cells.format import MAX_COLUMNS, FormatConfig
 from xcrossnet_rec.columns.base import Column
 from xcrossnet_rec.columns.category.kind import HashSize, TableRows
 from xcrossnet_rec.columns.number.kind import Bins, Buckets, Scale
 from xcrossnet_rec.columns.registry import AnyColumn
-from xcrossnet_rec.config.base import Files, Settings, Text, Texts
 from xcrossnet_rec.config.derive import DeriveKeys
-from xcrossnet_rec.config.format import MAX_COLUMNS, FormatConfig
 from xcrossnet_rec.config.labels import LabelKeys
+from xcrossnet_rec.settings import Files, Settings, Text, Texts
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 

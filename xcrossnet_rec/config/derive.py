@@ -1,31 +1,11 @@
 """The keys of `data` that join side tables and derive columns from the log."""
 
-import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from xcrossnet_rec.config.base import Files, Settings, Text, Texts
-from xcrossnet_rec.config.format import FormatConfig
-
-_SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
-
-
-def seconds(duration: str) -> int:
-    if duration == "0":
-        return 0
-    if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)? ?[smhdw]", duration):
-        raise ValueError("write a number and a unit (s, m, h, d or w), such as 3d")
-    return round(float(duration[:-1]) * _SECONDS[duration[-1]])
-
-
-def _checked(duration: str) -> str:
-    seconds(duration)
-    return duration
-
-
-Duration = Annotated[Text, AfterValidator(_checked)]
-Keys = Annotated[Texts, Field(min_length=1, max_length=16)]
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.settings import Duration, Files, Keys, Settings, Text, Texts
 
 
 class JoinConfig(Settings):
@@ -51,17 +31,6 @@ class JoinConfig(Settings):
         if self.file_key and len(self.file_key) != len(self.key):
             raise ValueError("file_key must name as many columns as key")
         return self
-
-
-class FromLog(Settings):
-    """A sequence made of the log's own earlier rows."""
-
-    by: Keys
-    """Whose history it is, such as the user's column."""
-    item: Text
-    """The column whose values it lists."""
-    where: Text | None = None
-    """A label or column that is 1 in the rows that count. Unset: every row counts."""
 
 
 class DeriveKeys(Settings):

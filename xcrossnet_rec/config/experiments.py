@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from xcrossnet_rec.config.base import Files, Settings, Text, Texts
+from xcrossnet_rec.settings import Files, Settings, Text, Texts
 
 
 def _by_dotted_key(values: Any) -> Any:

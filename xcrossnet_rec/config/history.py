@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
-from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.settings import Settings
 
 
 class HistoryConfig(Settings):

@@ -1,18 +1,16 @@
 """The keys of `data` that name several outcomes."""
 
-import re
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
-from xcrossnet_rec.config.base import Settings, Text, Texts
-
-if TYPE_CHECKING:
-    from xcrossnet_rec.tasks.base import Task
+from xcrossnet_rec.settings import Duration, Settings, Text, Texts, seconds
+from xcrossnet_rec.tasks.base import Task
+from xcrossnet_rec.tasks.binary import BinaryTask
+from xcrossnet_rec.tasks.registry import task_class
 
 MAX_TASKS = 100
 MAX_TOP_K = 10_000
-_SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 
 
 class LabelConfig(Settings):
@@ -25,7 +23,7 @@ class LabelConfig(Settings):
     0.3 for a number."""
     after: Text | None = None
     """The binary label without which this one is 0, as a click is to a purchase."""
-    delay: Text | None = None
+    delay: Duration | None = None
     """How long it takes to be known, as in `12h` or `3d`. Younger rows' labels count as missing."""
     positive: Texts = ()
     """Binary labels: like `data.positive`."""
@@ -37,21 +35,12 @@ class LabelConfig(Settings):
     def _expand_bare_kind(cls, values: Any) -> Any:
         return {"kind": values} if isinstance(values, str) else values
 
-    @field_validator("delay")
-    @classmethod
-    def _is_a_duration(cls, delay: str | None) -> str | None:
-        if delay is not None and not re.fullmatch(r"\d{1,9}(\.\d+)? ?[smhdw]", delay):
-            raise ValueError("write a number and a unit (s, m, h, d or w), such as 3d")
-        return delay
-
-    def task(self, name: str, top_k: tuple[int, ...]) -> "Task":
-        from xcrossnet_rec.tasks.registry import task_class  # which imports this package
-
+    def task(self, name: str, top_k: tuple[int, ...]) -> Task:
         kind = task_class(self.kind)
         keys = self.model_dump(exclude={"kind", "weight", "delay"}, exclude_defaults=True)
         for key in keys.keys() - kind.model_fields.keys():
             raise ValueError(f"'{key}' does not apply to '{name}', a {self.kind}. Remove it")
-        delay = float(self.delay[:-1]) * _SECONDS[self.delay[-1]] if self.delay else None
+        delay = seconds(self.delay) if self.delay else None
         return kind(name=name, delay=delay, optional=True, top_k=top_k, **keys)
 
 
@@ -69,10 +58,8 @@ class LabelKeys(Settings):
         return value if isinstance(value, list | tuple) else (value,)
 
     @property
-    def tasks(self) -> "tuple[Task, ...]":
+    def tasks(self) -> tuple[Task, ...]:
         """What is predicted, the main task first."""
-        from xcrossnet_rec.tasks.binary import BinaryTask  # which imports this package
-
         declared = [one.task(name, self.top_k) for name, one in self.labels.items() if one]
         data: Any = self
         return tuple(declared) or (
@@ -111,7 +98,7 @@ class LabelKeys(Settings):
         return self
 
 
-def _check_chain(task: "Task", tasks: "dict[str, Task]") -> None:
+def _check_chain(task: Task, tasks: dict[str, Task]) -> None:
     seen = [task.name]
     while task.after is not None:
         earlier = tasks.get(task.after)

@@ -11,7 +11,6 @@ import yaml
 from pydantic import Field, model_validator
 
 from xcrossnet_rec.columns.registry import KINDS, column_keys
-from xcrossnet_rec.config.base import Settings
 from xcrossnet_rec.config.blend import BlendConfig
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.experiments import CompareConfig, TuneConfig, anchor_paths
@@ -22,8 +21,10 @@ from xcrossnet_rec.config.tasks import TasksConfig
 from xcrossnet_rec.config.tracking import TrackingConfig
 from xcrossnet_rec.config.training import CheckpointConfig, ShardingConfig, TrainConfig
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.frames import with_frames_stored
+from xcrossnet_rec.frames import is_frame, store_frame
+from xcrossnet_rec.settings import Settings
 from xcrossnet_rec.storage import MAX_NESTING
+from xcrossnet_rec.tasks.metric import Metric
 
 _BY_COLUMN = ("columns", "labels")  # the keys of `data` whose own keys are columns
 # Of a file or an override, with its aliases written out. 10,000 columns' settings fit.
@@ -51,10 +52,8 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _monitor_is_a_metric(self) -> Self:
-        from xcrossnet_rec.tasks.monitoring import Monitor  # which imports this package
-
         if self.data.train is not None:  # a config with no data is only a part of one
-            Monitor.of(self.train.monitor, self.data)
+            Metric.of(self.train.monitor, self.data)
         return self
 
     def given(self) -> dict[str, Any]:
@@ -99,8 +98,27 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
             value = {part: value}
         values = _overlay(values, value)
     if isinstance(data := values.get("data"), dict):
-        values = values | {"data": with_frames_stored(data)}
+        values = values | {"data": _with_frames_stored(data)}
     return Config.parse(values)
+
+
+def _with_frames_stored(data: dict[str, Any]) -> dict[str, Any]:
+    """A config's `data` section, with a file in place of each frame."""
+
+    def stored(files: Any) -> Any:
+        if isinstance(files, list | tuple):
+            return [stored(one) for one in files]
+        return (
+            store_frame(files, data.get("cache", DataConfig().cache)) if is_frame(files) else files
+        )
+
+    data = data | {split: stored(data[split]) for split in data.keys() & {"train", "valid", "test"}}
+    if isinstance(joins := data.get("joins"), list | tuple):
+        data["joins"] = [
+            join | {"files": stored(join.get("files"))} if isinstance(join, dict) else join
+            for join in joins
+        ]
+    return data
 
 
 class _PastLimit(Exception):

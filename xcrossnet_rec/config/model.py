@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, NonNegativeInt, PositiveInt
 
-from xcrossnet_rec.config.base import Settings
 from xcrossnet_rec.config.training import Fraction
+from xcrossnet_rec.settings import Settings
 
 Norm = Literal["none", "batch", "layer"]
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
-from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.settings import Settings
 
 
 class TasksConfig(Settings):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from xcrossnet_rec.config.base import Settings, Text
+from xcrossnet_rec.settings import Settings, Text
 
 
 class TrackingConfig(Settings):

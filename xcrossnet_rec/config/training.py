@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.settings import Settings
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 TableOptimizer = Literal["rowwise_adagrad", "adagrad", "sgd", "adam"]

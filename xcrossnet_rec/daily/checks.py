@@ -16,7 +16,7 @@ from xcrossnet_rec.data.layout import Layout, Rows
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.gate import GateRefused, guessing_error
 from xcrossnet_rec.tasks.base import Metrics, Task
-from xcrossnet_rec.tasks.monitoring import of_task, title
+from xcrossnet_rec.tasks.metric import of_task, title
 
 DROP_MARGIN, RATE_FACTOR = 0.05, 1.5
 _STANDARD_ERRORS = 3

@@ -19,12 +19,12 @@ from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.exporter import export_bundle
 from xcrossnet_rec.export.gate import GateRefused, Margins, Verdict
 from xcrossnet_rec.learners.registry import learner_of
+from xcrossnet_rec.runs import recalibration
 from xcrossnet_rec.runs.folder import RunFolder, config_changes
 from xcrossnet_rec.storage import explained_os_errors
-from xcrossnet_rec.tasks import recalibration
 from xcrossnet_rec.training.job import train
-from xcrossnet_rec.training.monitor import Monitor
-from xcrossnet_rec.training.parent import parent_report
+from xcrossnet_rec.training.log import TrainingLog
+from xcrossnet_rec.training.warm_start import parent_report
 
 _LENGTH = ("train.epochs", "train.max_steps", "train.patience")
 _ONLY_AT_THE_END = 10**9  # steps between validations
@@ -61,7 +61,7 @@ def retrain(
         raise UserError(f"--quantize is int8 or fp16, not '{quantize}'.")
     with join(given) as world:
         day = world.first(lambda: _begin(given, run, bundle, holdout, afresh))
-        monitor = Monitor(world.rank == 0, quiet)
+        monitor = TrainingLog(world.rank == 0, quiet)
         parent = given.train.init_from or (None if afresh else day.parent)
         length = world.first(lambda: _fixed_length(given, run)) if parent else {}
         if (epochs := given.train.epochs or 1) > length.get("train.epochs", epochs):

@@ -13,13 +13,13 @@ from xcrossnet_rec.daily.record import Day
 from xcrossnet_rec.data.prepare.job import prepare
 from xcrossnet_rec.export.gate import Margins, Verdict, judge
 from xcrossnet_rec.learners.registry import load_run
+from xcrossnet_rec.runs import recalibration
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.scoring import open_model
-from xcrossnet_rec.tasks import recalibration
 from xcrossnet_rec.tasks.base import Metrics
 from xcrossnet_rec.tasks.held_out import HeldOut
-from xcrossnet_rec.tasks.monitoring import Monitor
-from xcrossnet_rec.training.parent import parent_report
+from xcrossnet_rec.tasks.metric import Metric
+from xcrossnet_rec.training.warm_start import parent_report
 
 _PROFILED_ROWS = 50_000
 
@@ -29,9 +29,9 @@ class Judging:
         self._run, self._day, self._margins = run, day, margins
         self._config = run.config()
         self._data = prepare(config := run.self_contained(self._config))
-        if day.parent and next(self._data.clean_rows("valid"), None) is None:  # as in version 1
+        if day.parent and next(self._data.parsed_rows("valid"), None) is None:  # as in version 1
             self._data = prepare(config, {"data.cache": str(run.scratch)})
-        self._monitored = [Monitor.of(self._config.train.monitor, self._config.data)]
+        self._monitored = [Metric.of(self._config.train.monitor, self._config.data)]
         self._ancestors = shipped_ancestors(day)
         recalibration.forget(run.path)  # of an earlier attempt
 
@@ -70,7 +70,8 @@ class Judging:
         if not self.may_recalibrate(gate):
             return gate
         times = [
-            np.zeros(r.size) if r.times is None else r.times for r in self._data.clean_rows("valid")
+            np.zeros(r.size) if r.times is None else r.times
+            for r in self._data.parsed_rows("valid")
         ]
         earlier, later = np.array_split(np.argsort(np.concatenate(times), kind="stable"), 2)
         new = self.recalibrate(gate, earlier)
@@ -90,7 +91,7 @@ class Judging:
         run = load_run(self._run.path)
         raw = HeldOut.joined(
             HeldOut.of(run.layout.tasks, clean, run.raw_outputs(run.encoder.transform(clean)))
-            for clean in self._data.clean_rows("valid")
+            for clean in self._data.parsed_rows("valid")
         )
         names = {fault.task for fault in gate.faults}
         outcomes = recalibration.fit(run.layout.outcomes, raw.take(rows), names)
@@ -106,7 +107,7 @@ class Judging:
         kept = [at for at, task in enumerate(opened.tasks) if not at or task.name in names]
         whole = HeldOut.joined(
             HeldOut.of(tasks, rows, opened.predictions(rows)[:, kept])
-            for rows in self._data.clean_rows("valid")
+            for rows in self._data.parsed_rows("valid")
         )
         own = [places[at] for at in kept]
         return replace(whole, tasks=tuple(tasks[at] for at in own), targets=whole.targets[:, own])

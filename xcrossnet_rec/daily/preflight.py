@@ -12,7 +12,7 @@ from xcrossnet_rec.config import Config
 from xcrossnet_rec.daily.lineage import serving_run_id
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.read.files import Source, list_files
-from xcrossnet_rec.data.scoring_input import read_clean
+from xcrossnet_rec.data.scoring_input import read_parsed
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.exporter import choose_catalogue
@@ -58,7 +58,7 @@ def check_data(data: Prepared, bundle: Path, holdout: Source | None) -> None:
     ):
         labels: set[float] = set()
         try:
-            for rows, _ in read_clean(own.cleaner(labelled=True), holdout):
+            for rows, _ in read_parsed(own.row_parser(labelled=True), holdout):
                 rows_within_state(own, rows, refuse=True)
                 if len(labels) < 2 and rows.labels is not None:
                     labels |= set(rows.labels[~np.isnan(rows.labels)].tolist())

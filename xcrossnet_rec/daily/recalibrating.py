@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from xcrossnet_rec.data.read.files import Source
-from xcrossnet_rec.data.scoring_input import read_clean
+from xcrossnet_rec.data.scoring_input import read_parsed
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.learners.registry import load_run
+from xcrossnet_rec.runs import recalibration
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import explained_os_errors
-from xcrossnet_rec.tasks import recalibration
 from xcrossnet_rec.tasks.base import Metrics
 from xcrossnet_rec.tasks.held_out import HeldOut, Thinned
 
@@ -30,7 +30,7 @@ def recalibrate(run: str | Path, source: Source) -> dict[str, Metrics]:
             raise UserError(f"{run} has not finished. Run `xcrossnet train` on it again first.")
         trained, sample = load_run(run), Thinned(_MOST_FITTED)
         before = trained.layout.outcomes
-        for rows, _ in read_clean(trained.encoder.cleaner(labelled=True), source):
+        for rows, _ in read_parsed(trained.encoder.row_parser(labelled=True), source):
             raw = trained.raw_outputs(trained.encoder.transform(rows))
             sample.add(HeldOut.of(before.tasks, rows, raw))
         held_out = sample.whole(source)

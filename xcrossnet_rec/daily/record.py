@@ -2,16 +2,15 @@
 
 from typing import Any, Literal, Self
 
-from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.migrations.run import DAY_FORMAT
 from xcrossnet_rec.runs.folder import RunFolder
-from xcrossnet_rec.storage import StoredFormat
+from xcrossnet_rec.settings import Settings
 
 DAY_FILE = "day.json"
-FORMAT = StoredFormat(dict)  # version 2 only added keys, whose defaults suit version 1
 
 
 class Day(Settings):
-    format_version: int = FORMAT.version
+    format_version: int = DAY_FORMAT.version
     bundle: str
     """The folder that it ships to."""
     parent: str | None
@@ -47,9 +46,9 @@ class Day(Settings):
         path = run.path / DAY_FILE
         if not path.exists():
             return None
-        return cls.parse(FORMAT.read(path), f"{path} is damaged, at day")
+        return cls.parse(DAY_FORMAT.read(path), f"{path} is damaged, at day")
 
     def write(self, run: RunFolder, **changes: Any) -> Self:
         day = self.model_copy(update=changes)
-        FORMAT.write(run.path / DAY_FILE, day.model_dump(mode="json"))
+        DAY_FORMAT.write(run.path / DAY_FILE, day.model_dump(mode="json"))
         return day

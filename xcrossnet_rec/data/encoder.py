@@ -13,32 +13,24 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from xcrossnet_rec.arrays import spans
+from xcrossnet_rec.cells import Tokens
+from xcrossnet_rec.cells.format import MAX_LIST_LENGTH
 from xcrossnet_rec.checksums import once_if_large, sha256, verify
-from xcrossnet_rec.columns.cells import Tokens
 from xcrossnet_rec.columns.transforms import Encoding, Transforms
-from xcrossnet_rec.columns.vocabulary import History, Vocabulary
-from xcrossnet_rec.config.format import MAX_LIST_LENGTH
-from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, Schema, upgrade_schema
+from xcrossnet_rec.columns.vocabulary import IdStatistics, Vocabulary
 from xcrossnet_rec.data.derive.side_table import SideTable
 from xcrossnet_rec.data.layout import Layout, Rows
 from xcrossnet_rec.data.read.blocks import table_block
+from xcrossnet_rec.data.row_parser import ParsedRows, RowParser, Schema
 from xcrossnet_rec.errors import DamagedFile, UserError
 from xcrossnet_rec.hashing import uniform
-from xcrossnet_rec.storage import RESTORE, StoredFormat, replacing
+from xcrossnet_rec.migrations.encoder import FORMAT
+from xcrossnet_rec.storage import RESTORE, replacing
 
 SPEC_FILE = "encoder.json"
 HELD_BACK = "held-back-"  # begins the names of the files of rows that a continued run learns
 _HISTORY = ("history-", "events-", HELD_BACK)  # the files that only a later fit reads
 _HIDE = 6  # keeps these draws apart from those of the split's seed
-
-
-def _from_version_1(spec: dict[str, Any]) -> dict[str, Any]:
-    reading, layout = upgrade_schema(spec["reading"]), spec["layout"]
-    task = reading["tasks"][0] | {"mean": layout["positive_rate"]}
-    return spec | {"reading": reading, "layout": layout | {"tasks": [task]}}
-
-
-FORMAT = StoredFormat(_from_version_1, dict, checksum_from=3)
 
 
 class EncoderSpec(Transforms):
@@ -126,7 +118,7 @@ def _validate(path: Path) -> None:
         if path.name.startswith("vocabulary-"):
             Vocabulary.load(path).validate()
         elif path.name.startswith("history-"):
-            History.load(path)
+            IdStatistics.load(path)
         elif SideTable.describes(table):
             SideTable(table)
     except (ValueError, LookupError, TypeError, AttributeError, pa.ArrowException) as error:
@@ -170,32 +162,32 @@ class Encoder:
                 shutil.copyfile(path, scratch)
         self.spec.save(folder / SPEC_FILE, parts)
 
-    def history(self, table: str) -> History:
+    def history(self, table: str) -> IdStatistics:
         position = self.spec.vocabularies.index(table)
-        return History.load(part_path(self.folder, "history", position))
+        return IdStatistics.load(part_path(self.folder, "history", position))
 
-    def cleaner(self, *, labelled: bool = False) -> Cleaner:
-        return Cleaner(self.spec.reading, self.side_tables, labelled)
+    def row_parser(self, *, labelled: bool = False) -> RowParser:
+        return RowParser(self.spec.reading, self.side_tables, labelled)
 
     @cached_property
-    def _table_cleaner(self) -> Cleaner:
-        return self.cleaner()
+    def _table_parser(self) -> RowParser:
+        return self.row_parser()
 
-    def clean(self, table: Any) -> CleanRows:
+    def parse(self, table: Any) -> ParsedRows:
         """The canonical inputs of an Arrow, Polars or pandas table of raw columns, row for row."""
         try:
             table = pa.table(table)
         except (pa.ArrowException, OverflowError) as error:
             raise UserError(f"Give each column of the table one type: {error}") from error
-        wanted = self._table_cleaner.request(0).columns
+        wanted = self._table_parser.request(0).columns
         block = table_block(table, wanted, "The table")
-        return self._table_cleaner.clean(block, every_row=True).rows
+        return self._table_parser.parse(block, every_row=True).rows
 
     def encode(self, table: Any) -> Rows:
         """Encode an Arrow, Polars or pandas table of raw columns, row for row, without labels."""
-        return self.transform(self.clean(table))
+        return self.transform(self.parse(table))
 
-    def transform(self, rows: CleanRows, training_rows: NDArray[np.int64] | None = None) -> Rows:
+    def transform(self, rows: ParsedRows, training_rows: NDArray[np.int64] | None = None) -> Rows:
         """`training_rows` numbers the rows if they are trained on, to choose the ids to hide."""
         encoding, fields = Encoding(rows.columns, self.vocabularies), self.spec.id_fields
         lengths = np.ones((len(fields), rows.size), np.int32)

@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from xcrossnet_rec.columns.transforms import Transforms
 from xcrossnet_rec.columns.vocabulary import Vocabulary
-from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.settings import Settings
 from xcrossnet_rec.tasks.outcomes import Outcomes
 from xcrossnet_rec.tasks.registry import AnyTask
 

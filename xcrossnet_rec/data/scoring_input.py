@@ -8,13 +8,13 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from xcrossnet_rec.config.format import FormatConfig
-from xcrossnet_rec.data.cleaning import Cleaner, CleanRows, Schema
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.data.read.blocks import Block, PendingBlock, refuse_absent
 from xcrossnet_rec.data.read.files import InputFile, Source, list_files, source_name
 from xcrossnet_rec.data.read.formats import is_blank, read_blocks
+from xcrossnet_rec.data.row_parser import ParsedRows, RowParser, Schema
 from xcrossnet_rec.errors import UserError
 
 T = TypeVar("T")
@@ -35,50 +35,52 @@ class BlockNotes:
     remarks: dict[str, dict[str, int]]
 
 
-def read_clean(
-    cleaner: Cleaner, source: Source, keep: Sequence[str] = ()
-) -> Iterator[tuple[CleanRows, pa.Table]]:
+def read_parsed(
+    row_parser: RowParser, source: Source, keep: Sequence[str] = ()
+) -> Iterator[tuple[ParsedRows, pa.Table]]:
     """Canonical inputs in order, a few megabytes at a time, with the `keep` columns as stored."""
-    pending = pending_blocks(cleaner, source, keep)
-    blocks = (part for one in pending for part in clean_block(cleaner, keep, one))
-    return checked(cleaner.schema, source, (((rows, kept), notes) for rows, kept, notes in blocks))
+    pending = pending_blocks(row_parser, source, keep)
+    blocks = (part for one in pending for part in parse_block(row_parser, keep, one))
+    return checked(
+        row_parser.schema, source, (((rows, kept), notes) for rows, kept, notes in blocks)
+    )
 
 
 def pending_blocks(
-    cleaner: Cleaner, source: Source, keep: Sequence[str] = (), block_bytes: int = _BLOCK_BYTES
+    row_parser: RowParser, source: Source, keep: Sequence[str] = (), block_bytes: int = _BLOCK_BYTES
 ) -> Iterator[Pending]:
-    request = cleaner.request(block_bytes, keep)
+    request = row_parser.request(block_bytes, keep)
     files = list(_list_by_name(source, request.format))
     if all(is_blank(file, request.format) for file in files):
         raise UserError(f"{files[0].name} is empty. Check that whatever writes it has finished.")
     for file in files:
         for pending in read_blocks(file, request):
-            yield pending, file.type != "text" and not cleaner.labelled
+            yield pending, file.type != "text" and not row_parser.labelled
 
 
-def clean_block(
-    cleaner: Cleaner, keep: Sequence[str], pending: Pending
-) -> Iterator[tuple[CleanRows, pa.Table, BlockNotes]]:
+def parse_block(
+    row_parser: RowParser, keep: Sequence[str], pending: Pending
+) -> Iterator[tuple[ParsedRows, pa.Table, BlockNotes]]:
     """Clean a block part by part, in any thread or process."""
     parse, every_row = pending
-    for part in cleaner.parts(parse(), _BLOCK_BYTES):
-        yield _clean_part(cleaner, keep, part, every_row)
+    for part in row_parser.parts(parse(), _BLOCK_BYTES):
+        yield _parse_part(row_parser, keep, part, every_row)
 
 
-def _clean_part(
-    cleaner: Cleaner, keep: Sequence[str], block: Block, every_row: bool
-) -> tuple[CleanRows, pa.Table, BlockNotes]:
+def _parse_part(
+    row_parser: RowParser, keep: Sequence[str], block: Block, every_row: bool
+) -> tuple[ParsedRows, pa.Table, BlockNotes]:
     lacking = [name for name in keep if name not in block.table.column_names]
     block = block.filled(keep)
     block.require(keep)
-    cleaned = cleaner.clean(block, every_row=every_row)
-    remarks = dict(cleaned.remarks)
-    if cleaned.skipped:
-        remarks[""] = remarks.get("", {}) | {"bad rows are left out": cleaned.skipped}
+    parsed = row_parser.parse(block, every_row=every_row)
+    remarks = dict(parsed.remarks)
+    if parsed.skipped:
+        remarks[""] = remarks.get("", {}) | {"bad rows are left out": parsed.skipped}
     notes = BlockNotes(
-        block.origin, cleaned.rows.size, cleaned.label_spellings, cleaned.absent + lacking, remarks
+        block.origin, parsed.rows.size, parsed.label_spellings, parsed.absent + lacking, remarks
     )
-    return cleaned.rows, block.table.select(list(dict.fromkeys(keep))).take(cleaned.kept), notes
+    return parsed.rows, block.table.select(list(dict.fromkeys(keep))).take(parsed.kept), notes
 
 
 def checked(schema: Schema, source: Source, results: Iterable[tuple[T, BlockNotes]]) -> Iterator[T]:
@@ -119,5 +121,5 @@ def read_for_scoring(
     Without labels there is one row for each input row, or an error. With them, the rows are those
     that `prepare` would keep, before any down-sampling.
     """
-    for rows, kept in read_clean(encoder.cleaner(labelled=need_labels), source, keep):
+    for rows, kept in read_parsed(encoder.row_parser(labelled=need_labels), source, keep):
         yield encoder.transform(rows), kept

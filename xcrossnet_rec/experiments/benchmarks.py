@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.config import Config, load_config
-from xcrossnet_rec.config.base import Files
 from xcrossnet_rec.config.experiments import DatasetConfig, PaperConfig
-from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.config.stored import CIRCUMSTANCES
 from xcrossnet_rec.data.read.files import list_files
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.experiments.candidates import dotted, given, spell
+from xcrossnet_rec.settings import Files
 
 SIZE_TOLERANCE = 0.1  # the papers do not say all that cut their raw rows down
 _SPLITS = ("train", "valid", "test")

@@ -16,10 +16,10 @@ from xcrossnet_rec.experiments.folders import RESULTS, claimed
 from xcrossnet_rec.experiments.held_out import final_split
 from xcrossnet_rec.experiments.ranking import measures, ranked, table
 from xcrossnet_rec.experiments.reports import report
-from xcrossnet_rec.experiments.tables import Study
+from xcrossnet_rec.experiments.summaries import Study
 from xcrossnet_rec.experiments.trials import Trial, run_here, with_study_rules
 from xcrossnet_rec.storage import explained_os_errors
-from xcrossnet_rec.tasks.monitoring import headline, outdated
+from xcrossnet_rec.tasks.metric import headline, outdated
 from xcrossnet_rec.terminal import echo
 
 

@@ -15,7 +15,7 @@ from xcrossnet_rec.experiments.columns import columns_of, describe_cell
 from xcrossnet_rec.experiments.folders import EXPLANATION
 from xcrossnet_rec.experiments.held_out import data_of
 from xcrossnet_rec.experiments.reports import report
-from xcrossnet_rec.experiments.tables import Explanation
+from xcrossnet_rec.experiments.summaries import Explanation
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.trained import TrainedRun
 from xcrossnet_rec.storage import explained_os_errors

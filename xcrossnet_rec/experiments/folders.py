@@ -8,11 +8,12 @@ from typing import Any
 
 from xcrossnet_rec.errors import DamagedFile, Interrupted, UserError
 from xcrossnet_rec.locks import locked
+from xcrossnet_rec.migrations.study import EXPLANATION_FORMAT, RESULTS_FORMAT, SEARCH_FORMAT
 from xcrossnet_rec.storage import StoredFormat
 
 
 @dataclass(frozen=True)
-class Record:
+class ResultFile:
     file: str
     command: str  # which writes it
     keys: tuple[str, ...]
@@ -32,44 +33,28 @@ class Record:
         return {"format_version": self.format.version, **content}
 
 
-def _results_from_v1(results: dict[str, Any]) -> dict[str, Any]:
-    for facts in results["datasets"].values():
-        facts["metrics"] = ["auc", "logloss"]
-    return results
-
-
-def _search_from_v1(search: dict[str, Any]) -> dict[str, Any]:
-    return search | {"higher_is_better": search["metric"] == "auc"}
-
-
-def _explanation_from_v1(found: dict[str, Any]) -> dict[str, Any]:
-    found["row"]["histories"] = {}
-    task = {"task": None, "output": "probability", "error": "logloss", "ordering": "auc"}
-    return found | task | {"is_blended": False}
-
-
-RESULTS = Record(
+RESULTS = ResultFile(
     "results.json",
     "compare",
     ("title", "complete", "datasets", "table", "trials"),
-    StoredFormat(_results_from_v1),
+    RESULTS_FORMAT,
 )
-SEARCH = Record(
+SEARCH = ResultFile(
     "search.json",
     "tune",
     ("identity", "metric", "space", "trials", "best"),
-    StoredFormat(_search_from_v1),
+    SEARCH_FORMAT,
 )
-EXPLANATION = Record(
+EXPLANATION = ResultFile(
     "explanation.json",
     "explain",
     ("step", "importance", "interactions", "row"),
-    StoredFormat(_explanation_from_v1),
+    EXPLANATION_FORMAT,
 )
 
 
 @contextmanager
-def claimed(folder: Path, record: Record) -> Iterator[None]:
+def claimed(folder: Path, record: ResultFile) -> Iterator[None]:
     """Hold `folder` for one command, refusing one that holds anything else of ours."""
     for other in {"run.json", RESULTS.file, SEARCH.file} - {record.file}:
         if (folder / other).exists():

@@ -16,7 +16,7 @@ from xcrossnet_rec.experiments.trials import Trial
 from xcrossnet_rec.models.registry import display_name
 from xcrossnet_rec.tasks import significance
 from xcrossnet_rec.tasks.influence import Influence
-from xcrossnet_rec.tasks.monitoring import Monitor, leading
+from xcrossnet_rec.tasks.metric import Metric, leading
 from xcrossnet_rec.tasks.significance import LEVEL, PairedTest
 
 MAX_PAIRED = 10_000_000  # predictions. Of more, every k-th row or group is taken
@@ -31,11 +31,11 @@ class Entry:
         self.split = final_split(self.data)
         self.metrics = [trial.run.metrics() or {} for trial in trials]
 
-    def values(self, metric: Monitor, split: str | None = None) -> list[float]:
+    def values(self, metric: Metric, split: str | None = None) -> list[float]:
         found = (metric.value(metrics[split or self.split]) for metrics in self.metrics)
         return [value for value in found if value is not None]
 
-    def merit(self, metric: Monitor) -> float:
+    def merit(self, metric: Metric) -> float:
         """Higher is better. Validation alone ranks, so that no choice rests on the test rows."""
         scores = (metric.score(metrics["valid"]) for metrics in self.metrics)
         return fmean(-inf if score is None else score for score in scores)
@@ -45,10 +45,10 @@ class Entry:
         return self.trials[0].run.path == other.trials[0].run.path
 
 
-def measures(field: Sequence[Candidate]) -> tuple[Monitor, list[Monitor]]:
+def measures(field: Sequence[Candidate]) -> tuple[Metric, list[Metric]]:
     """What ranks the candidates, and all that they are compared by. The first one decides."""
     data, monitor = field[0].config.data, field[0].config.train.monitor
-    return Monitor.of(monitor, data), leading(data, monitor)
+    return Metric.of(monitor, data), leading(data, monitor)
 
 
 def ranked(trials: Mapping[str, Sequence[Trial]], field: Sequence[Candidate]) -> list[Entry]:
@@ -59,7 +59,7 @@ def ranked(trials: Mapping[str, Sequence[Trial]], field: Sequence[Candidate]) ->
 
 
 def table(
-    entries: Sequence[Entry], baseline: str | None, metrics: Sequence[Monitor]
+    entries: Sequence[Entry], baseline: str | None, metrics: Sequence[Metric]
 ) -> list[dict[str, Any]]:
     """A row for each of the ranked `entries`."""
     rows = [_summary(entry, metrics) for entry in entries]
@@ -79,7 +79,7 @@ def table(
     return rows
 
 
-def _summary(entry: Entry, metrics: Sequence[Monitor]) -> dict[str, Any]:
+def _summary(entry: Entry, metrics: Sequence[Metric]) -> dict[str, Any]:
     candidate, first = entry.candidate, entry.metrics[0]
     cpu = [trial.state["cpu_seconds"] for trial in entry.trials]
     return {
@@ -131,7 +131,7 @@ class _Rows(NamedTuple):
     influence: Influence  # the mean over its seeds, which is not that of their ensemble
 
 
-def _per_row(entry: Entry, metrics: Sequence[Monitor]) -> dict[str, _Rows]:
+def _per_row(entry: Entry, metrics: Sequence[Metric]) -> dict[str, _Rows]:
     names, count = entry.data.layout.outcomes.names, entry.data.splits[entry.split].rows
     numbers, rows = read_labels(entry.data, entry.split, ceil(count * len(names) / MAX_PAIRED))
     found = {}
@@ -149,7 +149,7 @@ def _per_row(entry: Entry, metrics: Sequence[Monitor]) -> dict[str, _Rows]:
     return found
 
 
-def _paired(metric: Monitor, ours: dict[str, _Rows], theirs: dict[str, _Rows]) -> PairedTest | None:
+def _paired(metric: Metric, ours: dict[str, _Rows], theirs: dict[str, _Rows]) -> PairedTest | None:
     one, other = ours.get(metric.name), theirs.get(metric.name)
     if one is None or other is None or not all(map(np.array_equal, one[:2], other[:2])):
         return None  # the grid changed the rows themselves
@@ -157,7 +157,7 @@ def _paired(metric: Monitor, ours: dict[str, _Rows], theirs: dict[str, _Rows]) -
 
 
 def _tests(
-    entry: Entry, rival: Entry, metric: Monitor, paired: PairedTest | None
+    entry: Entry, rival: Entry, metric: Metric, paired: PairedTest | None
 ) -> dict[str, Any] | None:
     ours, theirs = entry.values(metric), rival.values(metric)
     if not (ours and theirs):
@@ -170,7 +170,7 @@ def _tests(
     }
 
 
-def _judge(comparisons: list[dict[str, Any]], metrics: Sequence[Monitor]) -> None:
+def _judge(comparisons: list[dict[str, Any]], metrics: Sequence[Metric]) -> None:
     """Correct each kind of p for the number of distinct pairs, and put the outcome in words."""
     pairs = [comparison.pop("pair") for comparison in comparisons]
     for metric in metrics:

@@ -23,12 +23,12 @@ from xcrossnet_rec.experiments import search_space
 from xcrossnet_rec.experiments.defaults import StudyDefaults
 from xcrossnet_rec.experiments.folders import SEARCH, claimed
 from xcrossnet_rec.experiments.reports import report
-from xcrossnet_rec.experiments.tables import Search
+from xcrossnet_rec.experiments.summaries import Search
 from xcrossnet_rec.experiments.trials import describe_failure, with_study_rules
 from xcrossnet_rec.models.registry import resolve
 from xcrossnet_rec.runs.identity import identity, is_identity_of
 from xcrossnet_rec.storage import explained_os_errors, write_text
-from xcrossnet_rec.tasks.monitoring import Monitor, of_task, outdated
+from xcrossnet_rec.tasks.metric import Metric, of_task, outdated
 from xcrossnet_rec.tasks.ranking import is_top_metric
 from xcrossnet_rec.terminal import echo
 from xcrossnet_rec.training.job import train
@@ -54,7 +54,7 @@ def tune(
     config = with_study_rules(load_config(config, overrides), out)
     settings = config.tune
     try:
-        metric = Monitor.of(settings.metric, config.data)
+        metric = Metric.of(settings.metric, config.data)
     except ValueError as error:
         raise UserError(f"tune.metric: {error}") from None
     resolve(config.model)
@@ -136,13 +136,13 @@ def _has_budget(trials: list[Record], settings: TuneConfig) -> bool:
     return len(trials) < settings.trials and minutes < (settings.minutes or np.inf)
 
 
-def _best(trials: list[Record], metric: Monitor) -> Record | None:
+def _best(trials: list[Record], metric: Metric) -> Record | None:
     finished = [trial for trial in trials if trial["status"] == "finished"]
     return max(finished, key=lambda trial: metric.sign * trial["value"], default=None)
 
 
 def _next_trial(
-    trials: list[Record], space: dict[str, Range], settings: TuneConfig, metric: Monitor
+    trials: list[Record], space: dict[str, Range], settings: TuneConfig, metric: Metric
 ) -> tuple[Record, optuna.Trial]:
     """The trial that was cut short, or else a new one, with Optuna's view of it."""
     is_resumed = bool(trials) and trials[-1]["status"] == "running"
@@ -181,7 +181,7 @@ def _run(
     record: Record,
     asked: optuna.Trial,
     resolved_with: Callable[[dict[str, Any]], Config],
-    metric: Monitor,
+    metric: Metric,
     folder: Path,
     save: Callable[[], Any],
 ) -> None:
@@ -219,7 +219,7 @@ def _run(
     shutil.rmtree(folder, ignore_errors=True)  # only its settings are wanted, and tables are large
 
 
-def _describe(record: Record, trials: list[Record], settings: TuneConfig, metric: Monitor) -> str:
+def _describe(record: Record, trials: list[Record], settings: TuneConfig, metric: Metric) -> str:
     start = f"[{record['number'] + 1}/{settings.trials}] {record['status']}"
     if record["status"] == "failed":
         return f"{start}. {record['error']}"

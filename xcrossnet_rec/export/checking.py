@@ -13,11 +13,11 @@ from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.manifest import TABLES, Precision
 from xcrossnet_rec.bundle.query import Query
 from xcrossnet_rec.bundle.rows import RowReader
-from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.data.read.files import Source, source_name
-from xcrossnet_rec.data.scoring_input import read_clean
+from xcrossnet_rec.data.row_parser import ParsedRows
+from xcrossnet_rec.data.scoring_input import read_parsed
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.report import Quantization
@@ -32,7 +32,7 @@ _BATCHES_FOR_AUC = 256
 
 @dataclass(frozen=True)
 class Sample:
-    rows: CleanRows
+    rows: ParsedRows
     source: str | None  # None: the run's files are gone, so the rows are made up
 
 
@@ -43,7 +43,7 @@ def find_sample(run: Predictor, holdout: Source | None) -> Sample:
         filter(None, [data.valid, data.test, data.train]) if holdout is None else [holdout]
     ):
         try:
-            for rows, _ in read_clean(encoder.cleaner(labelled=True), source):
+            for rows, _ in read_parsed(encoder.row_parser(labelled=True), source):
                 first = np.arange(min(rows.size, _CHECKED_ROWS))
                 return Sample(rows.take(first), source_name(source))
         except UserError:
@@ -54,7 +54,7 @@ def find_sample(run: Predictor, holdout: Source | None) -> Sample:
             f"The holdout {source_name(holdout)} has no rows. Name a file of labelled rows."
         )
     reader = RowReader(encoder.spec.reading, encoder.side_tables)
-    return Sample(Query.of(reader, made_up_rows(encoder, 256)).clean(), None)
+    return Sample(Query.of(reader, made_up_rows(encoder, 256)).parse(), None)
 
 
 def made_up_rows(encoder: Encoder, count: int) -> list[dict[str, Any]]:

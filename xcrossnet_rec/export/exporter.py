@@ -11,7 +11,7 @@ from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.manifest import MANIFEST, Manifest
 from xcrossnet_rec.bundle.query import quoted
 from xcrossnet_rec.bundle.rows import CATALOGUE, RowReader
-from xcrossnet_rec.data.derive.filling import SideTables
+from xcrossnet_rec.data.derive.feature_lookup import SideTables
 from xcrossnet_rec.data.derive.side_table import SideTable
 from xcrossnet_rec.data.derive.state import shipped_tables
 from xcrossnet_rec.data.read.files import Source

@@ -9,7 +9,7 @@ from typing import Any
 from xcrossnet_rec.bundle import replacement, side_tables
 from xcrossnet_rec.bundle.manifest import MANIFEST, Manifest
 from xcrossnet_rec.data.derive import state
-from xcrossnet_rec.data.derive.filling import SideTables
+from xcrossnet_rec.data.derive.feature_lookup import SideTables
 from xcrossnet_rec.data.encoder import SPEC_FILE, Encoder, EncoderSpec, is_part
 from xcrossnet_rec.data.prepare.held_back import forget_rows
 from xcrossnet_rec.errors import UserError

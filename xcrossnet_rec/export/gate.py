@@ -16,14 +16,14 @@ import numpy as np
 from xcrossnet_rec.bundle.blocks import rows_within_state
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.data.read.files import Source
-from xcrossnet_rec.data.scoring_input import read_clean
+from xcrossnet_rec.data.scoring_input import read_parsed
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.scoring import open_model
 from xcrossnet_rec.tasks.base import Metrics, Task
 from xcrossnet_rec.tasks.collector import Collector
 from xcrossnet_rec.tasks.held_out import HeldOut, Thinned
 from xcrossnet_rec.tasks.influence import Influence
-from xcrossnet_rec.tasks.monitoring import BASELINES, Monitor, of_task, shown, title
+from xcrossnet_rec.tasks.metric import BASELINES, Metric, of_task, shown, title
 from xcrossnet_rec.tasks.significance import holm, paired
 
 LEVEL = 0.04
@@ -108,7 +108,7 @@ def gate_on(
 ) -> Verdict:
     """Judge two runs or bundles on raw rows."""
     (ours, exact), (theirs, others) = score_file(new, holdout), score_file(baseline, holdout)
-    also = [Monitor.of(config.train.monitor, config.data)] if config else []
+    also = [Metric.of(config.train.monitor, config.data)] if config else []
     return replace(
         judge(ours, theirs, margins, also, (exact, others)), origins={"baseline": baseline}
     )
@@ -119,7 +119,7 @@ def score_file(model: str | Path, source: Source) -> tuple[HeldOut, Metrics]:
     opened, sample = open_model(model), Thinned(_MOST_TESTED)
     with TemporaryDirectory() as scratch:
         collector = Collector(opened.tasks, Path(scratch))
-        for rows, _ in read_clean(opened.reader.cleaner(labelled=True), source):
+        for rows, _ in read_parsed(opened.reader.row_parser(labelled=True), source):
             rows_within_state(opened.reader, rows, refuse=True)
             part = HeldOut.of(
                 opened.tasks, rows, opened.predictions(rows), opened.popularity_scores(rows)
@@ -143,7 +143,7 @@ def judge(
     new: HeldOut,
     baseline: HeldOut,
     margins: Margins,
-    also: Sequence[Monitor] = (),
+    also: Sequence[Metric] = (),
     metrics: tuple[Metrics, Metrics] | None = None,
     week_old: HeldOut | None = None,
 ) -> Verdict:
@@ -193,21 +193,21 @@ class _Duel:
         return self.new.tasks[0]
 
     def claims(
-        self, margins: Margins, also: Sequence[Monitor], than: str = "baseline"
+        self, margins: Margins, also: Sequence[Metric], than: str = "baseline"
     ) -> Iterator[_Claim]:
         task = self.task
         usual = [next(iter(task.signs(False))), task.ordering, f"group_{task.ordering}"]
         asked = [one.metric for one in also if one.task.name == task.name]
         for metric in dict.fromkeys([*usual, *asked]):
             if self._is_defined(metric):
-                yield self._drop(Monitor(task, metric), margins.auc, than)
+                yield self._drop(Metric(task, metric), margins.auc, than)
         if self._is_defined("calibration"):
             yield self._drift(margins.calibration)
 
     def _is_defined(self, metric: str) -> bool:
         return self.ours.get(metric) is not None and self.theirs.get(metric) is not None
 
-    def _drop(self, monitor: Monitor, given: float | None, than: str) -> _Claim:
+    def _drop(self, monitor: Metric, given: float | None, than: str) -> _Claim:
         metric, sign, margin, p = monitor.metric, monitor.sign, _or(given, AUC_MARGIN), None
         lost = sign * (self.theirs[metric] - self.ours[metric])
         # Two models may read a file's rows differently. Then nothing pairs them.

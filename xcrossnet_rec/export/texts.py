@@ -1,6 +1,6 @@
 """In the graph: from raw text to a 64-bit fingerprint of the category that it spells.
 
-The spelling rules are those of `columns.cells`. All later steps work on the fingerprints.
+The spelling rules are those of `cells`. All later steps work on the fingerprints.
 """
 
 from collections.abc import Sequence

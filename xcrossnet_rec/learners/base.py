@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from xcrossnet_rec.data.store.dataset import Prepared
     from xcrossnet_rec.runs.folder import RunFolder
     from xcrossnet_rec.runs.predictor import Predictor
+    from xcrossnet_rec.training.log import TrainingLog
     from xcrossnet_rec.training.loop import OnValidation
-    from xcrossnet_rec.training.monitor import Monitor
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Job:
     data: "Prepared"
     run: "RunFolder"
     world: "World"
-    monitor: "Monitor"
+    monitor: "TrainingLog"
     on_validation: "OnValidation | None" = None
 
 

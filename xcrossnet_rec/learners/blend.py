@@ -18,7 +18,7 @@ from xcrossnet_rec.learners.window import renew_window
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.trained import TrainedRun
 from xcrossnet_rec.tasks.base import Floats, Metrics
-from xcrossnet_rec.tasks.monitoring import headline
+from xcrossnet_rec.tasks.metric import headline
 
 _SHARES = np.arange(21) / 20
 _SHARE_SPREAD = 0.15
@@ -81,7 +81,7 @@ class Blend(NetworkLearner):
 
     def _shares(self, job: Job, network: TrainedRun, forest: Forest) -> Floats:
         """A continued run keeps its parent's, since its validation rows are to judge it."""
-        from xcrossnet_rec.training.parent import parent_report
+        from xcrossnet_rec.training.warm_start import parent_report
 
         if report := parent_report(job.run):
             before = report.get("tree_shares", {})

@@ -13,7 +13,7 @@ from xcrossnet_rec.tasks.base import Metrics
 if TYPE_CHECKING:
     from xcrossnet_rec.cluster.world import World
     from xcrossnet_rec.runs.trained import TrainedRun
-    from xcrossnet_rec.training.parent import Parent
+    from xcrossnet_rec.training.warm_start import Parent
 
 
 class NetworkLearner(Learner):
@@ -21,7 +21,7 @@ class NetworkLearner(Learner):
 
     def check(self, run: RunFolder, world: "World") -> None:
         from xcrossnet_rec.embedding.planning import check_kernels
-        from xcrossnet_rec.training.parent import Parent
+        from xcrossnet_rec.training.warm_start import Parent
 
         world.first(lambda: check_kernels(self.config, world.device.type))
         if self.config.train.init_from and not world.first(run.has_results):
@@ -55,8 +55,8 @@ class NetworkLearner(Learner):
             return self._train(job, pretrained)
 
     def _train(self, job: Job, pretrained: "TrainedRun | None") -> Metrics:
-        from xcrossnet_rec.training.inheritance import inherit_groups
         from xcrossnet_rec.training.loop import Trainer
+        from xcrossnet_rec.training.warm_start_tables import inherit_groups
 
         config, data, run, world = self.config, job.data, job.run, job.world
         trainer = Trainer(config, data, run, world, job.monitor)

@@ -1,6 +1,7 @@
 """The rows that a blend's trees are fitted to: a run's own, and then those of the runs before."""
 
 from math import exp
+from typing import Any
 from zipfile import BadZipFile
 from zlib import error as BadCompression
 
@@ -74,7 +75,7 @@ def _in_layout(old: Rows, before: Layout, data: Prepared) -> Rows:
 
 def _identities(rows: Rows, dense: list[int], data: Prepared) -> NDArray[np.uint64]:
     """A hash of each row, as far as the parent would have encoded it alike."""
-    parts = [rows.dense[:, at] for at in dense]
+    parts: list[NDArray[Any]] = [rows.dense[:, at] for at in dense]
     for field, (ids, lengths) in zip(data.layout.fields, _fields(rows), strict=True):
         owners = np.repeat(np.arange(len(rows)), lengths)
         parts.append(np.bincount(owners, _without_fresh(ids, field.table, data), len(rows)))

@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from xcrossnet_rec.config import base
 from xcrossnet_rec.config.model import ModelConfig
+from xcrossnet_rec.settings import Settings as BaseSettings
 
 Embeddings = Mapping[str, Tensor]
 """Each embedding group's values, `[B, N, width]`."""
@@ -84,7 +84,7 @@ class Model(nn.Module):
     A rank's batch may have no rows, and every parameter must take part in every step.
     """
 
-    class Settings(base.Settings):
+    class Settings(BaseSettings):
         """The model's own keys in the `model` section."""
 
     def __init__(self, settings: Any, shape: Shape) -> None:

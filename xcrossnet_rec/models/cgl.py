@@ -4,10 +4,10 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from xcrossnet_rec.config.base import Texts
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.models.base import BatchMean, Embeddings, Model, Output, Shape
 from xcrossnet_rec.models.parts import FirstOrder, require_pairs
+from xcrossnet_rec.settings import Texts
 
 
 class CGL(Model):

@@ -6,11 +6,11 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from xcrossnet_rec.config.base import Settings
 from xcrossnet_rec.config.model import Norm
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.layers.mlp import Activation, Mlp
 from xcrossnet_rec.models.base import Output, Shape
+from xcrossnet_rec.settings import Settings
 
 Widths = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
 

@@ -16,13 +16,13 @@ from xcrossnet_rec.data.prepare.fingerprint import parent_rules, with_rules
 from xcrossnet_rec.data.prepare.leaks import trusting
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.locks import locked
+from xcrossnet_rec.migrations.run import RUN_FORMAT
 from xcrossnet_rec.runs.settings import MODEL_SECTIONS, config_changes
-from xcrossnet_rec.storage import StoredFormat, read_json, remove_folder, write_text
+from xcrossnet_rec.storage import read_json, remove_folder, write_text
 
 if TYPE_CHECKING:
     from xcrossnet_rec.data.store.dataset import Prepared
 
-FORMAT = StoredFormat(lambda first: first | {"reading_rules": 1})
 
 # A checkpoint's weights, optimizer state and data position mean nothing once these change.
 _FIXED = (
@@ -69,7 +69,7 @@ class RunFolder:
     def header(self) -> dict[str, Any]:
         if not self.header_file.is_file():
             raise UserError(f"{self.path} is not a run folder: it holds no run.json.")
-        return FORMAT.read(self.header_file)
+        return RUN_FORMAT.read(self.header_file)
 
     def config(self) -> Config:
         rules = {"data.format.rules": self.header()["reading_rules"]}
@@ -170,7 +170,7 @@ class RunFolder:
             "parent": config.train.init_from,
             "reading_rules": config.data.format.rules,
         }
-        FORMAT.write(self.header_file, header)
+        RUN_FORMAT.write(self.header_file, header)
         write_text(self.config_file, config.to_yaml())
         self.metrics_file.unlink(missing_ok=True)
         for outdated in (self.scratch, self.predictions):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from xcrossnet_rec.data.encoder import Encoder, EncoderSpec
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.runs.folder import RunFolder
-from xcrossnet_rec.tasks.recalibration import recalibrated
+from xcrossnet_rec.runs.recalibration import recalibrated
 
 
 class Predictor:
@@ -39,7 +39,3 @@ class Predictor:
     def predictions(self, rows: Rows) -> NDArray[np.float64]:
         """`[B, T]`, corrected for down-sampling and recalibrated."""
         return self.layout.outcomes.predict(self.raw_outputs(rows))
-
-    def probabilities(self, rows: Rows) -> NDArray[np.float64]:
-        """`[B]`, the main task's predictions."""
-        return self.predictions(rows)[:, 0]

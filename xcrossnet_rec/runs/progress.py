@@ -7,7 +7,7 @@ from typing import Any
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.training import TrainConfig
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.tasks.monitoring import Monitor
+from xcrossnet_rec.tasks.metric import Metric
 
 
 @dataclass
@@ -100,7 +100,7 @@ class Schedule:
             }
         )
         progress.loss_sum = 0.0
-        score = Monitor.of(settings.monitor, data or DataConfig()).score(metrics)
+        score = Metric.of(settings.monitor, data or DataConfig()).score(metrics)
         # Where no validation row has the label yet, the latest weights count as the best.
         if score is None or progress.best_score is None or score > progress.best_score:
             progress.best_step, progress.best_score = progress.step, score

@@ -17,7 +17,7 @@ from xcrossnet_rec.install import explained_imports
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.settings import dotted, meaning
 from xcrossnet_rec.storage import StoredFormat
-from xcrossnet_rec.tasks.monitoring import flat
+from xcrossnet_rec.tasks.metric import flat
 
 FORMAT = StoredFormat()
 PATIENCE_SECONDS = 30.0  # how long the end of a run waits for the tracker

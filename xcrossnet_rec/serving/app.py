@@ -25,7 +25,7 @@ from xcrossnet_rec.serving import messages, openapi, protocol
 from xcrossnet_rec.serving.admission import Admission
 from xcrossnet_rec.serving.live import LiveBundle
 from xcrossnet_rec.serving.messages import Refusal
-from xcrossnet_rec.serving.monitoring import Monitor
+from xcrossnet_rec.serving.metrics import ServerMetrics
 from xcrossnet_rec.serving.settings import ServerSettings
 
 BUNDLE_HEADER = "X-Bundle-Id"
@@ -38,7 +38,7 @@ class Service:
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
         self._admission = Admission(settings)
-        self.monitor = Monitor()
+        self.monitor = ServerMetrics()
         self.bundles = LiveBundle(settings.bundle, settings.threads, self.monitor)
 
     async def predict(self, request: Request) -> Response:
@@ -196,7 +196,7 @@ async def _explain(_: Request, error: Exception) -> Response:
 class _AuthAndTiming:
     """Checks each request's token before anything reads its body, and times its answer."""
 
-    def __init__(self, app: ASGIApp, settings: ServerSettings, monitor: Monitor) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings, monitor: ServerMetrics) -> None:
         self._app, self._monitor = app, monitor
         self._token = settings.token.get_secret_value().encode() if settings.token else None
 

@@ -12,7 +12,7 @@ import numpy as np
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.query import Budget
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.serving.monitoring import Monitor
+from xcrossnet_rec.serving.metrics import ServerMetrics
 from xcrossnet_rec.terminal import printable
 
 _log = logging.getLogger("uvicorn.error")
@@ -21,7 +21,7 @@ _log = logging.getLogger("uvicorn.error")
 class LiveBundle:
     """A request takes `current` once and keeps it, so a swap never changes it midway."""
 
-    def __init__(self, path: Path, threads: int, monitor: Monitor) -> None:
+    def __init__(self, path: Path, threads: int, monitor: ServerMetrics) -> None:
         self._path, self._threads, self._monitor = path, threads, monitor
         self._seen = self._state()
         self.current = self._load()

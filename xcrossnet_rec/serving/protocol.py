@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from xcrossnet_rec.bundle.feeding import Feed
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.manifest import DATATYPES, Manifest, Tensor
-from xcrossnet_rec.config.format import MAX_LIST_LENGTH
+from xcrossnet_rec.cells.format import MAX_LIST_LENGTH
 from xcrossnet_rec.serving import messages
 from xcrossnet_rec.serving.messages import InferRequest, InputTensor, Refusal, TensorMetadata
 

@@ -17,7 +17,7 @@ from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.serving.app import create_app
 from xcrossnet_rec.serving.connections import TimedConnection
-from xcrossnet_rec.serving.monitoring import SHARED_FOLDER
+from xcrossnet_rec.serving.metrics import SHARED_FOLDER
 from xcrossnet_rec.serving.settings import ServerSettings
 from xcrossnet_rec.signals import die_with, on_stop
 from xcrossnet_rec.terminal import echo

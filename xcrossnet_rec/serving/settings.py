@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import Field, PositiveFloat, PositiveInt, SecretStr
 
-from xcrossnet_rec.config.base import Settings
+from xcrossnet_rec.settings import Settings
 
 _VALUES, _UNREAD_COLUMNS = 500_000, 20
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.config.base import Record
-from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.settings import Record
 from xcrossnet_rec.tasks import influence
+from xcrossnet_rec.tasks.external_sort import Columns, Floats, Metrics, Run, Sorter
 from xcrossnet_rec.tasks.influence import Influence, Judged
-from xcrossnet_rec.tasks.tallies import Columns, Floats, Metrics, Run, Sorter
 
 if TYPE_CHECKING:
     from torch import Tensor

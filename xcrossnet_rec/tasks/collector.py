@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from xcrossnet_rec.storage import read_json, write_json
-from xcrossnet_rec.tasks import tallies
+from xcrossnet_rec.tasks import external_sort
 from xcrossnet_rec.tasks.base import Floats, Metrics, Task, judged_weights
-from xcrossnet_rec.tasks.monitoring import ITEM_BASELINES, of_task
-from xcrossnet_rec.tasks.tallies import Each, Run, Sorter
+from xcrossnet_rec.tasks.external_sort import Each, Run, Sorter
+from xcrossnet_rec.tasks.metric import ITEM_BASELINES, of_task
 
 _INDEX = "scores.json"
 
@@ -23,7 +23,7 @@ class Collector:
 
     def __init__(self, tasks: Sequence[Task], folder: Path | None = None, held: int = 0) -> None:
         """`held` is how many predictions wait in memory, if not the usual number."""
-        self._most_held = held or tallies.ROWS_IN_MEMORY
+        self._most_held = held or external_sort.ROWS_IN_MEMORY
         self._tasks, self._sorter = tasks, Sorter(folder)
         self._sums = [_sums(task, *np.zeros((3, 0))) for task in tasks]
         self._runs: list[Runs] = [{"pooled": []} for _ in tasks]

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from xcrossnet_rec.tasks.external_sort import Floats, starts_of
 from xcrossnet_rec.tasks.pair_order import greater_before
-from xcrossnet_rec.tasks.tallies import Floats, starts_of
 
 
 class Judged(NamedTuple):

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.columns import cells
-from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec import cells
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.tasks import influence, pair_order
 from xcrossnet_rec.tasks.base import NO_ROWS, Floats, LabelSummary, Metrics, Sums, Task
+from xcrossnet_rec.tasks.external_sort import Columns, Run, Sorter
 from xcrossnet_rec.tasks.influence import Influence, Judged
-from xcrossnet_rec.tasks.tallies import Columns, Run, Sorter
 
 if TYPE_CHECKING:
     from torch import Tensor

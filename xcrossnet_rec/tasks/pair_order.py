@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.tasks.tallies import (
+from xcrossnet_rec.tasks.external_sort import (
     Columns,
     Floats,
     Metrics,

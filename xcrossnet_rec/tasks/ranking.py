@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.tasks.influence import Judged
-from xcrossnet_rec.tasks.tallies import (
+from xcrossnet_rec.tasks.external_sort import (
     Columns,
     Floats,
     Metrics,
@@ -23,6 +22,7 @@ from xcrossnet_rec.tasks.tallies import (
     starts_of,
     tally,
 )
+from xcrossnet_rec.tasks.influence import Judged
 
 _CELLS_AT_A_TIME = 1 << 20
 

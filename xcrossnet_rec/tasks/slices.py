@@ -16,10 +16,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from xcrossnet_rec.columns import cells
-from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec import cells
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.tasks import tallies
+from xcrossnet_rec.tasks import external_sort
 from xcrossnet_rec.tasks.base import Floats, Metrics, Task
 from xcrossnet_rec.tasks.collector import Collector
 
@@ -50,7 +50,7 @@ def _is_near(edge: float, digits: int, edges: Sequence[float]) -> bool:
 
 
 def slices_of(column: pa.Array, unseen: Mask | None, is_number: bool) -> list[tuple[str, Mask]]:
-    """Named sets of the rows of a cleaned column that is held in memory."""
+    """Named sets of the rows of a parsed column that is held in memory."""
     format, values = FormatConfig(missing=(), decimal="."), _Values(is_number)
     texts, codes = cells.distinct_categories(column, format)
     numbers = values.add(texts, codes, format)
@@ -105,7 +105,7 @@ class Slices:
 
     def _of_column(self, at: int, values: "_Values") -> list[Metrics]:
         collectors: dict[tuple[int, str], Collector] = {}
-        held = tallies.ROWS_IN_MEMORY // MOST_VALUES
+        held = external_sort.ROWS_IN_MEMORY // MOST_VALUES
         with TemporaryDirectory(dir=self._folder) as scratch:
             for block in range(self._blocks):
                 with pa.OSFile(str(self._folder / f"{block}.arrow")) as file:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from xcrossnet_rec.columns.base import Training
+from xcrossnet_rec.columns.base import TrainingData
 from xcrossnet_rec.columns.transforms import Transforms
 from xcrossnet_rec.columns.vocabulary import Vocabulary
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
@@ -106,7 +106,7 @@ def _stated_layout(config: Config, table_rows: Sequence[int]) -> Layout:
     if not all(0 < rows < 1 << 40 for rows in table_rows):
         raise UserError("--rows: a table has at least one row, and at most a trillion.")
     sizes = list(table_rows) * (len(names) // len(table_rows))
-    nothing = Training(
+    nothing = TrainingData(
         config.data, 1, lambda *_: iter(()), dict.fromkeys(names, Vocabulary.empty())
     )
     fitted = sum((column.fit(nothing) for column in columns), Transforms())

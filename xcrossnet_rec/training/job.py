@@ -21,10 +21,10 @@ from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.settings import resolved_for
 from xcrossnet_rec.runs.tracking import Tracker, import_mlflow
 from xcrossnet_rec.storage import explained_os_errors, write_json
-from xcrossnet_rec.tasks.tables import Training
+from xcrossnet_rec.tasks.metric_tables import TrainingSummary
 from xcrossnet_rec.training.library_logs import quiet_libraries
+from xcrossnet_rec.training.log import TrainingLog
 from xcrossnet_rec.training.loop import OnValidation
-from xcrossnet_rec.training.monitor import Monitor
 
 
 @explained_os_errors()
@@ -50,11 +50,11 @@ def train(
     if config.tracking.mlflow:
         import_mlflow()  # to say that it is missing before any work is done
     with quiet_libraries(), join(config) as world, ExitStack() as held:
-        monitor = Monitor(world.rank == 0, quiet)
+        monitor = TrainingLog(world.rank == 0, quiet)
         world.first(lambda: held.enter_context(run.locked()))
         require_shared("--out", run.path, world)
         config = world.first(partial(run.continued, config))
-        changes = world.first(lambda: run.check_settings(config))
+        changes = world.first(partial(run.check_settings, config))
         learner = learner_of(config)
         learner.check(run, world)
         data = _prepare(config, run, world, monitor)
@@ -87,10 +87,10 @@ def train(
         if config.tracking.mlflow and test:
             world.first(lambda: _write_report(run, monitor))
         world.agree(held.close)  # the tracker may have much to upload
-    return Training(metrics)
+    return TrainingSummary(metrics)
 
 
-def _prepare(config: Config, run: RunFolder, world: World, monitor: Monitor) -> Prepared:
+def _prepare(config: Config, run: RunFolder, world: World, monitor: TrainingLog) -> Prepared:
     inputs = world.first(lambda: list_inputs(run.self_contained(config)))
     prepared = partial(prepare_inputs, inputs, monitor.preparing)
     if "://" in config.data.cache:  # an object store has no locks to share the work by
@@ -107,11 +107,11 @@ def _prepare(config: Config, run: RunFolder, world: World, monitor: Monitor) -> 
     return data
 
 
-def _track(run: RunFolder, config: Config, monitor: Monitor, held: ExitStack) -> None:
+def _track(run: RunFolder, config: Config, monitor: TrainingLog, held: ExitStack) -> None:
     monitor.tracker = held.enter_context(Tracker(run, config, monitor.warn))
 
 
-def _write_report(run: RunFolder, monitor: Monitor) -> None:
+def _write_report(run: RunFolder, monitor: TrainingLog) -> None:
     """For the tracker, which is left before the caller could write one."""
     try:
         xcrossnet_rec.report(run.path)

@@ -21,13 +21,12 @@ from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
 from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.progress import Progress, Schedule
-from xcrossnet_rec.tasks.monitoring import Monitor as Monitored
-from xcrossnet_rec.tasks.monitoring import counts_all_groups
+from xcrossnet_rec.tasks.metric import Metric, counts_all_groups
 from xcrossnet_rec.training.acceleration import matmul_precision
 from xcrossnet_rec.training.allocator import keeping_freed_memory
 from xcrossnet_rec.training.engine import Engine
 from xcrossnet_rec.training.evaluation import evaluate_split
-from xcrossnet_rec.training.monitor import Monitor
+from xcrossnet_rec.training.log import TrainingLog
 from xcrossnet_rec.training.profiling import tracing
 
 if TYPE_CHECKING:
@@ -44,7 +43,7 @@ def _ignore(*_: object) -> None:
 
 class Trainer:
     def __init__(
-        self, config: Config, data: "Prepared", run: RunFolder, world: World, monitor: Monitor
+        self, config: Config, data: "Prepared", run: RunFolder, world: World, monitor: TrainingLog
     ) -> None:
         self._config, self._splits, self._run = config, data.splits, run
         self._world, self._monitor = world, monitor
@@ -79,7 +78,7 @@ class Trainer:
         """An earlier release's NDCG, recall or MRR counted more groups, and would stay unbeaten."""
         progress, monitor = (
             self.progress,
-            Monitored.of(self._config.train.monitor, self._config.data),
+            Metric.of(self._config.train.monitor, self._config.data),
         )
         for entry in (entry for entry in progress.history if entry["step"] == progress.best_step):
             if counts_all_groups(entry["valid"]) or monitor.is_outdated(entry["valid"]):

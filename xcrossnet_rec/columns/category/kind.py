@@ -7,16 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, PositiveInt
 
-from xcrossnet_rec.columns.base import Column, Training
+from xcrossnet_rec.cells import Tokens, beyond_graph, parse_categories
+from xcrossnet_rec.cells.format import MAX_CELL_BYTES, FormatConfig
+from xcrossnet_rec.columns.base import Column, DataSection, TrainingData
 from xcrossnet_rec.columns.category.transforms import Frequency, Hashed, Lookup
-from xcrossnet_rec.columns.cells import Tokens, beyond_graph, parse_categories
 from xcrossnet_rec.columns.recognition import Cells, Decision
 from xcrossnet_rec.columns.transforms import FieldTransform, Transforms, moments
-from xcrossnet_rec.config.base import Text
-from xcrossnet_rec.config.format import MAX_CELL_BYTES, FormatConfig
+from xcrossnet_rec.settings import Text
 
 if TYPE_CHECKING:
-    from xcrossnet_rec.config.data import DataConfig
     from xcrossnet_rec.data.encoder import Encoder
     from xcrossnet_rec.export.encoding import GraphEncoder
 
@@ -41,7 +40,7 @@ class Ids(Column):
     datatype: ClassVar[str] = "BYTES"
     free_keys: ClassVar[set[str]] = Column.free_keys | {"min_count", "max_size"}
 
-    def defaults(self, name: str, data: "DataConfig") -> dict[str, Any]:
+    def defaults(self, name: str, data: DataSection) -> dict[str, Any]:
         return super().defaults(name, data) | {"table": name}
 
     @property
@@ -52,14 +51,14 @@ class Ids(Column):
         keys: Any = {"name": self.name, "input": self.name, "table": self.table, "pooling": pooling}
         return Hashed(size=self.hash_size, **keys) if self.hash_size else Lookup(**keys)
 
-    def hidden_share(self, training: Training) -> float:
+    def hidden_share(self, training: TrainingData) -> float:
         """How many of its training values to pass off as unknown, for `data.min_oov_share`."""
         if not training.data.min_oov_share:
             return 0.0
         uses = self._uses(training, sampled=True)
         return max(0.0, training.data.min_oov_share - float(uses[0] / max(uses.sum(), 1)))
 
-    def _uses(self, training: Training, sampled: bool) -> NDArray[np.int64]:
+    def _uses(self, training: TrainingData, sampled: bool) -> NDArray[np.int64]:
         """How often training looks up each row of its vocabulary."""
         vocabulary = training.vocabularies[str(self.table)]
         uses = np.zeros(len(vocabulary), np.int64)
@@ -92,10 +91,10 @@ class Category(Ids):
     ) -> NDArray[np.object_]:
         return plain_texts(cells, format).reshape(-1, len(columns))
 
-    def fit(self, training: Training) -> Transforms:
+    def fit(self, training: TrainingData) -> Transforms:
         return Transforms(fields=(self.field(),))
 
-    def extend(self, training: Training, fitted: Transforms) -> Transforms:
+    def extend(self, training: TrainingData, fitted: Transforms) -> Transforms:
         """Where no column gives a dense value, its log frequency does."""
         if fitted.dense or self.hash_size or not training.data.frequency_dense:
             return Transforms()

@@ -2,24 +2,21 @@
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field
 
-from xcrossnet_rec.columns.base import Column, Training
-from xcrossnet_rec.columns.cells import parse_numbers
+from xcrossnet_rec.cells import parse_numbers
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.columns.base import Column, DataSection, TrainingData
 from xcrossnet_rec.columns.number import fitting, following, graph
 from xcrossnet_rec.columns.number.recognition import recognise_number
 from xcrossnet_rec.columns.number.transforms import Bucketed, Ranked, Scaled
 from xcrossnet_rec.columns.transforms import Transforms
-from xcrossnet_rec.config.base import as_several
-from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.errors import UserError
-
-if TYPE_CHECKING:
-    from xcrossnet_rec.config.data import DataConfig
+from xcrossnet_rec.settings import as_several
 
 Scale = Literal["log", "standard", "quantile", "none"]
 Buckets = Literal["none", "fcn", "quantile"]
@@ -45,7 +42,7 @@ class Number(Column):
     recognise: ClassVar[Any] = staticmethod(recognise_number)
     to_graph: ClassVar[Any] = staticmethod(graph.add_numbers)
 
-    def resolve(self, name: str, data: "DataConfig") -> Self:
+    def resolve(self, name: str, data: DataSection) -> Self:
         resolved = super().resolve(name, data)
         columns = filter(None, data.columns.values())
         if all(isinstance(c, Number) and (c.buckets or data.buckets) == "none" for c in columns):
@@ -73,7 +70,7 @@ class Number(Column):
         with np.errstate(over="ignore"):  # the graph clips infinities
             return np.array(cells, np.float64).astype(np.float32).reshape(-1, len(columns))
 
-    def fit(self, training: Training) -> Transforms:
+    def fit(self, training: TrainingData) -> Transforms:
         name, field = self.name, training.free_name(f"{self.name}_bucket")
         sample = np.concatenate([np.zeros(0, np.float32), *training.read(name, True)])
         dense, fields = [], []
@@ -88,7 +85,7 @@ class Number(Column):
             fields.append(fitting.fit_fcn_buckets(field, name, numbers, training.data.min_count))
         return Transforms(dense=tuple(dense), fields=tuple(fields))
 
-    def follow(self, training: Training, earlier: Transforms) -> Transforms:
+    def follow(self, training: TrainingData, earlier: Transforms) -> Transforms:
         sample = np.concatenate([np.zeros(0, np.float32), *training.read(self.name, True)])
 
         def moved(one: Any) -> Any:

@@ -5,9 +5,9 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.columns.cells import BadCells, parse_numbers
+from xcrossnet_rec.cells import BadCells, parse_numbers
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.columns.recognition import Cells, Decision
-from xcrossnet_rec.config.format import FormatConfig
 
 _ID_WORDS = re.compile(
     r"(?!bid$|.*(paid|valid|grid)$).*id|index|idx|key|hash|.*code|zip|sku|ip|type"

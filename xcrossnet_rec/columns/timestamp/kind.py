@@ -12,16 +12,15 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import Field
 
-from xcrossnet_rec.columns.base import Column, Training
-from xcrossnet_rec.columns.times import parse_times
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.cells.times import parse_times
+from xcrossnet_rec.columns.base import Column, DataSection, TrainingData
 from xcrossnet_rec.columns.timestamp.calendar import Calendar, TimePart, add_calendars
 from xcrossnet_rec.columns.timestamp.recognition import recognise_timestamp
 from xcrossnet_rec.columns.timestamp.trend import Trend, add_trends
 from xcrossnet_rec.columns.transforms import Transforms
-from xcrossnet_rec.config.format import FormatConfig
 
 if TYPE_CHECKING:
-    from xcrossnet_rec.config.data import DataConfig
     from xcrossnet_rec.export.encoding import GraphEncoder
 
 ANOTHER_MOMENT = re.compile(
@@ -47,7 +46,7 @@ class Timestamp(Column):
     free_keys: ClassVar[set[str]] = Column.free_keys | {"format"}
     recognise: ClassVar[Any] = staticmethod(recognise_timestamp)
 
-    def defaults(self, name: str, data: "DataConfig") -> dict[str, Any]:
+    def defaults(self, name: str, data: DataSection) -> dict[str, Any]:
         has_trend = data.trend and data.split.time in (name, self.source)
         return {"source": name, "parts": ("hour", "weekday", "weekend"), "trend": has_trend or None}
 
@@ -73,7 +72,7 @@ class Timestamp(Column):
         seconds |= {pair: _parsed_time(*pair, format) for pair in others}
         return np.array([seconds[pair] for pair in pairs], np.float64).reshape(-1, len(columns))
 
-    def fit(self, training: Training) -> Transforms:
+    def fit(self, training: TrainingData) -> Transforms:
         names = {part: training.free_name(f"{self.name}_{part}") for part in self.parts or ()}
         fields = (Calendar(name=n, input=self.name, table=n, part=p) for p, n in names.items())
         dense = []

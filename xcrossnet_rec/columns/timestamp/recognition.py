@@ -7,10 +7,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from xcrossnet_rec.columns.cells import BadCells, matches
+from xcrossnet_rec.cells import BadCells, matches
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.cells.times import parse_times
 from xcrossnet_rec.columns.recognition import Cells, Decision
-from xcrossnet_rec.columns.times import parse_times
-from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.errors import UserError
 
 _EITHER_FIRST = re.compile(r"(\d\d?)([-/])(\d\d?)[-/](\d{4}|\d\d)\b")

@@ -8,11 +8,11 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xcrossnet_rec.columns.cells import BadCells, distinct_categories
+from xcrossnet_rec.cells import BadCells, distinct_categories
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.config.data import DataConfig
-from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.data.derive.adapters.registry import find_adapter
-from xcrossnet_rec.data.read.blocks import Block, Request
+from xcrossnet_rec.data.read.blocks import Block, ReadRequest
 from xcrossnet_rec.data.read.files import InputFile, list_files
 from xcrossnet_rec.data.read.formats import read_blocks
 from xcrossnet_rec.errors import UserError
@@ -41,7 +41,7 @@ def read_side_table(adapter_name: str, name: str, files: Sequence[InputFile]) ->
     side = adapter.side_files[name]
     frames = [pl.DataFrame(schema=dict.fromkeys(side.columns, pl.String))]
     for file in files:
-        for pending in read_blocks(file, Request(side.format, side.columns)):
+        for pending in read_blocks(file, ReadRequest(side.format, side.columns)):
             block = pending()
             block.require(side.columns)
             frames.append(_text_frame(block, side.columns, side.format))

@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 from xcrossnet_rec.columns.category.kind import Category
 from xcrossnet_rec.columns.counter import Counter
 from xcrossnet_rec.columns.number.kind import Number
+from xcrossnet_rec.columns.sequence import FromLog
 from xcrossnet_rec.config.data import DataConfig
-from xcrossnet_rec.config.derive import FromLog, seconds
-from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.data.derive.side_table import KEY, NO_KEY
 from xcrossnet_rec.data.derive.timeline import COUNT, VALUE, Fading, Floats, Items, Sums, Timeline
 from xcrossnet_rec.data.read.blocks import plain_name
+from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.settings import seconds
 
 SMOOTHING = 10.0
 
@@ -57,14 +58,14 @@ class Derivation:
         """Each row knows the events from before its moment. Held-out rows share the cut-off."""
         return np.minimum(np.where(held_out, np.inf, times - self.lag + 1), cutoff - self.delay)
 
-    def _outcomes(self, rows: CleanRows) -> NDArray[np.float32]:
+    def _outcomes(self, rows: ParsedRows) -> NDArray[np.float32]:
         if self._task is not None:
             assert rows.targets is not None
             return rows.targets[:, self._task]
         numbers: Any = rows.columns[self.numbers[0].name] if self.numbers else np.ones(rows.size)
         return np.asarray(numbers, np.float32)
 
-    def cells(self, rows: CleanRows, new: NDArray[np.bool_]) -> pa.Array:
+    def cells(self, rows: ParsedRows, new: NDArray[np.bool_]) -> pa.Array:
         """What each row adds, and null if it does not count or is not `new`."""
         raise NotImplementedError
 
@@ -87,7 +88,7 @@ class HistoryDerivation(Derivation):
         self.ids, self._item = (*rule.by, rule.item), id_input(rule.item).name
         self.items = column.max_length
 
-    def cells(self, rows: CleanRows, new: NDArray[np.bool_]) -> pa.Array:
+    def cells(self, rows: ParsedRows, new: NDArray[np.bool_]) -> pa.Array:
         items: Any = rows.columns[self._item]
         counts = new & (self._outcomes(rows) > 0)
         return items.values.cast(pa.large_string()).take(pa.array(items.codes, mask=~counts))
@@ -103,7 +104,7 @@ class CounterDerivation(Derivation):
         self.fading = Fading(seconds(column.window or "0"), seconds(column.half_life or "0"))
         self._smoothing = SMOOTHING if column.smoothing is None else column.smoothing
 
-    def cells(self, rows: CleanRows, new: NDArray[np.bool_]) -> pa.Array:
+    def cells(self, rows: ParsedRows, new: NDArray[np.bool_]) -> pa.Array:
         return pa.array(np.where(new, self._outcomes(rows), np.float32(np.nan)), from_pandas=True)
 
     def events(self, keyed: pa.Table, cells: Any) -> pa.Table:

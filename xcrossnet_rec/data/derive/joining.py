@@ -11,13 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow.types import is_primitive
 
-from xcrossnet_rec.columns import cells
-from xcrossnet_rec.columns.cells import BadCells, as_array, distinct_categories
-from xcrossnet_rec.columns.cells.texts import is_text
-from xcrossnet_rec.columns.times import parse_times
+from xcrossnet_rec import cells
+from xcrossnet_rec.cells import BadCells, as_array, distinct_categories
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.cells.texts import is_text
+from xcrossnet_rec.cells.times import parse_times
 from xcrossnet_rec.config.derive import JoinConfig
-from xcrossnet_rec.config.format import FormatConfig
-from xcrossnet_rec.data.derive.filling import as_text
+from xcrossnet_rec.data.derive.feature_lookup import as_text
 from xcrossnet_rec.data.derive.side_table import (
     BYTES,
     KEY,
@@ -30,7 +30,7 @@ from xcrossnet_rec.data.derive.side_table import (
     key_columns,
     key_range,
 )
-from xcrossnet_rec.data.read.blocks import Block, Request, refuse_absent
+from xcrossnet_rec.data.read.blocks import Block, ReadRequest, refuse_absent
 from xcrossnet_rec.data.read.expansion import row_bytes
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.read.formats import read_blocks
@@ -60,7 +60,7 @@ def write_join(
         if name.startswith(join.prefix) and name not in join.key
     }
     required = [*keys, *filter(None, [join.as_of])]
-    request = Request(format, list(dict.fromkeys([*required, *names])))
+    request = ReadRequest(format, list(dict.fromkeys([*required, *names])))
     absent: list[list[str]] = []
     header = {join.prefix + name for file in files for name in file.partitions}
 

@@ -14,10 +14,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import Field
 
-from xcrossnet_rec.columns.cells import as_array, parse_categories
-from xcrossnet_rec.config.base import Settings
-from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.cells import as_array, parse_categories
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.settings import Settings
 from xcrossnet_rec.storage import replacing
 
 Hashes = NDArray[np.uint64]

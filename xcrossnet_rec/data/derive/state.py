@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.data.derive.side_table import NO_KEY, SideTable, hash_cells
 from xcrossnet_rec.data.encoder import part_path
 from xcrossnet_rec.errors import UserError

@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import spans
-from xcrossnet_rec.columns.cells import as_array
+from xcrossnet_rec.cells import as_array
 from xcrossnet_rec.data.derive.side_table import KEY, Hashes
 
 Floats = NDArray[np.float64]

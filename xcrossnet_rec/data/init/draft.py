@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from xcrossnet_rec.columns.cells.categories import LOST_DIGITS
+from xcrossnet_rec.cells.categories import LOST_DIGITS
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.columns.recognition import Cells, Decision, Holds
 from xcrossnet_rec.columns.registry import decide
 from xcrossnet_rec.config.data import DataConfig
-from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.data.init.sampling import Sample
 from xcrossnet_rec.data.init.spelling import spelling_settings
 

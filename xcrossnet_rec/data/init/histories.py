@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import starts_of
-from xcrossnet_rec.columns.cells import Tokens, matches, parse_lists
+from xcrossnet_rec.cells import Tokens, matches, parse_lists
+from xcrossnet_rec.cells.format import MAX_LIST_LENGTH
 from xcrossnet_rec.columns.recognition import Cells, Holds
-from xcrossnet_rec.config.format import MAX_LIST_LENGTH
 from xcrossnet_rec.data.init.draft import Draft
 
 _HISTORY_WORDS = re.compile(

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from xcrossnet_rec.columns.recognition import Cells, Holds, words_of
 from xcrossnet_rec.config.derive import JoinConfig
 from xcrossnet_rec.data.init.draft import Draft, decide_alone, spelled_columns
-from xcrossnet_rec.data.init.heading import column_named
+from xcrossnet_rec.data.init.header_detection import column_named
 from xcrossnet_rec.data.init.sampling import read_sample
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.read.files import list_files

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from xcrossnet_rec.columns.cells import BadCells, parse_numbers
+from xcrossnet_rec.cells import BadCells, parse_numbers
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.columns.recognition import Cells
 from xcrossnet_rec.config.data import DataConfig
-from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.data.init.sampling import Sample
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.tasks.base import Task

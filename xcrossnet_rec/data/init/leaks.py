@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from xcrossnet_rec.cells import parse_categories, parse_numbers
 from xcrossnet_rec.columns.base import take
-from xcrossnet_rec.columns.cells import parse_categories, parse_numbers
 from xcrossnet_rec.columns.recognition import Cells
 from xcrossnet_rec.config import Config, load_config
 from xcrossnet_rec.config.data import DataConfig
-from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.data.init.draft import Draft
 from xcrossnet_rec.data.leaks.judge import GIVEN_AWAY, Judge, Keys, as_events
 from xcrossnet_rec.data.leaks.search import LeakSearch
 from xcrossnet_rec.data.prepare.job import find_leaks
+from xcrossnet_rec.data.row_parser import ParsedRows
 
 _STRONG, _STRONG_TOGETHER = 0.8, 0.85  # AUC
 _FAR = 1.5  # times the others' gain over chance
@@ -42,13 +42,13 @@ _FIX = "known before the outcome, leave {0} out with --ignore, or predict {0} wi
 class _Parsed:
     """The sample, as `prepare` would hand it to the search."""
 
-    clean: CleanRows
+    clean: ParsedRows
 
     @property
     def rows(self) -> int:
         return self.clean.size
 
-    def read(self, names: Sequence[str]) -> CleanRows:
+    def read(self, names: Sequence[str]) -> ParsedRows:
         return self.clean
 
 
@@ -73,7 +73,7 @@ def leave_out_leaks(
     targets = [*labels.values(), *(parsed(name, parse_numbers) for name in outcomes)]
     group = draft.data.get("group", data.group)
     groups = parsed(group, parse_categories) if group in draft.cells else None
-    rows = CleanRows(
+    rows = ParsedRows(
         len(targets[0]),
         {one.name: parsed(one.source, one.parse) for one in columns},
         np.column_stack(targets),

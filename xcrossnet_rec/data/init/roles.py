@@ -7,13 +7,13 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from xcrossnet_rec.cells.times import parse_times
 from xcrossnet_rec.columns.recognition import ID_SUFFIX, ITEM_NAME, Cells, Decision, Holds, is_named
-from xcrossnet_rec.columns.times import parse_times
 from xcrossnet_rec.columns.timestamp.kind import ANOTHER_MOMENT
-from xcrossnet_rec.config.derive import seconds
 from xcrossnet_rec.data.derive.proposals import propose
 from xcrossnet_rec.data.init.draft import Draft
 from xcrossnet_rec.data.read.blocks import plain_name
+from xcrossnet_rec.settings import seconds
 from xcrossnet_rec.tasks.base import Task
 
 _USER = re.compile(

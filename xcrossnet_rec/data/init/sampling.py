@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from xcrossnet_rec.columns.cells import is_empty
+from xcrossnet_rec.cells import is_empty
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.columns.recognition import Cells
-from xcrossnet_rec.config.format import FormatConfig
-from xcrossnet_rec.data.init.heading import Heading, find_heading
-from xcrossnet_rec.data.read.blocks import Block, Request, match_columns, plain_name
+from xcrossnet_rec.data.init.header_detection import Heading, find_heading
+from xcrossnet_rec.data.read.blocks import Block, ReadRequest, match_columns, plain_name
 from xcrossnet_rec.data.read.columnar import stated_rows
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.read.formats import read_blocks
@@ -89,7 +89,7 @@ def read_sample(files: Sequence[InputFile], format: FormatConfig, known: Sequenc
     allowed = _BLOCKS_PASSED // len(chosen)
     unique = [name for name, times in Counter(heading.names).items() if name and times == 1]
     format = format.model_copy(update={**heading.settings, "optional": ()})
-    request = Request(format, unique, block_bytes=_BLOCK_BYTES, everything=True)
+    request = ReadRequest(format, unique, block_bytes=_BLOCK_BYTES, everything=True)
     kept, stride, passed, cut_short, last = [], 1, 0, False, None
     for file in chosen:
         for at, last in enumerate(read_blocks(replace(file, optional=()), request)):

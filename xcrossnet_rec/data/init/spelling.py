@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from xcrossnet_rec.columns.cells import matches
-from xcrossnet_rec.columns.cells.numbers import EITHER_POINT, shows_decimal_mark
+from xcrossnet_rec.cells import matches
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.cells.numbers import EITHER_POINT, shows_decimal_mark
 from xcrossnet_rec.columns.recognition import Cells
-from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.errors import UserError
 
 _MISSING_WORDS = ("?", "-", "--", ".", "na", "n/a", "nan", "null", "none", "nil", "missing")

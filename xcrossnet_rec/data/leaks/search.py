@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from xcrossnet_rec.cells import Tokens, matches
 from xcrossnet_rec.columns.base import Column, Parsed
-from xcrossnet_rec.columns.cells import Tokens, matches
-from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.data.leaks.judge import GIVEN_AWAY, Judge
 from xcrossnet_rec.data.leaks.tally import Floats, Part, Tally
 from xcrossnet_rec.data.leaks.totals import find_own_total, find_totals, follows_key, is_rate
+from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.hashing import uniform
 
 _MOST_CHUNKS, _MOST_ROWS, _MOST_CELLS = 16, 100_000, 2_000_000
@@ -29,7 +29,7 @@ class Rows(Protocol):
     @property
     def rows(self) -> int: ...
 
-    def read(self, names: Sequence[str]) -> CleanRows: ...
+    def read(self, names: Sequence[str]) -> ParsedRows: ...
 
 
 @dataclass(frozen=True)

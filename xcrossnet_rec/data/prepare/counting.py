@@ -16,7 +16,7 @@ from xcrossnet_rec.columns.category.kind import Ids, tokens_uses
 from xcrossnet_rec.columns.vocabulary import (
     Admission,
     Counts,
-    History,
+    IdStatistics,
     Keys,
     Vocabulary,
     locate,
@@ -107,14 +107,14 @@ class Counting:
         generation = self.parent[0].generation + 1 if self.parent else 0
         return Admission(column.min_count or 1, column.max_size, self.data.max_waiting, generation)
 
-    def _former(self, table: str) -> tuple[Vocabulary, History]:
+    def _former(self, table: str) -> tuple[Vocabulary, IdStatistics]:
         if self.parent is None or table not in self.parent[0].vocabularies:
-            return Vocabulary.empty(), History.empty()
+            return Vocabulary.empty(), IdStatistics.empty()
         position, folder = self.parent[0].vocabularies.index(table), self.parent[1]
         vocabulary, history = (
             folder.read(part_name(x, position)) for x in ("vocabulary", "history")
         )
-        return Vocabulary.load(vocabulary), History.load(history)
+        return Vocabulary.load(vocabulary), IdStatistics.load(history)
 
     def _admit(self, table: str) -> None:
         if self._parts(table) == 1:

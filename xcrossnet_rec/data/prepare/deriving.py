@@ -14,8 +14,8 @@ import polars as pl
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from xcrossnet_rec.columns.cells import BadCells, as_array
-from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.cells import BadCells, as_array
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.data.derive.carrying import Coverage
 from xcrossnet_rec.data.derive.derivations import Derivation, id_input
 from xcrossnet_rec.data.derive.side_table import (

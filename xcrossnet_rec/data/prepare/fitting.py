@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from math import log
 from typing import Any
 
-from xcrossnet_rec.columns.base import Column, Training, take
+from xcrossnet_rec.columns.base import Column, TrainingData, take
 from xcrossnet_rec.columns.transforms import Transforms
 from xcrossnet_rec.columns.vocabulary import Vocabulary
 from xcrossnet_rec.config.data import DataConfig
-from xcrossnet_rec.data.cleaning import Schema
 from xcrossnet_rec.data.encoder import EncoderSpec, part_name
 from xcrossnet_rec.data.executors.base import Executor
 from xcrossnet_rec.data.executors.threads import until_cancelled
@@ -17,6 +16,7 @@ from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.layout import Layout
 from xcrossnet_rec.data.prepare.features import definitions, vocabulary_columns
 from xcrossnet_rec.data.prepare.splitting import TrainingRows
+from xcrossnet_rec.data.row_parser import Schema
 from xcrossnet_rec.hashing import uniform
 from xcrossnet_rec.tasks.outcomes import Outcomes
 
@@ -63,7 +63,7 @@ def fit_encoder(
                 rows = rows[uniform(chunk.rows_before + rows, data.split.seed, _SAMPLE) < share]
             yield take(chunk.column(name), rows)
 
-    features, cells = data.features, Training(data, training.rows, read, vocabularies)
+    features, cells = data.features, TrainingData(data, training.rows, read, vocabularies)
     new = [one for one in features.values() if not (parent and one.name in parent.definitions)]
 
     def gather(

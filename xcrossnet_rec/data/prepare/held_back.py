@@ -12,8 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from xcrossnet_rec.columns.cells import Tokens
-from xcrossnet_rec.data.cleaning import CleanRows, Schema
+from xcrossnet_rec.cells import Tokens
 from xcrossnet_rec.data.derive.side_table import combine, hash_cells, hash_tokens
 from xcrossnet_rec.data.encoder import HELD_BACK, EncoderSpec
 from xcrossnet_rec.data.executors.base import Executor
@@ -22,6 +21,7 @@ from xcrossnet_rec.data.prepare.splitting import Splitter
 from xcrossnet_rec.data.prepare.staging import Chunk
 from xcrossnet_rec.data.prepare.writing import trimmed
 from xcrossnet_rec.data.read.blocks import plain_name
+from xcrossnet_rec.data.row_parser import ParsedRows, Schema
 from xcrossnet_rec.data.store.columns import read_rows, write_rows
 
 
@@ -64,7 +64,7 @@ class HeldBack:
                 found.append(self._identities(chunk.read(inputs).take(at), by_time))
         return np.concatenate([np.zeros(0, np.uint64), *found])
 
-    def _identities(self, rows: CleanRows, by_time: bool) -> NDArray[np.uint64]:
+    def _identities(self, rows: ParsedRows, by_time: bool) -> NDArray[np.uint64]:
         """A row is known by its time or else by its cells, and so even if its label was mended."""
         parts = [np.zeros(rows.size, np.uint64)]
         for cells in (
@@ -72,13 +72,12 @@ class HeldBack:
             for x in self.parent.reading.inputs
             if x.width is None and not x.derivation
         ):
-            is_tokens = isinstance(cells, Tokens)
-            parts.append(cells.keys.take(cells.codes) if is_tokens else _bits(cells))
+            parts.append(hash_tokens(cells) if isinstance(cells, Tokens) else _bits(cells))
         if not by_time or rows.times is None:
             return combine(parts)
         return np.where(np.isfinite(rows.times), _bits(rows.times), combine(parts))
 
-    def _widened(self, rows: CleanRows) -> CleanRows:
+    def _widened(self, rows: ParsedRows) -> ParsedRows:
         """Columns and tasks that were added since are missing in these rows."""
         schema, empty = self.schema, pa.nulls(rows.size, pa.string())
         added = [one for one in schema.inputs if one.name not in rows.columns]
@@ -88,7 +87,7 @@ class HeldBack:
         weights = np.ones(rows.size, np.float32) if rows.weights is None else rows.weights
         is_same = schema.item == self.parent.reading.item
         items = rows.items if is_same else np.zeros(rows.size, np.int64)
-        return CleanRows(
+        return ParsedRows(
             rows.size,
             rows.columns | {one.name: one.parse(empty, schema.format) for one in added},
             np.stack([known.get(plain_name(task.name), unknown) for task in schema.tasks], axis=1),

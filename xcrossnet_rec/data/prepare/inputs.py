@@ -7,12 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.columns.timestamp.kind import Timestamp
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.defaults import undecided_keys, with_column_defaults, with_defaults
 from xcrossnet_rec.config.derive import JoinConfig
-from xcrossnet_rec.config.format import FormatConfig
-from xcrossnet_rec.data.cleaning import Cleaner, Schema
 from xcrossnet_rec.data.derive.derivations import derivations_of, id_input
 from xcrossnet_rec.data.derive.joining import Parser
 from xcrossnet_rec.data.derive.state import state_name
@@ -23,11 +22,12 @@ from xcrossnet_rec.data.prepare.staging import SPLITS
 from xcrossnet_rec.data.prepare.writing import SAMPLE_ROWS
 from xcrossnet_rec.data.read.files import InputFile, Source, list_files
 from xcrossnet_rec.data.read.formats import read_blocks
+from xcrossnet_rec.data.row_parser import RowParser, Schema
 from xcrossnet_rec.data.store.cache import stamp
 from xcrossnet_rec.errors import UserError
 
 
-class Inputs:
+class InputFiles:
     def __init__(self, data: DataConfig, init_from: str | None) -> None:
         if data.train is None:
             raise UserError("data.train is not set. Add data.train=FILE after the config.")
@@ -108,12 +108,12 @@ class Inputs:
             self._time = Timestamp(name=source, source=source, kind="timestamp", format=pattern)
         self.schema = schema.model_copy(update={"time": self._time if derived + as_of else None})
 
-    def cleaner(self, source: str) -> Cleaner:
+    def row_parser(self, source: str) -> RowParser:
         """For the staged columns: what derived ones are made of stands in their place."""
         inputs = {one.name: one for one in self.schema.inputs if not one.derivation}
         for derivation in self.derivations:
             inputs |= {x.name: x for x in (*map(id_input, derivation.ids), *derivation.numbers)}
-        return Cleaner(
+        return RowParser(
             self.schema.model_copy(update={"inputs": tuple(inputs.values())}),
             labelled=True,
             training=True,
@@ -129,12 +129,12 @@ class Inputs:
     def columns(self) -> list[str]:
         """All that is read from the log, or from side tables."""
         keys = (key for join in self.data.joins for key in join.key)
-        return list(dict.fromkeys([*self.cleaner("train").request(0).columns, *keys]))
+        return list(dict.fromkeys([*self.row_parser("train").request(0).columns, *keys]))
 
     def lacking_columns(self) -> dict[str, Sequence[Parser]]:
         """Those that joins must supply, with their parsers. The log's first rows tell."""
-        cleaner, made = self.cleaner("train"), [x.column.source for x in self.derivations]
-        request = replace(cleaner.request(2**20), columns=[*self.columns, *made])
+        row_parser, made = self.row_parser("train"), [x.column.source for x in self.derivations]
+        request = replace(row_parser.request(2**20), columns=[*self.columns, *made])
         blocks = (one() for file in self.sources["train"] for one in read_blocks(file, request))
         first = next((block for block in blocks if block.table.num_rows), None)
         present = first.table.column_names if first else self.columns
@@ -143,7 +143,7 @@ class Inputs:
                 f"The log has a column '{name}', and data.columns makes one of that name from the "
                 "log. Give the derived column another name."
             )
-        inputs = cleaner.schema.inputs
+        inputs = row_parser.schema.inputs
         lacking = (name for name in self.columns if name not in present)
         return {name: [one.parse for one in inputs if one.source == name] for name in lacking}
 

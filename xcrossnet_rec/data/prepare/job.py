@@ -15,7 +15,6 @@ from xcrossnet_rec.checksums import sha256
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
 from xcrossnet_rec.config.defaults import encoding_defaults
 from xcrossnet_rec.config.stored import as_child
-from xcrossnet_rec.data.cleaning import Cleaner
 from xcrossnet_rec.data.derive.joining import Parser, write_join
 from xcrossnet_rec.data.encoder import (
     SPEC_FILE,
@@ -39,20 +38,21 @@ from xcrossnet_rec.data.prepare.fingerprint import (
 )
 from xcrossnet_rec.data.prepare.fitting import StoredVocabularies, fit_encoder
 from xcrossnet_rec.data.prepare.held_back import HeldBack
-from xcrossnet_rec.data.prepare.inputs import Inputs
+from xcrossnet_rec.data.prepare.inputs import InputFiles
 from xcrossnet_rec.data.prepare.leaks import refuse_leaks, store_leaks
 from xcrossnet_rec.data.prepare.splitting import Splitter, assign_splits, suits_time_split
 from xcrossnet_rec.data.prepare.staging import Chunk, Staged, Staging
 from xcrossnet_rec.data.prepare.statistics import describe_columns, describe_drift
 from xcrossnet_rec.data.prepare.writing import Writing
+from xcrossnet_rec.data.row_parser import RowParser
 from xcrossnet_rec.data.store.cache import Lease, add_alias, digest, find_entry, open_cache
 from xcrossnet_rec.data.store.dataset import (
     FORMAT,
     LEAKS_FILE,
     MANIFEST_FILE,
     PARENT_VALID,
+    DatasetManifest,
     JoinStatistics,
-    Manifest,
     Prepared,
     StateStatistics,
     Statistics,
@@ -77,13 +77,13 @@ def prepare(
     return prepare_inputs(list_inputs(load_config(config, overrides)), report)
 
 
-def list_inputs(config: Config) -> Inputs:
+def list_inputs(config: Config) -> InputFiles:
     """Find the files that `config` names at this moment."""
     config = with_rules(as_child(config), parent_rules(config))
-    return Inputs(config.data, config.train.init_from)
+    return InputFiles(config.data, config.train.init_from)
 
 
-def prepare_inputs(inputs: Inputs, report: Report | None = None) -> Prepared:
+def prepare_inputs(inputs: InputFiles, report: Report | None = None) -> Prepared:
     """Prepare these very files, whatever has been added beside them since they were listed."""
     data = inputs.data
     cache = open_cache(data.cache, data.local_cache)
@@ -147,7 +147,7 @@ def _tidy(entry: Workspace) -> None:
 
 @dataclass(frozen=True)
 class _Job:
-    inputs: Inputs
+    inputs: InputFiles
     contents: dict[str, Any]
     cache: Workspace
     entry: Workspace
@@ -220,7 +220,7 @@ class _Job:
             remarks=staged.remarks,
         )
         samples = [name for split in splits.values() for name in split.samples]
-        manifest = Manifest(
+        manifest = DatasetManifest(
             fingerprint=fingerprint(data, self.contents),
             defaults=decided,
             splits=splits,
@@ -241,7 +241,7 @@ class _Job:
         by_time = inputs.cut.by == "time"
         if by_time and "split.by" in inputs.undecided and not inputs.derivations:
             # A side table's time, such as a release date, does not say when a row happened.
-            time = inputs.cleaner("train").time
+            time = inputs.row_parser("train").time
             is_joined = any(time and time.source in columns for columns in joined.values())
             is_foreign = is_joined and "split.time" in inputs.undecided
             by_time = not is_foreign and suits_time_split(executor, chunks, inputs.cut)
@@ -254,7 +254,7 @@ class _Job:
         items = sum(one.items for one in inputs.derivations)
         block_bytes = max(1, int(inputs.data.chunk_mb * 2**20 / (1 + items / _ITEMS_A_ROW)))
         staging = Staging(
-            self.entry / f"{_WORK}/chunks", self._cleaner, block_bytes, inputs.check_unchanged
+            self.entry / f"{_WORK}/chunks", self._row_parser, block_bytes, inputs.check_unchanged
         )
         return joined, staging.run(executor, inputs.sources)
 
@@ -313,13 +313,13 @@ class _Job:
                 inputs.check_unchanged(file)
         return columns
 
-    def _cleaner(self, source: str) -> Cleaner:
+    def _row_parser(self, source: str) -> RowParser:
         paths = {
             name: (self.entry / "encoder").read(part_name("side", position))
             for position, name in enumerate(self.inputs.side_tables)
         }
         side = {name: open_side_table(path) for name, path in paths.items()}
-        return replace(self.inputs.cleaner(source), side=side)
+        return replace(self.inputs.row_parser(source), side=side)
 
     def _derive(
         self,

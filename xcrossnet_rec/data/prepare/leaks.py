@@ -7,14 +7,14 @@ from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.data.executors.base import Executor
 from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.leaks.search import LeakSearch
-from xcrossnet_rec.data.prepare.inputs import Inputs
+from xcrossnet_rec.data.prepare.inputs import InputFiles
 from xcrossnet_rec.data.prepare.staging import Chunk
 from xcrossnet_rec.data.store.dataset import LEAKS_FILE, LEAKS_FORMAT, read_leaks
 from xcrossnet_rec.errors import UserError
 
 
 def store_leaks(
-    executor: Executor, inputs: Inputs, chunks: Sequence[Chunk], entry: Workspace
+    executor: Executor, inputs: InputFiles, chunks: Sequence[Chunk], entry: Workspace
 ) -> None:
     """Trusted columns are searched too, since configs that differ in trust share the entry."""
     search = LeakSearch(
@@ -28,7 +28,7 @@ def store_leaks(
         LEAKS_FORMAT.write(path, {"columns": found})
 
 
-def refuse_leaks(inputs: Inputs, entry: Workspace) -> None:
+def refuse_leaks(inputs: InputFiles, entry: Workspace) -> None:
     """A lineage carries on with its parent's columns, since it cannot drop one."""
     inherited = inputs.parent.definitions if inputs.parent else {}
     found = _untrusted(read_leaks(entry), inputs.data)

@@ -9,13 +9,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from xcrossnet_rec.cells import Tokens
 from xcrossnet_rec.columns.base import is_missing
-from xcrossnet_rec.columns.cells import Tokens
 from xcrossnet_rec.columns.vocabulary import total_counts
 from xcrossnet_rec.config.data import SamplingConfig
-from xcrossnet_rec.data.cleaning import NO_TIME, Schema
 from xcrossnet_rec.data.executors.base import Executor
 from xcrossnet_rec.data.prepare.staging import SPLITS, Chunk
+from xcrossnet_rec.data.row_parser import NO_TIME, Schema
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.hashing import permute, uniform
 from xcrossnet_rec.tasks.outcomes import Outcomes

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from xcrossnet_rec.cells import Tokens
 from xcrossnet_rec.columns.base import Parsed
-from xcrossnet_rec.columns.cells import Tokens
-from xcrossnet_rec.data.cleaning import Cleaned, Cleaner, CleanRows
 from xcrossnet_rec.data.executors.base import Executor
 from xcrossnet_rec.data.executors.threads import spread
 from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.read.blocks import MAX_COLUMNS, PendingBlock, refuse_absent
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.read.formats import read_blocks, split_file
+from xcrossnet_rec.data.row_parser import ParsedBlock, ParsedRows, RowParser
 from xcrossnet_rec.data.store.columns import (
     column_key,
     read_columns,
@@ -67,7 +67,7 @@ class Chunk:
         file = self.derived_file if name in self.derived else f"{self.name}.rows"
         return read_columns(self.folder, file, [column_key(name)])[column_key(name)]
 
-    def read(self, names: Sequence[str]) -> CleanRows:
+    def read(self, names: Sequence[str]) -> ParsedRows:
         """Labels that are still pending are missing."""
         own = [name for name in names if name not in self.derived]
         rows = read_rows(self.folder, f"{self.name}.rows", own)
@@ -100,7 +100,7 @@ class Staged:
 @dataclass(frozen=True)
 class Staging:
     folder: Workspace
-    cleaner: Callable[[str], Cleaner]  # for a source. It maps files, so each task makes its own
+    row_parser: Callable[[str], RowParser]  # by source. It maps files, so each task makes one
     block_bytes: int
     check_unchanged: Callable[[InputFile], None]
 
@@ -122,7 +122,7 @@ class Staging:
                 why = f" All were skipped as bad, first {first_fault}" if first_fault else ""
                 raise UserError(f"data.{source} holds no rows ({sources[source][0].name}).{why}")
             refuse_absent([note["absent"] for note in own], f"data.{source}")
-            self.cleaner(source).schema.check_spellings(
+            self.row_parser(source).schema.check_spellings(
                 [x["labels"] for x in own], f"data.{source}"
             )
             rows = positives = 0
@@ -145,14 +145,14 @@ class Staging:
         return Staged(chunks, skipped, first_fault, distinct, matched, remarks, header)
 
     def _spans(self, task: tuple[str, InputFile]) -> list[Any]:
-        request = self.cleaner(task[0]).request(self.block_bytes)
+        request = self.row_parser(task[0]).request(self.block_bytes)
         spans = (piece.span for piece in split_file(task[1], request, PIECE_BYTES))
         return [span and (span.start, span.stop) for span in spans]
 
     def _stage_piece(self, task: tuple[int, str, InputFile, Any]) -> list[dict[str, Any]]:
         number, source, file, span = task
         file = replace(file, span=range(*span)) if span else file
-        cleaner = self.cleaner(source)
+        row_parser = self.row_parser(source)
 
         def stage_block(block: tuple[int, PendingBlock]) -> Any:
             name = f"{number}-{span[0] if span else 0}-{block[0]}"
@@ -160,8 +160,10 @@ class Staging:
             # An interrupted run may have got this far. A note here says nothing of an object store.
             if self.folder.is_remote or not note_path.exists():
                 notes = []
-                for at, part in enumerate(cleaner.parts(block[1](), self.block_bytes)):
-                    notes.append(note := self._store(f"{name}-{at}", cleaner, cleaner.clean(part)))
+                for at, part in enumerate(row_parser.parts(block[1](), self.block_bytes)):
+                    notes.append(
+                        note := self._store(f"{name}-{at}", row_parser, row_parser.parse(part))
+                    )
                     note["header"] = [*part.header[: MAX_COLUMNS + 1], *file.partitions]
                     note["chunk"] |= {"name": f"{name}-{at}", "source": source, "file": number}
                 self.check_unchanged(file)
@@ -169,15 +171,15 @@ class Staging:
             return read_json(note_path)
 
         try:
-            blocks = enumerate(read_blocks(file, cleaner.request(self.block_bytes)))
+            blocks = enumerate(read_blocks(file, row_parser.request(self.block_bytes)))
             return [note for notes in spread(stage_block, blocks) for note in notes]
         finally:
             self.check_unchanged(file)
 
-    def _store(self, name: str, cleaner: Cleaner, cleaned: Cleaned) -> dict[str, Any]:
-        rows = cleaned.rows
+    def _store(self, name: str, row_parser: RowParser, parsed: ParsedBlock) -> dict[str, Any]:
+        rows = parsed.rows
         assert rows.targets is not None
-        positive = cleaner.schema.tasks[0].is_positive(rows.targets[:, 0])
+        positive = row_parser.schema.tasks[0].is_positive(rows.targets[:, 0])
         write_rows(self.folder, f"{name}.rows", rows, positive=positive.astype(np.uint8))
         times = np.zeros(1) if rows.times is None or not rows.size else rows.times
         return {
@@ -187,11 +189,11 @@ class Staging:
                 "first": float(times.min()),
                 "last": float(times.max()),
             },
-            "skipped": cleaned.skipped,
-            "first_fault": cleaned.first_fault,
-            "absent": cleaned.absent,
-            "labels": cleaned.label_spellings,
-            "matched": cleaned.matched,
-            "remarks": cleaned.remarks,
+            "skipped": parsed.skipped,
+            "first_fault": parsed.first_fault,
+            "absent": parsed.absent,
+            "labels": parsed.label_spellings,
+            "matched": parsed.matched,
+            "remarks": parsed.remarks,
             "distinct": {x: len(c.keys) for x, c in rows.columns.items() if isinstance(c, Tokens)},
         }

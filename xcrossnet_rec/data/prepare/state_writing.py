@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from xcrossnet_rec.columns.cells import as_array
+from xcrossnet_rec.cells import as_array
 from xcrossnet_rec.data.derive.carrying import Coverage
 from xcrossnet_rec.data.derive.derivations import Derivation
 from xcrossnet_rec.data.derive.side_table import KEY, NO_KEY, Header, SideTable

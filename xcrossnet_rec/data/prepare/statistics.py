@@ -4,16 +4,16 @@ from collections import Counter
 
 import numpy as np
 
-from xcrossnet_rec.columns.cells import Tokens
-from xcrossnet_rec.columns.vocabulary import History
-from xcrossnet_rec.data.cleaning import CleanRows
+from xcrossnet_rec.cells import Tokens
+from xcrossnet_rec.columns.vocabulary import IdStatistics
 from xcrossnet_rec.data.encoder import Encoder, EncoderSpec, part_name
 from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.prepare.staging import SPLITS
+from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.data.store.dataset import ColumnDrift, ColumnStatistics
 
 
-def count_unknown(encoder: Encoder, rows: CleanRows, split: str) -> dict[str, int]:
+def count_unknown(encoder: Encoder, rows: ParsedRows, split: str) -> dict[str, int]:
     """For each vocabulary's column, its values that are not missing, and those with no row."""
     counts = {}
     for field in encoder.spec.id_fields:
@@ -64,7 +64,7 @@ def describe_drift(
         fresh, former_rows = np.zeros(0, np.int32), 0
         if name in tables:
             history = part_name("history", spec.vocabularies.index(tables[name]))
-            fresh = History.load(folder.read(history)).fresh_rows
+            fresh = IdStatistics.load(folder.read(history)).fresh_rows
             former_rows = parent.layout.tables.get(tables[name], 0)
         drift.append(
             ColumnDrift(

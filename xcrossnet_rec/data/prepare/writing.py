@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from xcrossnet_rec.cells import Tokens
 from xcrossnet_rec.columns.base import Parsed
-from xcrossnet_rec.columns.cells import Tokens
 from xcrossnet_rec.columns.vocabulary import Keys, Vocabulary
-from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.data.encoder import HELD_BACK, Encoder, EncoderSpec, part_name
 from xcrossnet_rec.data.executors.base import Executor
 from xcrossnet_rec.data.executors.threads import until_cancelled
 from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.prepare.staging import SPLITS, Chunk
 from xcrossnet_rec.data.prepare.statistics import count_unknown
+from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.data.store.columns import write_rows
 from xcrossnet_rec.data.store.dataset import PARENT_VALID, StoredSplit
 from xcrossnet_rec.data.store.records import RecordFormat, Shard, ShardWriter
@@ -121,7 +121,7 @@ class Writing:
         shards = {split: writer.shard.model_dump() for split, writer in writers.items()}
         return {"shards": shards, "samples": samples, "counts": counts}
 
-    def _sample(self, rows: CleanRows, numbers: NDArray[np.int64], split: str) -> CleanRows:
+    def _sample(self, rows: ParsedRows, numbers: NDArray[np.int64], split: str) -> ParsedRows:
         """Of whole groups, where there are many."""
         by_group = rows.groups is not None and len(np.unique(rows.groups)) > 1000
         draws = uniform(np.asarray(rows.groups if by_group else numbers), self.seed, _SAMPLE)
@@ -153,7 +153,7 @@ class _Remembering(Vocabulary):
         return self.recent[-1][1]
 
 
-def trimmed(rows: CleanRows) -> CleanRows:
+def trimmed(rows: ParsedRows) -> ParsedRows:
     """Without the values that none of these rows has."""
     return replace(rows, columns={name: _trimmed(cells) for name, cells in rows.columns.items()})
 

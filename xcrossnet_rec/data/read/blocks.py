@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from xcrossnet_rec.arrays import starts_of
-from xcrossnet_rec.columns.cells.texts import TEXT_OR_ITEMS, as_array
-from xcrossnet_rec.config.format import MAX_COLUMNS, MAX_NESTING, FormatConfig
+from xcrossnet_rec.cells.format import MAX_COLUMNS, MAX_NESTING, FormatConfig
+from xcrossnet_rec.cells.texts import TEXT_OR_ITEMS, as_array
 from xcrossnet_rec.errors import UserError
 
 LIST_OVERHEAD = 7
@@ -21,7 +21,7 @@ LIST_OVERHEAD = 7
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadRequest:
     """What to read from a file."""
 
     format: FormatConfig

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from xcrossnet_rec.config.format import MAX_CELL_BYTES, MAX_LIST_LENGTH
+from xcrossnet_rec.cells.format import MAX_CELL_BYTES, MAX_LIST_LENGTH
 from xcrossnet_rec.data.read.blocks import (
     LIST_OVERHEAD,
     Block,
     PendingBlock,
-    Request,
+    ReadRequest,
     leaf_names,
     match_columns,
     plain_name,
@@ -47,7 +47,7 @@ class _Stored:
         """None where only reading them would tell."""
         return None if group else 0
 
-    def tables(self, used: list[int], groups: range, request: Request) -> Iterator[pa.Table]:
+    def tables(self, used: list[int], groups: range, request: ReadRequest) -> Iterator[pa.Table]:
         """The columns at these positions, in tables that hold a few `request.block_bytes` at most.
 
         Decoding their dictionaries and views may take more.
@@ -66,7 +66,7 @@ class _Parquet(_Stored):
     def rows_before(self, group: int) -> int:
         return sum(self._file.metadata.row_group(one).num_rows for one in range(group))
 
-    def tables(self, used: list[int], groups: range, request: Request) -> Iterator[pa.Table]:
+    def tables(self, used: list[int], groups: range, request: ReadRequest) -> Iterator[pa.Table]:
         names = [self.schema.names[at] for at in used]
         # One reader for all row groups would keep each one's buffers to the end.
         together: list[int] = []
@@ -156,7 +156,7 @@ class _Orc(_Stored):
     def rows_before(self, group: int) -> int | None:
         return int(self._file.nrows) if group == self.groups else super().rows_before(group)
 
-    def tables(self, used: list[int], groups: range, request: Request) -> Iterator[pa.Table]:
+    def tables(self, used: list[int], groups: range, request: ReadRequest) -> Iterator[pa.Table]:
         read = partial(self._file.iter_batches, columns=[self.schema.names[at] for at in used])
 
         def stripe(number: int) -> Iterator[pa.Table]:
@@ -186,7 +186,7 @@ class _Arrow(_Stored):
             self._stored, options=options
         )
 
-    def tables(self, used: list[int], groups: range, request: Request) -> Iterator[pa.Table]:
+    def tables(self, used: list[int], groups: range, request: ReadRequest) -> Iterator[pa.Table]:
         reader = self._open(used)
         batches = reader if self._is_stream else map(reader.get_batch, groups)
         return _regrouped(map(_validated, batches), request.block_bytes)
@@ -222,7 +222,7 @@ class _WideIntegers(_Stored):
         self._rows = scan(source, glob=False, hive_partitioning=False)
         self.schema = polars_to_arrow(self._rows.head(0).collect()).schema
 
-    def tables(self, used: list[int], groups: range, request: Request) -> Iterator[pa.Table]:
+    def tables(self, used: list[int], groups: range, request: ReadRequest) -> Iterator[pa.Table]:
         frames = self._rows.select(self.schema.names[at] for at in used).collect_batches()
         most = most_bytes(request.block_bytes)
         parts = (
@@ -234,7 +234,7 @@ class _WideIntegers(_Stored):
 
 
 class _Frame(_Stored):
-    def __init__(self, file: InputFile, request: Request) -> None:
+    def __init__(self, file: InputFile, request: ReadRequest) -> None:
         def needed(names: Sequence[str]) -> list[int]:
             wanted = [plain_name(name) for name in request.wanted(names)]
             return [
@@ -246,7 +246,7 @@ class _Frame(_Stored):
         self._table = to_arrow(file.frame, needed)
         self.schema = self._table.schema
 
-    def tables(self, used: list[int], groups: range, request: Request) -> Iterator[pa.Table]:
+    def tables(self, used: list[int], groups: range, request: ReadRequest) -> Iterator[pa.Table]:
         return _regrouped([self._table.select(used)], request.block_bytes)
 
 
@@ -293,7 +293,7 @@ def _opened(file: InputFile, stored: Any) -> _Stored:
         return _WideIntegers(file, stored)
 
 
-def read_columnar(file: InputFile, request: Request) -> Iterator[PendingBlock]:
+def read_columnar(file: InputFile, request: ReadRequest) -> Iterator[PendingBlock]:
     if file.frame is not None:
         yield from _blocks(_Frame(file, request), file, request)
         return
@@ -301,7 +301,7 @@ def read_columnar(file: InputFile, request: Request) -> Iterator[PendingBlock]:
         yield from _blocks(_opened(file, stored), file, request)
 
 
-def _blocks(stored: _Stored, file: InputFile, request: Request) -> Iterator[PendingBlock]:
+def _blocks(stored: _Stored, file: InputFile, request: ReadRequest) -> Iterator[PendingBlock]:
     leaves = [(name, at) for at, field in enumerate(stored.schema) for name in leaf_names(field)]
     header = [name for name, _ in leaves]
     wanted = request.wanted(header)

@@ -9,7 +9,7 @@ from itertools import islice
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
-from xcrossnet_rec.data.read.blocks import Block, PendingBlock, Request, match_columns
+from xcrossnet_rec.data.read.blocks import Block, PendingBlock, ReadRequest, match_columns
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.read.lines import (
     Bytes,
@@ -26,7 +26,7 @@ from xcrossnet_rec.errors import UserError
 _QUOTE_FIX = "Close it, or set data.format.quoted=false if quotes are plain text here."
 
 
-def read_delimited(file: InputFile, request: Request) -> Iterator[PendingBlock]:
+def read_delimited(file: InputFile, request: ReadRequest) -> Iterator[PendingBlock]:
     format, origin = request.format, origin_of(file)
     with open_text(file, format.encoding) as read:
         head = read_head(read)
@@ -47,7 +47,7 @@ def read_delimited(file: InputFile, request: Request) -> Iterator[PendingBlock]:
             )
 
 
-def _with_names(head: bytes, request: Request, origin: str) -> Sniffed:
+def _with_names(head: bytes, request: ReadRequest, origin: str) -> Sniffed:
     found = sniff(head, request.format, request.columns, origin, request.other_layouts)
     if not found.names:
         raise UserError(
@@ -63,7 +63,7 @@ def _size_of_lines(head: bytes, lines: int) -> int:
     return sum(map(len, head.splitlines(keepends=True)[:lines])) if lines else 0
 
 
-def row_test(file: InputFile, request: Request) -> tuple[int, Callable[[bytes], bool]]:
+def row_test(file: InputFile, request: ReadRequest) -> tuple[int, Callable[[bytes], bool]]:
     """Where the rows begin, and whether a line is a whole row rather than part of a quoted cell.
 
     A cell could hold a line that passes. Then the piece before it ends in an open quote, and is
@@ -87,7 +87,7 @@ def _parse(
     dialect: Dialect,
     header: Sequence[str],
     positions: dict[str, int],
-    request: Request,
+    request: ReadRequest,
     origin: str,
 ) -> Block:
     def lines_of_rows(well_formed: bool) -> Iterator[int]:
@@ -179,7 +179,7 @@ def _refuse_swallowed_rows(
     first_line: int,
     dialect: Dialect,
     width: int,
-    request: Request,
+    request: ReadRequest,
     origin: str,
 ) -> None:
     """Two stray quotes make one cell of the rows between them, and no parser minds."""

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 from fsspec.core import url_to_fs
 
-from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.data.read.tables import TableFile, through_table_logs
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.frames import Frame, is_frame

@@ -7,8 +7,14 @@ from itertools import pairwise
 
 import pyarrow as pa
 
-from xcrossnet_rec.config.format import FormatConfig
-from xcrossnet_rec.data.read.blocks import Block, PendingBlock, Request, match_columns, plain_name
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.data.read.blocks import (
+    Block,
+    PendingBlock,
+    ReadRequest,
+    match_columns,
+    plain_name,
+)
 from xcrossnet_rec.data.read.columnar import group_spans, read_columnar
 from xcrossnet_rec.data.read.delimited import read_delimited, row_test
 from xcrossnet_rec.data.read.files import InputFile
@@ -18,14 +24,14 @@ from xcrossnet_rec.data.read.lines import row_starts, whole_head
 _OF_LINES = {"text": read_delimited, "jsonl": read_jsonl}
 
 
-def read_blocks(file: InputFile, request: Request) -> Iterator[PendingBlock]:
+def read_blocks(file: InputFile, request: ReadRequest) -> Iterator[PendingBlock]:
     """Cut a file into blocks, in order. Cutting is quick; the work is in calling each one."""
     without_rows = replace(file, frame=None)  # a block may travel to another process
     for pending in _OF_LINES.get(file.type, read_columnar)(file, request):
         yield partial(_completed, pending, without_rows, request)
 
 
-def _completed(pending: PendingBlock, file: InputFile, request: Request) -> Block:
+def _completed(pending: PendingBlock, file: InputFile, request: ReadRequest) -> Block:
     """With the columns that the file's folders stand for, and nulls for optional ones."""
     block = pending()
     table, keys, values = block.table, list(file.partitions), list(file.partitions.values())
@@ -49,7 +55,7 @@ def is_blank(file: InputFile, format: FormatConfig) -> bool:
     return file.type in _OF_LINES and not whole_head(file, format.encoding).strip()
 
 
-def split_file(file: InputFile, request: Request, piece_bytes: int) -> list[InputFile]:
+def split_file(file: InputFile, request: ReadRequest, piece_bytes: int) -> list[InputFile]:
     """Pieces of about `piece_bytes`, whose rows are the file's when read one after another.
 
     Compressed text can only be read from its start. Reading rules 1 knew no pieces, and the order

@@ -10,10 +10,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from xcrossnet_rec.columns.cells import BadCells
-from xcrossnet_rec.columns.values import column_of, float_text
-from xcrossnet_rec.config.format import MAX_NESTING
-from xcrossnet_rec.data.read.blocks import Block, PendingBlock, Request, match_columns
+from xcrossnet_rec.cells import BadCells
+from xcrossnet_rec.cells.format import MAX_NESTING
+from xcrossnet_rec.cells.values import column_of, float_text
+from xcrossnet_rec.data.read.blocks import Block, PendingBlock, ReadRequest, match_columns
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.read.lines import (
     Bytes,
@@ -30,7 +30,7 @@ _HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # which JSON allows, and Arrow 
 _NO_BRACKET = bytes(set(range(256)) - set(b"[]{}"))
 
 
-def read_jsonl(file: InputFile, request: Request) -> Iterator[PendingBlock]:
+def read_jsonl(file: InputFile, request: ReadRequest) -> Iterator[PendingBlock]:
     origin = origin_of(file)
     with open_text(file, request.format.encoding) as read:
         head = read_head(read)
@@ -71,7 +71,7 @@ def _flattened(record: dict[str, Any]) -> dict[str, Any]:
     return fields | record if fields else record
 
 
-def _parse(text: Bytes, first_line: int, request: Request, origin: str) -> Block:
+def _parse(text: Bytes, first_line: int, request: ReadRequest, origin: str) -> Block:
     # Numbers stay text. Arrow's reader would round long ids, and fail on a column of 7 and "a".
     fraction = _fraction if request.format.rules >= 2 else str
     decoder = json.JSONDecoder(parse_int=str, parse_float=fraction, parse_constant=str)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.read.lines import Bytes, wrong_encoding
 from xcrossnet_rec.errors import UserError

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from xcrossnet_rec.cells import Tokens
 from xcrossnet_rec.columns.base import Parsed
-from xcrossnet_rec.columns.cells import Tokens
-from xcrossnet_rec.data.cleaning import CleanRows
 from xcrossnet_rec.data.executors.workspace import Workspace
+from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.errors import UserError
 
 EXTRAS = ("targets", "weights", "groups", "times", "items")
@@ -97,12 +97,12 @@ def column_key(name: str) -> str:
     return f"column/{name}"
 
 
-def write_rows(folder: Workspace, name: str, rows: CleanRows, **more: Any) -> None:
+def write_rows(folder: Workspace, name: str, rows: ParsedRows, **more: Any) -> None:
     columns = {column_key(key): column for key, column in rows.columns.items()}
     write_columns(folder, name, columns | {key: getattr(rows, key) for key in EXTRAS} | more)
 
 
-def read_rows(folder: Workspace, name: str, columns: Collection[str]) -> CleanRows:
+def read_rows(folder: Workspace, name: str, columns: Collection[str]) -> ParsedRows:
     stored = read_columns(folder, name, [*EXTRAS, *map(column_key, columns)])
     parsed = {key: stored[column_key(key)] for key in columns}
-    return CleanRows(len(stored["targets"]), parsed, *map(stored.get, EXTRAS))
+    return ParsedRows(len(stored["targets"]), parsed, *map(stored.get, EXTRAS))

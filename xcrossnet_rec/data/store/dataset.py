@@ -10,27 +10,20 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from xcrossnet_rec.checksums import verify
-from xcrossnet_rec.columns.vocabulary import History
-from xcrossnet_rec.config.base import Settings
-from xcrossnet_rec.data.cleaning import CleanRows
+from xcrossnet_rec.columns.vocabulary import IdStatistics
 from xcrossnet_rec.data.encoder import EncoderSpec, part_path
 from xcrossnet_rec.data.executors.workspace import Workspace
+from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.data.store.cache import Lease
 from xcrossnet_rec.data.store.columns import read_rows
 from xcrossnet_rec.data.store.records import RecordFormat, Shard
 from xcrossnet_rec.data.store.shards import Split
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.migrations.prepared import FORMAT
+from xcrossnet_rec.settings import Settings
 from xcrossnet_rec.storage import RESTORE, StoredFormat
 from xcrossnet_rec.tasks.base import Metrics
 
-
-def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
-    for split in manifest["splits"].values():
-        split["record"] |= {"targets": 0, "vectors": 0, "checked": False}
-    return manifest
-
-
-FORMAT = StoredFormat(_from_version_1, dict, checksum_from=3)
 MANIFEST_FILE = "prepared.json"
 PARENT_VALID = "parent_valid"
 LEAKS_FORMAT, LEAKS_FILE = StoredFormat(), "leaks.json"  # which earlier releases' entries lack
@@ -126,12 +119,12 @@ class StoredSplit(Settings):
     record: RecordFormat
     shards: tuple[Shard, ...]
     samples: tuple[str, ...] = ()
-    """The files of `Prepared.clean_rows`."""
+    """The files of `Prepared.parsed_rows`."""
     popularity: Metrics | None = None
     """The metrics of each of `ITEM_BASELINES`, on a held-out split that has items."""
 
 
-class Manifest(Settings):
+class DatasetManifest(Settings):
     """Written last, so that an entry without one is never used."""
 
     format_version: int = FORMAT.version
@@ -159,7 +152,7 @@ class Prepared:
         if not entry.exists(MANIFEST_FILE):
             raise UserError(f"{path} holds no prepared data. Run `xcrossnet prepare` again.")
         header = FORMAT.read(entry.read(MANIFEST_FILE))
-        self._manifest = manifest = Manifest.parse(
+        self._manifest = manifest = DatasetManifest.parse(
             header, f"{path / MANIFEST_FILE} is damaged, at manifest"
         )
         self.location = entry.location
@@ -197,7 +190,7 @@ class Prepared:
         """Why each column that leaks the label does, whether or not it is trusted."""
         return read_leaks(self._entry)
 
-    def clean_rows(self, split: str) -> Iterator[CleanRows]:
+    def parsed_rows(self, split: str) -> Iterator[ParsedRows]:
         """A bounded sample of `valid` or `test`, parsed but not encoded, in the files' order.
 
         Data that version 1 prepared has none.
@@ -218,4 +211,4 @@ class Prepared:
         if table not in self._spec.vocabularies:
             return np.zeros(0, np.int64)
         path = part_path(self.encoder_path, "history", self._spec.vocabularies.index(table))
-        return History.load(path).fresh_rows.astype(np.int64)
+        return IdStatistics.load(path).fresh_rows.astype(np.int64)

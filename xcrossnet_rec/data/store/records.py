@@ -17,9 +17,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import starts_of
-from xcrossnet_rec.config.base import Settings
 from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.layout import Rows
+from xcrossnet_rec.settings import Settings
 
 WORD = np.dtype("<u4")
 

@@ -7,14 +7,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from xcrossnet_rec import __version__
 from xcrossnet_rec.display import figure
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.experiments import tables
+from xcrossnet_rec.experiments import summaries
 from xcrossnet_rec.experiments.folders import RESULTS, SEARCH
 from xcrossnet_rec.experiments.reports.run import run_page
 from xcrossnet_rec.experiments.reports.search import search_page
 from xcrossnet_rec.experiments.reports.study import study_page
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import explained_os_errors, write_text
-from xcrossnet_rec.tasks.monitoring import shown, title
+from xcrossnet_rec.tasks.metric import shown, title
 
 _TEMPLATES = Environment(
     loader=PackageLoader(__name__),
@@ -25,11 +25,11 @@ _TEMPLATES = Environment(
 )
 _TEMPLATES.filters |= {
     "figure": figure,
-    "product": tables.product_name,
+    "product": summaries.product_name,
     "metric": title,
     "shown": shown,
 }
-_TEMPLATES.globals["prediction"] = tables.prediction
+_TEMPLATES.globals["prediction"] = summaries.prediction
 
 
 @explained_os_errors()

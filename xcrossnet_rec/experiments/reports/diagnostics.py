@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from xcrossnet_rec.columns.cells import Tokens
-from xcrossnet_rec.data.cleaning import CleanRows
+from xcrossnet_rec.cells import Tokens
 from xcrossnet_rec.data.encoder import Encoder
+from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.experiments import columns, held_out
 from xcrossnet_rec.experiments.reports import plots
 from xcrossnet_rec.learners.registry import load_run
+from xcrossnet_rec.runs import recalibration
 from xcrossnet_rec.runs.folder import RunFolder
-from xcrossnet_rec.tasks import recalibration
 from xcrossnet_rec.tasks.held_out import HeldOut
 from xcrossnet_rec.tasks.influence import Judged
 from xcrossnet_rec.tasks.slices import Mask, slices_of
@@ -34,7 +34,7 @@ class Sample:
     split: str
     split_rows: int
     scored: HeldOut
-    parts: list[CleanRows]
+    parts: list[ParsedRows]
 
     @property
     def description(self) -> str:
@@ -46,7 +46,7 @@ def sample_of(run: RunFolder) -> Sample:
     """Score the rows that the prepared data keeps unencoded, or look up a trial's scores."""
     data = held_out.data_of(run)
     name = held_out.final_split(data)
-    parts, split_rows = list(data.clean_rows(name)), data.splits[name].rows
+    parts, split_rows = list(data.parsed_rows(name)), data.splits[name].rows
     # Data that version 1 prepared has only encoded rows, which give no segments.
     blocks = [] if parts else list(islice(data.splits[name].batches(_BLOCK_ROWS), _MOST_BLOCKS))
     labelled: list[Any] = parts or blocks

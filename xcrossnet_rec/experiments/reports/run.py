@@ -12,12 +12,12 @@ from xcrossnet_rec.display import figure
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.experiments.folders import EXPLANATION
 from xcrossnet_rec.experiments.reports import diagnostics, plots
-from xcrossnet_rec.experiments.tables import places
+from xcrossnet_rec.experiments.summaries import places
 from xcrossnet_rec.models.registry import display_name
+from xcrossnet_rec.runs import recalibration
 from xcrossnet_rec.runs.folder import RunFolder
-from xcrossnet_rec.tasks import recalibration
-from xcrossnet_rec.tasks.monitoring import Monitor, flat, title
-from xcrossnet_rec.tasks.tables import metric_tables, splits_of
+from xcrossnet_rec.tasks.metric import Metric, flat, title
+from xcrossnet_rec.tasks.metric_tables import metric_tables, splits_of
 
 _WORST_SEGMENTS = 6
 
@@ -44,7 +44,7 @@ def run_page(run: RunFolder) -> dict[str, Any]:
         },
         "tables": metric_tables(splits_of(metrics), of_labels=True),
         "recalibration": recalibration.read(run.path),
-        "learning": _learning(metrics["history"], Monitor.of(config.train.monitor, config.data)),
+        "learning": _learning(metrics["history"], Metric.of(config.train.monitor, config.data)),
         "held_out": held_out_section({display_name(config): run}),
         "explanation": explanation_section(run),
         "config": config.to_yaml().partition("\ncompare:\n")[0],
@@ -107,7 +107,7 @@ def validation_curve(
     return plots.Series(name, [entry[x] for entry in known], values, style=style)
 
 
-def _learning(history: Sequence[Mapping[str, Any]], monitor: Monitor) -> list[plots.Plot]:
+def _learning(history: Sequence[Mapping[str, Any]], monitor: Metric) -> list[plots.Plot]:
     if not history:
         return []
     # A last stretch of a few steps has a mean that is mostly noise.

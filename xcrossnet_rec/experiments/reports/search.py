@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.experiments import tables
+from xcrossnet_rec.experiments import summaries
 from xcrossnet_rec.experiments.candidates import spell
 from xcrossnet_rec.experiments.folders import SEARCH
 from xcrossnet_rec.experiments.reports import plots
-from xcrossnet_rec.experiments.tables import Json
-from xcrossnet_rec.tasks.monitoring import title
+from xcrossnet_rec.experiments.summaries import Json
+from xcrossnet_rec.tasks.metric import title
 
 
 def search_page(folder: Path) -> dict[str, Any]:
@@ -21,10 +21,10 @@ def search_page(folder: Path) -> dict[str, Any]:
     best = search["trials"][search["best"]]["settings"]
     return {
         "title": "Search for settings",
-        "conclusion": tables.search_conclusion(search),
+        "conclusion": summaries.search_conclusion(search),
         "best": " ".join(f"{key}={spell(value)}" for key, value in best.items()),
         "plots": [_progress(search, name), _curves(search, name)],
-        "table": tables.search_trials(search),
+        "table": summaries.search_trials(search),
         "failed": [trial for trial in search["trials"] if trial["status"] == "failed"],
         "provenance": {},
     }

@@ -6,7 +6,7 @@ from typing import Any
 
 from xcrossnet_rec.display import figure, from_lines
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.experiments import tables
+from xcrossnet_rec.experiments import summaries
 from xcrossnet_rec.experiments.candidates import short, spell
 from xcrossnet_rec.experiments.folders import RESULTS
 from xcrossnet_rec.experiments.reports import plots
@@ -15,9 +15,9 @@ from xcrossnet_rec.experiments.reports.run import (
     held_out_section,
     validation_curve,
 )
-from xcrossnet_rec.experiments.tables import Json
+from xcrossnet_rec.experiments.summaries import Json
 from xcrossnet_rec.runs.folder import RunFolder
-from xcrossnet_rec.tasks.monitoring import title
+from xcrossnet_rec.tasks.metric import title
 
 _MOST_CURVES = len(plots.COLOURS)
 _MOST_DOTS = 40
@@ -46,11 +46,11 @@ def study_page(folder: Path) -> dict[str, Any]:
 
 
 def _dataset(folder: Path, results: Json, name: str) -> dict[str, Any]:
-    facts, rows = results["datasets"][name], tables.rows_of(results, name)
+    facts, rows = results["datasets"][name], summaries.rows_of(results, name)
     section = {
         "name": name,
         **facts,
-        "conclusion": tables.conclusion(results, name),
+        "conclusion": summaries.conclusion(results, name),
         "ranking": None,
     }
     if not rows:
@@ -66,9 +66,9 @@ def _dataset(folder: Path, results: Json, name: str) -> dict[str, Any]:
     runs = {name: RunFolder(folder / trial["folder"]) for name, trial in leaders.items()}
     in_order = sorted(rows, key=lambda row: facts["candidates"].index(row["name"]))
     return section | {
-        "ranking": tables.ranking(results, name),
-        "baselines": tables.baselines(results, name),
-        "tests": {title(key): tables.tests(results, name, key) for key in facts["metrics"]},
+        "ranking": summaries.ranking(results, name),
+        "baselines": summaries.baselines(results, name),
+        "tests": {title(key): summaries.tests(results, name, key) for key in facts["metrics"]},
         "metric": title(metric),
         "overview": _overview(rows[:_MOST_DOTS], metric) if defined else [],
         "sweeps": [plot for key in facts["swept"] for plot in _sweep(in_order, key, plotted)],

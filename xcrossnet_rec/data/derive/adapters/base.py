@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import polars as pl
 
-from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.cells.format import FormatConfig
 
 Side = Mapping[str, pl.DataFrame]
 

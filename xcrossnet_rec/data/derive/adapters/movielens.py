@@ -4,7 +4,7 @@ from types import MappingProxyType
 
 import polars as pl
 
-from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.data.derive.adapters.base import Adapter, Side, SideFile
 from xcrossnet_rec.data.derive.adapters.steps import as_number, label_where, look_up, sorted_by
 

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from statistics import mode
 from typing import Any
 
-from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.data.read.blocks import match_columns
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.read.lines import whole_head

@@ -4,26 +4,25 @@ from collections.abc import Callable, Container
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.storage import StoredFormat, read_json
+from xcrossnet_rec.data.layout import Layout
+from xcrossnet_rec.migrations.run import RECALIBRATION_FORMAT
+from xcrossnet_rec.storage import read_json
 from xcrossnet_rec.tasks.base import Floats
 from xcrossnet_rec.tasks.held_out import HeldOut
 from xcrossnet_rec.tasks.outcomes import Outcomes
 
-if TYPE_CHECKING:
-    from xcrossnet_rec.data.layout import Layout
-
 FILE = "recalibration.json"
-FORMAT = StoredFormat(dict, checksum_from=2)
+
 _SLOPES, _SHIFTS = (0.25, 4.0), (-10.0, 10.0)
 _SLOPE_PRIOR = 0.1  # how far from 1 a slope is expected to lie, so that few rows barely move it
 
 
-def recalibrated(layout: "Layout", run: Path) -> "Layout":
+def recalibrated(layout: Layout, run: Path) -> Layout:
     """The layout whose tasks predict with the run's recalibration, if it has one."""
     if not (stored := read(run)):
         return layout
@@ -33,13 +32,13 @@ def recalibrated(layout: "Layout", run: Path) -> "Layout":
 
 def read(run: Path) -> dict[str, list[float]]:
     """Each task's slope and shift. Training on to a better step leaves them behind."""
-    stored = FORMAT.read(run / FILE) if (run / FILE).exists() else None
+    stored = RECALIBRATION_FORMAT.read(run / FILE) if (run / FILE).exists() else None
     return stored["tasks"] if stored and stored["weights"] == _weights(run) else {}
 
 
 def write(run: Path, outcomes: Outcomes) -> None:
     tasks = {task.name: task.recalibration for task in outcomes.tasks}
-    FORMAT.write(run / FILE, {"weights": _weights(run), "tasks": tasks})
+    RECALIBRATION_FORMAT.write(run / FILE, {"weights": _weights(run), "tasks": tasks})
 
 
 def forget(run: Path) -> None:

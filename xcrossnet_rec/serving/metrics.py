@@ -12,7 +12,7 @@ SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"  # prometheus_client reads it when it
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 
 
-class Monitor:
+class ServerMetrics:
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
         self._seconds = Histogram(

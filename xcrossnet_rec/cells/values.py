@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from xcrossnet_rec.arrays import starts_of
-from xcrossnet_rec.columns.cells import BadCells
+from xcrossnet_rec.cells import BadCells
 
 _LISTS = (list, tuple, np.ndarray)
 _FRACTIONS = (float, np.floating, Decimal)

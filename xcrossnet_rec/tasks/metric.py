@@ -2,14 +2,11 @@
 
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import TYPE_CHECKING, Self
+from typing import Protocol, Self
 
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.tasks.base import Metrics, Task
 from xcrossnet_rec.tasks.ranking import is_top_metric
-
-if TYPE_CHECKING:
-    from xcrossnet_rec.config.data import DataConfig
 
 _TITLES = {
     "group_auc": "grouped AUC",
@@ -22,8 +19,18 @@ ITEM_BASELINES = tuple(BASELINES)[1:]
 _INITIALS = ("auc", "xauc", "rmse", "mae", "mrr", "ndcg")
 
 
+class Labelled(Protocol):
+    """The part of a config's `data` section that says which metrics there are."""
+
+    @property
+    def tasks(self) -> tuple[Task, ...]: ...
+
+    @property
+    def group(self) -> str | None: ...
+
+
 @dataclass(frozen=True)
-class Monitor:
+class Metric:
     """One metric of one task."""
 
     task: Task
@@ -31,7 +38,7 @@ class Monitor:
     is_main: bool = True
 
     @classmethod
-    def of(cls, name: str, data: "DataConfig") -> Self:
+    def of(cls, name: str, data: Labelled) -> Self:
         """From `METRIC` or `TASK.METRIC`. Raises `ValueError`."""
         tasks = data.tasks
         prefix, _, metric = name.rpartition(".")
@@ -92,19 +99,19 @@ def counts_all_groups(metrics: Metrics) -> bool:
     return "mrr" in metrics and "groups" not in metrics
 
 
-def outdated(folder: object, metric: Monitor) -> UserError:
+def outdated(folder: object, metric: Metric) -> UserError:
     return UserError(
         f"{folder} holds trials whose {title(metric.name)} counted groups that no order can "
         "change, so new trials cannot be compared with them. Choose another --out."
     )
 
 
-def leading(data: "DataConfig", monitor: str) -> list[Monitor]:
+def leading(data: Labelled, monitor: str) -> list[Metric]:
     """What models are compared by: the main task's usual metrics, and one of each other task."""
     main, *others = data.tasks
     names = [*list(main.signs(False))[:2], *[f"group_{main.ordering}"] * bool(data.group), monitor]
     names += [f"{task.name}.{next(iter(task.signs(False)))}" for task in others]
-    return list({one.name: one for one in (Monitor.of(name, data) for name in names)}.values())
+    return list({one.name: one for one in (Metric.of(name, data) for name in names)}.values())
 
 
 def title(name: str) -> str:

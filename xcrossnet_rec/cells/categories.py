@@ -10,8 +10,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import spans, starts_of
-from xcrossnet_rec.columns.cells.faults import remark
-from xcrossnet_rec.columns.cells.texts import (
+from xcrossnet_rec.cells.faults import remark
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.cells.texts import (
     as_array,
     blank_markers,
     composed,
@@ -21,7 +22,6 @@ from xcrossnet_rec.columns.cells.texts import (
     may_hold,
     spell_floats,
 )
-from xcrossnet_rec.config.format import FormatConfig
 from xcrossnet_rec.hashing import text_keys
 
 LOST_DIGITS = "ids were saved as floats too short for them, so different ids may have become one"

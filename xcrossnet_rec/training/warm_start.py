@@ -19,18 +19,18 @@ from xcrossnet_rec.errors import DamagedFile, UserError
 from xcrossnet_rec.models.registry import build_model
 from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
 from xcrossnet_rec.runs.folder import RunFolder
-from xcrossnet_rec.runs.growth import grow, has_grown
 from xcrossnet_rec.runs.progress import Progress
 from xcrossnet_rec.runs.settings import config_changes
 from xcrossnet_rec.runs.trained import TrainedRun
+from xcrossnet_rec.runs.warm_start_dense import grow, has_grown
 from xcrossnet_rec.storage import StoredFormat
 from xcrossnet_rec.tasks.base import Task
 from xcrossnet_rec.tasks.collector import Collector, summarise, with_popularity
-from xcrossnet_rec.tasks.monitoring import headline, shown
+from xcrossnet_rec.tasks.metric import headline, shown
 from xcrossnet_rec.training.engine import Engine
 from xcrossnet_rec.training.evaluation import evaluate_split
-from xcrossnet_rec.training.inheritance import inherit_groups, inherit_rows, renew_rows
-from xcrossnet_rec.training.monitor import Monitor
+from xcrossnet_rec.training.log import TrainingLog
+from xcrossnet_rec.training.warm_start_tables import inherit_groups, inherit_rows, renew_rows
 
 FORMAT = StoredFormat()
 REPORT = "report.json"
@@ -61,7 +61,9 @@ class Parent:
             raise world.once(DamagedFile(f"train.init_from: {found} Continue an earlier run."))
         self._checkpoint = found
 
-    def hand_over(self, engine: Engine, data: Prepared, run: RunFolder, monitor: Monitor) -> None:
+    def hand_over(
+        self, engine: Engine, data: Prepared, run: RunFolder, monitor: TrainingLog
+    ) -> None:
         """Start `engine` where the parent stood, and leave in `run` all that it needs later."""
         settings, world = self._config.train, self._world
         optimizers = {settings.table_optimizer, self._settings.table_optimizer}
@@ -141,7 +143,7 @@ class Parent:
             engine.optimizer.tables.steps.copy_(self._checkpoint.pieces["table_steps"][0].map())
 
     def _grow_into(
-        self, engine: Engine, trained: TrainedRun, with_state: bool, monitor: Monitor
+        self, engine: Engine, trained: TrainedRun, with_state: bool, monitor: TrainingLog
     ) -> None:
         config, layout, world = self._config, engine.layout, self._world
         before = trained.model.state_dict()

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from xcrossnet_rec.display import NOTHING, Result, Sections, Table
 from xcrossnet_rec.tasks.base import Metrics
-from xcrossnet_rec.tasks.monitoring import BASELINES, counts_all_groups, shown, title
+from xcrossnet_rec.tasks.metric import BASELINES, counts_all_groups, shown, title
 from xcrossnet_rec.tasks.ranking import is_top_metric
 
 _NOT_FIGURES = {"rows", "message", "tasks", "slices", "value", "groups", "baselines"}
@@ -20,7 +20,7 @@ class Evaluation(Result):
         return metric_tables({"rows": self})
 
 
-class Training(Result):
+class TrainingSummary(Result):
     """What `metrics.json` holds."""
 
     def sections(self) -> Sections:

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from xcrossnet_rec.columns.cells import as_array, distinct_categories, refuse
-from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.cells import as_array, distinct_categories, refuse
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.errors import UserError
 
 Seconds = NDArray[np.float64]

@@ -1,14 +1,24 @@
-"""What every section of a config shares."""
+"""The base classes and field types of all typed settings."""
 
+import re
 import reprlib
 from difflib import get_close_matches
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from xcrossnet_rec.errors import UserError
 
 _FAULTS_SHOWN = 20
+_SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 _SHORT = reprlib.Repr()
 _SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 2, 200, 200
 
@@ -25,6 +35,23 @@ def as_several(value: Any) -> Any:
 Text = Annotated[str, BeforeValidator(_as_text)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(as_several)]
 Files = Text | tuple[Text, ...]
+
+
+def seconds(duration: str) -> int:
+    if duration == "0":
+        return 0
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)? ?[smhdw]", duration):
+        raise ValueError("write a number and a unit (s, m, h, d or w), such as 3d")
+    return round(float(duration[:-1]) * _SECONDS[duration[-1]])
+
+
+def _checked(duration: str) -> str:
+    seconds(duration)
+    return duration
+
+
+Duration = Annotated[Text, AfterValidator(_checked)]
+Keys = Annotated[Texts, Field(min_length=1, max_length=16)]
 
 
 class Record(BaseModel):

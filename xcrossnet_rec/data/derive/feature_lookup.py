@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from xcrossnet_rec.columns.cells import BadCells, as_array, distinct_texts, is_empty
-from xcrossnet_rec.columns.cells.texts import TEXT_OR_ITEMS
-from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.cells import BadCells, as_array, distinct_texts, is_empty
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.cells.texts import TEXT_OR_ITEMS
 from xcrossnet_rec.data.derive.side_table import BYTES, Hashes, SideTable, hash_cells
 from xcrossnet_rec.errors import UserError
 

@@ -4,17 +4,17 @@ Each parser takes a column of any Arrow type. Most work on its distinct values, 
 logs are far fewer than its rows.
 """
 
-from xcrossnet_rec.columns.cells.categories import (
+from xcrossnet_rec.cells.categories import (
     Tokens,
     beyond_graph,
     canonical,
     distinct_categories,
     parse_categories,
 )
-from xcrossnet_rec.columns.cells.faults import BadCells, Notes, refuse
-from xcrossnet_rec.columns.cells.lists import as_lists, holds_lists, parse_lists
-from xcrossnet_rec.columns.cells.numbers import parse_numbers
-from xcrossnet_rec.columns.cells.texts import as_array, composed, distinct_texts, is_empty, matches
+from xcrossnet_rec.cells.faults import BadCells, Notes, refuse
+from xcrossnet_rec.cells.lists import as_lists, holds_lists, parse_lists
+from xcrossnet_rec.cells.numbers import parse_numbers
+from xcrossnet_rec.cells.texts import as_array, composed, distinct_texts, is_empty, matches
 
 __all__ = [
     "BadCells",

@@ -9,21 +9,21 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from xcrossnet_rec.columns import cells
+from xcrossnet_rec import cells
+from xcrossnet_rec.cells import BadCells
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.cells.times import parse_times
 from xcrossnet_rec.columns.base import Column, Parsed, take
 from xcrossnet_rec.columns.category.kind import Category
-from xcrossnet_rec.columns.cells import BadCells
 from xcrossnet_rec.columns.recognition import ITEM_NAME, is_named
 from xcrossnet_rec.columns.registry import AnyColumn
-from xcrossnet_rec.columns.times import parse_times
 from xcrossnet_rec.columns.timestamp.kind import Timestamp, timestamps
-from xcrossnet_rec.config.base import Settings
 from xcrossnet_rec.config.data import DataConfig
-from xcrossnet_rec.config.format import FormatConfig
-from xcrossnet_rec.data.derive.filling import SideTables
-from xcrossnet_rec.data.read.blocks import MAX_COLUMNS, Block, Request
+from xcrossnet_rec.data.derive.feature_lookup import SideTables
+from xcrossnet_rec.data.read.blocks import MAX_COLUMNS, Block, ReadRequest
 from xcrossnet_rec.data.read.expansion import runs_of_rows
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.settings import Settings
 from xcrossnet_rec.tasks.outcomes import Outcomes
 from xcrossnet_rec.tasks.registry import AnyTask
 
@@ -89,15 +89,8 @@ def _likely_item(inputs: Sequence[Column], group: str | None) -> str | None:
     return max((name for name in signs if any(signs[name])), key=signs.__getitem__, default=None)
 
 
-def upgrade_schema(first: dict[str, Any]) -> dict[str, Any]:
-    """A `Schema` as encoders and bundles of version 1 stored it, in the form of version 2."""
-    schema = first | {"format": first["format"] | {"rules": 1}}
-    task = {"name": schema.pop("label"), **{k: schema.pop(k) for k in ("positive", "negative")}}
-    return schema | {"tasks": [{"kind": "binary", **task}]}
-
-
 @dataclass(frozen=True)
-class CleanRows:
+class ParsedRows:
     size: int
     columns: dict[str, Parsed]  # by input
     targets: NDArray[np.float32] | None = None  # [B, T], NaN where a label is missing
@@ -118,8 +111,8 @@ class CleanRows:
 
 
 @dataclass(frozen=True)
-class Cleaned:
-    rows: CleanRows
+class ParsedBlock:
+    rows: ParsedRows
     kept: NDArray[np.int64]  # the block's rows that these are
     skipped: int  # bad rows left out
     first_fault: str | None
@@ -130,7 +123,7 @@ class Cleaned:
 
 
 @dataclass(frozen=True)
-class Cleaner:
+class RowParser:
     """Cleans blocks. Without `labelled`, every row comes through or the block is refused."""
 
     schema: Schema
@@ -171,7 +164,7 @@ class Cleaner:
             names += [self.time.source if self.time else None]
         return [name for name in names if name is not None]
 
-    def request(self, block_bytes: int, keep: Sequence[str] = ()) -> Request:
+    def request(self, block_bytes: int, keep: Sequence[str] = ()) -> ReadRequest:
         schema, format = self.schema, self.schema.format
         adapting = self._adapting
         raw = adapting.columns if adapting else ()
@@ -184,7 +177,7 @@ class Cleaner:
         names += (schema.item if self.labelled else None,)
         names += (*self.tables.keys, schema.time.source if schema.time else None)
         wanted = [name for name in dict.fromkeys(names) if name is not None]
-        return Request(format, wanted, layouts, block_bytes)
+        return ReadRequest(format, wanted, layouts, block_bytes)
 
     def parts(self, block: Block, block_bytes: int) -> list[Block]:
         """The block, cut short if joins would repeat long values over many of its rows."""
@@ -193,7 +186,7 @@ class Cleaner:
         )
         return list(map(block.cut, runs_of_rows(sizes, block_bytes)))
 
-    def clean(self, block: Block, *, every_row: bool = False) -> Cleaned:
+    def parse(self, block: Block, *, every_row: bool = False) -> ParsedBlock:
         """With `every_row`, empty rows are examples too."""
         format = self.schema.format
         if block.sparse and format.decimal == ",":  # JSON's numbers have a point in any country
@@ -219,7 +212,7 @@ class Cleaner:
             if not faults:
                 matched = {name: int(one[kept].sum()) for name, one in found.items()}
                 remarks |= {x: dict(counts) for x, counts in notes.remarks.items() if counts}
-                return Cleaned(
+                return ParsedBlock(
                     rows, kept, skipped, first_fault, spellings, absent, matched, remarks
                 )
             fatal = [pair for pair in faults if not (may_skip and pair[1].skippable)]
@@ -293,7 +286,7 @@ class Cleaner:
 
     def _parse(
         self, table: pa.Table, format: FormatConfig, notes: cells.Notes
-    ) -> tuple[CleanRows, dict[str, list[str]], list[tuple[str, BadCells]]]:
+    ) -> tuple[ParsedRows, dict[str, list[str]], list[tuple[str, BadCells]]]:
         schema, faults = self.schema, []
         present = set(table.column_names)
 
@@ -325,7 +318,7 @@ class Cleaner:
         elif schema.time:
             times = read(schema.time.source, schema.time.parse)
         return (
-            CleanRows(table.num_rows, columns, targets, weights, groups, times, items),
+            ParsedRows(table.num_rows, columns, targets, weights, groups, times, items),
             spellings,
             faults + notes.conflicts(),
         )

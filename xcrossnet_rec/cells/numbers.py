@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from xcrossnet_rec.columns.cells.faults import UNCLEAR, note_doubt, note_mark, refuse
-from xcrossnet_rec.columns.cells.texts import as_array, distinct_texts, matches, may_hold
-from xcrossnet_rec.config.format import FormatConfig
+from xcrossnet_rec.cells.faults import UNCLEAR, note_doubt, note_mark, refuse
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.cells.texts import as_array, distinct_texts, matches, may_hold
 
 EITHER_POINT = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"
 """Numbers whose point may be a decimal mark or a thousands separator."""

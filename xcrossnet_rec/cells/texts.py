@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from xcrossnet_rec.columns.cells.faults import BadCells, refuse
-from xcrossnet_rec.config.format import MAX_CELL_BYTES, FormatConfig
+from xcrossnet_rec.cells.faults import BadCells, refuse
+from xcrossnet_rec.cells.format import MAX_CELL_BYTES, FormatConfig
 
 TEXT_OR_ITEMS = pa.struct({"text": pa.large_string(), "items": pa.large_list(pa.large_string())})
 """A column in which some cells are lists and others are not, as JSON allows."""

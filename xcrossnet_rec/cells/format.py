@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from xcrossnet_rec.config.base import Settings, Texts
+from xcrossnet_rec.settings import Settings, Texts
 
 MAX_COLUMNS = 10_000
 MAX_LIST_LENGTH = 10_000

@@ -6,7 +6,7 @@ from typing import Any
 
 from xcrossnet_rec.display import NOTHING, Result, Sections, Table, figure, from_lines
 from xcrossnet_rec.experiments.candidates import short, spell
-from xcrossnet_rec.tasks.monitoring import BASELINES, shown, title
+from xcrossnet_rec.tasks.metric import BASELINES, shown, title
 
 Json = Mapping[str, Any]
 

@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import spans, starts_of
-from xcrossnet_rec.columns.cells.categories import Tokens, parse_categories
-from xcrossnet_rec.columns.cells.faults import BadCells, refuse, remark
-from xcrossnet_rec.columns.cells.texts import (
+from xcrossnet_rec.cells.categories import Tokens, parse_categories
+from xcrossnet_rec.cells.faults import BadCells, refuse, remark
+from xcrossnet_rec.cells.format import MAX_LIST_LENGTH, FormatConfig
+from xcrossnet_rec.cells.texts import (
     TEXT_OR_ITEMS,
     as_array,
     distinct_texts,
@@ -20,7 +21,6 @@ from xcrossnet_rec.columns.cells.texts import (
     may_hold,
     respell,
 )
-from xcrossnet_rec.config.format import MAX_LIST_LENGTH, FormatConfig
 
 _BRACKETED = r"""^\[(\s*['"].*|[^\[\]]*)\]$"""
 _OTHER_BRACKETS = r"^(?:\{([^{}:]*)\}|\(([^()]*,[^()]*)?\))$"  # PostgreSQL's arrays, and tuples

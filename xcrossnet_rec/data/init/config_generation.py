@@ -7,10 +7,9 @@ from typing import Any
 from xcrossnet_rec.columns.recognition import Decision
 from xcrossnet_rec.config import Config, Overrides, load_config
 from xcrossnet_rec.config.data import DataConfig
-from xcrossnet_rec.data.cleaning import Cleaner, Schema
 from xcrossnet_rec.data.init import roles
 from xcrossnet_rec.data.init.draft import Draft, decide_alone, spelled_columns
-from xcrossnet_rec.data.init.heading import CRITEO_NAMES, column_named
+from xcrossnet_rec.data.init.header_detection import CRITEO_NAMES, column_named
 from xcrossnet_rec.data.init.histories import find_histories
 from xcrossnet_rec.data.init.joins import add_join
 from xcrossnet_rec.data.init.labels import (
@@ -27,6 +26,7 @@ from xcrossnet_rec.data.leaks.judge import as_events
 from xcrossnet_rec.data.prepare.features import checked_features
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.read.files import Source, list_files
+from xcrossnet_rec.data.row_parser import RowParser, Schema
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.frames import is_frame, store_frame
 from xcrossnet_rec.storage import explained_os_errors
@@ -233,17 +233,17 @@ def _read_as_prepare_would(sample: Sample, data: DataConfig, draft: Draft) -> No
     schema = Schema.of(data)
     own = [x for x in schema.inputs if x.source not in draft.joined_by and not x.derivation]
     group = None if schema.group in draft.joined_by else schema.group
-    cleaner = Cleaner(
+    row_parser = RowParser(
         schema.model_copy(update={"inputs": own, "group": group, "item": None}),
         labelled=True,
         training=True,
     )
-    wanted = cleaner.request(0).columns
-    cleaned = [cleaner.clean(one) for one in sample.as_requested(wanted, data.format.optional)]
+    wanted = row_parser.request(0).columns
+    parsed = [row_parser.parse(one) for one in sample.as_requested(wanted, data.format.optional)]
     origin = sample.blocks[0].origin
-    schema.check_spellings([part.label_spellings for part in cleaned], origin)
-    if not any(part.rows.size for part in cleaned):
-        raise UserError(f"Every sampled row of {origin} is bad, first {cleaned[0].first_fault}")
+    schema.check_spellings([part.label_spellings for part in parsed], origin)
+    if not any(part.rows.size for part in parsed):
+        raise UserError(f"Every sampled row of {origin} is bad, first {parsed[0].first_fault}")
 
 
 def _look_across_columns(draft: Draft, sample: Sample, data: DataConfig) -> None:

@@ -15,13 +15,13 @@ from torch.utils.tensorboard import SummaryWriter
 from xcrossnet_rec.runs.notebook import NotebookBar
 from xcrossnet_rec.runs.progress import Progress
 from xcrossnet_rec.runs.tracking import Tracker
-from xcrossnet_rec.tasks.monitoring import flat, headline
+from xcrossnet_rec.tasks.metric import flat, headline
 from xcrossnet_rec.terminal import printable, printable_lines
 
 _SECONDS_BETWEEN_LINES = 15  # in a log file, where a bar cannot be drawn
 
 
-class Monitor:
+class TrainingLog:
     """Silent, and writing nothing, on all ranks but the first."""
 
     def __init__(self, is_first_rank: bool, quiet: bool) -> None:
