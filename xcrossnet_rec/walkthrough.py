@@ -30,8 +30,10 @@ _CONFIG = {
         "columns": _COLUMNS,
         "fill": 0,
         "min_count": 10,
+        "buckets": "none",
     },
     "model": {
+        "name": "xcrossnet",
         "embedding_dim": 8,
         "cross_layers": 3,
         "product_size": 32,

@@ -88,6 +88,7 @@ def test_every_kind_of_column_is_put_back_into_words(tmp_path):
         "user": "category",
     }
     data = {"train": str(tmp_path / "rows.csv"), "cache": str(tmp_path), "columns": columns}
+    data["min_count"] = 2
     encoder = Encoder.load(xcrossnet_rec.prepare(load_config({"data": data})).encoder_path)
     at = ["2024-03-02 07:30", None]
     rows = encoder.encode({"n": [40, None], "tags": ["y|z", ""], "at": at, "user": ["u1", "new"]})
