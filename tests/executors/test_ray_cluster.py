@@ -37,8 +37,9 @@ def files_in(folder):
 
 def train_on_a_node(environment, config, run):
     os.environ.update(environment)
-    own_disk = {"data.local_cache": str(run.parent / f"disk-{os.environ['RANK']}")}
-    return train(config, run, own_disk, quiet=True)
+    (own_disk := run.parent / f"disk-{os.environ['RANK']}").mkdir()
+    os.chdir(own_disk)
+    return train(config, run, {"data.local_cache": "copies"}, quiet=True)
 
 
 def test_the_result_is_the_local_engines_though_a_node_is_killed(
