@@ -20,7 +20,8 @@ from scipy.special import expit
 from xcrossnet_rec import load_config, retrain
 from xcrossnet_rec.daily import checks
 from xcrossnet_rec.daily.record import Day
-from xcrossnet_rec.export.gate import GateRefused, Margins, judge
+from xcrossnet_rec.gate.comparison import judge
+from xcrossnet_rec.gate.verdict import GateRefused, Margins
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.tasks.binary import BinaryTask
 from xcrossnet_rec.tasks.held_out import HeldOut

@@ -15,7 +15,7 @@ import numpy as np
 
 from xcrossnet_rec import load_config, retrain
 from xcrossnet_rec.data.scoring_input import read_parsed
-from xcrossnet_rec.export.gate import GateRefused
+from xcrossnet_rec.gate.verdict import GateRefused
 from xcrossnet_rec.scoring import open_model
 from xcrossnet_rec.tasks.held_out import HeldOut
 from xcrossnet_rec.tasks.significance import paired

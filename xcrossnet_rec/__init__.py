@@ -35,7 +35,7 @@ _PUBLIC = {
     "model_names": "models.registry",
     "train": "training.job",
     "retrain": "daily.job",
-    "recalibrate": "daily.recalibrating",
+    "recalibrate": "daily.recalibration",
     "plan": "training.cluster_plan",
     "load": "scoring",
     "evaluate": "scoring",

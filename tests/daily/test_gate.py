@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from benchmarks.gate import SimulatedDay, refused_equal_days, worse_within_users
-from xcrossnet_rec.export.gate import GateRefused, Margins, judge
+from xcrossnet_rec.gate.comparison import judge
+from xcrossnet_rec.gate.verdict import GateRefused, Margins
 from xcrossnet_rec.tasks.held_out import HeldOut, Thinned
 from xcrossnet_rec.tasks.metric import Metric
 from xcrossnet_rec.tasks.number import NumberTask

@@ -16,9 +16,9 @@ from xcrossnet_rec import UserError, evaluate, export_bundle, load_config, retra
 from xcrossnet_rec.bundle.manifest import Manifest
 from xcrossnet_rec.bundle.replacement import staging
 from xcrossnet_rec.daily.lineage import MOST_UNSHIPPED, find_parent, run_id, serving_run_id
-from xcrossnet_rec.daily.recalibrating import recalibrate
+from xcrossnet_rec.daily.recalibration import recalibrate
 from xcrossnet_rec.daily.record import Day
-from xcrossnet_rec.export.gate import GateRefused
+from xcrossnet_rec.gate.verdict import GateRefused
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import read_json
 from xcrossnet_rec.training.warm_start import parent_report

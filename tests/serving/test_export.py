@@ -20,7 +20,7 @@ from xcrossnet_rec.bundle import replacement
 from xcrossnet_rec.bundle.manifest import Manifest
 from xcrossnet_rec.cli import app
 from xcrossnet_rec.export import inputs, network, tables
-from xcrossnet_rec.export.gate import GateRefused
+from xcrossnet_rec.gate.verdict import GateRefused
 from xcrossnet_rec.runs.trained import TrainedRun
 
 

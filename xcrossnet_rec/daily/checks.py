@@ -14,7 +14,8 @@ import numpy as np
 
 from xcrossnet_rec.data.layout import Layout, Rows
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.export.gate import GateRefused, guessing_error
+from xcrossnet_rec.gate.comparison import guessing_error
+from xcrossnet_rec.gate.verdict import GateRefused
 from xcrossnet_rec.tasks.base import Metrics, Task
 from xcrossnet_rec.tasks.metric import of_task, title
 

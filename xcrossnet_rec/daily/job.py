@@ -11,13 +11,12 @@ from xcrossnet_rec.cluster.world import join
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
 from xcrossnet_rec.daily import preflight
 from xcrossnet_rec.daily.checks import Limits
-from xcrossnet_rec.daily.judging import Judging
 from xcrossnet_rec.daily.lineage import find_parent, run_id, serving_run_id
+from xcrossnet_rec.daily.promotion import Promotion
 from xcrossnet_rec.daily.pruning import prune_days, refuse_pruned
 from xcrossnet_rec.daily.record import Day
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.export.exporter import export_bundle
-from xcrossnet_rec.export.gate import GateRefused, Margins, Verdict
+from xcrossnet_rec.gate.verdict import GateRefused, Margins, Verdict
 from xcrossnet_rec.learners.registry import learner_of
 from xcrossnet_rec.runs import recalibration
 from xcrossnet_rec.runs.folder import RunFolder, config_changes
@@ -86,13 +85,12 @@ def retrain(
         day = day.model_copy(update=figures | {"valid": metrics["valid"], "reason": None})
         if serving == run_id(run):  # exported by hand, or by an attempt that was then killed
             return day.write(run, verdict="accepted")
-        holdout = holdout if serving else None
-        judging = Judging(run, day, margins)
-        facts: dict[str, Any] = {"sound": False, "commonest": judging.commonest}
+        promotion = Promotion(run, day, margins)
+        facts: dict[str, Any] = {"sound": False, "commonest": promotion.commonest}
         try:
-            judging.check_day(metrics["valid"], limits)
+            promotion.check_day(metrics["valid"], limits)
             facts["sound"] = True
-            gate = _ship(judging, run, bundle, bool(serving), holdout, quantize, margins)
+            gate = promotion.deploy(bundle, bool(serving), holdout, quantize)
         except GateRefused as refusal:
             day.write(
                 run, verdict="refused", reason=str(refusal), **facts, **_figures(refusal.gate, run)
@@ -120,37 +118,6 @@ def _fixed_length(config: Config, run: RunFolder) -> dict[str, int]:
     validates_often = settings.validate_every not in (None, _ONLY_AT_THE_END)
     is_ceiling = settings.patience and (validates_often or passes > settings.patience + 1)
     return length | {"train.epochs": 1} if is_ceiling else length
-
-
-def _ship(
-    judging: Judging,
-    run: RunFolder,
-    bundle: Path,
-    is_serving: bool,
-    holdout: str | Path | None,
-    quantize: Literal["int8", "fp16"] | None,
-    margins: Margins,
-) -> Verdict | None:
-    export = partial(export_bundle, run.path, bundle, quantize=quantize)
-    if holdout is None:
-        if gate := judging.on_validation_rows(bundle if is_serving else None):
-            gate.enforce()
-        export()
-        return gate
-    export = partial(
-        export,
-        baseline=bundle,
-        holdout=holdout,
-        auc_margin=margins.auc,
-        calibration_margin=margins.calibration,
-    )
-    try:
-        return export().gate
-    except GateRefused as refusal:
-        if refusal.gate is None or not judging.may_recalibrate(refusal.gate):
-            raise
-        judging.recalibrate(refusal.gate)
-    return export().gate
 
 
 def _begin(

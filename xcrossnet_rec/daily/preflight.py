@@ -16,7 +16,7 @@ from xcrossnet_rec.data.scoring_input import read_parsed
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.exporter import choose_catalogue
-from xcrossnet_rec.export.gate import require_comparable
+from xcrossnet_rec.gate.comparison import require_comparable
 from xcrossnet_rec.install import explained_imports
 from xcrossnet_rec.scoring import open_model
 

@@ -16,9 +16,10 @@ from xcrossnet_rec.data.derive.side_table import SideTable
 from xcrossnet_rec.data.derive.state import shipped_tables
 from xcrossnet_rec.data.read.files import Source
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.export.gate import Margins, gate_on
 from xcrossnet_rec.export.report import Catalogue, ExportReport
 from xcrossnet_rec.export.triton import write_triton
+from xcrossnet_rec.gate.promotion import Gate, Holdout
+from xcrossnet_rec.gate.verdict import Margins
 from xcrossnet_rec.install import explained_imports
 from xcrossnet_rec.learners.registry import load_run
 from xcrossnet_rec.storage import explained_os_errors
@@ -95,7 +96,8 @@ def export_bundle(
             # The gate sees state as it was when training ended. Only then does it move on.
             if first:
                 manifest = side_tables.store(staged, manifest, first | encoder.side_tables)
-            findings["gate"] = gate_on(holdout, staged, baseline, margins, trained.config)
+            gate = Gate(baseline, Holdout.of_files(holdout), margins, trained.config)
+            findings["gate"] = gate.judge(staged)
             findings["gate"].enforce()
         manifest = side_tables.store(staged, manifest, first | tables)
         if safetensors:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from xcrossnet_rec.data.derive.side_table import SideTable
-from xcrossnet_rec.export.gate import Verdict
+from xcrossnet_rec.gate.verdict import Verdict
 
 
 @dataclass(frozen=True)

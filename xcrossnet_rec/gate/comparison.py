@@ -1,99 +1,27 @@
-"""The check that keeps a worse model from replacing the one that is serving.
+"""Test whether a challenger is worse than the champion, on the same labelled rows.
 
 A drop counts if it passes a margin and chance cannot explain it. A margin that the user gives is
 applied as it stands, with no test.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from math import sqrt
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import numpy as np
 
-from xcrossnet_rec.bundle.blocks import rows_within_state
-from xcrossnet_rec.config import Config
-from xcrossnet_rec.data.read.files import Source
-from xcrossnet_rec.data.scoring_input import read_parsed
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.scoring import open_model
+from xcrossnet_rec.gate.verdict import Fault, Margins, Verdict
 from xcrossnet_rec.tasks.base import Metrics, Task
-from xcrossnet_rec.tasks.collector import Collector
-from xcrossnet_rec.tasks.held_out import HeldOut, Thinned
+from xcrossnet_rec.tasks.held_out import HeldOut
 from xcrossnet_rec.tasks.influence import Influence
-from xcrossnet_rec.tasks.metric import BASELINES, Metric, of_task, shown, title
+from xcrossnet_rec.tasks.metric import Metric, of_task, shown, title
 from xcrossnet_rec.tasks.significance import holm, paired
 
 LEVEL = 0.04
 """The most chance, over all tasks and metrics, that the tests refuse an equally good model."""
 AUC_MARGIN, CALIBRATION_MARGIN = 0.002, 0.05
-_MOST_TESTED = 4_000_000  # predictions. Of more, every k-th row is tested
-
-
-@dataclass(frozen=True)
-class Margins:
-    """None: the default margin, and a test."""
-
-    auc: float | None = None
-    calibration: float | None = None
-
-    def __post_init__(self) -> None:
-        if not all(margin is None or margin >= 0 for margin in (self.auc, self.calibration)):
-            raise UserError("--auc-margin and --calibration-margin must be 0 or more.")
-
-
-class Fault(NamedTuple):
-    task: str
-    text: str
-    is_of_scale: bool = False  # then recalibration may mend it
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """Two models' metrics on the same held-out rows, and what speaks against the new one."""
-
-    tasks: tuple[Task, ...]
-    new: Metrics
-    baseline: Metrics
-    faults: tuple[Fault, ...]
-    older: Metrics | None = None
-    """Those of a model that shipped before the baseline."""
-    origins: Mapping[str, object] = field(default_factory=dict)
-    """Where the `baseline` and the `older` model lie."""
-
-    def enforce(self) -> None:
-        if self.faults:
-            faults = " and ".join(fault.text for fault in self.faults)
-            message = f"The new model is refused, and nothing was replaced: {faults}."
-            raise GateRefused(f"{message}\n{self}", self)
-
-    def __str__(self) -> str:
-        lines, models = [], {"older": self.older, "baseline": self.baseline, "new": self.new}
-        for at, task in enumerate(self.tasks):
-            new = of_task(self.new, task.name, at)
-            keys = [task.ordering, f"group_{task.ordering}", task.error, "calibration"]
-            titles = {key: f"{title(key):>8}" for key in keys if key in new}
-            heading = f"On {new['rows']:,} held-out rows" + f" of {task.name}" * task.optional
-            lines.append("  ".join([heading, *titles.values()]))
-            for name, metrics in models.items():
-                own = of_task(metrics or {}, task.name, at)
-                cells = (shown(own.get(key)).rjust(len(text)) for key, text in titles.items())
-                lines += ["  ".join([name.rjust(len(heading)), *cells])] if own else []
-            for name, own in new.get("baselines", {}).items():
-                cells = (shown(own[key]).rjust(len(titles[key])) for key in titles if key in own)
-                lines.append("  ".join([BASELINES[name].rjust(len(heading)), *cells]))
-        lines += [f"The {name} model is {at}." for name, at in self.origins.items() if models[name]]
-        return "\n".join(lines)
-
-
-class GateRefused(UserError):
-    exit_status = 3
-
-    def __init__(self, message: str, gate: Verdict | None = None) -> None:
-        super().__init__(message)
-        self.gate = gate
 
 
 def guessing_error(task: Task, metrics: Metrics) -> float:
@@ -101,34 +29,6 @@ def guessing_error(task: Task, metrics: Metrics) -> float:
     rows, rate = metrics["rows"], task.label_summary(metrics).nonzero_rate
     rate = rate if task.is_event else min(rate, 0.5)  # amounts other than 0 also differ
     return sqrt((rows + 1) / (12 * rows**2 * rate * (1 - rate)))
-
-
-def gate_on(
-    holdout: Source, new: Path, baseline: str | Path, margins: Margins, config: Config | None
-) -> Verdict:
-    """Judge two runs or bundles on raw rows."""
-    (ours, exact), (theirs, others) = score_file(new, holdout), score_file(baseline, holdout)
-    also = [Metric.of(config.train.monitor, config.data)] if config else []
-    return replace(
-        judge(ours, theirs, margins, also, (exact, others)), origins={"baseline": baseline}
-    )
-
-
-def score_file(model: str | Path, source: Source) -> tuple[HeldOut, Metrics]:
-    """A bounded sample of the rows with their predictions, and the metrics of them all."""
-    opened, sample = open_model(model), Thinned(_MOST_TESTED)
-    with TemporaryDirectory() as scratch:
-        collector = Collector(opened.tasks, Path(scratch))
-        for rows, _ in read_parsed(opened.reader.row_parser(labelled=True), source):
-            rows_within_state(opened.reader, rows, refuse=True)
-            part = HeldOut.of(
-                opened.tasks, rows, opened.predictions(rows), opened.popularity_scores(rows)
-            )
-            collector.add(
-                part.targets, part.predictions, part.weights, part.groups, part.popularity
-            )
-            sample.add(part)
-        return sample.whole(source), collector.summary()
 
 
 class _Claim(NamedTuple):
@@ -156,11 +56,13 @@ def judge(
     main = new.tasks[0]
     if ours[main.ordering] is None:
         raise UserError(f"The holdout cannot judge a model. {ours['message']}")
-    claims = [c for duel in _duels(new, ours, baseline, theirs) for c in duel.claims(margins, also)]
+    claims = [
+        c for task in _by_task(new, ours, baseline, theirs) for c in task.claims(margins, also)
+    ]
     older = None
     if week_old is not None and margins.auc is None:
-        for duel in _duels(new, ours, week_old, older := week_old.metrics()):
-            found = duel.claims(margins, also, "older model")
+        for task in _by_task(new, ours, week_old, older := week_old.metrics()):
+            found = task.claims(margins, also, "older model")
             claims += [claim for claim in found if not claim.fault.is_of_scale]
     adjusted = iter(holm([claim.p for claim in claims if claim.p is not None]))
     faults = []
@@ -179,7 +81,7 @@ def judge(
 
 
 @dataclass(frozen=True)
-class _Duel:
+class _TaskComparison:
     """Two models on one task: each one's rows of that task alone, and its metrics."""
 
     new: HeldOut
@@ -235,7 +137,9 @@ class _Duel:
         return _Claim(fault, drift > margin, p)
 
 
-def _duels(new: HeldOut, ours: Metrics, old: HeldOut, theirs: Metrics) -> Iterator[_Duel]:
+def _by_task(
+    new: HeldOut, ours: Metrics, old: HeldOut, theirs: Metrics
+) -> Iterator[_TaskComparison]:
     """One for each task that both have. Main tasks of different names are taken to be the same."""
     require_comparable(new.tasks[0], old.tasks)
     names = [task.name for task in old.tasks]
@@ -244,7 +148,7 @@ def _duels(new: HeldOut, ours: Metrics, old: HeldOut, theirs: Metrics) -> Iterat
         if old.tasks[there].kind == task.kind and (task.name in names or not at):
             metrics = of_task(ours, task.name, at), of_task(theirs, names[there], there)
             subject = f"its {task.name}" if len(new.tasks) > 1 else "its"
-            yield _Duel(new.only(at), old.only(there), metrics[0], metrics[1], subject)
+            yield _TaskComparison(new.only(at), old.only(there), metrics[0], metrics[1], subject)
 
 
 def require_comparable(main: Task, baseline: Sequence[Task]) -> None:

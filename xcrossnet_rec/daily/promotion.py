@@ -1,0 +1,141 @@
+"""Take a trained day through its own checks and the gate, and into the bundle."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xcrossnet_rec.daily import checks
+from xcrossnet_rec.daily.checks import Limits
+from xcrossnet_rec.daily.lineage import shipped_ancestors
+from xcrossnet_rec.daily.record import Day
+from xcrossnet_rec.data.prepare.job import prepare
+from xcrossnet_rec.data.row_parser import ParsedRows
+from xcrossnet_rec.export.exporter import export_bundle
+from xcrossnet_rec.gate.promotion import Gate, Holdout
+from xcrossnet_rec.gate.verdict import GateRefused, Margins, Verdict
+from xcrossnet_rec.learners.registry import load_run
+from xcrossnet_rec.runs import recalibration
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.tasks.base import Metrics
+from xcrossnet_rec.tasks.held_out import HeldOut
+from xcrossnet_rec.training.warm_start import parent_report
+
+_PROFILED_ROWS = 50_000
+
+
+class Promotion:
+    def __init__(self, run: RunFolder, day: Day, margins: Margins) -> None:
+        self._run, self._day, self._margins = run, day, margins
+        self._config = run.config()
+        self._data = prepare(config := run.self_contained(self._config))
+        if day.parent and next(self._data.parsed_rows("valid"), None) is None:  # as in version 1
+            self._data = prepare(config, {"data.cache": str(run.scratch)})
+        self._ancestors = shipped_ancestors(day)
+        recalibration.forget(run.path)  # of an earlier attempt
+
+    @cached_property
+    def commonest(self) -> dict[str, float]:
+        rows = next(self._data.splits["valid"].batches(_PROFILED_ROWS, seed=0))
+        return checks.commonest_shares(self._data.layout, rows)
+
+    def check_day(self, valid: Metrics, limits: Limits) -> None:
+        """Refuse a broken day. What is usual is the last shipped day's, so that it cannot creep."""
+        report = parent_report(self._run) or {}
+        shipped = Day.read(self._ancestors[0]) if self._ancestors else None
+        usual = (shipped and shipped.valid) or report.get("own_valid")
+        shares = (shipped and shipped.commonest) or {}
+        faults = [
+            *checks.label_faults(
+                self._data.layout.tasks, valid, report.get("valid"), usual, limits
+            ),
+            *checks.lost_columns(report.get("drift", ()), self.commonest, shares),
+        ]
+        origins = {"Its parent": report.get("run")}
+        origins["The usual day"] = self._ancestors[0].path if shipped else report.get("run")
+        checks.refuse(faults, valid, origins)
+
+    def deploy(
+        self,
+        bundle: Path,
+        is_serving: bool,
+        holdout: str | Path | None,
+        quantize: Literal["int8", "fp16"] | None,
+    ) -> Verdict | None:
+        """Export the run unless the gate refuses it. Return None if there was nothing to beat."""
+        export, margins = (
+            partial(export_bundle, self._run.path, bundle, quantize=quantize),
+            self._margins,
+        )
+        if holdout is None or not is_serving:
+            if verdict := self._on_validation_rows(bundle if is_serving else None):
+                verdict.enforce()
+            export()
+            return verdict
+        export = partial(
+            export,
+            baseline=bundle,
+            holdout=holdout,
+            auc_margin=margins.auc,
+            calibration_margin=margins.calibration,
+        )
+        try:
+            return export().gate
+        except GateRefused as refusal:
+            if refusal.gate is None or not self._may_recalibrate(refusal.gate):
+                raise
+            self._recalibrate(refusal.gate)
+        return export().gate
+
+    def _on_validation_rows(self, bundle: Path | None) -> Verdict | None:
+        """Judge the run against the serving `bundle` or, if that was lost, against its run."""
+        runs = [run.path for run in self._ancestors]
+        if (champion := bundle or next(iter(runs), None)) is None:
+            return None
+        older = runs[-1] if runs[1:] else None
+        gate = Gate(champion, self._validation_rows(), self._margins, self._config, older)
+        origins = {"baseline": [*runs, champion][0], "older": older}
+        verdict = replace(gate.judge(self._run.path), origins=origins)
+        if not self._may_recalibrate(verdict):
+            return verdict
+        valid = self._data.parsed_rows("valid")
+        times = np.concatenate([np.zeros(r.size) if r.times is None else r.times for r in valid])
+        earlier, later = np.array_split(np.argsort(times, kind="stable"), 2)
+        recalibrated = self._recalibrate(verdict, earlier).take(later)
+        if recalibrated.metrics()[recalibrated.tasks[0].ordering] is None:
+            return verdict
+        gate = replace(gate, holdout=self._validation_rows(left_out=earlier), older=None)
+        again = gate.judge(self._run.path)
+        # Its order of the rows has passed already, on twice as many.
+        faults = tuple(fault for fault in again.faults if fault.is_of_scale)
+        return replace(again, faults=faults, origins=origins)
+
+    def _validation_rows(self, left_out: NDArray[np.intp] | tuple[()] = ()) -> Holdout:
+        def rows(_model: object) -> Iterator[ParsedRows]:
+            first = 0
+            for part in self._data.parsed_rows("valid"):
+                if len(kept := np.setdiff1d(np.arange(first, first + part.size), left_out)):
+                    yield part.take(kept - first)
+                first += part.size
+
+        return Holdout("The validation split", rows, self._data.layout.tasks)
+
+    def _may_recalibrate(self, verdict: Verdict) -> bool:
+        is_scale_alone = all(fault.is_of_scale for fault in verdict.faults)
+        return bool(verdict.faults) and is_scale_alone and self._margins.calibration is None
+
+    def _recalibrate(self, verdict: Verdict, rows: np.ndarray | slice = slice(None)) -> HeldOut:
+        """Refit the tasks at fault on these validation `rows`, and predict for all of them."""
+        run = load_run(self._run.path)
+        raw = HeldOut.joined(
+            HeldOut.of(run.layout.tasks, part, run.raw_outputs(run.encoder.transform(part)))
+            for part in self._data.parsed_rows("valid")
+        )
+        names = {fault.task for fault in verdict.faults}
+        outcomes = recalibration.fit(run.layout.outcomes, raw.take(rows), names)
+        recalibration.write(self._run.path, outcomes)
+        return replace(raw, predictions=outcomes.predict(raw.predictions))

@@ -1,0 +1,87 @@
+"""Score a challenger and the champion on labelled rows, and judge the two."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from xcrossnet_rec.bundle.blocks import rows_within_state
+from xcrossnet_rec.bundle.scorer import RawScorer
+from xcrossnet_rec.config import Config
+from xcrossnet_rec.data.read.files import Source
+from xcrossnet_rec.data.row_parser import ParsedRows
+from xcrossnet_rec.data.scoring_input import read_parsed
+from xcrossnet_rec.gate.comparison import judge
+from xcrossnet_rec.gate.verdict import Margins, Verdict
+from xcrossnet_rec.scoring import open_model
+from xcrossnet_rec.tasks.base import Metrics, Task
+from xcrossnet_rec.tasks.collector import Collector
+from xcrossnet_rec.tasks.held_out import HeldOut, Thinned
+from xcrossnet_rec.tasks.metric import Metric
+
+_MOST_TESTED = 4_000_000  # predictions. Of more, every k-th row is tested
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """Labelled rows that neither model has trained on."""
+
+    name: object
+    rows: Callable[[RawScorer], Iterable[ParsedRows]]
+    tasks: Sequence[Task] | None = None
+    """Those whose labels the rows hold. None: each model's own."""
+
+    @classmethod
+    def of_files(cls, source: Source) -> "Holdout":
+        def rows(model: RawScorer) -> Iterator[ParsedRows]:
+            for parsed, _ in read_parsed(model.reader.row_parser(labelled=True), source):
+                rows_within_state(model.reader, parsed, refuse=True)
+                yield parsed
+
+        return cls(source, rows)
+
+    def score(self, path: str | Path) -> tuple[HeldOut, Metrics]:
+        """Return a bounded sample of the rows with their predictions, and the metrics of all."""
+        model, sample = open_model(path), Thinned(_MOST_TESTED)
+        labelled = self.tasks or model.tasks
+        places = {task.name: at for at, task in enumerate(labelled)}
+        # A later day may add tasks or rename the main one, which stays first.
+        outputs = [at for at, task in enumerate(model.tasks) if not at or task.name in places]
+        labels = [places.get(model.tasks[at].name, 0) for at in outputs]
+        tasks = [labelled[at] for at in labels]
+        with TemporaryDirectory() as scratch:
+            collector = Collector(tasks, Path(scratch))
+            for rows in self.rows(model):
+                assert rows.targets is not None
+                popularity = model.popularity_scores(rows)
+                part = HeldOut.of(
+                    tasks,
+                    replace(rows, targets=rows.targets[:, labels]),
+                    model.predictions(rows)[:, outputs],
+                    None if popularity is None else popularity[:, outputs],
+                )
+                collector.add(
+                    part.targets, part.predictions, part.weights, part.groups, part.popularity
+                )
+                sample.add(part)
+            return sample.whole(self.name), collector.summary()
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Each model is a run or a bundle."""
+
+    champion: str | Path
+    holdout: Holdout
+    margins: Margins
+    config: Config
+    """The challenger's. The metric that it stopped on is judged too."""
+    older: Path | None = None
+    """A model that was deployed before the champion."""
+
+    def judge(self, challenger: Path) -> Verdict:
+        (new, ours), (old, theirs) = map(self.holdout.score, (challenger, self.champion))
+        also = [Metric.of(self.config.train.monitor, self.config.data)]
+        older = self.holdout.score(self.older)[0] if self.older else None
+        verdict = judge(new, old, self.margins, also, (ours, theirs), older)
+        return replace(verdict, origins={"baseline": self.champion, "older": self.older})
