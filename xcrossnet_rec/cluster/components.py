@@ -6,7 +6,7 @@ TorchX builds each command line from the signature and the docstring, and takes 
 from torchx.specs import AppDef
 
 from xcrossnet_rec.cluster.job import parse_size
-from xcrossnet_rec.cluster.submission import Request, one_message
+from xcrossnet_rec.cluster.submission import Submission, one_message
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.models.registry import one_process_cause
@@ -49,7 +49,7 @@ def train(
         devices: network devices a node, as in vpc.amazonaws.com/efa=4 or rdma/ib=1
     """
     with one_message():
-        request = Request(
+        request = Submission(
             j, cpu, gpu, memMB, h, image, mounts, env, max_retries, requeues, port, devices
         )
         settings = request.config(config, overrides)
@@ -82,7 +82,7 @@ def prepare(
         requeues: times that the scheduler starts a failed job anew
     """
     with one_message():
-        request = Request("1x1", cpu, 0, memMB, h, image, mounts, env, requeues=requeues)
+        request = Submission("1x1", cpu, 0, memMB, h, image, mounts, env, requeues=requeues)
         settings = request.config(config, overrides)
         return request.app(["prepare"], settings, writes=settings.data.cache)
 
@@ -114,7 +114,7 @@ def export(
         requeues: times that the scheduler starts a failed job anew
     """
     with one_message():
-        request = Request("1x1", cpu, 0, memMB, h, image, mounts, env, requeues=requeues)
+        request = Submission("1x1", cpu, 0, memMB, h, image, mounts, env, requeues=requeues)
         return request.app(["export", f"--out={out}", *options, "--", run], writes=out)
 
 
@@ -147,7 +147,7 @@ def doctor(
         devices: network devices a node, as in vpc.amazonaws.com/efa=4 or rdma/ib=1
     """
     with one_message():
-        request = Request(j, cpu, gpu, memMB, h, image, mounts, env, port=port, devices=devices)
+        request = Submission(j, cpu, gpu, memMB, h, image, mounts, env, port=port, devices=devices)
         return request.app(["doctor", "--distributed", f"--shared={shared}"], writes=shared)
 
 
@@ -190,7 +190,7 @@ def daily(
         devices: network devices a node, as in vpc.amazonaws.com/efa=4 or rdma/ib=1
     """
     with one_message():
-        request = Request(
+        request = Submission(
             j, cpu, gpu, memMB, h, image, mounts, env, max_retries, requeues, port, devices
         )
         options = [word for word in overrides if word.startswith("--")]

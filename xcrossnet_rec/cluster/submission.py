@@ -33,7 +33,7 @@ def one_message() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Request:
+class Submission:
     """What a component asks of the scheduler. `components.train` describes each field."""
 
     j: str = "1x1"

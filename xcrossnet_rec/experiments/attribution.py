@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from xcrossnet_rec.data.layout import Rows
-from xcrossnet_rec.experiments.columns import Column
+from xcrossnet_rec.experiments.columns import ExplainedColumn
 from xcrossnet_rec.models.base import History, Inputs
 from xcrossnet_rec.runs.trained import TrainedRun
 from xcrossnet_rec.tasks.base import Floats
@@ -43,7 +43,7 @@ def _choose(given: Tensor, donor: Tensor, own: Tensor) -> Tensor:
 class Probe:
     """Scores rows in which some columns come from a donor, for the task at position `task`."""
 
-    def __init__(self, run: TrainedRun, columns: Sequence[Column], task: int) -> None:
+    def __init__(self, run: TrainedRun, columns: Sequence[ExplainedColumn], task: int) -> None:
         self.run, self.columns, self.task = run, columns, task
         layout = run.layout
         self._dense_owner = torch.zeros(len(layout.dense), dtype=torch.int64)

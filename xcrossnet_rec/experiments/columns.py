@@ -12,7 +12,7 @@ _LIST_ITEMS_SHOWN = 5
 
 
 @dataclass
-class Column:
+class ExplainedColumn:
     """A feature, with the places of all the dense values and fields that are made from it."""
 
     name: str
@@ -22,9 +22,9 @@ class Column:
     is_number: bool = False  # whether its first dense value rises with the cell
 
 
-def columns_of(encoder: Encoder) -> list[Column]:
+def columns_of(encoder: Encoder) -> list[ExplainedColumn]:
     spec = encoder.spec
-    columns = {name: Column(name) for name in spec.definitions}
+    columns = {name: ExplainedColumn(name) for name in spec.definitions}
     for at, sparse in enumerate(spec.id_fields):
         columns[sparse.input].fields.append(at)
     for at, value in enumerate(spec.dense):
@@ -39,7 +39,7 @@ def ids_by_field(rows: Rows) -> list[NDArray[np.int64]]:
     return np.split(rows.ids, rows.lengths.sum(axis=1).cumsum()[:-1])
 
 
-def describe_cell(encoder: Encoder, column: Column, row: Rows) -> str:
+def describe_cell(encoder: Encoder, column: ExplainedColumn, row: Rows) -> str:
     """What the model sees of one row's cell."""
     if column.is_number:
         return describe_number(encoder, column.dense[0], float(row.dense[0, column.dense[0]]))

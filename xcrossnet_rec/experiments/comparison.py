@@ -18,8 +18,9 @@ from xcrossnet_rec.experiments.ranking import measures, ranked, table
 from xcrossnet_rec.experiments.reports import report
 from xcrossnet_rec.experiments.summaries import Study
 from xcrossnet_rec.experiments.trials import Trial, run_here, with_study_rules
+from xcrossnet_rec.migrations.metrics import incomparable
 from xcrossnet_rec.storage import explained_os_errors
-from xcrossnet_rec.tasks.metric import headline, outdated
+from xcrossnet_rec.tasks.metric import headline, title
 from xcrossnet_rec.terminal import echo
 
 
@@ -137,7 +138,7 @@ class _Contest:
         metric = measures(self._field)[0]
         for trial in self._by_folder.values():
             if metric.is_outdated((trial.run.metrics() or {}).get("valid", {})):
-                raise outdated(self._out, metric)
+                raise incomparable(self._out, title(metric.name))
         done = len(trials) - len(missing)
         say(f"{self.name}{': ' * bool(self.name)}{len(missing)} trials to train, {done} finished.")
         if (jobs := self._study.compare.jobs).scheduler is None:

@@ -10,12 +10,10 @@ from xcrossnet_rec.data.prepare.job import prepare
 from xcrossnet_rec.data.prepare.leaks import leak_warnings, trusting
 from xcrossnet_rec.data.store.cache import short_hash
 from xcrossnet_rec.data.store.dataset import Prepared
-from xcrossnet_rec.experiments.folders import SEARCH
+from xcrossnet_rec.migrations.study import DEFAULTS_FORMAT, read_defaults
 from xcrossnet_rec.runs.settings import resolved_for
-from xcrossnet_rec.storage import StoredFormat
 from xcrossnet_rec.terminal import echo
 
-FORMAT = StoredFormat()
 _WITHOUT_EFFECT: dict[str, Any] = {
     **dict.fromkeys(("compare", "tune", "tracking", "checkpoint"), True),
     "data": {"cache", "local_cache", "workers", "engine"},
@@ -26,16 +24,13 @@ _WITHOUT_EFFECT: dict[str, Any] = {
 class StudyDefaults:
     def __init__(self, folder: Path) -> None:
         self._file, self._prepared = folder / "defaults.json", dict[str, Prepared]()
-        # A study that began without this file began before any key followed the data.
-        has_begun = SEARCH.is_in(folder) or (folder / "trials").exists()
-        fresh = {"follows_data": not has_begun, "values": {}}
-        self._stored: dict[str, Any] = FORMAT.read(self._file) if self._file.exists() else fresh
+        self._stored = read_defaults(self._file)
 
     def resolve(self, config: Config) -> tuple[Config, Prepared]:
         """`config` with every key set, and its data."""
         key = short_hash(config.model_dump_json(exclude_unset=True, exclude=_WITHOUT_EFFECT))
         given = config.data
-        if not self._stored["follows_data"]:  # nor did a leak stop a study then
+        if not self._stored["follows_data"]:
             config = trusting(config.spelled_out())
         asked = as_child(config.with_defaults(self._stored["values"].get(key, {})))
         request = asked.data.model_dump_json(exclude_unset=True) + str(asked.train.init_from)
@@ -49,4 +44,4 @@ class StudyDefaults:
 
     def save(self) -> None:
         """Call before a trial is trained."""
-        FORMAT.write(self._file, self._stored)
+        DEFAULTS_FORMAT.write(self._file, self._stored)

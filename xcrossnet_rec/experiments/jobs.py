@@ -12,7 +12,7 @@ from torchx import specs
 from torchx.runner import Runner, get_runner
 from torchx.runner import config as torchxconfig
 
-from xcrossnet_rec.cluster.submission import Request
+from xcrossnet_rec.cluster.submission import Submission
 from xcrossnet_rec.config.experiments import JobsConfig
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.experiments.trials import Trial
@@ -72,13 +72,13 @@ def _scheduler_options(runner: Runner, scheduler: str, settings: JobsConfig) -> 
     return options
 
 
-def _request(settings: JobsConfig) -> Request:
-    defaults = asdict(Request())
+def _request(settings: JobsConfig) -> Submission:
+    defaults = asdict(Submission())
     _refuse_unknown("options", settings.options, list(defaults))
     stored = torchxconfig.get_configs("component", "xcrossnet.train")
     options = {name: stored[name] for name in stored if name in defaults} | settings.options
     try:
-        return Request(**{name: type(defaults[name])(value) for name, value in options.items()})
+        return Submission(**{name: type(defaults[name])(value) for name, value in options.items()})
     except ValueError as error:
         raise UserError(f"compare.jobs.options: a whole number is needed: {error}.") from None
 
@@ -89,7 +89,7 @@ def _refuse_unknown(key: str, options: Iterable[str], known: list[str]) -> None:
             raise UserError(f"compare.jobs.{key}: unknown key '{name}'. Known: {', '.join(known)}.")
 
 
-def _app(request: Request, trial: Trial) -> specs.AppDef:
+def _app(request: Submission, trial: Trial) -> specs.AppDef:
     """What the `train` component submits, but with no report of each trial."""
     if one_process_cause(trial.config):
         request = replace(request, j="1x1")

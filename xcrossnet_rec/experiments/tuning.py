@@ -25,11 +25,11 @@ from xcrossnet_rec.experiments.folders import SEARCH, claimed
 from xcrossnet_rec.experiments.reports import report
 from xcrossnet_rec.experiments.summaries import Search
 from xcrossnet_rec.experiments.trials import describe_failure, with_study_rules
+from xcrossnet_rec.migrations.metrics import has_redefined_values, incomparable
 from xcrossnet_rec.models.registry import resolve
 from xcrossnet_rec.runs.identity import identity, is_identity_of
 from xcrossnet_rec.storage import explained_os_errors, write_text
-from xcrossnet_rec.tasks.metric import Metric, of_task, outdated
-from xcrossnet_rec.tasks.ranking import is_top_metric
+from xcrossnet_rec.tasks.metric import Metric, of_task, title
 from xcrossnet_rec.terminal import echo
 from xcrossnet_rec.training.job import train
 
@@ -78,9 +78,8 @@ def tune(
     }
     with claimed(out, SEARCH), _quiet_optuna():
         trials = _earlier_trials(out, header, resolved)
-        is_old = any((one["curve"] or one["value"]) and "baselines" not in one for one in trials)
-        if is_old and is_top_metric(metric.metric) and _has_budget(trials, settings):
-            raise outdated(out, metric)
+        if has_redefined_values(trials, metric.metric) and _has_budget(trials, settings):
+            raise incomparable(out, title(metric.name))
 
         def save() -> Record:
             best = _best(trials, metric)

@@ -1,5 +1,7 @@
 """Migrations of what `compare`, `tune` and `explain` store."""
 
+from pathlib import Path
+
 from xcrossnet_rec.storage import Header, StoredFormat
 
 
@@ -22,3 +24,15 @@ def _explanation_from_v1(found: Header) -> Header:
 RESULTS_FORMAT = StoredFormat(_results_from_v1)
 SEARCH_FORMAT = StoredFormat(_search_from_v1)
 EXPLANATION_FORMAT = StoredFormat(_explanation_from_v1)
+DEFAULTS_FORMAT = StoredFormat()
+
+
+def read_defaults(file: Path) -> Header:
+    """Read a study's `defaults.json`, or return what its absence stands for.
+
+    A study that began without one had fixed defaults, and no leak stopped it.
+    """
+    if file.exists():
+        return DEFAULTS_FORMAT.read(file)
+    has_begun = any(file.with_name(name).exists() for name in ("search.json", "trials"))
+    return {"follows_data": not has_begun, "values": {}}

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Protocol, Self
 
-from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.migrations.metrics import redefined_metrics
 from xcrossnet_rec.tasks.base import Metrics, Task
-from xcrossnet_rec.tasks.ranking import is_top_metric
 
 _TITLES = {
     "group_auc": "grouped AUC",
@@ -88,22 +87,11 @@ class Metric:
         return {name: own[self.metric] for name, own in found if own.get(self.metric) is not None}
 
     def is_outdated(self, metrics: Metrics) -> bool:
-        return is_top_metric(self.metric) and counts_all_groups(self._own(metrics))
+        """Tell whether stored metrics hold this one under a definition that has since changed."""
+        return self.metric in redefined_metrics(self._own(metrics))
 
     def _own(self, metrics: Metrics) -> Metrics:
         return of_task(metrics, self.task.name, not self.is_main)
-
-
-def counts_all_groups(metrics: Metrics) -> bool:
-    """Whether an earlier release stored them, whose NDCG, recall and MRR are therefore higher."""
-    return "mrr" in metrics and "groups" not in metrics
-
-
-def outdated(folder: object, metric: Metric) -> UserError:
-    return UserError(
-        f"{folder} holds trials whose {title(metric.name)} counted groups that no order can "
-        "change, so new trials cannot be compared with them. Choose another --out."
-    )
 
 
 def leading(data: Labelled, monitor: str) -> list[Metric]:

@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 
 from xcrossnet_rec.display import NOTHING, Result, Sections, Table
+from xcrossnet_rec.migrations.metrics import REDEFINED, redefined_metrics
 from xcrossnet_rec.tasks.base import Metrics
-from xcrossnet_rec.tasks.metric import BASELINES, counts_all_groups, shown, title
+from xcrossnet_rec.tasks.metric import BASELINES, shown, title
 from xcrossnet_rec.tasks.ranking import is_top_metric
 
 _NOT_FIGURES = {"rows", "message", "tasks", "slices", "value", "groups", "baselines"}
 _OF_LABELS = {"positive_rate", "nonzero_rate", "mean", "mean_estimate"}
 _ORDER = ("auc", "rmse", "xauc")  # before the others
-_OUTDATED = "An earlier release stored these. Its NDCG, recall and MRR count more groups."
 
 
 class Evaluation(Result):
@@ -44,8 +44,8 @@ def metric_tables(by_name: Mapping[str, Metrics], *, of_labels: bool = False) ->
         for task, own in metrics.get("tasks", {"": metrics}).items():
             if "message" in own:
                 sections[f"{name}{f', {task}' * bool(task)}: {own['message']}"] = None
-            if counts_all_groups(own):
-                sections[_OUTDATED] = None
+            if redefined_metrics(own):
+                sections[REDEFINED] = None
         for column, slices in metrics.get("slices", {}).items():
             sections |= _by_task(f"By {column}", [(one["value"], one) for one in slices], True)
     return sections

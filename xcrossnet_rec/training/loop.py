@@ -17,11 +17,12 @@ from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.errors import DamagedFile, Interrupted
+from xcrossnet_rec.migrations.metrics import redefined_metrics
 from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
 from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.progress import Progress, Schedule
-from xcrossnet_rec.tasks.metric import Metric, counts_all_groups
+from xcrossnet_rec.tasks.metric import Metric
 from xcrossnet_rec.training.acceleration import matmul_precision
 from xcrossnet_rec.training.allocator import keeping_freed_memory
 from xcrossnet_rec.training.engine import Engine
@@ -81,7 +82,7 @@ class Trainer:
             Metric.of(self._config.train.monitor, self._config.data),
         )
         for entry in (entry for entry in progress.history if entry["step"] == progress.best_step):
-            if counts_all_groups(entry["valid"]) or monitor.is_outdated(entry["valid"]):
+            if redefined_metrics(entry["valid"]) or monitor.is_outdated(entry["valid"]):
                 best = StoredCheckpoint(self._run.checkpoint(entry["step"]))
                 self.engine.restore(best)
                 entry["valid"] = self._evaluate("valid", best.progress)

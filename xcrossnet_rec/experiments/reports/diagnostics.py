@@ -30,7 +30,7 @@ _ROC_POINTS = 200
 
 
 @dataclass(frozen=True)
-class Sample:
+class ScoredSample:
     split: str
     split_rows: int
     scored: HeldOut
@@ -42,7 +42,7 @@ class Sample:
         return f"{part}{self.split_rows:,} {'test' if self.split == 'test' else 'validation'} rows"
 
 
-def sample_of(run: RunFolder) -> Sample:
+def sample_of(run: RunFolder) -> ScoredSample:
     """Score the rows that the prepared data keeps unencoded, or look up a trial's scores."""
     data = held_out.data_of(run)
     name = held_out.final_split(data)
@@ -61,10 +61,10 @@ def sample_of(run: RunFolder) -> Sample:
         model = load_run(run.path)
         encoded = blocks or map(model.encoder.transform, parts)
         predictions = np.concatenate([model.predictions(rows) for rows in encoded])
-    return Sample(name, split_rows, replace(scored, predictions=predictions), parts)
+    return ScoredSample(name, split_rows, replace(scored, predictions=predictions), parts)
 
 
-def curves(samples: Mapping[str, Sample]) -> Iterator[plots.Plot]:
+def curves(samples: Mapping[str, ScoredSample]) -> Iterator[plots.Plot]:
     """Each task's ROC and calibration, with a line for each sample whose labels differ."""
     first = next(iter(samples.values()))
     for task in first.scored.tasks[:_MOST_PLOTTED_TASKS]:
@@ -115,7 +115,7 @@ def calibration(rows: Judged) -> tuple[list[float], list[float]]:
     return (predicted[kept] / weight[kept]).tolist(), (observed[kept] / weight[kept]).tolist()
 
 
-def segments(sample: Sample, encoder: Encoder) -> dict[str, list[dict[str, Any]]]:
+def segments(sample: ScoredSample, encoder: Encoder) -> dict[str, list[dict[str, Any]]]:
     """The main task's metrics by each column's new and known ids, common values or quarters."""
     main = replace(sample.scored.only(0), groups=None)
     found, counted = {}, main.counted(0)
@@ -130,7 +130,7 @@ def segments(sample: Sample, encoder: Encoder) -> dict[str, list[dict[str, Any]]
     return found
 
 
-def _sliced(sample: Sample, encoder: Encoder) -> Iterator[tuple[str, list[tuple[str, Mask]]]]:
+def _sliced(sample: ScoredSample, encoder: Encoder) -> Iterator[tuple[str, list[tuple[str, Mask]]]]:
     """Labels come from the cells as they were read: encoding clips numbers and pools values."""
     ids = [columns.ids_by_field(encoder.transform(part)) for part in sample.parts]
     fields = encoder.spec.id_fields
