@@ -1,4 +1,4 @@
-"""Named arrays of any lengths in one memory-mapped Arrow file, and gathering from ragged ones."""
+"""Store named arrays in one memory-mapped Arrow file, and gather from ragged arrays."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -46,11 +46,11 @@ class MappedArrays:
 
 
 def starts_of(lengths: NDArray[np.integer]) -> NDArray[np.int64]:
-    """Where each of these runs begins, when they are laid end to end in C order."""
+    """Find where each of these runs begins, when they are laid end to end in C order."""
     return np.cumsum(lengths, dtype=np.int64).reshape(lengths.shape) - lengths.astype(np.int64)
 
 
 def spans(starts: NDArray[np.int64], lengths: NDArray[np.integer]) -> NDArray[np.int64]:
-    """`range(start, start + length)` for each pair, end to end in C order."""
+    """Lay `range(start, start + length)` for each pair end to end, in C order."""
     counts = lengths.astype(np.int64).ravel()
     return np.repeat(starts.ravel() - starts_of(counts), counts) + np.arange(counts.sum())

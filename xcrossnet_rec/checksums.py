@@ -1,4 +1,4 @@
-"""Checksums of stored files."""
+"""Compute and verify the checksums of stored files."""
 
 import hashlib
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""Tables of plain text, for the terminal, reports and notebooks alike."""
+"""Show tables of plain text in the terminal, reports and notebooks alike."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

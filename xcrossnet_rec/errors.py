@@ -1,10 +1,10 @@
-"""The errors that reach a user as one message, with no traceback."""
+"""Define the errors that reach a user as one message, with no traceback."""
 
 from xcrossnet_rec.terminal import printable_lines
 
 
 class UserError(Exception):
-    """Something the user can mend. The message names the cause and the fix."""
+    """The user can fix this. The message names the cause and the fix."""
 
     exit_status = 1
 
@@ -23,7 +23,7 @@ class Interrupted(UserError):
 
 
 class ReportedElsewhere(UserError):
-    """An error that every rank met, and that rank 0 prints."""
+    """Every rank met this error, and rank 0 prints it."""
 
     def __init__(self, error: Exception) -> None:
         super().__init__(error)

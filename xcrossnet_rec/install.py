@@ -1,4 +1,4 @@
-"""Name what is wrong with an installation, and the command that mends it."""
+"""Name what is wrong with an installation, and the command that fixes it."""
 
 import ctypes
 import logging
@@ -35,7 +35,7 @@ class InstallError(UserError, ImportError):
 
 @dataclass
 class Diagnosis:
-    """What `doctor` found."""
+    """Holds what `doctor` found."""
 
     facts: dict[str, str] = field(default_factory=dict)
     """Versions and devices."""
@@ -128,7 +128,7 @@ def diagnose(installed: Mapping[str, str], driver: bool) -> Diagnosis:
 
 @cache
 def require_training_stack() -> None:
-    """Import torch, FBGEMM and TorchRec quietly, or raise an error that says how to mend them."""
+    """Import torch, FBGEMM and TorchRec quietly, or raise an error that says how to fix them."""
     found = diagnose(_installed(), _has_driver())
     try:
         _import_stack()
@@ -177,7 +177,7 @@ def _import_stack() -> None:
 
 
 def damaged(error: Exception, suspects: Iterable[str] = _STACK) -> Diagnosis:
-    """For a library that fails although its version is right."""
+    """Build the error for a library that fails although its version is right."""
     installed = _installed()
     pins = [f"{name}=={Version(installed[name]).public}" for name in suspects if name in installed]
     return Diagnosis(
@@ -187,7 +187,7 @@ def damaged(error: Exception, suspects: Iterable[str] = _STACK) -> Diagnosis:
 
 
 def pinned_requirements(extra: str) -> list[str]:
-    """The libraries that the base install and this extra need, in their installed versions."""
+    """List the libraries that the base install and this extra need, in their installed versions."""
     versions = _installed()
     return [f"{x}=={versions[x]}" if x in versions else x for x in _requirements(extra)]
 
@@ -197,7 +197,7 @@ def _pins(cuda: bool) -> dict[str, str]:
 
 
 def _requirements(*extras: str) -> dict[str, Requirement]:
-    """What the package's metadata asks for, with those extras."""
+    """List what the package's metadata asks for, with those extras."""
     try:
         needs = [Requirement(line) for line in metadata.requires(_PROJECT) or ()]
     except metadata.PackageNotFoundError:  # run from a checkout that was never installed

@@ -1,4 +1,4 @@
-"""Locks between processes. They are `flock`s, which the system lets go when their holder dies."""
+"""Lock files between processes with `flock`, which the system releases when its holder dies."""
 
 import fcntl
 import os

@@ -1,4 +1,4 @@
-"""The base classes and field types of all typed settings."""
+"""Define the base classes and field types of all typed settings."""
 
 import re
 import reprlib
@@ -24,7 +24,7 @@ _SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 2, 200, 200
 
 
 def _as_text(value: Any) -> Any:
-    """YAML reads `1` and `true` as other types, but here they name a column or a cell's value."""
+    """Turn YAML's `1` or `true` back into text, where it names a column or a cell's value."""
     return str(value) if isinstance(value, int | float) or hasattr(value, "__fspath__") else value
 
 

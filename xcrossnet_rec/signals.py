@@ -1,4 +1,4 @@
-"""What stops a process: SIGTERM, Ctrl-C, and the death of its parent."""
+"""Handle what stops a process: SIGTERM, Ctrl-C, and the death of its parent."""
 
 import ctypes
 import os

@@ -1,4 +1,4 @@
-"""Writing that survives a crash: a reader sees the old file or the new one, never a part."""
+"""Write files so that after a crash a reader sees the old one or the new one, never a part."""
 
 import ctypes
 import errno
@@ -60,7 +60,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def output_file(path: Path) -> Iterator[Path]:
-    """`replacing`, for a place that the user named: a link, a pipe or a device is written through.
+    """Like `replacing`, write a user's file, but write through a link, a pipe or a device.
 
     The files inside a folder of ours are only ever replaced, since someone else's run may hold
     links that lead anywhere.
@@ -82,7 +82,7 @@ class StorageError(UserError, OSError):
 
 @contextmanager
 def explained_os_errors() -> Iterator[None]:
-    """For every public function, as `@explained_os_errors()`."""
+    """Turn the system's refusals into messages. It decorates every public function."""
     try:
         yield
     except OSError as error:
@@ -139,7 +139,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def parse_json(text: bytes) -> Any:
-    """Raises `ValueError`, also for nesting so deep that whatever walks the value would fail."""
+    """Parse JSON or raise `ValueError`, also for nesting too deep to walk."""
     with suppress(RecursionError):
         level = [value := json.loads(text)]
         for _ in range(MAX_NESTING + 1):
@@ -172,7 +172,7 @@ class StoredFormat:
         self._checksum_from = checksum_from
 
     def read(self, path: Path, check: Callable[[Header], None] | None = None) -> Header:
-        """The header, upgraded. `check` sees it first as it was stored, as a digest must."""
+        """Read and upgrade a header. `check` sees it first as it was stored, as a digest must."""
         header = read_json(path)
         version = header.get("format_version") if isinstance(header, dict) else None
         if not isinstance(version, int) or version < 1:

@@ -1,4 +1,4 @@
-"""Text on its way to a terminal or a log, where a name or a cell must not act as a command."""
+"""Print text so that a name or a cell in it cannot act as a terminal's command."""
 
 import logging
 import unicodedata
@@ -17,12 +17,12 @@ def printable_lines(text: str) -> str:
 
 
 def echo(*texts: object, **options: Any) -> None:
-    """`print`, with control characters spelled out. The linter allows no other."""
+    """Print with control characters spelled out. The linter allows no other `print`."""
     print(*(printable_lines(str(text)) for text in texts), **options)
 
 
 def printable_record(record: logging.LogRecord) -> bool:
-    """A logger's filter that makes each message one harmless line."""
+    """Make a log message one harmless line, as a logger's filter."""
     record.msg, record.args = printable(record.getMessage()), ()
     return True
 

@@ -1,4 +1,4 @@
-"""`demo`: the whole way through on synthetic clicks, from raw rows to a bundle's predictions."""
+"""Go from synthetic clicks to a bundle's predictions, for `demo`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -89,7 +89,7 @@ def demo(out: str | Path = "runs/demo", say: Callable[[str], None] = print) -> D
 
 
 def _logistic_regression(data: Prepared) -> dict[str, Any]:
-    """Its test metrics, at the strength of regularisation that validates best."""
+    """Return logistic regression's test metrics, at the regularisation that validates best."""
     rows = {name: next(split.batches(split.rows)) for name, split in data.splits.items()}
     inputs = {name: _one_hot(rows[name], data.layout) for name in rows}
 
@@ -105,7 +105,7 @@ def _logistic_regression(data: Prepared) -> dict[str, Any]:
 
 
 def _one_hot(rows: Rows, layout: Layout) -> sparse.csr_array:
-    """`[B, M + table rows]`, for fields of one id each."""
+    """Encode rows whose fields have one id each as `[B, M + table rows]`."""
     ones, index = np.ones(len(rows)), np.arange(len(rows))
     fields = [
         sparse.coo_array((ones, (index, ids)), shape=(len(rows), layout.tables[field.table]))

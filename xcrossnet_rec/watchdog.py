@@ -1,4 +1,4 @@
-"""Ends a rank that has stopped making progress, which no peer may be there to notice.
+"""End a rank that has stopped making progress, which no peer may be there to notice.
 
 In a loop of batches, progress is the next batch, since a hung GPU keeps a core spinning.
 Elsewhere it is using a core, or queueing for one. Reading or writing files is progress anywhere.
@@ -89,7 +89,7 @@ def watching(seconds: int, error: UserError) -> Iterator[None]:
 
 
 def _activity() -> tuple[object | None, float, int]:
-    """The batch in hand, the seconds of CPU used or queued for, and the bytes read and written."""
+    """Return the batch in hand, the CPU seconds used or queued for, and the bytes moved."""
     moved = queued = 0
     with suppress(OSError):  # not every kernel counts them
         moved = sum(map(int, Path("/proc/self/io").read_text().split()[1::2]))

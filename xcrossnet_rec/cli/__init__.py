@@ -1,4 +1,4 @@
-"""The `xcrossnet` command: argument parsing and printing only.
+"""Parse the arguments of the `xcrossnet` command, and print its results.
 
 Commands import what they need when they run, which keeps `--help` quick.
 """

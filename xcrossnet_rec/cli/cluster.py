@@ -1,4 +1,4 @@
-"""Commands: doctor and plan."""
+"""Define the commands `doctor` and `plan`."""
 
 import json
 import os
@@ -28,7 +28,7 @@ def doctor(
         Path, typer.Option(metavar="FOLDER", help="With --distributed: the storage to check.")
     ] = Path(),
 ) -> None:
-    """Check the installation, and print the command that mends it."""
+    """Check the installation, and print the command that fixes it."""
     if distributed:
         _check_cluster(shared)
         return
@@ -131,6 +131,6 @@ def _print_plan(planned: "ClusterPlan", ranks_per_node: int) -> None:
 
 
 def _spans(numbers: list[int]) -> str:
-    """`0-3,7` for 0, 1, 2, 3 and 7."""
+    """Write numbers as ranges, such as `0-3,7`."""
     runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

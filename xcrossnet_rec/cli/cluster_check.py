@@ -1,4 +1,4 @@
-"""`doctor --distributed`: a short trial of all that training asks of a cluster."""
+"""Try all that training asks of a cluster, for `doctor --distributed`."""
 
 import shutil
 import socket
@@ -42,7 +42,7 @@ _SETTINGS = {
 
 
 def check_cluster(shared: str | Path, report: Callable[[str, str], None]) -> None:
-    """Call on every rank of a job. `shared` is a folder on the storage that runs will use.
+    """Run the trial on every rank. `shared` is a folder on the storage that runs will use.
 
     Rank 0 calls `report(check, finding)` as each check passes. The first to fail raises.
     """
@@ -86,7 +86,7 @@ def _check_ranks(world: World) -> str:
 
 
 def _check_collectives(world: World) -> str:
-    """All-to-all carries the embeddings, and all-reduce the dense gradients."""
+    """Try all-to-all, which carries embeddings, and all-reduce, which carries dense gradients."""
     ranks = torch.arange(world.size, device=world.device)
     received = torch.empty_like(ranks)
     dist.all_to_all_single(received, world.rank * world.size + ranks)

@@ -1,4 +1,4 @@
-"""Commands: retrain and recalibrate."""
+"""Define the commands `retrain` and `recalibrate`."""
 
 from pathlib import Path
 from typing import Annotated, Literal

@@ -1,4 +1,4 @@
-"""Commands: prepare and prune."""
+"""Define the commands `prepare` and `prune`."""
 
 from typing import TYPE_CHECKING, Annotated
 

@@ -1,4 +1,4 @@
-"""Commands: compare, tune, explain and report."""
+"""Define the commands `compare`, `tune`, `explain` and `report`."""
 
 import json
 import shlex

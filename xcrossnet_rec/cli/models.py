@@ -1,4 +1,4 @@
-"""Commands: models, crosses."""
+"""Define the commands `models` and `crosses`."""
 
 from pathlib import Path
 from typing import Annotated

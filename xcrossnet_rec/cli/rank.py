@@ -1,4 +1,4 @@
-"""`xcrossnet` as one rank under our launcher, which prints one error for the whole job."""
+"""Run `xcrossnet` as one rank under our launcher, which prints one error for the whole job."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""Commands that give a project its start: init and synth."""
+"""Define the commands `init` and `synth`."""
 
 import shlex
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Commands: export, rollback, forget and serve."""
+"""Define the commands `export`, `rollback`, `forget` and `serve`."""
 
 import os
 import shlex

@@ -1,4 +1,4 @@
-"""Commands: train, demo, evaluate and predict."""
+"""Define the commands `train`, `demo`, `evaluate` and `predict`."""
 
 import json
 import os

@@ -1,1 +1,1 @@
-"""Ranks, launching them, and the TorchX components."""
+"""Launch and coordinate a job's ranks, and define the TorchX components."""

@@ -1,4 +1,4 @@
-"""The TorchX components, registered as `xcrossnet.train` and so on.
+"""Define the TorchX components, which are registered as `xcrossnet.train` and so on.
 
 TorchX builds each command line from the signature and the docstring, and takes only plain types.
 """

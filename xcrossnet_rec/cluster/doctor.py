@@ -1,4 +1,4 @@
-"""`doctor`: whether this machine can train, and on which GPUs."""
+"""Find out whether this machine can train and on which GPUs, for `doctor`."""
 
 from dataclasses import replace
 

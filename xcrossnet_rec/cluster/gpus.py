@@ -1,4 +1,4 @@
-"""Whether this machine's GPUs can be used, and if not, why."""
+"""Find out whether this machine's GPUs can be used, and if not, why."""
 
 import ctypes
 import os
@@ -21,7 +21,7 @@ class Driver(NamedTuple):
 
 
 def driver(library: str = "libnvidia-ml.so.1") -> Driver | None:
-    """Asked of NVML, which answers also where CUDA will not start."""
+    """Ask NVML about the driver, since it answers even where CUDA will not start."""
     try:
         nvml = ctypes.CDLL(library)
     except OSError:
@@ -36,7 +36,7 @@ def driver(library: str = "libnvidia-ml.so.1") -> Driver | None:
 
 
 def choose_device(setting: str) -> str:
-    """`cuda` or `cpu`, for `train.device`. With `auto`, the CPU only where no GPU was meant."""
+    """Resolve `train.device` to `cuda` or `cpu`. `auto` is the CPU only where no GPU was meant."""
     if setting == "cpu":
         return "cpu"
     with warnings.catch_warnings(record=True) as warned:  # all that torch says of a failed start

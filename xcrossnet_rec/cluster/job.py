@@ -1,4 +1,4 @@
-"""A job as it travels to the nodes: one command, and how many ranks run it."""
+"""Describe a job as it travels to the nodes: one command, and how many ranks run it."""
 
 import json
 import os
@@ -16,7 +16,7 @@ _ARGUMENT_CHARACTERS = 100_000  # Linux takes at most 128 KiB in one argument
 
 
 class LostContact(UserError):
-    """A rank or a node has died or stuck: the one failure that a restart can mend."""
+    """A rank or a node has died or is stuck, which is the one failure that a restart can fix."""
 
     exit_status = os.EX_TEMPFAIL
 
@@ -26,7 +26,7 @@ class LostNode(LostContact):
 
 
 def parse_size(size: str) -> tuple[int, int]:
-    """Nodes and ranks a node, from `4x8`. A bare `8` is one node."""
+    """Read the nodes and the ranks a node from `4x8`. A bare `8` is one node."""
     match = re.fullmatch(r"(?:([1-9][0-9]*)x)?([1-9][0-9]*)", size)
     if match is None:
         raise UserError(f"-j takes NODESxRANKS, as in 4x8 for four nodes of eight. Got '{size}'.")
@@ -48,7 +48,7 @@ class Job:
     env: dict[str, str] = field(default_factory=dict)
 
     def pack(self) -> list[str]:
-        """The job as arguments with no `$` in them, which TorchX and Kubernetes would expand."""
+        """Write the job as arguments with no `$`, which TorchX and Kubernetes would expand."""
         text = json.dumps(asdict(self)).replace("$", r"\u0024")
         starts = range(0, len(text), _ARGUMENT_CHARACTERS)
         return [text[start : start + _ARGUMENT_CHARACTERS] for start in starts]

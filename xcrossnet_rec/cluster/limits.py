@@ -1,4 +1,4 @@
-"""The memory and cores that this process may use: the machine's, or less in a container."""
+"""Find the memory and cores that this process may use, which a container can lower."""
 
 import math
 import os
@@ -15,12 +15,12 @@ _MEMORY_FILES = (
 
 
 def memory_limit() -> int:
-    """In bytes, for all the processes of this container or machine."""
+    """Return the bytes that all the processes of this container or machine may take."""
     return min([_machine("MemTotal"), *(limit for limit, _ in _memory())])
 
 
 def free_memory() -> int:
-    """How many more bytes those processes may take."""
+    """Return how many more bytes those processes may take."""
     free = [_machine("MemAvailable"), *(limit - used for limit, used in _memory())]
     return max(0, min(free))
 
@@ -36,7 +36,7 @@ def cores() -> int:
 
 
 def container() -> str:
-    """Equal for those processes of one machine that share `memory_limit`."""
+    """Return a name that is equal for the processes of one machine that share `memory_limit`."""
     limited = (str(group) for group in _groups("memory") if _limit_of(group) == memory_limit())
     return next(limited, "")
 
@@ -53,7 +53,7 @@ def _limit_of(group: Path) -> int | None:
 
 
 def _memory() -> Iterator[tuple[int, int]]:
-    """Each limit above this process, and how much of it is in use."""
+    """List each memory limit above this process, and how much of it is in use."""
     for group in _groups("memory"):
         if (limit := _limit_of(group)) is None:
             continue
@@ -67,7 +67,7 @@ def _memory() -> Iterator[tuple[int, int]]:
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """This process's cgroup and those above it. In a container, only the top one may exist."""
+    """List this process's cgroup and those above it. A container may show only the top one."""
     for line in MEMBERSHIPS.read_text().splitlines() if MEMBERSHIPS.exists() else ():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -1,4 +1,4 @@
-"""How a job's launchers hear from each other: through a `TCPStore` on node 0."""
+"""Connect a job's launchers to each other, through a `TCPStore` on node 0."""
 
 import json
 import socket
@@ -20,7 +20,7 @@ _TICK_SECONDS, _CONNECT_SECONDS = 0.02, 10
 
 
 class Link:
-    """This node's end. `host` is node 0's name, as this node knows it."""
+    """Holds this node's end of the link. `host` is node 0's name, as this node knows it."""
 
     def __init__(self, job: Job, job_id: str, node: int, host: str) -> None:
         self.node, self.host, self._job, self._id = node, host, job, f"job {job_id}"
@@ -37,7 +37,7 @@ class Link:
             self._open = TCPStore
 
     def gather(self, value: Any, patience: Callable[[], float]) -> list[Any]:
-        """Every node's `value`, in order. A node is lost once it is silent for `patience()` s."""
+        """Gather each node's `value` in order. A node is lost after `patience()` silent seconds."""
         if self._job.nodes == 1:
             return [value]
         self._round += 1
@@ -71,7 +71,7 @@ class Link:
         self._store = None
 
     def _keys(self, at: int) -> list[str]:
-        """No node is ever two rounds ahead of another, so two sets of keys are enough."""
+        """Name a round's keys. No node is ever two rounds ahead, so two sets are enough."""
         return [f"{at % 2}/{node}" for node in range(self._job.nodes)]
 
     def _swap(self, at: int, value: Any) -> list[Any]:
@@ -107,7 +107,7 @@ class Link:
 
 
 def _in_background(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-    """On a cut link, or a stranger's port, a call to the store outlasts its own time-out.
+    """Call the store in a thread, since on a cut link the call outlasts its own time-out.
 
     Nothing can cancel it, so a launcher of several nodes is a process that ends in `os._exit`.
     """

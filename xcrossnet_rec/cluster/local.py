@@ -1,4 +1,4 @@
-"""Several ranks on this machine, with no scheduler."""
+"""Run several ranks on this machine, with no scheduler."""
 
 from xcrossnet_rec.cluster.job import Job
 from xcrossnet_rec.cluster.node import run_node

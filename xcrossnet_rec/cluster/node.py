@@ -1,4 +1,4 @@
-"""The launcher that each node runs: it starts the node's ranks, watches them, and restarts them.
+"""Start one node's ranks, watch them, and restart them.
 
 It stands where torchrun would. Unlike torchrun it hears how the ranks of every node ended, so it
 can report the first cause alone, and tell a user's mistake from a failure that is worth a retry.
@@ -64,7 +64,7 @@ def _watch(job: Job, ranks: Ranks, link: Link, stop: threading.Event) -> list[Ra
     """Wait until all the job's ranks have ended, or one has failed and the grace is over."""
 
     def patience() -> float:
-        """A dead node takes its ranks with it, and ours notice that at once."""
+        """Wait less once a rank has failed: a dead node's ranks die, and ours notice at once."""
         is_ending = stop.is_set() or any(state["status"] for state in ranks.states())
         return min(GRACE_SECONDS, job.timeout_seconds) if is_ending else job.timeout_seconds
 
@@ -87,7 +87,7 @@ def _watch(job: Job, ranks: Ranks, link: Link, stop: threading.Event) -> list[Ra
 
 @contextmanager
 def reserved_port() -> Iterator[int]:
-    """A port that rank 0 can listen on, and that the system gives nobody else while it starts."""
+    """Reserve a port for rank 0, which the system gives to nobody else while it starts."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("", 0))
@@ -113,7 +113,7 @@ def _environment(job: Job, link: Link, stop: threading.Event, port: int) -> dict
 
 
 def _own_gpus(job: Job, place: int, nodes: int) -> dict[str, str]:
-    """Nodes that see the same GPUs divide them, since each one's ranks count from `cuda:0`."""
+    """Divide GPUs among the nodes that see the same ones, since each counts from `cuda:0`."""
     import torch
 
     listed = job.env.get(_VISIBLE) or os.environ.get(_VISIBLE)
@@ -124,7 +124,7 @@ def _own_gpus(job: Job, place: int, nodes: int) -> dict[str, str]:
 
 
 def _gloo_interface(outward: list[str]) -> dict[str, str]:
-    """Gloo listens at the host name's address, which Debian and Ubuntu point at the loopback."""
+    """Name Gloo's interface, since Debian and Ubuntu point the host name at the loopback."""
     with suppress(OSError):
         if not socket.gethostbyname(socket.gethostname()).startswith("127."):
             return {}
@@ -135,7 +135,7 @@ def _gloo_interface(outward: list[str]) -> dict[str, str]:
 
 
 def main(job_id: str, node: str, host_variable: str, *packed: str) -> None:
-    """The scheduler fills in the first three. `host_variable` holds node 0's name."""
+    """Run a node. The scheduler fills in the arguments, and `host_variable` holds node 0's name."""
     job = Job.unpack(list(packed))
     # The store would print a stack for each lost connection. The ranks keep the user's setting.
     job.env.setdefault(_LOG_LEVEL, os.environ.get(_LOG_LEVEL, "WARNING"))

@@ -1,4 +1,4 @@
-"""One node's ranks as processes, and what the way in which a job's ranks ended says of why."""
+"""Run one node's ranks as processes, and find why a job failed from how its ranks ended."""
 
 import os
 import signal
@@ -74,7 +74,7 @@ class Ranks:
 
 
 def root_cause(states: list[RankState]) -> UserError:
-    """The one error that explains a failed job. It is a `LostContact` if a retry could help."""
+    """Find the one error that explains a failed job. It is a `LostContact` if a retry may help."""
     failed = [state for state in states if state["status"]]
     if not failed:
         frozen = max(states, key=lambda state: state["silence"])

@@ -1,4 +1,4 @@
-"""The check that all ranks see the same folder."""
+"""Check that all ranks see the same folder."""
 
 import time
 import uuid

@@ -1,4 +1,4 @@
-"""Lets a signal to any rank stop all of them at the same step."""
+"""Let a signal to any rank stop all of them at the same step."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,7 +26,7 @@ class StopRequest:
             yield
 
     def check(self) -> None:
-        """Call once a batch on every rank. A vote is read a batch later, so none waits for it."""
+        """Vote on stopping, once a batch on every rank. It is read a batch later, so none waits."""
         self._world.beat()
         if self._world.control is None:
             if self._signalled.is_set():

@@ -1,4 +1,4 @@
-"""From a component's options to the `AppDef` that TorchX submits, checked on the way."""
+"""Check a component's options, and turn them into the `AppDef` that TorchX submits."""
 
 import re
 import sys
@@ -24,7 +24,7 @@ _CONTAINER_SCHEDULERS = ("kubernetes", "kubernetes_mcad", "local_docker", "aws_b
 
 @contextmanager
 def one_message() -> Iterator[None]:
-    """TorchX would print an error with its traceback."""
+    """Print a user's error as one message, where TorchX would add its traceback."""
     try:
         with explained_imports():
             yield
@@ -61,7 +61,7 @@ class Submission:
     def app(
         self, arguments: list[str], config: Config | None = None, writes: str = ""
     ) -> specs.AppDef:
-        """A job that runs `xcrossnet ARGUMENTS` on every rank, and leaves its result in `writes`.
+        """Build a job that runs `xcrossnet ARGUMENTS` on every rank, with its result in `writes`.
 
         The config's path on the node goes in after the first argument.
         """
@@ -141,20 +141,20 @@ class Submission:
 
 class _Role(specs.Role):
     def pre_proc(self, scheduler: str, dryrun_info: Any) -> Any:
-        """TorchX calls this with the scheduler's name, which a component is not told."""
+        """Adapt the job to its scheduler, whose name TorchX tells only this hook."""
         with one_message():
             if scheduler in _CONTAINER_SCHEDULERS and not self.image:
                 raise UserError(f"{scheduler} needs --image. The Dockerfile builds one.")
             if scheduler in ("slurm", "local_cwd") and (self.image or self.mounts):
                 raise UserError(f"{scheduler} runs no container. Leave out --image and --mounts.")
             if scheduler == "slurm":
-                self._mend_slurm(dryrun_info.request)
+                self._fix_slurm(dryrun_info.request)
             elif scheduler == "kubernetes":
-                self._mend_volcano(dryrun_info.request.resource["spec"])
+                self._fix_volcano(dryrun_info.request.resource["spec"])
         return dryrun_info
 
-    def _mend_slurm(self, request: Any) -> None:
-        """Slurm 23.11 refuses TorchX's `--gpus-per-task`, which comes with no `--ntasks`."""
+    def _fix_slurm(self, request: Any) -> None:
+        """Fix TorchX's `--gpus-per-task`, which Slurm 23.11 refuses without `--ntasks`."""
         # A host type's devices, such as EFA, are Kubernetes' names, which Slurm would refuse.
         devices = {name: n for name, n in self.resource.devices.items() if "/" not in name}
         for replica in request.replicas.values():
@@ -166,8 +166,8 @@ class _Role(specs.Role):
             # In some releases, srun does not inherit this from sbatch.
             replica.srun_opts["cpus-per-task"] = str(self.resource.cpu)
 
-    def _mend_volcano(self, job: dict[str, Any]) -> None:
-        """Volcano's `maxRetry` counts the first attempt, since it fails the job on reaching it."""
+    def _fix_volcano(self, job: dict[str, Any]) -> None:
+        """Fix Volcano's `maxRetry`, which counts the first attempt too."""
         for part in (job, *job["tasks"]):
             part["maxRetry"] = self.max_retries + 1
         for task in job["tasks"] if self.resource.devices else ():

@@ -1,4 +1,4 @@
-"""This process's place in the job, and the few ways in which ranks talk outside a step."""
+"""Hold this process's place in the job, and let ranks talk outside a training step."""
 
 import os
 import re
@@ -50,7 +50,7 @@ class World:
     """For each of those two, the group in which ranks say that they are still at work."""
 
     def beat(self) -> None:
-        """Call once a batch. The next batch, or an `each`, must follow within the time-out."""
+        """Mark a batch. The next batch, or an `each`, must follow within the time-out."""
         watchdog.beat()
 
     def each(self, work: Callable[[], T]) -> list[T]:
@@ -87,11 +87,11 @@ class World:
         return results[0]
 
     def once(self, error: Exception) -> Exception:
-        """What to raise for an error that every rank has met, so that it is printed once."""
+        """Return what to raise for an error that every rank has met, so that it prints once."""
         return error if self.rank == 0 else ReportedElsewhere(error)
 
     def sum(self, values: Tensor) -> Tensor:
-        """The differentiable, elementwise sum over the ranks."""
+        """Add up values over the ranks, elementwise and differentiably."""
         return values if self.size == 1 else _GlobalSum.apply(values)
 
     def cluster(self) -> Cluster:
@@ -237,7 +237,7 @@ def _take_gpu(world: World) -> World:
 
 @contextmanager
 def _naming_lost_ranks(timeout_seconds: int) -> Iterator[None]:
-    """Gloo reports a lost peer as a bare RuntimeError, which only its text tells apart."""
+    """Recognise a lost peer, which Gloo reports as a bare RuntimeError."""
     try:
         yield
     except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""The typed run configuration."""
+"""Load and check a run's typed configuration."""
 
 from xcrossnet_rec.config.loading import Config, ConfigSource, Overrides, load_config
 from xcrossnet_rec.settings import Settings

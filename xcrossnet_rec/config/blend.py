@@ -1,4 +1,4 @@
-"""The `blend` section."""
+"""Define the `blend` section of a config."""
 
 from pydantic import PositiveInt
 

@@ -1,4 +1,4 @@
-"""The `data` section."""
+"""Define the `data` section of a config."""
 
 from typing import Annotated, Literal, Self
 
@@ -154,5 +154,5 @@ class DataConfig(DeriveKeys, LabelKeys):
 
     @property
     def features(self) -> dict[str, Column]:
-        """The columns in use, with their defaults filled in."""
+        """Return the columns in use, with their defaults filled in."""
         return {name: one.resolve(name, self) for name, one in self.columns.items() if one}

@@ -1,4 +1,4 @@
-"""The values of the keys that follow the data, for a config that leaves them unset.
+"""Choose the values that follow the data, for the keys that a config leaves unset.
 
 They were chosen on the validation rows of public data sets, of up to a million rows. Those for
 larger data are a starting point. Raise `VERSION` with any change to `encoding_defaults`.
@@ -55,7 +55,7 @@ def with_defaults(data: DataConfig, values: Values) -> DataConfig:
 
 
 def encoding_defaults(data: DataConfig, rows: int, can_split_by_time: bool) -> Values:
-    """The keys of `data` that follow from the `rows` of `data.train`."""
+    """Choose the keys of `data` that follow from the number of `rows` in `data.train`."""
     # A model is used on later rows than it learnt from, and a random split flatters it.
     by = "time" if can_split_by_time else "stratified"
     return {
@@ -67,7 +67,7 @@ def encoding_defaults(data: DataConfig, rows: int, can_split_by_time: bool) -> V
 
 
 def undecided_keys(data: DataConfig) -> list[str]:
-    """The unset keys that `encoding_defaults` decides, or that its decision rests on."""
+    """List the unset keys that `encoding_defaults` decides, or that its decision rests on."""
     unset = {"min_count", "min_oov_share", "trend"} - data.model_fields_set
     if "by" not in data.split.model_fields_set:
         unset |= {f"split.{key}" for key in {"by", "time"} - data.split.model_fields_set}
@@ -77,7 +77,7 @@ def undecided_keys(data: DataConfig) -> list[str]:
 def training_defaults(
     config: Config, rows: int, table_rows: int, rates: Mapping[str, float]
 ) -> Values:
-    """The model and its training, for `rows` training rows and tables of `table_rows` in all.
+    """Choose the model and its training for `rows` training rows and `table_rows` table rows.
 
     `rates` holds each binary task's share of positive rows.
     """
@@ -102,7 +102,10 @@ def training_defaults(
 
 
 def _width(rows: int, table_rows: int, has_history: bool) -> int:
-    """A history must tell which items are alike, and ids that are seen often can fill more."""
+    """Choose the embedding width.
+
+    A history must tell which items are alike, and ids that are seen often can fill more.
+    """
     if has_history or (rows < _MANY_ROWS and rows >= _USES_FOR_WIDTH * table_rows):
         return 32
     return 8 if rows < _MANY_ROWS else 16
@@ -137,7 +140,9 @@ def _optimisation(config: Config, rows: int, table_rows: int, has_history: bool)
 
 
 def _task_weights(data: DataConfig, rates: Mapping[str, float]) -> Values:
-    """A rare outcome's gradients are small, so the shared layers would learn it too late.
+    """Weigh each further task's loss against the main task's.
+
+    A rare outcome's gradients are small, so the shared layers would learn it too late.
 
     An amount is learnt soonest, and then overfits.
     """

@@ -1,4 +1,4 @@
-"""The keys of `data` that join side tables and derive columns from the log."""
+"""Define the keys of `data` that join side tables and derive columns from the log."""
 
 from typing import Annotated, Any, Literal, Self
 

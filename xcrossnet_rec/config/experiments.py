@@ -1,4 +1,4 @@
-"""The `compare` and `tune` sections."""
+"""Define the `compare` and `tune` sections of a config."""
 
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -16,7 +16,7 @@ from xcrossnet_rec.settings import Files, Settings, Text, Texts
 
 
 def _by_dotted_key(values: Any) -> Any:
-    """An override such as `compare.grid.train.dense_lr=[...]` arrives nested. `null` drops one."""
+    """Flatten an override such as `compare.grid.train.dense_lr=[...]`. A `null` drops its key."""
 
     def flat(nested: dict[str, Any], prefix: str) -> dict[str, Any]:
         found: dict[str, Any] = {}

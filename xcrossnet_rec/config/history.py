@@ -1,4 +1,4 @@
-"""The `history` section."""
+"""Define the `history` section of a config."""
 
 from typing import Literal, Self
 

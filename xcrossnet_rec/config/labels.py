@@ -1,4 +1,4 @@
-"""The keys of `data` that name several outcomes."""
+"""Define the keys of `data` that name several outcomes."""
 
 from typing import Annotated, Any, Self
 
@@ -59,7 +59,7 @@ class LabelKeys(Settings):
 
     @property
     def tasks(self) -> tuple[Task, ...]:
-        """What is predicted, the main task first."""
+        """Return the tasks that are predicted, the main one first."""
         declared = [one.task(name, self.top_k) for name, one in self.labels.items() if one]
         data: Any = self
         return tuple(declared) or (

@@ -1,4 +1,4 @@
-"""From YAML files and `key=value` overrides to a checked `Config`."""
+"""Turn YAML files and `key=value` overrides into a checked `Config`."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -36,7 +36,7 @@ Overrides = Iterable[str] | Mapping[str, Any]
 
 
 class Config(Settings):
-    """Everything that decides a run."""
+    """A config holds everything that decides a run."""
 
     data: DataConfig = Field(default_factory=DataConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
@@ -57,7 +57,7 @@ class Config(Settings):
         return self
 
     def given(self) -> dict[str, Any]:
-        """The keys that are set, by section."""
+        """Return the keys that are set, by section."""
         return self.model_dump(mode="json", by_alias=True, exclude_unset=True)
 
     def with_defaults(self, values: dict[str, Any]) -> Self:
@@ -71,7 +71,7 @@ class Config(Settings):
         return self.parse(self.model_dump(mode="json", by_alias=True))
 
     def to_yaml(self) -> str:
-        """The keys that are set, as a file that `load_config` reads back."""
+        """Write the keys that are set as text that `load_config` reads back."""
         return yaml.dump(self.given(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
@@ -103,7 +103,7 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
 
 
 def _with_frames_stored(data: dict[str, Any]) -> dict[str, Any]:
-    """A config's `data` section, with a file in place of each frame."""
+    """Store each data frame in a `data` section, and put its file in its place."""
 
     def stored(files: Any) -> Any:
         if isinstance(files, list | tuple):
@@ -126,7 +126,7 @@ class _PastLimit(Exception):
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML without its silent surprises: repeated keys, and text taken for something else."""
+    """Reads YAML without its surprises, such as repeated keys or `no` taken for false."""
 
     def __init__(self, stream: str | BytesIO) -> None:
         super().__init__(stream)
@@ -244,7 +244,7 @@ def _split(override: str) -> tuple[str, Any]:
 
 
 def _path(key: str, value: Any, config: dict[str, Any]) -> list[str]:
-    """An override's key, cut at each dot that is not part of a column's name."""
+    """Cut an override's key at each dot that is not part of a column's name."""
     parts = key.split(".")
     if parts[0] != "data" or len(parts) < 4 or parts[1] not in _BY_COLUMN:
         return parts

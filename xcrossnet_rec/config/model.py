@@ -1,4 +1,4 @@
-"""The `model` section."""
+"""Define the `model` section of a config."""
 
 from typing import Any, Literal
 

@@ -1,4 +1,4 @@
-"""What a config takes from the run that it resumes, or from the parent that it continues."""
+"""Fill a config's unset keys from the run that it resumes, or the parent that it continues."""
 
 from pathlib import Path
 from typing import Any
@@ -21,12 +21,12 @@ _SCHEDULE = _LENGTH | {
 
 
 def stored_config(file: Path) -> Config:
-    """A run's config, in which nothing is left to follow the data."""
+    """Read a run's config, leaving no key to follow the data."""
     return load_config(file).spelled_out()
 
 
 def resumed_values(config: Config, stored: Config) -> dict[str, Any]:
-    """The values that `stored` trained with, for the keys that `config` may leave unset."""
+    """Return the values that `stored` trained with, for the keys that `config` may leave unset."""
     # Either limit replaces both, so that giving the other one can lengthen a run.
     has_length = bool(config.train.model_fields_set & _LENGTH)
     values = _values(config, stored, _LENGTH if has_length else frozenset())
@@ -37,7 +37,7 @@ def resumed_values(config: Config, stored: Config) -> dict[str, Any]:
 
 
 def as_child(config: Config) -> Config:
-    """Take the model's shape, its encoding and its rates from the run in `train.init_from`."""
+    """Take the model's shape, its encoding and its learning rates from `train.init_from`."""
     file = Path(config.train.init_from or "").expanduser() / "config.yaml"
     if not (config.train.init_from and file.is_file()):
         return config
@@ -50,7 +50,7 @@ def as_child(config: Config) -> Config:
 
 
 def _values(config: Config, stored: Config, left_out: frozenset[str]) -> dict[str, Any]:
-    """The settings of `stored`, without its files and columns, which `config` must state."""
+    """Return the settings of `stored` without its files and columns, which `config` must state."""
     values = stored.model_dump(mode="json", by_alias=True)
     train = {k: v for k, v in values["train"].items() if k not in left_out | CIRCUMSTANCES}
     if config.train.table_optimizer != stored.train.table_optimizer and (

@@ -1,4 +1,4 @@
-"""The `tasks` section."""
+"""Define the `tasks` section of a config."""
 
 from typing import Annotated, Literal
 

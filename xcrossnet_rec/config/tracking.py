@@ -1,4 +1,4 @@
-"""The `tracking` section."""
+"""Define the `tracking` section of a config."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The `train`, `sharding` and `checkpoint` sections."""
+"""Define the `train`, `sharding` and `checkpoint` sections of a config."""
 
 from typing import Annotated, Literal
 

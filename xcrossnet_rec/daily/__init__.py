@@ -1,1 +1,1 @@
-"""A day of retraining: which run it continues, whether it may ship, and the job itself."""
+"""Retrain on one day's logs, and deploy the result unless it is worse."""

@@ -1,4 +1,4 @@
-"""Whether a day's rows can be believed.
+"""Check that a day's labels and features are not broken.
 
 The gate compares two models on the same rows, so it cannot see a fault in those rows: on shuffled
 labels both score 0.5, and where clicks or a column were lost, the model that learnt so looks
@@ -27,7 +27,10 @@ _VARIED, _CONSTANT = 0.1, 0.99  # the commonest value's share
 
 @dataclass(frozen=True)
 class Limits:
-    """None: the default, and only what is also three standard errors out."""
+    """Sets how far a day may differ from the usual one.
+
+    None stands for the default, under which a difference must also be three standard errors.
+    """
 
     drop_margin: float | None = None
     rate_factor: float | None = None
@@ -40,7 +43,7 @@ class Limits:
 
 
 def commonest_shares(layout: Layout, rows: Rows) -> dict[str, float]:
-    """For each dense value and field, the share that its commonest value has."""
+    """Find the share of the commonest value in each dense value and field."""
     ids = np.split(rows.ids, rows.lengths.sum(axis=1).cumsum()[:-1])
     values: dict[str, Any] = dict(zip(layout.dense, rows.dense.T, strict=True))
     values |= {field.name: ids[at] for at, field in enumerate(layout.fields)}
@@ -53,7 +56,7 @@ def commonest_shares(layout: Layout, rows: Rows) -> dict[str, float]:
 def lost_columns(
     drift: Sequence[Mapping[str, Any]], shares: Mapping[str, float], usual: Mapping[str, float]
 ) -> Iterator[str]:
-    """Those that have gone missing, or that a broken join has filled with one value."""
+    """Describe the columns that have gone missing, or that a join has filled with one value."""
     lost = set()
     for column in drift:
         now, before = column["missing_rate"], column["parent_missing_rate"]
@@ -72,7 +75,11 @@ def label_faults(
     usual: Metrics | None,
     limits: Limits,
 ) -> Iterator[str]:
-    """Given the new model's and its `parent`'s metrics on the day, and an earlier day's own."""
+    """Describe what is wrong with the day's labels.
+
+    `valid` and `parent` are the new model's and its parent's metrics on the day, and `usual` is an
+    earlier day's own.
+    """
     main = tasks[0]
     if valid[main.ordering] is None:
         yield valid["message"]
@@ -91,7 +98,7 @@ def label_faults(
 
 
 def refuse(faults: Sequence[str], valid: Metrics, origins: Mapping[str, object]) -> None:
-    """`origins` names the runs that the day was compared with."""
+    """Raise if there are faults. `origins` names the runs that the day was compared with."""
     if faults:
         raise GateRefused(
             "The day is refused, and nothing was replaced. Check its labels and features. "

@@ -1,4 +1,4 @@
-"""`retrain`: prepare, train, gate and export one day."""
+"""Prepare, train, gate and export one day, for `retrain`."""
 
 import time
 from functools import partial
@@ -106,7 +106,7 @@ def retrain(
 
 
 def _fixed_length(config: Config, run: RunFolder) -> dict[str, int]:
-    """The overrides under which a continued day's validation rows choose nothing.
+    """Return the overrides under which a continued day's validation rows choose nothing.
 
     A length that early stopping could cut short is only a ceiling, and so many passes would
     overfit the day. A day that was begun with several validations goes on as it was.
@@ -123,7 +123,7 @@ def _fixed_length(config: Config, run: RunFolder) -> dict[str, int]:
 def _begin(
     config: Config, run: RunFolder, bundle: Path, holdout: str | Path | None, afresh: bool
 ) -> Day:
-    """Settle the day's parent, and find before training whatever would keep it from shipping."""
+    """Choose the day's parent, and refuse before training whatever would block its deployment."""
     learner_of(config).require_continuable()
     if afresh and config.train.init_from:
         raise UserError("--afresh continues no run. Leave it out, or unset train.init_from.")
@@ -158,13 +158,13 @@ def _begin(
 
 
 def _unshipped_days(parent: str | None, serving: str | None) -> int:
-    """How many refused days, up to `parent`, have followed the serving model."""
+    """Count the refused days, up to `parent`, that have followed the serving model."""
     day = Day.read(RunFolder(Path(parent).expanduser())) if parent and serving else None
     return day.unshipped_before + 1 if day and day.sound and day.replaces == serving else 0
 
 
 def _taken_up(config: Config, run: RunFolder, bundle: Path) -> Day:
-    """The day that an earlier attempt began."""
+    """Read the day that an earlier attempt began, and check that it can go on."""
     if (day := Day.read(run)) is None:
         raise UserError(
             f"{run.path} holds a run that `retrain` did not start. Choose another --out, or ship "
@@ -182,7 +182,7 @@ def _taken_up(config: Config, run: RunFolder, bundle: Path) -> Day:
 
 
 def _replaces_a_stranger(day: Day, run: RunFolder) -> bool:
-    """Whether the serving model is no ancestor of the day's."""
+    """Tell whether the serving model is no ancestor of the day's."""
     if day.unshipped_before:
         return False
     if day.replaces is None or day.parent is None:
@@ -194,7 +194,7 @@ def _replaces_a_stranger(day: Day, run: RunFolder) -> bool:
 
 
 def _still_serving(day: Day, run: RunFolder, bundle: Path) -> str | None:
-    """The serving bundle's `run_id`. An old day that is run again must not displace a newer one."""
+    """Return the serving bundle's `run_id`, unless a newer day has replaced the bundle since."""
     serving = serving_run_id(bundle)
     if serving in (None, day.replaces, run_id(run)):
         return serving

@@ -1,4 +1,4 @@
-"""Which run a day continues: the one whose bundle is serving, or a sound day that followed it.
+"""Find the run that a day continues: the serving one, or a valid day that followed it.
 
 A broken day, or one that was rolled back, is no later day's parent.
 """
@@ -20,7 +20,7 @@ WEEK = 7
 
 
 def run_id(run: RunFolder) -> str | None:
-    """What a bundle of the run calls it. None unless it is a finished run with its checkpoint."""
+    """Return the id by which a bundle names a finished run, or None if there is no such run."""
     with suppress(DamagedFile, PermissionError):
         metrics = run.metrics() if run.header_file.is_file() else None
         if metrics and "best_step" in metrics:
@@ -34,14 +34,14 @@ def serving_run_id(bundle: Path) -> str | None:
 
 
 def previous_run_id(bundle: Path) -> str | None:
-    """Of the bundle that a rollback would bring back."""
+    """Return the run id of the bundle that a rollback would bring back."""
     with suppress(UserError):
         return serving_run_id(previous_of(bundle))
     return None
 
 
 def find_parent(run: RunFolder, bundle: Path, serving: str | None) -> Path | None:
-    """The run to continue, among those beside `run`. None on the first day."""
+    """Find the run to continue among those beside `run`. The first day has none."""
     if serving is None:  # if a bundle was lost, a cold start would replace it with no gate
         accepted = [other.path for other in _beside(run) if _has_shipped(other, bundle)]
         return max(accepted, key=lambda path: (path / DAY_FILE).stat().st_mtime, default=None)
@@ -62,7 +62,7 @@ def find_parent(run: RunFolder, bundle: Path, serving: str | None) -> Path | Non
 
 
 def shipped_ancestors(day: Day) -> list[RunFolder]:
-    """Up to a week of the runs that `day` descends from and that once served, the newest first.
+    """List up to a week of the deployed runs that `day` descends from, the newest first.
 
     They end at one that was shipped by hand or by a margin of the user's: that set a new standard.
     """
@@ -83,7 +83,7 @@ def shipped_ancestors(day: Day) -> list[RunFolder]:
 
 
 def days_beside(run: RunFolder, bundle: Path) -> list[tuple[RunFolder, Day]]:
-    """The days of this bundle, the latest first."""
+    """List the days of this bundle, the latest first."""
     days = []
     for other in _beside(run):
         with suppress(UserError, OSError):
@@ -93,7 +93,7 @@ def days_beside(run: RunFolder, bundle: Path) -> list[tuple[RunFolder, Day]]:
 
 
 def _beside(run: RunFolder) -> Iterator[RunFolder]:
-    """Last name first, which for dates is the likeliest."""
+    """List the neighbouring runs by name in reverse, which puts the latest date first."""
     folder = run.path.absolute().parent
     return map(RunFolder, sorted(folder.iterdir() if folder.is_dir() else (), reverse=True))
 

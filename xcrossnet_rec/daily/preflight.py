@@ -1,4 +1,4 @@
-"""What would keep a day from being judged or exported, found before it trains."""
+"""Find out before a day trains whether it could be judged and exported."""
 
 import os
 from pathlib import Path

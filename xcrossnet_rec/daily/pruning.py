@@ -1,4 +1,4 @@
-"""Freeing the space of old days' runs."""
+"""Free the disk space of old days' runs."""
 
 from contextlib import suppress
 from pathlib import Path

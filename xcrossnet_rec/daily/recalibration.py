@@ -1,4 +1,4 @@
-"""`recalibrate`: correct a run's predictions on recent labelled rows."""
+"""Correct a run's predictions on recent labelled rows, for `recalibrate`."""
 
 from dataclasses import replace
 from pathlib import Path

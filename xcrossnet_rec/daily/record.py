@@ -1,4 +1,4 @@
-"""What a day remembers in its run folder, so that running it twice ships it at most once."""
+"""Record a day in its run folder, so that running it twice deploys it at most once."""
 
 from typing import Any, Literal, Self
 
@@ -42,7 +42,7 @@ class Day(Settings):
 
     @classmethod
     def read(cls, run: RunFolder) -> Self | None:
-        """None if `retrain` did not start the run."""
+        """Read a run's day, or return None if `retrain` did not start the run."""
         path = run.path / DAY_FILE
         if not path.exists():
             return None

@@ -1,4 +1,4 @@
-"""Synthetic clicks in Criteo's raw layout, drawn from a world whose truth is known.
+"""Write synthetic clicks in Criteo's raw layout, drawn from a world whose truth is known.
 
 The world is fixed: every id's effect is a hash of the id and the day. The seed picks only the
 rows, so files with different seeds can serve as training and test data.
@@ -70,7 +70,7 @@ _CHUNK_ROWS = 20_000
 
 @dataclass(frozen=True)
 class SynthReport:
-    """What `synth` wrote."""
+    """Describes what `synth` wrote."""
 
     path: Path
     rows: int
@@ -160,7 +160,7 @@ def _logits(scaled: dict[str, Floats], ranks: dict[str, Integers], day: int) -> 
 
 
 def _draw_ranks(uniform: Floats, count: int, empty: float) -> Integers:
-    """Ranks from 1 to `count` under a power law, and 0 for an empty cell."""
+    """Draw ranks from 1 to `count` under a power law, with 0 for an empty cell."""
     quantile = (uniform - empty).clip(0) / (1 - empty)
     root = 1 - quantile * (1 - (count + 1) ** -_SKEW)
     ranks = 1 / ((root**2) ** 2) ** 2  # root ** (-1 / _SKEW), several times as fast
@@ -168,7 +168,7 @@ def _draw_ranks(uniform: Floats, count: int, empty: float) -> Integers:
 
 
 def _vectors(field: str, day: int) -> Floats:
-    """`[ids + 1, 2]` hidden vectors by rank. Over rows, their mean is 0 and their length 1."""
+    """Draw `[ids + 1, 2]` hidden vectors by rank, with a mean of 0 and a length of 1 over rows."""
     count, empty = _FIELDS[field]
     shares = -np.diff(np.arange(1, count + 2) ** -_SKEW)
     shares = np.append(empty, (1 - empty) * shares / shares.sum())
@@ -179,14 +179,14 @@ def _vectors(field: str, day: int) -> Floats:
 
 
 def _angle(field: str, ranks: Integers, day: int) -> Floats:
-    """Where each id points on that day. Each turns at a speed of its own."""
+    """Find where each id points on that day. Each turns at a speed of its own."""
     identity = _identity(field, ranks, day)
     start, speed = _hash(identity + 1) / 2**64, _hash(identity + 2) / 2**63 - 1
     return 2 * np.pi * start + DRIFT * speed * day
 
 
 def _identity(field: str, ranks: Integers, day: int) -> NDArray[np.uint64]:
-    """A hash of the id that holds each rank on that day."""
+    """Hash the id that holds each rank on that day."""
     identity = _hash(ranks.astype(np.uint64) + np.uint64(int(field[1:]) << 32))
     if day == 0 or _FIELDS[field][0] <= _LASTING_IDS:
         return identity
@@ -195,14 +195,14 @@ def _identity(field: str, ranks: Integers, day: int) -> NDArray[np.uint64]:
 
 
 def _hash(values: NDArray[Any]) -> NDArray[np.uint64]:
-    """SplitMix64's mixing step."""
+    """Apply SplitMix64's mixing step."""
     values = (values ^ values >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ values >> 27) * np.uint64(0x94D049BB133111EB)
     return values ^ values >> 31
 
 
 def _as_text(identity: NDArray[np.uint64], missing: NDArray[np.bool_]) -> pa.Array:
-    """Eight hexadecimal digits an id, and none for a missing one."""
+    """Write eight hexadecimal digits for each id, and none for a missing one."""
     digits = binascii.hexlify(identity[~missing].astype(">u4").tobytes())
     offsets = np.append(0, 8 * np.cumsum(~missing)).astype(np.int32)
     return pa.StringArray.from_buffers(len(identity), pa.py_buffer(offsets), pa.py_buffer(digits))

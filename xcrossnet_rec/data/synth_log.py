@@ -1,4 +1,4 @@
-"""A synthetic impression log with a user table and an item table.
+"""Write a synthetic impression log with a user table and an item table.
 
 Part of what decides a click is in the tables, part shows only in a user's earlier clicks, and
 part only in an item's.
@@ -45,7 +45,7 @@ class Shop:
         )
 
     def log(self, rows: int, seed: int, day: int) -> Iterator[tuple[pa.Table, NDArray[np.float64]]]:
-        """One day's rows in order of time, with their true click probabilities."""
+        """Draw one day's rows in order of time, with their true click probabilities."""
         random = np.random.default_rng([seed, day])
         for start in range(0, rows, _CHUNK_ROWS):
             size = min(_CHUNK_ROWS, rows - start)

@@ -1,1 +1,1 @@
-"""Which model, which settings, and why: `compare`, `tune`, `explain` and their reports."""
+"""Compare models, tune their settings, explain their scores and write reports."""

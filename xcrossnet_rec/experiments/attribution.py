@@ -1,4 +1,4 @@
-"""What any model makes of its columns, measured by giving rows the values of other rows."""
+"""Measure how a model uses its columns, by giving rows the values of other rows."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -28,13 +28,13 @@ def _take(inputs: Inputs, rows: Tensor) -> Inputs:
 
 
 def _donors(inputs: Inputs) -> Inputs:
-    """Each row's donor: the row half a block away, which is never itself."""
+    """Give each row the row half a block away as its donor."""
     rows = len(inputs.dense)
     return _take(inputs, torch.arange(rows).roll(max(1, rows // 2)))
 
 
 def _choose(given: Tensor, donor: Tensor, own: Tensor) -> Tensor:
-    """Row by row. The shorter of two right-aligned histories is padded."""
+    """Take the donor's values where `given` is true. The shorter of two histories is padded."""
     length = max(donor.shape[1], own.shape[1])
     donor, own = (pad(v, (0, 0) * (v.ndim - 2) + (length - v.shape[1], 0)) for v in (donor, own))
     return torch.where(given.view(-1, *[1] * (own.ndim - 1)), donor, own)
@@ -58,7 +58,7 @@ class Probe:
 
     @torch.no_grad()
     def mixed(self, own: Inputs, donor: Inputs, given: Tensor) -> Tensor:
-        """`[B, T]`, with the donor's columns wherever `given`, `[B or 1, columns]`, is true."""
+        """Score `[B, T]` with the donor's columns where `given`, `[B or 1, columns]`, is true."""
         fields = given[:, self._field_owner, None]
         dense = torch.where(given[:, self._dense_owner], donor.dense, own.dense)
         embeddings = {
@@ -80,12 +80,12 @@ class Probe:
         return self.mixed(own, donor, given)
 
     def predict(self, raw: Tensor) -> Floats:
-        """The task's `[B]`, from all tasks' raw outputs."""
+        """Turn all tasks' raw outputs into this task's `[B]` predictions."""
         return self.run.layout.outcomes.predict(raw.numpy())[:, self.task]
 
 
 def importance(probe: Probe, blocks: Iterable[Rows]) -> list[dict[str, Any]]:
-    """How each column's shuffling changes the task's error and pair order, the costliest first."""
+    """Measure how shuffling each column changes the task's metrics, the costliest first."""
     swaps = [(), *((at,) for at in range(len(probe.columns)))]
     task, parts = probe.run.layout.tasks[probe.task], []
     for rows in blocks:
@@ -113,7 +113,7 @@ def importance(probe: Probe, blocks: Iterable[Rows]) -> list[dict[str, Any]]:
 
 
 def interactions(probe: Probe, rows: Rows, among: Sequence[int]) -> Floats:
-    """`[C, C]`: for each pair, the spread of the part of the logit that needs both columns.
+    """Measure for each pair, `[C, C]`, the spread of the part of the logit that needs both.
 
     Swapping both, less swapping each alone, cancels whatever is additive. For a term u v of two
     independent, centred columns, half the root mean square of the rest is the term's deviation.
@@ -130,7 +130,7 @@ def interactions(probe: Probe, rows: Rows, among: Sequence[int]) -> Floats:
 
 
 def shapley(probe: Probe, row: Rows, background: Rows) -> tuple[Floats, Tensor]:
-    """Each column's share of one row's logit, and the background's mean logits, `[1, T]`.
+    """Return each column's share of one row's logit, and the background's mean logits `[1, T]`.
 
     Every background row is turned into `row` a column at a time, in an order of its own.
     """

@@ -1,4 +1,4 @@
-"""Studies on public data sets: which of them are present, and what the papers report."""
+"""Find which public data sets a study has at hand, and what the papers report on them."""
 
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ _NO_DEPARTURE = {
 
 
 def present_datasets(study: Config) -> tuple[dict[str, Config], dict[str, str]]:
-    """A study for each data set that is present, and where the others were looked for.
+    """Return a study for each data set that is present, and where the others were looked for.
 
     A study of the config's own data is the one with the empty name.
     """
@@ -50,7 +50,7 @@ def present_datasets(study: Config) -> tuple[dict[str, Config], dict[str, str]]:
 
 
 def changed_settings(study: Config) -> list[str]:
-    """What a study sets on top of a paper's configs, as overrides."""
+    """List as overrides what a study sets on top of a paper's configs."""
     paper = study.compare.paper
     protocol = dotted(given(load_config(paper.protocol))) if paper and paper.protocol else {}
     settings = dotted(given(study)) | dotted(study.compare.settings)
@@ -65,7 +65,7 @@ def changed_settings(study: Config) -> list[str]:
 def beside_paper(
     paper: PaperConfig | None, settings: list[str], rows: int
 ) -> dict[str, Any] | None:
-    """The paper's scores if these are its rows, with every way in which the study departs."""
+    """Return the paper's scores if these are its rows, with each way in which the study departs."""
     if paper is None:
         return None
     departures = list(paper.departures)

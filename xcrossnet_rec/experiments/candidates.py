@@ -1,4 +1,4 @@
-"""From a `compare` section to the configs that it compares."""
+"""Expand a `compare` section into the configs that it compares."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -28,7 +28,7 @@ class Candidate:
 
 
 def candidates(study: Config) -> list[Candidate]:
-    """Every model in every variant at every point, each checked before any is trained."""
+    """List every model in every variant at every point, checking each before any is trained."""
     compare = study.compare
     models = dict.fromkeys(compare.models or [study.model.name])
     variants = {name: dotted(keys) for name, keys in compare.variants.items()} or {"": {}}
@@ -78,7 +78,7 @@ def candidates(study: Config) -> list[Candidate]:
 
 
 def given(config: Config) -> dict[str, Any]:
-    """The keys that were set, but for those that describe experiments."""
+    """Return the keys that were set, without those that describe experiments."""
     return {key: keys for key, keys in config.given().items() if key not in ("compare", "tune")}
 
 
@@ -91,7 +91,7 @@ def dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def has_key(model: str, key: str) -> bool:
-    """Whether a dotted key means anything to a model."""
+    """Tell whether a dotted key means anything to a model."""
     section, _, name = key.partition(".")
     known = ModelConfig.model_fields | settings_class(model).model_fields
     return section != "model" or name.partition(".")[0] in known
@@ -102,7 +102,7 @@ def short(key: str) -> str:
 
 
 def spell(value: Any) -> str:
-    """A value as an override writes it."""
+    """Write a value as an override would."""
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 

@@ -1,4 +1,4 @@
-"""From a model's inputs back to the user's columns, and from encoded values back to words."""
+"""Map a model's inputs back to the user's columns, and encoded values back to words."""
 
 from dataclasses import dataclass, field
 
@@ -40,7 +40,7 @@ def ids_by_field(rows: Rows) -> list[NDArray[np.int64]]:
 
 
 def describe_cell(encoder: Encoder, column: ExplainedColumn, row: Rows) -> str:
-    """What the model sees of one row's cell."""
+    """Describe what the model sees of one row's cell."""
     if column.is_number:
         return describe_number(encoder, column.dense[0], float(row.dense[0, column.dense[0]]))
     ids = ids_by_field(row)
@@ -50,7 +50,7 @@ def describe_cell(encoder: Encoder, column: ExplainedColumn, row: Rows) -> str:
 
 
 def describe_number(encoder: Encoder, at: int, value: float) -> str:
-    """The raw number that a dense value stands for."""
+    """Describe the raw number that a dense value stands for."""
     transform = encoder.spec.dense[at]
     if not encoder.spec.missing_rates[transform.input]:  # then no value stands for a missing one
         transform = transform.model_copy(update={"missing": np.nan})
@@ -58,5 +58,5 @@ def describe_number(encoder: Encoder, at: int, value: float) -> str:
 
 
 def describe_id(encoder: Encoder, at: int, row: int) -> str:
-    """The raw value that a row of a field's table stands for."""
+    """Describe the raw value that a row of a field's table stands for."""
     return encoder.spec.id_fields[at].describe(row, encoder.vocabularies)

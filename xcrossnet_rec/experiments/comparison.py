@@ -1,4 +1,4 @@
-"""`compare`: models by settings by seeds, on data that is prepared once."""
+"""Train models over settings and seeds on data that is prepared once, for `compare`."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -74,7 +74,7 @@ def compare(
 
 
 class _Contest:
-    """The candidates on one data set."""
+    """Trains and ranks the candidates on one data set."""
 
     def __init__(
         self, name: str, study: Config, field: list[Candidate], out: Path, defaults: StudyDefaults

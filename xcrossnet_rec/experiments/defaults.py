@@ -1,4 +1,4 @@
-"""The values that a study's unset keys took, kept so that it resumes with them in any release."""
+"""Keep the values that a study's unset keys took, so that it resumes with them in any release."""
 
 import sys
 from pathlib import Path
@@ -27,7 +27,7 @@ class StudyDefaults:
         self._stored = read_defaults(self._file)
 
     def resolve(self, config: Config) -> tuple[Config, Prepared]:
-        """`config` with every key set, and its data."""
+        """Return `config` with every key set, and its prepared data."""
         key = short_hash(config.model_dump_json(exclude_unset=True, exclude=_WITHOUT_EFFECT))
         given = config.data
         if not self._stored["follows_data"]:
@@ -43,5 +43,5 @@ class StudyDefaults:
         return resolved, self._prepared[request]
 
     def save(self) -> None:
-        """Call before a trial is trained."""
+        """Store the values. Call this before a trial is trained."""
         DEFAULTS_FORMAT.write(self._file, self._stored)

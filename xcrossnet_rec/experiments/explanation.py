@@ -1,4 +1,4 @@
-"""`explain`: which columns and pairs of columns a run relies on, and why it scored one row so."""
+"""Show which columns a run relies on and why it scored one row as it did, for `explain`."""
 
 from itertools import combinations, islice
 from math import ceil, isnan, nan

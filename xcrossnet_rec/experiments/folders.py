@@ -1,4 +1,4 @@
-"""The JSON files that experiments store, and the folders that hold them."""
+"""Read and write the JSON files of experiments, and lock the folders that hold them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""The rows that a run was not trained on, and its predictions for them."""
+"""Read the rows that a run was not trained on, and store its predictions for them."""
 
 from pathlib import Path
 
@@ -21,7 +21,7 @@ def final_split(data: Prepared) -> str:
 
 
 def data_of(run: RunFolder) -> Prepared:
-    """The run's prepared data, made again from the raw files if the cache has lost it."""
+    """Open the run's prepared data, or make it again from the raw files if the cache lost it."""
     header = run.header()
     try:
         if Path(header["prepared_data"]).is_dir():
@@ -56,7 +56,7 @@ def save_predictions(run: RunFolder, data: Prepared) -> None:
 
 
 def read_labels(data: Prepared, split: str, stride: int = 1) -> tuple[NDArray[np.int64], HeldOut]:
-    """One in `stride` of a split's rows, or of its groups: their numbers, and they, not scored."""
+    """Read one in `stride` of a split's rows or groups. Return their numbers and their labels."""
     numbers, parts, start = [], [], 0
     for rows in data.splits[split].batches(_ROWS_AT_A_TIME):
         places = start + np.arange(len(rows))

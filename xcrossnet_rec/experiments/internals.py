@@ -1,4 +1,4 @@
-"""What XCrossNet, FCN and the history encoders show of their own workings."""
+"""Describe the inner workings of XCrossNet, FCN and the history encoders."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ _TERMS_SHOWN = 20
 
 
 def internals(run: TrainedRun, rows: Rows, most_fields: int, task: int) -> dict[str, Any]:
-    """The parts of an explanation that only this kind of model has."""
+    """Return the parts of an explanation that only this kind of model has."""
     network, found = run.model.network, {}
     if isinstance(network, XCrossNet):
         if (shares := attention(run, rows)) is not None:
@@ -38,7 +38,7 @@ def internals(run: TrainedRun, rows: Rows, most_fields: int, task: int) -> dict[
 
 
 def attention(run: TrainedRun, rows: Rows) -> list[Any] | None:
-    """XCrossNet's mean attention `[dense order, sparse order]`, where it has any."""
+    """Return XCrossNet's mean attention `[dense order, sparse order]`, if it has any."""
     if not isinstance(run.model.network, XCrossNet):
         return None
     shares = _extras(run, rows).get("attention")
@@ -46,7 +46,7 @@ def attention(run: TrainedRun, rows: Rows) -> list[Any] | None:
 
 
 def attended_items(run: TrainedRun, row: Rows) -> dict[str, list[dict[str, Any]]]:
-    """For each history of one row, its items by their weight. The newest has an `age` of 1."""
+    """List the items of each of a row's histories by weight. The newest has an `age` of 1."""
     extras, ids, found = _extras(run, row), ids_by_field(row), {}
     for at, sequence in enumerate(run.layout.sequences, len(run.layout.fields)):
         if (weights := extras.get(f"history/{sequence.name}")) is not None:
@@ -68,7 +68,7 @@ def _extras(run: TrainedRun, rows: Rows) -> Mapping[str, Tensor]:
 
 
 def expand(weight: Floats, bias: Floats, readout: Floats, scale: Floats) -> Polynomial:
-    """`sum_l readout[l] . C_l` as a polynomial in D, where `C_(l+1) = D (C_l . w_l) + b_l`.
+    """Expand `sum_l readout[l] . C_l` as a polynomial in D, with `C_(l+1) = D (C_l . w_l) + b_l`.
 
     Where it grows too long, the terms that stay are those largest at the values `scale`.
     """
@@ -107,7 +107,7 @@ def _largest(polynomial: Polynomial, scale: Floats, count: int) -> Polynomial:
 def _leading_terms(
     run: TrainedRun, cross: DenseCross, rows: Rows, task: int
 ) -> list[dict[str, Any]]:
-    """The products of two or more dense values that move the logit most, to first order."""
+    """Find the products of two or more dense values that move the logit most, to first order."""
     dense = rows.dense.astype(np.float64)
     scale = np.sqrt(np.square(dense).mean(axis=0))
     weight, bias = (values.detach().double().numpy() for values in (cross.weight, cross.bias))
@@ -125,7 +125,7 @@ def _leading_terms(
 
 
 def _mean_slopes(run: TrainedRun, cross: DenseCross, rows: Rows, task: int) -> Floats:
-    """`[layers + 1, M]`: the logit's gradient in each order's values, averaged over the rows."""
+    """Average the logit's gradient in each order's values over the rows, as `[layers + 1, M]`."""
     nudge = torch.zeros(len(cross.bias) + 1, cross.bias.shape[1], requires_grad=True)
     hook = cross.register_forward_hook(
         lambda _module, _inputs, orders: orders._replace(biases=orders.biases + nudge)

@@ -1,4 +1,4 @@
-"""Trials as TorchX jobs."""
+"""Run trials as TorchX jobs."""
 
 import time
 from collections import Counter, deque
@@ -55,7 +55,7 @@ def run_as_jobs(trials: Iterable[Trial], settings: JobsConfig) -> Generator[Tria
 
 @contextmanager
 def _runner(scheduler: str) -> Iterator[Runner]:
-    """Either signal closes it, which ends local jobs. It leaves no signal handler behind."""
+    """Open a TorchX runner that a stop signal closes, which ends its local jobs."""
     with on_stop(), get_runner() as runner:
         if scheduler not in (known := runner.scheduler_backends()):
             raise UserError(f"TorchX has no scheduler '{scheduler}'. Known: {', '.join(known)}.")
@@ -90,7 +90,7 @@ def _refuse_unknown(key: str, options: Iterable[str], known: list[str]) -> None:
 
 
 def _app(request: Submission, trial: Trial) -> specs.AppDef:
-    """What the `train` component submits, but with no report of each trial."""
+    """Build what the `train` component submits, but with no report of each trial."""
     if one_process_cause(trial.config):
         request = replace(request, j="1x1")
     out = str(trial.run.path.resolve())
@@ -105,7 +105,7 @@ def _submit(runner: Runner, app: specs.AppDef, scheduler: str, options: dict[str
 
 
 def _state(runner: Runner, handle: str) -> specs.AppState:
-    """UNKNOWN for a job of which the scheduler has no record."""
+    """Return a job's state, which is UNKNOWN if the scheduler has no record of it."""
     try:
         status = runner.status(handle)
     except (AssertionError, KeyError) as error:
@@ -119,7 +119,7 @@ def _state(runner: Runner, handle: str) -> specs.AppState:
 
 
 def _has_ended(runner: Runner, handle: str, doubts: Counter[str]) -> bool:
-    """`doubts` counts each job's polls in a row that gave no answer."""
+    """Tell whether a job has ended. `doubts` counts its unanswered polls in a row."""
     doubts[handle] += 1
     try:
         state = _state(runner, handle)

@@ -1,4 +1,4 @@
-"""A study's table: each candidate's scores, and how sure its distance from a rival is."""
+"""Rank a study's candidates, and test how sure each one's distance from its rival is."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -36,23 +36,23 @@ class Entry:
         return [value for value in found if value is not None]
 
     def merit(self, metric: Metric) -> float:
-        """Higher is better. Validation alone ranks, so that no choice rests on the test rows."""
+        """Return a score that is higher for better, from validation rows and never test rows."""
         scores = (metric.score(metrics["valid"]) for metrics in self.metrics)
         return fmean(-inf if score is None else score for score in scores)
 
     def is_same_as(self, other: "Entry") -> bool:
-        """Sweeps that pass through the same settings share their trials."""
+        """Tell whether two entries share their trials, as sweeps through one point do."""
         return self.trials[0].run.path == other.trials[0].run.path
 
 
 def measures(field: Sequence[Candidate]) -> tuple[Metric, list[Metric]]:
-    """What ranks the candidates, and all that they are compared by. The first one decides."""
+    """Return the metric that ranks the candidates, and all that they are compared by."""
     data, monitor = field[0].config.data, field[0].config.train.monitor
     return Metric.of(monitor, data), leading(data, monitor)
 
 
 def ranked(trials: Mapping[str, Sequence[Trial]], field: Sequence[Candidate]) -> list[Entry]:
-    """The candidates that have a finished trial, the best first."""
+    """List the candidates that have a finished trial, the best first."""
     finished = {name: [one for one in some if one.is_finished] for name, some in trials.items()}
     entries = [Entry(one, finished[one.name]) for one in field if finished[one.name]]
     return sorted(entries, key=lambda entry: -entry.merit(measures(field)[0]))
@@ -61,7 +61,7 @@ def ranked(trials: Mapping[str, Sequence[Trial]], field: Sequence[Candidate]) ->
 def table(
     entries: Sequence[Entry], baseline: str | None, metrics: Sequence[Metric]
 ) -> list[dict[str, Any]]:
-    """A row for each of the ranked `entries`."""
+    """Build a row for each of the ranked `entries`."""
     rows = [_summary(entry, metrics) for entry in entries]
     fixed = [entry for entry in entries if entry.candidate.name == baseline]
     # It holds the rival's, and the current entry's.
@@ -111,7 +111,7 @@ def _spread(values: list[float]) -> dict[str, Any] | None:
 
 
 def _balance_index(entry: Entry) -> float | None:
-    """XCrossNet's (dim O^C / dim O^P) / (M / N), where dim O^C = M l and dim O^P = 2 T."""
+    """Compute XCrossNet's (dim O^C / dim O^P) / (M / N), where dim O^C = M l and dim O^P = 2 T."""
     model, layout = entry.candidate.config.model, entry.data.layout
     own = model.own_settings
     if model.name != "xcrossnet" or own["product"] != "weighted":

@@ -1,4 +1,4 @@
-"""What `tune` searches over, and how Optuna is told of it."""
+"""Define what `tune` searches over, and describe it to Optuna."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ _YARDSTICK_KEYS = (
 
 
 def default_space(config: Config) -> dict[str, Range]:
-    """Rates, regularisation and sizes, as far as the model and the optimizer have them."""
+    """Search learning rates, regularisation and sizes, where the model and optimizer have them."""
     space = learner_of(config).search_space()
     usable = {key: values for key, values in space.items() if has_key(config.model.name, key)}
     return {key: Range.parse(values) for key, values in usable.items()}
@@ -49,7 +49,7 @@ def check_space(config: Config, space: dict[str, Range]) -> None:
 
 
 def distribution(values: Range) -> distributions.BaseDistribution:
-    """Choices go by their place in the list, since Optuna takes no lists as values."""
+    """Describe a range to Optuna. Choices go by their index, since it takes no lists as values."""
     if values.choices is not None:
         return distributions.CategoricalDistribution(range(len(values.choices)))
     assert values.low is not None and values.high is not None
@@ -59,7 +59,7 @@ def distribution(values: Range) -> distributions.BaseDistribution:
 
 
 def settings_at(space: dict[str, Range], draws: dict[str, Any]) -> dict[str, Any]:
-    """The overrides that Optuna's `draws` stand for, with fractions cut to three digits."""
+    """Turn Optuna's `draws` into overrides, with fractions cut to three digits."""
 
     def value(values: Range, draw: Any) -> Any:
         if values.choices is not None:

@@ -1,4 +1,4 @@
-"""Results as tables and sentences of plain text, for the terminal and the reports alike."""
+"""Put results into plain tables and sentences, for the terminal and the reports alike."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ Json = Mapping[str, Any]
 
 
 class Study(Result):
-    """What `results.json` holds."""
+    """Holds the content of `results.json`."""
 
     def sections(self) -> Sections:
         sections: dict[str, Table | None] = {}
@@ -25,14 +25,14 @@ class Study(Result):
 
 
 class Search(Result):
-    """What `search.json` holds."""
+    """Holds the content of `search.json`."""
 
     def sections(self) -> Sections:
         return {search_conclusion(self): None, "": search_trials(self)}
 
 
 class Explanation(Result):
-    """What `explanation.json` holds."""
+    """Holds the content of `explanation.json`."""
 
     def sections(self) -> Sections:
         remarks = ["This explains the network alone, without the trees."] * self["is_blended"]
@@ -44,7 +44,7 @@ def chance(p: float | None) -> str:
 
 
 def places(value: float) -> int:
-    """Decimal places that suit a metric. Logloss is tiny where clicks are rare."""
+    """Choose the decimal places that suit a metric. Logloss is tiny where clicks are rare."""
     return 1 if value >= 1000 else 4 if value >= 0.05 else 6
 
 
@@ -63,7 +63,7 @@ def rows_of(results: Json, dataset: str) -> list[Json]:
 
 
 def ranking(results: Json, dataset: str) -> Table:
-    """Each candidate's scores and costs, in the order of the validation metric."""
+    """Tabulate each candidate's scores and costs, in the order of the validation metric."""
     facts = results["datasets"][dataset]
     metric, published = facts["ranked_by"], (facts["paper"] or {}).get("scores")
     lines = [
@@ -84,7 +84,7 @@ def ranking(results: Json, dataset: str) -> Table:
 
 
 def baselines(results: Json, dataset: str) -> Table:
-    """What orders that learn nothing score in the same metrics, on the best candidate's rows."""
+    """Tabulate the baselines' scores in the same metrics, on the best candidate's rows."""
     facts, lines = results["datasets"][dataset], []
     metric = facts["ranked_by"]
     for row in rows_of(results, dataset)[:1]:
@@ -100,7 +100,7 @@ def baselines(results: Json, dataset: str) -> Table:
 
 
 def tests(results: Json, dataset: str, metric: str) -> Table:
-    """Each candidate against its rival."""
+    """Tabulate each candidate's test against its rival."""
     lines = []
     for row in rows_of(results, dataset):
         if test := (row["against"] or {}).get(metric):
@@ -127,7 +127,7 @@ def published_scores(scores: Json | None) -> str:
 
 
 def conclusion(results: Json, dataset: str) -> str:
-    """What may be said of the best candidate."""
+    """Say what can be concluded about the best candidate."""
     rows, metric = rows_of(results, dataset), results["datasets"][dataset]["ranked_by"]
     if not rows:
         return "No trial has finished."
@@ -183,7 +183,7 @@ def search_trials(search: Json) -> Table:
 
 
 def explanation(found: Json, most: int) -> dict[str, Table]:
-    """The first `most` lines of each part of an explanation, by its title."""
+    """Tabulate the first `most` lines of each part of an explanation, by its title."""
     row, output, error, ordering = (found[key] for key in ("row", "output", "error", "ordering"))
     score, typical = (prediction(output, row[key]) for key in (output, "typical"))
     parts = {
@@ -239,7 +239,7 @@ def product_name(columns: Sequence[str]) -> str:
 
 
 def prediction(output: str, value: float) -> str:
-    """A probability or an estimate."""
+    """Format a probability or an estimate."""
     return f"{value:.2%}" if output == "probability" else shown(value)
 
 

@@ -1,4 +1,4 @@
-"""`tune`: a search for the settings that do best on the validation rows.
+"""Search for the settings that do best on the validation rows, for `tune`.
 
 search.json is the whole state. Optuna is rebuilt from it before each trial, with a seed of that
 trial's own, so an interrupted search goes on exactly as an unbroken one would have.
@@ -143,7 +143,7 @@ def _best(trials: list[Record], metric: Metric) -> Record | None:
 def _next_trial(
     trials: list[Record], space: dict[str, Range], settings: TuneConfig, metric: Metric
 ) -> tuple[Record, optuna.Trial]:
-    """The trial that was cut short, or else a new one, with Optuna's view of it."""
+    """Return the trial that was cut short, or else a new one, with Optuna's view of it."""
     is_resumed = bool(trials) and trials[-1]["status"] == "running"
     number = len(trials) - is_resumed
     distributions = {key: search_space.distribution(values) for key, values in space.items()}

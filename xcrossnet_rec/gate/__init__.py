@@ -1,1 +1,1 @@
-"""The promotion gate, which keeps a worse model from replacing the one that is serving."""
+"""Keep a worse model from replacing the one that is serving."""

@@ -25,14 +25,14 @@ AUC_MARGIN, CALIBRATION_MARGIN = 0.002, 0.05
 
 
 def guessing_error(task: Task, metrics: Metrics) -> float:
-    """The standard error of random scores' AUC or XAUC, on the rows behind these metrics."""
+    """Return the standard error of random scores' AUC or XAUC on the rows behind `metrics`."""
     rows, rate = metrics["rows"], task.label_summary(metrics).nonzero_rate
     rate = rate if task.is_event else min(rate, 0.5)  # amounts other than 0 also differ
     return sqrt((rows + 1) / (12 * rows**2 * rate * (1 - rate)))
 
 
 class _Claim(NamedTuple):
-    """That the new model is worse in one way."""
+    """Claims that the challenger is worse in one way."""
 
     fault: Fault
     passes_margin: bool
@@ -47,7 +47,9 @@ def judge(
     metrics: tuple[Metrics, Metrics] | None = None,
     week_old: HeldOut | None = None,
 ) -> Verdict:
-    """`also` adds metrics to each task's usual ones. `metrics` stand in for the two samples' own.
+    """Compare the challenger `new` with the champion `baseline` on every task that both have.
+
+    `also` adds metrics to each task's usual ones. `metrics` stand in for the two samples' own.
 
     A model that is a little worse each day passes each day's test. `week_old`, an earlier model,
     shows the sum of those steps.
@@ -82,7 +84,7 @@ def judge(
 
 @dataclass(frozen=True)
 class _TaskComparison:
-    """Two models on one task: each one's rows of that task alone, and its metrics."""
+    """Compares two models on one task, given each one's rows and metrics of that task alone."""
 
     new: HeldOut
     old: HeldOut
@@ -140,7 +142,7 @@ class _TaskComparison:
 def _by_task(
     new: HeldOut, ours: Metrics, old: HeldOut, theirs: Metrics
 ) -> Iterator[_TaskComparison]:
-    """One for each task that both have. Main tasks of different names are taken to be the same."""
+    """Pair up the tasks that both models have. The main tasks pair up whatever their names."""
     require_comparable(new.tasks[0], old.tasks)
     names = [task.name for task in old.tasks]
     for at, task in enumerate(new.tasks):

@@ -69,7 +69,7 @@ class Holdout:
 
 @dataclass(frozen=True)
 class Gate:
-    """Each model is a run or a bundle."""
+    """Judges challengers against one champion. Each model is a run or a bundle."""
 
     champion: str | Path
     holdout: Holdout

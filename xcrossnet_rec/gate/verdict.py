@@ -1,4 +1,4 @@
-"""The gate's margins, and the verdict that it gives."""
+"""Define the gate's margins and its verdict."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from xcrossnet_rec.tasks.metric import BASELINES, of_task, shown, title
 
 @dataclass(frozen=True)
 class Margins:
-    """None: the default margin, and a test."""
+    """Sets how much worse a model may be. None is the default margin, with a significance test."""
 
     auc: float | None = None
     calibration: float | None = None

@@ -1,4 +1,4 @@
-"""A progress bar for Jupyter that needs no widgets."""
+"""Draw a progress bar in Jupyter with no widgets."""
 
 import time
 from html import escape

@@ -1,4 +1,4 @@
-"""A run's correction of its predictions, fitted after training and stored beside its weights."""
+"""Fit a correction of a run's predictions after training, and store it beside the weights."""
 
 from collections.abc import Callable, Container
 from dataclasses import replace
@@ -23,7 +23,7 @@ _SLOPE_PRIOR = 0.1  # how far from 1 a slope is expected to lie, so that few row
 
 
 def recalibrated(layout: Layout, run: Path) -> Layout:
-    """The layout whose tasks predict with the run's recalibration, if it has one."""
+    """Return the layout whose tasks predict with the run's recalibration, if it has one."""
     if not (stored := read(run)):
         return layout
     tasks = [t.model_copy(update={"recalibration": tuple(stored[t.name])}) for t in layout.tasks]
@@ -31,7 +31,7 @@ def recalibrated(layout: Layout, run: Path) -> Layout:
 
 
 def read(run: Path) -> dict[str, list[float]]:
-    """Each task's slope and shift. Training on to a better step leaves them behind."""
+    """Read each task's slope and shift, unless the run has trained on since they were fitted."""
     stored = RECALIBRATION_FORMAT.read(run / FILE) if (run / FILE).exists() else None
     return stored["tasks"] if stored and stored["weights"] == _weights(run) else {}
 
@@ -46,13 +46,13 @@ def forget(run: Path) -> None:
 
 
 def _weights(run: Path) -> Any:
-    """What tells one finished state of the run from another."""
+    """Return what tells one finished state of the run from another."""
     metrics = read_json(run / "metrics.json") if (run / "metrics.json").exists() else {}
     return [metrics.get("best_step"), metrics.get("steps")]
 
 
 def fit(outcomes: Outcomes, held_out: HeldOut, names: Container[str]) -> Outcomes:
-    """Platt's scaling, for any link: residuals sum to 0, and do not rise with the raw output.
+    """Fit Platt's scaling for any link: residuals sum to 0 and do not rise with the raw output.
 
     `held_out` has raw outputs for predictions. Only the tasks in `names` change, and of those only
     the ones whose labels differ here.

@@ -1,4 +1,4 @@
-"""A run's settings: resolved from its data, and compared by what they mean."""
+"""Resolve a run's settings from its data, and compare settings by what they mean."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -28,13 +28,13 @@ def resolved(config: Config, layout: Layout, rows: int) -> Config:
 
 
 def resolved_for(config: Config, data: "Prepared") -> Config:
-    """The config that trains on `data`, which `config` prepared."""
+    """Return the config that trains on `data`, which `config` prepared."""
     config = config.with_defaults({"data": data.defaults})
     return resolved(config, data.layout, data.splits["train"].rows)
 
 
 def meaning(config: Config) -> dict[str, Any]:
-    """Every key's value, with defaults filled in. It imports a user's model, for that one's."""
+    """Return every key's value, with defaults filled in. This imports a user's own model."""
     values = config.model_dump(mode="json")
     with suppress(UserError):  # a stored key that the model has lost then shows as a change
         values["model"] = resolve(config.model).model_dump(mode="json")
@@ -44,7 +44,7 @@ def meaning(config: Config) -> dict[str, Any]:
 
 
 def config_changes(before: Config, after: Config) -> dict[str, str]:
-    """A sentence for each dotted key that differs."""
+    """Write a sentence for each dotted key that differs."""
     # Two models' own settings differ as a matter of course, and a stored name is not imported.
     if before.model.name != after.model.name:
         old, new = ({"model.name": config.model.name} for config in (before, after))

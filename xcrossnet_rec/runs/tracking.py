@@ -1,4 +1,4 @@
-"""A run's twin in MLflow, kept up by a thread so that training never waits for the tracker."""
+"""Mirror a run in MLflow, from a thread so that training never waits for the tracker."""
 
 import os
 import re
@@ -32,7 +32,7 @@ Point = tuple[str, float, int, int]
 
 
 def import_mlflow() -> Any:
-    """Unless the user says otherwise, it leaves standard output alone."""
+    """Import MLflow so that it leaves standard output alone, unless the user says otherwise."""
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     with explained_imports():
         import mlflow
@@ -40,7 +40,7 @@ def import_mlflow() -> Any:
 
 
 class MlflowRun:
-    """It is found by a token in the run folder, so however often training starts there is one."""
+    """Finds a run's one MLflow run by a token in its folder, however often training starts."""
 
     def __init__(self, run: RunFolder, config: Config) -> None:
         self._run, self._config, self._mlflow = run, config, import_mlflow()
@@ -51,7 +51,7 @@ class MlflowRun:
 
     @classmethod
     def of(cls, run: RunFolder) -> Self:
-        """At the tracker that the run last logged to."""
+        """Open it at the tracker that the run last logged to."""
         config = run.config()
         if not run.tracking_file.exists():
             raise UserError(
@@ -80,7 +80,7 @@ class MlflowRun:
         return str(twin[0].info.run_id)
 
     def log_settings(self) -> None:
-        """MLflow's params cannot change, so one that a resumed run changes becomes a tag."""
+        """Log the settings as params. One that a resumed run changes becomes a tag."""
         logged, new = self.client.get_run(self.id).data.params, []
         for key, value in dotted(meaning(self._config)):
             name, text = _name(key), _without_passwords(str(value))[:_LONGEST_VALUE]
@@ -96,7 +96,7 @@ class MlflowRun:
         self.client.log_batch(self.id, [self._mlflow.entities.Metric(*one) for one in points])
 
     def log_results(self, metrics: dict[str, Any]) -> None:
-        """With any validation that an earlier attempt did not get to send."""
+        """Log the results, with any validation that an earlier attempt did not get to send."""
         sent = {point.step for point in self.client.get_metric_history(self.id, "valid/epoch")}
         for entry in (entry for entry in metrics["history"] if entry["step"] not in sent):
             values = flat(entry["valid"]) | {"epoch": entry["epoch"]}
@@ -111,7 +111,7 @@ class MlflowRun:
 
 
 class Tracker:
-    """Within a `with` block: logs the settings, what is plotted, and how the run then stands.
+    """Logs the settings, the curves and the run's final state, within a `with` block.
 
     While MLflow is down it holds on to the points, and tries again.
     """
@@ -179,7 +179,7 @@ def _points(section: str, step: int, values: Mapping[str, float]) -> list[Point]
 
 
 def _name(text: str) -> str:
-    """A task's name may be any text, and MLflow's keys must also serve as paths."""
+    """Make a task's name safe for MLflow, whose keys must also serve as paths."""
     return re.sub(r"[^\w.\- ]|^\.", "_", text.replace("@", "_at_"))[-200:]
 
 

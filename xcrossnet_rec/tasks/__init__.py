@@ -1,1 +1,1 @@
-"""What is predicted: labels, losses and metrics."""
+"""Define what is predicted: labels, losses and metrics."""

@@ -1,4 +1,4 @@
-"""Exact metrics of every task, for any number of rows and ranks, in bounded memory."""
+"""Compute exact metrics of every task, for any number of rows and ranks, in bounded memory."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -75,7 +75,7 @@ class Collector:
             write_json(folder / _INDEX, {"sums": [s.tolist() for s in self._sums], "runs": runs})
 
     def summary(self) -> Metrics:
-        """The metrics of this collector's rows alone."""
+        """Compute the metrics of this collector's rows alone."""
         self._spill()
         metrics = _report(self._tasks, self._sums, self._runs, self._sorter)
         return with_popularity(
@@ -117,7 +117,7 @@ class ItemBaselines:
 def summarise(
     tasks: Sequence[Task], folders: Iterable[Path], rank: int = 0, each: Each = Sorter.each
 ) -> Metrics:
-    """The metrics of all the rows in closed collectors' folders, one a rank.
+    """Compute the metrics of all the rows in closed collectors' folders, one for each rank.
 
     Every rank calls this, does its share of the merging, and gets the same result.
     """
@@ -144,7 +144,7 @@ def measure(
     groups: ArrayLike | None = None,
     popularity: ArrayLike | None = None,
 ) -> Metrics:
-    """The metrics of rows held in memory."""
+    """Compute the metrics of rows that are held in memory."""
     collector = Collector(tasks)
     collector.add(targets, predictions, weights, groups, popularity)
     return collector.summary()
@@ -165,7 +165,7 @@ def with_popularity(metrics: Metrics, tasks: Sequence[Task], popularity: Metrics
 
 
 def _random(task: Task, metrics: Metrics) -> Metrics:
-    """What a random order is expected to score, in each of the task's ranking metrics."""
+    """Return what a random order is expected to score in each of the task's ranking metrics."""
     pooled = {task.ordering: None if metrics[task.ordering] is None else 0.5}
     return dict(pooled | metrics.get("baselines", {}).get("random", {}))
 

@@ -1,4 +1,4 @@
-"""An external merge sort, shared among ranks, for the metrics that need every score in order.
+"""Sort scores on disk, shared among ranks, for the metrics that need them all in order.
 
 A tally is a key, such as a group and a score, with sums over the rows that share it. Each rank
 stores sorted runs of tallies. Each then merges one range of the keys, from every rank's runs.
@@ -41,20 +41,20 @@ def tally(columns: Columns) -> Tallies:
 
 
 def starts_of(*columns: NDArray[Any]) -> NDArray[np.intp]:
-    """Where each stretch of equal rows begins."""
+    """Find where each run of equal rows begins."""
     new = np.ones(len(columns[0]), bool)
     new[1:] = np.any([column[1:] != column[:-1] for column in columns], axis=0)
     return np.flatnonzero(new)
 
 
 def before(values: NDArray[Any], starts: NDArray[np.intp]) -> NDArray[np.float64]:
-    """The sum of the earlier values in each one's stretch."""
+    """Add up the earlier values in each value's run."""
     sums = np.cumsum(values, dtype=np.float64) - values
     return np.asarray(sums - np.repeat(sums[starts], np.diff(starts, append=len(values))))
 
 
 def groups_of(block: Tallies) -> NDArray[np.int64]:
-    """Tallies with no group are all one group."""
+    """Return each tally's group. Tallies with no group are all one group."""
     return block["group"] if "group" in _names(block) else np.zeros(len(block), np.int64)
 
 
@@ -96,7 +96,7 @@ class Sorter:
         return Run(str(path), tallies.dtype.descr, len(tallies), samples)
 
     def scan(self, runs: Sequence[Run], work: Callable[[Iterator[Tallies]], Any]) -> list[Any]:
-        """Each rank's `work` on its range of the merged runs. No first key lies in two ranges."""
+        """Run `work` on each rank's range of the merged runs. No first key lies in two ranges."""
         ranks = len(self.each(lambda: None))
         samples = np.array([key for run in runs for key in run.samples])
         order = np.argsort(samples, kind="stable")

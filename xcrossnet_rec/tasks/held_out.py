@@ -1,4 +1,4 @@
-"""Labelled rows with a model's predictions, held in memory."""
+"""Hold labelled rows and a model's predictions for them in memory."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ class HeldOut:
     def of(
         cls, tasks: Iterable[Task], rows: Any, predictions: Floats, popularity: Floats | None = None
     ) -> Self:
-        """From clean or encoded `rows`."""
+        """Take the labels, weights and groups of parsed or encoded `rows`."""
         weights = np.ones(len(predictions)) if rows.weights is None else rows.weights
         return cls(tuple(tasks), rows.targets, predictions, weights, rows.groups, popularity)
 
@@ -45,7 +45,7 @@ class HeldOut:
         return replace(self, **arrays)
 
     def only(self, at: int) -> Self:
-        """With the task at this position alone."""
+        """Keep only the task at this position."""
         own = {name: v[:, [at]] for name, v in vars(self).items() if getattr(v, "ndim", 0) >= 2}
         weights = judged_weights(self.tasks, at, self.targets, self.weights)
         return replace(self, tasks=(self.tasks[at],), weights=weights, **own)
@@ -55,7 +55,7 @@ class HeldOut:
         return measure(self.tasks, *rows, self.popularity)
 
     def counted(self, at: int) -> NDArray[np.bool_]:
-        """The rows that the task at this position is judged on."""
+        """Mark the rows that the task at this position is judged on."""
         return np.asarray(~np.isnan(self.targets[:, at]) & (self.weights > 0))
 
     def judged(self, at: int) -> Judged:
@@ -66,13 +66,13 @@ class HeldOut:
         return Judged(targets, predictions, weights, np.unique(groups, return_inverse=True)[1])
 
     def influence(self, at: int, metric: str) -> Influence | None:
-        """Of the rows in `counted`. None where they leave the metric undefined."""
+        """Compute the influence of the `counted` rows, unless they leave the metric undefined."""
         rows = self.judged(at)
         return self.tasks[at].influence(metric, rows) if len(rows.targets) else None
 
 
 class Thinned:
-    """Every k-th row of a stream, with k doubled whenever there are over `most` predictions."""
+    """Keeps every k-th row of a stream, and doubles k whenever it has over `most` predictions."""
 
     def __init__(self, most: int) -> None:
         self._most, self._stride, self._seen = most, 1, 0

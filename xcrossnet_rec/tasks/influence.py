@@ -1,4 +1,4 @@
-"""Each row's influence on a metric: to first order, what leaving the row out takes from it.
+"""Compute each row's influence on a metric: to first order, what leaving it out would change.
 
 The spread of two models' differences in influence, added up by group, is the jackknife's standard
 error of their gap, with no resampling to wait for. For AUC over single rows it is DeLong's.
@@ -43,7 +43,7 @@ def of_calibration(rows: Judged) -> Influence | None:
 
 
 def of_pair_order(rows: Judged) -> Influence | None:
-    """AUC, or for more than two labels XAUC."""
+    """Compute the influence on AUC or, for more than two labels, on XAUC."""
     right, pairs = _partners(rows._replace(groups=np.zeros_like(rows.groups)))
     if not pairs.any():
         return None
@@ -57,13 +57,13 @@ def of_grouped_pair_order(rows: Judged) -> Influence | None:
 
 
 def of_groups(rows: Judged, by_group: Callable[[Judged], Floats]) -> Influence | None:
-    """The plain mean of the groups' values, which are NaN where undefined."""
+    """Compute the influence on the plain mean of the groups' values that are not NaN."""
     values = by_group(rows)[rows.groups]
     return of_mean(np.nan_to_num(values), ~np.isnan(values) / np.bincount(rows.groups)[rows.groups])
 
 
 def _partners(rows: Judged) -> tuple[Floats, Floats]:
-    """The weight of each row's rightly ordered pairs in its group, and of all its unlike ones."""
+    """Weigh each row's rightly ordered pairs in its group, and all its pairs with another label."""
     order = np.lexsort((rows.targets, rows.predictions, rows.groups))
     targets, scores, weights = (part[order] for part in rows[:3])
     groups = rows.groups[order]

@@ -1,4 +1,4 @@
-"""Picking one figure out of a split's metrics: to stop on, to tune by, or to print."""
+"""Pick one figure out of a split's metrics, to stop on, to tune by or to print."""
 
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -38,7 +38,7 @@ class Metric:
 
     @classmethod
     def of(cls, name: str, data: Labelled) -> Self:
-        """From `METRIC` or `TASK.METRIC`. Raises `ValueError`."""
+        """Parse `METRIC` or `TASK.METRIC`, or raise `ValueError`."""
         tasks = data.tasks
         prefix, _, metric = name.rpartition(".")
         task = next((task for task in tasks if task.name == (prefix or tasks[0].name)), None)
@@ -64,7 +64,7 @@ class Metric:
 
     @property
     def sign(self) -> int:
-        """1 if higher is better, and -1 if lower is."""
+        """Return 1 if higher is better, and -1 if lower is."""
         return self.task.signs(grouped=True)[self.metric]
 
     @property
@@ -75,14 +75,14 @@ class Metric:
         return self._own(metrics).get(self.metric)
 
     def score(self, metrics: Metrics) -> float | None:
-        """Higher is better. Where the metric is undefined, the task's error stands in."""
+        """Return a score that is higher for better. The task's error replaces an undefined one."""
         if (value := self.value(metrics)) is not None:
             return self.sign * value
         error = self._own(metrics).get(self.task.error)
         return None if error is None else -error
 
     def baselines(self, metrics: Metrics) -> dict[str, float]:
-        """What each baseline scores in this metric."""
+        """Return what each baseline scores in this metric."""
         found = self._own(metrics).get("baselines", {}).items()
         return {name: own[self.metric] for name, own in found if own.get(self.metric) is not None}
 
@@ -95,7 +95,7 @@ class Metric:
 
 
 def leading(data: Labelled, monitor: str) -> list[Metric]:
-    """What models are compared by: the main task's usual metrics, and one of each other task."""
+    """List what models are compared by: the main task's usual metrics, and one of each other's."""
     main, *others = data.tasks
     names = [*list(main.signs(False))[:2], *[f"group_{main.ordering}"] * bool(data.group), monitor]
     names += [f"{task.name}.{next(iter(task.signs(False)))}" for task in others]
@@ -103,7 +103,7 @@ def leading(data: Labelled, monitor: str) -> list[Metric]:
 
 
 def title(name: str) -> str:
-    """`METRIC` or `TASK.METRIC` in prose."""
+    """Put `METRIC` or `TASK.METRIC` into prose."""
     task, _, metric = name.rpartition(".")
     words = metric.upper() if metric.partition("@")[0] in _INITIALS else metric.replace("_", " ")
     return f"{task} {_TITLES.get(metric, words)}".lstrip()
@@ -116,12 +116,12 @@ def shown(value: float | None) -> str:
 
 
 def headline(metrics: Metrics) -> str:
-    """The main task's leading two metrics, as in `AUC 0.7611, logloss 0.4730`."""
+    """Format the main task's leading two metrics, as in `AUC 0.7611, logloss 0.4730`."""
     return ", ".join(f"{title(name)} {shown(metrics[name])}" for name in list(metrics)[:2])
 
 
 def flat(metrics: Metrics) -> dict[str, float]:
-    """Every defined figure: the main task's by its name, and the others' as `TASK.METRIC`."""
+    """Name every defined figure: the main task's plainly, and the others' as `TASK.METRIC`."""
     named = _figures(metrics)
     for task, own in list(metrics.get("tasks", {}).items())[1:]:
         named |= {f"{task}.{name}": value for name, value in _figures(own).items()}
@@ -136,5 +136,5 @@ def _figures(metrics: Metrics) -> Metrics:
 
 
 def of_task(metrics: Metrics, name: str, position: int) -> Metrics:
-    """One task's part of a split's metrics. Empty if they hold no such task."""
+    """Return one task's part of a split's metrics, which is empty if they hold no such task."""
     return metrics.get("tasks", {name: {} if position else metrics}).get(name, {})

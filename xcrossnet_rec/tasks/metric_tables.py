@@ -1,4 +1,4 @@
-"""Metrics as tables."""
+"""Lay metrics out as tables."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,21 +14,21 @@ _ORDER = ("auc", "rmse", "xauc")  # before the others
 
 
 class Evaluation(Result):
-    """The metrics of some rows."""
+    """Holds the metrics of some rows."""
 
     def sections(self) -> Sections:
         return metric_tables({"rows": self})
 
 
 class TrainingSummary(Result):
-    """What `metrics.json` holds."""
+    """Holds the content of `metrics.json`."""
 
     def sections(self) -> Sections:
         return metric_tables(splits_of(self))
 
 
 def splits_of(run: Metrics) -> dict[str, Metrics]:
-    """From `metrics.json`: each split's metrics, and beside a blend's those of its parts."""
+    """Take each split's metrics from `metrics.json`, and those of a blend's parts."""
     parts = {"": run} | {
         f", {k} alone": run["blend"][k] for k in ("network", "trees") if "blend" in run
     }
@@ -37,7 +37,7 @@ def splits_of(run: Metrics) -> dict[str, Metrics]:
 
 
 def metric_tables(by_name: Mapping[str, Metrics], *, of_labels: bool = False) -> Sections:
-    """A table for each task, with a line for each name, and then one for each sliced column."""
+    """Build a table for each task with a line for each name, and one for each sliced column."""
     lines = list(by_name.items())
     sections = _by_task("", lines, of_labels)
     for name, metrics in by_name.items():
@@ -71,7 +71,7 @@ def _by_task(
 
 
 def _table(lines: Sequence[tuple[str, Metrics]], keys: Sequence[str]) -> Table:
-    """Under each line stand its baselines, and how many groups count."""
+    """Build one table, with each line's baselines and its number of groups under it."""
 
     def cells(figures: Metrics, absent: str) -> list[str]:
         return [_cell(figures[key]) if key in figures else absent for key in keys]

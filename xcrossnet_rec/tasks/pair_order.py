@@ -1,4 +1,4 @@
-"""XAUC: the share of the pairs of rows with different labels that the scores order rightly.
+"""Compute XAUC, the share of pairs of rows with different labels that are rightly ordered.
 
 In the order of the scores, a wrong pair is an inversion of the labels. A first merge counts those
 inside each block, or piece, and stores the piece's labels. A second merge, in the order of the
@@ -36,7 +36,7 @@ class _Pairs:
     weights: Floats = field(default_factory=lambda: np.zeros(0))  # of each piece
 
     def then(self, later: "_Pairs") -> "_Pairs":
-        """Joined with rows whose labels are all greater."""
+        """Join these rows with rows whose labels are all greater."""
         from_piece = np.append(np.cumsum(self.weights[::-1])[::-1], 0)
         crossed = later.weights @ from_piece[self.pieces.searchsorted(later.pieces, "right")]
         pairs = self.pairs + later.pairs + self.weights.sum() * later.weights.sum()
@@ -56,7 +56,7 @@ def pooled(sorter: Sorter, runs: Sequence[Run]) -> Metrics:
 
 
 def grouped(sorter: Sorter, runs: Sequence[Run]) -> Metrics:
-    """The mean over the groups whose labels differ, each counting by its weight."""
+    """Average XAUC over the groups whose labels differ, each counting by its weight."""
     parts = sorter.scan(_pieces(sorter, runs), _between_pieces)
     total, weight, count = np.sum([finished + _finish(last) for finished, last in parts], axis=0)
     return {
@@ -67,7 +67,7 @@ def grouped(sorter: Sorter, runs: Sequence[Run]) -> Metrics:
 
 
 def greater_before(values: NDArray[Any], weights: Floats, starts: NDArray[np.intp]) -> Floats:
-    """For each row, the weight of the earlier rows in its stretch that have a greater value.
+    """Weigh, for each row, the earlier rows in its run that have a greater value.
 
     Two values are told apart at the first bit where their ranks differ. Moving each bit's zeros
     to the front keeps the rows that still agree together, and in order.
@@ -109,7 +109,7 @@ def _inside_pieces(sorter: Sorter, blocks: Iterator[Tallies]) -> list[Run]:
 
 
 def _between_pieces(blocks: Iterable[Tallies]) -> tuple[Floats, _Pairs]:
-    """`_weighted_sum` of the finished groups, and the last group."""
+    """Return the `_weighted_sum` of the finished groups, and the last group."""
     finished, last_group, last = np.zeros(3), None, _Pairs()
     for block in blocks:
         group, weight, piece = groups_of(block), block["weight"], block["piece"]
@@ -143,7 +143,7 @@ def _finish(group: _Pairs) -> Floats:
 
 
 def _weighted_sum(wrong: Floats, pairs: Floats, weights: Floats) -> Floats:
-    """Of the groups' XAUC, of their weights, and of 1."""
+    """Add up the groups' weighted XAUC, their weights and their number."""
     some = pairs > 0
     total = (1 - wrong[some] / pairs[some]) @ weights[some]
     return np.array([total, weights[some].sum(), some.sum()])

@@ -1,4 +1,4 @@
-"""How well scores order a binary label: AUC, and within groups also NDCG, recall and MRR.
+"""Measure how well scores order a binary label: AUC and, within groups, NDCG, recall and MRR.
 
 Tied rows count as in every order alike, as in scikit-learn's `ndcg_score`.
 """
@@ -36,7 +36,7 @@ def is_top_metric(name: str) -> bool:
 
 
 def columns(targets: Floats, scores: Floats, weights: Floats, grouped: bool) -> Columns:
-    """What is tallied. Scores are negated, so that the best come first."""
+    """Build the columns that are tallied. Scores are negated, so that the best come first."""
     classes = {"positive": weights * targets, "negative": weights * (1 - targets)}
     counts = {"rows": np.ones_like(targets), "hits": targets} if grouped else {}
     return {"score": -scores, **classes, **counts}
@@ -51,7 +51,7 @@ def pooled(sorter: Sorter, runs: Sequence[Run]) -> Metrics:
 
 
 def grouped(sorter: Sorter, runs: Sequence[Run], top_k: Sequence[int]) -> Metrics:
-    """Each metric's mean over the groups whose order can change it, and a random order's."""
+    """Average each metric, and a random order's, over the groups whose order can change it."""
     parts = sorter.scan(runs, partial(_sum_over_groups, top_k=top_k))
     *totals, weights, counts = np.sum(parts, axis=0).tolist()
     names = ["group_auc", *top_metrics(top_k)]
@@ -64,14 +64,14 @@ def grouped(sorter: Sorter, runs: Sequence[Run], top_k: Sequence[int]) -> Metric
 
 
 def by_group(metric: str, top_k: Sequence[int], rows: Judged) -> Floats:
-    """One of `top_metrics` for each group of rows in memory. NaN where no order changes it."""
+    """Compute one of `top_metrics` for each group in memory, or NaN if no order changes it."""
     block = tally({"group": rows.groups, **columns(*rows[:3], grouped=True)})
     sums = np.hstack(list(_groups([block], top_k)))
     return np.asarray(_top_values(sums, top_k)[top_metrics(top_k).index(metric)])
 
 
 def _sum_over_groups(blocks: Iterable[Tallies], top_k: Sequence[int]) -> Floats:
-    """`[4, metrics]`: the sums of the groups' values, of a random order's, of weights and of 1."""
+    """Add up the groups' values, a random order's, their weights and 1, as `[4, metrics]`."""
     totals = np.zeros((4, 2 + 2 * len(top_k)))
     for every in _groups(blocks, top_k):
         sums = every[:, (every[1] > 0) & (every[2] > 0)]
@@ -85,14 +85,14 @@ def _sum_over_groups(blocks: Iterable[Tallies], top_k: Sequence[int]) -> Floats:
 
 
 def _tied(sums: Floats, top_k: Sequence[int]) -> Floats:
-    """The groups' sums if all their rows had one score: the exact mean over every order."""
+    """Return the groups' sums if all their rows tied, which is the exact mean over every order."""
     rows, hits = sums[3:5]
     top = np.zeros_like(rows)
     return np.array([*sums[:5], _reciprocal_rank(top, rows, hits), *_tops(top, rows, hits, top_k)])
 
 
 def _top_values(sums: Floats, top_k: Sequence[int]) -> Floats:
-    """`[top_metrics, G]`, from what `_groups` yields. NaN where every order gives the same."""
+    """Turn what `_groups` yields into `[top_metrics, G]`, with NaN where no order matters."""
     rows, hits, reciprocal, *tops = sums[3:]
     values, least_one = [], hits.clip(min=1)
     for k, gain, found in zip(top_k, tops[::2], tops[1::2], strict=True):
@@ -137,7 +137,7 @@ def _groups(blocks: Iterable[Tallies], top_k: Sequence[int]) -> Iterator[Floats]
 
 
 def _tops(place: Floats, rows: Floats, hits: Floats, top_k: Sequence[int]) -> Iterator[Floats]:
-    """Each k's discounted gain and positives found, where `hits` of `rows` tie after `place`."""
+    """Yield each k's gain and positives found, where `hits` of `rows` tie after `place`."""
     for k in top_k:
         start, stop = (np.minimum(end, k).astype(int) for end in (place, place + rows))
         gain = _discounts(k)
@@ -146,19 +146,19 @@ def _tops(place: Floats, rows: Floats, hits: Floats, top_k: Sequence[int]) -> It
 
 
 def _above(values: Floats, carried: Any, starts: NDArray[np.intp]) -> Floats:
-    """The sum over each tally's betters in its group. `carried` is the first group's so far."""
+    """Add up the better tallies in each one's group. `carried` is the first group's so far."""
     sums = before(values, starts)
     sums[: starts[1] if len(starts) > 1 else None] += carried
     return sums
 
 
 def _discounts(k: int) -> Floats:
-    """The discounted gain of 0 to `k` positives in a row from the top."""
+    """Return the discounted gain of 0 to `k` positives in a row from the top."""
     return np.append(0, np.cumsum(1 / np.log2(np.arange(k) + 2)))
 
 
 def _reciprocal_rank(place: Floats, rows: Floats, hits: Floats) -> Floats:
-    """The mean of 1 / the first positive's rank, where `hits` of `rows` tie after `place` rows."""
+    """Average 1 / the first positive's rank, where `hits` of `rows` tie after `place` rows."""
     mean, none_yet = np.zeros(len(place)), np.ones(len(place))
     left, done = np.arange(len(place)), 0
     while len(left):

@@ -1,4 +1,4 @@
-"""The kinds of task, by the name that `data.labels` gives them."""
+"""List the kinds of task by the names that `data.labels` gives them."""
 
 from typing import Annotated, Any
 

@@ -1,4 +1,4 @@
-"""Whether two models differ by more than chance: over seeds, and over the rows they scored.
+"""Test whether two models differ by more than chance, over seeds and over the rows they scored.
 
 Seeds say how much training varies on these rows, and the paired test how much the result would
 vary on other rows.
@@ -32,7 +32,7 @@ class PairedTest:
 
     @property
     def p(self) -> float:
-        """Two-sided."""
+        """Return the two-sided p-value."""
         if self.error == 0:
             return float(self.difference == 0)
         return float(2 * _stats().t.sf(abs(self.difference) / self.error, self.freedom))
@@ -49,7 +49,7 @@ def paired(
     groups: NDArray[np.int64],
     within: bool = False,
 ) -> PairedTest | None:
-    """The test of two models' gap on the same rows. None if they are too few.
+    """Test two models' gap on the same rows. Return None if the rows are too few.
 
     One user's rows rise and fall together, so whole groups are left out in turn. Where there are
     only a few, single rows are, unless the metric is taken `within` groups.
@@ -70,7 +70,7 @@ def paired(
 
 
 def across_seeds(first: Sequence[float], second: Sequence[float]) -> float | None:
-    """Welch's two-sided p. None unless each side has two seeds."""
+    """Return Welch's two-sided p-value, or None unless each side has two seeds."""
     if min(len(first), len(second)) < 2:
         return None
     if stdev(first) == stdev(second) == 0:
@@ -80,7 +80,7 @@ def across_seeds(first: Sequence[float], second: Sequence[float]) -> float | Non
 
 
 def holm(values: Sequence[float]) -> list[float]:
-    """p-values raised so that the chance of any false finding among them stays at the level."""
+    """Raise p-values so that the chance of any false finding among them stays at the level."""
     adjusted, floor = [0.0] * len(values), 0.0
     for place, index in enumerate(np.argsort(values)):
         adjusted[index] = floor = max(floor, min(1.0, values[index] * (len(values) - place)))

@@ -1,4 +1,4 @@
-"""Metrics by the values of a column, and for new against known ids, in bounded memory.
+"""Compute metrics by the values of a column, and for new against known ids, in bounded memory.
 
 Which values are common, and where a number's quarters end, shows only once all rows are seen. So
 they wait in a folder, and are read once more for each column.
@@ -33,7 +33,7 @@ Mask = NDArray[np.bool_]
 
 
 def ranges(numbers: NDArray[Any], sample: NDArray[Any]) -> Iterator[tuple[str, Mask]]:
-    """The `numbers` in each quarter of `sample`, cut at round values."""
+    """Mark the `numbers` in each quarter of `sample`, cut at round values."""
     edges = np.quantile(sample, [0.25, 0.5, 0.75], method="lower").tolist()
     # Times differ only in their last digits.
     digits = next((n for n in range(2, 16) if all(_is_near(edge, n, edges) for edge in edges)), 16)
@@ -50,7 +50,7 @@ def _is_near(edge: float, digits: int, edges: Sequence[float]) -> bool:
 
 
 def slices_of(column: pa.Array, unseen: Mask | None, is_number: bool) -> list[tuple[str, Mask]]:
-    """Named sets of the rows of a parsed column that is held in memory."""
+    """Divide the rows of a parsed column in memory into named sets."""
     format, values = FormatConfig(missing=(), decimal="."), _Values(is_number)
     texts, codes = cells.distinct_categories(column, format)
     numbers = values.add(texts, codes, format)
@@ -76,7 +76,7 @@ class Slices:
         columns: pa.Table,
         unseen: Mapping[str, Mask],
     ) -> None:
-        """`unseen` marks, for the model's categories, the rows whose value it has no row for."""
+        """Store a block. `unseen` marks the rows whose category the model has no table row for."""
         arrays = dict(zip(_PARTS, (targets, predictions, weights, groups, popularity), strict=True))
         texts = []
         for at, name in enumerate(columns.column_names):
@@ -98,7 +98,7 @@ class Slices:
         self._blocks += 1
 
     def summary(self) -> dict[str, list[Metrics]]:
-        """For each column, each slice's `value` and metrics."""
+        """Return each slice's `value` and metrics, by column."""
         return {
             name: self._of_column(at, one) for at, (name, one) in enumerate(self._columns.items())
         }
@@ -128,7 +128,7 @@ class Slices:
 
 
 class _Values:
-    """What a column holds: its commonest values, and while all are numbers, a sample of them."""
+    """Keeps a column's commonest values and, while all are numbers, a sample of them."""
 
     def __init__(self, is_number: bool) -> None:
         self._is_number = is_number

@@ -1,4 +1,4 @@
-"""Reports: single HTML files with no script, which open offline."""
+"""Write reports as single HTML files with no script, which open offline."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""ROC, calibration and metrics by segment, from a bounded sample of held-out rows."""
+"""Plot ROC and calibration, and measure segments, on a bounded sample of held-out rows."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -65,7 +65,7 @@ def sample_of(run: RunFolder) -> ScoredSample:
 
 
 def curves(samples: Mapping[str, ScoredSample]) -> Iterator[plots.Plot]:
-    """Each task's ROC and calibration, with a line for each sample whose labels differ."""
+    """Plot each task's ROC and calibration, with a line for each sample whose labels differ."""
     first = next(iter(samples.values()))
     for task in first.scored.tasks[:_MOST_PLOTTED_TASKS]:
         judged = {
@@ -116,7 +116,7 @@ def calibration(rows: Judged) -> tuple[list[float], list[float]]:
 
 
 def segments(sample: ScoredSample, encoder: Encoder) -> dict[str, list[dict[str, Any]]]:
-    """The main task's metrics by each column's new and known ids, common values or quarters."""
+    """Measure the main task by each column's new and known ids, common values or quarters."""
     main = replace(sample.scored.only(0), groups=None)
     found, counted = {}, main.counted(0)
     for name, slices in islice(_sliced(sample, encoder), MAX_SEGMENTED_COLUMNS):
@@ -131,7 +131,7 @@ def segments(sample: ScoredSample, encoder: Encoder) -> dict[str, list[dict[str,
 
 
 def _sliced(sample: ScoredSample, encoder: Encoder) -> Iterator[tuple[str, list[tuple[str, Mask]]]]:
-    """Labels come from the cells as they were read: encoding clips numbers and pools values."""
+    """Slice by the cells as they were read, since encoding clips numbers and pools values."""
     ids = [columns.ids_by_field(encoder.transform(part)) for part in sample.parts]
     fields = encoder.spec.id_fields
     single = {one.name for one in encoder.spec.reading.inputs if not one.width}

@@ -1,4 +1,4 @@
-"""Plots as inline SVG. Their labels stay text, which matplotlib escapes."""
+"""Draw plots as inline SVG. Their labels stay text, which matplotlib escapes."""
 
 import io
 import warnings
@@ -93,7 +93,7 @@ def lines(
     diagonal: bool = False,
     ticks: Sequence[str] = (),
 ) -> Legend:
-    """`ticks` label the x values 0, 1, 2 and so on."""
+    """Draw a line for each series. `ticks` label the x values 0, 1, 2 and so on."""
     legend = {}
     for at, one in enumerate(series):
         colour = legend[one.name] = one.colour or COLOURS[at % len(COLOURS)]
@@ -117,7 +117,7 @@ def lines(
 
 @_plot
 def dots(axes: Axes, values: Mapping[str, Sequence[float]], x: str) -> None:
-    """A line for each name, with a dot for each value and a mark at their mean."""
+    """Draw a line for each name, with a dot for each value and a mark at their mean."""
     for place, some in enumerate(values.values()):
         axes.plot([min(some), max(some)], [place, place], color=COLOURS[0], alpha=0.25)
         axes.plot(some, [place] * len(some), "o", color=COLOURS[0], alpha=0.55, mew=0, ms=5)
@@ -130,7 +130,7 @@ def dots(axes: Axes, values: Mapping[str, Sequence[float]], x: str) -> None:
 
 @_plot
 def numbered(axes: Axes, seconds: Sequence[float], scores: Sequence[float], y: str) -> None:
-    """Points that bear their place in the ranking."""
+    """Draw points that bear their place in the ranking."""
     for place, point in reversed(list(enumerate(zip(seconds, scores, strict=True), 1))):
         colour = COLOURS[1] if place == 1 else COLOURS[0]
         axes.plot(*point, "o", color=colour, markersize=14, markeredgecolor="white", zorder=3)
@@ -163,7 +163,7 @@ def height_for(line_count: int) -> float:
 
 
 def label(text: str, most: int = _LABEL_CHARACTERS) -> str:
-    """User's text, cut to fit beside an axis. Tables show it whole."""
+    """Cut a user's text to fit beside an axis. Tables show it whole."""
     text = printable(text)
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
 

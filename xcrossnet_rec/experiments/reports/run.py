@@ -1,4 +1,4 @@
-"""What a run's report shows."""
+"""Gather what a run's report shows."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -53,7 +53,7 @@ def run_page(run: RunFolder) -> dict[str, Any]:
 
 
 def held_out_section(runs: Mapping[str, RunFolder]) -> dict[str, Any]:
-    """Curves of all the runs, and segments of the first."""
+    """Gather the curves of all the runs, and the segments of the first."""
     (name, first), *others = runs.items()
     try:
         encoder = Encoder.load(first.encoder)
@@ -74,7 +74,7 @@ def held_out_section(runs: Mapping[str, RunFolder]) -> dict[str, Any]:
 
 
 def explanation_section(run: RunFolder) -> dict[str, Any] | None:
-    """None unless `explain` has seen the weights that the run now holds."""
+    """Gather the explanation, if `explain` has seen the weights that the run now holds."""
     if not EXPLANATION.is_in(run.path):
         return None
     found = EXPLANATION.read(run.path)

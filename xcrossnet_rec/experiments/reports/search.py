@@ -1,4 +1,4 @@
-"""What a search's report shows."""
+"""Gather what a search's report shows."""
 
 from itertools import accumulate
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What a study's report shows."""
+"""Gather what a study's report shows."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -97,7 +97,7 @@ def _overview(rows: Sequence[Json], metric: str) -> list[plots.Plot]:
 
 
 def _sweep(rows: Sequence[Json], key: str, metrics: Sequence[str]) -> Iterator[plots.Plot]:
-    """A line for each model and each setting of the other keys."""
+    """Plot a line for each model and each setting of the other keys."""
     rows = [row for row in rows if key in row["point"]]
     values = list(dict.fromkeys(spell(row["point"][key]) for row in rows))
     if len(values) < 2:
