@@ -84,8 +84,8 @@ def test_an_id_that_passed_through_a_float(cell, id, lost):
     assert cells.beyond_graph(f"a\n{cell}", FORMAT) or not isinstance(cell, str)
 
 
-def test_stored_encoders_keep_their_spelling():
-    texts, old = ["1.2345678E7", "Jose\u0301"], FormatConfig(rules=1)
+def test_verbatim_ids_keep_their_spelling():
+    texts, old = ["1.2345678E7", "Jose\u0301"], FormatConfig(verbatim_ids=True)
     assert categories(pa.array(texts)) == ["12345678", "Jos\u00e9"]
     assert categories(pa.array(texts), old) == texts
     assert [cells.beyond_graph(text, FORMAT) for text in texts] == [True, True]

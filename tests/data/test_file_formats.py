@@ -103,7 +103,6 @@ def test_a_large_file_has_several_pieces(name, tmp_path):
     WRITERS[name](tmp_path / name)
     [file] = list_files(tmp_path, FormatConfig())
     assert len(split_file(file, ReadRequest(FormatConfig(), ["n", "user"]), 400)) > 2
-    assert split_file(file, ReadRequest(FormatConfig(rules=1), ["n", "user"]), 400) == [file]
 
 
 def test_a_fault_in_a_piece_can_be_found(tmp_path):
@@ -233,12 +232,9 @@ def test_nested_records_are_dotted_columns(name, tmp_path):
 
 def test_json_may_mix_real_lists_with_written_ones(tmp_path):
     path = save(tmp_path / "a.jsonl", [{"x": ["a|b", 2.50]}, {"x": "c|d"}])
-    found = {
-        rules: as_lists(block.table["x"], FormatConfig(), "|").to_pylist()
-        for rules in (1, 2)
-        for block in blocks(path, ["x"], size=2**20, rules=rules)
-    }
-    assert found == {1: [["a|b", "2.5"], ["c|d"]], 2: [["a|b", "2.5"], ["c", "d"]]}
+    [block] = blocks(path, ["x"], size=2**20)
+    found = as_lists(block.table["x"], FormatConfig(), "|").to_pylist()
+    assert found == [["a|b", "2.5"], ["c", "d"]]
 
 
 def test_a_block_of_long_lists_has_fewer_rows(tmp_path):

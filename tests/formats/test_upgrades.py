@@ -9,6 +9,7 @@ import xcrossnet_rec as xc
 from tests.formats.make_samples import STUDY
 from tests.formats.test_projects import open_project, written
 from xcrossnet_rec import UserError
+from xcrossnet_rec.data.encoder import EncoderSpec
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.identity import identity, is_identity_of
 
@@ -42,20 +43,29 @@ def test_a_default_that_is_spelled_out_is_no_change(runs):
             xc.train("config.yaml", "new", {key: value, "train.epochs": 2})
 
 
-def test_runs_lineages_and_studies_keep_their_reading_rules(runs):
-    def rules(run):
-        stated = json.loads(Path(run, "encoder/encoder.json").read_text())["reading"]["format"]
-        assert stated.get("rules", 1) == RunFolder(run).config().data.format.rules
-        return stated.get("rules", 1)
+def test_runs_lineages_and_studies_keep_the_spelling_of_their_ids(runs):
+    def is_verbatim(run):
+        data = RunFolder(run).config().data
+        assert data.format == EncoderSpec.load(Path(run, "encoder")).reading.format
+        assert (data.oov_frequency == "counted") == data.format.verbatim_ids
+        return data.format.verbatim_ids
 
     xc.train("config.yaml", "new")
     xc.train("config.yaml", "runs/unfinished", runs["unfinished"])
     xc.train("config.yaml", "next", NEXT_DAY | {"train.init_from": "runs/unfinished"})
-    assert (rules("new"), rules("runs/unfinished"), rules("next")) == (2, 1, 1)
+    assert [*map(is_verbatim, ["new", "runs/unfinished", "next"])] == [False, True, True]
     prepared = xc.prepare("config.yaml", NEXT_DAY | {"train.init_from": "runs/unfinished"})
     assert prepared.fingerprint == RunFolder("next").header()["data_fingerprint"]
     xc.compare("config.yaml", "study", [*STUDY, "compare.models=[lr]"])
-    assert [rules(path.parent) for path in written("study")] == [1, 1, 1]
+    assert [is_verbatim(path.parent) for path in written("study")] == [True] * 3
+
+
+def test_a_config_may_state_the_reading_rules_of_the_last_release():
+    first, second = (xc.load_config({}, {"data.format.rules": rules}).data for rules in (1, 2))
+    assert (first.format.verbatim_ids, first.oov_frequency) == (True, "counted")
+    assert second == xc.load_config({}).data
+    with pytest.raises(UserError, match="unknown key 'rules'"):
+        xc.load_config({}, {"data.format.rules": 3})
 
 
 def test_a_search_is_recognised_by_its_meaning(runs):

@@ -92,7 +92,7 @@ def read_catalogue(items: Source, key: str, reader: RowReader, beside: Path) -> 
         for name in sorted(reader.known - unwanted)
     }
     # The items' file has a header and a separator of its own, and the log's way to spell a cell.
-    own = schema.format.model_dump(include={"missing", "decimal", "rules"})
+    own = schema.format.model_dump(include={"missing", "decimal", "verbatim_ids"})
     format = type(schema.format)(**own)
     with TemporaryDirectory(dir=beside.parent, prefix=".items-") as scratch:
         path, join = Path(scratch, "items.arrow"), JoinConfig(files="--items", key=(key,))

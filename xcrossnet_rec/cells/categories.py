@@ -97,7 +97,7 @@ def parse_categories(column: Any, format: FormatConfig) -> Tokens:
 
 
 def _respelled(texts: pa.Array, format: FormatConfig) -> pa.Array:
-    respelled = canonical(_without_exponents(texts) if format.rules >= 2 else texts)
+    respelled = canonical(texts if format.verbatim_ids else _without_exponents(texts))
     return texts if respelled is texts else blank_markers(respelled, format)
 
 
@@ -106,7 +106,7 @@ def _without_exponents(texts: pa.Array) -> pa.Array:
     if not may_hold(texts, b".,+") or not (found := matches(texts, f"^-?{_SCIENTIFIC}$")).any():
         return texts
     numbers = pc.replace_substring(texts.filter(found), ",", ".").cast(pa.float64())
-    return pc.replace_with_mask(texts, pa.array(found), spell_floats(numbers, 2).cast(texts.type))
+    return pc.replace_with_mask(texts, pa.array(found), spell_floats(numbers).cast(texts.type))
 
 
 def count_rounded(column: pa.Array) -> int:
@@ -125,7 +125,7 @@ def count_rounded(column: pa.Array) -> int:
 
 def beyond_graph(text: str, format: FormatConfig) -> bool:
     """Whether cells, joined by line breaks, may need a spelling rule that ONNX cannot hold."""
-    if format.rules < 2:
+    if format.verbatim_ids:
         return False
     has_exponent = any(mark in text for mark in ".,+") and bool(re.search(_SCIENTIFIC, text))
     return has_exponent or composed(text) != text

@@ -3,8 +3,9 @@
 import codecs
 from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
+from xcrossnet_rec.migrations.reading import upgrade_format
 from xcrossnet_rec.settings import Settings, Texts
 
 MAX_COLUMNS = 10_000
@@ -37,8 +38,11 @@ class FormatConfig(Settings):
     """Columns that some files lack, such as one added later. There they count as missing."""
     bad_rows: Literal["refuse", "skip"] = "refuse"
     """`skip` leaves out, and counts, rows with the wrong number of cells or an unreadable one."""
-    rules: Literal[1, 2] = 2
-    """The version of the reading rules. A stored run, lineage or study keeps its own."""
+    verbatim_ids: bool = False
+    """Take ids and labels as written: `1.2345678E7` is not `12345678`, an accent's two Unicode
+    forms differ, and so do JSON's `2.50` and `2.5`."""
+
+    _upgraded = model_validator(mode="before")(upgrade_format)
 
     @field_validator("encoding")
     @classmethod

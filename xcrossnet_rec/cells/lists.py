@@ -27,10 +27,8 @@ _OTHER_BRACKETS = r"^(?:\{([^{}:]*)\}|\(([^()]*,[^()]*)?\))$"  # PostgreSQL's ar
 _JOINED_IDS = r"^[\w-]*\d\w*([|^;, \x02][\w-]*\d\w*)+$"
 _ESCAPED_JSON = r'^\[\s*".*\\.*\]$'
 # Quoted either way; a number before a space, as NumPy prints them; or all up to a comma.
-_LIST_ITEM = {
-    rules: rf"""\s*(?:"([^"]*)"|'([^']*)'|{number}(?:\s+|$)|([^,]+))\s*,?"""
-    for rules, number in ((1, r"(-?\d+)\.?"), (2, r"(-?\d+(?:\.\d*e[-+]\d+|\.\d+)?|nan)\.?"))
-}
+_NUMBER = r"-?\d+(?:\.\d*e[-+]\d+|\.\d+)?|nan"
+_LIST_ITEM = rf"""\s*(?:"([^"]*)"|'([^']*)'|({_NUMBER})\.?(?:\s+|$)|([^,]+))\s*,?"""
 
 
 def parse_lists(
@@ -86,17 +84,16 @@ def as_lists(column: Any, format: FormatConfig, separator: str) -> pa.Array:
     if holds_lists(column):
         return column
     texts, codes = distinct_texts(column, format)
-    if format.rules >= 2 and may_hold(texts, b"{("):
+    if not format.verbatim_ids and may_hold(texts, b"{("):
         texts = pc.replace_substring_regex(texts, _OTHER_BRACKETS, r"[\1\2]")
     if (bracketed := matches(texts, _BRACKETED)).any():
-        if format.rules >= 2:
-            fix = "Save the column as real lists, in Parquet or JSON Lines."
-            cut_short = bracketed & matches(texts, r"\s\.\.\.\s")
-            refuse(cut_short[codes], "is a printed array with `...` for most of its items", fix)
+        fix = "Save the column as real lists, in Parquet or JSON Lines."
+        cut_short = bracketed & matches(texts, r"\s\.\.\.\s")
+        refuse(cut_short[codes], "is a printed array with `...` for most of its items", fix)
         inner = pc.utf8_trim_whitespace(pc.utf8_slice_codeunits(texts, 1, -1))
-        items = pc.replace_substring_regex(inner, _LIST_ITEM[format.rules], "\\1\\2\\3\\4\x1f")
+        items = pc.replace_substring_regex(inner, _LIST_ITEM, "\\1\\2\\3\\4\x1f")
         items = pc.replace_substring_regex(items, "\x1f$", "")
-        if format.rules >= 2 and may_hold(texts, b"\\"):
+        if not format.verbatim_ids and may_hold(texts, b"\\"):
             items = respell(items, matches(texts, _ESCAPED_JSON), _json_items, source=texts)
         texts = pc.if_else(bracketed, items, pc.replace_substring(texts, separator, "\x1f"))
         separator = "\x1f"

@@ -24,12 +24,12 @@ _DIGIT_GAP = "[ '\u00a0\u202f\u2019]"
 def parse_numbers(column: Any, format: FormatConfig) -> NDArray[np.float32]:
     """Finite numbers, and NaN where missing. Those past float32's range take its limit."""
     column = as_array(column)
-    is_decimal = pa.types.is_decimal(column.type) and format.rules >= 2
+    is_decimal = pa.types.is_decimal(column.type)
     if pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or is_decimal:
         return _as_float32(np.asarray(column.cast(pa.float64(), safe=False)), format)
     texts, codes = distinct_texts(column, format)
     blank = np.asarray(pc.binary_length(texts)) == 0
-    if format.rules >= 2 and may_hold(texts, b".,"):
+    if may_hold(texts, b".,"):
         _note_marks(texts, codes, format)
     if format.decimal == "," or not (matches(texts, _NUMBER) | blank).all():
         texts = _without_local_marks(texts, codes, format)

@@ -84,12 +84,12 @@ def distinct_texts(column: Any, format: FormatConfig) -> tuple[pa.Array, NDArray
         column = column.cast(pa.float32())
     encoded = pc.dictionary_encode(column, null_encoding="encode")
     codes = encoded.indices.to_numpy()
-    texts = pc.utf8_trim_whitespace(_spell(encoded.dictionary, codes, format.rules).fill_null(""))
+    texts = pc.utf8_trim_whitespace(_spell(encoded.dictionary, codes, format).fill_null(""))
     sizes = np.asarray(pc.binary_length(texts))
     if sizes.max(initial=0) > MAX_CELL_BYTES:
         reason = f"is longer than the limit of {MAX_CELL_BYTES:,} bytes"
         refuse((sizes > MAX_CELL_BYTES)[codes], reason, "Shorten it.")
-    if format.rules >= 2 and _characters(texts).max(initial=0) >= 0x80:
+    if not format.verbatim_ids and _characters(texts).max(initial=0) >= 0x80:
         texts = respell(texts, ~np.asarray(pc.string_is_ascii(texts)), composed)
     return blank_markers(texts, format), codes
 
@@ -104,26 +104,26 @@ def blank_markers(texts: pa.Array, format: FormatConfig) -> pa.Array:
     return pc.if_else(absent, "", texts) if absent.true_count else texts
 
 
-def spell_floats(values: pa.Array, rules: int) -> pa.Array:
+def spell_floats(values: pa.Array, *, verbatim: bool = False) -> pa.Array:
     """Whole numbers as integers, and others in their shortest spelling, as Python writes it."""
     numbers = np.asarray(values, np.float64)
     sizes = np.abs(numbers)
     whole = (numbers == np.trunc(numbers)) & (sizes < 2.0**63)
     integers = pa.array(np.where(whole, numbers, 0).astype(np.int64)).cast(pa.string())
     texts = pc.if_else(whole, integers, values.cast(pa.string()))
-    if rules >= 2:  # Arrow turns to exponents at other sizes
+    if not verbatim:  # Arrow turns to exponents at other sizes
         texts = respell(texts, ~whole & ((sizes < 1e-4) | (sizes >= 1e10)), lambda x: str(float(x)))
     return pc.if_else(np.isnan(numbers), "", texts)
 
 
-def _spell(values: pa.Array, codes: NDArray[np.int32], rules: int) -> pa.Array:
+def _spell(values: pa.Array, codes: NDArray[np.int32], format: FormatConfig) -> pa.Array:
     """Values of any type as the text that a CSV file would hold."""
     if pa.types.is_floating(values.type):
-        return spell_floats(values, rules)
-    if pa.types.is_decimal(values.type) and rules >= 2:  # Arrow writes 0.00000001 as 1E-8
+        return spell_floats(values, verbatim=format.verbatim_ids)
+    if pa.types.is_decimal(values.type) and not format.verbatim_ids:  # Arrow may write 1E-8
         texts = values.cast(pa.string()).fill_null("")
         return respell(texts, matches(texts, "E"), lambda text: f"{Decimal(text):f}")
-    if values.type == pa.binary(16) and rules >= 2:  # how warehouses store a UUID
+    if values.type == pa.binary(16):  # how warehouses store a UUID
         return pa.array(map(_uuid_or_text, values.to_pylist()), pa.string())
     if pa.types.is_timestamp(values.type):
         values = values.cast(pa.timestamp(values.type.unit)).cast(pa.string())

@@ -17,6 +17,7 @@ from xcrossnet_rec.columns.number.kind import Bins, Buckets, Scale
 from xcrossnet_rec.columns.registry import AnyColumn
 from xcrossnet_rec.config.derive import DeriveKeys
 from xcrossnet_rec.config.labels import LabelKeys
+from xcrossnet_rec.migrations.reading import upgrade_data
 from xcrossnet_rec.settings import Files, Settings, Text, Texts
 
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -136,6 +137,9 @@ class DataConfig(DeriveKeys, LabelKeys):
     """Put missing categories in the OOV row. Otherwise missing is a value like any other."""
     frequency_dense: bool = True
     """Where no number gives a dense value, use each field's log frequency in training."""
+    oov_frequency: Literal["mean", "counted"] = "mean"
+    """The log frequency of an unseen id, where few training rows are OOV: the column's mean, or
+    that of the OOV row."""
     min_oov_share: Annotated[float, Field(ge=0, le=0.5)] = 0.0
     """Train the OOV row on at least this share of a column's values, by hiding some at random.
     Unset: the share of 400 rows, between 0.002 and 0.05."""
@@ -151,6 +155,8 @@ class DataConfig(DeriveKeys, LabelKeys):
     """Threads that prepare data in each process. Unset: one more than the cores, up to 8."""
     chunk_mb: Annotated[float, Field(gt=0, le=512)] = 32
     """The most of a file that a thread parses at a time."""
+
+    _upgraded = model_validator(mode="before")(upgrade_data)
 
     @property
     def features(self) -> dict[str, Column]:

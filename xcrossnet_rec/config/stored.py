@@ -4,13 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from xcrossnet_rec.config.loading import Config, load_config
+from xcrossnet_rec.migrations.reading import implied_by_run
 
 CIRCUMSTANCES = frozenset({"threads", "timeout_seconds", "profile", "device", "compile"})
 """The keys of `train` that say where a run trains, and do not change what it learns."""
 
 _ENCODING = (
     *("scale", "fill", "clip", "buckets", "bins", "trend", "frequency_dense", "missing_is_oov"),
-    *("min_count", "max_size", "hash_size", "min_oov_share", "max_waiting"),
+    *("min_count", "max_size", "hash_size", "min_oov_share", "max_waiting", "oov_frequency"),
 )
 _LENGTH = frozenset({"epochs", "max_steps"})
 # These fit one run's rows, so a child decides them anew.
@@ -22,7 +23,8 @@ _SCHEDULE = _LENGTH | {
 
 def stored_config(file: Path) -> Config:
     """Read a run's config, leaving no key to follow the data."""
-    return load_config(file).spelled_out()
+    config = load_config(file)
+    return config.with_defaults(implied_by_run(config.given())).spelled_out()
 
 
 def resumed_values(config: Config, stored: Config) -> dict[str, Any]:
@@ -63,6 +65,7 @@ def _values(config: Config, stored: Config, left_out: frozenset[str]) -> dict[st
         values["model"] = {}
 
     data = {key: values["data"][key] for key in _ENCODING}
+    data["format"] = {"verbatim_ids": stored.data.format.verbatim_ids}
     for section, key in (("labels", "weight"), ("columns", "buckets")):
         ours = getattr(config.data, section)
         data[section] = {

@@ -103,11 +103,8 @@ def checked(schema: Schema, source: Source, results: Iterable[tuple[T, BlockNote
 
 
 def _list_by_name(source: Source, format: FormatConfig) -> Iterator[InputFile]:
-    """A name that says what a file holds outranks the type that was set for the training files.
-
-    An older model's reading rules say how its cells are read, and not which files can be.
-    """
-    for file in list_files(source, format.model_copy(update={"type": "auto", "rules": 2})):
+    """A name that says what a file holds outranks the type that was set for the training files."""
+    for file in list_files(source, format.model_copy(update={"type": "auto"})):
         silent = not {"csv", "tsv", "txt"} & set(file.path.split("."))
         is_open = silent and file.type == "text" and format.type != "auto"
         yield replace(file, type=format.type) if is_open else file

@@ -17,7 +17,7 @@ from xcrossnet_rec.experiments.held_out import final_split
 from xcrossnet_rec.experiments.ranking import measures, ranked, table
 from xcrossnet_rec.experiments.reports import report
 from xcrossnet_rec.experiments.summaries import Study
-from xcrossnet_rec.experiments.trials import Trial, run_here, with_study_rules
+from xcrossnet_rec.experiments.trials import Trial, run_here
 from xcrossnet_rec.migrations.metrics import incomparable
 from xcrossnet_rec.storage import explained_os_errors
 from xcrossnet_rec.tasks.metric import headline, title
@@ -40,7 +40,6 @@ def compare(
             echo(text, file=sys.stderr, flush=True)
 
     datasets, absent = present_datasets(study)
-    datasets = {name: with_study_rules(dataset, out) for name, dataset in datasets.items()}
     for name, reason in absent.items():
         say(f"Leaving out {name}. {reason}")
     fields = {name: candidates(dataset) for name, dataset in datasets.items()}

@@ -29,7 +29,7 @@ class StudyDefaults:
     def resolve(self, config: Config) -> tuple[Config, Prepared]:
         """Return `config` with every key set, and its prepared data."""
         key = short_hash(config.model_dump_json(exclude_unset=True, exclude=_WITHOUT_EFFECT))
-        given = config.data
+        given, config = config.data, config.with_defaults(self._stored["shared"])
         if not self._stored["follows_data"]:
             config = trusting(config.spelled_out())
         asked = as_child(config.with_defaults(self._stored["values"].get(key, {})))

@@ -3,32 +3,18 @@
 import time
 import traceback
 from collections.abc import Generator, Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from xcrossnet_rec.config import Config
-from xcrossnet_rec.data.prepare.fingerprint import with_rules
 from xcrossnet_rec.data.store.dataset import Prepared
-from xcrossnet_rec.errors import DamagedFile, Interrupted, UserError
-from xcrossnet_rec.experiments.folders import SEARCH
+from xcrossnet_rec.errors import Interrupted, UserError
 from xcrossnet_rec.experiments.held_out import final_split, predictions_file, save_predictions
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.identity import trial_folder
 from xcrossnet_rec.storage import read_json, write_json, write_text
-
-
-def with_study_rules(config: Config, folder: Path) -> Config:
-    """`config` under the reading rules that the study or search in `folder` began with."""
-    if SEARCH.is_in(folder):
-        stored = SEARCH.read(folder)["identity"]
-        return with_rules(config, 1 if isinstance(stored, str) else stored["reading_rules"])
-    for header in sorted(folder.glob("trials/*/run.json")):
-        with suppress(DamagedFile):
-            return with_rules(config, RunFolder(header.parent).header()["reading_rules"])
-    return config
 
 
 class Trial:

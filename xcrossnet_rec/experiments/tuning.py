@@ -24,7 +24,7 @@ from xcrossnet_rec.experiments.defaults import StudyDefaults
 from xcrossnet_rec.experiments.folders import SEARCH, claimed
 from xcrossnet_rec.experiments.reports import report
 from xcrossnet_rec.experiments.summaries import Search
-from xcrossnet_rec.experiments.trials import describe_failure, with_study_rules
+from xcrossnet_rec.experiments.trials import describe_failure
 from xcrossnet_rec.migrations.metrics import has_redefined_values, incomparable
 from xcrossnet_rec.models.registry import resolve
 from xcrossnet_rec.runs.identity import identity, is_identity_of
@@ -51,7 +51,7 @@ def tune(
     It writes that file, `best.yaml` and `report.html` in `out`. Run again, it goes on.
     """
     out = Path(out)
-    config = with_study_rules(load_config(config, overrides), out)
+    config = load_config(config, overrides)
     settings = config.tune
     try:
         metric = Metric.of(settings.metric, config.data)

@@ -5,7 +5,7 @@ from xcrossnet_rec.storage import Header, StoredFormat
 
 def upgrade_schema(first: Header) -> Header:
     """Upgrade the schema that encoders and bundles of version 1 stored."""
-    schema = first | {"format": first["format"] | {"rules": 1}}
+    schema = first | {"format": first["format"] | {"verbatim_ids": True}}
     task = {"name": schema.pop("label"), **{k: schema.pop(k) for k in ("positive", "negative")}}
     return schema | {"tasks": [{"kind": "binary", **task}]}
 

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from xcrossnet_rec import __version__
-from xcrossnet_rec.config import Config, load_config
+from xcrossnet_rec.config import Config
 from xcrossnet_rec.config.stored import as_child, resumed_values, stored_config
-from xcrossnet_rec.data.prepare.fingerprint import parent_rules, with_rules
 from xcrossnet_rec.data.prepare.leaks import trusting
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.locks import locked
@@ -72,16 +71,14 @@ class RunFolder:
         return RUN_FORMAT.read(self.header_file)
 
     def config(self) -> Config:
-        rules = {"data.format.rules": self.header()["reading_rules"]}
-        return load_config(stored_config(self.config_file), rules)
+        self.header()  # refuses what is no run, or a later release's
+        return stored_config(self.config_file)
 
     def continued(self, config: Config) -> Config:
         """`config` with the values that it takes from what is stored here, or from its parent."""
         if not self.has_results():
-            return with_rules(as_child(config), parent_rules(config))
-        stored = self.config()
-        config = config.with_defaults(resumed_values(config, stored))
-        return with_rules(config, stored.data.format.rules)
+            return as_child(config)
+        return config.with_defaults(resumed_values(config, self.config()))
 
     def metrics(self) -> dict[str, Any] | None:
         """None until the run has finished."""
@@ -168,7 +165,6 @@ class RunFolder:
             "data_fingerprint": prepared.fingerprint,
             "prepared_data": str(prepared.path.resolve()),
             "parent": config.train.init_from,
-            "reading_rules": config.data.format.rules,
         }
         RUN_FORMAT.write(self.header_file, header)
         write_text(self.config_file, config.to_yaml())

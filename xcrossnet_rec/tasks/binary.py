@@ -59,11 +59,11 @@ class BinaryTask(Task):
         return log(rate / (1 - rate))
 
     def parse(self, column: Any, format: FormatConfig) -> tuple[NDArray[np.float32], set[str]]:
-        yes, no = self._classes(format.rules)
+        yes, no = self._classes(format.verbatim_ids)
         # A declared value is a label even if it would be missing elsewhere, such as `None`.
         markers = tuple(marker for marker in format.missing if marker.lower() not in (*yes, *no))
-        distinct = cells.distinct_categories if format.rules >= 2 else cells.distinct_texts
-        texts, codes = distinct(column, format.model_copy(update={"missing": markers}))
+        format = format.model_copy(update={"missing": markers})
+        texts, codes = cells.distinct_categories(column, format)
         texts = label_spelling(texts)
 
         def among(values: Sequence[str]) -> NDArray[np.bool_]:
@@ -198,8 +198,8 @@ class BinaryTask(Task):
     def _keys(self) -> str:
         return f"data.labels.{self.name}" if self.optional else "data"
 
-    def _classes(self, rules: int = 2) -> list[list[str]]:
-        spell = cells.composed if rules >= 2 else str
+    def _classes(self, verbatim: bool = False) -> list[list[str]]:
+        spell = str if verbatim else cells.composed
         return [
             label_spelling(pa.array(map(spell, values), pa.string())).to_pylist()
             for values in (self.positive, self.negative)

@@ -101,7 +101,7 @@ class Category(Ids):
         data, vocabulary = training.data, training.vocabularies[str(self.table)]
         uses = self._uses(training, sampled=False)
         is_untrained = data.min_oov_share > 0 or uses[0] < _TRAINED_SHARE * uses.sum()
-        if oov_is_mean := bool(is_untrained and data.format.rules >= 2):
+        if oov_is_mean := bool(is_untrained and data.oov_frequency == "mean"):
             uses[0] = 0
         frequency = Frequency(
             name=f"{self.name}_frequency",

@@ -62,7 +62,7 @@ class InputFiles:
             self.parent = EncoderSpec.load(self.parent_folder)
             self.parent.verify(self.parent_folder)
             refuse_schema_change(self.features, self.parent)
-            self.files["parent"] = list_files(self.parent_folder, FormatConfig(rules=1))
+            self.files["parent"] = list_files(self.parent_folder, FormatConfig())
         self._plan_cut()
 
     def decided(self, values: dict[str, Any]) -> Self:
@@ -123,7 +123,7 @@ class InputFiles:
 
     def format_of(self, join: JoinConfig) -> FormatConfig:
         format = join.format or self.data.format.model_copy(update={"type": "auto", "names": ()})
-        return format.model_copy(update={"rules": self.data.format.rules})
+        return format.model_copy(update={"verbatim_ids": self.data.format.verbatim_ids})
 
     @cached_property
     def columns(self) -> list[str]:

@@ -33,8 +33,6 @@ from xcrossnet_rec.data.prepare.features import vocabulary_columns
 from xcrossnet_rec.data.prepare.fingerprint import (
     contents_of,
     fingerprint,
-    parent_rules,
-    with_rules,
 )
 from xcrossnet_rec.data.prepare.fitting import StoredVocabularies, fit_encoder
 from xcrossnet_rec.data.prepare.held_back import HeldBack
@@ -79,7 +77,7 @@ def prepare(
 
 def list_inputs(config: Config) -> InputFiles:
     """Find the files that `config` names at this moment."""
-    config = with_rules(as_child(config), parent_rules(config))
+    config = as_child(config)
     return InputFiles(config.data, config.train.init_from)
 
 

@@ -74,7 +74,7 @@ class _Parquet(_Stored):
         for group in groups:
             together.append(group)
             held += self._file.metadata.row_group(group).num_rows
-            row_bytes = max(row_bytes, self._row_bytes(group, names, request.format.rules))
+            row_bytes = max(row_bytes, self._row_bytes(group, names))
             rows = max(1, int(request.block_bytes // row_bytes))
             if held >= rows or group == groups[-1]:
                 yield from self._read(together, names, rows, request.block_bytes)
@@ -85,9 +85,9 @@ class _Parquet(_Stored):
         every = enumerate(map(stored.column, range(stored.num_columns)))
         return {at: one for at, one in every if f"{one.path_in_schema}.".startswith(starts)}
 
-    def _row_bytes(self, group: int, names: Sequence[str], rules: int) -> float:
+    def _row_bytes(self, group: int, names: Sequence[str]) -> float:
         flat, rows = 8 * len(names) + 8, self._file.metadata.row_group(group).num_rows
-        if rules < 2 or not rows:
+        if not rows:
             return flat
         chunks = self._chunks(group, names).values()
         items = sum(chunk.num_values - rows for chunk in chunks)

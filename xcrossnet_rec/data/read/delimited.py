@@ -38,7 +38,7 @@ def read_delimited(file: InputFile, request: ReadRequest) -> Iterator[PendingBlo
         above = found.above if origin == file.name else 0
         body = head[_size_of_lines(head, above) :]
         quoting = {"quoted": found.dialect.quoted, "escaped": found.dialect.escaped}
-        cells = len(found.names) if format.rules >= 2 else None
+        cells = len(found.names)
         for text, line in cut_pieces(
             body, read, request.block_bytes, line=above + 1, origin=origin, cells=cells, **quoting
         ):
@@ -115,7 +115,7 @@ def _parse(
             raise wrong_encoding(f"{origin}, line {line},", request.format.encoding) from None
     plain = dialect.normalise(text)
     has_quotes = dialect.quoted and b'"' in plain
-    if has_quotes and request.format.rules >= 2:
+    if has_quotes:
         _refuse_open_quote(plain, first_line, dialect, origin)
     used = [str(position) for position in dict.fromkeys(positions.values())]
     rules = arrow_csv.ParseOptions(
@@ -184,16 +184,14 @@ def _refuse_swallowed_rows(
 ) -> None:
     """Two stray quotes make one cell of the rows between them, and no parser minds."""
 
-    line_break = "\n" if request.format.rules < 2 else "[\r\n]"
-
     def spans_rows(cell: str, malformed: bool) -> bool:
-        breaks = sum(1 for line in re.split(line_break, cell)[1:] if line.strip())
+        breaks = sum(1 for line in re.split("[\r\n]", cell)[1:] if line.strip())
         marks = cell.count(dialect.delimiter)
         # Skipping a malformed one would count several rows as one.
         return breaks > 0 and (marks == breaks * (width - 1) > 0 or (malformed and marks > 0))
 
     for start, cells in dialect.records(lines):
-        malformed = len(cells) != width and request.format.rules >= 2
+        malformed = len(cells) != width
         if any(spans_rows(cell, malformed) for cell in cells):
             raise UserError(
                 f"{origin}, line {first_line + start}: a quote opens a cell that takes in the rows "

@@ -23,8 +23,9 @@ from xcrossnet_rec.frames import Frame, is_frame
 Source = str | Path | Frame | Sequence[str | Path | Frame]
 
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd"}
-_FIRST_TYPES = {"parquet": (".parquet", ".pq"), "jsonl": (".jsonl", ".ndjson", ".json")}
-_TYPES = _FIRST_TYPES | {
+_TYPES = {
+    "parquet": (".parquet", ".pq"),
+    "jsonl": (".jsonl", ".ndjson", ".json"),
     "orc": (".orc",),
     "arrow": (".arrow", ".arrows", ".feather", ".ipc"),
     "text": (".csv", ".tsv", ".txt"),
@@ -123,7 +124,7 @@ def _expand(pattern: str, format: FormatConfig) -> list[InputFile]:
         visible = [path for path in paths if not _is_hidden(path.removeprefix(base))]
         found = [TableFile(path) for path in sorted(visible, key=_natural_order)]
         if visible != [root]:  # a file that is named is read, whatever its table says
-            found = through_table_logs(system, found, root if literal else None, format.rules)
+            found = through_table_logs(system, found, root if literal else None)
     except UserError:
         raise
     except ImportError as error:
@@ -145,11 +146,10 @@ def _describe(found: TableFile, system: Any, format: FormatConfig) -> InputFile:
     suffixes = [suffix.lower() for suffix in PurePosixPath(path).suffixes]
     compression = _COMPRESSIONS.get(suffixes[-1]) if suffixes else None
     suffix = "".join(suffixes[-2:-1] if compression else suffixes[-1:])
-    types = _TYPES if format.rules >= 2 else _FIRST_TYPES
-    kind = next((kind for kind in types if suffix in types[kind]), None)
+    kind = next((kind for kind in _TYPES if suffix in _TYPES[kind]), None)
     if format.type != "auto":
         kind = format.type
-    elif not (kind or compression) and format.rules >= 2:
+    elif not (kind or compression):
         kind, compression = _by_first_bytes(system, path)
     if suffix in _UNREADABLE and kind in (None, "text", "jsonl"):
         raise UserError(f"{name} is a {suffix} file. Unpack it, or save it as CSV or Parquet.")

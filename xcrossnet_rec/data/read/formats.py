@@ -58,11 +58,10 @@ def is_blank(file: InputFile, format: FormatConfig) -> bool:
 def split_file(file: InputFile, request: ReadRequest, piece_bytes: int) -> list[InputFile]:
     """Pieces of about `piece_bytes`, whose rows are the file's when read one after another.
 
-    Compressed text can only be read from its start. Reading rules 1 knew no pieces, and the order
-    of a stored run's rows follows its blocks.
+    Compressed text can only be read from its start.
     """
     format = request.format
-    size = 0 if file.frame is not None or format.rules < 2 else file.system.size(file.path)
+    size = 0 if file.frame is not None else file.system.size(file.path)
     if size <= piece_bytes:
         return [file]
     if file.type not in _OF_LINES:

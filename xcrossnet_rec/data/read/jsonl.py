@@ -37,7 +37,7 @@ def read_jsonl(file: InputFile, request: ReadRequest) -> Iterator[PendingBlock]:
         if origin == file.name and head.lstrip().startswith(b"["):
             raise UserError(f"{origin} is a JSON array. Save it as JSON Lines: an object a line.")
         # Python's objects take far more room than their text.
-        size = request.block_bytes // (4 if request.format.rules < 2 else 8) + 1
+        size = request.block_bytes // 8 + 1
         for text, line in cut_pieces(head, read, size, line=1, origin=origin):
             yield partial(_parse, text, line, request, origin)
 
@@ -73,7 +73,7 @@ def _flattened(record: dict[str, Any]) -> dict[str, Any]:
 
 def _parse(text: Bytes, first_line: int, request: ReadRequest, origin: str) -> Block:
     # Numbers stay text. Arrow's reader would round long ids, and fail on a column of 7 and "a".
-    fraction = _fraction if request.format.rules >= 2 else str
+    fraction = str if request.format.verbatim_ids else _fraction
     decoder = json.JSONDecoder(parse_int=str, parse_float=fraction, parse_constant=str)
     lines: list[int] = []
     skipped = []
@@ -113,7 +113,7 @@ def _parse(text: Bytes, first_line: int, request: ReadRequest, origin: str) -> B
         for name, column in cells.items():
             column.append(row[spelling[name]] if name in spelling else None)
         lines.append(number)
-    columns = {name: _column(column, request.format.rules) for name, column in cells.items()}
+    columns = {name: _column(column) for name, column in cells.items()}
     table = pa.table(columns) if columns else pa.table({"": pa.nulls(len(lines))}).select([])
     header = _leaves(list({key: None for keys in spellings for key in keys}))
     return Block(table, origin, header, lambda row: f"line {lines[row]}", skipped, sparse=True)
@@ -125,7 +125,7 @@ def _leaves(keys: Sequence[str]) -> list[str]:
     return [key for key in keys if key not in parents]
 
 
-def _column(cells: list[Any], rules: int) -> pa.Array:
+def _column(cells: list[Any]) -> pa.Array:
     def text(cell: Any) -> str | None:
         if cell is None or isinstance(cell, str):
             return cell and cell.encode(errors="replace").decode()  # JSON allows half a character
@@ -136,9 +136,7 @@ def _column(cells: list[Any], rules: int) -> pa.Array:
     types = set(map(type, cells))
     if list not in types:
         return pa.array(map(text, cells), pa.string())
-    if rules < 2:
-        cells = [cell if isinstance(cell, list) else [cell] for cell in cells]
-    elif types <= {list, type(None)}:
+    if types <= {list, type(None)}:
         with suppress(pa.ArrowException, UnicodeError):
             return pa.array(cells, pa.large_list(pa.large_string()))
     with suppress(BadCells):

@@ -139,9 +139,7 @@ def sniff(
         if "\ufffd" in "".join(header):
             raise wrong_encoding(f"{origin}, line {at + 1},", format.encoding)
         above = at + len(",".join([*header, "."]).encode().splitlines())
-        if format.rules >= 2 and any(
-            _is_like(row, rows[dialect][above:]) for row in rows[dialect][:at]
-        ):
+        if any(_is_like(row, rows[dialect][above:]) for row in rows[dialect][:at]):
             raise UserError(
                 f"{origin} has its header on line {at + 1}, below rows of data, as after sorting "
                 "or shuffling its lines. Move the header to the top."
@@ -157,7 +155,7 @@ def sniff(
 def _dialect(separator: str, head: bytes, format: FormatConfig) -> Dialect:
     """Backslashes are escapes if the quotes in the head pair up only so."""
     plain = Dialect(separator, format.quoted, format.quoted and bool(format.escaped))
-    if format.escaped is not None or format.rules < 2 or not (format.quoted and b'\\"' in head):
+    if format.escaped is not None or not (format.quoted and b'\\"' in head):
         return plain
 
     # The head may end within a cell.
@@ -194,8 +192,6 @@ def _refuse_other_content(head: bytes, format: FormatConfig, origin: str) -> Non
             f"{origin} is not plain text. End its name in .parquet, .orc, .arrow, .gz or .zst to "
             "say what it is, or save it as one of those."
         )
-    if format.rules < 2:
-        return
     if re.match(rb'\{ ?"[^\n]*\}\r?(\n|$)', head):
         raise UserError(f"{origin} is JSON Lines. Name it .jsonl, or set data.format.type=jsonl.")
     lines = [line.strip() for line in head[: 2**16].splitlines()[:_HEAD_LINES] if line.strip()]

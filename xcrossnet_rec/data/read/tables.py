@@ -1,7 +1,6 @@
 """Table formats, whose logs say which of a folder's files hold the current rows."""
 
 import json
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -36,7 +35,7 @@ class TableFile:
 
 
 def through_table_logs(
-    system: Any, files: Sequence[TableFile], folder: str | None, rules: int
+    system: Any, files: Sequence[TableFile], folder: str | None
 ) -> list[TableFile]:
     """`files`, where those of a Delta table give way to its current ones. Other tables are refused.
 
@@ -44,12 +43,6 @@ def through_table_logs(
     """
     files = list(files)
     for root, kind in _tables(system, files):
-        if rules < 2:
-            logging.getLogger("xcrossnet_rec").warning(
-                f"{root} is a {kind} table. Reading rules 1 take every file in it, removed ones "
-                "too. A new run reads it as a table."
-            )
-            continue
         if kind != "Delta":
             raise UserError(
                 f"{root} is a table in {kind}'s format, which is not read: its folder may hold "

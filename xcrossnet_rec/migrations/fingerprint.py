@@ -1,0 +1,51 @@
+"""The form in which prepared data has always been hashed, so that stored fingerprints hold."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from xcrossnet_rec.storage import Header
+
+# The order in which version 1 hashed each section's keys. Newer keys follow, by name.
+_FIRST_KEYS = {
+    "data": "format adapter label positive negative weight group columns scale fill clip buckets "
+    "bins min_count max_size hash_size missing_is_oov frequency_dense max_waiting split "
+    "negative_sampling chunk_mb",
+    "format": "type separator names quoted encoding decimal missing bad_rows",
+    "split": "by valid test seed time time_format",
+    "negative_sampling": "keep positive_rate splits correct",
+    "column": "kind source scale fill buckets bins min_count max_size hash_size table pooling "
+    "separator max_length parts format",
+}
+
+
+def hashed_settings(data: Header, redundant: Mapping[str, Collection[str]]) -> list[Any]:
+    """Spell the keys of `data` that are not at their defaults, as they are hashed.
+
+    `redundant` holds each column's keys that only repeat what it would take from `data`.
+    """
+    data, format = dict(data), dict(data.get("format", {}))
+    is_first = bool(format.get("verbatim_ids")) and data.get("oov_frequency") == "counted"
+    if is_first:  # the leading 1 stands for these two, and version 1 counted redundant keys
+        del format["verbatim_ids"], data["oov_frequency"]
+    data.pop("format", None)
+    if format:
+        data["format"] = format
+    columns = {}
+    for name, keys in redundant.items():
+        kept = {k: v for k, v in data["columns"][name].items() if is_first or k not in keys}
+        columns[name] = _in_order("column", kept)
+    if columns:
+        data["columns"] = data["columns"] | columns
+    return [1 if is_first else 2, _in_order("data", data)]
+
+
+def hashed_type(group: str, type: str) -> str:
+    """Version 1 knew no Arrow files, so those of a parent's encoder count as text."""
+    return "text" if (group, type) == ("parent", "arrow") else type
+
+
+def _in_order(section: str, values: Header) -> Header:
+    first = [key for key in _FIRST_KEYS[section].split() if key in values]
+    ordered = {key: values[key] for key in [*first, *sorted(values.keys() - first)]}
+    nested = ordered.keys() & _FIRST_KEYS.keys() if section == "data" else ()
+    return ordered | {key: _in_order(key, ordered[key]) for key in nested}
