@@ -17,7 +17,7 @@ from tests.ranks import run_ranks
 from xcrossnet_rec import load_config, synth, train
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
-from xcrossnet_rec.training.log import TrainingLog
+from xcrossnet_rec.runs.training_log import TrainingLog
 
 WIDTH, TABLES = 64, 26
 SAVES = ("waited for", "in the background, the first", "in the background, a later one")

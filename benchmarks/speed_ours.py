@@ -21,7 +21,7 @@ def steps(config: Config, run: Path) -> None:
     """The loop of `xcrossnet train`, reading from disk, with no validation."""
     from xcrossnet_rec.cluster.world import join
     from xcrossnet_rec.runs.folder import RunFolder
-    from xcrossnet_rec.training.log import TrainingLog
+    from xcrossnet_rec.runs.training_log import TrainingLog
     from xcrossnet_rec.training.loop import Trainer
 
     config = load_config(config, {"train.max_steps": 10**9, "train.validate_every": 10**9})

@@ -13,8 +13,8 @@ from xcrossnet_rec.data.layout import Layout
 from xcrossnet_rec.models.base import History, Inputs
 from xcrossnet_rec.models.registry import build_model
 from xcrossnet_rec.runs.folder import RunFolder
-from xcrossnet_rec.runs.warm_start_dense import grow
 from xcrossnet_rec.training.warm_start import parent_report
+from xcrossnet_rec.training.warm_start_dense import grow
 
 # In these every input meets a weight of its own first, so a new one can be kept silent.
 EXACT = ["xcrossnet", "dnn", "dcn", "dcnv2", "ipnn", "fnn", "dlrm"]

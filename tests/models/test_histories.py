@@ -191,8 +191,8 @@ def test_every_parameter_takes_part_with_empty_histories_or_no_rows(name, encode
     model = build(encoder, name)
     for rows in (3, 0):
         model.zero_grad()
-        output = model.forward_inputs(random_inputs(model, rows))
-        assert output.logits.shape == (rows, 1)
+        output = model.named_outputs(random_inputs(model, rows))
+        assert output["logits"].shape == (rows, 1)
         model.task_loss(output, 0, torch.ones(rows), torch.sum).backward()
         for key, parameter in model.named_parameters():
             assert parameter.grad is not None, key

@@ -85,10 +85,10 @@ def test_every_model_serves_several_tasks_with_all_its_parameters(name, sharing)
     assert sorted(grouped) == sorted(map(id, model.parameters()))
     for rows in (4, 0):
         model.zero_grad()
-        output = model.forward_inputs(Inputs(*random_inputs(model, rows)))
-        assert output.logits.shape == (rows, 3)
+        output = model.named_outputs(Inputs(*random_inputs(model, rows)))
+        assert output["logits"].shape == (rows, 3)
         losses = [model.task_loss(output, task, torch.ones(rows), torch.sum) for task in (0, 1)]
-        (sum(losses) + output.logits[:, 2].sum()).backward()
+        (sum(losses) + output["logits"][:, 2].sum()).backward()
         for key, parameter in model.named_parameters():
             assert parameter.grad is not None, key
             assert parameter.grad.isfinite().all(), key
@@ -129,7 +129,7 @@ def test_a_copy_trains_with_its_own_loss_and_extras():
     copy = model.copies.networks()[0]
     own = copy.forward_inputs(inputs)
     wanted = copy.loss(own._replace(logits=own.logits + model.base_logit[1]), labels, torch.mean)
-    assert_close(model.task_loss(model.forward_inputs(inputs), 1, labels, torch.mean), wanted)
+    assert_close(model.task_loss(model.named_outputs(inputs), 1, labels, torch.mean), wanted)
 
 
 def test_copies_with_no_weights_of_their_own_can_learn_opposite_tasks():
@@ -139,7 +139,7 @@ def test_copies_with_no_weights_of_their_own_can_learn_opposite_tasks():
     optimizer = torch.optim.Adam(model.parameters(), 0.2)
     for _ in range(20):
         optimizer.zero_grad()
-        model.task_loss(model.forward_inputs(inputs), 1, labels, torch.mean).backward()
+        model.task_loss(model.named_outputs(inputs), 1, labels, torch.mean).backward()
         optimizer.step()
     assert model.forward_inputs(inputs).logits.argmax(0).tolist() == [0, 1]
 

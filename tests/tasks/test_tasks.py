@@ -14,9 +14,10 @@ from xcrossnet_rec import UserError, load_config
 from xcrossnet_rec.cells import BadCells
 from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.export.graph import Graph
+from xcrossnet_rec.models.base import cross_entropy
 from xcrossnet_rec.runs import recalibration
 from xcrossnet_rec.tasks.held_out import HeldOut
-from xcrossnet_rec.tasks.loss import training_loss
+from xcrossnet_rec.tasks.loss import Labels, training_loss
 from xcrossnet_rec.tasks.outcomes import Outcomes
 
 NAN = np.nan
@@ -49,7 +50,11 @@ def fitted(targets, keep=1.0):
 
 
 def loss_of(outcomes, raw, targets, task_weights=(1.0,) * 5):
-    return training_loss(outcomes, task_weights, raw, torch.tensor(targets).double(), None, None)
+    def model_loss(outputs, task, labels, mean):
+        return mean(cross_entropy(outputs["logits"][:, task], labels))
+
+    batch = Labels(torch.tensor(targets).to(raw.dtype), None, None, None, {})
+    return training_loss(outcomes, task_weights, {"logits": raw}, batch, model_loss)
 
 
 @pytest.mark.parametrize("keep", [1.0, 0.1])
@@ -89,7 +94,7 @@ def test_extreme_outputs_and_a_batch_with_no_label_give_finite_gradients():
     outcomes = fitted(world(300))
     for targets in (world(4), np.full((4, 5), NAN)):
         raw = torch.tensor([[-200.0], [200.0], [0.0], [30.0]]).repeat(1, 5).requires_grad_()
-        loss = training_loss(outcomes, [1] * 5, raw, torch.tensor(targets).float(), None, None)
+        loss = loss_of(outcomes, raw, targets)
         loss.backward()
         assert loss.isfinite() and raw.grad.isfinite().all()
     assert not raw.grad.any()

@@ -133,7 +133,7 @@ def test_no_cuda_graph_holds_an_all_reduce(ranks, norm, as_cuda_graph, monkeypat
     dense_part = network.DensePart(engine.model, engine.tables, config, gpu)
     # The loss, which sums over the ranks, is compiled only where there is one.
     assert compiled == [
-        [dense_part.loss if ranks == 1 else engine.model.forward_inputs, as_cuda_graph]
+        [dense_part.loss if ranks == 1 else engine.model.named_outputs, as_cuda_graph]
     ]
 
 

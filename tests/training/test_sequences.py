@@ -130,8 +130,8 @@ def test_the_model_gets_each_rows_items_from_the_pipelined_collection(feed):
     with join(feed) as world:
         engine = Engine(feed, layout, world)
         engine.shards.initialise(0, 1.0)
-        seen, forward = [], engine.model.forward_inputs
-        engine.model.forward_inputs = lambda inputs: (seen.append(inputs), forward(inputs))[1]
+        seen, forward = [], engine.model.named_outputs
+        engine.model.named_outputs = lambda inputs: (seen.append(inputs), forward(inputs))[1]
         list(engine.run(iter([rows]), training=False))
         assert isinstance(engine.network.jagged, ShardedEmbeddingCollection)
         assert isinstance(engine.network.jagged.forward, PipelinedForward)

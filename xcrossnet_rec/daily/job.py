@@ -17,12 +17,11 @@ from xcrossnet_rec.daily.pruning import prune_days, refuse_pruned
 from xcrossnet_rec.daily.record import Day
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.gate.verdict import GateRefused, Margins, Verdict
-from xcrossnet_rec.learners.registry import learner_of
 from xcrossnet_rec.runs import recalibration
 from xcrossnet_rec.runs.folder import RunFolder, config_changes
+from xcrossnet_rec.runs.training_log import TrainingLog
 from xcrossnet_rec.storage import explained_os_errors
-from xcrossnet_rec.training.job import train
-from xcrossnet_rec.training.log import TrainingLog
+from xcrossnet_rec.training.job import learner_of, train
 from xcrossnet_rec.training.warm_start import parent_report
 
 _LENGTH = ("train.epochs", "train.max_steps", "train.patience")

@@ -1,7 +1,7 @@
-"""What encoded rows look like: all that training knows of the data."""
+"""Encoded rows and their layout, which are all that training knows of the data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -9,11 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
+from xcrossnet_rec.arrays import spans, starts_of
 from xcrossnet_rec.columns.transforms import Transforms
 from xcrossnet_rec.columns.vocabulary import Vocabulary
 from xcrossnet_rec.settings import Settings
 from xcrossnet_rec.tasks.outcomes import Outcomes
 from xcrossnet_rec.tasks.registry import AnyTask
+
+Side = Literal["context", "item", "both"]
+"""What decides a feature's value. All the candidates of a context share its `context` features."""
 
 
 class IdField(Settings):
@@ -57,6 +61,8 @@ class Layout(Settings):
     """Among the rows that are trained on, so after any down-sampling."""
     logit_offset: float = 0.0
     """Added to a logit outside training, to undo negative down-sampling."""
+    sides: dict[str, Side] = Field(default_factory=dict)
+    """By the name of a dense value, field, sequence or vector. One that is left out is `both`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -67,6 +73,14 @@ class Layout(Settings):
     @property
     def outcomes(self) -> Outcomes:
         return Outcomes(self.tasks, self.logit_offset)
+
+    @property
+    def id_fields(self) -> tuple[IdField, ...]:
+        """The N fields and then the S sequences, as in `Rows.lengths`."""
+        return (*self.fields, *self.sequences)
+
+    def side(self, name: str) -> Side:
+        return self.sides.get(name, "both")
 
     @classmethod
     def of(
@@ -94,7 +108,11 @@ class Layout(Settings):
 
 @dataclass(frozen=True)
 class Rows:
-    """B encoded rows, with the ids laid out as TorchRec's jagged tensors want them."""
+    """B encoded candidates of C contexts, with the ids laid out as jagged tensors want them.
+
+    A context's candidates follow one another, a row each. The first of them holds the ids of the
+    context's own fields and sequences, and in the others those are empty.
+    """
 
     dense: NDArray[np.float32]  # [B, M]
     ids: NDArray[np.int64]  # [lengths.sum()]: field by field, and within a field row by row
@@ -103,6 +121,7 @@ class Rows:
     weights: NDArray[np.float32] | None = None  # [B]
     groups: NDArray[np.int64] | None = None  # [B], equal where the group column is equal
     vectors: NDArray[np.float32] | None = None  # [B, V], side by side; zeros where missing
+    candidates: NDArray[np.int32] | None = None  # [C], each 1 or more. None: one a context
 
     def __len__(self) -> int:
         return len(self.dense)
@@ -112,27 +131,55 @@ class Rows:
         """`[B]`, the main task's."""
         return None if self.targets is None else np.ascontiguousarray(self.targets[:, 0])
 
+    def ids_by_feature(self) -> list[NDArray[np.int64]]:
+        """The ids of each field and then of each sequence, row after row."""
+        return np.split(self.ids, self.lengths.sum(axis=1).cumsum()[:-1])
+
+    def mask(self, feature: int, length: int | None = None) -> NDArray[np.bool_]:
+        """`[B, length]`: the places of a feature's ids, right-aligned. Unset: the longest row's."""
+        lengths = self.lengths[feature]
+        return np.arange(length or lengths.max(initial=1), 0, -1) <= lengths[:, None]
+
     def divisors(self, layout: Layout) -> NDArray[np.float32] | None:
         """`[B, N, 1]`, which turns summed embeddings into means. None if no field is a mean."""
         is_mean = np.array([field.pooling == "mean" for field in layout.fields])
         if not is_mean.any():
             return None
-        return np.where(is_mean, self.lengths[: len(is_mean)].T.clip(min=1), 1).astype(np.float32)[
-            ..., None
-        ]
+        counts = self.lengths[: len(is_mean)].T.clip(min=1)
+        return np.where(is_mean, counts, 1).astype(np.float32)[..., None]
+
+    def holders(self, layout: Layout) -> NDArray[np.int64] | None:
+        """`[N + S, B]`: the row that holds each row's ids of a feature. None if all are its own."""
+        if self.candidates is None:
+            return None
+        is_shared = np.array([layout.side(one.name) == "context" for one in layout.id_fields])
+        firsts = np.repeat(starts_of(self.candidates), self.candidates)
+        return np.where(is_shared[:, None], firsts, np.arange(len(self)))
+
+    def flattened(self, layout: Layout) -> "Rows":
+        """The same candidates, each with a copy of its context."""
+        if (holders := self.holders(layout)) is None:
+            return self
+        starts = np.take_along_axis(starts_of(self.lengths), holders, axis=1)
+        lengths = np.take_along_axis(self.lengths, holders, axis=1)
+        return replace(self, ids=self.ids[spans(starts, lengths)], lengths=lengths, candidates=None)
 
     def cut(self, start: int, stop: int) -> "Rows":
-        """The rows from `start` up to `stop`."""
+        """The contexts from `start` up to `stop`."""
+        candidates = self.candidates
+        if candidates is not None:
+            candidates, start, stop = (
+                candidates[start:stop],
+                int(candidates[:start].sum()),
+                int(candidates[:stop].sum()),
+            )
         start, stop = min(start, len(self)), min(stop, len(self))
         firsts = np.arange(len(self.lengths)) * len(self)
         ends = zip(self._offsets[firsts + start], self._offsets[firsts + stop], strict=True)
         columns: list[Any] = [self.targets, self.weights, self.groups, self.vectors]
-        return Rows(
-            self.dense[start:stop],
-            np.concatenate([self.ids[first:last] for first, last in ends]),
-            self.lengths[:, start:stop],
-            *(None if column is None else column[start:stop] for column in columns),
-        )
+        columns = [*(None if one is None else one[start:stop] for one in columns), candidates]
+        ids = np.concatenate([self.ids[first:last] for first, last in ends])
+        return Rows(self.dense[start:stop], ids, self.lengths[:, start:stop], *columns)
 
     @cached_property
     def _offsets(self) -> NDArray[np.int64]:

@@ -8,8 +8,8 @@ from xcrossnet_rec.config import Config, load_config
 from xcrossnet_rec.config.experiments import Range
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.experiments.candidates import has_key
-from xcrossnet_rec.learners.registry import learner_of
 from xcrossnet_rec.models.registry import resolve
+from xcrossnet_rec.training.job import learner_of
 
 # These choose the validation rows or weigh them, so trials that differ in them cannot be ranked.
 _YARDSTICK_KEYS = (

@@ -1,1 +1,1 @@
-"""What learns: a network on sharded tables, or anything else that can fit, score and export."""
+"""The interface of a learner, and those that are no network: trees, linear models and blends."""

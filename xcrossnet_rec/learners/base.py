@@ -1,5 +1,6 @@
-"""The interface of what learns. No code outside this package asks which learner it holds."""
+"""The interface of a learner, which is all that `train` knows of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,20 +12,20 @@ if TYPE_CHECKING:
     from xcrossnet_rec.cluster.world import World
     from xcrossnet_rec.data.store.dataset import Prepared
     from xcrossnet_rec.runs.folder import RunFolder
-    from xcrossnet_rec.runs.predictor import Predictor
-    from xcrossnet_rec.training.log import TrainingLog
-    from xcrossnet_rec.training.loop import OnValidation
+    from xcrossnet_rec.runs.training_log import TrainingLog
+
+OnValidation = Callable[[int, Metrics], None]
 
 
 @dataclass(frozen=True)
-class Job:
+class FitJob:
     """What a learner is fitted to, and where."""
 
     data: "Prepared"
     run: "RunFolder"
     world: "World"
-    monitor: "TrainingLog"
-    on_validation: "OnValidation | None" = None
+    log: "TrainingLog"
+    on_validation: OnValidation | None = None
 
 
 class Learner:
@@ -43,16 +44,12 @@ class Learner:
         name = self.config.model.name
         raise UserError(f"{name} cannot continue a run on new rows. Choose another model.name.")
 
-    def is_finished(self, job: Job, metrics: Metrics) -> bool:
+    def is_finished(self, job: FitJob, metrics: Metrics) -> bool:
         """Whether the run that ended with `metrics` has had all the training that is asked for."""
         return True
 
-    def fit(self, job: Job) -> Metrics:
+    def fit(self, job: FitJob) -> Metrics:
         """Call `run.begin`, learn, save in the run's folder, and return what metrics.json holds."""
-        raise NotImplementedError
-
-    def load(self, run: "RunFolder") -> "Predictor":
-        """What `fit` saved, to score and to export."""
         raise NotImplementedError
 
     def search_space(self) -> dict[str, Any]:

@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from xcrossnet_rec.config import Config
 from xcrossnet_rec.data.layout import Rows
-from xcrossnet_rec.learners.base import Job
+from xcrossnet_rec.learners.base import FitJob
 from xcrossnet_rec.learners.forest import Forest
 from xcrossnet_rec.learners.gbdt import GbdtSettings, fit_forest
-from xcrossnet_rec.learners.network import NetworkLearner
 from xcrossnet_rec.learners.regression import Regression, sample
 from xcrossnet_rec.learners.tabular import held_out_metrics
 from xcrossnet_rec.learners.window import renew_window
-from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.trained import TrainedRun
 from xcrossnet_rec.tasks.base import Floats, Metrics
 from xcrossnet_rec.tasks.metric import headline
@@ -42,53 +41,41 @@ class BlendedRun(TrainedRun):
         return str(graph.Add(graph.Mul(network, 1 - self.shares), graph.Mul(trees, self.shares)))
 
 
-class Blend(NetworkLearner):
-    """In a continued run the network goes on, and the trees are fitted anew to the latest rows."""
+def add_trees(config: Config, job: FitJob, of_network: Metrics, parent: Metrics | None) -> Metrics:
+    """Fit trees beside the run's trained network, and return the metrics that this changes.
 
-    def fit(self, job: Job) -> Metrics:
-        metrics = super().fit(job)
-        return metrics | job.world.first(lambda: self._add_trees(job, metrics))
+    After a warm start, `parent` is its report, and the trees are fitted anew to the latest rows.
+    """
+    data, started, names = job.data, time.perf_counter(), job.data.layout.outcomes.names
+    rows, _ = sample(config, data, "train", config.blend.max_rows)
+    rows = renew_window(rows, data, job.run, config.blend.max_rows)
+    job.log.say(f"Fitting trees on {len(rows):,} rows.")
+    settings = GbdtSettings(max_rows=config.blend.max_rows)
+    forest, *_ = fit_forest(config, data, settings, "blend.max_rows", rows)
+    seconds = time.perf_counter() - started
 
-    def load(self, run: RunFolder) -> BlendedRun:
-        return BlendedRun(run.path)
-
-    def _add_trees(self, job: Job, of_network: Metrics) -> Metrics:
-        config, data, started = self.config, job.data, time.perf_counter()
-        rows, _ = sample(config, data, "train", config.blend.max_rows)
-        rows = renew_window(rows, data, job.run, config.blend.max_rows)
-        job.monitor.say(f"Fitting trees on {len(rows):,} rows.")
-        settings = GbdtSettings(max_rows=config.blend.max_rows)
-        forest, *_ = fit_forest(config, data, settings, "blend.max_rows", rows)
-        seconds = time.perf_counter() - started
-
-        network = TrainedRun(job.run.path)
-        shares = self._shares(job, network, forest)
-        Forest(data.layout, forest.arrays | {"shares": shares}).save(job.run)
-
-        def outputs(rows: Rows) -> list[Floats]:
-            trees = forest.raw_outputs(rows)
-            return [_mix(network.raw_outputs(rows), trees, shares), trees]
-
-        blended, of_trees = held_out_metrics(data, job.run, outputs, 2)
-        parts_metrics = {"network": {name: of_network[name] for name in blended}, "trees": of_trees}
-        for name, metrics in (*parts_metrics.items(), ("blend", blended)):
-            job.monitor.say(f"{name:<8} valid {headline(metrics['valid'])}")
-        by_task = dict(zip(data.layout.outcomes.names, shares.tolist(), strict=True))
-        return blended | {
-            "train_seconds": of_network["train_seconds"] + seconds,
-            "blend": {"tree_shares": by_task, "tree_seconds": seconds, **parts_metrics},
-        }
-
-    def _shares(self, job: Job, network: TrainedRun, forest: Forest) -> Floats:
-        """A continued run keeps its parent's, since its validation rows are to judge it."""
-        from xcrossnet_rec.training.warm_start import parent_report
-
-        if report := parent_report(job.run):
-            before = report.get("tree_shares", {})
-            return np.array([before.get(name, 0.5) for name in job.data.layout.outcomes.names])
-        held, tasks = sample(self.config, job.data, "valid", _VALIDATION_ROWS)
+    network = TrainedRun(job.run.path)
+    if parent:  # its validation rows are to judge the run, so they choose nothing
+        shares = np.array([parent["tree_shares"].get(name, 0.5) for name in names])
+    else:
+        held, tasks = sample(config, data, "valid", _VALIDATION_ROWS)
         parts = zip(tasks, network.raw_outputs(held).T, forest.raw_outputs(held).T, strict=True)
-        return np.array([best_share(*part) for part in parts])
+        shares = np.array([best_share(*part) for part in parts])
+    Forest(data.layout, forest.arrays | {"shares": shares}).save(job.run)
+
+    def outputs(rows: Rows) -> list[Floats]:
+        trees = forest.raw_outputs(rows)
+        return [_mix(network.raw_outputs(rows), trees, shares), trees]
+
+    blended, of_trees = held_out_metrics(data, job.run, outputs, 2)
+    parts_metrics = {"network": {name: of_network[name] for name in blended}, "trees": of_trees}
+    for name, metrics in (*parts_metrics.items(), ("blend", blended)):
+        job.log.say(f"{name:<8} valid {headline(metrics['valid'])}")
+    by_task = dict(zip(names, shares.tolist(), strict=True))
+    return blended | {
+        "train_seconds": of_network["train_seconds"] + seconds,
+        "blend": {"tree_shares": by_task, "tree_seconds": seconds, **parts_metrics},
+    }
 
 
 def _mix(network: NDArray[Any], trees: Floats, shares: Floats | float) -> Floats:

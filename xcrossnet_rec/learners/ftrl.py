@@ -11,7 +11,7 @@ from xcrossnet_rec.config import Settings
 from xcrossnet_rec.learners.regression import Regression
 from xcrossnet_rec.tasks.base import Floats
 
-Batch = tuple[csr_array, Sequence[Regression]]
+SparseBatch = tuple[csr_array, Sequence[Regression]]
 
 
 class FtrlSettings(Settings):
@@ -55,8 +55,8 @@ class Ftrl:
 
 
 def fit_ftrl(
-    train: Callable[[int], Iterable[Batch]],
-    valid: Callable[[], Iterable[Batch]],
+    train: Callable[[int], Iterable[SparseBatch]],
+    valid: Callable[[], Iterable[SparseBatch]],
     features: int,
     starts: Floats,
     settings: FtrlSettings,

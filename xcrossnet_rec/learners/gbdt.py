@@ -16,7 +16,7 @@ from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.learners.base import around
 from xcrossnet_rec.learners.forest import Forest, forest_arrays
-from xcrossnet_rec.learners.ftrl import Batch, FtrlSettings, fit_ftrl
+from xcrossnet_rec.learners.ftrl import FtrlSettings, SparseBatch, fit_ftrl
 from xcrossnet_rec.learners.regression import Regression, regressions, sample
 from xcrossnet_rec.learners.tabular import TabularLearner
 from xcrossnet_rec.learners.target_encoding import FOLDS, features, fit_effects
@@ -85,7 +85,7 @@ class LeavesIntoLR(Trees):
         arrays, size = forest.arrays, settings.batch_rows
         train, valid = ((forest.leaves(inputs), tasks) for inputs, tasks in examples)
 
-        def batches(leaves: NDArray[np.int32], task: Regression) -> Iterator[Batch]:
+        def batches(leaves: NDArray[np.int32], task: Regression) -> Iterator[SparseBatch]:
             for part in (slice(start, start + size) for start in range(0, len(leaves), size)):
                 own = leaves[part]
                 starts = np.arange(len(own) + 1) * own.shape[1]

@@ -13,7 +13,7 @@ from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.hashing import uniform
 from xcrossnet_rec.learners.base import around
-from xcrossnet_rec.learners.ftrl import Batch, FtrlSettings, fit_ftrl
+from xcrossnet_rec.learners.ftrl import FtrlSettings, SparseBatch, fit_ftrl
 from xcrossnet_rec.learners.regression import regressions, sample
 from xcrossnet_rec.learners.tabular import (
     Arrays,
@@ -30,7 +30,7 @@ _PRIME = 2**31 - 1
 _VALIDATION_ROWS, _PAIRS_AT_A_TIME = 200_000, 2**20
 
 
-class Linear(Fitted):
+class LinearModel(Fitted):
     """`weights` `[D, T]`: of a bias, the dense values, each field's rows and any hashed pairs.
 
     Poly2 also has `singles`, the fields that it pairs, `pairs` and their `multipliers`, both
@@ -95,17 +95,17 @@ class Linear(Fitted):
 class SparseLR(TabularLearner):
     """It streams the training rows, so only its weights must fit in memory."""
 
-    Settings, Form = FtrlSettings, Linear
+    Settings, Form = FtrlSettings, LinearModel
 
-    def learn(self, data: Prepared) -> Linear:
+    def learn(self, data: Prepared) -> LinearModel:
         config, layout = self.config, data.layout
         settings = self.Settings.parse(config.model.own_settings, "model")
         starts = np.array([task.initial_output for task in layout.tasks])
-        model = Linear(layout, {"starts": starts, **self._pairs(data, settings)})
+        model = LinearModel(layout, {"starts": starts, **self._pairs(data, settings)})
         held, held_tasks = sample(config, data, "valid", _VALIDATION_ROWS)
         step = model.rows_at_a_time
 
-        def train(number: int) -> Iterator[Batch]:
+        def train(number: int) -> Iterator[SparseBatch]:
             size = settings.batch_rows
             read = size * max(1, step // size)
             for rows in data.splits["train"].batches(read, seed=config.train.seed, epoch=number):
@@ -113,13 +113,13 @@ class SparseLR(TabularLearner):
                 for part in (slice(at, at + size) for at in range(0, len(rows), size)):
                     yield inputs[part], [task.take(part) for task in tasks]
 
-        def valid() -> Iterator[Batch]:
+        def valid() -> Iterator[SparseBatch]:
             for at in range(0, len(held), step):
                 tasks = [task.take(slice(at, at + step)) for task in held_tasks]
                 yield model.inputs(held.cut(at, at + step)), tasks
 
         weights = fit_ftrl(train, valid, model.features, starts, settings)
-        return Linear(layout, model.arrays | {"weights": weights})
+        return LinearModel(layout, model.arrays | {"weights": weights})
 
     def search_space(self) -> dict[str, Any]:
         ranges = {"alpha": around(0.05, 10), "beta": around(1, 10), "l1": around(1, 10)}

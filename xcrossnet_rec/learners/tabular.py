@@ -1,4 +1,4 @@
-"""What trees and linear models share: they fit in one process, and learn a few arrays."""
+"""The base of trees and linear models, which fit in one process and learn a few arrays."""
 
 import hashlib
 import time
@@ -17,16 +17,16 @@ from xcrossnet_rec.data.encoder import EncoderSpec
 from xcrossnet_rec.data.layout import Layout, Rows
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import DamagedFile, UserError
-from xcrossnet_rec.learners.base import Job, Learner
+from xcrossnet_rec.learners.base import FitJob, Learner
+from xcrossnet_rec.migrations.checkpoint import FITTED_FORMAT, read_fitted_header
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.predictor import Predictor
-from xcrossnet_rec.storage import StoredFormat, replacing
+from xcrossnet_rec.storage import replacing
 from xcrossnet_rec.tasks.base import Metrics
 from xcrossnet_rec.tasks.collector import Collector, with_popularity
 
 Arrays = dict[str, NDArray[Any]]
 
-FORMAT = StoredFormat()
 _HEADER, _ARRAYS = "fitted.json", "fitted.safetensors"
 _ROWS_AT_A_TIME = 8192
 
@@ -43,7 +43,7 @@ class Fitted:
 
     def raw_outputs(self, rows: Rows) -> NDArray[np.float64]:
         """`[B, T]`."""
-        step = self.rows_at_a_time
+        rows, step = rows.flattened(self.layout), self.rows_at_a_time
         starts = range(0, max(1, len(rows)), step)
         return np.concatenate([self._score(rows.cut(at, at + step)) for at in starts])
 
@@ -61,18 +61,13 @@ class Fitted:
     def save(self, run: RunFolder) -> None:
         with replacing(run.path / _ARRAYS) as scratch:
             scratch.write_bytes(self._content())
-        FORMAT.write(run.path / _HEADER, {"sha256": self.digest})
+        FITTED_FORMAT.write(run.path / _HEADER, {"sha256": self.digest})
 
     @classmethod
     def load(cls, run: RunFolder, layout: Layout) -> Self:
         if run.metrics() is None:
             raise UserError(f"{run.path} has not finished. Run its command again.")
-        if not (run.path / _HEADER).exists():
-            raise UserError(
-                f"{run.path} keeps no model, only its metrics and predictions, as gbdt runs did "
-                "in earlier releases. Train it again with another --out."
-            )
-        digest, file = FORMAT.read(run.path / _HEADER).get("sha256"), run.path / _ARRAYS
+        digest, file = read_fitted_header(run.path / _HEADER).get("sha256"), run.path / _ARRAYS
         content = file.read_bytes() if file.exists() else b""
         if hashlib.sha256(content).hexdigest() != digest:
             raise DamagedFile(f"{file} is missing or damaged. Train the run again elsewhere.")
@@ -106,21 +101,18 @@ class TabularLearner(Learner):
     def learn(self, data: Prepared) -> Fitted:
         raise NotImplementedError
 
-    def fit(self, job: Job) -> Metrics:
+    def fit(self, job: FitJob) -> Metrics:
         data, name, started = job.data, self.config.model.name, time.perf_counter()
         job.run.begin(self.config, data)
         if unread := [*(one.name for one in data.layout.sequences), *data.layout.vectors]:
-            job.monitor.warn(f"{name} reads no sequence or vector: it ignores {', '.join(unread)}.")
-        job.monitor.say(f"Training {name} on {data.splits['train'].rows:,} rows.")
+            job.log.warn(f"{name} reads no sequence or vector: it ignores {', '.join(unread)}.")
+        job.log.say(f"Training {name} on {data.splits['train'].rows:,} rows.")
         fitted = self.learn(data)
         seconds = time.perf_counter() - started
         fitted.save(job.run)
         (metrics,) = held_out_metrics(data, job.run, lambda rows: [fitted.raw_outputs(rows)], 1)
         speed = {"train_seconds": seconds, "rows_per_second": data.splits["train"].rows / seconds}
         return metrics | speed | {"history": []}
-
-    def load(self, run: RunFolder) -> Predictor:
-        return FittedRun(run.path, self.Form)
 
 
 def held_out_metrics(
@@ -146,7 +138,7 @@ def held_out_metrics(
 
 def bags(rows: Rows, layout: Layout) -> list[csr_array]:
     """For each field, `[B, its table's rows]`: a one for each id that a row holds."""
-    ids = np.split(rows.ids, rows.lengths.sum(axis=1).cumsum()[:-1])
+    ids = rows.ids_by_feature()
     return [
         csr_array(
             (np.ones(len(own)), own, np.append(0, lengths.cumsum())),

@@ -101,5 +101,4 @@ def _without_fresh(ids: NDArray[np.int64], table: str, data: Prepared) -> NDArra
 
 def _fields(rows: Rows) -> list[tuple[np.ndarray, np.ndarray]]:
     """Each field's ids and lengths."""
-    ids = np.split(rows.ids, rows.lengths.sum(axis=1).cumsum()[:-1])
-    return list(zip(ids, rows.lengths, strict=True))
+    return list(zip(rows.ids_by_feature(), rows.lengths, strict=True))

@@ -2,11 +2,10 @@
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 from xcrossnet_rec.config.model import ModelConfig
 from xcrossnet_rec.layers.pair_attention import PairAttention
-from xcrossnet_rec.models.base import BatchMean, Embeddings, Model, Output, Shape
+from xcrossnet_rec.models.base import BatchMean, Embeddings, Model, Output, Shape, cross_entropy
 from xcrossnet_rec.models.parts import FirstOrder, require_pairs
 
 
@@ -40,7 +39,7 @@ class AFM(Model):
         return Output(logits, {"attention": weights})
 
     def loss(self, output: Output, labels: Tensor, mean: BatchMean) -> Tensor:
-        errors = binary_cross_entropy_with_logits(output.logits, labels, reduction="none")
+        errors = cross_entropy(output.logits, labels)
         return mean(errors + self.attention_l2 / 2 * self.attention.hidden.weight.square().sum())
 
     def pretraining(self) -> ModelConfig | None:

@@ -1,4 +1,4 @@
-"""What the engine asks of a model."""
+"""The interface that every model implements."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +13,9 @@ from xcrossnet_rec.settings import Settings as BaseSettings
 
 Embeddings = Mapping[str, Tensor]
 """Each embedding group's values, `[B, N, width]`."""
+
+Outputs = Mapping[str, Tensor]
+"""A model's results by name. A ranker's include `logits`."""
 
 BatchMean = Callable[[Tensor], Tensor]
 """Maps per-row values `[B]` to their differentiable, weighted mean over the global batch."""
@@ -48,7 +51,7 @@ class History(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """All that a model is given of B rows."""
+    """All that a model is given of B candidates."""
 
     dense: Tensor  # [B, M]
     embeddings: Embeddings
@@ -62,6 +65,8 @@ class Inputs(NamedTuple):
 
 
 class Output(NamedTuple):
+    """A ranker's short form of `Outputs`."""
+
     logits: Tensor  # [B]
     extras: Mapping[str, Tensor] = MappingProxyType({})
     """Anything else by name. Several tasks share `hidden`, `[B, H]`, where there is one."""
@@ -79,8 +84,10 @@ class ParameterGroup:
 
 
 class Model(nn.Module):
-    """Maps dense values and looked-up embeddings to logits.
+    """Maps dense values and looked-up embeddings to named outputs.
 
+    A subclass overrides one of `forward`, `forward_inputs` and `named_outputs`, each of which is
+    a short form of the next.
     A rank's batch may have no rows, and every parameter must take part in every step.
     """
 
@@ -100,9 +107,14 @@ class Model(nn.Module):
         """Override this in place of `forward` to read sequences, vectors, or fields by name."""
         return self(inputs.dense, inputs.embeddings)
 
+    def named_outputs(self, inputs: Inputs) -> Outputs:
+        """The general form, from which the tasks take their losses."""
+        logits, extras = self.forward_inputs(inputs)
+        return {**extras, "logits": logits}
+
     def loss(self, output: Output, labels: Tensor, mean: BatchMean) -> Tensor:
         """The scalar to minimise. Reduce over rows with `mean` alone, so that ranks agree."""
-        return mean(binary_cross_entropy_with_logits(output.logits, labels, reduction="none"))
+        return mean(cross_entropy(output.logits, labels))
 
     def parameter_groups(self) -> list[ParameterGroup]:
         return [ParameterGroup(list(self.parameters()))]
@@ -110,3 +122,17 @@ class Model(nn.Module):
     def pretraining(self) -> ModelConfig | None:
         """A model to train first. This one's groups start from its groups of the same name."""
         return None
+
+
+def split_named(values: Tensor, widths: Mapping[str, int]) -> dict[str, Tensor]:
+    """Cut the last axis into parts of these widths, and drop any padding after them."""
+    sizes = list(widths.values())
+    if sizes == [values.shape[-1]]:  # a split would copy the gradient for nothing
+        return dict.fromkeys(widths, values)
+    *parts, _padding = values.split([*sizes, values.shape[-1] - sum(sizes)], dim=-1)
+    return dict(zip(widths, parts, strict=True))
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """Each row's binary cross-entropy."""
+    return binary_cross_entropy_with_logits(logits, labels, reduction="none")

@@ -1,4 +1,4 @@
-"""All that is applied around a model: shared settings, histories, vectors and tasks."""
+"""The wrapper that gives any model the shared settings, histories, vectors and tasks."""
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,10 @@ from xcrossnet_rec.models.base import (
     Inputs,
     Model,
     Output,
+    Outputs,
     ParameterGroup,
     Shape,
+    cross_entropy,
 )
 from xcrossnet_rec.models.fields import HistoryFields, VectorFields, added_fields
 from xcrossnet_rec.models.multitask import TaskCopies, TaskHeads, hidden_width
@@ -94,20 +96,26 @@ class ConfiguredModel(Model):
         return Output(logits[:, 0], extras)
 
     def forward_inputs(self, inputs: Inputs) -> Output:
-        """Each task's raw output, `[B, T]`. The extra `history/NAME` is each item's weight."""
+        """`named_outputs`, for callers that score with the logits `[B, T]`."""
+        extras = dict(self.named_outputs(inputs))
+        return Output(extras.pop("logits"), extras)
+
+    def named_outputs(self, inputs: Inputs) -> Outputs:
+        """`logits` is each task's raw output, `[B, T]`, and `history/NAME` each item's weight."""
         inputs, of_histories = self.network_inputs(inputs)
-        logits, extras = self.network.forward_inputs(inputs)
+        outputs = {**self.network.named_outputs(inputs), **of_histories}
+        logits = outputs["logits"]
         if self.first_order is not None:
             logits = logits + self.first_order(inputs.dense, inputs.embeddings["linear"])
         if "history_match" in of_histories:
             logits = logits + of_histories["history_match"]
-        outputs, extras = logits[:, None], {**extras, **of_histories}
+        logits = logits[:, None]
         if self.heads is not None:
-            outputs = self.heads(extras["hidden"], outputs)
+            logits = self.heads(outputs["hidden"], logits)
         if self.copies is not None:
-            others, their_extras = self.copies(inputs)
-            outputs, extras = torch.cat([outputs, others], dim=1), extras | their_extras
-        return Output(outputs + self.base_logit, extras)
+            others, their_outputs = self.copies(inputs)
+            logits, outputs = torch.cat([logits, others], dim=1), outputs | their_outputs
+        return outputs | {"logits": logits + self.base_logit}
 
     def network_inputs(self, inputs: Inputs) -> tuple[Inputs, dict[str, Tensor]]:
         """The inputs as the network sees them, and the histories' extras."""
@@ -144,14 +152,14 @@ class ConfiguredModel(Model):
     def loss(self, output: Output, labels: Tensor, mean: BatchMean) -> Tensor:
         return self.network.loss(output, labels, mean)
 
-    def task_loss(self, output: Output, task: int, labels: Tensor, mean: BatchMean) -> Tensor:
+    def task_loss(self, outputs: Outputs, task: int, labels: Tensor, mean: BatchMean) -> Tensor:
         """A binary task's loss: the network's own where a network gives that task's logits."""
-        own = Output(output.logits[:, task], output.extras)
+        logits = outputs["logits"][:, task]
         if task == 0:
-            return self.network.loss(own, labels, mean)
+            return self.network.loss(Output(logits, outputs), labels, mean)
         if self.copies is not None:
-            return self.copies.loss(task, own, labels, mean)
-        return super().loss(own, labels, mean)
+            return self.copies.loss(task, Output(logits, outputs), labels, mean)
+        return mean(cross_entropy(logits, labels))
 
     def parameter_groups(self) -> list[ParameterGroup]:
         networks = [self.network, *(self.copies.networks() if self.copies is not None else ())]

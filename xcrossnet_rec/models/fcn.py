@@ -3,12 +3,11 @@
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 from xcrossnet_rec.config.training import Fraction
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.layers.masked_cross import MaskedCrossNetwork
-from xcrossnet_rec.models.base import BatchMean, Embeddings, Model, Output, Shape
+from xcrossnet_rec.models.base import BatchMean, Embeddings, Model, Output, Shape, cross_entropy
 
 
 class ECN(Model):
@@ -89,7 +88,7 @@ class FCN(ECN):
         # Taken from the final logits, so that the branches share the base rate added to those.
         gap = (output.extras["ecn"] - output.extras["lcn"]) / 2
         fused, *branches = (
-            mean(binary_cross_entropy_with_logits(logits, labels, reduction="none"))
+            mean(cross_entropy(logits, labels))
             for logits in (output.logits, output.logits + gap, output.logits - gap)
         )
         return fused + sum((branch - fused).relu() * branch for branch in branches)

@@ -6,11 +6,10 @@ from typing import Annotated
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 from xcrossnet_rec.layers.linear import Linear
 from xcrossnet_rec.layers.normalisation import GlobalBatchNorm
-from xcrossnet_rec.models.base import BatchMean, Embeddings, Model, Output, Shape
+from xcrossnet_rec.models.base import BatchMean, Embeddings, Model, Output, Shape, cross_entropy
 from xcrossnet_rec.models.parts import side_by_side
 
 EvenWidths = Annotated[tuple[Annotated[int, Field(gt=0, multiple_of=2)], ...], Field(min_length=1)]
@@ -60,7 +59,7 @@ class FINAL(Model):
         logits, gap = output.logits, output.extras["gap"]
         teacher = logits.detach().sigmoid()
         lessons = (logits, labels), (logits + gap, teacher), (logits - gap, teacher)
-        errors = [binary_cross_entropy_with_logits(*pair, reduction="none") for pair in lessons]
+        errors = [cross_entropy(*pair) for pair in lessons]
         return mean(torch.stack(errors).sum(0))
 
 

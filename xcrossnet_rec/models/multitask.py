@@ -11,7 +11,7 @@ from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.layers.experts import GatedExperts
 from xcrossnet_rec.layers.mlp import Mlp
 from xcrossnet_rec.layers.named import ByName
-from xcrossnet_rec.models.base import BatchMean, History, Inputs, Model, Output, Shape
+from xcrossnet_rec.models.base import BatchMean, History, Inputs, Model, Output, Outputs, Shape
 
 
 class TaskHeads(nn.Module):
@@ -62,14 +62,14 @@ class TaskCopies(ByName):
         return [cast(_Copy, copy).network for copy in self.values()]
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, dict[str, Tensor]]:
-        """`[B, T - 1]`, and task t's extras under `t/`."""
+        """`[B, T - 1]`, and task t's outputs under `t/`."""
         outputs = [copy(inputs) for copy in self.values()]
-        extras = {
+        named = {
             f"{task}/{key}": values
             for task, output in enumerate(outputs, start=1)
-            for key, values in output.extras.items()
+            for key, values in output.items()
         }
-        return torch.stack([output.logits for output in outputs], dim=1), extras
+        return torch.stack([output["logits"] for output in outputs], dim=1), named
 
     def loss(self, task: int, output: Output, labels: Tensor, mean: BatchMean) -> Tensor:
         prefix = f"{task}/"
@@ -87,12 +87,12 @@ class _Copy(nn.Module):
             torch.ones(shape.fields, width) for width in network.groups.values()
         )
 
-    def forward(self, inputs: Inputs) -> Output:
+    def forward(self, inputs: Inputs) -> Outputs:
         scaled = {
             group: inputs.embeddings[group] * scale
             for group, scale in zip(self.network.groups, self.scales, strict=True)
         }
-        return self.network.forward_inputs(inputs._replace(embeddings=scaled))
+        return self.network.named_outputs(inputs._replace(embeddings=scaled))
 
 
 @torch.no_grad()
@@ -109,7 +109,7 @@ def hidden_width(network: Model, shape: Shape) -> int | None:
         {name: torch.zeros(2, length) for name, length in shape.vectors.items()},
         shape.field_names,
     )
-    hidden = network.eval().forward_inputs(inputs).extras.get("hidden")
+    hidden = network.eval().named_outputs(inputs).get("hidden")
     network.train()
     if hidden is not None and hidden.ndim != 2:
         raise UserError(

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.errors import DamagedFile, UserError
-from xcrossnet_rec.models.base import History, Inputs
+from xcrossnet_rec.models.base import History, Inputs, split_named
 from xcrossnet_rec.models.registry import build_model
 from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
 from xcrossnet_rec.runs.predictor import Predictor
@@ -42,32 +41,30 @@ class TrainedRun(Predictor):
     def id(self) -> str:
         return self.checkpoint.id
 
-    def embeddings(self, rows: Rows) -> dict[str, Tensor]:
-        """Each of the model's groups, `[B, N, width]`."""
-        pooled = torch.zeros(len(rows), len(self.layout.fields), sum(self.model.groups.values()))
-        ids = _ids_by_key(rows)
-        for index, field in enumerate(self.layout.fields):
-            owners = torch.from_numpy(np.repeat(np.arange(len(rows)), rows.lengths[index]))
-            pooled[:, index].index_add_(0, owners, self.tables[field.table].take(ids[index]))
-        if (divisors := rows.divisors(self.layout)) is not None:
-            pooled /= torch.from_numpy(divisors)
-        return self._by_group(pooled)
-
     def inputs(self, rows: Rows) -> Inputs:
-        ids, histories, vectors = _ids_by_key(rows), {}, {}
-        for index, sequence in enumerate(self.layout.sequences, len(self.layout.fields)):
-            lengths = rows.lengths[index]
-            mask = torch.from_numpy(np.arange(lengths.max(initial=1), 0, -1) <= lengths[:, None])
-            items = torch.zeros(*mask.shape, sum(self.model.groups.values()))
-            items[mask] = self.tables[sequence.table].take(ids[index])
-            histories[sequence.name] = History(self._by_group(items), mask)
-        if sizes := self.layout.vectors:
-            parts = torch.tensor(rows.vectors).split(list(sizes.values()), dim=1)
-            vectors = dict(zip(sizes, parts, strict=True))
-        return Inputs(torch.tensor(rows.dense), self.embeddings(rows), histories, vectors)
+        """What the model is given of these rows."""
+        layout, rows = self.layout, rows.flattened(self.layout)
+        ids, width = rows.ids_by_feature(), sum(self.model.groups.values())
+        pooled = torch.zeros(len(rows), len(layout.fields), width)
+        for at, field in enumerate(layout.fields):
+            owners = torch.from_numpy(np.repeat(np.arange(len(rows)), rows.lengths[at]))
+            pooled[:, at].index_add_(0, owners, self.tables[field.table].take(ids[at]))
+        if (divisors := rows.divisors(layout)) is not None:
+            pooled /= torch.from_numpy(divisors)
+        histories, vectors = {}, {}
+        for at, sequence in enumerate(layout.sequences, len(layout.fields)):
+            mask = torch.from_numpy(rows.mask(at))
+            items = torch.zeros(*mask.shape, width)
+            items[mask] = self.tables[sequence.table].take(ids[at])
+            histories[sequence.name] = History(split_named(items, self.model.groups), mask)
+        if layout.vectors:
+            vectors = split_named(torch.tensor(rows.vectors), layout.vectors)
+        embeddings = split_named(pooled, self.model.groups)
+        return Inputs(torch.tensor(rows.dense), embeddings, histories, vectors)
 
     @torch.no_grad()
     def raw_outputs(self, rows: Rows) -> NDArray[np.float32]:
+        rows = rows.flattened(self.layout)
         items = sum(sequence.max_length for sequence in self.layout.sequences)
         step = max(1, min(_ROWS_AT_A_TIME, _ITEMS_AT_A_TIME // max(1, items)))
         parts = (rows.cut(start, start + step) for start in range(0, max(1, len(rows)), step))
@@ -75,10 +72,6 @@ class TrainedRun(Predictor):
 
     def to_graph(self, graph: Any, encoded: Any) -> str:
         return str(encoded.network(self))
-
-    def _by_group(self, values: Tensor) -> dict[str, Tensor]:
-        groups = self.model.groups
-        return dict(zip(groups, values.split(list(groups.values()), dim=2), strict=True))
 
     def _best_checkpoint(self) -> StoredCheckpoint:
         if self.metrics is not None:
@@ -90,10 +83,6 @@ class TrainedRun(Predictor):
                 continue
             return StoredCheckpoint(self.folder.checkpoint(step if best is None else best))
         raise UserError(f"{self.folder.path} holds no sound checkpoint yet. Let it train further.")
-
-
-def _ids_by_key(rows: Rows) -> list[NDArray[np.int64]]:
-    return np.split(rows.ids, rows.lengths.sum(axis=1).cumsum()[:-1])
 
 
 def _refuse_code_from(run: Path, model_name: str) -> None:

@@ -1,6 +1,6 @@
 """What every task has: a label to read, a link from the model's raw output, a loss and metrics."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -33,6 +33,18 @@ class LabelSummary(NamedTuple):
     mean: float | None  # None where a ratio of two means says nothing
     variance: float
     nonzero_rate: float
+
+
+class TaskBatch(NamedTuple):
+    """A batch of B candidates, as one task's loss sees it."""
+
+    labels: "Tensor"  # [B], 0 where there is none
+    mean: Callable[["Tensor"], "Tensor"]  # of [B] values, over all ranks' rows that have the label
+    happened: "Tensor | None"  # [B]: the labels of the `after` event, if there is one
+    log_chance: "Tensor | None"  # [B]: the model's log probability of that event
+    model_loss: Callable[..., "Tensor"]  # the model's own loss of logits, given labels and mean
+    ids: Mapping[str, "Tensor"]  # each of `id_fields` as [B, L], right-aligned after -1s
+    candidates: "Tensor | None"  # [C], as in `Rows`
 
 
 class Task(Record):
@@ -68,6 +80,11 @@ class Task(Record):
         return self.is_event and self.after is None
 
     @property
+    def id_fields(self) -> tuple[str, ...]:
+        """The fields and sequences whose ids `loss` reads."""
+        return ()
+
+    @property
     def meaning(self) -> dict[str, Any]:
         """What must stay the same for a model of this task to be trained further."""
         return {"kind": self.kind, "after": self.after}
@@ -95,6 +112,18 @@ class Task(Record):
     def link(self, ops: Any, raw: Any) -> Any:
         """The label's mean, given any `after` event. `ops` has ONNX's operators, as `Graph` has."""
         raise NotImplementedError
+
+    def loss(self, outputs: Mapping[str, "Tensor"], batch: TaskBatch) -> "Tensor":
+        """The scalar to minimise, from a model's outputs, whose `logits` are this task's `[B]`."""
+        raw, labels, mean = outputs["logits"], batch.labels, batch.mean
+        if self.has_logit:
+            return batch.model_loss(labels, mean)
+        if batch.happened is not None and self.labelled < 1:
+            # Only rows with the event can lack the label, so through the product their outcomes
+            # would seem rarer than they are.
+            return mean(self.losses(raw, labels, raw.new_zeros(())) * (batch.happened == 1))
+        given = raw.new_zeros(()) if batch.log_chance is None else batch.log_chance
+        return mean(self.losses(raw, labels, given))
 
     def losses(self, raw: "Tensor", targets: "Tensor", log_chance: "Tensor") -> "Tensor":
         """Each row's loss, where the `after` event has the log probability `log_chance`."""

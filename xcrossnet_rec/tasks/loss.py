@@ -1,33 +1,44 @@
 """The training loss of all tasks together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import exp
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
 
+from xcrossnet_rec.tasks.base import TaskBatch
 from xcrossnet_rec.tasks.binary import log_sigmoid
 from xcrossnet_rec.tasks.outcomes import Outcomes
 
 Reduction = Callable[[Tensor], Tensor]
 
 
+class Labels(NamedTuple):
+    """All that losses and metrics read of a batch of B candidates."""
+
+    targets: Tensor  # [B, T], NaN where a label is missing
+    weights: Tensor | None  # [B]
+    groups: Tensor | None  # [B]
+    candidates: Tensor | None  # [C], as in `Rows`
+    ids: dict[str, Tensor]  # those that the tasks name in `id_fields`
+
+
 def training_loss(
     outcomes: Outcomes,
     task_weights: Sequence[float],
-    raw: Tensor,
-    targets: Tensor,
-    weights: Tensor | None,
-    global_sum: Reduction | None,
-    logit_loss: Callable[[int, Tensor, Reduction], Tensor] | None = None,
+    outputs: Mapping[str, Tensor],
+    batch: Labels,
+    model_loss: Callable[[Mapping[str, Tensor], int, Tensor, Reduction], Tensor],
+    global_sum: Reduction | None = None,
 ) -> Tensor:
-    """The weighted sum of each task's mean loss over the global batch's rows that have its label.
+    """The weighted sum of each task's loss over the global batch's rows that have its label.
 
-    `raw` and `targets` are `[B, T]`, and `weights` `[B]`. `global_sum` adds over ranks, if several.
-    `logit_loss(position, labels, mean)` is a model's own loss, for the tasks that have a logit.
+    `outputs["logits"]` is `[B, T]`. `model_loss(outputs, task, labels, mean)` is the model's own
+    loss for a task that has a logit. `global_sum` adds over the ranks, if there are several.
     """
+    raw, targets, weights = outputs["logits"], batch.targets, batch.weights
     if weights is None and (global_sum or any(task.optional for task in outcomes.tasks)):
         weights = raw.new_ones(len(raw))
     # The main task learns the sampled rate, which its offset undoes. In the others' losses a kept
@@ -49,17 +60,10 @@ def training_loss(
             chance = log_sigmoid(own if at else own + outcomes.logit_offset)
             log_chances[at] = chance if event is None else chance + log_chances[event]
 
-        if event is not None and task.labelled < 1:
-            # Only rows with the event can lack the label, so through the product their outcomes
-            # would seem rarer than they are.
-            loss = mean(task.losses(own, labels, own.new_zeros(())) * (targets[:, event] == 1))
-        elif not task.has_logit:
-            given = own.new_zeros(()) if event is None else log_chances[event]
-            loss = mean(task.losses(own, labels, given))
-        elif logit_loss is None:
-            loss = mean(binary_cross_entropy_with_logits(own, labels, reduction="none"))
-        else:
-            loss = logit_loss(at, labels, mean)
+        happened, given = (None, None) if event is None else (targets[:, event], log_chances[event])
+        own_loss = partial(model_loss, outputs, at)
+        seen = TaskBatch(labels, mean, happened, given, own_loss, batch.ids, batch.candidates)
+        loss = task.loss({**outputs, "logits": own}, seen)
         losses.append(loss if task_weights[at] == 1 else loss * task_weights[at])
     return sum(losses[1:], losses[0])
 

@@ -14,17 +14,16 @@ from xcrossnet_rec.data.prepare.job import list_inputs, prepare_inputs
 from xcrossnet_rec.data.prepare.leaks import leak_warnings
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.learners.base import Job
-from xcrossnet_rec.learners.registry import learner_of
-from xcrossnet_rec.models.registry import resolve
+from xcrossnet_rec.learners.base import FitJob, Learner, OnValidation
+from xcrossnet_rec.models.registry import learner_class, resolve
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.settings import resolved_for
 from xcrossnet_rec.runs.tracking import Tracker, import_mlflow
+from xcrossnet_rec.runs.training_log import TrainingLog
 from xcrossnet_rec.storage import explained_os_errors, write_json
 from xcrossnet_rec.tasks.metric_tables import TrainingSummary
 from xcrossnet_rec.training.library_logs import quiet_libraries
-from xcrossnet_rec.training.log import TrainingLog
-from xcrossnet_rec.training.loop import OnValidation
+from xcrossnet_rec.training.network_learner import NetworkLearner
 
 
 @explained_os_errors()
@@ -50,14 +49,14 @@ def train(
     if config.tracking.mlflow:
         import_mlflow()  # to say that it is missing before any work is done
     with quiet_libraries(), join(config) as world, ExitStack() as held:
-        monitor = TrainingLog(world.rank == 0, quiet)
+        log = TrainingLog(world.rank == 0, quiet)
         world.first(lambda: held.enter_context(run.locked()))
         require_shared("--out", run.path, world)
         config = world.first(partial(run.continued, config))
         changes = world.first(partial(run.check_settings, config))
         learner = learner_of(config)
         learner.check(run, world)
-        data = _prepare(config, run, world, monitor)
+        data = _prepare(config, run, world, log)
         config = resolved_for(config, data)
         if config.train.init_from:  # its learner is its parent's, and has opened that run
             learner.config = config
@@ -66,33 +65,37 @@ def train(
         world.first(lambda: run.check_data(config, data.fingerprint))
         if not test:
             data.splits.pop("test", None)
-        job = Job(data, run, world, monitor, on_validation)
+        job = FitJob(data, run, world, log, on_validation)
 
         metrics = world.first(run.metrics)
         is_finished = metrics is not None and learner.is_finished(job, metrics)
         if is_finished and changes:
             raise world.once(run.refusal("that has finished, with other settings", changes))
         if config.tracking.mlflow:
-            world.first(lambda: _track(run, config, monitor, held))
+            world.first(lambda: _track(run, config, log, held))
         if metrics is not None and is_finished:
-            monitor.say(f"{run.path} has already finished. Nothing was trained.")
+            log.say(f"{run.path} has already finished. Nothing was trained.")
         else:
             warnings = [*data.statistics.warnings(), *leak_warnings(data.leaks, config.data)]
             for warning in [*warnings, *(f"{change}." for change in changes)]:
-                monitor.warn(warning)
+                log.warn(warning)
             if on_prepared:
                 world.first(partial(on_prepared, data))
             metrics = learner.fit(job)
             world.first(lambda: write_json(run.metrics_file, metrics))
         if config.tracking.mlflow and test:
-            world.first(lambda: _write_report(run, monitor))
+            world.first(lambda: _write_report(run, log))
         world.agree(held.close)  # the tracker may have much to upload
     return TrainingSummary(metrics)
 
 
-def _prepare(config: Config, run: RunFolder, world: World, monitor: TrainingLog) -> Prepared:
+def learner_of(config: Config) -> Learner:
+    return (learner_class(config.model.name) or NetworkLearner)(config)
+
+
+def _prepare(config: Config, run: RunFolder, world: World, log: TrainingLog) -> Prepared:
     inputs = world.first(lambda: list_inputs(run.self_contained(config)))
-    prepared = partial(prepare_inputs, inputs, monitor.preparing)
+    prepared = partial(prepare_inputs, inputs, log.preparing)
     if "://" in config.data.cache:  # an object store has no locks to share the work by
         world.first(lambda: prepared().fingerprint)
     else:
@@ -107,13 +110,13 @@ def _prepare(config: Config, run: RunFolder, world: World, monitor: TrainingLog)
     return data
 
 
-def _track(run: RunFolder, config: Config, monitor: TrainingLog, held: ExitStack) -> None:
-    monitor.tracker = held.enter_context(Tracker(run, config, monitor.warn))
+def _track(run: RunFolder, config: Config, log: TrainingLog, held: ExitStack) -> None:
+    log.tracker = held.enter_context(Tracker(run, config, log.warn))
 
 
-def _write_report(run: RunFolder, monitor: TrainingLog) -> None:
+def _write_report(run: RunFolder, log: TrainingLog) -> None:
     """For the tracker, which is left before the caller could write one."""
     try:
         xcrossnet_rec.report(run.path)
     except UserError as error:
-        monitor.warn(f"MLflow gets no report. {error}")
+        log.warn(f"MLflow gets no report. {error}")

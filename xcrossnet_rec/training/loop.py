@@ -17,23 +17,22 @@ from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.errors import DamagedFile, Interrupted
+from xcrossnet_rec.learners.base import OnValidation
 from xcrossnet_rec.migrations.metrics import redefined_metrics
 from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
 from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.progress import Progress, Schedule
+from xcrossnet_rec.runs.training_log import TrainingLog
 from xcrossnet_rec.tasks.metric import Metric
 from xcrossnet_rec.training.acceleration import matmul_precision
 from xcrossnet_rec.training.allocator import keeping_freed_memory
 from xcrossnet_rec.training.engine import Engine
 from xcrossnet_rec.training.evaluation import evaluate_split
-from xcrossnet_rec.training.log import TrainingLog
 from xcrossnet_rec.training.profiling import tracing
 
 if TYPE_CHECKING:
     from xcrossnet_rec.data.store.dataset import Prepared
-
-OnValidation = Callable[[int, dict[str, Any]], None]
 
 _STEPS_BETWEEN_LOOKS = {"cpu": 10, "cuda": 100}  # reading the loss makes the host wait for the GPU
 

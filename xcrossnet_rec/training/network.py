@@ -23,7 +23,7 @@ from xcrossnet_rec.embedding.tables import Tables
 from xcrossnet_rec.layers.global_batch import GlobalBatchLayer
 from xcrossnet_rec.models.base import Inputs, Model
 from xcrossnet_rec.models.configured import ConfiguredModel
-from xcrossnet_rec.tasks.loss import training_loss
+from xcrossnet_rec.tasks.loss import Labels, training_loss
 from xcrossnet_rec.training.acceleration import compile_dense
 
 
@@ -55,11 +55,11 @@ class DensePart(nn.Module):
 
         # No CUDA graph holds an all-reduce: NCCL would wait for that graph at exit, for ever.
         on_gpu = world.device.type == "cuda"
-        self._train_forward, self._train_loss = model.forward_inputs, self.loss
+        self._train_forward, self._train_loss = model.named_outputs, self.loss
         if config.train.compile and world.size == 1:
             self._train_loss = compile_dense(self.loss, as_cuda_graph=on_gpu)
         elif config.train.compile:
-            self._train_forward = compile_dense(model.forward_inputs, on_gpu and not layers)
+            self._train_forward = compile_dense(model.named_outputs, on_gpu and not layers)
 
     def forward(self, pooled: Any, jagged: Any, batch: Batch) -> tuple[Tensor, Scored]:
         inputs = self.regroup(pooled, jagged, batch)
@@ -81,12 +81,12 @@ class DensePart(nn.Module):
         if self._in_bf16:
             with torch.autocast(self._world.device.type, torch.bfloat16):
                 output = self._train_forward(inputs)
-            output = output._replace(logits=output.logits.float())
+            output = {**output, "logits": output["logits"].float()}
         else:
             output = self._train_forward(inputs)
-        own_loss = partial(self.model.task_loss, output)
-        loss = self._loss(output.logits, targets, weights, self._sum_in_loss, own_loss)
-        return loss, output.logits.detach()
+        labels = Labels(targets, weights, None, None, {})
+        loss = self._loss(output, labels, self.model.task_loss, self._sum_in_loss)
+        return loss, output["logits"].detach()
 
     def _sum(self, values: Tensor) -> Tensor:
         return self.global_sum(values)  # looked up late, since the stopwatch wraps it

@@ -16,23 +16,22 @@ from xcrossnet_rec.data.layout import Layout
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.store.dataset import ColumnDrift, Prepared
 from xcrossnet_rec.errors import DamagedFile, UserError
+from xcrossnet_rec.migrations.checkpoint import WARM_START_FORMAT
 from xcrossnet_rec.models.registry import build_model
 from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.progress import Progress
 from xcrossnet_rec.runs.settings import config_changes
 from xcrossnet_rec.runs.trained import TrainedRun
-from xcrossnet_rec.runs.warm_start_dense import grow, has_grown
-from xcrossnet_rec.storage import StoredFormat
+from xcrossnet_rec.runs.training_log import TrainingLog
 from xcrossnet_rec.tasks.base import Task
 from xcrossnet_rec.tasks.collector import Collector, summarise, with_popularity
 from xcrossnet_rec.tasks.metric import headline, shown
 from xcrossnet_rec.training.engine import Engine
 from xcrossnet_rec.training.evaluation import evaluate_split
-from xcrossnet_rec.training.log import TrainingLog
-from xcrossnet_rec.training.warm_start_tables import inherit_groups, inherit_rows, renew_rows
+from xcrossnet_rec.training.warm_start_dense import grow, has_grown
+from xcrossnet_rec.training.warm_start_tables import copy_groups, copy_rows, reset_rows
 
-FORMAT = StoredFormat()
 REPORT = "report.json"
 
 # No weight's meaning depends on these.
@@ -47,10 +46,10 @@ _ROWS_A_RANK = 4096
 
 def parent_report(run: RunFolder) -> dict[str, Any] | None:
     """What a continued run found before it trained. None for a run that has no parent."""
-    return FORMAT.read(run.parent / REPORT) if run.parent.exists() else None
+    return WARM_START_FORMAT.read(run.parent / REPORT) if run.parent.exists() else None
 
 
-class Parent:
+class WarmStart:
     def __init__(self, config: Config, world: World) -> None:
         """Open the run that `config` continues, or say why it cannot be. Call it on every rank."""
         self._config, self._world = config, world
@@ -61,22 +60,20 @@ class Parent:
             raise world.once(DamagedFile(f"train.init_from: {found} Continue an earlier run."))
         self._checkpoint = found
 
-    def hand_over(
-        self, engine: Engine, data: Prepared, run: RunFolder, monitor: TrainingLog
-    ) -> None:
+    def apply(self, engine: Engine, data: Prepared, run: RunFolder, log: TrainingLog) -> None:
         """Start `engine` where the parent stood, and leave in `run` all that it needs later."""
         settings, world = self._config.train, self._world
         optimizers = {settings.table_optimizer, self._settings.table_optimizer}
         keeps_state = len(optimizers) == 1 or optimizers == _ADAGRADS
         if not keeps_state:
-            monitor.warn(
+            log.warn(
                 f"train.table_optimizer was {self._settings.table_optimizer} and is now "
                 f"{settings.table_optimizer}, so its state starts afresh."
             )
         assert data.parent_valid is not None
         if has_grown(self._layout, data.layout):
             trained = world.agree(lambda: TrainedRun(self._run.path, self._checkpoint))
-            self._grow_into(engine, trained, keeps_state, monitor)
+            self._grow_into(engine, trained, keeps_state, log)
             valid = self._evaluate(trained, data, run.scratch)
         else:
             world.agree(lambda: self._copy_dense(engine, self._checkpoint.dense_weights()))
@@ -86,10 +83,10 @@ class Parent:
                 engine, data.parent_valid, settings.batch_size, Progress(), run.scratch, world
             )
         world.first(lambda: self._record(valid, data, run))
-        monitor.say(self._describe(valid, data))
+        log.say(self._describe(valid, data))
 
         seed, std = settings.seed, settings.table_init_std
-        world.agree(lambda: renew_rows(engine.shards, data.fresh_rows, seed, std))
+        world.agree(lambda: reset_rows(engine.shards, data.fresh_rows, seed, std))
         with engine.shards.reading():  # from this checkpoint on, the parent may be deleted
             CheckpointManager(run, self._config.checkpoint.keep, world).save(
                 engine.state(), Progress()
@@ -138,12 +135,12 @@ class Parent:
         # Sums that only grew would in the end stop a frequent id from learning.
         is_old = EncoderSpec.load(self._run.encoder).generation + 1 >= _RUNS_REMEMBERED
         memory = 1 - 1 / _RUNS_REMEMBERED if is_old else 1.0
-        inherit_rows(engine.shards, self._checkpoint, with_state, memory)
+        copy_rows(engine.shards, self._checkpoint, with_state, memory)
         if with_state:  # Adam's count must not run ahead of its moments
             engine.optimizer.tables.steps.copy_(self._checkpoint.pieces["table_steps"][0].map())
 
     def _grow_into(
-        self, engine: Engine, trained: TrainedRun, with_state: bool, monitor: TrainingLog
+        self, engine: Engine, trained: TrainedRun, with_state: bool, log: TrainingLog
     ) -> None:
         config, layout, world = self._config, engine.layout, self._world
         before = trained.model.state_dict()
@@ -151,7 +148,7 @@ class Parent:
             lambda: grow(before, self._layout, build_model(config, layout), layout)
         )
         if lost:
-            monitor.warn(
+            log.warn(
                 f"With more columns or tasks these weights start afresh: {', '.join(lost[:6])}"
                 f"{' and others' * (len(lost) > 6)}. This run may need more rows to catch up."
             )
@@ -161,7 +158,7 @@ class Parent:
         if trained.model.groups == engine.model.groups:
             world.agree(lambda: self._copy_tables(engine, with_state))
         else:  # as in FFM, whose rows have a vector for each field
-            world.agree(lambda: inherit_groups(engine.shards, trained))
+            world.agree(lambda: copy_groups(engine.shards, trained))
 
     def _evaluate(self, trained: TrainedRun, data: Prepared, scratch: Path) -> dict[str, Any]:
         """Each rank scores its share of the new validation rows with the parent itself."""
@@ -195,7 +192,7 @@ class Parent:
             "tree_shares": self._metrics.get("blend", {}).get("tree_shares", {}),
             "drift": [column.model_dump() for column in data.statistics.drift],
         }
-        FORMAT.write(run.parent / REPORT, report)
+        WARM_START_FORMAT.write(run.parent / REPORT, report)
 
     def _describe(self, valid: dict[str, Any], data: Prepared) -> str:
         def figures(metrics: dict[str, Any]) -> str:

@@ -15,7 +15,7 @@ _VALUES_AT_A_TIME = 1 << 22
 _OTHER_ADAGRAD = {"sum": "row_sum", "row_sum": "sum"}
 
 
-def inherit_groups(shards: LocalShards, source: TrainedRun) -> None:
+def copy_groups(shards: LocalShards, source: TrainedRun) -> None:
     """Copy as much of each table and embedding group as `source` also has."""
     ours, theirs = _columns(shards.tables.groups), _columns(source.model.groups)
     with shards.editing():
@@ -31,7 +31,7 @@ def inherit_groups(shards: LocalShards, source: TrainedRun) -> None:
                 shard.weight[rows, here] = values[:, there].to(shard.weight)
 
 
-def inherit_rows(
+def copy_rows(
     shards: LocalShards, source: StoredCheckpoint, with_state: bool, memory: float = 1.0
 ) -> None:
     """Copy every row of the same model's tables, which may be shorter and sharded otherwise.
@@ -58,7 +58,7 @@ def inherit_rows(
                 shard.state[name].mul_(memory)
 
 
-def renew_rows(
+def reset_rows(
     shards: LocalShards, rows_of: Callable[[str], NDArray[np.int64]], seed: int, std: float
 ) -> None:
     """Give each table's `rows_of` the values and state that they would have in a new run."""

@@ -17,6 +17,7 @@ from xcrossnet_rec.data.layout import Layout
 from xcrossnet_rec.data.prepare.features import definitions, vocabulary_columns
 from xcrossnet_rec.data.prepare.splitting import TrainingRows
 from xcrossnet_rec.data.row_parser import Schema
+from xcrossnet_rec.data.sides import feature_sides
 from xcrossnet_rec.hashing import uniform
 from xcrossnet_rec.tasks.outcomes import Outcomes
 
@@ -52,6 +53,7 @@ def fit_encoder(
     vocabularies: StoredVocabularies,
     parent: EncoderSpec | None,
     side_tables: tuple[str, ...],
+    join_keys: Mapping[str, Sequence[str]],
 ) -> EncoderSpec:
     """A parent's transforms keep their places, and follow what has drifted."""
 
@@ -91,6 +93,7 @@ def fit_encoder(
         tasks=tasks,
         positive_rate=training.positives / training.rows,
         logit_offset=log(training.corrected_keep),
+        sides=feature_sides(fitted, data, schema.item, join_keys),
     )
     return EncoderSpec(
         **dict(fitted),

@@ -186,7 +186,10 @@ class _Job:
         sides = inputs.side_tables + inputs.state_tables
         earlier = (inputs.parent and inputs.parent.reading.log_columns) or ()
         schema = inputs.schema.with_log_columns([*staged.header, *joins_header, *earlier])
-        spec = fit_encoder(executor, data, schema, training, vocabularies, inputs.parent, sides)
+        join_keys = {x: inputs.joins[name].key for name in joined for x in joined[name]}
+        spec = fit_encoder(
+            executor, data, schema, training, vocabularies, inputs.parent, sides, join_keys
+        )
 
         splits, counts = Writing(entry, spec, parent, data.split.seed, training.sizes).run(
             executor, chunks

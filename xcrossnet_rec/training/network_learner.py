@@ -1,38 +1,36 @@
-"""A network on sharded tables. It takes TorchRec to fit, and torch alone to load."""
+"""The learner of a network on sharded tables, with any trees that are blended with it."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from xcrossnet_rec.cluster.world import World
+from xcrossnet_rec.embedding.planning import check_kernels
 from xcrossnet_rec.errors import DamagedFile
-from xcrossnet_rec.learners.base import Job, Learner, around
+from xcrossnet_rec.learners.base import FitJob, Learner, around
 from xcrossnet_rec.models.registry import build_model, resolve
+from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.progress import Schedule
+from xcrossnet_rec.runs.trained import TrainedRun
 from xcrossnet_rec.storage import write_json
 from xcrossnet_rec.tasks.base import Metrics
-
-if TYPE_CHECKING:
-    from xcrossnet_rec.cluster.world import World
-    from xcrossnet_rec.runs.trained import TrainedRun
-    from xcrossnet_rec.training.warm_start import Parent
+from xcrossnet_rec.training.allocator import freeing_tables
+from xcrossnet_rec.training.loop import Trainer
+from xcrossnet_rec.training.warm_start import WarmStart, parent_report
+from xcrossnet_rec.training.warm_start_tables import copy_groups
 
 
 class NetworkLearner(Learner):
-    _parent: "Parent | None" = None
+    _warm_start: WarmStart | None = None
 
-    def check(self, run: RunFolder, world: "World") -> None:
-        from xcrossnet_rec.embedding.planning import check_kernels
-        from xcrossnet_rec.training.warm_start import Parent
-
+    def check(self, run: RunFolder, world: World) -> None:
         world.first(lambda: check_kernels(self.config, world.device.type))
         if self.config.train.init_from and not world.first(run.has_results):
-            self._parent = Parent(self.config, world)
+            self._warm_start = WarmStart(self.config, world)
 
     def require_continuable(self) -> None:
         pass
 
-    def is_finished(self, job: Job, metrics: Metrics) -> bool:
-        from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
-
+    def is_finished(self, job: FitJob, metrics: Metrics) -> bool:
         settings, run, world = self.config.train, job.run, job.world
         patience = world.first(lambda: run.config().train.patience)
         has_stopped = metrics["stopped_early"] and settings.patience == patience
@@ -46,45 +44,46 @@ class NetworkLearner(Learner):
             is_kept and isinstance(CheckpointManager(run, 1, world).open(best), DamagedFile)
         )
 
-    def fit(self, job: Job) -> Metrics:
-        from xcrossnet_rec.training.allocator import freeing_tables
+    def fit(self, job: FitJob) -> Metrics:
+        metrics = self._fit_network(job)
+        if not self.config.blend.trees:
+            return metrics
+        # Here, since scikit-learn and ONNX Runtime take a second to load.
+        from xcrossnet_rec.learners.blend import add_trees
 
+        return metrics | job.world.first(
+            lambda: add_trees(self.config, job, metrics, parent_report(job.run))
+        )
+
+    def _fit_network(self, job: FitJob) -> Metrics:
         job.world.agree(job.data.download)
         pretrained = self._pretrain(job)  # first, so that only one engine takes memory at a time
         with freeing_tables():
             return self._train(job, pretrained)
 
-    def _train(self, job: Job, pretrained: "TrainedRun | None") -> Metrics:
-        from xcrossnet_rec.training.loop import Trainer
-        from xcrossnet_rec.training.warm_start_tables import inherit_groups
-
+    def _train(self, job: FitJob, pretrained: TrainedRun | None) -> Metrics:
         config, data, run, world = self.config, job.data, job.run, job.world
-        trainer = Trainer(config, data, run, world, job.monitor)
+        trainer = Trainer(config, data, run, world, job.log)
         engine = trainer.engine
         plan = {"ranks": world.size, "device": world.device.type, "tables": engine.placement}
         is_resumed = trainer.resume()
         world.first(lambda: run.begin(config, data))
         world.first(lambda: write_json(run.plan_file, plan))
-        if self._parent is not None:
-            self._parent.hand_over(engine, data, run, job.monitor)
+        if self._warm_start is not None:
+            self._warm_start.apply(engine, data, run, job.log)
         elif not is_resumed:
             seed, std = config.train.seed, config.train.table_init_std
             world.agree(lambda: engine.shards.initialise(seed, std))
             if pretrained is not None:
-                world.agree(lambda: inherit_groups(engine.shards, pretrained))
+                world.agree(lambda: copy_groups(engine.shards, pretrained))
         kinds = ", ".join(sorted({table["type"] for table in engine.placement})) or "debug mode"
-        job.monitor.say(
+        job.log.say(
             f"Training {config.model.name} on {data.splits['train'].rows:,} rows: "
             f"{sum(data.layout.tables.values()):,} table rows, {kinds}, "
             f"{world.size} {world.device.type} rank{'s' * (world.size > 1)}."
         )
         trainer.fit(job.on_validation)
         return trainer.results()
-
-    def load(self, run: RunFolder) -> "TrainedRun":
-        from xcrossnet_rec.runs.trained import TrainedRun
-
-        return TrainedRun(run.path)
 
     def search_space(self) -> dict[str, Any]:
         train = self.config.train
@@ -101,10 +100,10 @@ class NetworkLearner(Learner):
             "model.cross_layers": {"low": 1, "high": 5},
         }
 
-    def _pretrain(self, job: Job) -> "TrainedRun | None":
+    def _pretrain(self, job: FitJob) -> TrainedRun | None:
         """Fit the model that the tables start from, if any, in a run inside this one."""
         config, data, world = self.config, job.data, job.world
-        if self._parent is not None or world.first(job.run.saved_steps):
+        if self._warm_start is not None or world.first(job.run.saved_steps):
             return None
         first = world.first(lambda: build_model(config, data.layout).pretraining())
         if first is None:
@@ -115,6 +114,6 @@ class NetworkLearner(Learner):
         world.first(lambda: run.check_settings(earlier.config))
         world.first(lambda: run.check_data(earlier.config, data.fingerprint))
         if world.first(run.metrics) is None:
-            metrics = earlier.fit(Job(data, run, world, job.monitor.untracked()))
+            metrics = earlier._fit_network(FitJob(data, run, world, job.log.untracked()))
             world.first(lambda: write_json(run.metrics_file, metrics))
-        return world.agree(lambda: earlier.load(run))
+        return world.agree(lambda: TrainedRun(run.path))
