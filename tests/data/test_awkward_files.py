@@ -159,7 +159,7 @@ def test_what_cannot_be_a_feature_is_left_out(tmp_path):
     rows[7] |= {"once": 1, "\ud800": 2}
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     found = kinds(drafted(tmp_path / "a.jsonl", tmp_path))
-    assert found == KINDS | {"seen.id": "list", "once": "left out"}
+    assert found == KINDS | {"seen.id": "list", "once": "left out", "?": "left out"}
 
 
 def test_libffm_is_refused_by_name(tmp_path):

@@ -246,6 +246,31 @@ def test_a_block_of_long_lists_has_fewer_rows(tmp_path):
     assert max(sizes) * 200 * 8 < 2**17
 
 
+@pytest.mark.parametrize("separator", [",", ";", "\t", "|", "::", "\x01", " "])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "n~user~city\n1~2~a\n",
+        'Clicks by user, March\n"n"~"user"~"city"\n"1"~"2"~"a"\n',
+        "n~user~city~note\n1~2~a~'x'/'y'\nshort\n",
+        'note~n~user~city\n"a;b,c|\nd e"~1~2~a\n',
+    ],
+    ids=["one row", "a title", "apostrophes and a ragged row", "other marks in quotes"],
+)
+def test_the_separator_is_found_where_a_bare_sniffer_errs(content, separator, tmp_path):
+    (tmp_path / "a.csv").write_text(content.replace("~", separator))
+    assert read(tmp_path, bad_rows="skip") == {"n": ["1"], "user": ["2"], "city": ["a"]}
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_bytes_of_another_encoding_are_traced_to_their_line(name, tmp_path):
+    start, row = ("n,user,city\n", "1,2,{}\n") if name == "a.csv" else ("\n", '{{"city": "{}"}}\n')
+    content = start + row.format("a" * 100) * 30_000 + row.format("é")
+    (tmp_path / name).write_text(content, "latin-1")
+    with pytest.raises(UserError, match="line 30002, is not utf-8 text"):
+        read(tmp_path, size=2**22)
+
+
 HEAD = "n,user,city\n"
 
 

@@ -12,6 +12,7 @@ MAX_COLUMNS = 10_000
 MAX_LIST_LENGTH = 10_000
 MAX_NESTING = 100
 MAX_CELL_BYTES = 1_000_000
+MAX_ROW_BYTES = 16 * 2**20
 _MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "None", "\\N")
 
 

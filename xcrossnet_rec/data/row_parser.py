@@ -20,8 +20,7 @@ from xcrossnet_rec.columns.registry import AnyColumn
 from xcrossnet_rec.columns.timestamp.kind import Timestamp, timestamps
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.data.derive.feature_lookup import SideTables
-from xcrossnet_rec.data.read.blocks import MAX_COLUMNS, Block, ReadRequest
-from xcrossnet_rec.data.read.expansion import runs_of_rows
+from xcrossnet_rec.data.read.blocks import MAX_COLUMNS, Block, ReadRequest, runs_of_rows
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.settings import Settings
 from xcrossnet_rec.tasks.outcomes import Outcomes

@@ -8,10 +8,10 @@ from statistics import mode
 from typing import Any
 
 from xcrossnet_rec.cells.format import FormatConfig
-from xcrossnet_rec.data.read.blocks import match_columns
+from xcrossnet_rec.data.read.blocks import ReadRequest, match_columns
+from xcrossnet_rec.data.read.delimited import header_types, sniff
 from xcrossnet_rec.data.read.files import InputFile
-from xcrossnet_rec.data.read.lines import whole_head
-from xcrossnet_rec.data.read.sniffing import header_types, sniff
+from xcrossnet_rec.data.read.text import read_head
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.tasks.binary import NEGATIVE_LABELS, POSITIVE_LABELS
 
@@ -35,14 +35,14 @@ def find_heading(files: Sequence[InputFile], format: FormatConfig, known: Sequen
     for file in files:  # writers leave empty parts
         if file.type != "text":
             return Heading()
-        if (head := whole_head(file, format.encoding)).strip():
+        if (head := read_head(file, format.encoding)).strip():
             return _heading(head, format, known, file.name)
     raise UserError(f"{files[0].name} is empty.")
 
 
 def _heading(head: bytes, format: FormatConfig, known: Sequence[str], origin: str) -> Heading:
-    found = sniff(head, format, [name for name in known if not name.isdecimal()], origin)
-    records = found.dialect.records(head.splitlines(keepends=True)[:_HEAD_ROWS])
+    found = sniff(head, ReadRequest(format, [x for x in known if not x.isdecimal()]), origin)
+    records = found.records(b"".join(head.splitlines(keepends=True)[:_HEAD_ROWS]))
     rows = [[cell.strip() for cell in cells] for _, cells in records if "".join(cells).strip()]
     width = len(found.names) or mode(map(len, rows or [[]]))
     if width < 2:
@@ -51,9 +51,7 @@ def _heading(head: bytes, format: FormatConfig, known: Sequence[str], origin: st
             f"{head.decode(errors='replace').strip()[:60]!r}. "
             "Name its separator, as in data.format.separator='^'."
         )
-    settings = {"separator": found.dialect.separator} | (
-        {"escaped": True} if found.dialect.escaped else {}
-    )
+    settings = {"separator": found.separator} | ({"escaped": True} if found.escaped else {})
     if format.names:
         return Heading(format.names, settings, has_header=False)
     if found.names:

@@ -18,7 +18,7 @@ from xcrossnet_rec.data.read.blocks import Block, ReadRequest, match_columns, pl
 from xcrossnet_rec.data.read.columnar import stated_rows
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.read.formats import read_blocks
-from xcrossnet_rec.data.read.lines import whole_head
+from xcrossnet_rec.data.read.text import read_head
 from xcrossnet_rec.errors import UserError
 
 _BLOCK_BYTES = 2**20
@@ -121,7 +121,7 @@ def read_sample(files: Sequence[InputFile], format: FormatConfig, known: Sequenc
 def _rows_by_size(file: InputFile, format: FormatConfig) -> int | None:
     if file.type not in ("text", "jsonl") or file.compression or format.encoding != "utf-8":
         return None
-    head = whole_head(file, format.encoding)
+    head = read_head(file, format.encoding)
     return int(len(head.splitlines()) * file.system.size(file.path) / max(len(head), 1))
 
 

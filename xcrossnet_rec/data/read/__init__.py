@@ -1,1 +1,1 @@
-"""Files of each format, as blocks of raw rows."""
+"""Read files of each format as blocks of raw rows."""

@@ -1,4 +1,4 @@
-"""What every reader takes and gives."""
+"""Define the request that every reader takes, and the blocks of rows that it gives."""
 
 import unicodedata
 from collections import Counter
@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import starts_of
 from xcrossnet_rec.cells.format import MAX_COLUMNS, MAX_NESTING, FormatConfig
@@ -18,6 +19,7 @@ from xcrossnet_rec.errors import UserError
 
 LIST_OVERHEAD = 7
 """The further bytes of a block that each byte of a list counts for, since parsing expands it."""
+_LONG_ROW_BYTES = 1024  # counts twice, since parsing makes far more of the lists that it may hold
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Block:
     lacking: Sequence[str] = ()  # optional columns that the file lacks, which `table` has as nulls
 
     def filled(self, names: Sequence[str]) -> Self:
-        """With null columns for those that a sparse block has no value of."""
+        """Add null columns for those that a sparse block has no value of."""
         table = self.table
         for name in dict.fromkeys(names) if self.sparse else ():
             if table.schema.get_field_index(name) < 0:
@@ -62,7 +64,7 @@ class Block:
         return replace(self, table=table)
 
     def cut(self, rows: slice) -> Self:
-        """These rows alone. The first of a block's parts has its skipped rows."""
+        """Return these rows alone. The first of a block's parts has its skipped rows."""
         skipped, locate = [] if rows.start else self.skipped, self.locate
         table = self.table[rows]
         return replace(
@@ -84,8 +86,27 @@ PendingBlock = Callable[[], Block]
 """Parses a block when called, in any thread."""
 
 
+def most_bytes(block_bytes: int) -> int:
+    """Return the size past which a block is cut. A stored run's order of rows follows it."""
+    return 4 * max(block_bytes, 2**20)
+
+
+def runs_of_rows(sizes: NDArray[np.int64], block_bytes: int) -> Iterator[slice]:
+    """Yield all rows at once, or if they are too large, runs that fill a block once parsed."""
+    if sizes.sum() + sizes[sizes > _LONG_ROW_BYTES].sum() <= most_bytes(block_bytes):
+        yield slice(0, len(sizes))
+        return
+    ends, start = np.cumsum(sizes), 0
+    size = block_bytes // (1 + LIST_OVERHEAD)  # long cells often are lists
+    while start < len(sizes):
+        reach = ends[start] - sizes[start] + size
+        stop = max(start + 1, int(np.searchsorted(ends, reach, side="right")))
+        yield slice(start, stop)
+        start = stop
+
+
 def refuse_absent(absent_from_each_block: Sequence[Sequence[str]], origin: str) -> None:
-    """A sparse block may lack a column, but one that all lack is a mistake."""
+    """Refuse a column that every block lacks. Some sparse blocks may lack it."""
     if absent := sorted(set.intersection(*map(set, absent_from_each_block or [()]))):
         raise UserError(
             f"No row of {origin} has the column {_some(absent)}. Add it, if only as null, "
@@ -104,7 +125,7 @@ def plain_name(name: str) -> str:
 
 
 def match_columns(header: Sequence[str], wanted: Sequence[str], origin: str) -> dict[str, int]:
-    """The position of each wanted column: spelled the same, or else but for case and spaces."""
+    """Find each wanted column's position, by its exact name or else ignoring case and spaces."""
     if len(header) > MAX_COLUMNS:
         raise UserError(
             f"{origin} has {len(header):,} columns, and the limit is {MAX_COLUMNS:,}. "
@@ -127,7 +148,7 @@ def match_columns(header: Sequence[str], wanted: Sequence[str], origin: str) -> 
 
 
 def table_block(table: pa.Table, wanted: Sequence[str], origin: str, first_row: int = 1) -> Block:
-    """A nested record's fields are columns too, named as in `user.id`."""
+    """Make a block of a table. A nested record's fields are columns too, as in `user.id`."""
     columns = list(zip(table.column_names, table.columns, strict=True))
     leaves = [leaf for name, column in columns for leaf in _leaves(name, column)]
     chosen: dict[str, Any] = {}
@@ -150,7 +171,7 @@ def leaf_names(column: pa.Field) -> list[str]:
 
 
 def _leaves(name: str, column: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """A list of records gives a list for each of their fields."""
+    """Yield a column's plain fields. A list of records gives a list for each of theirs."""
     type = column.type
     if depth > MAX_NESTING:
         raise UserError(f"'{name[:60]}' is nested deeper than the limit of {MAX_NESTING} levels.")
@@ -171,7 +192,7 @@ def _is_list(type: pa.DataType) -> bool:
 
 
 def _without_views(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Polars holds text as views, from which Arrow cannot take rows. Nor can it from runs."""
+    """Decode Polars' views of text, and runs, since Arrow cannot take rows from either."""
     if pa.types.is_run_end_encoded(column.type):
         column = pc.run_end_decode(column)
 

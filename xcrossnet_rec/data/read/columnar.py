@@ -1,4 +1,4 @@
-"""Parquet, ORC, Arrow's own files and data frames: typed columns, in groups of rows."""
+"""Read Parquet, ORC, Arrow's own files and data frames, a block's worth of memory at a time."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from xcrossnet_rec.cells.format import MAX_CELL_BYTES, MAX_LIST_LENGTH
+from xcrossnet_rec.cells.format import MAX_CELL_BYTES, MAX_LIST_LENGTH, MAX_ROW_BYTES
 from xcrossnet_rec.data.read.blocks import (
     LIST_OVERHEAD,
     Block,
@@ -17,18 +17,17 @@ from xcrossnet_rec.data.read.blocks import (
     ReadRequest,
     leaf_names,
     match_columns,
+    most_bytes,
     plain_name,
+    runs_of_rows,
     table_block,
 )
 from xcrossnet_rec.data.read.expansion import (
     MAX_UNPACKED_BYTES,
     check_packing,
-    most_bytes,
     row_bytes,
-    runs_of_rows,
 )
 from xcrossnet_rec.data.read.files import InputFile
-from xcrossnet_rec.data.read.lines import MAX_LINE_BYTES
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.frames import polars_to_arrow, to_arrow
 
@@ -44,11 +43,11 @@ class _Stored:
     groups = 1
 
     def rows_before(self, group: int) -> int | None:
-        """None where only reading them would tell."""
+        """Count the earlier groups' rows, or return None if only reading them would tell."""
         return None if group else 0
 
     def tables(self, used: list[int], groups: range, request: ReadRequest) -> Iterator[pa.Table]:
-        """The columns at these positions, in tables that hold a few `request.block_bytes` at most.
+        """Read the columns at these positions, in tables of a few `request.block_bytes` at most.
 
         Decoding their dictionaries and views may take more.
         """
@@ -97,7 +96,7 @@ class _Parquet(_Stored):
     def _read(
         self, groups: list[int], names: list[str], rows: int, block_bytes: int
     ) -> Iterator[pa.Table]:
-        """Tables of `rows`, unless the stored sizes hide far more, as a repeated cell does."""
+        """Read tables of `rows`, unless the stored sizes hide far more, as a repeated cell does."""
         metadata, most = self._file.metadata, most_bytes(block_bytes)
         widest, total, kept_encoded = 1.0, 0, set()
         for group in groups:
@@ -117,7 +116,7 @@ class _Parquet(_Stored):
         return _joined((batch for one in groups for batch in read([one], names)), rows, most)
 
     def _list_length(self, chunk: Any, rows: int, group: int) -> float:
-        """The mean over the rows that can hold items, since each of those takes stored bytes."""
+        """Average over the rows that can hold items, since each of those takes stored bytes."""
         size, items = chunk.total_uncompressed_size, chunk.num_values - rows
         part = f"{self._origin}, column '{chunk.path_in_schema[:60]}': row group {group}"
         check_packing(size, chunk.total_compressed_size, part)
@@ -130,7 +129,7 @@ class _Parquet(_Stored):
         return float(length)
 
     def _longest(self, chunk: Any, at: int, group: int) -> int:
-        """The bytes of the longest value that the chunk can repeat without storing it again."""
+        """Measure the longest value that the chunk can repeat without storing it again."""
         if chunk.physical_type != "BYTE_ARRAY":
             return max(8, int(self._file.schema.column(at).length))
         if "DELTA_BYTE_ARRAY" in chunk.encodings:  # each value may begin as the one before it
@@ -160,7 +159,7 @@ class _Orc(_Stored):
         read = partial(self._file.iter_batches, columns=[self.schema.names[at] for at in used])
 
         def stripe(number: int) -> Iterator[pa.Table]:
-            """In short steps, since the library spells repeats out and tells no sizes."""
+            """Read in short steps, since the library spells repeats out and tells no sizes."""
             first = sum(batch.nbytes for batch in islice(read(1, [number]), 1))
             step = min(_ORC_STEP, 1 + request.block_bytes // (first + 1))
             return _joined(read(step, [number]), _ORC_ROWS, most_bytes(request.block_bytes))
@@ -193,7 +192,7 @@ class _Arrow(_Stored):
 
 
 def _largest_batch(head: bytes) -> int:
-    """The unpacked bytes of the largest compressed batch that begins here. Arrow does not tell.
+    """Find the unpacked size of the largest batch that begins here, which Arrow does not tell.
 
     A message begins with 0xFFFFFFFF, and a buffer with its unpacked size and its codec's magic.
     """
@@ -205,13 +204,13 @@ def _largest_batch(head: bytes) -> int:
 
 
 def _validated(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Arrow takes its own files' offsets on trust, so a damaged one could crash the process."""
+    """Check the offsets, which Arrow takes on trust: a damaged one could crash the process."""
     batch.validate(full=True)
     return batch
 
 
-class _WideIntegers(_Stored):
-    """A file with integers of 128 bits, which Polars writes and Arrow cannot open."""
+class _ThroughPolars(_Stored):
+    """A file with types that Arrow lacks, such as the integers of 128 bits that Polars writes."""
 
     def __init__(self, file: InputFile, stored: Any) -> None:
         import polars as pl
@@ -220,7 +219,10 @@ class _WideIntegers(_Stored):
         source = file.path if file.is_local else stored.read()
         scan = pl.scan_parquet if file.type == "parquet" else pl.scan_ipc
         self._rows = scan(source, glob=False, hive_partitioning=False)
-        self.schema = polars_to_arrow(self._rows.head(0).collect()).schema
+        try:
+            self.schema = polars_to_arrow(self._rows.head(0).collect()).schema
+        except pl.exceptions.PolarsError as error:
+            raise pa.ArrowInvalid(error) from error
 
     def tables(self, used: list[int], groups: range, request: ReadRequest) -> Iterator[pa.Table]:
         frames = self._rows.select(self.schema.names[at] for at in used).collect_batches()
@@ -251,7 +253,7 @@ class _Frame(_Stored):
 
 
 def _joined(batches: Iterable[pa.RecordBatch], rows: int, most: int) -> Iterator[pa.Table]:
-    """Tables of `rows`, or of fewer where those would pass `most` bytes."""
+    """Join batches into tables of `rows`, or of fewer where those would pass `most` bytes."""
     held: list[pa.RecordBatch] = []
     count = size = 0
     for batch in batches:
@@ -267,7 +269,7 @@ def _joined(batches: Iterable[pa.RecordBatch], rows: int, most: int) -> Iterator
 
 
 def _regrouped(parts: Any, block_bytes: int) -> Iterator[pa.Table]:
-    """Small batches or tables joined, and large ones cut."""
+    """Join small batches or tables, and cut large ones."""
     held: list[pa.Table] = []
     size = 0
     for part in map(pa.table, parts):
@@ -287,10 +289,10 @@ def _regrouped(parts: Any, block_bytes: int) -> Iterator[pa.Table]:
 def _opened(file: InputFile, stored: Any) -> _Stored:
     try:
         return {"parquet": _Parquet, "orc": _Orc, "arrow": _Arrow}[file.type](stored, file.name)
-    except pa.ArrowNotImplementedError as error:
-        if "more than 64 bits" not in str(error):
+    except pa.ArrowNotImplementedError:
+        if file.type == "orc":
             raise
-        return _WideIntegers(file, stored)
+        return _ThroughPolars(file, stored)
 
 
 def read_columnar(file: InputFile, request: ReadRequest) -> Iterator[PendingBlock]:
@@ -314,10 +316,10 @@ def _blocks(stored: _Stored, file: InputFile, request: ReadRequest) -> Iterator[
     # With no column at all, some readers would give every one and others no rows.
     for table in stored.tables(sorted(used or range(len(stored.schema))[:1]), groups, request):
         sizes = row_bytes(table)
-        if (is_long := sizes > MAX_LINE_BYTES).any():
+        if (is_long := sizes > MAX_ROW_BYTES).any():
             raise UserError(
                 f"{origin}, row {first_row + is_long.argmax()}: the row is longer than the limit "
-                f"of {MAX_LINE_BYTES >> 20} MB. Shorten it, or leave it out."
+                f"of {MAX_ROW_BYTES >> 20} MB. Shorten it, or leave it out."
             )
         for run in runs_of_rows(sizes, request.block_bytes):
             yield partial(_block, table[run], wanted, header, origin, first_row + run.start)
@@ -331,7 +333,7 @@ def _block(
 
 
 def stated_rows(file: InputFile) -> int | None:
-    """How many rows a file says that it has."""
+    """Return how many rows a file says that it has."""
     if file.type not in ("parquet", "orc"):
         return None
     with file.open() as stored:

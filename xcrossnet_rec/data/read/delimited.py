@@ -1,199 +1,329 @@
-"""Delimited text, parsed with Arrow."""
+"""Read delimited text: `csv.Sniffer` proposes the separator, and Arrow parses the rows.
 
-import codecs
+Both would misread some files without a word, so the separator must give the expected columns, and
+ragged rows and stray quotes are traced to their lines.
+"""
+
+import csv
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from xcrossnet_rec.data.read.blocks import Block, PendingBlock, ReadRequest, match_columns
-from xcrossnet_rec.data.read.files import InputFile
-from xcrossnet_rec.data.read.lines import (
-    Bytes,
-    cut_pieces,
-    open_text,
-    origin_of,
-    read_head,
-    whole_head,
-    wrong_encoding,
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.data.read.blocks import (
+    Block,
+    PendingBlock,
+    ReadRequest,
+    match_columns,
+    plain_name,
 )
-from xcrossnet_rec.data.read.sniffing import Dialect, Sniffed, sniff
+from xcrossnet_rec.data.read.files import InputFile, refuse_other_rows
+from xcrossnet_rec.data.read.text import count_byte, open_text, read_head
 from xcrossnet_rec.errors import UserError
 
+Bytes = bytes | bytearray
+
+_STAND_IN = "\x1f"  # for a separator such as `::`, since parsers take a single byte
+_SEPARATORS = f",\t\x01;{_STAND_IN}| "  # on a tie the first wins
+_HEAD_LINES = 50
 _QUOTE_FIX = "Close it, or set data.format.quoted=false if quotes are plain text here."
+
+csv.field_size_limit(max(csv.field_size_limit(), 2**30))
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How a file's lines are split into cells, and what its columns are named."""
+
+    separator: str
+    quoted: bool
+    escaped: bool = False  # whether a quote within quotes follows a backslash
+    names: Sequence[str] = ()  # the header's, or else those given, if any
+    header_lines: int = 0  # with any title above the header
+    types: Mapping[str, str] = field(default_factory=dict)  # from a header such as `user_id:token`
+
+    @property
+    def delimiter(self) -> str:
+        return self.separator if len(self.separator.encode()) == 1 else _STAND_IN
+
+    def standardise(self, text: Bytes) -> Bytes:
+        """Return the text with a one-byte separator, no space before a quote, and no escapes."""
+        mark = re.escape(self.delimiter.encode())
+        if self.delimiter != self.separator:
+            text = text.replace(self.separator.encode(), self.delimiter.encode())
+        if self.quoted and self.delimiter != " " and b'"' in text and b' "' in text:
+            text = re.sub(rb'(?<![^%s\r\n]) +(?="[^"]|""[%s\r\n])' % (mark, mark), b"", text)
+        if self.escaped and b"\\" in text:
+            text = re.sub(rb'(?s)(?<![^%s\r\n])"((?:[^"\\]|\\.|"")*+)"' % mark, _unescaped, text)
+        return text
+
+    def records(self, text: Bytes) -> Iterator[tuple[range, list[str]]]:
+        """Yield each row's lines, from 0, and its cells. It is slow: for heads and messages."""
+        lines = self.standardise(text).splitlines(keepends=True)
+        texts = (line.decode(errors="ignore") for line in lines)  # a head may end in a character
+        reader = csv.reader(texts, delimiter=self.delimiter, quotechar='"' if self.quoted else None)
+        start = 0
+        for cells in reader:
+            yield range(start, start := reader.line_num), cells
+
+    def open_quote(self, standard: Bytes) -> int | None:
+        """Find the first quote that opens a cell, where the cell does not end at a closing one."""
+        mark, space = f"\\x{ord(self.delimiter):02x}", " \t".replace(self.delimiter, "")
+        cell = rf'(?:"[^"]*(?:""[^"]*)*"[{space}]*|[^"{mark}\r\n][^{mark}\r\n]*|)'
+        cells = rf"(?:{cell}[{mark}\r\n])*"
+        whole = pa.array([bytes(standard) + b"\n"], pa.large_binary())
+        if pc.match_substring_regex(whole, rf"\A{cells}\z")[0].as_py():  # many times Python's speed
+            return None
+        return next(re.finditer(f"{cells}+".encode(), standard)).end()
+
+    def row_end(self, text: bytearray, line_end: int) -> int:
+        """Step back from a line's end to the last one that is not inside a quoted cell."""
+        if not (self.quoted and b'"' in text):
+            return line_end
+        if self.escaped:
+            text = text.replace(b"\\\\", b"..").replace(b'\\"', b"..")
+        end, quotes = line_end, count_byte(text, b'"', line_end)
+        while quotes % 2:
+            before = text.rfind(text[line_end - 1], 0, text.rfind(b'"', 0, end)) + 1
+            quotes, end = quotes - text.count(b'"', before, end), before
+        # A quote that stays open for longer than any cell is a stray one, as in `5" disk`.
+        return line_end if line_end - end > 2**20 else end
+
+    def is_row(self, line: bytes) -> bool:
+        """Tell a whole row from a line of a quoted cell.
+
+        A cell could hold a line that passes. A piece that ends there has an open quote, and is
+        refused.
+        """
+        is_closed = not (self.quoted and self.standardise(line).count(b'"') % 2)
+        return is_closed and [len(cells) for _, cells in self.records(line)] == [len(self.names)]
+
+    def header_bytes(self, head: bytes) -> int:
+        return sum(map(len, head.splitlines(keepends=True)[: self.header_lines]))
+
+
+def _unescaped(cell: re.Match[bytes]) -> bytes:
+    parts = (part.replace(b'\\"', b'""') for part in cell[1].split(b"\\\\"))
+    return b'"%s"' % b"\\".join(parts)
+
+
+def sniff(head: bytes, request: ReadRequest, origin: str) -> Dialect:
+    """Find the dialect under which one of the first lines names the most wanted columns.
+
+    With no such header, rows must be as wide as `format.names` or another of the request's layouts.
+    With no names either, the dialect that gives the most regular table is returned without any.
+    """
+    refuse_other_rows(head, origin)
+    format, lines = request.format, head.splitlines(keepends=True)[:_HEAD_LINES]
+    # Names such as `0` and `1` would make a header of any row.
+    names = (x for x in (*request.columns, *format.names) if not (format.names and x.isdigit()))
+    known = set(map(plain_name, names))
+    stated = [format.separator.strip(" ") or " "] if format.separator else []
+    marks = list(dict.fromkeys([*stated, ",", *_proposed_separators(lines, known)]))
+    dialects = {mark: _with_quoting(mark, head, format) for mark in marks}
+    rows = {mark: list(dialects[mark].records(b"".join(lines))) for mark in marks}
+    widths = {mark: Counter(len(row) for _, row in rows[mark] if any(row)) for mark in marks}
+    usual = {mark: (widths[mark].most_common(1) or [(0, 0)])[0] for mark in marks}
+
+    def fitness(mark: str, cells: list[str]) -> tuple[int, bool, bool]:
+        named = len(known.intersection(map(plain_name, [*cells, *header_types(cells)])))
+        # A title may hold a name too, but it is narrow, or padded with empty cells.
+        return named, len(cells) == usual[mark][0], 2 * sum(map(bool, cells)) >= len(cells)
+
+    def regularity(mark: str) -> tuple[object, ...]:
+        width, count = usual[mark]  # on a tie a comma loses, since it may be a decimal mark
+        return width > 1, mark in stated, width > 1 and mark != " ", count, width, mark != ","
+
+    candidates = ((mark, *row) for mark in marks for row in rows[mark])
+    mark, place, header = max(candidates, key=lambda one: fitness(one[0], one[2]))
+    if fitness(mark, header)[0] > (min(len(known), len(header)) // 2 if format.names else 0):
+        _refuse_rows_above(place, rows[mark], origin)
+        types = {} if known.intersection(map(plain_name, header)) else header_types(header)
+        found = list(types) or header
+        return replace(dialects[mark], names=found, header_lines=place.stop, types=types)
+    if not format.names:
+        return dialects[max(marks, key=regularity)]
+    layouts = (format.names, *request.other_layouts)
+    options = (replace(dialects[mark], names=layout) for layout in layouts for mark in marks)
+    return max(options, key=lambda one: widths[one.separator][len(one.names)])
+
+
+def _proposed_separators(lines: Sequence[bytes], known: Collection[str]) -> list[str]:
+    """Ask `csv.Sniffer` for every separator that it finds in rows that hold no title.
+
+    Ragged rows may hide one from it, so it also sees the likeliest header and the last row alone.
+    """
+    texts = [line.decode(errors="ignore").replace("::", _STAND_IN) for line in lines]
+    words = set(re.findall(r"\w+", " ".join(known)))
+    header = max(texts, key=lambda x: len(words.intersection(re.findall(r"\w+", x.casefold()))))
+    # Quotes and apostrophes lead the sniffer astray.
+    header, text = (re.sub(r"\"[^\"]*\"|[\"']", "x", one) for one in (header, "".join(texts)))
+    rows, unseen = [row for row in re.split(r"[\r\n]", text) if row.strip()], set(_SEPARATORS)
+    for sample in (rows[-30:], [header], rows[-1:]):
+        with suppress(csv.Error):  # which says that no other is left
+            while unseen:
+                unseen.remove(csv.Sniffer().sniff("\n".join(sample), "".join(unseen)).delimiter)
+    return [mark.replace(_STAND_IN, "::") for mark in _SEPARATORS if mark not in unseen]
+
+
+def _with_quoting(separator: str, head: bytes, format: FormatConfig) -> Dialect:
+    """Take backslashes for escapes if the quotes in the head pair up only so."""
+    plain = Dialect(separator, format.quoted, format.quoted and bool(format.escaped))
+    if format.escaped is not None or not (format.quoted and b'\\"' in head):
+        return plain
+
+    def valid_lines(one: Dialect) -> int:  # the head may end within a cell
+        text = one.standardise(head)
+        return text.count(b"\n", 0, one.open_quote(text))
+
+    return max(plain, replace(plain, escaped=True), key=valid_lines)
+
+
+def header_types(header: Sequence[str]) -> dict[str, str]:
+    """Return RecBole's types by the columns' bare names, if every name has one."""
+    typed = (re.fullmatch(r"(.+):((?:token|float)(?:_seq)?)", name.strip()) for name in header)
+    types = {one[1]: one[2] for one in typed if one}
+    return types if len(types) == len(header) else {}
+
+
+def _refuse_rows_above(header: range, rows: list[tuple[range, list[str]]], origin: str) -> None:
+    """Refuse a title that has numbers in the same cells as a row of data."""
+
+    def shape(cells: Sequence[str]) -> list[bool]:
+        return [bool(re.match(r" *[-+]?\.?\d", cell)) for cell in cells]
+
+    for title in (cells for place, cells in rows if place.start < header.start):
+        below = (shape(cells) for place, cells in rows if place.start > header.start)
+        if any(shape(title)) and 2 * sum(map(bool, title)) > len(title) and shape(title) in below:
+            raise UserError(
+                f"{origin} has its header on line {header.start + 1}, below rows of data, as after "
+                "sorting or shuffling its lines. Move the header to the top."
+            )
+
+
+def find_dialect(head: bytes, request: ReadRequest, origin: str) -> Dialect:
+    """Sniff the dialect of a file whose columns must have names."""
+    if (dialect := sniff(head, request, origin)).names:
+        return dialect
+    raise UserError(
+        f"{origin} has no header that names columns such as '{''.join(request.columns[:1])}': it "
+        f"begins {head.splitlines()[0].decode(errors='ignore').strip()[:80]!r}. If it has no "
+        "header, list its columns in data.format.names. Otherwise check data.columns and "
+        "data.format.separator."
+    )
 
 
 def read_delimited(file: InputFile, request: ReadRequest) -> Iterator[PendingBlock]:
-    format, origin = request.format, origin_of(file)
-    with open_text(file, format.encoding) as read:
-        head = read_head(read)
-        start = head if file.span is None else whole_head(file, format.encoding)
-        if not start.strip():
+    with open_text(file, request.format.encoding) as text:
+        head = read_head(file, request.format.encoding) if file.span else text.head
+        if not head.strip():
             return
-        found = _with_names(start, request, file.name)
-        positions = match_columns(found.names, request.wanted(found.names), file.name)
-        above = found.above if origin == file.name else 0
-        body = head[_size_of_lines(head, above) :]
-        quoting = {"quoted": found.dialect.quoted, "escaped": found.dialect.escaped}
-        cells = len(found.names)
-        for text, line in cut_pieces(
-            body, read, request.block_bytes, line=above + 1, origin=origin, cells=cells, **quoting
-        ):
-            yield partial(
-                _parse, text, line, found.dialect, found.names, positions, request, origin
+        dialect = find_dialect(head, request, file.name)
+        positions = match_columns(dialect.names, request.wanted(dialect.names), file.name)
+        if text.origin == file.name:
+            text.skip(dialect.header_bytes(head), dialect.header_lines)
+        may_skip = request.format.bad_rows == "skip"
+        for rows, line in text.blocks(request.block_bytes, len(dialect.names), dialect.row_end):
+            yield partial(_TextRows(rows, line, dialect, text.origin).parse, positions, may_skip)
+
+
+@dataclass(frozen=True)
+class _TextRows:
+    text: Bytes
+    first_line: int
+    dialect: Dialect
+    origin: str
+
+    def parse(self, positions: dict[str, int], may_skip: bool) -> Block:
+        dialect, standard = self.dialect, self.dialect.standardise(self.text)
+        has_quotes = dialect.quoted and b'"' in standard
+        if has_quotes:
+            self._refuse_open_quote(standard)
+        used = [str(position) for position in dict.fromkeys(positions.values())]
+        try:  # steps that fit the CPU's cache are twice as fast, but must hold the longest row
+            table, ragged = self._read_csv(standard, used, 2**18)
+        except pa.ArrowInvalid:
+            table, ragged = self._read_csv(standard, used, len(standard) + 2**18)
+        fault = ""
+        if ragged:
+            place = f"{self.origin}, line {next(self._lines(ragged=True), self.first_line)}"
+            fault = f"{place}: the row has {ragged[0]} cells, not {len(dialect.names)}."
+        if ragged and not may_skip:
+            raise UserError(
+                f"{fault} Fix it, check data.format.separator and data.format.names, or set "
+                "data.format.bad_rows=skip."
             )
+        if has_quotes and len(self.text.splitlines()) != len(table):
+            self._refuse_swallowed_rows()
+        table = table.select([str(at) for at in positions.values()])
+        table = table.rename_columns(list(positions)) if positions else table
+        return Block(table, self.origin, dialect.names, self._locate, [fault] * len(ragged))
 
+    def _read_csv(self, standard: Bytes, used: list[str], step: int) -> tuple[pa.Table, list[int]]:
+        """Return the columns at the `used` positions as text, and the widths of ragged rows."""
+        dialect, ragged = self.dialect, []
 
-def _with_names(head: bytes, request: ReadRequest, origin: str) -> Sniffed:
-    found = sniff(head, request.format, request.columns, origin, request.other_layouts)
-    if not found.names:
-        raise UserError(
-            f"{origin} has no header that names columns such as '{''.join(request.columns[:1])}': "
-            f"it begins {head.splitlines()[0].decode(errors='replace').strip()[:80]!r}. If it has "
-            "no header, list its columns in data.format.names. Otherwise check data.columns and "
-            "data.format.separator."
-        )
-    return found
-
-
-def _size_of_lines(head: bytes, lines: int) -> int:
-    return sum(map(len, head.splitlines(keepends=True)[:lines])) if lines else 0
-
-
-def row_test(file: InputFile, request: ReadRequest) -> tuple[int, Callable[[bytes], bool]]:
-    """Where the rows begin, and whether a line is a whole row rather than part of a quoted cell.
-
-    A cell could hold a line that passes. Then the piece before it ends in an open quote, and is
-    refused.
-    """
-    head = whole_head(file, request.format.encoding)
-    found = _with_names(head, request, file.name)
-
-    def is_row(line: bytes) -> bool:
-        dialect = found.dialect
-        if dialect.quoted and dialect.normalise(line).count(b'"') % 2:
-            return False
-        return [len(cells) for _, cells in dialect.records(line.splitlines())] == [len(found.names)]
-
-    return len(codecs.BOM_UTF8) + _size_of_lines(head, found.above), is_row
-
-
-def _parse(
-    text: Bytes,
-    first_line: int,
-    dialect: Dialect,
-    header: Sequence[str],
-    positions: dict[str, int],
-    request: ReadRequest,
-    origin: str,
-) -> Block:
-    def lines_of_rows(well_formed: bool) -> Iterator[int]:
-        for start, cells in dialect.records(text.splitlines(keepends=True)):
-            blank = not "".join(cells).strip()
-            if (len(cells) == len(header)) == well_formed and (well_formed or not blank):
-                yield first_line + start
-
-    def locate(row: int) -> str:
-        return f"line {next(islice(lines_of_rows(True), row, None), first_line + row)}"
-
-    widths: list[int] = []
-
-    def note_malformed(row: arrow_csv.InvalidRow) -> str:
-        if not row.text.strip(f'{dialect.delimiter} \t"'):
+        def note_ragged(row: arrow_csv.InvalidRow) -> str:
+            if row.text.strip(f'{dialect.delimiter} \t"'):
+                ragged.append(row.actual_columns)
             return "skip"
-        widths.append(row.actual_columns)
-        return "skip" if request.format.bad_rows == "skip" else "error"
 
-    if not text.isascii():
-        try:
-            text.decode()
-        except UnicodeDecodeError as error:
-            line = first_line + text.count(b"\n", 0, error.start)
-            raise wrong_encoding(f"{origin}, line {line},", request.format.encoding) from None
-    plain = dialect.normalise(text)
-    has_quotes = dialect.quoted and b'"' in plain
-    if has_quotes:
-        _refuse_open_quote(plain, first_line, dialect, origin)
-    used = [str(position) for position in dict.fromkeys(positions.values())]
-    rules = arrow_csv.ParseOptions(
-        delimiter=dialect.delimiter,
-        quote_char='"' if dialect.quoted else False,
-        newlines_in_values=dialect.quoted,
-        invalid_row_handler=note_malformed,
-    )
-    types = arrow_csv.ConvertOptions(
-        check_utf8=False, include_columns=used, column_types=dict.fromkeys(used, pa.string())
-    )
-    numbered = [str(position) for position in range(len(header))]
-    # Steps that fit the CPU's cache are twice as fast, but fail on a row that is longer than one.
-    for step in (2**18, len(plain) + 2**18):
-        widths.clear()
-        steps = arrow_csv.ReadOptions(use_threads=False, block_size=step, column_names=numbered)
-        try:
-            table = arrow_csv.read_csv(pa.BufferReader(plain), steps, rules, types)
-            break
-        except pa.ArrowInvalid as error:
-            if widths and request.format.bad_rows == "refuse":
-                break
-            if step > 2**18:
-                raise UserError(f"{origin}, from line {first_line}: {error}") from error
-    faults = []
-    if widths:
-        line = next(lines_of_rows(False), first_line)
-        faults = [f"{origin}, line {line}: the row has {widths[0]} cells, not {len(header)}."]
-        if request.format.bad_rows == "refuse":
-            raise UserError(
-                f"{faults[0]} Mend it, check data.format.separator and data.format.names, "
-                "or set data.format.bad_rows=skip."
-            )
-    if has_quotes and len(lines := text.splitlines(keepends=True)) != table.num_rows:
-        _refuse_swallowed_rows(lines, first_line, dialect, len(header), request, origin)
-    columns = {name: table[str(position)] for name, position in positions.items()}
-    return Block(
-        pa.table(columns) if columns else table.select([]),
-        origin,
-        header,
-        locate,
-        faults * len(widths),
-    )
-
-
-def _refuse_open_quote(plain: Bytes, first_line: int, dialect: Dialect, origin: str) -> None:
-    """Parsers let such a cell run on to the next quote, or to the end of the file."""
-    if (at := dialect.first_open_quote(plain)) is None:
-        return
-    place = f"{origin}, line {first_line + len((plain[:at] + b'.').splitlines()) - 1}"
-    if not dialect.escaped and re.match(rb'"[^"]*\\"', plain[at:]):
-        raise UserError(
-            f"{place}: a quote within a cell has a backslash before it. If such are escapes, as "
-            "in Spark's files, set data.format.escaped=true."
+        numbered = [str(position) for position in range(len(dialect.names))]
+        table = arrow_csv.read_csv(
+            pa.BufferReader(standard),
+            arrow_csv.ReadOptions(use_threads=False, block_size=step, column_names=numbered),
+            arrow_csv.ParseOptions(
+                delimiter=dialect.delimiter,
+                quote_char='"' if dialect.quoted else False,
+                newlines_in_values=dialect.quoted,
+                invalid_row_handler=note_ragged,
+            ),
+            arrow_csv.ConvertOptions(
+                check_utf8=False, include_columns=used, column_types=dict.fromkeys(used, "string")
+            ),
         )
-    raise UserError(f"{place}: a quote opens a cell, and none closes it at its end. {_QUOTE_FIX}")
+        return table, ragged
 
+    def _lines(self, *, ragged: bool) -> Iterator[int]:
+        for place, cells in self.dialect.records(self.text):
+            fits = len(cells) == len(self.dialect.names)
+            if (not fits and "".join(cells).strip()) if ragged else fits:
+                yield self.first_line + place.start
 
-def _refuse_swallowed_rows(
-    lines: Sequence[Bytes],
-    first_line: int,
-    dialect: Dialect,
-    width: int,
-    request: ReadRequest,
-    origin: str,
-) -> None:
-    """Two stray quotes make one cell of the rows between them, and no parser minds."""
+    def _locate(self, row: int) -> str:
+        return f"line {next(islice(self._lines(ragged=False), row, None), self.first_line + row)}"
 
-    def spans_rows(cell: str, malformed: bool) -> bool:
-        breaks = sum(1 for line in re.split("[\r\n]", cell)[1:] if line.strip())
-        marks = cell.count(dialect.delimiter)
-        # Skipping a malformed one would count several rows as one.
-        return breaks > 0 and (marks == breaks * (width - 1) > 0 or (malformed and marks > 0))
-
-    for start, cells in dialect.records(lines):
-        malformed = len(cells) != width
-        if any(spans_rows(cell, malformed) for cell in cells):
-            raise UserError(
-                f"{origin}, line {first_line + start}: a quote opens a cell that takes in the rows "
-                f"after it. {_QUOTE_FIX}"
+    def _refuse_open_quote(self, standard: Bytes) -> None:
+        """Refuse a cell that a parser would let run on to the next quote, or to the file's end."""
+        if (at := self.dialect.open_quote(standard)) is None:
+            return
+        line = self.first_line + len(standard[: at + 1].splitlines()) - 1
+        fault = f"a quote opens a cell, and none closes it at its end. {_QUOTE_FIX}"
+        if not self.dialect.escaped and re.match(rb'"[^"]*\\"', standard[at:]):
+            fault = (
+                "a quote within a cell has a backslash before it. If such are escapes, as in "
+                "Spark's files, set data.format.escaped=true."
             )
+        raise UserError(f"{self.origin}, line {line}: {fault}")
+
+    def _refuse_swallowed_rows(self) -> None:
+        """Refuse two stray quotes, which make one cell of the rows between them."""
+        width = len(self.dialect.names)
+        for place, cells in self.dialect.records(self.text):
+            for cell in cells if len(place) > 1 else ():
+                breaks = sum(1 for line in re.split("[\r\n]", cell)[1:] if line.strip())
+                marks = cell.count(self.dialect.delimiter)
+                # Skipping a ragged one would count several rows as one.
+                if breaks and marks and (marks == breaks * (width - 1) or len(cells) != width):
+                    raise UserError(
+                        f"{self.origin}, line {self.first_line + place.start}: a quote opens a "
+                        f"cell that takes in the rows after it. {_QUOTE_FIX}"
+                    )

@@ -1,6 +1,5 @@
-"""How much memory rows take once they are decoded, where a few stored bytes can stand for many."""
+"""Measure the memory that rows take once decoded, where a few stored bytes can stand for many."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,18 +7,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from xcrossnet_rec.data.read.blocks import LIST_OVERHEAD
 from xcrossnet_rec.errors import UserError
 
 MAX_UNPACKED_BYTES, MAX_PACKING = 256 * 2**20, 200
-_LONG_ROW_BYTES = 1024  # counts twice, since parsing makes far more of the lists that it may hold
 _TEXTS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _VIEWS = (pa.string_view(), pa.binary_view())
-
-
-def most_bytes(block_bytes: int) -> int:
-    """A block is cut only past this, since the order of a stored run's rows follows its blocks."""
-    return 4 * max(block_bytes, 2**20)
 
 
 def row_bytes(table: pa.Table) -> NDArray[np.int64]:
@@ -34,7 +26,7 @@ def row_bytes(table: pa.Table) -> NDArray[np.int64]:
 
 
 def _cell_bytes(cells: pa.Array) -> Any:
-    """Each cell's bytes, or one number for all where the cells themselves take no memory."""
+    """Return each cell's bytes, or one number for all where the cells take no memory."""
     type = cells.type
     if not len(cells):
         return 0
@@ -61,20 +53,6 @@ def _cell_bytes(cells: pa.Array) -> Any:
     if not np.ndim(items):
         return lengths * items
     return np.diff(np.append(0, np.cumsum(items))[np.cumsum(lengths)], prepend=0)
-
-
-def runs_of_rows(sizes: NDArray[np.int64], block_bytes: int) -> Iterator[slice]:
-    """All rows at once, or if they are too large for that, runs that fill a block once parsed."""
-    if sizes.sum() + sizes[sizes > _LONG_ROW_BYTES].sum() <= most_bytes(block_bytes):
-        yield slice(0, len(sizes))
-        return
-    ends, start = np.cumsum(sizes), 0
-    size = block_bytes // (1 + LIST_OVERHEAD)  # long cells often are lists
-    while start < len(sizes):
-        reach = ends[start] - sizes[start] + size
-        stop = max(start + 1, int(np.searchsorted(ends, reach, side="right")))
-        yield slice(start, stop)
-        start = stop
 
 
 def check_packing(unpacked: int, stored: int, part: str) -> None:

@@ -1,4 +1,4 @@
-"""From a file, folder, glob or URL to the files that it names."""
+"""List the files that a path, glob or URL names, and tell what each of them holds."""
 
 import os
 import re
@@ -16,7 +16,7 @@ import pyarrow as pa
 from fsspec.core import url_to_fs
 
 from xcrossnet_rec.cells.format import FormatConfig
-from xcrossnet_rec.data.read.tables import TableFile, through_table_logs
+from xcrossnet_rec.data.read.table_formats import TableFile, through_table_logs
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.frames import Frame, is_frame
 
@@ -33,13 +33,20 @@ _TYPES = {
 _UNREADABLE: tuple[str, ...] = (".zip", ".tar", ".tgz", ".7z", ".xz", ".rar", ".xls", ".xlsx")
 _UNREADABLE += (".avro", ".pkl", ".pickle", ".npy", ".npz", ".h5", ".tfrecord", ".snappy")
 _FIRST_BYTES = {
-    rb"PAR1[\x00-\x08\x10-\x1f]": ("parquet", None),
-    rb"ORC.{0,8}[\x00-\x08]": ("orc", None),
-    rb"ARROW1\x00|\xff{4}": ("arrow", None),
-    rb'\{ ?"': ("jsonl", None),
-    rb"\x1f\x8b": ("text", "gzip"),
-    rb"\x28\xb5\x2f\xfd": ("text", "zstd"),
-    rb"BZh\d1AY": ("text", "bz2"),
+    "parquet": rb"PAR1[\x00-\x08\x10-\x1f]",
+    "orc": rb"ORC.{0,8}[\x00-\x08]",
+    "arrow": rb"ARROW1\x00|\xff{4}",
+    "jsonl": rb'\{ ?"',
+    "gzip": rb"\x1f\x8b",
+    "zstd": rb"\x28\xb5\x2f\xfd",
+    "bz2": rb"BZh\d1AY",
+    "unreadable": rb"PK\x03\x04|Obj\x01",  # ZIP archives, spreadsheets and Avro
+}
+_VALUE = rb"[-+]?[\d.]+(?:[eE][-+]?\d+)?"
+_SPARSE_ROWS = {
+    "libffm's field:index:value": rb"%s(?:\s+\w+:\w+:%s){2,}+" % (_VALUE, _VALUE),
+    "libsvm's index:value": rb"%s(?:\s+qid:\d+)?(?:\s+\d+:%s)++(?:\s*#.*)?" % (_VALUE, _VALUE),
+    "Vowpal Wabbit's": rb"%s(?: %s)? (?:'\S* ?)?\|\w+ [^\s|][^\t]*" % (_VALUE, _VALUE),
 }
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 # By default fsspec downloads 50 MB at each jump, and a columnar reader jumps for every column.
@@ -67,7 +74,7 @@ class InputFile:
 
     @contextmanager
     def open(self) -> Iterator[Any]:
-        """The stored bytes. A failure to read them, at any time in the block, is a `UserError`."""
+        """Open the stored bytes. A failure to read them, within the block, is a `UserError`."""
         try:
             caching = _IN_ORDER if self.type in ("text", "jsonl") else _BY_COLUMN
             opener = pa.OSFile if self.is_local else partial(self.system.open, **caching)
@@ -86,7 +93,7 @@ class InputFile:
 
 
 def list_files(source: Source, format: FormatConfig) -> list[InputFile]:
-    """The files in natural order, without the hidden and `_SUCCESS` files that writers leave."""
+    """List files in natural order, without the hidden and `_SUCCESS` ones that writers leave."""
     patterns: Any = (
         [source]
         if is_frame(source) or not isinstance(source, list | tuple | set | Iterator)
@@ -150,7 +157,10 @@ def _describe(found: TableFile, system: Any, format: FormatConfig) -> InputFile:
     if format.type != "auto":
         kind = format.type
     elif not (kind or compression):
-        kind, compression = _by_first_bytes(system, path)
+        with suppress(OSError):  # reading it will say why
+            content = content_of(system.cat_file(path, 0, 16) if system.isfile(path) else b"")
+            kind = content if content in _TYPES else None
+            compression = content if content in _COMPRESSIONS.values() else None
     if suffix in _UNREADABLE and kind in (None, "text", "jsonl"):
         raise UserError(f"{name} is a {suffix} file. Unpack it, or save it as CSV or Parquet.")
     folders = (folder.partition("=") for folder in path.split("/")[:-1] if "=" in folder)
@@ -164,14 +174,22 @@ def _describe(found: TableFile, system: Any, format: FormatConfig) -> InputFile:
     )
 
 
-def _by_first_bytes(system: Any, path: str) -> tuple[str | None, str | None]:
-    """The type and compression of a file such as Hive's `000000_0`."""
-    with suppress(OSError):  # reading it will say why
-        start = system.cat_file(path, 0, 16) if system.isfile(path) else b""
-        for pattern, found in _FIRST_BYTES.items():
-            if re.match(pattern, start, re.DOTALL):
-                return found
-    return None, None
+def content_of(start: bytes) -> str | None:
+    """Name the type or the compression that a file's first bytes show."""
+    return next((x for x in _FIRST_BYTES if re.match(_FIRST_BYTES[x], start, re.DOTALL)), None)
+
+
+def refuse_other_rows(head: bytes, origin: str) -> None:
+    """Refuse text whose lines are rows of a format that is not delimited."""
+    if content_of(head) == "jsonl" and head.splitlines()[0].endswith(b"}"):
+        raise UserError(f"{origin} is JSON Lines. Name it .jsonl, or set data.format.type=jsonl.")
+    lines = [line.strip() for line in head[: 2**16].splitlines()[:50] if line.strip()]
+    for name, row in _SPARSE_ROWS.items():
+        if lines and all(re.fullmatch(row, line) for line in lines[:-1] or lines):
+            raise UserError(
+                f"{origin} holds rows in {name} format, which is not read. Save them as CSV or "
+                "Parquet, with a column for each field and its raw value in each cell."
+            )
 
 
 def _walk(system: Any, path: str) -> list[str]:
@@ -190,6 +208,6 @@ def _is_hidden(relative_path: str) -> bool:
 
 
 def _natural_order(path: str) -> tuple[list[Any], str]:
-    """Puts day_2 before day_10."""
+    """Put day_2 before day_10."""
     pieces = re.split(r"([0-9]+)", path)
     return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], path

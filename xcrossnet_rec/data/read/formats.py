@@ -1,5 +1,6 @@
-"""Any supported file as a stream of blocks, or as pieces that can be read apart."""
+"""Read a file of any format as a stream of blocks, or cut it into pieces that are read apart."""
 
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -16,10 +17,10 @@ from xcrossnet_rec.data.read.blocks import (
     plain_name,
 )
 from xcrossnet_rec.data.read.columnar import group_spans, read_columnar
-from xcrossnet_rec.data.read.delimited import read_delimited, row_test
+from xcrossnet_rec.data.read.delimited import find_dialect, read_delimited
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.read.jsonl import read_jsonl
-from xcrossnet_rec.data.read.lines import row_starts, whole_head
+from xcrossnet_rec.data.read.text import read_head
 
 _OF_LINES = {"text": read_delimited, "jsonl": read_jsonl}
 
@@ -32,7 +33,7 @@ def read_blocks(file: InputFile, request: ReadRequest) -> Iterator[PendingBlock]
 
 
 def _completed(pending: PendingBlock, file: InputFile, request: ReadRequest) -> Block:
-    """With the columns that the file's folders stand for, and nulls for optional ones."""
+    """Add the columns that the file's folders stand for, and nulls for optional ones."""
     block = pending()
     table, keys, values = block.table, list(file.partitions), list(file.partitions.values())
     for name, at in match_columns(keys, request.wanted(keys), file.name).items():
@@ -51,12 +52,12 @@ def _completed(pending: PendingBlock, file: InputFile, request: ReadRequest) -> 
 
 
 def is_blank(file: InputFile, format: FormatConfig) -> bool:
-    """Whether it lacks even a header."""
-    return file.type in _OF_LINES and not whole_head(file, format.encoding).strip()
+    """Tell whether a file lacks even a header."""
+    return file.type in _OF_LINES and not read_head(file, format.encoding).strip()
 
 
 def split_file(file: InputFile, request: ReadRequest, piece_bytes: int) -> list[InputFile]:
-    """Pieces of about `piece_bytes`, whose rows are the file's when read one after another.
+    """Cut a file into pieces of about `piece_bytes`, whose rows are the file's, in order.
 
     Compressed text can only be read from its start.
     """
@@ -69,7 +70,22 @@ def split_file(file: InputFile, request: ReadRequest, piece_bytes: int) -> list[
     elif file.compression or format.encoding != "utf-8":
         return [file]
     else:
-        first, is_row = row_test(file, request) if file.type == "text" else (0, lambda _: True)
-        starts = row_starts(file, range(first + piece_bytes, size, piece_bytes), is_row)
-        spans = [range(*ends) for ends in pairwise(sorted({0, *starts, size}))]
+        spans = [range(*ends) for ends in pairwise(_row_borders(file, request, size, piece_bytes))]
     return [replace(file, span=span) for span in spans] if len(spans) > 1 else [file]
+
+
+def _row_borders(file: InputFile, request: ReadRequest, size: int, step: int) -> list[int]:
+    """Return a text file's two ends, and a row's start after every `step` bytes if one is near."""
+    dialect, first, borders = None, 0, {0, size}
+    if file.type == "text":
+        dialect = find_dialect(head := read_head(file, "utf-8"), request, file.name)
+        first = len(BOM_UTF8) + dialect.header_bytes(head)
+    with file.open() as stored:
+        for offset in range(first + step, size, step):
+            stored.seek(offset)
+            for rest, line in pairwise(stored.read(2**18).split(b"\n")[:-1]):
+                offset += len(rest) + 1
+                if dialect is None or dialect.is_row(line):
+                    borders.add(offset)
+                    break
+    return sorted(borders)

@@ -1,4 +1,4 @@
-"""Table formats, whose logs say which of a folder's files hold the current rows."""
+"""Find a Delta table's current files through its log, and refuse other table formats."""
 
 import json
 import re
@@ -37,7 +37,7 @@ class TableFile:
 def through_table_logs(
     system: Any, files: Sequence[TableFile], folder: str | None
 ) -> list[TableFile]:
-    """`files`, where those of a Delta table give way to its current ones. Other tables are refused.
+    """Replace the files of each Delta table by its current ones, and refuse other tables.
 
     A table within `folder` is taken whole. Of any other, only the files that are in `files`.
     """
@@ -59,7 +59,7 @@ def through_table_logs(
 
 
 def _tables(system: Any, files: Sequence[TableFile]) -> Iterator[tuple[str, str]]:
-    """Each table that a file lies in, however far above it."""
+    """Yield each table that a file lies in, however far above it."""
     parents = {PurePosixPath(file.path).parent for file in files}
     folders = sorted(parents.union(*(folder.parents for folder in parents)))
     with ThreadPoolExecutor(16) as threads:
@@ -84,7 +84,7 @@ def _kind_of_table(system: Any, folder: PurePosixPath) -> str | None:
 
 
 def _confirmed(system: Any, folder: PurePosixPath, kind: str) -> bool:
-    """Anyone may have a folder named `metadata`."""
+    """Look for Iceberg's own files, since anyone may have a folder named `metadata`."""
     if kind != "Iceberg":
         return True
     names = system.ls(f"{folder}/metadata", detail=False)
@@ -93,7 +93,7 @@ def _confirmed(system: Any, folder: PurePosixPath, kind: str) -> bool:
 
 @contextmanager
 def _local_log(system: Any, root: str) -> Iterator[str]:
-    """A folder with the table's log from its last checkpoint on.
+    """Yield a local folder with the table's log from its last checkpoint on.
 
     deltalake's own client for object stores would know neither fsspec's endpoint nor its keys.
     """
@@ -115,7 +115,7 @@ def _local_log(system: Any, root: str) -> Iterator[str]:
 
 
 def _delta_files(system: Any, root: str, log: str) -> list[TableFile]:
-    """By partition, and then oldest first."""
+    """List the current files by partition, and then oldest first."""
     try:
         import deltalake
     except ImportError:
