@@ -25,8 +25,7 @@ import xcrossnet_rec
 from benchmarks.serving import median_ms
 from benchmarks.serving_load import server
 from xcrossnet_rec.bundle.loaded import Bundle
-from xcrossnet_rec.bundle.query import Query
-from xcrossnet_rec.bundle.ranking import rank
+from xcrossnet_rec.bundle.request import ScoringRequest
 from xcrossnet_rec.config.defaults import training_defaults
 
 ITEMS, CANDIDATES, HISTORY, LONGEST = 50_000, 500, 50, 500
@@ -99,9 +98,8 @@ def post(connection: http.client.HTTPConnection, route: str, body: bytes) -> int
 
 def arithmetic(bundle: Bundle, context: dict[str, Any], ids: list[int]) -> Any:
     """The network alone, on embeddings that are already looked up and in place."""
-    query = Query.of(bundle.reader, [{"item": one} for one in ids], context)
-    parts = [tensors for _, tensors, _ in bundle._sharing.batches(query)]
-    return lambda: [bundle._predict(part) for part in parts]
+    features = bundle.encode(ScoringRequest.of_candidates(bundle.reader, context, ids))
+    return partial(bundle.network.run, bundle.network.feed(features, len(ids)))
 
 
 def side_by_side(path: Path, connection: http.client.HTTPConnection, repeats: int) -> None:
@@ -113,17 +111,10 @@ def side_by_side(path: Path, connection: http.client.HTTPConnection, repeats: in
 
         return ask
 
-    bundle, cold = Bundle(path, threads=1), Bundle(path, threads=1)
-    (question,) = questions(1)
-
-    def first_sight() -> None:
-        cold._sharing._cache.cache_clear()
-        rank(cold, *question, 10)
-
+    bundle, (question,) = Bundle(path, threads=1), questions(1)
     ways = {
         "the network's arithmetic alone": arithmetic(bundle, *question),
-        "`rank()`, ids": partial(rank, bundle, *question, 10),
-        "`rank()`, ids all asked for the first time": first_sight,
+        "`rank()`, ids": partial(bundle.rank, *question, 10),
         "`/rank`, ids": asking("/rank", "ids"),
         "`/predict`, a context and item rows": asking("/predict", "context"),
         "`/predict`, whole rows": asking("/predict", "rows"),

@@ -1,12 +1,13 @@
 """Store named arrays in one memory-mapped Arrow file, and gather from ragged arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.storage import replacing
@@ -25,10 +26,11 @@ def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
 class MappedArrays:
     """Reads what `write_arrays` stored, with no copy: numbers as NumPy arrays, text as Arrow's."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, content: pa.Buffer | None = None) -> None:
+        """With the file's `content`, the file is not opened."""
         self._path = path
         try:
-            with pa.memory_map(str(path)) as file:
+            with pa.memory_map(str(path)) if content is None else pa.BufferReader(content) as file:
                 self._batch = pa.ipc.open_file(file).get_batch(0)
         except (OSError, ValueError, pa.ArrowException) as error:
             raise UserError(f"{path} is missing or damaged: {error}") from error
@@ -54,3 +56,81 @@ def spans(starts: NDArray[np.int64], lengths: NDArray[np.integer]) -> NDArray[np
     """Lay `range(start, start + length)` for each pair end to end, in C order."""
     counts = lengths.astype(np.int64).ravel()
     return np.repeat(starts.ravel() - starts_of(counts), counts) + np.arange(counts.sum())
+
+
+def stacked(rows: Sequence[NDArray[Any]], size: int, dtype: DTypeLike) -> NDArray[Any]:
+    """Return `[len(rows), size]`. A row of one value is repeated."""
+    result = np.empty((len(rows), size), dtype)
+    for at, row in enumerate(rows):
+        result[at] = row
+    return result
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """B lists, each a run of `items`. Taking some of the lists copies no item."""
+
+    items: NDArray[Any]
+    starts: NDArray[np.int64]  # [B]
+    lengths: NDArray[np.integer]  # [B]
+    is_whole: bool = False  # then they lie end to end, and there are no other items
+
+    @classmethod
+    def of(cls, items: NDArray[Any], lengths: NDArray[np.integer]) -> Self:
+        """Make the lists that lie end to end in `items`."""
+        return cls(items, starts_of(lengths), lengths, True)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, rows: Any) -> Self:
+        return type(self)(self.items, self.starts[rows], self.lengths[rows])
+
+    def flat(self) -> NDArray[Any]:
+        """Return the lists end to end."""
+        if self.is_whole:
+            return self.items
+        return self.items[spans(self.starts, self.lengths)]
+
+    def padded(self, *, at_end: bool = False) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        """Return `[B, L]` items, L at least 1, and which are real. The others are arbitrary."""
+        width = int(self.lengths.max(initial=1))
+        lengths = self.lengths[:, None]
+        places = np.arange(width) - (width - lengths if at_end else 0)
+        items = self.items if len(self.items) else np.zeros(1, self.items.dtype)
+        is_real = (places >= 0) & (places < lengths)
+        return items.take(self.starts[:, None] + places, mode="clip"), is_real
+
+
+class SortedIndex:
+    """Maps ascending keys to rows, and any other key to row 0."""
+
+    keys: NDArray[np.uint64]
+    rows: NDArray[np.int32]
+
+    def find(self, keys: NDArray[np.uint64]) -> NDArray[np.int32]:
+        if not len(self.keys):
+            return np.zeros(len(keys), np.int32)
+        at = self.keys.searchsorted(keys)
+        return self.rows.take(at, None, None, "clip") * (
+            self.keys.take(at, None, None, "clip") == keys
+        )
+
+
+def find_latest(
+    known: NDArray[np.uint64], keys: NDArray[np.uint64], since: Any = None, times: Any = None
+) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+    """Return each key's last place among the ascending `known` ones, and whether it has one.
+
+    With `times`, only places whose `since` is no later count. A NaN is later than all.
+    """
+    if not len(known):
+        return np.zeros(len(keys), np.intp), np.zeros(len(keys), bool)
+    end = known.searchsorted(keys, "right")
+    if since is not None and times is not None:
+        low = known.searchsorted(keys)
+        while len(open := np.flatnonzero(low < end)):  # bisect within each key's rows
+            middle = (low[open] + end[open]) // 2
+            later = since[middle] > times[open]
+            end[open[later]], low[open[~later]] = middle[later], middle[~later] + 1
+    return end - 1, (end > 0) & (known[end - 1] == keys)

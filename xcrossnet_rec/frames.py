@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from xcrossnet_rec.cells import BadCells
-from xcrossnet_rec.cells.values import column_of
+from xcrossnet_rec.cells.texts import column_of
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.storage import explained_os_errors, flush_to_disk
 

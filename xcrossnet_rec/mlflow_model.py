@@ -60,7 +60,7 @@ def _signature(bundle: Bundle) -> Any:
     from mlflow.types.schema import AnyType, ColSpec, Schema
 
     reader = bundle.reader
-    names = {*reader.known, *filter(reader.may_spell, reader.schema.log_columns or ())}
+    names = {*reader.known, *filter(reader.spelling.may_spell, reader.schema.log_columns or ())}
     names |= {name.partition(".")[0] for name in names}  # the records that columns lie in
     spellings = Counter(map(plain_name, names))
     required = {

@@ -12,20 +12,20 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from xcrossnet_rec.bundle import ranking
 from xcrossnet_rec.bundle.blocks import BlockScorer, ScoredBlock
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.manifest import GRAPH, MANIFEST
+from xcrossnet_rec.bundle.network import Scores, oov_shares
 from xcrossnet_rec.bundle.prediction_file import as_frame, write_predictions
-from xcrossnet_rec.bundle.query import Budget
-from xcrossnet_rec.bundle.rows import Row, RowReader
-from xcrossnet_rec.bundle.scorer import RawScorer, Scored
+from xcrossnet_rec.bundle.rows import RowReader
+from xcrossnet_rec.bundle.scorer import RawScorer
+from xcrossnet_rec.bundle.spelling import Row
 from xcrossnet_rec.cluster.limits import cores
+from xcrossnet_rec.columns.encoder import Features
 from xcrossnet_rec.data.executors.engines import open_executor
 from xcrossnet_rec.data.popularity import Popularity
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.read.files import Source, list_files
-from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.install import explained_imports
 from xcrossnet_rec.learners.registry import load_run
@@ -63,7 +63,7 @@ class Scorer:
         self, rows: Any, context: Row | None = None
     ) -> dict[str, NDArray[np.float64]]:
         """The same for every task, by name."""
-        predictions = self._model.score_rows(rows, context, Budget()).predictions
+        predictions = self._model.score_rows(rows, context).predictions
         return dict(zip(self.tasks, np.ascontiguousarray(predictions.T), strict=True))
 
     def rank(
@@ -79,8 +79,7 @@ class Scorer:
         main task's prediction, or the sum of the tasks' by `weights`. An id that the model does not
         know is scored as a new item, and has `unknown` as well.
         """
-        self._model.warm()
-        return ranking.rank(self._model, context, candidates, top_k, weights).ranked
+        return self._model.rank(context, candidates, top_k, weights).ranked
 
 
 @explained_os_errors()
@@ -102,13 +101,13 @@ def evaluate(
         collector = Collector(opened.tasks, Path(scratch, "all"))
         slices = Slices(opened.tasks, Path(scratch, "slices"), opened.reader.schema.format)
         for block in blocks(source, True, by):
-            rows, scored = block.rows, block.scored
+            rows, scores = block.rows, block.scores
             assert rows.targets is not None
             popularity = opened.popularity_scores(rows)
-            results = (rows.targets, scored.predictions, rows.weights, rows.groups, popularity)
+            results = (rows.targets, scores.predictions, rows.weights, rows.groups, popularity)
             collector.add(*results)
             if by:
-                slices.add(*results, block.kept, opened.unseen(scored))
+                slices.add(*results, block.kept, opened.unseen(scores))
         return Evaluation(collector.summary() | ({"slices": slices.summary()} if by else {}))
 
 
@@ -134,7 +133,7 @@ def predict(
                 raise UserError(f"--keep cannot copy '{name}': the output has its own. Rename it.")
         names, tasks = [*keep, *opened.outputs], list(opened.outputs.values())
         tables = (
-            pa.table([*block.kept.columns, *block.scored.predictions.T[tasks]], names)
+            pa.table([*block.kept.columns, *block.scores.predictions.T[tasks]], names)
             for block in blocks(source, False, keep)
         )
         empty = pa.schema((name, pa.string() if name in keep else pa.float64()) for name in names)
@@ -153,7 +152,7 @@ def _scoring(model: str | Path, engine: str) -> Iterator[tuple[RawScorer, Any]]:
     """The model, and what gives a source's scored blocks. A core scores a block at a time."""
     opened, reopen = open_model(model, threads=1), partial(open_model, Path(model).absolute(), 1)
     # torch spreads one block over the cores by itself.
-    workers = 1 if isinstance(opened, _Run) else _thread_limit() or cores()
+    workers = _thread_limit() or cores() if isinstance(opened, Bundle) else 1
     with open_executor(engine, workers=workers if engine == "local" else None) as executor:
 
         def blocks(source: Source, labelled: bool, keep: list[str]) -> Iterator[ScoredBlock]:
@@ -171,28 +170,27 @@ def _thread_limit() -> int | None:
     return int(limit) if limit.isdecimal() else None
 
 
-class _Run(RawScorer):
-    def __init__(self, path: Path) -> None:
-        with explained_imports():
-            self._run = load_run(path)
-        self.id, spec = self._run.id, self._run.encoder.spec
-        self.reader = RowReader(spec.reading, self._run.encoder.side_tables)
-        self.popularity = Popularity.load(self._run.encoder.folder, self.tasks)
-        self._known = [at for at, field in enumerate(spec.id_fields) if field.vocabulary]
-        self.oov_columns = tuple(spec.id_fields[at].name for at in self._known)
+def _open_run(path: Path) -> RawScorer:
+    with explained_imports():
+        run = load_run(path)
+    encoder, schema = run.encoder, run.encoder.spec.reading
+    known = {field.name: field.key for field in encoder.spec.id_fields if field.vocabulary}
 
-    def score_parsed(self, rows: ParsedRows) -> Scored:
-        encoded = self._run.encoder.transform(rows)
-        lengths = encoded.lengths
-        so_far = np.append(0, np.cumsum(encoded.ids == 0))[np.cumsum(lengths)]
-        shares = np.diff(so_far, prepend=0).reshape(lengths.shape) / lengths.clip(min=1)
-        return Scored(self._run.predictions(encoded), shares[self._known].T.astype(np.float32))
+    def score(features: Features, size: int) -> Scores:
+        predictions = run.predictions(encoder.as_rows(features, size))
+        return Scores(predictions, oov_shares(features, list(known.values()), size))
+
+    reader, popularity = (
+        RowReader(schema, encoder.side_tables),
+        Popularity.load(encoder.folder, schema.tasks),
+    )
+    return RawScorer(run.id, reader, encoder.features, score, list(known), popularity, {})
 
 
 def open_model(model: str | Path, threads: int | None = None) -> RawScorer:
     path = Path(model)
     if RunFolder(path).header_file.exists():
-        return _Run(path)
+        return _open_run(path)
     if not any((path / name).exists() for name in (MANIFEST, GRAPH)):
         cause = "is neither a run folder nor a bundle" if path.exists() else "does not exist"
         raise UserError(f"{path} {cause}. Name the --out of `xcrossnet train` or `export`.")

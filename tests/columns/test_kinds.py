@@ -13,8 +13,9 @@ from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.columns.recognition import Cells
 from xcrossnet_rec.columns.registry import decide
 from xcrossnet_rec.data.encoder import Encoder
-from xcrossnet_rec.export.encoding import GraphEncoder
 from xcrossnet_rec.export.graph import Graph
+from xcrossnet_rec.export.standalone.encoder import GraphEncoder
+from xcrossnet_rec.export.standalone.kinds import add_columns
 
 COLUMNS = {
     "seen": {"kind": "sequence", "target": "item", "max_length": 3},
@@ -151,10 +152,11 @@ def test_faults_in_the_settings(columns, message, tmp_path):
 def session(encoder, tmp_path_factory):
     folder, graph = tmp_path_factory.mktemp("graph"), Graph()
     encoded = GraphEncoder(graph, encoder, folder / "vocabulary.bin")
-    for name, (ids, mask) in encoded.sequences.items():
-        graph.output(graph.Where(mask, ids, -1), np.int64, None, f"{name}_ids")
-    graph.output(encoded.vector_values["cover"], np.float32, None, "cover")
-    graph.output(encoded.ids(["days_bucket", "exact", "hashed"]), np.int64, None, "fields")
+    add_columns(encoded)
+    for ids, mask in encoded.lists.values():
+        graph.output(graph.Where(mask, ids, -1), np.int64, None)
+    graph.output(encoded.vectors["vector/cover"], np.float32, None)
+    graph.output(encoded.features(["ids/days_bucket", "ids/exact", "ids/hashed"]), np.int64, None)
     (folder / "model.onnx").write_bytes(graph.model().SerializeToString())
     return onnxruntime.InferenceSession(folder / "model.onnx")
 

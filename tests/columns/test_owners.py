@@ -7,7 +7,7 @@ import pytest
 from tests.columns.words import Words
 from tests.conftest import ROOT
 from tests.data.logs import save
-from xcrossnet_rec import export_bundle, load, train
+from xcrossnet_rec import UserError, export_bundle, load, train
 from xcrossnet_rec.columns.registry import KINDS
 
 PACKAGE = ROOT / "xcrossnet_rec"
@@ -23,7 +23,10 @@ def test_a_kind_from_one_file_trains_exports_and_scores(tmp_path, monkeypatch):
         "train": {"epochs": 5, "batch_size": 32, "table_lr": 1, "monitor": "logloss", "threads": 1},
     }
     assert train(config, tmp_path / "run", quiet=True)["test"]["auc"] == 1
-    export_bundle(tmp_path / "run", tmp_path / "bundle")
+    (limit,) = export_bundle(tmp_path / "run", tmp_path / "bundle").graph_limits
+    assert "no model.onnx: 'title'" in limit and not (tmp_path / "bundle/model.onnx").exists()
+    with pytest.raises(UserError, match=r"--triton needs model\.onnx"):
+        export_bundle(tmp_path / "bundle", tmp_path / "bundle", triton=tmp_path / "triton")
     new = [{"title": "quite short"}, {"title": "a title that is rather long"}]
     short, long = load(tmp_path / "bundle").predict(new)
     assert short < 0.2 and long > 0.8

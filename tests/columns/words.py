@@ -16,9 +16,8 @@ class WordCount(FieldTransform):
     def table_rows(self, vocabularies):
         return self.most + 1
 
-    def encode(self, rows):
-        texts = rows.cells[self.input]
-        counts = np.array([len(text.split()) for text in texts.values.to_pylist()])
+    def apply(self, texts):
+        counts = np.array([len(text.split()) for text in texts.values.to_pylist()], int)
         return counts.clip(max=self.most)[texts.codes]
 
 
@@ -28,18 +27,13 @@ class Words(Column):
     tensor: ClassVar[str] = "texts"
     datatype: ClassVar[str] = "BYTES"
 
-    def parse(self, cells, format):
-        return parse_categories(cells, format)
+    @property
+    def parse(self):
+        return parse_categories
 
     def fit(self, training):
         name = self.name
         return Transforms(fields=(WordCount(name=name, input=name, table=name, most=self.most),))
 
-    @classmethod
-    def to_graph(cls, columns, raw, encoder):
-        graph, fields = encoder.graph, encoder.transforms(WordCount, columns)
-        _, counts = graph.StringSplit(raw, delimiter=" ", results=2)
-        encoder.add(fields, graph.Min(counts, [field.most for field in fields]))
-
-    def example(self, row, encoder):
+    def example(self, row, vocabularies):
         return "word " * row + "end"

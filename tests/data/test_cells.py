@@ -13,8 +13,8 @@ from sklearn.utils import murmurhash3_32
 from xcrossnet_rec import cells
 from xcrossnet_rec.cells import BadCells
 from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.cells.texts import column_of
 from xcrossnet_rec.cells.times import parse_times
-from xcrossnet_rec.cells.values import column_of
 from xcrossnet_rec.hashing import murmur3, permute, text_keys
 from xcrossnet_rec.tasks.binary import BinaryTask
 
@@ -81,16 +81,12 @@ def test_an_id_that_passed_through_a_float(cell, id, lost):
     assert categories(pa.array([cell, None])) == [id, ""]
     remarks = noted(cells.parse_categories, user=[cell, cell, None]).remarks
     assert [*remarks.get("user", {}).values()] == [2] * lost
-    assert cells.beyond_graph(f"a\n{cell}", FORMAT) or not isinstance(cell, str)
 
 
 def test_verbatim_ids_keep_their_spelling():
     texts, old = ["1.2345678E7", "Jose\u0301"], FormatConfig(verbatim_ids=True)
     assert categories(pa.array(texts)) == ["12345678", "Jos\u00e9"]
     assert categories(pa.array(texts), old) == texts
-    assert [cells.beyond_graph(text, FORMAT) for text in texts] == [True, True]
-    assert not cells.beyond_graph("\n".join(texts), old)
-    assert not cells.beyond_graph("Jos\u00e9\n12e45678\n1.5", FORMAT)
 
 
 def test_decimals_and_uuids_keep_their_values():

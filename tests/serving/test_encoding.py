@@ -1,5 +1,7 @@
-"""The graph encodes raw cells exactly as training does."""
+"""Requests and `model.onnx` encode raw cells exactly as training does."""
 
+import re
+import unicodedata
 from datetime import datetime
 
 import numpy as np
@@ -11,19 +13,19 @@ from hypothesis import strategies as st
 
 from tests.serving.shop import COLUMNS, ITEMS, shop_config
 from xcrossnet_rec import prepare
-from xcrossnet_rec.bundle.feeding import Feeder, batches
-from xcrossnet_rec.bundle.query import Query
+from xcrossnet_rec.bundle.network import batches
+from xcrossnet_rec.bundle.request import ScoringRequest
 from xcrossnet_rec.bundle.rows import RowReader
-from xcrossnet_rec.cells.categories import beyond_graph
-from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.bundle.tensors import as_tensors, cell_encoder
 from xcrossnet_rec.columns.vocabulary import Vocabulary
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.row_parser import Schema
-from xcrossnet_rec.export import lookup
-from xcrossnet_rec.export.encoding import GraphEncoder
 from xcrossnet_rec.export.graph import Graph
-from xcrossnet_rec.export.tables import first_rows
-from xcrossnet_rec.export.texts import fingerprints, fingerprints_of
+from xcrossnet_rec.export.standalone import lookup
+from xcrossnet_rec.export.standalone.encoder import GraphEncoder
+from xcrossnet_rec.export.standalone.kinds import add_columns
+from xcrossnet_rec.export.standalone.model import misread_columns
+from xcrossnet_rec.export.standalone.texts import fingerprints, fingerprints_of
 
 SCHEMAS = {
     "all kinds": COLUMNS,
@@ -53,7 +55,9 @@ text = st.one_of(
     st.text(st.characters(codec="utf-8"), max_size=12),
 )
 # Unicode's form and ids with exponents are left to the bare graph's caller.
-bare_text = text.filter(lambda cell: not beyond_graph(cell.strip(), FormatConfig()))
+bare_text = text.filter(
+    lambda cell: unicodedata.is_normalized("NFC", cell) and not re.search(r"\d[eE]\+?\d", cell)
+)
 
 
 def open_graph(graph, folder):
@@ -64,34 +68,43 @@ def open_graph(graph, folder):
 
 
 class Both:
-    """An encoder and its graph. With one-hot rows for tables, a vector shows the ids behind it."""
+    """An encoder and its graph."""
 
     def __init__(self, folder, columns):
         self.encoder = Encoder.load(prepare(shop_config(folder, columns)).encoder_path)
-        self.reader = RowReader(self.encoder.spec.reading, {})
-        self.feeder, self.layout = Feeder(self.reader), self.encoder.layout
-        self.one_hot = np.eye(sum(self.layout.tables.values()), dtype=np.float32)
-        graph = Graph()
-        encoded = GraphEncoder(graph, self.encoder, folder / "vocabulary.bin")
-        table = graph.constant(self.one_hot)
-        graph.output(encoded.vectors(lambda ids: graph.Gather(table, ids)), np.float32, None)
-        if self.layout.dense:
-            graph.output(encoded.dense(), np.float32, None)
+        spec, graph = self.encoder.spec, Graph()
+        self.reader = RowReader(spec.reading, {})
+        self.encoded = encoded = GraphEncoder(graph, self.encoder, folder / "vocabulary.bin")
+        add_columns(encoded)
+        for one in spec.fields:
+            is_list = one.key in encoded.lists
+            ids = graph.Where(*encoded.lists[one.key][::-1], -1) if is_list else None
+            graph.output(ids or encoded.features([one.key]), np.int64, None)
+        if spec.dense:
+            graph.output(encoded.features([one.key for one in spec.dense]), np.float32, None)
         self.session = open_graph(graph, folder)
 
-    def assert_same(self, feed, rows):
-        expected = self.encoder.transform(Query.of(self.reader, rows).parse())
-        places = np.argsort(np.concatenate([np.arange(len(rows))[at] for at, _ in batches(feed)]))
-        results = [self.session.run(None, batch) for _, batch in batches(feed)]
-        vectors, *dense = (np.concatenate(parts)[places] for parts in zip(*results, strict=True))
-        starts, ids = first_rows(self.layout.tables), iter(expected.ids)
-        for at, field in enumerate(self.layout.fields):
-            for row, length in enumerate(expected.lengths[at]):
-                pooled = self.one_hot[[starts[field.table] + next(ids) for _ in range(length)]]
-                pooled = pooled.sum(0) / (max(1, length) if field.pooling == "mean" else 1)
-                assert np.abs(vectors[row, at] - pooled).max() < 1e-6, (field.name, rows[row])
-        if dense:
-            np.testing.assert_allclose(dense[0], expected.dense, atol=1e-6, equal_nan=False)
+    def as_a_file(self, rows):
+        request = ScoringRequest.of_rows(self.reader, rows)
+        return self.encoder.transform(self.reader.parse(request.whole_rows(), request.place))
+
+    def assert_graph_agrees(self, feed, rows):
+        expected, results = self.as_a_file(rows), self.session.run(None, feed)
+        for ids, lengths in zip(results, expected.lengths, strict=False):
+            assert (ids >= 0).sum(axis=1).tolist() == lengths.tolist(), rows
+        found = [ids[ids >= 0] for ids in results[: len(expected.lengths)]]
+        assert np.concatenate(found).tolist() == expected.ids.tolist(), rows
+        if expected.dense.size:
+            np.testing.assert_allclose(results[-1], expected.dense, atol=1e-6, equal_nan=False)
+
+    def assert_all_agree(self, rows):
+        """A request, a file and the graph."""
+        own, features = ScoringRequest.of_rows(self.reader, rows).own, self.encoder.features
+        found = self.encoder.as_rows(features.combine(features.encode(own, "{}")), len(rows))
+        for part in ("ids", "lengths", "dense"):
+            np.testing.assert_equal(getattr(found, part), getattr(self.as_a_file(rows), part))
+        cells = cell_encoder(self.reader.schema).encode(own, "{}")
+        self.assert_graph_agrees(as_tensors(self.encoded.inputs, cells), rows)
 
     def numbers(self):
         fitted = (*self.encoder.spec.dense, *self.encoder.spec.fields)
@@ -139,13 +152,13 @@ def test_the_bare_graph_encodes_raw_cells_as_training_does(both, data):
     feed["timestamps"] = stacked("timestamp", "f8")
     for at, one in enumerate(one for one in features if one.kind == "list"):
         feed[f"list_{at}"] = np.array(cells[one.source], object)
-    both.assert_same({name: value for name, value in feed.items() if value.size}, rows)
+    both.assert_graph_agrees({name: value for name, value in feed.items() if value.size}, rows)
 
 
 @settings(max_examples=60)
 @given(st.data())
 def test_python_values_encode_as_training_does(both, data):
-    """Whether they take the straight way into the graph or are parsed first."""
+    """A request parses all the columns of a kind in one call, and a file each by itself."""
     number = data.draw(
         st.sampled_from(
             [
@@ -170,8 +183,7 @@ def test_python_values_encode_as_training_does(both, data):
     features = reversed(both.encoder.spec.reading.inputs)
     row = st.fixed_dictionaries({one.source: st.none() | kinds[one.kind] for one in features})
     rows = data.draw(st.lists(row, min_size=1, max_size=3))
-    both.assert_same(both.feeder.from_query(Query.of(both.reader, rows)), rows)
-    both.assert_same(both.feeder.from_parsed(Query.of(both.reader, rows).parse()), rows)
+    both.assert_all_agree(rows)
 
 
 def test_every_edge_and_its_neighbours_fall_in_the_right_bucket(tmp_path):
@@ -181,15 +193,15 @@ def test_every_edge_and_its_neighbours_fall_in_the_right_bucket(tmp_path):
     near = np.concatenate([edges, np.nextafter(edges, -np.inf), np.nextafter(edges, np.inf)])
     rows = [{"visits": value} for value in near.tolist()]
     assert len(rows) > 100
-    both.assert_same(both.feeder.from_query(Query.of(both.reader, rows)), rows)
+    both.assert_all_agree(rows)
 
 
 def test_a_long_list_is_not_padded_onto_many_rows(tmp_path):
     both = Both(tmp_path, SCHEMAS["one list"])
     rows = [{"tags": ["a"] * (5000 if at == 40 else at % 3)} for at in range(600)]
-    feed = both.feeder.from_query(Query.of(both.reader, rows))
-    assert sum(batch["list_0"].size for _, batch in batches(feed)) < 50_000
-    both.assert_same(feed, rows)
+    features = both.encoder.features.encode(ScoringRequest.of_rows(both.reader, rows).own, "{}")
+    parts = [batch["ids/tags"].padded()[0] for _, _, batch in batches(features, len(rows))]
+    assert sum(part.size for part in parts) < 50_000 and sum(map(len, parts)) == len(rows)
 
 
 @pytest.mark.parametrize("decimal", [None, ",", "."])
@@ -197,9 +209,19 @@ def test_a_float_is_never_read_as_thousands(decimal, tmp_path):
     data = shop_config(tmp_path, SCHEMAS["one number"], format={"decimal": decimal}).data
     reader = RowReader(Schema.of(data), {})
     rows = [{"price": 1.234}, {"price": "2.5" if decimal == "." else "2,5"}, {"price": np.nan}]
-    query = Query.of(reader, rows)
-    for read in (query.parse().columns["price"], Feeder(reader).from_query(query)["numbers"]):
-        np.testing.assert_equal(read.ravel(), np.float32([1.234, 2.5, np.nan]))
+    own = ScoringRequest.of_rows(reader, rows).own
+    (of_request,) = cell_encoder(reader.schema).encode(own, "{}").values()
+    for read in (reader.parse(own, "{}").columns["price"], of_request):
+        np.testing.assert_equal(read, np.float32([1.234, 2.5, np.nan]))
+
+
+def test_export_names_the_ids_that_the_bare_graph_reads_otherwise(tmp_path):
+    schema = Schema.of(shop_config(tmp_path).data)
+    usual = {"item": [" 7.0", "NA", None], "seen": ["True|\u00e9", "", "a"], "age": [1.0, 2, 3]}
+    assert not list(misread_columns(schema, pa.table(usual)))
+    odd = usual | {"item": ["7", "1.2345678E7", None], "seen": ["a|e\u0301", "", "a"]}
+    item, seen = misread_columns(schema, pa.table(odd))
+    assert "'1.2345678E7' in 'item' as '12345678'" in item and "'seen'" in seen
 
 
 def vocabulary_of(values):

@@ -19,7 +19,7 @@ from xcrossnet_rec.bundle import loaded as bundle_module
 from xcrossnet_rec.bundle import replacement
 from xcrossnet_rec.bundle.manifest import Manifest
 from xcrossnet_rec.cli import app
-from xcrossnet_rec.export import inputs, network, tables
+from xcrossnet_rec.export import embedding_tables, network, network_inputs
 from xcrossnet_rec.gate.verdict import GateRefused
 from xcrossnet_rec.runs.trained import TrainedRun
 
@@ -33,7 +33,7 @@ def translated(shop_run):
 @pytest.fixture
 def quickly(translated, monkeypatch):
     """Reuse the translation of `shop_run`'s model, which is the slow step of an export."""
-    monkeypatch.setattr(inputs, "translate", lambda *_: translated)
+    monkeypatch.setattr(network_inputs, "translate", lambda *_: translated)
 
 
 def id_of(bundle):
@@ -45,6 +45,13 @@ def test_a_bundle_is_valid_onnx_and_holds_no_path_of_this_machine(shop_bundle, r
     for file in shop_bundle.iterdir():
         for path in (shop_bundle.parent, request.config.rootpath):
             assert bytes(path) not in file.read_bytes()
+
+
+def test_a_bundle_holds_the_hashes_of_its_ids_and_not_the_ids(shop_run, shop_bundle):
+    def holds_ids(folder):
+        return any(b"Pune" in path.read_bytes() for path in folder.glob("vocabulary*"))
+
+    assert holds_ids(shop_run / "encoder") and not holds_ids(shop_bundle)
 
 
 def test_the_manifest_holds_the_runs_metrics(shop_run, shop_bundle):
@@ -65,7 +72,7 @@ def test_int8_reports_its_size_and_auc(int8_export, shop_run, shop_bundle, rows)
 @pytest.mark.parametrize("precision", ["int8", "fp16"])
 def test_rounding_keeps_rows_of_any_magnitude_finite(precision):
     rows = np.float32([[0, 0], [1e-12, 0], [1e-3, -2e-4], [1, -0.5], [1e30, 1]])
-    values, peak = tables._pack(rows, precision)
+    values, peak = embedding_tables._pack(rows, precision)
     restored = values * (1.0 if peak is None else peak.astype(np.float32) / 127)
     assert np.isfinite(restored).all()
     assert (np.abs(restored - rows)[:4] <= np.abs(rows[:4, :1]) / 200 + 1e-7).all()
@@ -94,15 +101,15 @@ def test_a_bundle_that_differs_from_its_run_replaces_nothing(
     quickly, shop_run, bundle, monkeypatch
 ):
     before = id_of(bundle)
-    monkeypatch.setattr(inputs, "store_tables", reversed_tables)
+    monkeypatch.setattr(network_inputs, "write_tables", reversed_tables)
     with pytest.raises(UserError, match="differ from the run's by up to"):
         export_bundle(shop_run, bundle)
     assert id_of(bundle) == before
     assert {path.name for path in bundle.parent.iterdir()} == {"bundle", ".bundle.lock"}
 
 
-def reversed_tables(graph, stored, *others):
-    return tables.store_tables(graph, dict(reversed(stored.items())), *others)
+def reversed_tables(path, chunks, precision):
+    return embedding_tables.write_tables(path, list(chunks)[::-1], precision)
 
 
 def test_a_model_that_branches_on_values_is_refused_with_the_cause(shop_run):
@@ -210,7 +217,11 @@ def test_a_holdout_of_one_class_judges_nothing(quickly, shop_run, bundle, rows, 
 
 @pytest.mark.parametrize("mapped", [False, True])
 @pytest.mark.parametrize(
-    "name", ["model.onnx", "network.onnx", "tables.bin", "vocabulary.bin", "manifest.json"]
+    "name",
+    [
+        *("manifest.json", "encoder.json", "vocabulary-0.arrow", "network.onnx", "tables.bin"),
+        *("model.onnx", "vocabulary.bin"),
+    ],
 )
 @pytest.mark.parametrize("harm", ["deleted", "cut short", "changed"])
 def test_a_damaged_bundle_is_refused_by_name(harm, name, mapped, bundle, monkeypatch):

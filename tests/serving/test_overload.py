@@ -9,7 +9,7 @@ import time
 import pytest
 
 from tests.serving.running import running_server, wait_until
-from xcrossnet_rec.serving import admission, messages
+from xcrossnet_rec.serving import limits, messages
 from xcrossnet_rec.serving.messages import Refusal
 from xcrossnet_rec.serving.settings import ServerSettings
 
@@ -95,7 +95,7 @@ def test_a_burst_is_answered_or_told_to_retry(server, shop_bundle):
 
 @pytest.mark.parametrize("size", [10, 50_000])
 def test_the_queue_is_bounded_in_length_and_in_time(size, monkeypatch):
-    queue = admission.Admission(ServerSettings.model_construct(max_queue=4))
+    queue = limits.RequestQueue(ServerSettings.model_construct(max_queue=4, max_body_mb=1))
 
     async def burst(work):
         turns = (queue._in_turn(work, bytes(size)) for _ in range(7))
@@ -103,14 +103,14 @@ def test_the_queue_is_bounded_in_length_and_in_time(size, monkeypatch):
         return [answer.status if isinstance(answer, Refusal) else 200 for answer in answers]
 
     assert asyncio.run(burst(len)) == [200] * 4 + [503] * 3
-    monkeypatch.setattr(admission, "_LONGEST_WAIT", 0.1)
+    monkeypatch.setattr(limits, "_LONGEST_WAIT", 0.1)
     assert asyncio.run(burst(lambda _: time.sleep(0.15)))[2:] == [503] * 5
 
 
 def test_infer_takes_any_number_of_inputs():
     tensors = [{"name": f"list_{at}", "datatype": "BYTES", "shape": [1, 0]} for at in range(99)]
     body = json.dumps({"inputs": tensors}).encode()
-    assert len(messages.parse(messages.InferRequest, body, 1000).inputs) == 99
+    assert len(limits.parse_body(messages.InferRequest, body, 1000).inputs) == 99
 
 
 def test_a_stop_waits_for_no_stalled_client(shop_bundle):

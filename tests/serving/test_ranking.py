@@ -18,9 +18,7 @@ from tests.serving.feed import ITEMS, context, feed_rows, write_parquet
 from tests.serving.running import running_server, wait_until
 from tests.serving.shop import write_csv
 from xcrossnet_rec import UserError, export_bundle, load, roll_back
-from xcrossnet_rec.bundle import item_cache
 from xcrossnet_rec.bundle.loaded import Bundle
-from xcrossnet_rec.bundle.ranking import rank
 from xcrossnet_rec.cli import app
 
 USER = context(3)
@@ -125,22 +123,21 @@ def test_serve_as_is_fixed_when_ranking_and_a_default_otherwise(ranker):
         assert ranker.rank(user, [item])[0]["score"] == pytest.approx(top)
 
 
-def test_the_context_and_each_item_are_encoded_once(feed_bundle):
-    bundle, feeds = Bundle(feed_bundle), []
-    encode = bundle._sharing._encode
-    bundle._sharing._encode = lambda feed: (feeds.append(feed), encode(feed))[1]
-    for _ in range(2):
-        rank(bundle, USER | {"watched": IDS[:6]}, IDS * 20)
+def test_only_the_context_and_the_ids_are_encoded_and_each_once(feed_bundle, monkeypatch):
+    bundle, sizes = Bundle(feed_bundle), {}
+    encode = bundle.store.encoder.encode
 
-    def count(tensor):
-        return sum(int((feed[tensor] != "").sum()) for feed in feeds)
+    def counting(raw, place):
+        assert sizes.keys().isdisjoint(raw)
+        sizes.update({name: len(cells) for name, cells in raw.items()})
+        return encode(raw, place)
 
-    assert count("sequence_0") == 2 * 6
-    assert count("list_0") == sum(len(item["tags"]) for item in ITEMS[:-1])
+    monkeypatch.setattr(bundle.store.encoder, "encode", counting)
+    bundle.rank(USER, IDS * 20)
+    assert sizes == dict.fromkeys([*USER, "position"], 1) | {"item": 20 * len(IDS)}
 
 
-def test_threads_share_a_cache_that_overflows(feed_bundle, run, monkeypatch):
-    monkeypatch.setattr(item_cache, "MOST_BYTES", 5000)
+def test_threads_share_a_bundle(feed_bundle, run):
     ranker, expected = load(feed_bundle), whole(run, ITEMS)
     asked = [np.random.default_rng(at).choice(IDS, 2 + at).tolist() for at in range(24)]
     with ThreadPoolExecutor(4) as threads:

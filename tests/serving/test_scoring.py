@@ -19,7 +19,7 @@ from tests.serving.feed import feed_rows, write_parquet
 from tests.serving.shop import shop_config, write_csv
 from xcrossnet_rec import UserError, evaluate, load, predict
 from xcrossnet_rec.bundle import blocks
-from xcrossnet_rec.bundle.query import Query
+from xcrossnet_rec.bundle.request import ScoringRequest
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.data.row_parser import Schema
 from xcrossnet_rec.scoring import open_model
@@ -122,7 +122,7 @@ def test_metrics_from_the_written_file_are_those_of_evaluate(model, holdout, exp
     assert np.abs(written["probability"].to_numpy() - expected).max() < 1e-6
     recomputed = measure(open_model(model).tasks, written[["label"]], written[["probability"]])
     evaluated = evaluate(model, holdout)
-    del recomputed["baselines"], evaluated["baselines"]  # the file holds no items
+    del evaluated["baselines"]  # the file holds no items
     assert recomputed == pytest.approx(evaluated, abs=1e-12)
     assert recomputed["auc"] > 0.7
 
@@ -181,13 +181,13 @@ def test_nested_records_read_as_their_dotted_columns(tmp_path):
         {"User": {"Age": 3, "home": {"city": "Oslo"}}, "seen": [{"item": 1}, {"ITEM": 2, "x": 0}]},
         {"user": {"home": None}, "seen": []},
     ]
-    assert Query.of(reader, nested).own == {
+    assert ScoringRequest.of_rows(reader, nested).own == {
         "user.age": [3, None],
         "user.home.city": ["Oslo", None],
         "seen.item": [[1, 2], []],
     }
     frame = pl.DataFrame([{"user": {"age": 3, "home": {"city": "Oslo"}}, "seen": [{"item": 1}]}])
-    assert Query.of(reader, frame).own["seen.item"].to_pylist() == [[1]]
+    assert ScoringRequest.of_rows(reader, frame).own["seen.item"].to_pylist() == [[1]]
 
 
 def test_several_tasks_have_a_column_and_metrics_each(feed_run, feed_bundle, tmp_path):

@@ -26,10 +26,9 @@ from xcrossnet_rec import (
     roll_back,
     train,
 )
-from xcrossnet_rec.bundle import side_tables
-from xcrossnet_rec.bundle.manifest import Manifest
 from xcrossnet_rec.cli import app
 from xcrossnet_rec.data.derive.side_table import SideTable, hash_cells
+from xcrossnet_rec.export import side_tables
 from xcrossnet_rec.learners.registry import load_run
 
 START, LATER = datetime(2024, 3, 1), "2024-04-01 10:00:00"
@@ -109,7 +108,7 @@ def newest_likes(user, days):
 
 def test_at_the_training_cut_off_bare_ids_score_as_the_prepared_test_rows(config, folder, own):
     run = load_run(folder / "days/0")
-    side_tables.store(own, Manifest.read(own), run.encoder.side_tables)
+    side_tables.store(own, run.encoder.side_tables)
     expected = run.predictions(next(prepare(config).splits["test"].batches(250)))[:, 0]
     rows, scorer = list(log([5])), load(own)
     assert scorer.columns == ("user", "item", "when") and expected.std() > 0.01
@@ -172,6 +171,7 @@ def test_a_forgotten_user_is_gone_from_the_bundle_its_previous_one_and_the_run(
     for model, before in zip(models, others, strict=True):
         assert scores(model, "u2") == before
         tables = load(model)._model.reader.tables
+        assert scores(model, "u1") == pytest.approx(scores(model, "u1", liked=[], age=None))
         assert not any(found[0] for found in tables.fill(user_rows("u1"))[1].values())
         assert all(found[0] for found in tables.fill(user_rows("u2"))[1].values())
     refusal = CliRunner().invoke(app, ["forget", str(own), "--key=city", "Oslo"])

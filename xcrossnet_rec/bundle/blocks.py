@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from xcrossnet_rec.bundle.query import refuse_misspelt
+from xcrossnet_rec.bundle.network import Scores
 from xcrossnet_rec.bundle.rows import RowReader
-from xcrossnet_rec.bundle.scorer import RawScorer, Scored
+from xcrossnet_rec.bundle.scorer import RawScorer
 from xcrossnet_rec.data.executors.base import Executor
 from xcrossnet_rec.data.read.blocks import Block
 from xcrossnet_rec.data.read.files import Source
@@ -34,11 +34,11 @@ _BLOCK_BYTES = 2**21
 class ScoredBlock:
     rows: ParsedRows  # their labels and times, without their features
     kept: pa.Table
-    scored: Scored
+    scores: Scores
 
 
 class BlockScorer:
-    """In another process it opens the model again, with `reopen`."""
+    """Scores the blocks of files. In another process it opens the model again, with `reopen`."""
 
     def __init__(
         self, model: RawScorer, reopen: Callable[[], RawScorer], labelled: bool, keep: Sequence[str]
@@ -69,7 +69,7 @@ class BlockScorer:
         block, reader = parse(), self._model.reader
         names = [name for name in block.header if name not in self._keep]
         names += reader.known.intersection(block.table.column_names).difference(block.lacking)
-        refuse_misspelt(reader, [dict.fromkeys(names)], None, "The input")
+        reader.spelling.refuse_slips([dict.fromkeys(names)], None, "The input")
         pending = lambda: self._with_stored_columns(block), every_row
         return [
             (ScoredBlock(replace(rows, columns={}), kept, self._model.score_parsed(rows)), notes)
@@ -77,7 +77,7 @@ class BlockScorer:
         ]
 
     def _with_stored_columns(self, block: Block) -> Block:
-        """Those that are to be kept. One that changes with time is left to the row_parser."""
+        """Add the stored columns that are to be kept, unless one changes with time."""
         reader, present = self._model.reader, block.table.column_names
         stored = [name for name in self._keep if name in reader.keys and name not in present]
         if not stored or reader.timed & reader.with_keys(stored):
@@ -86,7 +86,7 @@ class BlockScorer:
         return replace(block, table=table)
 
     def blocks(self, source: Source, executor: Executor) -> Iterator[ScoredBlock]:
-        """In order."""
+        """Yield the scored blocks in order."""
         pending = pending_blocks(self._row_parser, source, self._keep, _BLOCK_BYTES)
         early = 0
         parts = chain.from_iterable(executor.stream(self, pending))

@@ -1,28 +1,31 @@
-"""A bundle, loaded and ready to score."""
+"""Opening a bundle's folder, with every file checked."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import onnxruntime
 import pyarrow as pa
 
-from xcrossnet_rec.bundle.feeding import Feed, Feeder, batches, size_of
+from xcrossnet_rec.bundle.embedding_store import MappedEmbeddingStore
 from xcrossnet_rec.bundle.manifest import (
     EXAMPLE,
-    EXTERNAL_DATA,
     GRAPH,
-    OOV,
-    STAGES,
+    NETWORK,
+    TABLES,
+    VOCABULARY,
+    WEIGHTS,
     Manifest,
+    features_file,
 )
-from xcrossnet_rec.bundle.query import Budget, Query
-from xcrossnet_rec.bundle.rows import Row, RowReader
-from xcrossnet_rec.bundle.scorer import RawScorer, Scored
-from xcrossnet_rec.bundle.sharing import Sharing, Tensors
+from xcrossnet_rec.bundle.network import OnnxNetwork, Scoring, open_session
+from xcrossnet_rec.bundle.rows import RowReader
+from xcrossnet_rec.bundle.scorer import RawScorer
+from xcrossnet_rec.bundle.tensors import StandaloneGraph, cell_encoder
+from xcrossnet_rec.columns.encoder import FeatureEncoder
+from xcrossnet_rec.columns.transforms import field_key
+from xcrossnet_rec.columns.vocabulary import Vocabulary
+from xcrossnet_rec.data.encoder import EncoderSpec, part_path
 from xcrossnet_rec.data.popularity import POPULARITY_FILE, Popularity
-from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.storage import parse_json
 
@@ -31,122 +34,66 @@ MAPPED_FROM_BYTES = 1 << 28
 
 
 class Bundle(RawScorer):
-    _sharing: Sharing | None
-    _cold_items: tuple[str, pa.ChunkedArray] | None
+    """A bundle, loaded and ready to score."""
 
     def __init__(self, path: str | Path, threads: int | None = None) -> None:
-        """Check every file against its checksum, and load it. No `threads`: one for each core."""
-        self.path = Path(path)
+        """No `threads`: one for each core."""
+        self.path, self._threads = Path(path), threads
         while True:  # an export may swap the folder between two of our reads
             folder = self._identity()
             try:
-                self._load(threads)
+                self._load()
             except UserError:
                 if folder == self._identity():
                     raise
             if folder == self._identity():
                 return
 
-    def score(self, query: Query) -> Scored:
-        if self._sharing is None or query.needs_adapter or not query.size:
-            return self.score_feed(self.feeder.from_query(query))
-        return self._scored(query.size, self._sharing.batches(query))
+    def standalone_graph(self) -> Scoring:
+        """Load `model.onnx`, which takes what `cell_encoder` gives."""
+        session = self._session(GRAPH, TABLES, VOCABULARY, WEIGHTS, *self.manifest.tables)
+        return StandaloneGraph(session, self.manifest.reading)
 
-    def score_rows(self, rows: Any, context: Row | None, budget: Budget) -> Scored:
-        if context is None and (feed := self.feeder.from_whole_rows(rows, budget)):
-            return self.score_feed(feed)
-        return super().score_rows(rows, context, budget)
-
-    def warm(self) -> None:
-        items, self._cold_items = self._cold_items, None
-        if items and self._sharing:
-            self._sharing.warm(*items)
-
-    def score_parsed(self, rows: ParsedRows) -> Scored:
-        return self.score_feed(self.feeder.from_parsed(rows))
-
-    def score_feed(self, feed: Feed) -> Scored:
-        encoded = ((rows, self._encode(batch), None) for rows, batch in batches(feed))
-        return self._scored(size_of(feed), encoded)
-
-    def _scored(self, size: int, encoded: Iterable[tuple[Any, Tensors, Any]]) -> Scored:
-        predictions = np.empty((size, len(self.tasks)))
-        oov, listed = np.empty((size, len(self.oov_columns)), np.float32), None
-        for rows, tensors, found in encoded:
-            if self.oov_columns:
-                oov[rows] = tensors[OOV]
-            predictions[rows] = self._predict(tensors)
-            if found is not None:
-                listed = np.empty(size, bool) if listed is None else listed
-                listed[rows] = found
-        return Scored(predictions, oov, listed)
-
-    def _load(self, threads: int | None) -> None:
+    def _load(self) -> None:
         self.manifest = manifest = Manifest.read(self.path)
+        manifest.verify(self.path)
+        self._is_mapped = sum(file.bytes for file in manifest.files.values()) >= MAPPED_FROM_BYTES
         self.example = parse_json(manifest.contents(self.path, EXAMPLE))["rows"]
-        self.id, self.oov_columns = manifest.id, manifest.oov_columns
-        large = [name for name in EXTERNAL_DATA if name in manifest.files]
-        is_mapped = sum(file.bytes for file in manifest.files.values()) >= MAPPED_FROM_BYTES
-        if is_mapped:
-            manifest.verify(self.path)
-        elif manifest.encoded:
-            manifest.verify(self.path, [GRAPH])  # which only other programs run
-
-        def side_table(name: str) -> pa.Table:
-            path = str(self.path / name)
-            file = pa.memory_map(path) if is_mapped else manifest.contents(self.path, name)
-            return pa.ipc.open_file(file).read_all()
-
-        side = {name: side_table(file) for name, file in manifest.side_files.items()}
-        self.reader = RowReader(manifest.reading, side)
-        self.popularity = None
+        side = {
+            x: pa.ipc.open_file(self._read(f)).read_all() for x, f in manifest.side_files.items()
+        }
+        files = {name: features_file(at) for at, name in enumerate(manifest.side_tables)}
+        encoded = {name: self._read(file) for name, file in files.items() if file in manifest.files}
+        if manifest.network:
+            encoder, network = read_encoder(self.path, self._read), self._network()
+        else:
+            encoder, network = cell_encoder(manifest.reading), self.standalone_graph()
+        self.copies_context = not manifest.network
+        reader = RowReader(manifest.reading, side)
+        popularity = None
         if POPULARITY_FILE in manifest.files:
-            manifest.verify(self.path, [POPULARITY_FILE])
-            self.popularity = Popularity.load(self.path, self.tasks)
-        self._cold_items = self.reader.likely_items()
-        data = None if is_mapped else {name: manifest.contents(self.path, name) for name in large}
-        if manifest.encoded:
-            hasher, self._encode, network = (self._open(name, data, threads) for name in STAGES)
-            self.feeder = Feeder(
-                self.reader, manifest.hashed, lambda texts: _only(hasher({"texts": texts}))
-            )
-            self._predict = lambda tensors: _only(network(tensors))
-            self._sharing = Sharing(self.reader, self.feeder, manifest.encoded, self._encode)
-        else:  # version 1 has the whole graph alone
-            self.feeder, self._sharing = Feeder(self.reader), None
-            self._encode = self._open(GRAPH, data, threads)
-            self._predict = lambda tensors: tensors["probability"][:, None]
-
-    def _open(
-        self, name: str, data: dict[str, bytes] | None, threads: int | None
-    ) -> Callable[[Tensors], Tensors]:
-        """A graph as a function. Without `data`, its large constants stay on disk."""
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads or 0
-        options.log_severity_level = 3
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        graph: bytes | Path = self.path / name
-        if data is not None:
-            graph, files = self.manifest.contents(self.path, name), list(data.values())
-            options.add_external_initializers_from_files_in_memory(
-                list(data), files, list(map(len, files))
-            )
-        try:
-            session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-        except Exception as error:  # its errors share no class of their own
-            raise UserError(
-                f"ONNX Runtime {onnxruntime.__version__} cannot load {self.path}: {error}. "
-                "Upgrade it, or export the bundle again."
-            ) from error
-        inputs, outputs = (
-            [one.name for one in side] for side in (session.get_inputs(), session.get_outputs())
+            popularity = Popularity.load(self.path, manifest.reading.tasks)
+        super().__init__(
+            manifest.id, reader, encoder, network, manifest.oov_columns, popularity, encoded
         )
 
-        def run(feed: Tensors) -> Tensors:
-            results = session.run(outputs, {name: feed[name] for name in inputs})
-            return dict(zip(outputs, results, strict=True))
+    def _network(self) -> Scoring:
+        manifest = self.manifest
+        stores = {x: MappedEmbeddingStore(one, self._read(x)) for x, one in manifest.tables.items()}
+        oov_keys, tasks = list(map(field_key, manifest.oov_columns)), len(manifest.reading.tasks)
+        return OnnxNetwork(
+            self._session(NETWORK, WEIGHTS), manifest.network, stores, oov_keys, tasks
+        )
 
-        return run
+    def _session(self, graph: str, *data: str) -> onnxruntime.InferenceSession:
+        names = [graph, *self.manifest.files.keys() & set(data)]
+        contents = None if self._is_mapped else {name: self._read(name) for name in names}
+        return open_session(self.path / graph, self._threads, contents)
+
+    def _read(self, name: str) -> pa.Buffer:
+        if self._is_mapped:
+            return map_file(self.path / name)
+        return pa.py_buffer(self.manifest.contents(self.path, name))
 
     def _identity(self) -> int | None:
         try:
@@ -155,5 +102,13 @@ class Bundle(RawScorer):
             return None
 
 
-def _only(tensors: Tensors) -> Any:
-    return tensors.popitem()[1]
+def map_file(path: Path) -> pa.Buffer:
+    with pa.memory_map(str(path)) as file:
+        return file.read_buffer()
+
+
+def read_encoder(folder: Path, read: Callable[[str], pa.Buffer]) -> FeatureEncoder:
+    """Open the encoder of a bundle whose files have been checked. `read` gives one by name."""
+    spec = EncoderSpec.load(folder)
+    paths = {x: part_path(folder, "vocabulary", at) for at, x in enumerate(spec.vocabularies)}
+    return spec.feature_encoder({x: Vocabulary.load(p, read(p.name)) for x, p in paths.items()})

@@ -5,74 +5,38 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-import numpy as np
-
-from xcrossnet_rec.columns.base import Column
+from xcrossnet_rec.bundle.embedding_store import Precision, TablesFile
+from xcrossnet_rec.bundle.network import NetworkInput
+from xcrossnet_rec.bundle.tensors import TensorSpec
+from xcrossnet_rec.data.encoder import SPEC_FILE
 from xcrossnet_rec.data.popularity import POPULARITY_FILE
 from xcrossnet_rec.data.row_parser import Schema
 from xcrossnet_rec.errors import DamagedFile, UserError
-from xcrossnet_rec.migrations.bundle import FORMAT
+from xcrossnet_rec.migrations.bundle import FORMAT, RETIRED_FILES, read_manifest
 from xcrossnet_rec.settings import Settings
 
-MANIFEST, GRAPH, EXAMPLE = "manifest.json", "model.onnx", "example.json"
-STAGES = HASHER, ENCODER, NETWORK = "hasher.onnx", "encoder.onnx", "network.onnx"  # GRAPH, cut up
-EXTERNAL_DATA = TABLES, VOCABULARY, WEIGHTS = "tables.bin", "vocabulary.bin", "weights.bin"
-OOV = "oov"
-DATATYPES: dict[str, np.dtype[Any]] = {
-    "FP32": np.dtype("<f4"),
-    "FP64": np.dtype("<f8"),
-    "BYTES": np.dtype(object),
-}
+MANIFEST, EXAMPLE = "manifest.json", "example.json"
+NETWORK, WEIGHTS = "network.onnx", "weights.bin"
+TABLES, EFFECTS = "tables.bin", "effects.bin"  # a network's, and those of trees or a linear model
+GRAPH, VOCABULARY = "model.onnx", "vocabulary.bin"  # for other programs
 
-_TYPE_ORDER = {"FP32": 0, "BYTES": 1, "FP64": 2}
-
-Precision = Literal["fp32", "fp16", "int8"]
+_NAMED = {MANIFEST, EXAMPLE, NETWORK, WEIGHTS, TABLES, EFFECTS, GRAPH, VOCABULARY}
+_NAMED |= {SPEC_FILE, POPULARITY_FILE, *RETIRED_FILES}
+_NUMBERED = re.compile(r"(side|vocabulary)-\d+\.arrow|features-\d+\.bin")
 
 
 def side_file(position: int | str) -> str:
     return f"side-{position}.arrow"
 
 
+def features_file(position: int | str) -> str:
+    return f"features-{position}.bin"
+
+
 def is_bundle_file(name: str) -> bool:
-    is_side_table = re.fullmatch(r"side-\d+\.arrow", name) is not None
-    named = (MANIFEST, GRAPH, *STAGES, EXAMPLE, *EXTERNAL_DATA, POPULARITY_FILE)
-    return is_side_table or name in named
-
-
-class Tensor(Settings):
-    """One of the graph's inputs or outputs."""
-
-    name: str
-    datatype: str
-    shape: tuple[int, ...]
-    """-1 is any size."""
-    columns: tuple[str, ...] = ()
-
-
-class Encoded(Settings):
-    """A tensor that passes from the encoder to the network."""
-
-    name: str
-    features: tuple[tuple[str, ...], ...]
-    """Those that decide each place on axis 1, or one entry for the whole tensor."""
-    is_history: bool = False
-    """Its length varies, and one row of it may serve all the rows of the other tensors."""
-
-
-def graph_inputs(schema: Schema) -> list[tuple[Tensor, list[Column]]]:
-    """The graph's inputs, and the columns in each. The shared ones come first."""
-    inputs: dict[str, list[Column]] = {}
-    for one in sorted(schema.inputs, key=lambda c: (c.width is not None, _TYPE_ORDER[c.datatype])):
-        taken = sum(columns[0].tensor == one.tensor for columns in inputs.values())
-        inputs.setdefault(f"{one.tensor}_{taken}" if one.width else one.tensor, []).append(one)
-    return [(_tensor(name, columns), columns) for name, columns in inputs.items()]
-
-
-def _tensor(name: str, columns: list[Column]) -> Tensor:
-    shape, sources = (-1, columns[0].width or len(columns)), tuple(one.source for one in columns)
-    return Tensor(name=name, datatype=columns[0].datatype, shape=shape, columns=sources)
+    return name in _NAMED or _NUMBERED.fullmatch(name) is not None
 
 
 class StoredFile(Settings):
@@ -93,11 +57,11 @@ class Manifest(Settings):
     """A digest of the checkpoint that it was made from."""
     model: str
     precision: Precision
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
-    hashed: tuple[str, ...]
-    """The inputs that the encoder takes as the hasher's fingerprints, and not as text."""
-    encoded: tuple[Encoded, ...]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    network: tuple[NetworkInput, ...]
+    """The inputs of `network.onnx`. With none, `model.onnx` both encodes and scores."""
+    tables: dict[str, TablesFile]
     reading: Schema
     """The columns, and how files and cells are read."""
     side_tables: tuple[str, ...]
@@ -136,8 +100,10 @@ class Manifest(Settings):
             if stored.get("id") != _digest(stored):
                 raise damaged(folder, f"{MANIFEST} was changed")
 
-        manifest = cls.parse(FORMAT.read(path, check), f"{path} is damaged, at manifest")
-        if not all(map(is_bundle_file, manifest.files)) or GRAPH not in manifest.files:
+        manifest = cls.parse(read_manifest(path, check), f"{path} is damaged, at manifest")
+        needed = {NETWORK, SPEC_FILE, *manifest.tables} if manifest.network else {GRAPH}
+        needed |= set(manifest.side_files.values())
+        if not all(map(is_bundle_file, manifest.files)) or needed - manifest.files.keys():
             raise damaged(folder, f"{MANIFEST} lists the wrong files")
         return manifest
 

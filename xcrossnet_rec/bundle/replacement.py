@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from xcrossnet_rec.bundle.manifest import TABLES, Manifest, is_bundle_file
+from xcrossnet_rec.bundle.manifest import EFFECTS, TABLES, Manifest, is_bundle_file
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.locks import locked
 from xcrossnet_rec.storage import exchange_folders, flush_to_disk, remove_folder
@@ -36,7 +36,7 @@ def require_replaceable(bundle: Path) -> None:
         if not folder.exists():
             continue
         names = {path.name for path in folder.iterdir()} if folder.is_dir() else {folder.name}
-        is_bundle = TABLES in names or _id(folder)
+        is_bundle = names & {TABLES, EFFECTS} or _id(folder)
         if foreign := [name for name in names if not (is_bundle and is_bundle_file(name))]:
             raise UserError(
                 f"Exporting would replace {folder}, and '{min(foreign)}' there is no part of a "
@@ -50,7 +50,7 @@ def put_in_place(staged: Path, bundle: Path) -> bool:
     for path in (*staged.iterdir(), staged):
         flush_to_disk(path)
     # Neither a damaged bundle nor the same one again may push out the bundle to go back to.
-    keep = _id(bundle) != _id(staged) and _is_sound(bundle)
+    keep = _id(bundle) != _id(staged) and _is_valid(bundle)
     exchange_folders(staged, bundle)
     if keep:
         exchange_folders(staged, previous_of(bundle))
@@ -78,7 +78,7 @@ def _id(bundle: Path) -> str | None:
     return None
 
 
-def _is_sound(bundle: Path) -> bool:
+def _is_valid(bundle: Path) -> bool:
     with suppress(UserError):
         Manifest.read(bundle).verify(bundle)
         return True

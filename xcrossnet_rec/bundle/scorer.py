@@ -1,80 +1,186 @@
-"""What a bundle and a run both offer to those who score with them."""
+"""Scoring and ranking raw rows, which is the same for a bundle and for a run."""
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+import sys
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from xcrossnet_rec.bundle.query import Budget, Query
-from xcrossnet_rec.bundle.rows import Row, RowReader
+from xcrossnet_rec.arrays import Ragged
+from xcrossnet_rec.bundle.feature_store import FeatureStore
+from xcrossnet_rec.bundle.network import Scores, Scoring
+from xcrossnet_rec.bundle.request import Budget, ScoringRequest
+from xcrossnet_rec.bundle.rows import BadRows, RowReader, quoted
+from xcrossnet_rec.bundle.spelling import Row
+from xcrossnet_rec.columns.encoder import FeatureEncoder, Features, RawColumns
 from xcrossnet_rec.data.popularity import Popularity
 from xcrossnet_rec.data.row_parser import ParsedRows
-from xcrossnet_rec.tasks.base import Task
+from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.tasks.outcomes import Outcomes
 
+_COPIED_ITEMS = 4  # of a context's lists count as one value of a request
 
-@dataclass(frozen=True)
-class Scored:
-    predictions: NDArray[np.float64]  # [B, T]
-    oov: NDArray[np.float32]  # [B, len(oov_columns)]
-    listed: NDArray[np.bool_] | None = None  # [B], where scoring learnt it: see `Query.listed`
+
+class Ranking(NamedTuple):
+    ranked: list[dict[str, Any]]
+    """Best first. Equal scores keep the candidates' order."""
+    unknown: list[int]
+    """The positions of all unknown ids, among the best or not."""
+    scores: Scores
 
 
 class RawScorer:
-    """Threads may share one."""
+    """An encoder, a feature store and a network, opened. Threads may share one."""
 
-    id: str
-    reader: RowReader
-    oov_columns: tuple[str, ...]
-    """The features that have a vocabulary."""
-    popularity: Popularity | None
+    copies_context = False
+    """Whether the network needs the context again for each row."""
 
-    def score_parsed(self, rows: ParsedRows) -> Scored:
-        raise NotImplementedError
+    def __init__(
+        self,
+        id: str,
+        reader: RowReader,
+        encoder: FeatureEncoder,
+        network: Scoring,
+        oov_columns: Sequence[str],
+        popularity: Popularity | None,
+        encoded_tables: Mapping[str, pa.Buffer],
+    ) -> None:
+        self.id, self.reader, self.encoder, self.network = id, reader, encoder, network
+        self.oov_columns, self.popularity = oov_columns, popularity
+        self.store = FeatureStore(reader, encoder, encoded_tables)
+        self.tasks = reader.schema.tasks
+        self.task_names = Outcomes(self.tasks).names
+        self.outputs = Outcomes(self.tasks).outputs
+        """The names under which predictions are given out, each with its task's position."""
+        inputs = {one.name: one for one in reader.schema.inputs}
+        apart = [one.model_copy(update={"source": name}) for name, one in inputs.items()]
+        self._by_name = encoder.with_columns(apart)
+        self._oov_places = {
+            inputs[name].source: at
+            for at, name in enumerate(oov_columns)
+            if name in inputs and not inputs[name].width
+        }
+        self._settled_together = [
+            {inputs[name].source for name in one.settled_with}
+            for one in inputs.values()
+            if one.settled_with[1:]
+        ]
 
-    def score(self, query: Query) -> Scored:
-        return self.score_parsed(query.parse())
-
-    def score_rows(self, rows: Any, context: Row | None, budget: Budget) -> Scored:
-        """A list of dicts, or a table."""
-        return self.score(Query.of(self.reader, rows, context, budget))
-
-    def warm(self) -> None:
-        """Do now what would slow the first rankings."""
+    def score_parsed(self, rows: ParsedRows) -> Scores:
+        """Score a file's rows."""
+        return self.network(self.encoder.combine(self.encoder.transform(rows.columns)), rows.size)
 
     def predictions(self, rows: ParsedRows) -> NDArray[np.float64]:
-        """`[B, T]`."""
+        """Return `[B, T]`."""
         return self.score_parsed(rows).predictions
 
     def popularity_scores(self, rows: ParsedRows) -> NDArray[np.float64] | None:
-        """`[B, T, ITEM_BASELINES]`, for labelled rows. None without an item."""
+        """Return `[B, T, ITEM_BASELINES]` for labelled rows, or None without an item."""
         return self.popularity.scores(rows.items) if self.popularity else None
 
-    @property
-    def tasks(self) -> tuple[Task, ...]:
-        return self.reader.schema.tasks
+    def score_rows(self, rows: Any, context: Row | None, budget: Budget | None = None) -> Scores:
+        """Score a list of dicts, or a table."""
+        return self._score(ScoringRequest.of_rows(self.reader, rows, context, budget))[1]
 
-    @cached_property
-    def task_names(self) -> tuple[str, ...]:
-        return Outcomes(self.tasks).names
+    def score_inputs(self, cells: RawColumns) -> Scores:
+        """Score a column for each feature, by its name, with no context and no side table."""
+        try:
+            features = self._by_name.combine(self._by_name.encode(cells, ScoringRequest.place))
+        except UserError as error:
+            raise BadRows(str(error)) from None
+        return self.network(features, len(next(iter(cells.values()))))
 
-    @cached_property
-    def outputs(self) -> dict[str, int]:
-        """The names under which predictions are given out, each with its task's position."""
-        return Outcomes(self.tasks).outputs
+    def rank(
+        self,
+        context: Row | None,
+        candidates: Any,
+        top_k: int | None = None,
+        weights: Mapping[str, float] | None = None,
+        budget: Budget | None = None,
+    ) -> Ranking:
+        if top_k is not None and (not isinstance(top_k, Integral) or top_k < 0):
+            raise BadRows(f"top_k must be a whole number of 0 or more, not {top_k!r}.")
+        mixture = self._mixture(weights)
+        request = ScoringRequest.of_candidates(self.reader, context, candidates, budget)
+        features, scores = self._score(request)
+        with np.errstate(over="ignore", invalid="ignore"):
+            totals = scores.predictions @ mixture
+        if not np.isfinite(totals).all():
+            raise BadRows("A score is not a finite number. Give smaller weights.")
+        best = np.argsort(-totals, kind="stable")[:top_k]
+        columns = best.tolist(), totals[best].tolist(), scores.predictions[best].tolist()
+        ranked = [
+            {"index": index, "score": score, "tasks": dict(zip(self.task_names, each, strict=True))}
+            for index, score, each in zip(*columns, strict=True)
+        ]
+        unknown = self._unknown_items(request, features, scores)
+        for at in np.flatnonzero(unknown[best]):
+            ranked[at]["unknown"] = True
+        return Ranking(ranked, np.flatnonzero(unknown).tolist(), scores)
 
-    def unknown_items(self, query: Query, scored: Scored) -> NDArray[np.bool_]:
-        """`[B]`: ids that no side table lists or, where there is none, that training never kept."""
-        key = query.item_key
-        listed = query.listed(key) if key and scored.listed is None else scored.listed
-        if listed is not None:
+    def unseen(self, scores: Scores) -> dict[str, NDArray[np.bool_]]:
+        """Return, for each raw column of single ids, the rows whose id training never kept."""
+        return {source: scores.oov[:, at] > 0 for source, at in self._oov_places.items()}
+
+    def encode(self, request: ScoringRequest) -> Features:
+        """Encode the context once and the rows' own columns, and look the others up."""
+        if self._needs_whole_rows(request):
+            rows = self.reader.parse(request.whole_rows(), request.place)
+            return self.encoder.combine(self.encoder.transform(rows.columns))
+        try:
+            features = self.store.encode(request.own, request.place)
+            if request.context:
+                once = {name: [cell] for name, cell in request.context.items()}
+                features |= self.store.encode(once, "context")
+        except UserError as error:
+            raise BadRows(str(error)) from None
+        self.store.fill(features, request.budget)
+        return self.encoder.combine(features)
+
+    def _score(self, request: ScoringRequest) -> tuple[Features, Scores]:
+        if not request.size:
+            oov = np.zeros((0, len(self.oov_columns)), np.float32)
+            return {}, Scores(np.zeros((0, len(self.tasks))), oov)
+        features = self.encode(request)
+        for ids in features.values() if self.copies_context else ():
+            if isinstance(ids, Ragged) and len(ids) == 1:
+                request.budget.spend(request.size * int(ids.lengths[0]) // _COPIED_ITEMS)
+        return features, self.network(features, request.size)
+
+    def _needs_whole_rows(self, request: ScoringRequest) -> bool:
+        """Whether an adapter needs them, or a sequence that loses the padding of another does."""
+        reader, own, context = self.reader, request.own.keys(), request.context.keys()
+        for sources in self._settled_together:
+            holders = [x for x in self.store.tables.values() if sources & x.features.keys()]
+            if sources.isdisjoint(own | context):
+                is_in_one_place = len(holders) == 1
+            else:
+                is_in_one_place = not holders and (sources <= own or sources <= context)
+            if not is_in_one_place:
+                return True
+        return reader.adapter is not None and reader.needs_adapter(own | context)
+
+    def _unknown_items(
+        self, request: ScoringRequest, features: Features, scores: Scores
+    ) -> NDArray[np.bool_]:
+        """Return the ids that no side table lists or, where none does, that training never kept."""
+        own, key = request.own, self.reader.item_key
+        key = key if key in own else next(iter(own)) if len(own) == 1 else None
+        if key is not None and (listed := self.store.listed(key, own[key], features)) is not None:
             return ~listed
-        return self.unseen(scored).get(key or "", np.zeros(query.size, bool))
+        return self.unseen(scores).get(key or "", np.zeros(request.size, bool))
 
-    def unseen(self, scored: Scored) -> dict[str, NDArray[np.bool_]]:
-        """For each raw column of single ids, `[B]`: which have no table row of their own."""
-        sources = {one.name: one.source for one in self.reader.schema.inputs if not one.width}
-        places = {sources[name]: at for at, name in enumerate(self.oov_columns) if name in sources}
-        return {source: scored.oov[:, at] > 0 for source, at in places.items()}
+    def _mixture(self, weights: Mapping[str, float] | None) -> NDArray[np.float64]:
+        tasks = self.task_names
+        weights = {tasks[0]: 1.0} if weights is None else weights
+        if not (isinstance(weights, Mapping) and weights):
+            raise BadRows(f"weights must give a number for one or more of {quoted(tasks)}.")
+        for name, weight in weights.items():
+            if name not in tasks:
+                raise BadRows(f"weights names {name!r:.80}, and the tasks are {quoted(tasks)}.")
+            if not (isinstance(weight, Real) and abs(weight) <= sys.float_info.max):
+                raise BadRows(f"The weight of '{name}' must be a finite number.")
+        return np.array([weights.get(name, 0.0) for name in tasks], np.float64)

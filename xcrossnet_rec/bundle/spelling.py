@@ -1,16 +1,19 @@
-"""Telling a misspelt column from a key that is merely extra.
+"""Matching a request's keys to a model's columns: in another case, nested, or misspelt.
 
 Where a side table or a default can stand in for a column, a slip in its name would otherwise
 change the score without a word.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
-from xcrossnet_rec.data.read.blocks import plain_name
+from xcrossnet_rec.data.read.blocks import match_columns, plain_name
+from xcrossnet_rec.errors import UserError
+
+Row = Mapping[str, Any]
 
 _MOST_KEYS = 500  # of one request's unknown keys are looked at, which bounds the work
 _LONGEST_KEY = 300
@@ -19,17 +22,90 @@ _LONGEST_KEY = 300
 class Spelling:
     def __init__(self, read: Collection[str], log_columns: Collection[str] | None) -> None:
         """Without the log's columns, any key may be one of them, so none counts as a slip."""
+        self._read, self._plain = read, set(map(plain_name, read))
+        self._records: dict[str, set[str]] = {}  # the keys within each that dotted columns lie in
+        for parts in (name.split(".") for name in self._plain):
+            for depth in range(1, len(parts)):
+                self._records.setdefault(".".join(parts[:depth]), set()).add(parts[depth])
         self._names = {plain_name(one): one for one in _with_records(sorted(read))}
         self._honest = {*self._names, *map(plain_name, _with_records(log_columns or ()))}
         self._most = 0 if log_columns is None else _MOST_KEYS
         self._letters = {name: _letters(name) for name in self._names}
         self._resembled = lru_cache(4 * _MOST_KEYS)(self._find_resembled)
 
+    def may_spell(self, key: Any) -> bool:
+        """Whether a key names a column that the model reads, or a record that holds one."""
+        plain = plain_name(key) if isinstance(key, str) else None
+        return plain in self._plain or plain in self._records
+
+    def respelled(self, row: Row, place: str) -> dict[str, Any]:
+        """Return the cells that matter, under the model's names."""
+        exact = {key: cell for key, cell in row.items() if key in self._read}
+        if not (others := {k: x for k, x in row.items() if k not in exact and self.may_spell(k)}):
+            return exact
+        pairs = [*exact.items(), *self._flattened(others)]
+        keys = [key for key, _ in pairs]
+        plain = set(map(plain_name, keys))
+        wanted = [name for name in self._read if plain_name(name) in plain]
+        return {name: pairs[at][1] for name, at in match_columns(keys, wanted, place).items()}
+
+    def refuse_slips(self, rows: Sequence[Row], context: Row | None, place: str) -> None:
+        """Refuse a key of a row or of the context that nearly matches a column which both lack."""
+        shared = list(self._keys(context or {}))
+        each: Sequence[Iterable[Any]] = (
+            [list(self._keys(x)) for x in rows] if self._records else rows
+        )
+        if not (suspects := self.suspects(dict.fromkeys(chain(shared, *each)))):
+            return
+        given = _given_names(shared)
+
+        def slips(keys: Iterable[Any]) -> dict[str, str]:
+            pairs = ((name, key) for key in keys for name in suspects.get(key, ()))
+            return {name: key for name, key in pairs if plain_name(name) not in given}
+
+        in_context = slips(shared)
+        for at, keys in enumerate(each):
+            found = in_context | slips(keys)
+            own = _given_names(map(str, keys)) if found else set()
+            for name, key in found.items():
+                if plain_name(name) not in own:
+                    where = place.format(at) if key in keys else "The context"
+                    raise UserError(
+                        f"{where} has {key!r} and no column {name!r}. Correct the name. If it is "
+                        f"something else, leave it out or give {name!r} too."
+                    )
+
     def suspects(self, keys: Iterable[Any]) -> dict[str, list[str]]:
         """Those of the keys that nearly match columns which the model reads, with these columns."""
         unknown = (key for key in map(str, keys) if plain_name(key) not in self._honest)
         short = (key for key in islice(unknown, self._most) if len(key) <= _LONGEST_KEY)
         return {key: names for key in short if (names := self._resembled(key))}
+
+    def _keys(self, record: Row, prefix: str = "") -> Iterator[str]:
+        """Yield a row's keys, and under dotted names the fields of the records that are read."""
+        for key, cell in record.items():
+            yield (name := f"{prefix}{key}")
+            if plain_name(name) in self._records:
+                for one in cell if isinstance(cell, list) else [cell]:
+                    yield from self._keys(one, f"{name}.") if isinstance(one, Mapping) else ()
+
+    def _flattened(self, record: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:
+        """Yield a record's fields under dotted names. A list of records gives a list for each."""
+        for key, cell in record.items():
+            name = f"{prefix}{key}"
+            inner = self._records.get(plain_name(name))
+            if inner and isinstance(cell, list) and all(isinstance(one, Mapping) for one in cell):
+                items = [dict(self._flattened({key: one}, prefix)) for one in cell or [{}]]
+                leaves = {plain_name(leaf): leaf for leaf in items[0]}
+                items = [{plain_name(k): x for k, x in one.items()} for one in items[: len(cell)]]
+                yield from ((leaf, [one.get(at) for one in items]) for at, leaf in leaves.items())
+            elif inner and isinstance(cell, Mapping | None):
+                # As in a file, what a record leaves out is a missing value.
+                present = {plain_name(str(key)) for key in cell or ()}
+                whole = dict.fromkeys(inner - present) | dict(cell or {})
+                yield from self._flattened(whole, f"{name}.")
+            elif self.may_spell(name):
+                yield name, cell
 
     def _find_resembled(self, key: str) -> list[str]:
         letters, digits = _letters(plain_name(key))
@@ -41,7 +117,7 @@ class Spelling:
         ]
 
 
-def given_names(keys: Iterable[str]) -> set[str]:
+def _given_names(keys: Iterable[str]) -> set[str]:
     """The plain names of these columns, and of the records that they lie in."""
     return set(map(plain_name, _with_records(keys)))
 

@@ -6,13 +6,14 @@ logs are far fewer than its rows.
 
 from xcrossnet_rec.cells.categories import (
     Tokens,
-    beyond_graph,
+    as_lists,
     canonical,
     distinct_categories,
+    holds_lists,
     parse_categories,
+    parse_lists,
 )
 from xcrossnet_rec.cells.faults import BadCells, Notes, refuse
-from xcrossnet_rec.cells.lists import as_lists, holds_lists, parse_lists
 from xcrossnet_rec.cells.numbers import parse_numbers
 from xcrossnet_rec.cells.texts import as_array, composed, distinct_texts, is_empty, matches
 
@@ -22,7 +23,6 @@ __all__ = [
     "Tokens",
     "as_array",
     "as_lists",
-    "beyond_graph",
     "canonical",
     "composed",
     "distinct_categories",

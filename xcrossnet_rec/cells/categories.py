@@ -1,6 +1,6 @@
-"""Categories: one spelling for each value, whichever program last saved it."""
+"""Categories and lists of them, with one spelling a value, whichever program last saved it."""
 
-import re
+import json
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,16 +10,17 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import spans, starts_of
-from xcrossnet_rec.cells.faults import remark
-from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.cells.faults import BadCells, refuse, remark
+from xcrossnet_rec.cells.format import MAX_LIST_LENGTH, FormatConfig
 from xcrossnet_rec.cells.texts import (
+    TEXT_OR_ITEMS,
     as_array,
     blank_markers,
-    composed,
     distinct_texts,
     is_text,
     matches,
     may_hold,
+    respell,
     spell_floats,
 )
 from xcrossnet_rec.hashing import text_keys
@@ -30,6 +31,13 @@ _MISSING_KEY = text_keys(pa.array([""]))[0]
 # Only with a decimal mark, or R's sign as in 1e+05, since 12e45678 and 1e5 may be hexadecimal.
 _SCIENTIFIC = r"\d(?:[.,]\d+[eE]\+?|[eE]\+)\d\d?"
 _SIX_DIGITS = r"^-?\d[.,]\d{1,5}E\+(1[1-9]|[2-9]\d)$"  # as spreadsheets save 12 digits and more
+_BRACKETED = r"""^\[(\s*['"].*|[^\[\]]*)\]$"""
+_OTHER_BRACKETS = r"^(?:\{([^{}:]*)\}|\(([^()]*,[^()]*)?\))$"  # PostgreSQL's arrays, and tuples
+_JOINED_IDS = r"^[\w-]*\d\w*([|^;, \x02][\w-]*\d\w*)+$"
+_ESCAPED_JSON = r'^\[\s*".*\\.*\]$'
+# Quoted either way; a number before a space, as NumPy prints them; or all up to a comma.
+_NUMBER = r"-?\d+(?:\.\d*e[-+]\d+|\.\d+)?|nan"
+_LIST_ITEM = rf"""\s*(?:"([^"]*)"|'([^']*)'|({_NUMBER})\.?(?:\s+|$)|([^,]+))\s*,?"""
 
 
 @dataclass(frozen=True)
@@ -44,12 +52,14 @@ class Tokens:
     @classmethod
     def of(cls, texts: pa.Array, codes: NDArray[np.integer]) -> Self:
         keys = text_keys(texts)
-        order = np.argsort(keys)
+        order = keys.argsort()
         keys, first = keys[order], np.ones(len(keys), bool)
         first[1:] = keys[1:] != keys[:-1]
         positions = np.empty(len(keys), np.min_scalar_type(len(keys)))
-        positions[order] = np.cumsum(first) - 1
-        return cls(texts.take(order[first]), keys[first], positions.take(codes))
+        positions[order] = first.cumsum() - 1
+        return cls(
+            texts.take(pa.array(order[first], pa.int64())), keys[first], positions.take(codes)
+        )
 
     def take(self, rows: NDArray[np.integer]) -> Self:
         if self.lengths is None:
@@ -91,9 +101,10 @@ def distinct_categories(column: Any, format: FormatConfig) -> tuple[pa.Array, ND
 
 def parse_categories(column: Any, format: FormatConfig) -> Tokens:
     texts, codes = distinct_texts(column, format)
-    if not is_text(column) or may_hold(texts, b".,+"):
+    is_plain = not may_hold(texts, b".,+TF")  # then no other spelling is to be looked for
+    if not is_text(column) or (not is_plain and may_hold(texts, b".,+")):
         remark(count_rounded(as_array(column)), LOST_DIGITS)
-    return Tokens.of(_respelled(texts, format), codes)
+    return Tokens.of(texts if is_plain else _respelled(texts, format), codes)
 
 
 def _respelled(texts: pa.Array, format: FormatConfig) -> pa.Array:
@@ -123,9 +134,83 @@ def count_rounded(column: pa.Array) -> int:
     return int(np.count_nonzero((numbers >= 2.0**53) | matches(texts, _SIX_DIGITS)))
 
 
-def beyond_graph(text: str, format: FormatConfig) -> bool:
-    """Whether cells, joined by line breaks, may need a spelling rule that ONNX cannot hold."""
-    if format.verbatim_ids:
-        return False
-    has_exponent = any(mark in text for mark in ".,+") and bool(re.search(_SCIENTIFIC, text))
-    return has_exponent or composed(text) != text
+def parse_lists(
+    column: Any,
+    format: FormatConfig,
+    separator: str,
+    limit: int | None,
+    *,
+    keep_last: bool = False,
+    keep_missing: bool = False,
+) -> Tokens:
+    """Lists of at most `limit` categories: the first ones, or with `keep_last` the last.
+
+    Missing items are left out, or with `keep_missing` stay in their places as the empty text.
+    """
+    lists = as_lists(column, format, separator)
+    lengths = lists.value_lengths()
+    lengths = np.asarray(lengths.fill_null(0) if lengths.null_count else lengths, np.int64)
+    try:
+        items = parse_categories(lists.flatten(), format)
+    except BadCells as fault:
+        rows = _count_by_list(fault.rows, lengths) > 0
+        raise BadCells(rows, f"has an item that {fault.reason}", "Mend it.") from None
+    codes = items.codes
+    if not keep_missing and items.is_blank.any():
+        present = ~items.missing
+        codes, lengths = codes[present], _count_by_list(present, lengths)
+        remark(len(present) - len(codes), "list items are missing, and are left out")
+    kept = np.minimum(lengths, limit or MAX_LIST_LENGTH)
+    if limit is None:
+        reason = f"has more than the limit of {MAX_LIST_LENGTH:,} items"
+        refuse(lengths > kept, reason, "Set the column's max_length to keep some of them.")
+    if (kept < lengths).any():
+        codes = codes[spans(starts_of(lengths) + keep_last * (lengths - kept), kept)]
+    return replace(items, codes=codes, lengths=kept.astype(np.int32))
+
+
+def _count_by_list(items: NDArray[np.bool_], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.diff(np.searchsorted(np.flatnonzero(items), np.cumsum(lengths)), prepend=0)
+
+
+def holds_lists(column: pa.Array) -> bool:
+    """Whether the column is stored as lists, in all of its rows or in some."""
+    is_list = hasattr(column, "value_lengths") and not pa.types.is_map(column.type)
+    return is_list or column.type == TEXT_OR_ITEMS
+
+
+def as_lists(column: Any, format: FormatConfig, separator: str) -> pa.Array:
+    """Arrow lists from real ones, from `a|b`, or from `["a", "b"]`. A missing cell is null."""
+    column = as_array(column)
+    if column.type == TEXT_OR_ITEMS:
+        texts, items = column.flatten()
+        return pc.coalesce(items, as_lists(texts, format, separator).cast(items.type))
+    if holds_lists(column):
+        return column
+    texts, codes = distinct_texts(column, format)
+    if not format.verbatim_ids and may_hold(texts, b"{("):
+        texts = pc.replace_substring_regex(texts, _OTHER_BRACKETS, r"[\1\2]")
+    if (bracketed := matches(texts, _BRACKETED)).any():
+        fix = "Save the column as real lists, in Parquet or JSON Lines."
+        cut_short = bracketed & matches(texts, r"\s\.\.\.\s")
+        refuse(cut_short[codes], "is a printed array with `...` for most of its items", fix)
+        inner = pc.utf8_trim_whitespace(pc.utf8_slice_codeunits(texts, 1, -1))
+        items = pc.replace_substring_regex(inner, _LIST_ITEM, "\\1\\2\\3\\4\x1f")
+        items = pc.replace_substring_regex(items, "\x1f$", "")
+        if not format.verbatim_ids and may_hold(texts, b"\\"):
+            items = respell(items, matches(texts, _ESCAPED_JSON), _json_items, source=texts)
+        texts = pc.if_else(bracketed, items, pc.replace_substring(texts, separator, "\x1f"))
+        separator = "\x1f"
+    elif not pc.any(pc.match_substring(texts, separator)).as_py():
+        joined = matches(texts, _JOINED_IDS)[codes].sum()
+        remark(joined, f"cells count as one item each, as no {separator!r} splits them")
+    return pc.split_pattern(pc.if_else(pc.equal(texts, ""), None, texts), separator).take(codes)
+
+
+def _json_items(text: str) -> str:
+    """JSON's writers spell an accent as `\\u00e9`, and a quote with a backslash."""
+    try:
+        items = json.loads(text, parse_int=str, parse_float=str)
+        return "\x1f".join(item or "" for item in items).encode(errors="replace").decode()
+    except (ValueError, TypeError, RecursionError):
+        return text

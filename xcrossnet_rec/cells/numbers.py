@@ -1,6 +1,7 @@
 """Numbers, with either decimal mark and any grouping of digits."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ _DIGIT_GAP = "[ '\u00a0\u202f\u2019]"
 def parse_numbers(column: Any, format: FormatConfig) -> NDArray[np.float32]:
     """Finite numbers, and NaN where missing. Those past float32's range take its limit."""
     column = as_array(column)
+    if isinstance(column, pa.DoubleArray):
+        return _as_float32(column.to_numpy(zero_copy_only=False), format)
     is_decimal = pa.types.is_decimal(column.type)
     if pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or is_decimal:
         return _as_float32(np.asarray(column.cast(pa.float64(), safe=False)), format)
@@ -57,10 +60,15 @@ def _note_marks(texts: pa.Array, codes: NDArray[np.int32], format: FormatConfig)
 
 
 def _as_float32(numbers: NDArray[np.float64], format: FormatConfig) -> NDArray[np.float32]:
-    narrow = np.clip(numbers, -_FLOAT32_MAX, _FLOAT32_MAX).astype(np.float32)
-    if markers := [float(text) for text in format.missing if re.fullmatch(_FINITE, text)]:
+    narrow = numbers.clip(-_FLOAT32_MAX, _FLOAT32_MAX).astype(np.float32)
+    if markers := _numbers_among(format.missing):
         narrow[np.isin(narrow, np.array(markers, np.float32))] = np.nan
     return narrow
+
+
+@lru_cache(64)
+def _numbers_among(markers: tuple[str, ...]) -> tuple[float, ...]:
+    return tuple(float(text) for text in markers if re.fullmatch(_FINITE, text))
 
 
 def _without_local_marks(

@@ -1,8 +1,12 @@
-"""A column of any Arrow type as its distinct values in text, from which the parsers start."""
+"""Any column, of Arrow's or of Python's values, as the text from which the parsers start."""
 
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import date
 from decimal import Decimal
+from functools import lru_cache
+from itertools import chain
 from typing import Any
 from uuid import UUID
 
@@ -11,15 +15,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from xcrossnet_rec.arrays import starts_of
 from xcrossnet_rec.cells.faults import BadCells, refuse
 from xcrossnet_rec.cells.format import MAX_CELL_BYTES, FormatConfig
 
 TEXT_OR_ITEMS = pa.struct({"text": pa.large_string(), "items": pa.large_list(pa.large_string())})
 """A column in which some cells are lists and others are not, as JSON allows."""
 
+_NO_TEXT = pa.scalar("")  # Arrow takes longer to wrap a Python value than to compute on a few cells
+_TEXTS = (pa.string(), pa.large_string())
+_LISTS = (list, tuple, np.ndarray)
+_FRACTIONS = (float, np.floating, Decimal)
+
 
 def as_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """One plain array, whatever layout the column's writer chose."""
+    if isinstance(column, pa.StringArray | pa.LargeStringArray | pa.NumericArray):
+        return column
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if isinstance(column, pa.ExtensionArray):
@@ -32,7 +44,7 @@ def as_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def is_text(column: pa.Array | pa.ChunkedArray) -> bool:
-    return column.type in (pa.string(), pa.large_string())
+    return column.type in _TEXTS
 
 
 def matches(texts: pa.Array, pattern: str) -> NDArray[np.bool_]:
@@ -41,19 +53,20 @@ def matches(texts: pa.Array, pattern: str) -> NDArray[np.bool_]:
 
 def may_hold(texts: pa.Array, characters: bytes) -> bool:
     """False if no text has any of these characters. It costs a hundredth of a pattern."""
-    held = _characters(texts)
-    lowest = held.min(initial=255)  # marks come before digits, so this mostly settles it
-    return any((held == character).any() for character in characters if character >= lowest)
+    return any(map(_characters(texts).__contains__, characters))
 
 
-def _characters(texts: pa.Array) -> NDArray[np.uint8]:
+def _characters(texts: pa.Array) -> bytes:
     _, offsets, data = texts.buffers()
     if not len(texts) or data is None:
-        return np.zeros(0, np.uint8)
-    ends = np.frombuffer(
-        offsets, np.int32 if texts.type == pa.string() else np.int64, texts.offset + len(texts) + 1
+        return b""
+    ends = memoryview(offsets).cast("B")
+    size = 4 if isinstance(texts, pa.StringArray) else 8
+    start, end = (
+        int.from_bytes(ends[size * at : size * at + size], "little")
+        for at in (texts.offset, texts.offset + len(texts))
     )
-    return np.frombuffer(data, np.uint8)[ends[texts.offset] : ends[-1]]
+    return bytes(data[start:end])
 
 
 def respell(
@@ -67,7 +80,10 @@ def respell(
 def is_empty(column: Any) -> NDArray[np.bool_]:
     column = as_array(column)
     if is_text(column):
-        return np.asarray(pc.binary_length(pc.utf8_trim_whitespace(column.fill_null("")))) == 0
+        return (
+            np.asarray(pc.binary_length(pc.utf8_trim_whitespace(pc.coalesce(column, _NO_TEXT))))
+            == 0
+        )
     return np.asarray(column.is_null())
 
 
@@ -84,12 +100,12 @@ def distinct_texts(column: Any, format: FormatConfig) -> tuple[pa.Array, NDArray
         column = column.cast(pa.float32())
     encoded = pc.dictionary_encode(column, null_encoding="encode")
     codes = encoded.indices.to_numpy()
-    texts = pc.utf8_trim_whitespace(_spell(encoded.dictionary, codes, format).fill_null(""))
-    sizes = np.asarray(pc.binary_length(texts))
-    if sizes.max(initial=0) > MAX_CELL_BYTES:
+    texts = _spell(encoded.dictionary, codes, format)
+    texts = pc.utf8_trim_whitespace(pc.coalesce(texts, _NO_TEXT) if texts.null_count else texts)
+    if len(characters := _characters(texts)) > MAX_CELL_BYTES:
         reason = f"is longer than the limit of {MAX_CELL_BYTES:,} bytes"
-        refuse((sizes > MAX_CELL_BYTES)[codes], reason, "Shorten it.")
-    if not format.verbatim_ids and _characters(texts).max(initial=0) >= 0x80:
+        refuse((np.asarray(pc.binary_length(texts)) > MAX_CELL_BYTES)[codes], reason, "Shorten it.")
+    if not (format.verbatim_ids or characters.isascii()):
         texts = respell(texts, ~np.asarray(pc.string_is_ascii(texts)), composed)
     return blank_markers(texts, format), codes
 
@@ -100,8 +116,13 @@ def composed(text: str) -> str:
 
 
 def blank_markers(texts: pa.Array, format: FormatConfig) -> pa.Array:
-    absent = pc.is_in(texts, pa.array(format.missing, texts.type))
-    return pc.if_else(absent, "", texts) if absent.true_count else texts
+    absent = pc.is_in(texts, options=_among(format.missing))
+    return pc.if_else(absent, _NO_TEXT, texts) if absent.true_count else texts
+
+
+@lru_cache(64)
+def _among(markers: tuple[str, ...]) -> pc.SetLookupOptions:
+    return pc.SetLookupOptions(pa.array(markers, pa.string()))
 
 
 def spell_floats(values: pa.Array, *, verbatim: bool = False) -> pa.Array:
@@ -118,6 +139,8 @@ def spell_floats(values: pa.Array, *, verbatim: bool = False) -> pa.Array:
 
 def _spell(values: pa.Array, codes: NDArray[np.int32], format: FormatConfig) -> pa.Array:
     """Values of any type as the text that a CSV file would hold."""
+    if isinstance(values, pa.StringArray):
+        return values
     if pa.types.is_floating(values.type):
         return spell_floats(values, verbatim=format.verbatim_ids)
     if pa.types.is_decimal(values.type) and not format.verbatim_ids:  # Arrow may write 1E-8
@@ -140,3 +163,90 @@ def _uuid_or_text(value: bytes | None) -> str | None:
         return None
     is_text = value.isascii() and value.decode().isprintable()
     return value.decode() if is_text else str(UUID(bytes=value))
+
+
+def column_of(cells: Sequence[Any], *, numbers: bool = False) -> pa.Array:
+    """Text, lists of text, or where the cells are of both forms a struct of `text` and `items`.
+
+    A float counts as its shortest spelling. With `numbers`, cells that are all numbers stay so, and
+    among others a float is spelled so that its point cannot be taken for a thousands separator.
+    Raises `BadCells` for the first cell of any other type.
+    """
+    spell = _number_text if numbers else _text
+    types = set(map(type, cells))
+    if numbers and types <= {int, float, type(None)}:
+        with suppress(ValueError, OverflowError):  # an integer that no float holds
+            return pa.array(cells, pa.float64(), from_pandas=True)
+    if not any(issubclass(one, _LISTS) for one in types):
+        return _texts(cells, types, spell, owner=lambda at: at)
+    listed = np.array([isinstance(cell, _LISTS) for cell in cells])
+    lists = [cell if is_list else () for cell, is_list in zip(cells, listed, strict=True)]
+    items = list(chain.from_iterable(lists))
+    offsets = starts_of(np.array([*map(len, lists), 0]))
+    texts = _texts(
+        items, set(map(type, items)), spell, lambda at: np.searchsorted(offsets, at, "right") - 1
+    )
+    if listed.all():
+        return pa.LargeListArray.from_arrays(pa.array(offsets, pa.int64()), texts)
+    column = pa.LargeListArray.from_arrays(offsets, texts, mask=pa.array(~listed))
+    others = [None if is_list else cell for cell, is_list in zip(cells, listed, strict=True)]
+    lone = _texts(others, set(map(type, others)), spell, owner=lambda at: at)
+    if lone.null_count == len(lone):
+        return column
+    return pa.StructArray.from_arrays([lone, column], ["text", "items"])
+
+
+def _texts(
+    cells: Sequence[Any],
+    types: set[type],
+    spell: Callable[[Any], str | None],
+    owner: Callable[[int], Any],
+) -> pa.Array:
+    """`owner` gives the row that a cell belongs to."""
+    texts: list[str | None] = []
+    try:
+        if types <= {str, type(None)}:
+            return pa.array(cells, pa.large_string())
+        if types <= {int, type(None)}:
+            return pa.array(cells, pa.int64()).cast(pa.large_string())
+    except (ValueError, OverflowError):  # half a character, or an integer past 64 bits
+        pass
+    try:
+        for cell in cells:
+            texts.append(spell(cell))
+    except (ValueError, TypeError, OverflowError, pa.ArrowException):
+        row = owner(len(texts))
+        reason = "is not text, a number or null, nor a list of those"
+        raise BadCells(np.arange(row + 1) == row, reason, "Mend it.") from None
+    return pa.array(texts, pa.large_string())
+
+
+def float_text(number: float) -> str:
+    return str(int(number)) if number.is_integer() and abs(number) < 2**63 else str(number)
+
+
+def _text(cell: Any) -> str | None:
+    if type(cell) is float:  # JSON's own types first, since the tests below cost microseconds
+        return float_text(cell) if cell == cell else None
+    if cell is None or type(cell) is int or (type(cell) is str and cell.isascii()):
+        return None if cell is None else str(cell)
+    if isinstance(cell, np.float32):  # as a double, 0.1 would gain digits
+        cell = float(cell if cell.is_integer() else str(cell))
+    elif not isinstance(cell, str | int | float | Decimal | list | dict | None):
+        cell = pa.scalar(cell, from_pandas=True).as_py()  # NumPy's scalars, pandas' nulls
+    if isinstance(cell, str | bytes):
+        return (cell.encode() if isinstance(cell, str) else cell).decode()  # or it is not Unicode
+    if cell is None or cell != cell:
+        return None
+    if isinstance(cell, float):
+        return float_text(cell)
+    if isinstance(cell, Decimal) and abs(cell.adjusted()) < 100:
+        return f"{cell:f}"
+    if isinstance(cell, int | Decimal | date) or hasattr(cell, "urn"):  # the last is a UUID
+        return str(cell)
+    raise TypeError
+
+
+def _number_text(cell: Any) -> str | None:
+    is_fraction = isinstance(cell, _FRACTIONS) and cell == cell
+    return f"{float(cell):.17e}" if is_fraction else _text(cell)

@@ -4,14 +4,16 @@ A time with a zone is moved to UTC. One without is taken as it stands.
 """
 
 from collections.abc import Callable, Iterable
-from functools import partial
+from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from xcrossnet_rec.cells import as_array, distinct_categories, refuse
+from xcrossnet_rec.cells import as_array, distinct_categories, matches, refuse
 from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.errors import UserError
 
@@ -23,6 +25,11 @@ _UNCLEAR = np.inf
 _COMPACT = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _COMPACT |= {17: "%Y%m%d%H%M%S%3f"}
 _EARLIEST, _LATEST = -2_208_988_800, 7_258_118_400  # the years 1900 and 2200
+_USUAL = (
+    (r"^(19|20)\d\d-\d\d-\d\d[ T]\d\d:\d\d(:\d\d(\.\d{1,9})?Z?)?$", 19, pa.timestamp("s")),
+    (r"^1[0-8]\d{8}(\d{3})?$", 10, pa.int64()),  # seconds or milliseconds, which spell no date
+)
+_FEW = 2
 _FIX = (
     "Set the column's `format` (or data.split.time_format) to its pattern, such as "
     "'%d/%m/%Y %H:%M', or to `epoch` for seconds since 1970."
@@ -31,8 +38,6 @@ _FIX = (
 
 def parse_times(column: Any, format: FormatConfig, pattern: str | None) -> Seconds:
     """Whole seconds, and NaN where missing. `pattern` goes first, then every unambiguous form."""
-    import polars as pl
-
     column = as_array(column)
     if pa.types.is_date(column.type):
         column = column.cast(pa.timestamp("ms"))
@@ -41,14 +46,44 @@ def parse_times(column: Any, format: FormatConfig, pattern: str | None) -> Secon
         whole = np.asarray(column.cast(pa.int64()).fill_null(0)) // ticks
         return np.where(np.asarray(column.is_null()), np.nan, whole)
     spelled, codes = distinct_categories(column, format)
-    own = [_epoch if pattern == "epoch" else pattern] if pattern else []
-    seconds = _first_of(pl.Series(spelled), [*own, _digits, _date_and_clock])
+    if pattern in (None, "epoch") and (seconds := _usual(spelled)) is not None:
+        return seconds.take(codes)
+    if len(spelled) <= _FEW and spelled.nbytes <= 64 * _FEW:
+        seconds = _remembered(tuple(spelled.to_pylist()), pattern)
+    else:
+        seconds = _in_any_form(spelled, pattern)
     refuse(
         (seconds == _UNCLEAR)[codes], "may have the day or the month first", _FIX, skippable=False
     )
-    unread = np.isnan(seconds) & (pl.Series(spelled) != "").to_numpy()
+    unread = np.isnan(seconds) & (np.asarray(pc.binary_length(spelled)) > 0)
     refuse(unread[codes], "is not a time in a known form", _FIX)
     return seconds.take(codes)
+
+
+def _usual(texts: pa.Array) -> Seconds | None:
+    """Return the seconds of texts that are all plain ISO 8601, or all recent epoch times.
+
+    Trying every form takes milliseconds, however few the texts are.
+    """
+    for form, width, type in _USUAL:
+        if matches(texts, form).all():
+            with suppress(pa.ArrowInvalid):  # such as the 30th of February
+                whole = pc.utf8_slice_codeunits(texts, 0, width).cast(type)
+                return np.asarray(whole.view(pa.int64()), np.float64)
+    return None
+
+
+@lru_cache(1024)
+def _remembered(texts: tuple[str, ...], pattern: str | None) -> Seconds:
+    """An hour such as 14102100 comes in request after request."""
+    return _in_any_form(pa.array(texts, pa.string()), pattern)
+
+
+def _in_any_form(texts: pa.Array, pattern: str | None) -> Seconds:
+    import polars as pl
+
+    own = [_epoch if pattern == "epoch" else pattern] if pattern else []
+    return _first_of(pl.Series(texts), [*own, _digits, _date_and_clock])
 
 
 def _first_of(texts: Any, forms: Iterable[str | Callable[[Any], Seconds]]) -> Seconds:

@@ -178,6 +178,8 @@ def print_export(report: "ExportReport") -> None:
         )
     if report.checked_rows and not report.checked_source:
         echo("The run's data files cannot be read here. To check on real rows, give --holdout.")
+    for limit in report.graph_limits:
+        echo(limit)
     if cost := report.quantization:
         sizes = f"{decimal(cost.bytes_before)} before, {decimal(cost.bytes_after)} after"
         echo(f"Tables: {sizes} ({cost.bytes_before / cost.bytes_after:.2f}x smaller).")

@@ -1,9 +1,9 @@
 """What a kind of column provides. No code outside this package asks which kind it holds."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from functools import cache, cached_property, partial
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,17 +11,16 @@ from pydantic import SerializerFunctionWrapHandler, model_serializer
 
 from xcrossnet_rec.cells import Tokens
 from xcrossnet_rec.cells.format import FormatConfig
-from xcrossnet_rec.columns.transforms import Transforms
-from xcrossnet_rec.columns.vocabulary import Vocabulary
+from xcrossnet_rec.columns.recognition import Cells, Decision
+from xcrossnet_rec.columns.transforms import Transforms, Vocabularies
 from xcrossnet_rec.settings import Record, Text
-
-if TYPE_CHECKING:
-    from xcrossnet_rec.columns.recognition import Cells, Decision
-    from xcrossnet_rec.data.encoder import Encoder
-    from xcrossnet_rec.export.encoding import GraphEncoder
 
 Parsed = NDArray[Any] | Tokens
 """A column of cells: floats a row, NaN where missing; or categories or lists of them."""
+Parser = Callable[[Any, FormatConfig], Any]
+
+parser_with = cache(partial)
+"""Binds a parser's settings. Equal ones give one object, so that such columns share a call."""
 
 
 def take(cells: Parsed, rows: NDArray[np.integer]) -> Parsed:
@@ -46,7 +45,7 @@ class TrainingData:
     rows: int
     read: Callable[[str, bool], Iterator[Any]]
     """A column's parsed training cells, a chunk at a time: all, or a bounded sample."""
-    vocabularies: Mapping[str, Vocabulary]
+    vocabularies: Vocabularies
 
     def free_name(self, name: str) -> str:
         """For a field that is made from a column: `name`, unless the config has taken it."""
@@ -62,9 +61,8 @@ class TrainingData:
 class Column(Record):
     """One feature. A bare kind, as in `price: number`, is short for `{kind: number}`.
 
-    A subclass is a kind: its keys are its settings, and its methods take its cells from a file to
-    the exported graph. Scoring may rely only on the keys that say how cells are read, since
-    version 1 stored no others with a bundle.
+    A subclass is a kind. Its keys are its settings, `parse` reads its cells, and `fit` gives the
+    transforms that encode them.
     """
 
     kind: str
@@ -78,7 +76,7 @@ class Column(Record):
     """It is known before the outcome, so keep it even if it seems to leak the label."""
 
     tensor: ClassVar[str]
-    """The graph's input. Columns that give the same name share it, a cell each."""
+    """Its input in `model.onnx` and `/v2/models`. Columns of one name share it, a cell each."""
     datatype: ClassVar[str]
     """That input's: FP32, FP64 or BYTES."""
     is_jagged: ClassVar[bool] = False
@@ -93,7 +91,7 @@ class Column(Record):
         return {key: value for key, value in serialize(self).items() if value not in (None, "")}
 
     @classmethod
-    def recognise(cls, cells: "Cells", format: FormatConfig) -> "Decision | None":
+    def recognise(cls, cells: Cells, format: FormatConfig) -> Decision | None:
         """What `init` makes of sampled cells. None leaves them to the other kinds."""
         return None
 
@@ -123,26 +121,19 @@ class Column(Record):
         """The values of a cell, -1 for any number, if it has a graph input to itself."""
         return -1 if self.is_jagged else None
 
-    def parse(self, cells: Any, format: FormatConfig) -> Parsed:
-        """Read an Arrow column of any type, from a file, frame or request. Raises `BadCells`."""
+    @property
+    def parse(self) -> Parser:
+        """The function from an Arrow column of any type to `Parsed` cells. It raises `BadCells`."""
         raise NotImplementedError
 
+    @property
+    def settled_with(self) -> tuple[str, ...]:
+        """The columns that `settle` reads, its own included. None of them: it changes nothing."""
+        return ()
+
     def settle(self, parsed: Mapping[str, Parsed], format: FormatConfig) -> Parsed:
-        """Its cells as the transforms take them, from all the columns' as they were written.
-
-        The graph takes them as written. Settling settled cells gives them in that form again.
-        """
+        """Return its cells as the transforms take them, from the columns' as they were written."""
         return parsed[self.name]
-
-    @classmethod
-    def shortcut(
-        cls, columns: Sequence[Self], cells: list[Any], format: FormatConfig
-    ) -> NDArray[Any] | None:
-        """A request's cells, row by row, as their graph input, if their form needs no parsing.
-
-        Parsing a few cells costs more than scoring them. None, or a ValueError, declines.
-        """
-        return None
 
     def fit(self, training: TrainingData) -> Transforms:
         raise NotImplementedError
@@ -155,11 +146,6 @@ class Column(Record):
         """More transforms, which depend on what `fit` gave for all the columns."""
         return Transforms()
 
-    @classmethod
-    def to_graph(cls, columns: Sequence[Self], raw: str, encoder: "GraphEncoder") -> None:
-        """Append what the transforms do to the graph input `raw`, which holds these columns."""
-        raise NotImplementedError
-
-    def example(self, row: int, encoder: "Encoder") -> Any:
+    def example(self, row: int, vocabularies: Vocabularies) -> Any:
         """A cell of no real event, as JSON holds it."""
         raise NotImplementedError

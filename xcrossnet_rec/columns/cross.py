@@ -1,23 +1,27 @@
 """`kind: cross`: a field with a row for each combination of other fields' rows."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
 from xcrossnet_rec.columns.base import Column, DataSection, TrainingData
-from xcrossnet_rec.columns.category.kind import TableRows
-from xcrossnet_rec.columns.transforms import Encoding, FieldTransform, Transforms
+from xcrossnet_rec.columns.category import TableRows
+from xcrossnet_rec.columns.transforms import (
+    FieldTransform,
+    Step,
+    Transforms,
+    Vocabularies,
+    field_key,
+)
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.hashing import uniform
 from xcrossnet_rec.settings import Texts
 
-if TYPE_CHECKING:
-    from xcrossnet_rec.export.encoding import GraphEncoder
-
-_PRIME = 2**31 - 1
+PRIME = 2**31 - 1
 _MOST_ROWS = 1_000_000
 
 
@@ -30,6 +34,8 @@ class Crossed(FieldTransform):
     strides: tuple[int, ...]
     size: int
 
+    reads_ids: ClassVar[bool] = True
+
     @property
     def columns(self) -> tuple[str, ...]:
         return self.of_columns
@@ -37,15 +43,15 @@ class Crossed(FieldTransform):
     def table_rows(self, _: Any) -> int:
         return self.size
 
-    def encode(self, rows: Encoding) -> NDArray[np.int64]:
-        ids = np.stack([rows.ids[name] for name in self.of], axis=1, dtype=np.int64)
-        return (ids * self.strides % _PRIME).sum(axis=1) % _PRIME % self.size
+    @classmethod
+    def together(cls, transforms: Sequence[Self], vocabularies: Vocabularies) -> Step:
+        def cross(features: Mapping[str, Any]) -> Iterator[NDArray[np.int64]]:
+            for one in transforms:
+                ids = (features[field_key(name)].astype(np.int64) for name in one.of)
+                terms = (own * stride % PRIME for own, stride in zip(ids, one.strides, strict=True))
+                yield np.asarray(sum(terms) % PRIME % one.size)
 
-    def combine_in_graph(self, encoder: "GraphEncoder") -> None:
-        graph = encoder.graph
-        terms = graph.Mod(graph.Mul(encoder.ids(self.of), self.strides), _PRIME)
-        # ONNX Runtime's ReduceSum goes through floats, which hold these sums exactly.
-        encoder.add([self], graph.Mod(graph.Mod(graph.ReduceSum(terms, [1]), _PRIME), self.size))
+        return cross
 
     def describe(self, result: Any, _: Any) -> str:
         return f"(combination {result})"
@@ -74,7 +80,7 @@ class Cross(Column):
         if prod(sizes) <= size:
             strides = [prod(sizes[:at]) for at in range(len(sizes))]
         else:  # small strides would make the commonest values, whose rows come first, collide
-            strides = (uniform(np.arange(len(sizes))) * _PRIME).astype(np.int64).tolist()
+            strides = (uniform(np.arange(len(sizes))) * PRIME).astype(np.int64).tolist()
         crossed = Crossed(
             name=self.name,
             input=self.name,

@@ -66,19 +66,6 @@ class Decision:
     reason: str
     warning: str | None = None
 
-    @cached_property
-    def holds(self) -> Holds:
-        from xcrossnet_rec.columns.registry import KINDS  # whose kinds import this module
-
-        if self.settings is None:
-            return Holds.NOTHING
-        column = KINDS[self.settings["kind"]].model_validate(self.settings)
-        if column.datatype == "BYTES":
-            return Holds.IDS if column.is_jagged else Holds.ID
-        if column.datatype == "FP64":
-            return Holds.TIME
-        return Holds.AMOUNTS if column.width else Holds.AMOUNT
-
 
 @dataclass(frozen=True, eq=False)
 class Cells:

@@ -6,12 +6,12 @@ from pydantic import BeforeValidator, SerializeAsAny
 
 from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.columns.base import Column
-from xcrossnet_rec.columns.category.kind import Category
+from xcrossnet_rec.columns.category import Category
 from xcrossnet_rec.columns.counter import Counter
 from xcrossnet_rec.columns.cross import Cross
 from xcrossnet_rec.columns.lists import List
 from xcrossnet_rec.columns.number.kind import Number
-from xcrossnet_rec.columns.recognition import Cells, Decision
+from xcrossnet_rec.columns.recognition import Cells, Decision, Holds
 from xcrossnet_rec.columns.sequence import Sequence
 from xcrossnet_rec.columns.timestamp.kind import Timestamp
 from xcrossnet_rec.columns.vector import Vector
@@ -36,6 +36,18 @@ def decide(cells: Cells, format: FormatConfig) -> Decision:
     if len(cells.texts) == 1:
         return Decision(None, "constant" if len(cells.present) else "always missing")
     return next(filter(None, (kind.recognise(cells, format) for kind in reversed(KINDS.values()))))
+
+
+def holds(decision: Decision) -> Holds:
+    """Return what the cells of a column of the decided kind hold."""
+    if decision.settings is None:
+        return Holds.NOTHING
+    column = KINDS[decision.settings["kind"]].model_validate(decision.settings)
+    if column.datatype == "BYTES":
+        return Holds.IDS if column.is_jagged else Holds.ID
+    if column.datatype == "FP64":
+        return Holds.TIME
+    return Holds.AMOUNTS if column.width else Holds.AMOUNT
 
 
 def column_keys() -> set[str]:

@@ -2,7 +2,7 @@
 
 from collections import abc
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -17,20 +17,15 @@ from xcrossnet_rec.cells import (
     parse_numbers,
 )
 from xcrossnet_rec.cells.format import MAX_LIST_LENGTH, FormatConfig
-from xcrossnet_rec.columns.base import DataSection, TrainingData
-from xcrossnet_rec.columns.category.kind import Category, Ids, plain_texts
-from xcrossnet_rec.columns.category.transforms import Hashed, Lookup
-from xcrossnet_rec.columns.lists import MAX_PADDED_ITEMS, Length, Separator
-from xcrossnet_rec.columns.transforms import MISSING, Encoding, FieldTransform, Transforms
+from xcrossnet_rec.columns.base import DataSection, Parser, TrainingData, parser_with
+from xcrossnet_rec.columns.category import Category, Ids
+from xcrossnet_rec.columns.lists import Length, Separator
+from xcrossnet_rec.columns.standard_transforms import Hashed, Lookup
+from xcrossnet_rec.columns.transforms import MISSING, FieldTransform, Transforms, Vocabularies
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.settings import Keys, Settings, Text
 
-if TYPE_CHECKING:
-    from xcrossnet_rec.data.encoder import Encoder
-    from xcrossnet_rec.export.encoding import GraphEncoder
-
-_EDGES = np.array([0, 0.5, *(step * 2**power for power in range(42) for step in (1, 1.5))], "f4")
-_NUMBER = r"[-+]?([0-9]{1,39}\.?[0-9]{0,39}|\.[0-9]{1,39})([eE][-+]?[0-9]{1,2})?"
+LOG_EDGES = np.array([0, 0.5, *(step * 2**power for power in range(42) for step in (1, 1.5))], "f4")
 
 
 class _Ordered(FieldTransform):
@@ -53,16 +48,15 @@ class SequenceBucketed(_Ordered):
     type: Literal["sequence_bucketed"] = "sequence_bucketed"
 
     def table_rows(self, _: Any) -> int:
-        return len(_EDGES) + 2
+        return len(LOG_EDGES) + 2
 
-    def encode(self, rows: Encoding) -> NDArray[np.integer]:
-        tokens = rows.cells[self.input]
-        numbers = parse_numbers(tokens.values, FormatConfig(decimal="."))
-        found = np.searchsorted(_EDGES, numbers, side="right") + 1
-        return np.where(np.isnan(numbers), 0, found).take(tokens.codes)
+    def apply(self, cells: Tokens) -> NDArray[np.integer]:
+        numbers = parse_numbers(cells.values, FormatConfig(decimal="."))
+        found = np.searchsorted(LOG_EDGES, numbers, side="right") + 1
+        return np.where(np.isnan(numbers), 0, found).take(cells.codes)
 
     def describe(self, result: Any, _: Any) -> str:
-        return f"from {_EDGES[result - 2]:,g}" if result > 1 else (MISSING, "below 0")[result]
+        return f"from {LOG_EDGES[result - 2]:,g}" if result > 1 else (MISSING, "below 0")[result]
 
 
 class FromLog(Settings):
@@ -104,7 +98,7 @@ class Sequence(Ids):
         if self.buckets:
             if self.target or self.table:
                 raise UserError(f"data.columns.{name} has buckets, so it has no target or table.")
-            defaults["hash_size"] = len(_EDGES) + 2  # it needs no vocabulary
+            defaults["hash_size"] = len(LOG_EDGES) + 2  # it needs no vocabulary
         if self.beside:
             leader = data.columns.get(self.beside)
             if not isinstance(leader, Sequence) or leader.beside:
@@ -143,17 +137,24 @@ class Sequence(Ids):
     def derivation(self) -> FromLog | None:
         return self.from_log
 
-    def parse(self, cells: Any, format: FormatConfig) -> Tokens:
+    @property
+    def parse(self) -> Parser:
         """A missing item keeps its place, so that parallel sequences stay in step."""
-        keys: Any = {"keep_last": not self.newest_first, "keep_missing": True}
-        tokens = parse_lists(cells, format, str(self.separator), self._most_read, **keys)
-        return _respelled_as_numbers(tokens, format) if self.buckets else tokens
+        return parser_with(
+            _parse_numbered if self.buckets else parse_lists,
+            separator=str(self.separator),
+            limit=MAX_LIST_LENGTH if self.padding else self.max_length,
+            keep_last=not self.newest_first,
+            keep_missing=True,
+        )
 
     @property
-    def _most_read(self) -> int:
-        return MAX_LIST_LENGTH if self.padding else self.max_length or 0
+    def settled_with(self) -> tuple[str, ...]:
+        if self.padding and self.beside:
+            return self.name, self.beside
+        return (self.name,) if self.padding or self.newest_first else ()
 
-    def _pad(self, format: FormatConfig) -> Tokens:
+    def parsed_padding(self, format: FormatConfig) -> Tokens:
         return parse_categories(pa.array([self.padding]), format)
 
     def settle(self, parsed: abc.Mapping[str, Any], format: FormatConfig) -> Tokens:
@@ -167,7 +168,7 @@ class Sequence(Ids):
         if self.padding:
             leader = parsed.get(self.beside or "", own)
             in_step = leader.lengths == lengths
-            items = np.flatnonzero((leader.keys != self._pad(format).keys)[leader.codes])
+            items = np.flatnonzero((leader.keys != self.parsed_padding(format).keys)[leader.codes])
             owners = np.repeat(np.arange(len(lengths)), leader.lengths)[items]
             places = items - starts_of(leader.lengths)[owners]
             places = places if self.newest_first else leader.lengths[owners] - 1 - places
@@ -187,25 +188,6 @@ class Sequence(Ids):
             items = spans(starts + lengths - far, kept)
         return replace(own, codes=own.codes[items], lengths=kept.astype(np.int32))
 
-    @classmethod
-    def shortcut(
-        cls, columns: abc.Sequence[Self], cells: list[Any], format: FormatConfig
-    ) -> NDArray[np.object_] | None:
-        (column,) = columns
-        if column.buckets or not set(map(type, cells)) <= {list, type(None)}:
-            return None
-        most = column._most_read
-        newest_end = slice(most) if column.newest_first else slice(-most, None)
-        newest = [(cell or [])[newest_end] for cell in cells]
-        lengths = np.array([*map(len, newest)], np.int64)
-        is_item = np.arange(lengths.max(initial=1)) < lengths[:, None]
-        if is_item.size > MAX_PADDED_ITEMS:
-            return None
-        padded = np.full(is_item.shape, "", object)
-        items = plain_texts([item for one in newest for item in one], format)
-        padded[is_item] = np.where(items == "", " ", items)
-        return padded
-
     def fit(self, training: TrainingData) -> Transforms:
         keys = self.model_dump(include={"name", "table", *_Ordered.model_fields})
         field: FieldTransform
@@ -217,63 +199,15 @@ class Sequence(Ids):
             field = SequenceLookup(input=self.name, **keys)
         return Transforms(sequences=(field,))
 
-    @classmethod
-    def to_graph(cls, columns: abc.Sequence[Self], raw: str, encoder: "GraphEncoder") -> None:
-        """Empty text is padding, on either side. A blank or a marker is a missing item."""
-        graph, (column,), (field,) = encoder.graph, columns, encoder.transforms(_Ordered, columns)
-        ranks = column._ranks(raw, encoder)
-        length = graph.Min(graph.Shape(raw, start=1), [field.max_length])
-        newest_first = graph.TopK(ranks, length, results=2)
-        ranks, places = (graph.Slice(one, [-1], [-(2**62)], [1], [-1]) for one in newest_first)
-        items, mask = graph.GatherElements(raw, places, axis=1), graph.Greater(ranks, 0)
-        if column.buckets:
-            encoder.add_sequence(field, _bucket_rows(items, encoder), mask)
-            return
-        ids = encoder.rows(encoder.fingerprints(items), [field])
-        encoder.add_sequence(field, ids, mask)
-        present, unknown = (
-            graph.ReduceSum(graph.cast(one, np.float32), [1])
-            for one in (mask, graph.And(mask, graph.Equal(ids, 0)))
-        )
-        encoder.add_unknown([field], graph.Div(unknown, graph.Max(present, np.float32(1))))
-
-    def _ranks(self, raw: str, encoder: "GraphEncoder") -> str:
-        """`[B, L]`: 0 for what `settle` would drop as padding, and highest for the newest item."""
-        graph = encoder.graph
-
-        def ranked(texts: str) -> str:
-            is_item = graph.cast(graph.Not(graph.Equal(texts, np.array("", object))), np.int64)
-            return str(
-                graph.Mul(graph.CumSum(is_item, 1, reverse=int(bool(self.newest_first))), is_item)
-            )
-
-        def highest(ranks: str, chosen: str | None = None) -> str:
-            return str(graph.ReduceMax(graph.Where(chosen, ranks, 0) if chosen else ranks, [1]))
-
-        ranks = ranked(raw)
-        if not self.padding:
-            return ranks
-        leader = encoder.raw[self.beside or self.name]
-        theirs, is_real = (
-            ranked(leader),
-            graph.Not(encoder.equal(leader, self._pad(encoder.format).values)),
-        )
-        newest = highest(theirs, is_real)
-        is_near = graph.Greater(theirs, graph.Max(graph.Sub(newest, self.max_length), 0))
-        oldest = graph.ReduceMin(graph.Where(graph.And(is_real, is_near), theirs, newest), [1])
-        is_outside = graph.Or(graph.Greater(ranks, newest), graph.Less(ranks, oldest))
-        in_step = graph.Equal(highest(ranks), highest(theirs))
-        return str(graph.Where(graph.And(in_step, is_outside), 0, ranks))
-
-    def example(self, row: int, encoder: "Encoder") -> Any:
+    def example(self, row: int, vocabularies: Vocabularies) -> Any:
         if self.buckets:
             return [row + 1, row]
-        return [
-            item for at in range(2) for item in super(Sequence, self).example(row + at, encoder)
-        ]
+        return [*super().example(row, vocabularies), *super().example(row + 1, vocabularies)]
 
 
-def _respelled_as_numbers(tokens: Tokens, format: FormatConfig) -> Tokens:
+def _parse_numbered(cells: Any, format: FormatConfig, **settings: Any) -> Tokens:
+    """Parse lists of numbers, each item in one spelling."""
+    tokens = parse_lists(cells, format, **settings)
     try:
         numbers = parse_numbers(tokens.values.take(tokens.codes), format)
     except BadCells as fault:
@@ -283,12 +217,3 @@ def _respelled_as_numbers(tokens: Tokens, format: FormatConfig) -> Tokens:
         raise BadCells(rows, f"has an item that {fault.reason}", "Mend it.") from None
     texts = pa.array(numbers, from_pandas=True).cast(pa.string()).fill_null("").dictionary_encode()
     return replace(Tokens.of(texts.dictionary, texts.indices.to_numpy()), lengths=tokens.lengths)
-
-
-def _bucket_rows(items: str, encoder: "GraphEncoder") -> str:
-    graph = encoder.graph
-    is_number = graph.RegexFullMatch(items, pattern=_NUMBER)
-    numbers = graph.cast(graph.Where(is_number, items, np.array("0", object)), np.float64)
-    passed = graph.GreaterOrEqual(graph.Unsqueeze(graph.cast(numbers, np.float32), [2]), _EDGES)
-    rows = graph.Add(graph.ReduceSum(graph.cast(passed, np.int64), [2], keepdims=0), 1)
-    return graph.Mul(rows, graph.cast(is_number, np.int64))

@@ -1,11 +1,7 @@
-"""The fitted steps from parsed cells to dense values and table rows.
+"""What a fitted step from parsed cells to dense values or table rows provides."""
 
-Each is plain data with a few lines of arithmetic, which the exported graph repeats.
-"""
-
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,23 +10,22 @@ from pydantic import BeforeValidator, SerializeAsAny
 from xcrossnet_rec.columns.vocabulary import Vocabulary
 from xcrossnet_rec.settings import Settings
 
-if TYPE_CHECKING:
-    from xcrossnet_rec.export.encoding import GraphEncoder
-
 MISSING = "(missing)"
 
+Vocabularies = Mapping[str, Vocabulary]
+Step = Callable[[Mapping[str, Any]], Iterable[NDArray[Any]]]
+"""Gives the results of some transforms in order, from parsed cells by column."""
 
-@dataclass(frozen=True)
-class Encoding:
-    """Rows on their way through an encoder."""
 
-    cells: Mapping[str, Any]  # by column
-    vocabularies: Mapping[str, Vocabulary]
-    ids: dict[str, NDArray[np.integer]] = field(default_factory=dict)  # of the fields so far
+def field_key(name: str) -> str:
+    return f"ids/{name}"
 
 
 class Transform(Settings):
-    """A subclass is stored under the default of its `type`."""
+    """Plain data with a few lines of arithmetic, in either `apply` or `together`.
+
+    A subclass is stored under the default of its `type`.
+    """
 
     type: str
     name: str
@@ -40,6 +35,8 @@ class Transform(Settings):
     types: ClassVar[dict[str, Any]] = {}
     is_number: ClassVar[bool] = False
     """Whether its dense value rises with the cell's number."""
+    reads_ids: ClassVar[bool] = False
+    """Whether `together` takes the other fields' ids, by key, in place of cells."""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **_: Any) -> None:
@@ -51,35 +48,54 @@ class Transform(Settings):
         """Those whose cells decide its result."""
         return (self.input,)
 
-    def encode(self, rows: Encoding) -> NDArray[Any]:
-        """Dense values `[B]`, or a field's ids: one a row, or all rows' end to end."""
-        raise NotImplementedError
+    @property
+    def key(self) -> str:
+        """Its result's name among encoded features. A field may be named as a dense value is."""
+        return f"dense/{self.name}"
 
-    def describe(self, result: Any, vocabularies: Mapping[str, Vocabulary]) -> str:
+    def apply(self, cells: Any) -> NDArray[Any]:
+        """Return dense values `[B]`, or a field's ids: one a row, or all rows' end to end."""
+        if (step := self.together([self], {})) is None:
+            raise NotImplementedError
+        return next(iter(step({self.input: cells})))
+
+    @classmethod
+    def together(cls, transforms: Sequence[Self], vocabularies: Vocabularies) -> Step | None:
+        """Return what applies several of this type in one call. None: each is applied alone."""
+        return None
+
+    def describe(self, result: Any, vocabularies: Vocabularies) -> str:
         """The raw value that one result stands for."""
         return f"({self.type} {result:g})"
 
 
 class FieldTransform(Transform):
+    """A transform whose results are rows of a table."""
+
     table: str
     pooling: Literal["sum", "mean"] = "sum"
+
+    @property
+    def key(self) -> str:
+        return field_key(self.name)
 
     @property
     def vocabulary(self) -> str | None:
         """Its table, if that has a vocabulary."""
         return None
 
-    def table_rows(self, vocabularies: Mapping[str, Vocabulary]) -> int:
+    def table_rows(self, vocabularies: Vocabularies) -> int:
         raise NotImplementedError
-
-    def combine_in_graph(self, encoder: "GraphEncoder") -> None:
-        """For one that is made from other fields: append it, once their columns have been."""
 
 
 class VectorTransform(Transform):
-    """Its result is `[B, length]`."""
+    """A transform whose result is `[B, length]`."""
 
     length: int
+
+    @property
+    def key(self) -> str:
+        return f"vector/{self.name}"
 
 
 def _of_its_type(values: Any) -> Any:
@@ -96,7 +112,7 @@ AnyVector = Annotated[SerializeAsAny[VectorTransform], BeforeValidator(_of_its_t
 
 
 class Transforms(Settings):
-    """What one column, or all, come to."""
+    """The transforms of one column, or of all."""
 
     dense: tuple[AnyTransform, ...] = ()
     fields: tuple[AnyField, ...] = ()
@@ -123,15 +139,6 @@ class Transforms(Settings):
     def __add__(self, other: "Transforms") -> "Transforms":
         parts = Transforms.model_fields
         return Transforms(**{part: getattr(self, part) + getattr(other, part) for part in parts})
-
-
-class Standardised(Transform):
-    mean: float
-    std: float
-    clip: float
-
-    def standardise(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
-        return np.clip((values - self.mean) / self.std, -self.clip, self.clip)
 
 
 def moments(values: NDArray[Any], weights: NDArray[Any] | None = None) -> dict[str, Any]:

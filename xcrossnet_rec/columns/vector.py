@@ -1,8 +1,6 @@
 """`kind: vector`: a fixed number of floats, such as an image's embedding."""
 
-from collections.abc import Sequence
-from itertools import chain
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -20,16 +18,13 @@ from xcrossnet_rec.cells import (
     refuse,
 )
 from xcrossnet_rec.cells.format import FormatConfig
-from xcrossnet_rec.columns.base import Column, TrainingData
+from xcrossnet_rec.columns.base import Column, Parser, TrainingData, parser_with
 from xcrossnet_rec.columns.recognition import Cells, Decision
-from xcrossnet_rec.columns.transforms import Encoding, Transforms, VectorTransform
-
-if TYPE_CHECKING:
-    from xcrossnet_rec.export.encoding import GraphEncoder
+from xcrossnet_rec.columns.transforms import Transforms, VectorTransform
 
 MAX_LENGTH = 8192
 _LIMIT = np.float32(1e18)  # its square is still a float32
-_CLIP = np.float32(20)
+CLIP = np.float32(20)
 _BETWEEN_NUMBERS = r"\s*[|;^]\s*|,?\s+|,"
 _FRACTION = r"\d\.\d*[1-9]|\d[eE]-\d"
 
@@ -41,9 +36,9 @@ class Centred(VectorTransform):
     means: tuple[float, ...]
     std: float
 
-    def encode(self, rows: Encoding) -> NDArray[np.float32]:
-        centred = rows.cells[self.input] - np.array(self.means, np.float32)
-        return np.nan_to_num((centred / np.float32(self.std)).clip(-_CLIP, _CLIP))
+    def apply(self, cells: NDArray[np.float32]) -> NDArray[np.float32]:
+        centred = cells - np.array(self.means, np.float32)
+        return np.nan_to_num((centred / np.float32(self.std)).clip(-CLIP, CLIP))
 
 
 class Vector(Column):
@@ -79,33 +74,9 @@ class Vector(Column):
     def width(self) -> int:
         return self.length
 
-    def parse(self, cells: Any, format: FormatConfig) -> NDArray[np.float32]:
-        """`[B, length]`, all NaN where the cell is missing."""
-        numbers, lengths = _numbers(cells, format)
-        if (wrong := ~np.isin(lengths, (0, self.length))).any():
-            reason = f"has {lengths[wrong][0]:,} numbers, not {self.length:,}"
-            refuse(wrong, reason, "Mend it, or change the column's length.")
-        vectors = np.full((len(lengths), self.length), np.nan, np.float32)
-        vectors[lengths > 0] = numbers.reshape(-1, self.length).clip(-_LIMIT, _LIMIT)
-        gaps = np.isnan(vectors)
-        fix = "Fill it in, or leave the whole cell empty."
-        refuse(
-            np.isin(gaps.sum(axis=1), (0, self.length), invert=True),
-            "lacks some of its numbers",
-            fix,
-        )
-        return vectors
-
-    @classmethod
-    def shortcut(
-        cls, columns: Sequence[Self], cells: list[Any], format: FormatConfig
-    ) -> NDArray[np.float32] | None:
-        if set(map(type, cells)) != {list} or set(map(type, chain(*cells))) - {int, float}:
-            return None
-        vectors = np.array(cells, np.float64)
-        if vectors.shape[1] != columns[0].length or np.isnan(vectors).any():
-            return None
-        return vectors.clip(-_LIMIT, _LIMIT).astype(np.float32)
+    @property
+    def parse(self) -> Parser:
+        return parser_with(_parse_vectors, length=self.length)
 
     def fit(self, training: TrainingData) -> Transforms:
         rows, sums, squares = 0, np.zeros(self.length), np.zeros(self.length)
@@ -124,15 +95,22 @@ class Vector(Column):
         keys: Any = {"name": self.name, "input": self.name, "length": self.length}
         return Transforms(vectors=(Centred(**keys, means=centre, std=std or 1.0),))
 
-    @classmethod
-    def to_graph(cls, columns: Sequence[Self], raw: str, encoder: "GraphEncoder") -> None:
-        graph, (vector,) = encoder.graph, encoder.transforms(Centred, columns)
-        centred = graph.Sub(raw, np.array(vector.means, np.float32))
-        scaled = graph.Clip(graph.Div(centred, np.float32(vector.std)), -_CLIP, _CLIP)
-        encoder.add_vector(vector, graph.Where(graph.IsNaN(raw), np.float32(0), scaled))
-
     def example(self, row: int, _: Any) -> Any:
         return np.sin(np.arange(self.length) + row).round(3).tolist()
+
+
+def _parse_vectors(cells: Any, format: FormatConfig, length: int) -> NDArray[np.float32]:
+    """Return `[B, length]`, all NaN where the cell is missing."""
+    numbers, lengths = _numbers(cells, format)
+    is_given = lengths > 0
+    if (wrong := is_given & (lengths != length)).any():
+        reason = f"has {lengths[wrong][0]:,} numbers, not {length:,}"
+        refuse(wrong, reason, "Mend it, or change the column's length.")
+    vectors = np.full((len(lengths), length), np.nan, np.float32)
+    vectors[is_given] = numbers.reshape(-1, length).clip(-_LIMIT, _LIMIT)
+    has_gaps = np.isnan(vectors).sum(axis=1) % length > 0
+    refuse(has_gaps, "lacks some of its numbers", "Fill it in, or leave the whole cell empty.")
+    return vectors
 
 
 def _numbers(column: Any, format: FormatConfig) -> tuple[NDArray[np.float32], NDArray[np.int64]]:

@@ -9,8 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from xcrossnet_rec.arrays import MappedArrays, write_arrays
-from xcrossnet_rec.hashing import text_keys
+from xcrossnet_rec.arrays import MappedArrays, SortedIndex, write_arrays
 
 Keys = NDArray[np.uint64]
 Counts = NDArray[np.int64]
@@ -58,15 +57,15 @@ class _Stored:
         write_arrays(path, {one.name: getattr(self, one.name) for one in fields(self)})
 
     @classmethod
-    def load(cls, path: Path) -> Self:
+    def load(cls, path: Path, content: pa.Buffer | None = None) -> Self:
         """Memory-mapped, so any size loads at once."""
-        arrays = MappedArrays(path)
+        arrays = MappedArrays(path, content)
         return cls(*(arrays[one.name] for one in fields(cls)))
 
 
 @dataclass(frozen=True)
-class Vocabulary(_Stored):
-    """Row 0 stands for every value that has no row of its own."""
+class Vocabulary(_Stored, SortedIndex):
+    """A table's values. Row 0 stands for every value that has no row of its own."""
 
     values: pa.Array  # [R] text by row; null in row 0, and empty for the missing value
     frequency: NDArray[np.float32]  # [R] the log of a value's count when it got its row
@@ -75,23 +74,6 @@ class Vocabulary(_Stored):
 
     def __len__(self) -> int:
         return len(self.values)
-
-    def validate(self) -> None:
-        """Raises `ValueError` unless its arrays agree with one another."""
-        is_whole = (
-            len(self.frequency) == len(self)
-            and np.array_equal(np.sort(self.rows), np.arange(1, len(self)))
-            and np.array_equal(text_keys(self.values[1:])[self.rows - 1], self.keys)
-            and np.all((self.frequency >= 0) & (self.frequency < np.log(2.0**63)))
-        )
-        if not is_whole:
-            raise ValueError("its values, keys and counts disagree")
-
-    def find(self, keys: Keys) -> NDArray[np.int32]:
-        positions, found = locate(keys, self.keys)
-        rows = np.zeros(len(keys), np.int32)
-        rows[found] = self.rows[positions[found]]
-        return rows
 
     @classmethod
     def empty(cls) -> Self:

@@ -12,7 +12,7 @@ from pydantic import (
 
 from xcrossnet_rec.cells.format import MAX_COLUMNS, FormatConfig
 from xcrossnet_rec.columns.base import Column
-from xcrossnet_rec.columns.category.kind import HashSize, TableRows
+from xcrossnet_rec.columns.category import HashSize, TableRows
 from xcrossnet_rec.columns.number.kind import Bins, Buckets, Scale
 from xcrossnet_rec.columns.registry import AnyColumn
 from xcrossnet_rec.config.derive import DeriveKeys

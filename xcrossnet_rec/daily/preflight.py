@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from xcrossnet_rec.bundle import side_tables
 from xcrossnet_rec.bundle.blocks import rows_within_state
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.config import Config
@@ -15,7 +14,7 @@ from xcrossnet_rec.data.read.files import Source, list_files
 from xcrossnet_rec.data.scoring_input import read_parsed
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.export.exporter import choose_catalogue
+from xcrossnet_rec.export.catalogue import catalogue_of, choose_catalogue
 from xcrossnet_rec.gate.comparison import require_comparable
 from xcrossnet_rec.install import explained_imports
 from xcrossnet_rec.scoring import open_model
@@ -24,7 +23,7 @@ from xcrossnet_rec.scoring import open_model
 def check_config(config: Config, bundle: Path, holdout: Source | None) -> None:
     """Refuse what shows before any row is prepared."""
     with explained_imports():
-        import xcrossnet_rec.export.writing  # noqa: F401
+        import xcrossnet_rec.export.building  # noqa: F401
 
     folder = next(path for path in bundle.parents if path.exists())
     if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
@@ -48,7 +47,7 @@ def check_data(data: Prepared, bundle: Path, holdout: Source | None) -> None:
         return
     serving, encoder = open_model(bundle), Encoder.load(data.encoder_path)
     reader = RowReader(encoder.spec.reading, encoder.side_tables)
-    choose_catalogue(reader, side_tables.catalogue_of(bundle), None, None, bundle)
+    choose_catalogue(reader, catalogue_of(bundle), None, None, bundle)
     if holdout is None:
         return
     require_comparable(main := data.layout.tasks[0], serving.tasks)

@@ -3,6 +3,7 @@
 import re
 import shutil
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -12,19 +13,18 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import Field
 
-from xcrossnet_rec.arrays import spans
-from xcrossnet_rec.cells import Tokens
+from xcrossnet_rec.arrays import Ragged, spans, stacked
 from xcrossnet_rec.cells.format import MAX_LIST_LENGTH
-from xcrossnet_rec.checksums import once_if_large, sha256, verify
-from xcrossnet_rec.columns.transforms import Encoding, Transforms
+from xcrossnet_rec.checksums import sha256, verify
+from xcrossnet_rec.columns.encoder import FeatureEncoder, Features
+from xcrossnet_rec.columns.transforms import Transforms, Vocabularies
 from xcrossnet_rec.columns.vocabulary import IdStatistics, Vocabulary
-from xcrossnet_rec.data.derive.side_table import SideTable
 from xcrossnet_rec.data.layout import Layout, Rows
 from xcrossnet_rec.data.read.blocks import table_block
 from xcrossnet_rec.data.row_parser import ParsedRows, RowParser, Schema
 from xcrossnet_rec.errors import DamagedFile, UserError
 from xcrossnet_rec.hashing import uniform
-from xcrossnet_rec.migrations.encoder import FORMAT
+from xcrossnet_rec.migrations.encoder import FORMAT, validate_parts
 from xcrossnet_rec.storage import RESTORE, replacing
 
 SPEC_FILE = "encoder.json"
@@ -55,7 +55,11 @@ class EncoderSpec(Transforms):
     missing_rates: dict[str, float]
     """Each input's, in the training rows."""
     checksums: dict[str, str] | None = None
-    """Of the encoder's other files. Before version 3 there were none."""
+    """Of the encoder's other files. None: it was not saved with any."""
+
+    def feature_encoder(self, vocabularies: Vocabularies) -> FeatureEncoder:
+        transforms = (*self.id_fields, *self.dense, *self.vectors)
+        return FeatureEncoder(self.reading.inputs, transforms, vocabularies, self.reading.format)
 
     def save(self, path: Path, parts: Iterable[Path]) -> None:
         """With the checksums of the encoder's other files."""
@@ -68,12 +72,10 @@ class EncoderSpec(Transforms):
         def is_wanted(name: str) -> bool:
             return is_part(name) and (history or not name.startswith(_HISTORY))
 
-        if self.checksums is not None:
+        if self.checksums is None:
+            validate_parts(path for path in folder.iterdir() if is_wanted(path.name))
+        else:
             verify(folder, {k: v for k, v in self.checksums.items() if is_wanted(k)}, RESTORE)
-            return
-        for path in folder.iterdir():
-            if is_wanted(path.name):
-                _validate(path)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -110,22 +112,9 @@ def open_side_table(path: Path, *, full: bool = False) -> pa.Table:
     return table
 
 
-@once_if_large
-def _validate(path: Path) -> None:
-    """All that can be checked of a file with no checksum, which is enough to read it safely."""
-    table = open_side_table(path, full=True)
-    try:
-        if path.name.startswith("vocabulary-"):
-            Vocabulary.load(path).validate()
-        elif path.name.startswith("history-"):
-            IdStatistics.load(path)
-        elif SideTable.describes(table):
-            SideTable(table)
-    except (ValueError, LookupError, TypeError, AttributeError, pa.ArrowException) as error:
-        raise DamagedFile(f"{path} is damaged: {error}. {RESTORE}") from error
-
-
 class Encoder:
+    """A stored encoder's folder, opened. It lays the features of whole rows out as `Rows`."""
+
     def __init__(self, spec: EncoderSpec, folder: Path) -> None:
         self.spec, self.layout, self.folder = spec, spec.layout, folder
         self.vocabularies = {
@@ -187,26 +176,38 @@ class Encoder:
         """Encode an Arrow, Polars or pandas table of raw columns, row for row, without labels."""
         return self.transform(self.parse(table))
 
+    @cached_property
+    def features(self) -> FeatureEncoder:
+        return self.spec.feature_encoder(self.vocabularies)
+
     def transform(self, rows: ParsedRows, training_rows: NDArray[np.int64] | None = None) -> Rows:
         """`training_rows` numbers the rows if they are trained on, to choose the ids to hide."""
-        encoding, fields = Encoding(rows.columns, self.vocabularies), self.spec.id_fields
-        lengths = np.ones((len(fields), rows.size), np.int32)
-        for at, field in enumerate(fields):
-            ids = field.encode(encoding)
-            # TorchRec would replace an id that is out of range, with no error.
-            if len(ids) and not 0 <= ids.min() <= ids.max() < self.layout.tables[field.table]:
-                raise UserError(f"{self.folder} is damaged: '{field.name}' overruns its table.")
-            cells = rows.columns.get(field.input)
-            if isinstance(cells, Tokens) and cells.lengths is not None:
-                lengths[at] = cells.lengths
+        features = self.features.transform(rows.columns)
+        for at, field in enumerate(self.spec.id_fields):
             if training_rows is not None and (share := self.spec.hidden_shares.get(field.name)):
-                places = spans(training_rows * MAX_LIST_LENGTH, lengths[at])
+                ids, lengths = _flat(found := features[field.key], rows.size)
+                places = spans(training_rows * MAX_LIST_LENGTH, lengths)
                 ids = ids * (uniform(places, _HIDE, at) >= share)
-            encoding.ids[field.name] = ids
-        dense = np.empty((rows.size, len(self.spec.dense)), np.float32)
-        for at, value in enumerate(self.spec.dense):
-            dense[:, at] = value.encode(encoding)
-        parts = [vector.encode(encoding) for vector in self.spec.vectors]
+                features[field.key] = Ragged.of(ids, lengths) if isinstance(found, Ragged) else ids
+        encoded = self.as_rows(self.features.combine(features), rows.size)
+        return replace(encoded, targets=rows.targets, weights=rows.weights, groups=rows.groups)
+
+    def as_rows(self, features: Features, size: int) -> Rows:
+        """Lay out all the features of `size` rows."""
+        spec = self.spec
+        ids, lengths = zip(*(_flat(features[x.key], size) for x in spec.id_fields), strict=True)
+        for field, own in zip(spec.id_fields, ids, strict=True):
+            # TorchRec would replace an id that is out of range, with no error.
+            if len(own) and not 0 <= own.min() <= own.max() < self.layout.tables[field.table]:
+                raise UserError(f"{self.folder} is damaged: '{field.name}' overruns its table.")
+        dense = stacked([features[one.key] for one in spec.dense], size, np.float32).T.copy()
+        parts = [np.broadcast_to(features[x.key], (size, x.length)) for x in spec.vectors]
         vectors = np.concatenate(parts, axis=1, dtype=np.float32) if parts else None
-        flat = np.concatenate(list(encoding.ids.values()), dtype=np.int64)
-        return Rows(dense, flat, lengths, rows.targets, rows.weights, rows.groups, vectors)
+        all_ids = np.concatenate(ids, dtype=np.int64)
+        return Rows(dense, all_ids, stacked(lengths, size, np.int32), vectors=vectors)
+
+
+def _flat(ids: Any, size: int) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
+    """Return a field's ids for `size` rows end to end, and how many each row has."""
+    ids = ids if len(ids) == size else ids[np.zeros(size, np.intp)]
+    return (ids.flat(), ids.lengths) if isinstance(ids, Ragged) else (ids, np.ones(size, np.int32))

@@ -14,7 +14,7 @@ from xcrossnet_rec.cells import BadCells
 from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.cells.times import parse_times
 from xcrossnet_rec.columns.base import Column, Parsed, take
-from xcrossnet_rec.columns.category.kind import Category
+from xcrossnet_rec.columns.encoder import shown
 from xcrossnet_rec.columns.recognition import ITEM_NAME, is_named
 from xcrossnet_rec.columns.registry import AnyColumn
 from xcrossnet_rec.columns.timestamp.kind import Timestamp, timestamps
@@ -131,7 +131,6 @@ class RowParser:
     training: bool = False  # then every label, the weight and the group are required
     time: Timestamp | None = None
     time_is_optional: bool = False  # then a row with no time counts as the earliest
-    as_written: bool = False  # then the columns are left for the graph to settle
 
     @cached_property
     def _adapting(self) -> "Adapting | None":
@@ -219,7 +218,7 @@ class RowParser:
                 name, fault = min(fatal or faults, key=lambda pair: pair[1].rows.argmax())
                 row = int(kept[fault.rows.argmax()])
                 place = f"{block.origin}, {block.locate(row)}, column '{name}'"
-                first_fault = f"{place}: {_shown(table[name][row])} {fault.reason}."
+                first_fault = f"{place}: {shown(table[name][row])} {fault.reason}."
             if fatal:
                 hint = " To leave such rows out, set data.format.bad_rows=skip."
                 hint = hint if self.training and fault.skippable else ""
@@ -308,9 +307,11 @@ class RowParser:
                 spellings[task.name] = sorted(spelled)
             targets = Outcomes(schema.tasks).implied(targets)
             weights = read(schema.weight, _weights)
-            groups, items = (_keys(read(x, Category.parse)) for x in (schema.group, schema.item))
+            groups, items = (
+                _keys(read(x, cells.parse_categories)) for x in (schema.group, schema.item)
+            )
         columns = {one.name: read(one.source, one.parse) for one in schema.inputs}
-        if not (self.as_written or faults):
+        if not faults:
             columns = {one.name: one.settle(columns, format) for one in schema.inputs}
         if self.time:
             times = read(self.time.source, self._times)
@@ -327,11 +328,6 @@ class RowParser:
         if not self.time_is_optional:
             cells.refuse(np.isnan(times), "gives no time to split by", "Fill it in.")
         return np.nan_to_num(times, nan=NO_TIME)
-
-
-def _shown(cell: pa.Scalar) -> str:
-    text = "" if not cell.is_valid else str(cell)
-    return repr(text[:60] + "..." * (len(text) > 60)) if text.strip() else "an empty cell"
 
 
 def _weights(column: Any, format: FormatConfig) -> NDArray[np.float32]:

@@ -1,4 +1,4 @@
-"""Holding a bundle against the run that it came from."""
+"""Checking a bundle against the run that it came from."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,20 +8,23 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from xcrossnet_rec.bundle.embedding_store import Precision
 from xcrossnet_rec.bundle.loaded import Bundle
-from xcrossnet_rec.bundle.manifest import TABLES, Precision
-from xcrossnet_rec.bundle.query import Query
+from xcrossnet_rec.bundle.manifest import GRAPH, TABLES
+from xcrossnet_rec.bundle.request import ScoringRequest
 from xcrossnet_rec.bundle.rows import RowReader
+from xcrossnet_rec.bundle.tensors import cell_encoder
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.data.read.files import Source, source_name
 from xcrossnet_rec.data.row_parser import ParsedRows
-from xcrossnet_rec.data.scoring_input import read_parsed
+from xcrossnet_rec.data.scoring_input import pending_blocks, read_parsed
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.export.report import Quantization
-from xcrossnet_rec.export.tables import RoundedTable
+from xcrossnet_rec.export.embedding_tables import RoundedTable
+from xcrossnet_rec.export.report import Check, Quantization
 from xcrossnet_rec.runs.predictor import Predictor
 from xcrossnet_rec.tasks.collector import Collector
 
@@ -31,21 +34,23 @@ _BATCHES_FOR_AUC = 256
 
 
 @dataclass(frozen=True)
-class Sample:
+class CheckedRows:
     rows: ParsedRows
+    raw: pa.Table  # the same rows or more, as they are stored
     source: str | None  # None: the run's files are gone, so the rows are made up
 
 
-def find_sample(run: Predictor, holdout: Source | None) -> Sample:
-    """The first rows of the holdout, or else of the run's own files."""
+def find_rows(run: Predictor, holdout: Source | None) -> CheckedRows:
+    """Return the first rows of the holdout, or else of the run's own files."""
     data, encoder = run.config.data, run.encoder
-    for source in (
-        filter(None, [data.valid, data.test, data.train]) if holdout is None else [holdout]
-    ):
+    parser = encoder.row_parser(labelled=True)
+    sources = filter(None, [data.valid, data.test, data.train]) if holdout is None else [holdout]
+    for source in sources:
         try:
-            for rows, _ in read_parsed(encoder.row_parser(labelled=True), source):
+            for rows, _ in read_parsed(parser, source):
                 first = np.arange(min(rows.size, _CHECKED_ROWS))
-                return Sample(rows.take(first), source_name(source))
+                read, _ = next(pending_blocks(parser, source))
+                return CheckedRows(rows.take(first), read().table, source_name(source))
         except UserError:
             if holdout is not None:
                 raise
@@ -54,47 +59,49 @@ def find_sample(run: Predictor, holdout: Source | None) -> Sample:
             f"The holdout {source_name(holdout)} has no rows. Name a file of labelled rows."
         )
     reader = RowReader(encoder.spec.reading, encoder.side_tables)
-    return Sample(Query.of(reader, made_up_rows(encoder, 256)).parse(), None)
+    request = ScoringRequest.of_rows(reader, made_up_rows(encoder, 256))
+    return CheckedRows(reader.parse(request.whole_rows(), request.place), pa.table({}), None)
 
 
 def made_up_rows(encoder: Encoder, count: int) -> list[dict[str, Any]]:
-    """Rows of no real event."""
+    """Return rows of no real event."""
     # Where features share a column, a number or a time is the form that all of them can read.
     features = sorted(encoder.spec.reading.inputs, key=lambda one: one.datatype != "BYTES")
-    return [{one.source: one.example(row, encoder) for one in features} for row in range(count)]
+    known = encoder.vocabularies
+    return [{one.source: one.example(row, known) for one in features} for row in range(count)]
 
 
-def check(run: Predictor, bundle: Bundle, sample: Sample) -> dict[str, Any]:
-    """What an `ExportReport` says of the bundle's likeness to its run."""
-    findings: dict[str, Any] = {"checked_rows": sample.rows.size, "checked_source": sample.source}
-    findings["largest_difference"] = _largest_difference(run, bundle, sample)
-    if (precision := bundle.manifest.precision) != "fp32":
-        size = bundle.manifest.files[TABLES].bytes
-        findings["quantization"] = _quantization(run, precision, size, sample)
-    return findings
-
-
-def _largest_difference(run: Predictor, bundle: Bundle, sample: Sample) -> float:
-    """Between the two's predictions, with the run's tables rounded as the bundle's are.
-
-    A number's difference counts as a share of its size, or of its mean size if that is larger.
-    """
-    reference = _rounded(run, bundle.manifest.precision)
-    expected = reference.predictions(run.encoder.transform(sample.rows))
+def check(run: Predictor, bundle: Bundle, sample: CheckedRows) -> Check:
+    """Refuse a bundle that differs from its run, whose tables are rounded as the bundle's are."""
+    manifest, rows = bundle.manifest, sample.rows
+    expected = _rounded(run, manifest.precision).predictions(run.encoder.transform(rows))
     if np.isnan(expected).any():
         raise UserError(f"{run.folder.path} gives NaN, so it was not exported. Train it again.")
+    found = [bundle.predictions(rows)]
+    if GRAPH in manifest.files:
+        cells = cell_encoder(manifest.reading).transform(rows.columns)
+        found.append(bundle.standalone_graph()(cells, rows.size).predictions)
+    # A number's difference counts as a share of its size, or of its mean size if that is larger.
     sizes = np.maximum(np.abs(expected), np.abs(expected).mean(axis=0)).clip(min=1)
-    difference = float(np.abs((bundle.predictions(sample.rows) - expected) / sizes).max())
+    difference = float(np.abs((np.array(found) - expected) / sizes).max())
     if not difference <= TOLERANCE:
         raise UserError(
             f"The bundle's predictions differ from the run's by up to {difference:.2g}, past "
             f"the limit of {TOLERANCE:g}, so nothing was replaced. In eval mode, a model must "
             "score each row by itself and draw no random numbers."
         )
-    return difference
+    cost = None
+    if manifest.precision != "fp32":
+        cost = _quantization(run, manifest.precision, manifest.files[TABLES].bytes, sample)
+    return Check(
+        largest_difference=difference,
+        checked_rows=rows.size,
+        checked_source=sample.source,
+        quantization=cost,
+    )
 
 
-def _quantization(run: Any, precision: Precision, size: int, sample: Sample) -> Quantization:
+def _quantization(run: Any, precision: Precision, size: int, sample: CheckedRows) -> Quantization:
     models = {model: Collector(run.layout.tasks) for model in (run, _rounded(run, precision))}
     for rows in _labelled_rows(run, sample):
         assert rows.targets is not None
@@ -105,7 +112,7 @@ def _quantization(run: Any, precision: Precision, size: int, sample: Sample) -> 
     return Quantization(full_size, size, before, after)
 
 
-def _labelled_rows(run: Predictor, sample: Sample) -> Iterator[Rows]:
+def _labelled_rows(run: Predictor, sample: CheckedRows) -> Iterator[Rows]:
     header = run.folder.header()
     with suppress(UserError, OSError):
         prepared = Prepared.open(header["prepared_data"])

@@ -1,22 +1,18 @@
-"""Export: write a bundle beside its place, check it, and only then put it there."""
+"""Export: stage a bundle beside its place, gate it, and only then put it there."""
 
-import shutil
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-import pyarrow as pa
-
-from xcrossnet_rec.bundle import replacement, side_tables
-from xcrossnet_rec.bundle.loaded import Bundle
+from xcrossnet_rec.bundle import replacement
 from xcrossnet_rec.bundle.manifest import MANIFEST, Manifest
-from xcrossnet_rec.bundle.query import quoted
 from xcrossnet_rec.bundle.rows import CATALOGUE, RowReader
 from xcrossnet_rec.data.derive.feature_lookup import SideTables
-from xcrossnet_rec.data.derive.side_table import SideTable
 from xcrossnet_rec.data.derive.state import shipped_tables
 from xcrossnet_rec.data.read.files import Source
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.export.report import Catalogue, ExportReport
+from xcrossnet_rec.export import side_tables
+from xcrossnet_rec.export.catalogue import catalogue_of, choose_catalogue
+from xcrossnet_rec.export.report import Catalogue, Check, ExportReport
 from xcrossnet_rec.export.triton import write_triton
 from xcrossnet_rec.gate.promotion import Gate, Holdout
 from xcrossnet_rec.gate.verdict import Margins
@@ -71,69 +67,43 @@ def export_bundle(
     state = not side_tables.leaves_state_out(place) if state is None else state
 
     with replacement.staging(place) as staged:
-        findings: dict[str, Any] = {}
         if is_bundle:
-            manifest = _copy(Path(run), staged)
-            tables = side_tables.read_side_tables(staged, manifest)
+            check, tables = Check(), side_tables.copy_bundle(Path(run), staged)
             former = tables.pop(CATALOGUE, None)
             tables = tables if state else shipped_tables(staged, tables, state=False)
         else:
             with explained_imports():
-                from xcrossnet_rec.export import checking, weights, writing
+                from xcrossnet_rec.export import building, weights
             trained = load_run(run)
             if quantize or safetensors:
                 weights.require_network(trained)
-            sample = checking.find_sample(trained, holdout)
-            manifest = writing.write_bundle(trained, quantize or "fp32", staged)
-            findings = checking.check(trained, Bundle(staged, threads=1), sample)
-            former, encoder = side_tables.catalogue_of(place), trained.encoder
+            check = building.build_bundle(trained, quantize or "fp32", holdout, staged)
+            former, encoder = catalogue_of(place), trained.encoder
             tables = shipped_tables(encoder.folder, encoder.side_tables, state=state)
-        catalogue = choose_catalogue(RowReader(manifest.reading, tables), former, items, key, place)
+        schema, verdict = Manifest.read(staged).reading, None
+        catalogue = choose_catalogue(RowReader(schema, tables), former, items, key, place)
         first = {} if catalogue is None else {CATALOGUE: catalogue}
-        if catalogue is not None:
-            findings["catalogue"] = Catalogue.of(catalogue, is_carried=catalogue is former)
         if baseline is not None and holdout is not None:
             # The gate sees state as it was when training ended. Only then does it move on.
-            if first:
-                manifest = side_tables.store(staged, manifest, first | encoder.side_tables)
-            gate = Gate(baseline, Holdout.of_files(holdout), margins, trained.config)
-            findings["gate"] = gate.judge(staged)
-            findings["gate"].enforce()
-        manifest = side_tables.store(staged, manifest, first | tables)
+            side_tables.store(staged, first | encoder.side_tables, encoded=False)
+            verdict = Gate(baseline, Holdout.of_files(holdout), margins, trained.config).judge(
+                staged
+            )
+            verdict.enforce()
+        manifest = side_tables.store(staged, first | tables)
         if safetensors:
             weights.write_safetensors(trained, Path(safetensors))
         if triton:
             write_triton(staged, Path(triton))
         replaced = replacement.put_in_place(staged, place)
-    size = sum(file.bytes for file in manifest.files.values())
-    findings["cutoff"] = SideTables(tables, manifest.reading.format).cutoff
-    findings["lacks_state"] = side_tables.leaves_state_out(place)
-    return ExportReport(Path(out), manifest.id, size, replaced, **findings)
-
-
-def _copy(bundle: Path, staged: Path) -> Manifest:
-    manifest = Manifest.read(bundle)
-    manifest.verify(bundle)
-    for name in (MANIFEST, *manifest.files):
-        shutil.copyfile(bundle / name, staged / name)
-    return manifest
-
-
-def choose_catalogue(
-    reader: RowReader, former: pa.Table | None, items: Any, key: str | None, place: Path
-) -> pa.Table | None:
-    former_key = None if former is None else SideTable(former).keys[0]
-    if items is False or (items is None and former_key not in reader.known):
-        return None
-    if items is None:
-        return side_tables.readable(former, reader)
-    if not (key := key or former_key):
-        raise UserError("--items needs --key: the column that holds each item's id.")
-    catalogue = side_tables.read_catalogue(items, side_tables.find_key(reader, key), reader, place)
-    relied_on = set() if former is None else set(SideTable(former).columns) & set(reader.columns)
-    if lost := sorted(relied_on - {key, *catalogue.column_names}):
-        raise UserError(
-            f"--items has no column {quoted(lost)}, which the catalogue that it replaces has, so "
-            "requests by id would fail. Add it, or first export with --no-items."
-        )
-    return catalogue
+    return ExportReport(
+        path=Path(out),
+        bundle_id=manifest.id,
+        bytes=sum(file.bytes for file in manifest.files.values()),
+        replaced=replaced,
+        catalogue=None if catalogue is None else Catalogue.of(catalogue, catalogue is former),
+        cutoff=SideTables(tables, schema.format).cutoff,
+        lacks_state=side_tables.leaves_state_out(place),
+        gate=verdict,
+        **vars(check),
+    )

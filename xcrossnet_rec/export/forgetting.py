@@ -6,13 +6,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from xcrossnet_rec.bundle import replacement, side_tables
+from xcrossnet_rec.bundle import replacement
 from xcrossnet_rec.bundle.manifest import MANIFEST, Manifest
 from xcrossnet_rec.data.derive import state
 from xcrossnet_rec.data.derive.feature_lookup import SideTables
 from xcrossnet_rec.data.encoder import SPEC_FILE, Encoder, EncoderSpec, is_part
 from xcrossnet_rec.data.prepare.held_back import forget_rows
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.export import side_tables
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import (
     exchange_folders,
@@ -41,11 +42,16 @@ def forget(model: str | Path, key: str, ids: Iterable[Any]) -> int:
     Manifest.read(path)
     with replacement.staging(path) as staged:
         bundles = [path, *filter(Path.is_dir, [replacement.previous_of(path)])]
-        holders = [one for one in bundles if key in side_tables.keys_of(one)]
+        holders = [one for one in bundles if key in _keys_of(one)]
         if not holders:
-            known = ", ".join(side_tables.keys_of(path)) or "no column"
+            known = ", ".join(_keys_of(path)) or "no column"
             raise UserError(f"{model} stores nothing by '{key}'. Its side tables go by {known}.")
         return sum(_rewrite(one, staged / one.name, keys) for one in holders)
+
+
+def _keys_of(bundle: Path) -> tuple[str, ...]:
+    manifest = Manifest.read(bundle)
+    return SideTables(side_tables.read_side_tables(bundle, manifest), manifest.reading.format).keys
 
 
 def _rewrite_encoder(folder: Path, keys: dict[str, list[Any]]) -> int:
@@ -75,7 +81,7 @@ def _rewrite(bundle: Path, staged: Path, keys: dict[str, list[Any]]) -> int:
         os.link(bundle / name, staged / name)  # the old folder goes, so nothing stays shared
     removed = sum(state.forget(staged, keys, manifest.reading.format).values())
     if removed:
-        side_tables.describe_again(staged, manifest, manifest.side_tables)
+        side_tables.describe_again(staged, manifest.side_tables)
         for path in (*staged.iterdir(), staged):
             flush_to_disk(path)
         exchange_folders(staged, bundle)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -62,17 +63,20 @@ class Graph:
 
     def stored(self, file: Path, chunks: Iterable[NDArray[Any]]) -> str:
         """A constant that is appended to `file` a chunk of rows at a time."""
-        tensor = self.proto.initializer.add(name=self._name(file.stem))
         with file.open("ab") as out:
             out.write(bytes(-out.tell() % _ALIGNMENT))
             offset, rows = out.tell(), 0
             for chunk in chunks:
                 out.write(np.ascontiguousarray(chunk).data)
                 rows += len(chunk)
-            place = {"location": file.name, "offset": offset, "length": out.tell() - offset}
-        tensor.data_type, tensor.data_location = onnx_type(chunk.dtype), tensor.EXTERNAL
-        tensor.dims.extend([rows, *chunk.shape[1:]])
-        for key, value in place.items():
+        return self.external(file.name, offset, chunk.dtype, [rows, *chunk.shape[1:]])
+
+    def external(self, file: str, offset: int, dtype: DTypeLike, shape: Sequence[int]) -> str:
+        """A constant that lies in a file beside the graph's."""
+        tensor = self.proto.initializer.add(name=self._name(Path(file).stem), dims=shape)
+        tensor.data_type, tensor.data_location = onnx_type(dtype), tensor.EXTERNAL
+        length = prod(shape) * np.dtype(dtype).itemsize
+        for key, value in {"location": file, "offset": offset, "length": length}.items():
             tensor.external_data.add(key=key, value=str(value))
         return tensor.name
 

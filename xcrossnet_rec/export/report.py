@@ -47,22 +47,32 @@ class Catalogue:
         return cls(stored.keys[0], len(stored), stored.columns, is_carried)
 
 
-@dataclass(frozen=True)
-class ExportReport:
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """How a new bundle compares with its run."""
+
+    largest_difference: float = 0.0
+    """Between the run's predictions, and those of the bundle and of its `model.onnx`."""
+    checked_rows: int = 0
+    """0 if it was made of another bundle, whose model it keeps."""
+    checked_source: str | None = None
+    """None if the run's files are gone and no holdout was given: then the rows were made up."""
+    quantization: Quantization | None = None
+    graph_limits: tuple[str, ...] = ()
+    """Where `model.onnx` cannot equal the bundle, a sentence each."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportReport(Check):
+    """What `export_bundle` returns."""
+
     path: Path
     bundle_id: str
     bytes: int
     replaced: bool
     """Whether another bundle was there, which is now the previous one."""
-    catalogue: Catalogue | None = None
-    cutoff: float | None = None
+    catalogue: Catalogue | None
+    cutoff: float | None
     """Its histories and counters hold the rows from before this second."""
-    lacks_state: bool = False
-    largest_difference: float = 0.0
-    """Between the bundle's predictions and the run's."""
-    checked_rows: int = 0
-    """0 if it was made of another bundle, whose graph it keeps."""
-    checked_source: str | None = None
-    """None if the run's files are gone and no holdout was given: then the rows were made up."""
-    quantization: Quantization | None = None
-    gate: Verdict | None = None
+    lacks_state: bool
+    gate: Verdict | None

@@ -3,7 +3,8 @@
 import shutil
 from pathlib import Path
 
-from xcrossnet_rec.bundle.manifest import Manifest
+from xcrossnet_rec.bundle.manifest import GRAPH, Manifest
+from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.storage import write_text
 
 TRITON_MODEL = "xcrossnet"
@@ -12,6 +13,8 @@ TRITON_MODEL = "xcrossnet"
 def write_triton(bundle: Path, repository: Path) -> Path:
     """Add the bundle to a model repository as its next version, whose folder is returned."""
     manifest, model = Manifest.read(bundle), repository / TRITON_MODEL
+    if GRAPH not in manifest.files:
+        raise UserError(f"--triton needs {GRAPH}, and a column of this model has no ONNX form.")
     versions = [int(path.name) for path in model.glob("*") if path.name.isdecimal()]
     version = model / str(max(versions, default=0) + 1)
     staged = model / ".staged"  # Triton takes only numbered folders for versions

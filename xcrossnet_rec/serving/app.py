@@ -17,12 +17,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from xcrossnet_rec import __version__
 from xcrossnet_rec.bundle.loaded import Bundle
-from xcrossnet_rec.bundle.manifest import OOV
-from xcrossnet_rec.bundle.query import Budget, TooLarge
-from xcrossnet_rec.bundle.ranking import rank
+from xcrossnet_rec.bundle.network import Scores
+from xcrossnet_rec.bundle.request import Budget, TooLarge
 from xcrossnet_rec.bundle.rows import BadRows
+from xcrossnet_rec.bundle.tensors import OOV
 from xcrossnet_rec.serving import messages, openapi, protocol
-from xcrossnet_rec.serving.admission import Admission
+from xcrossnet_rec.serving.limits import RequestQueue, parse_body, values_allowed
 from xcrossnet_rec.serving.live import LiveBundle
 from xcrossnet_rec.serving.messages import Refusal
 from xcrossnet_rec.serving.metrics import ServerMetrics
@@ -37,22 +37,22 @@ class Service:
 
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
-        self._admission = Admission(settings)
+        self._queue = RequestQueue(settings)
         self.monitor = ServerMetrics()
         self.bundles = LiveBundle(settings.bundle, settings.threads, self.monitor)
 
     async def predict(self, request: Request) -> Response:
         """A prediction for each raw row, in order."""
-        return await self._admission.answer(request, partial(self._predict, self.bundles.current))
+        return await self._queue.answer(request, partial(self._predict, self.bundles.current))
 
     async def rank(self, request: Request) -> Response:
         """One context's candidates, best first."""
-        return await self._admission.answer(request, partial(self._rank, self.bundles.current))
+        return await self._queue.answer(request, partial(self._rank, self.bundles.current))
 
     async def infer(self, request: Request) -> Response:
         """Score the graph's tensors, given as JSON or in the binary extension."""
         json_length = request.headers.get(protocol.JSON_LENGTH)
-        return await self._admission.answer(
+        return await self._queue.answer(
             request, partial(self._infer, self._model(request), json_length)
         )
 
@@ -85,23 +85,23 @@ class Service:
         return Response(report, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     def _predict(self, bundle: Bundle, body: bytes) -> Response:
-        asked = messages.parse(messages.PredictRequest, body, self._max_values(bundle))
+        asked = parse_body(messages.PredictRequest, body, self._max_values(bundle))
         self._limit_rows(len(asked.rows))
         budget = Budget(self._max_values(bundle))
-        scored = bundle.score_rows(asked.rows, asked.context, budget)
-        self.monitor.scored(bundle.oov_columns, scored.oov)
-        each = scored.predictions.T.tolist()
+        scores = bundle.score_rows(asked.rows, asked.context, budget)
+        self._count(bundle, scores)
+        each = scores.predictions.T.tolist()
         answer: dict[str, Any] = {_PLURALS[bundle.tasks[0].output]: each[0]}
         if len(each) > 1:
             answer["tasks"] = dict(zip(bundle.task_names, each, strict=True))
         return _answer(bundle, answer)
 
     def _rank(self, bundle: Bundle, body: bytes) -> Response:
-        asked = messages.parse(messages.RankRequest, body, self._max_values(bundle))
+        asked = parse_body(messages.RankRequest, body, self._max_values(bundle))
         self._limit_rows(len(asked.candidates))
         budget = Budget(self._max_values(bundle))
-        found = rank(bundle, asked.context, asked.candidates, asked.top_k, asked.weights, budget)
-        self.monitor.scored(bundle.oov_columns, found.scored.oov)
+        found = bundle.rank(asked.context, asked.candidates, asked.top_k, asked.weights, budget)
+        self._count(bundle, found.scores)
         self.monitor.unknown_items.inc(len(found.unknown))
         return _answer(bundle, {"ranked": found.ranked, "unknown": found.unknown})
 
@@ -111,14 +111,14 @@ class Service:
         cells = sum(tensor.shape[0] * tensor.shape[1] for tensor in request.inputs)
         Budget(self._max_values(bundle)).spend(cells)
         try:
-            scored = bundle.score_feed(protocol.read_tensors(bundle, request, binary))
+            scores = bundle.score_inputs(protocol.read_tensors(bundle.manifest, request, binary))
         except BadRows as error:
             raise Refusal(400, str(error)) from None
-        self.monitor.scored(bundle.oov_columns, scored.oov)
+        self._count(bundle, scores)
         outputs: dict[str, Any] = {
-            name: scored.predictions[:, task] for name, task in bundle.outputs.items()
+            name: scores.predictions[:, task] for name, task in bundle.outputs.items()
         }
-        outputs |= {OOV: scored.oov} if bundle.oov_columns else {}
+        outputs |= {OOV: scores.oov} if bundle.oov_columns else {}
         text, tensors = protocol.write_tensors(
             request, outputs, self._settings.name, bundle.manifest.id
         )
@@ -127,8 +127,14 @@ class Service:
         headers = {protocol.JSON_LENGTH: str(len(text))}
         return Response(text + tensors, media_type="application/octet-stream", headers=headers)
 
+    def _count(self, bundle: Bundle, scores: Scores) -> None:
+        self.monitor.rows.inc(len(scores.oov))
+        for column, cells in zip(bundle.oov_columns, scores.oov.sum(axis=0).tolist(), strict=True):
+            if cells:
+                self.monitor.oov(column).inc(cells)
+
     def _max_values(self, bundle: Bundle) -> int:
-        return self._settings.values_allowed(len(bundle.reader.known))
+        return values_allowed(self._settings, len(bundle.reader.known))
 
     def _limit_rows(self, rows: int) -> None:
         if rows > (limit := self._settings.max_rows):
@@ -214,7 +220,7 @@ class _AuthAndTiming:
             await (self._app if self._admits(scope) else _UNAUTHORISED)(scope, receive, note_status)
         finally:
             route = getattr(scope.get("route"), "path", "other")  # never the client's own text
-            self._monitor.answered(route, status, time.perf_counter() - start)
+            self._monitor.seconds.labels(route, status).observe(time.perf_counter() - start)
 
     def _admits(self, scope: Scope) -> bool:
         if self._token is None or openapi.is_open(scope["path"]):

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from xcrossnet_rec.bundle.loaded import Bundle
-from xcrossnet_rec.bundle.query import Budget
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.serving.metrics import ServerMetrics
 from xcrossnet_rec.terminal import printable
@@ -27,7 +26,7 @@ class LiveBundle:
         self.current = self._load()
 
     def refresh(self) -> None:
-        """Take up the folder's bundle, if the folder has changed and the bundle is sound."""
+        """Take up the folder's bundle, if the folder has changed and the bundle is valid."""
         state = self._state()
         if state == self._seen:
             return
@@ -59,9 +58,8 @@ class LiveBundle:
 
     def _load(self) -> Bundle:
         bundle = Bundle(self._path, self._threads)
-        if not np.isfinite(bundle.score_rows(bundle.example, None, Budget()).predictions).all():
+        if not np.isfinite(bundle.score_rows(bundle.example, None).predictions).all():
             raise UserError(f"{self._path} gives no prediction for its own example.")
-        bundle.warm()
         return bundle
 
     def _state(self) -> object:

@@ -1,12 +1,9 @@
 """What the server is sent and answers. The OpenAPI document is made from these."""
 
-import codecs
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
-from pydantic_core import from_json
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
-from xcrossnet_rec.bundle.query import Budget
 from xcrossnet_rec.errors import UserError
 
 
@@ -48,7 +45,7 @@ class RankRequest(Message):
     weights: dict[str, Any] | None = Field(None, description="By task. Unset: the main task.")
 
 
-class Ranked(Message):
+class RankedCandidate(Message):
     index: int = Field(description="Its position among the candidates, from 0.")
     score: float
     tasks: dict[str, float]
@@ -56,7 +53,7 @@ class Ranked(Message):
 
 
 class RankResponse(Message):
-    ranked: list[Ranked]
+    ranked: list[RankedCandidate]
     unknown: list[int] = Field(description="The positions of all unknown ids.")
 
 
@@ -119,24 +116,3 @@ class ServerMetadata(Message):
     name: str
     version: str
     extensions: list[str]
-
-
-M = TypeVar("M", bound=Message)
-
-
-def parse(kind: type[M], body: bytes, max_values: int) -> M:
-    if len(body) > max_values:  # parsed, the three bytes of `[],` take twenty times as many
-        Budget(max_values).spend(sum(map(body.count, b",[{")))
-    try:
-        values = from_json(body.removeprefix(codecs.BOM_UTF8))
-    except ValueError as error:
-        raise Refusal(400, f"The body is not JSON in UTF-8: {error}.") from None
-    if not isinstance(values, dict):
-        keys = " and ".join(key for key, field in kind.model_fields.items() if field.is_required())
-        raise Refusal(400, f"The body must be a JSON object that holds '{keys}'.")
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        fault = error.errors(include_input=False)[0]
-        place = ".".join(map(str, fault["loc"]))
-        raise Refusal(400, f"{place:.100}: {fault['msg']}.") from None

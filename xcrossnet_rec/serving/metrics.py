@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from functools import cache
 
-from numpy.typing import NDArray
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 
@@ -13,32 +12,25 @@ _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 
 
 
 class ServerMetrics:
+    """One worker's counters."""
+
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
-        self._seconds = Histogram(
+        self.seconds = Histogram(
             "xcrossnet_request_seconds",
             "Time from a request's arrival to its answer.",
             ["route", "status"],
             buckets=_SECONDS,
             registry=self._registry,
         )
-        self._rows = self._counter("rows", "Rows scored.")
-        self._oov = self._counter("oov", "Cells outside their column's vocabulary.", "column")
+        self.rows = self._counter("rows", "Rows scored.")
+        oov = self._counter("oov", "Cells outside their column's vocabulary.", "column")
+        self.oov = cache(oov.labels)
+        """A column's counter. Finding it by its label would cost more than counting does."""
         self.unknown_items = self._counter("unknown_items", "Ranked ids that were flagged unknown.")
         self._reloads = self._counter("reloads", "Replaced bundles, a worker.", "outcome")
         for outcome in ("taken", "refused"):
             self._reloads.labels(outcome)
-
-    def answered(self, route: str, status: int, seconds: float) -> None:
-        self._seconds.labels(route, status).observe(seconds)
-
-    def scored(self, columns: Sequence[str], oov: NDArray[Any]) -> None:
-        """Count rows by their `oov`, which is `[B, len(columns)]`."""
-        self._rows.inc(len(oov))
-        counts = oov.sum(axis=0).tolist()
-        for column, cells in zip(columns, counts, strict=True):
-            if cells:
-                self._oov.labels(column).inc(cells)
 
     def reloaded(self, succeeded: bool) -> None:
         self._reloads.labels("taken" if succeeded else "refused").inc()
@@ -46,7 +38,7 @@ class ServerMetrics:
     def report(self, columns: Sequence[str]) -> bytes:
         """The metrics of all workers, with a series for each column even while it is zero."""
         for column in columns:
-            self._oov.labels(column)
+            self.oov(column)
         if SHARED_FOLDER not in os.environ:
             return generate_latest(self._registry)
         workers = CollectorRegistry()

@@ -7,9 +7,9 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
-from xcrossnet_rec.bundle.feeding import Feeder, batches
 from xcrossnet_rec.bundle.loaded import Bundle
-from xcrossnet_rec.bundle.query import Query
+from xcrossnet_rec.bundle.request import ScoringRequest
+from xcrossnet_rec.bundle.tensors import as_tensors, cell_encoder, input_tensors
 from xcrossnet_rec.serving import messages
 from xcrossnet_rec.serving.settings import ServerSettings
 
@@ -77,9 +77,9 @@ def _describe_rows(schemas: dict[str, Any], bundle: Bundle) -> None:
         "description": "Each column must be here or in `context`. null is a missing value.",
         "properties": columns,
     }
-    _, example = next(
-        batches(Feeder(bundle.reader).from_query(Query.of(bundle.reader, bundle.example)))
-    )
+    schema, request = bundle.reader.schema, ScoringRequest.of_rows(bundle.reader, bundle.example)
+    cells = cell_encoder(schema).encode(request.whole_rows(), request.place)
+    example = as_tensors(input_tensors(schema), cells)
     tensors = [
         {"name": one.name, "datatype": one.datatype, "shape": example[one.name].shape}
         | {"data": [cell if cell == cell else None for cell in example[one.name].ravel().tolist()]}

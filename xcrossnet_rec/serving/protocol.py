@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from xcrossnet_rec.bundle.feeding import Feed
-from xcrossnet_rec.bundle.loaded import Bundle
-from xcrossnet_rec.bundle.manifest import DATATYPES, Manifest, Tensor
+from xcrossnet_rec.bundle.manifest import Manifest
+from xcrossnet_rec.bundle.tensors import DATATYPES, TensorSpec, input_tensors
 from xcrossnet_rec.cells.format import MAX_LIST_LENGTH
 from xcrossnet_rec.serving import messages
+from xcrossnet_rec.serving.limits import parse_body
 from xcrossnet_rec.serving.messages import InferRequest, InputTensor, Refusal, TensorMetadata
 
 JSON_LENGTH = "Inference-Header-Content-Length"
@@ -19,7 +20,7 @@ _LENGTH = struct.Struct("<I")
 
 
 def describe(manifest: Manifest, name: str) -> messages.ModelMetadata:
-    def metadata(tensor: Tensor) -> TensorMetadata:
+    def metadata(tensor: TensorSpec) -> TensorMetadata:
         return TensorMetadata(
             name=tensor.name,
             datatype=tensor.datatype,
@@ -43,45 +44,36 @@ def split_body(body: bytes, json_length: str | None, max_values: int) -> tuple[I
         length = -1
     if not 0 <= length <= len(body):
         raise Refusal(400, f"{JSON_LENGTH} must be a number of bytes within the body.")
-    return messages.parse(InferRequest, body[:length], max_values), body[length:]
+    return parse_body(InferRequest, body[:length], max_values), body[length:]
 
 
-def read_tensors(bundle: Bundle, request: InferRequest, binary: bytes) -> Feed:
-    expected = {tensor.name: tensor for tensor in bundle.manifest.inputs}
+def read_tensors(manifest: Manifest, request: InferRequest, binary: bytes) -> dict[str, Any]:
+    """Return the cells of each of the model's inputs, by the feature's name."""
+    expected = {spec.name: (spec, columns) for spec, columns in input_tensors(manifest.reading)}
     if sorted(tensor.name for tensor in request.inputs) != sorted(expected):
         raise Refusal(400, f"The inputs must be: {', '.join(expected)}.")
-    rows, feed = request.inputs[0].shape[0], {}
+    rows, found = request.inputs[0].shape[0], {}
     for given in request.inputs:
-        wanted = expected[given.name]
+        wanted, columns = expected[given.name]
         is_list = wanted.shape[1] == -1
         width = min(given.shape[1], MAX_LIST_LENGTH) if is_list else wanted.shape[1]
         if (given.datatype, given.shape) != (wanted.datatype, [rows, width]):
             shape = f"[{rows}, {f'up to {MAX_LIST_LENGTH}' if is_list else width}]"
             raise Refusal(400, f"Input '{given.name}' must be {wanted.datatype} of shape {shape}.")
-        size = given.parameters.binary_data_size if given.parameters else None
-        if size is None:
+        if (size := given.parameters.binary_data_size if given.parameters else None) is None:
             cells = _json_cells(given)
         else:
-            data, binary = binary[:size], binary[size:]
-            dtype = DATATYPES[wanted.datatype]
-            if len(data) != size or not (dtype.hasobject or size == rows * width * dtype.itemsize):
-                raise _wrong_size(given.name)
-            if not dtype.hasobject:
-                feed[given.name] = np.frombuffer(data, dtype).reshape(rows, width)
-                continue
-            cells = _strings(wanted, rows, width, data)
-        if bundle.feeder.has_one_cell(given.name):
-            cells = [cells[row * width : (row + 1) * width] for row in range(rows)]
-        if is_list:  # empty text is padding
-            cells = [[item for item in row if item != ""] if "" in row else row for row in cells]
-        is_seconds = wanted.datatype == "FP64"  # already, unlike a raw cell's digits
-        read = (
-            _seconds(wanted, cells) if is_seconds else bundle.feeder.from_cells(given.name, cells)
-        )
-        feed[given.name] = read
+            cells, binary = _binary_cells(wanted, rows, width, binary, size), binary[size:]
+        if columns[0].width:
+            lists = (cells[row * width : (row + 1) * width] for row in range(rows))
+            # In a list of ids, empty text is padding.
+            found[columns[0].name] = [[x for x in row if x != "" or not is_list] for row in lists]
+        else:
+            values = _times(wanted, cells) if wanted.datatype == "FP64" else cells
+            found |= {column.name: values[at::width] for at, column in enumerate(columns)}
     if binary:
         raise Refusal(400, f"{len(binary):,} bytes follow the last input.")
-    return feed
+    return found
 
 
 def write_tensors(
@@ -121,14 +113,30 @@ def _json_cells(tensor: InputTensor) -> list[Any]:
     return cells
 
 
-def _seconds(tensor: Tensor, cells: list[Any]) -> NDArray[np.float64]:
+def _binary_cells(tensor: TensorSpec, rows: int, width: int, binary: bytes, size: int) -> list[Any]:
+    data, dtype = binary[:size], DATATYPES[tensor.datatype]
+    if len(data) != size or not (dtype.hasobject or size == rows * width * dtype.itemsize):
+        raise _wrong_size(tensor.name)
+    return (
+        _strings(tensor, rows, width, data)
+        if dtype.hasobject
+        else np.frombuffer(data, dtype).tolist()
+    )
+
+
+def _times(tensor: TensorSpec, cells: list[Any]) -> pa.Array:
+    """These are seconds already, unlike a raw cell's digits, which may spell a date."""
     for at, cell in enumerate(cells):
         if not (cell is None or type(cell) is float or (type(cell) is int and abs(cell) < 2**63)):
             raise _bad_cell(tensor, tensor.shape[1], at, "is not a number of seconds")
-    return np.array(cells, np.float64).reshape(tensor.shape)
+    seconds = np.floor(np.array(cells, np.float64))
+    is_time = np.abs(seconds) < 2.0**53  # neither NaN nor infinite
+    return pa.array(
+        np.where(is_time, seconds, 0).astype(np.int64), pa.timestamp("s"), mask=~is_time
+    )
 
 
-def _strings(tensor: Tensor, rows: int, width: int, data: bytes) -> list[Any]:
+def _strings(tensor: TensorSpec, rows: int, width: int, data: bytes) -> list[Any]:
     """Each string is its length in four bytes, then UTF-8."""
     cells, end = [], 0
     try:
@@ -145,7 +153,7 @@ def _strings(tensor: Tensor, rows: int, width: int, data: bytes) -> list[Any]:
     return cells
 
 
-def _bad_cell(tensor: Tensor, width: int, at: int, fault: str) -> Refusal:
+def _bad_cell(tensor: TensorSpec, width: int, at: int, fault: str) -> Refusal:
     column = tensor.columns[at % len(tensor.columns)]
     return Refusal(400, f"rows[{at // width}], column '{column}': the value {fault}.")
 

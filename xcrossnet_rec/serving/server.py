@@ -16,7 +16,7 @@ from uvicorn.supervisors import Multiprocess
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.serving.app import create_app
-from xcrossnet_rec.serving.connections import TimedConnection
+from xcrossnet_rec.serving.limits import TimedConnection
 from xcrossnet_rec.serving.metrics import SHARED_FOLDER
 from xcrossnet_rec.serving.settings import ServerSettings
 from xcrossnet_rec.signals import die_with, on_stop

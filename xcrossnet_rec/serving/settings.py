@@ -6,8 +6,6 @@ from pydantic import Field, PositiveFloat, PositiveInt, SecretStr
 
 from xcrossnet_rec.settings import Settings
 
-_VALUES, _UNREAD_COLUMNS = 500_000, 20
-
 
 class ServerSettings(Settings):
     """The arguments of `serve`, checked."""
@@ -25,11 +23,3 @@ class ServerSettings(Settings):
     client_seconds: PositiveFloat
     poll_seconds: PositiveFloat
     token: SecretStr | None
-
-    @property
-    def max_body_bytes(self) -> int:
-        return int(self.max_body_mb * 1_000_000)
-
-    def values_allowed(self, columns: int) -> int:
-        """Unless `max_values` is set, `max_rows` rows of a model's `columns` always fit."""
-        return self.max_values or max(_VALUES, self.max_rows * (columns + _UNREAD_COLUMNS))

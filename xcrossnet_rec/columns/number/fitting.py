@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.columns.number.transforms import Bucketed, Ranked, Scaled, signed_log
+from xcrossnet_rec.columns.standard_transforms import Bucketed, QuantileRank, Scaled, signed_log
 from xcrossnet_rec.columns.transforms import moments
 
 Numbers = NDArray[np.float32]
@@ -18,18 +18,18 @@ _FCN_LOWEST = -1024  # FCN's rule gives each negative integer a bucket; below th
 
 def fit_scaler(
     name: str, sample: Numbers, scale: str | None, filled_with: float | None, clip: float
-) -> Scaled | Ranked:
+) -> Scaled | QuantileRank:
     missing = np.isnan(sample)
     fill = None if filled_with is None else np.clip([filled_with], -3e38, 3e38).astype(np.float32)
     known = sample[~missing] if fill is None else np.where(missing, fill, sample)
-    scaler: Scaled | Ranked
+    scaler: Scaled | QuantileRank
     if scale == "quantile":
         edges = quantile_edges(known, _RANK_STEPS, least_rows=1)
         counts = np.bincount(np.searchsorted(edges, known, side="right"), minlength=1)
         ranks = np.cumsum(counts) - counts / 2
         spread = moments(ranks, counts)
         values = np.clip((ranks - spread["mean"]) / spread["std"], -clip, clip)
-        scaler = Ranked(
+        scaler = QuantileRank(
             name=name, input=name, edges=edges.tolist(), values=values.tolist(), missing=0
         )
     else:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xcrossnet_rec.columns.number.fitting import Numbers, quantile_edges
-from xcrossnet_rec.columns.number.transforms import ByInterval, Scaled, signed_log
+from xcrossnet_rec.columns.standard_transforms import ByInterval, Scaled, signed_log
 
 _NEAR, _STEP = 0.5, 0.25  # for the mean in standard deviations, and for the spread in logs
 _FEWEST_ROWS = 100

@@ -1,7 +1,5 @@
 """`kind: number`."""
 
-import re
-from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -10,10 +8,10 @@ from pydantic import BeforeValidator, Field
 
 from xcrossnet_rec.cells import parse_numbers
 from xcrossnet_rec.cells.format import FormatConfig
-from xcrossnet_rec.columns.base import Column, DataSection, TrainingData
-from xcrossnet_rec.columns.number import fitting, following, graph
+from xcrossnet_rec.columns.base import Column, DataSection, Parser, TrainingData, parser_with
+from xcrossnet_rec.columns.number import fitting, following
 from xcrossnet_rec.columns.number.recognition import recognise_number
-from xcrossnet_rec.columns.number.transforms import Bucketed, Ranked, Scaled
+from xcrossnet_rec.columns.standard_transforms import Bucketed, QuantileRank, Scaled
 from xcrossnet_rec.columns.transforms import Transforms
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.settings import as_several
@@ -21,8 +19,6 @@ from xcrossnet_rec.settings import as_several
 Scale = Literal["log", "standard", "quantile", "none"]
 Buckets = Literal["none", "fcn", "quantile"]
 Bins = Annotated[int, Field(ge=2, le=10_000)]
-
-_PLAIN_DIGITS = re.compile(r"[-0-9.]*")
 
 
 class Number(Column):
@@ -40,7 +36,6 @@ class Number(Column):
     tensor: ClassVar[str] = "numbers"
     datatype: ClassVar[str] = "FP32"
     recognise: ClassVar[Any] = staticmethod(recognise_number)
-    to_graph: ClassVar[Any] = staticmethod(graph.add_numbers)
 
     def resolve(self, name: str, data: DataSection) -> Self:
         resolved = super().resolve(name, data)
@@ -51,24 +46,11 @@ class Number(Column):
             raise UserError(f"data.columns.{name} has neither a scale nor buckets. Give it one.")
         return resolved
 
-    def parse(self, cells: Any, format: FormatConfig) -> NDArray[np.float32]:
-        numbers = parse_numbers(cells, format)
-        is_sentinel = np.isin(numbers, np.array(self.missing or (), np.float32))
-        return np.where(is_sentinel, np.float32("nan"), numbers) if self.missing else numbers
-
-    @classmethod
-    def shortcut(
-        cls, columns: Sequence[Self], cells: list[Any], format: FormatConfig
-    ) -> NDArray[np.float32] | None:
-        types = set(map(type, cells)) - {type(None)}
-        if types <= {str} and format.decimal != ",":
-            if not _PLAIN_DIGITS.fullmatch("".join(filter(None, cells))):
-                return None
-            cells = [cell or None for cell in cells]
-        elif not types <= {int, float}:
-            return None
-        with np.errstate(over="ignore"):  # the graph clips infinities
-            return np.array(cells, np.float64).astype(np.float32).reshape(-1, len(columns))
+    @property
+    def parse(self) -> Parser:
+        return (
+            parser_with(_parse_without, sentinels=self.missing) if self.missing else parse_numbers
+        )
 
     def fit(self, training: TrainingData) -> Transforms:
         name, field = self.name, training.free_name(f"{self.name}_bucket")
@@ -91,7 +73,7 @@ class Number(Column):
         def moved(one: Any) -> Any:
             if isinstance(one, Scaled):
                 return following.follow_scaler(one, sample, self.fill)
-            is_ranked = isinstance(one, Ranked) or (
+            is_ranked = isinstance(one, QuantileRank) or (
                 isinstance(one, Bucketed) and self.buckets == "quantile"
             )
             return following.follow_edges(one, sample) if is_ranked else one
@@ -102,3 +84,10 @@ class Number(Column):
 
     def example(self, row: int, _: Any) -> Any:
         return row**2 + 1
+
+
+def _parse_without(
+    cells: Any, format: FormatConfig, sentinels: tuple[float, ...]
+) -> NDArray[np.float32]:
+    numbers = parse_numbers(cells, format)
+    return np.where(np.isin(numbers, np.array(sentinels, np.float32)), np.float32("nan"), numbers)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from xcrossnet_rec.columns.category.kind import Category
+from xcrossnet_rec.columns.category import Category
 from xcrossnet_rec.columns.counter import Counter
 from xcrossnet_rec.columns.number.kind import Number
 from xcrossnet_rec.columns.sequence import FromLog

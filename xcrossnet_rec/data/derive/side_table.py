@@ -14,6 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import Field
 
+from xcrossnet_rec.arrays import find_latest
 from xcrossnet_rec.cells import as_array, parse_categories
 from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.errors import UserError
@@ -125,12 +126,6 @@ class SideTable:
                     pa.record_batch(list(map(as_array, part.columns)), schema=schema)
                 )
 
-    @property
-    def ids(self) -> pa.ChunkedArray | None:
-        """Each row's key as canonical text, in a join with one key and no `as_of`."""
-        is_plain = SPELLED in self.table.column_names and len(self.keys) == 1 and not self.is_as_of
-        return self.table[SPELLED] if is_plain else None
-
     def __len__(self) -> int:
         return len(self.table)
 
@@ -155,22 +150,18 @@ class SideTable:
                 taken.append(self._batches[at].select(names).take(rows[found]))
                 places[asking[found]] = np.arange(count, count + found.sum())
                 count += int(found.sum())
-        schema = pa.schema([self.table.field(name) for name in names])
-        unknown = [pa.array([self.header.defaults.get(one.name)], one.type) for one in schema]
-        taken.append(pa.record_batch(unknown, schema=schema))
-        table = pa.Table.from_batches(taken, schema)
+        table = pa.Table.from_batches([*taken, self.defaults(names)])
         return table.take(np.where(places < 0, count, places)) if names else table, places >= 0
 
+    def defaults(self, columns: Sequence[str]) -> pa.RecordBatch:
+        """Return the one row that an unknown key gets."""
+        schema = pa.schema([self.table.field(name) for name in columns])
+        cells = [pa.array([self.header.defaults.get(one.name)], one.type) for one in schema]
+        return pa.record_batch(cells, schema=schema)
+
     def _find(self, batch: int, keys: Hashes, times: Any) -> tuple[Any, NDArray[np.bool_]]:
-        known = self._keys[batch]
-        end = np.searchsorted(known, keys, side="right")
-        if self.is_as_of and times is not None:
-            since, low = self._batches[batch][SINCE].to_numpy(), np.searchsorted(known, keys)
-            while len(open := np.flatnonzero(low < end)):  # bisect within each key's rows
-                middle = (low[open] + end[open]) // 2
-                later = since[middle] > times[open]
-                end[open[later]], low[open[~later]] = middle[later], middle[~later] + 1
-        return end - 1, (end > 0) & (known[end - 1] == keys)
+        since = self._batches[batch][SINCE].to_numpy() if self.is_as_of else None
+        return find_latest(self._keys[batch], keys, since, times)
 
     def between(self, low: int, high: int) -> Iterator[pa.RecordBatch]:
         """The rows whose key is from `low` to `high`, both included."""

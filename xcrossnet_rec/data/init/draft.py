@@ -7,7 +7,7 @@ from typing import Any
 from xcrossnet_rec.cells.categories import LOST_DIGITS
 from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.columns.recognition import Cells, Decision, Holds
-from xcrossnet_rec.columns.registry import decide
+from xcrossnet_rec.columns.registry import decide, holds
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.data.init.sampling import Sample
 from xcrossnet_rec.data.init.spelling import spelling_settings
@@ -28,7 +28,7 @@ class Draft:
     warnings: list[str] = field(default_factory=list)
 
     def holding(self, *contents: Holds) -> list[Cells]:
-        return [one for name, one in self.cells.items() if self.decisions[name].holds in contents]
+        return [one for name, one in self.cells.items() if holds(self.decisions[name]) in contents]
 
     def settings(self, name: str) -> dict[str, Any]:
         return self.decisions[name].settings or {}
@@ -80,7 +80,7 @@ def decide_alone(
         if stated == "token"
         else decide(cells, cells.own(format))
     )
-    seems_an_id = decision.holds in (Holds.NOTHING, Holds.ID)
+    seems_an_id = holds(decision) in (Holds.NOTHING, Holds.ID)
     if stated == "float" and len(cells.present) > 1 and seems_an_id:
         return Decision({"kind": "number"}, reason)
     if cells.rounded and seems_an_id:

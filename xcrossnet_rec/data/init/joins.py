@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from xcrossnet_rec.columns.recognition import Cells, Holds, words_of
+from xcrossnet_rec.columns.registry import holds
 from xcrossnet_rec.config.derive import JoinConfig
 from xcrossnet_rec.data.init.draft import Draft, decide_alone, spelled_columns
 from xcrossnet_rec.data.init.header_detection import column_named
@@ -49,7 +50,7 @@ def add_join(draft: Draft, files: Any, given: JoinConfig | None = None) -> None:
         ]
         key, as_of = list(zip(ours, theirs, strict=True)), given.as_of
     else:
-        times = [side[name] for name, one in decisions.items() if one.holds is Holds.TIME]
+        times = [side[name] for name, one in decisions.items() if holds(one) is Holds.TIME]
         key, as_of = _find_key(draft, list(side.values()), times, stem, origin)
     rows = _matches(key)
     used = {as_of, *(theirs.name for _, theirs in key)}
@@ -70,7 +71,7 @@ def add_join(draft: Draft, files: Any, given: JoinConfig | None = None) -> None:
                 else decisions[cells.name]
             )
     for cells, _ in key:
-        if draft.decisions[cells.name].holds is Holds.AMOUNT:
+        if holds(draft.decisions[cells.name]) is Holds.AMOUNT:
             reason = f"{len(cells.present):,} values, a join's key"
             draft.revise(cells.name, {"kind": "category"}, reason)
 

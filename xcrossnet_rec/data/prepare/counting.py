@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from xcrossnet_rec.columns.category.kind import Ids, tokens_uses
+from xcrossnet_rec.columns.category import Ids, tokens_uses
 from xcrossnet_rec.columns.vocabulary import (
     Admission,
     Counts,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from xcrossnet_rec.columns.base import Column
-from xcrossnet_rec.columns.category.kind import Ids
+from xcrossnet_rec.columns.category import Ids
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.data.encoder import EncoderSpec
 from xcrossnet_rec.data.read.blocks import plain_name

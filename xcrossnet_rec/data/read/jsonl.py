@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from xcrossnet_rec.cells.format import MAX_NESTING
-from xcrossnet_rec.cells.values import column_of, float_text
+from xcrossnet_rec.cells.texts import column_of, float_text
 from xcrossnet_rec.data.read.blocks import Block, PendingBlock, ReadRequest, match_columns
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.read.text import open_text

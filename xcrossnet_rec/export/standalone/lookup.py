@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.columns.vocabulary import Vocabulary
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.export.embedding_tables import first_rows
 from xcrossnet_rec.export.graph import Graph
-from xcrossnet_rec.export.tables import first_rows
-from xcrossnet_rec.export.texts import fingerprints_of
+from xcrossnet_rec.export.standalone.texts import fingerprints_of
 
 _CHOICES = 3  # a value sits in one of so many slots, each in its own part of the table
 _LOAD = 0.8  # three choices can fill up to 0.91 of the slots

@@ -1,23 +1,18 @@
 """`kind: category`, and what every kind whose cells are ids shares."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, PositiveInt
 
-from xcrossnet_rec.cells import Tokens, beyond_graph, parse_categories
-from xcrossnet_rec.cells.format import MAX_CELL_BYTES, FormatConfig
-from xcrossnet_rec.columns.base import Column, DataSection, TrainingData
-from xcrossnet_rec.columns.category.transforms import Frequency, Hashed, Lookup
+from xcrossnet_rec.cells import Tokens, parse_categories
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.columns.base import Column, DataSection, Parser, TrainingData
 from xcrossnet_rec.columns.recognition import Cells, Decision
-from xcrossnet_rec.columns.transforms import FieldTransform, Transforms, moments
+from xcrossnet_rec.columns.standard_transforms import Frequency, Hashed, Lookup
+from xcrossnet_rec.columns.transforms import FieldTransform, Transforms, Vocabularies, moments
 from xcrossnet_rec.settings import Text
-
-if TYPE_CHECKING:
-    from xcrossnet_rec.data.encoder import Encoder
-    from xcrossnet_rec.export.encoding import GraphEncoder
 
 _TRAINED_SHARE = 0.01  # of the rows: with fewer, a model learns little of what OOV means
 MAX_TABLE_ROWS = 2**31 - 1
@@ -66,10 +61,9 @@ class Ids(Column):
             np.add.at(uses, vocabulary.find(tokens.keys), tokens_uses(tokens))
         return uses
 
-    def example(self, row: int, encoder: "Encoder") -> Any:
+    def example(self, row: int, vocabularies: Vocabularies) -> Any:
         """Rows run down the vocabulary, from its commonest value."""
-        (field,) = (one for one in encoder.spec.id_fields if one.input == self.name)
-        known = encoder.vocabularies.get(field.table)
+        known = vocabularies.get(str(self.table))
         value = (known.values[(row + 1) % len(known)].as_py() or "") if known else f"id{row}"
         return [value] if self.is_jagged else value
 
@@ -81,15 +75,9 @@ class Category(Ids):
     def recognise(cls, cells: Cells, format: FormatConfig) -> Decision:
         return cells.as_category()
 
-    @staticmethod  # so that the features of one source share its parsing
-    def parse(cells: Any, format: FormatConfig) -> Tokens:
-        return parse_categories(cells, format)
-
-    @classmethod
-    def shortcut(
-        cls, columns: Sequence[Self], cells: list[Any], format: FormatConfig
-    ) -> NDArray[np.object_]:
-        return plain_texts(cells, format).reshape(-1, len(columns))
+    @property
+    def parse(self) -> Parser:
+        return parse_categories
 
     def fit(self, training: TrainingData) -> Transforms:
         return Transforms(fields=(self.field(),))
@@ -113,46 +101,7 @@ class Category(Ids):
         )
         return Transforms(dense=(frequency,))
 
-    @classmethod
-    def to_graph(cls, columns: Sequence[Self], raw: str, encoder: "GraphEncoder") -> None:
-        graph, keys = encoder.graph, encoder.fingerprints(raw)
-        for transform in (Lookup, Hashed):
-            if fields := encoder.transforms(transform, columns):
-                theirs = graph.columns(keys, _inputs(fields), [one.name for one in columns])
-                ids = encoder.rows(theirs, fields)
-                encoder.add(fields, ids)
-                encoder.add_unknown(fields, graph.cast(graph.Equal(ids, 0), np.float32))
-        if frequencies := encoder.transforms(Frequency, columns):
-            known = [encoder.vocabularies[one.table] for one in frequencies]
-            values = (
-                one.apply(np.arange(len(vocabulary)), vocabulary).astype(np.float32)
-                for one, vocabulary in zip(frequencies, known, strict=True)
-            )
-            starts = np.cumsum([0, *map(len, known[:-1])])
-            places = graph.Add(encoder.ids(_inputs(frequencies)), starts)
-            encoder.add(frequencies, graph.Gather(encoder.stored(values), places))
-
 
 def tokens_uses(tokens: Tokens) -> NDArray[np.int64]:
     """How often each distinct value occurs."""
     return np.bincount(tokens.codes, minlength=len(tokens.keys))
-
-
-def plain_texts(cells: list[Any], format: FormatConfig) -> NDArray[np.object_]:
-    """The cells as text. A ValueError unless the graph alone would read them as a parser does."""
-    try:
-        joined = "\n".join(cells)
-    except TypeError:
-        if not set(map(type, cells)) <= {str, int, type(None)}:
-            raise ValueError from None
-        cells = ["" if cell is None else str(cell) for cell in cells]
-        joined = "\n".join(cells)
-    if beyond_graph(joined, format):
-        raise ValueError
-    if len(joined.encode()) > MAX_CELL_BYTES and 4 * max(map(len, cells)) > MAX_CELL_BYTES:
-        raise ValueError
-    return np.fromiter(cells, object, len(cells))
-
-
-def _inputs(transforms: Sequence[Any]) -> list[str]:
-    return [one.input for one in transforms]

@@ -1,4 +1,4 @@
-"""In the graph: from raw text to a 64-bit fingerprint of the category that it spells.
+"""The graph's way from raw text to a 64-bit fingerprint of the category that it spells.
 
 The spelling rules are those of `cells`. All later steps work on the fingerprints.
 """

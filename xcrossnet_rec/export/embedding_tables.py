@@ -1,6 +1,6 @@
-"""All of a run's tables as one tensor beside the graph, at the chosen precision."""
+"""Writing embedding tables end to end in one file, at the chosen precision."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -10,12 +10,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from xcrossnet_rec.bundle.manifest import Precision
-from xcrossnet_rec.export.graph import Graph
+from xcrossnet_rec.bundle.embedding_store import INT8_LEVELS, Precision, TablesFile
 from xcrossnet_rec.runs.checkpoint.stored import StoredTable
 
 _LARGEST_HALF = float(np.finfo(np.float16).max)
-_LEVELS = np.float32(127)
 
 
 def first_rows(sizes: Mapping[str, int]) -> dict[str, int]:
@@ -23,31 +21,21 @@ def first_rows(sizes: Mapping[str, int]) -> dict[str, int]:
     return dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
 
 
-def store_tables(
-    graph: Graph, tables: Mapping[str, StoredTable], precision: Precision, file: Path
-) -> Callable[[str], str]:
-    """Stream the tables to `file`. Returns what turns ids `[...]` into float32 `[..., width]`."""
-    peaks = []
-
-    def chunks() -> Iterator[NDArray[Any]]:
-        for table in tables.values():
-            for chunk in table.chunks():
-                values, peak = _pack(chunk.numpy(), precision)
-                if peak is not None:
-                    peaks.append(peak)
-                yield values
-
-    stored = graph.stored(file, chunks())
-    stored_peaks = graph.stored(file, peaks) if peaks else None
-
-    def look_up(ids: str) -> str:
-        vectors = graph.cast(graph.Gather(stored, ids), np.float32)
-        if stored_peaks is None:
-            return vectors
-        steps = graph.Div(graph.cast(graph.Gather(stored_peaks, ids), np.float32), _LEVELS)
-        return graph.Mul(vectors, steps)
-
-    return look_up
+def write_tables(
+    path: Path, chunks: Iterable[NDArray[np.float32]], precision: Precision
+) -> TablesFile:
+    """Stream chunks of rows to a file for a `MappedEmbeddingStore`."""
+    rows, peaks = 0, []
+    with path.open("wb") as file:
+        for chunk in chunks:
+            values, peak = _pack(chunk, precision)
+            file.write(np.ascontiguousarray(values).data)
+            rows += len(chunk)
+            peaks += [] if peak is None else [peak.data]
+        layout = TablesFile(rows=rows, width=chunk.shape[1], precision=precision)
+        if peaks:
+            file.writelines([bytes(layout.peaks_offset - file.tell()), *peaks])
+    return layout
 
 
 @dataclass(frozen=True)
@@ -59,7 +47,7 @@ class RoundedTable:
 
     def take(self, ids: Any) -> torch.Tensor:
         values, peak = _pack(self.table.take(ids).numpy(), self.precision)
-        step = 1 if peak is None else peak.astype(np.float32) / _LEVELS
+        step = 1 if peak is None else peak.astype(np.float32) / INT8_LEVELS
         return torch.from_numpy(values.astype(np.float32) * step)
 
 
@@ -74,5 +62,5 @@ def _pack(
         return rows.astype(np.float16), None
     peak = np.abs(rows).max(axis=1, keepdims=True).astype(np.float16)
     peak = peak.clip(min=np.finfo(np.float16).smallest_subnormal)
-    levels = np.rint(rows * (_LEVELS / peak.astype(np.float32))).clip(-_LEVELS, _LEVELS)
+    levels = np.rint(rows * (INT8_LEVELS / peak.astype(np.float32))).clip(-INT8_LEVELS, INT8_LEVELS)
     return levels.astype(np.int8), peak

@@ -1,0 +1,232 @@
+"""The feature store, which gives the encoded features of joins, state and the catalogue by key.
+
+A bundle keeps each side table twice. The raw one is for files, for `forget` and for the next model.
+The encoded one is for requests, and holds end to end:
+
+    keys     uint64 [R], ascending
+    since    float64 [R], only if the table has `as_of`
+    records  [R + 1], each with all of a row's features; the last is for an unknown key
+    items    int32, the ids of the lists, whose starts and lengths the records hold
+"""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from xcrossnet_rec.arrays import Ragged, find_latest, starts_of
+from xcrossnet_rec.bundle.request import Budget
+from xcrossnet_rec.bundle.rows import RowReader
+from xcrossnet_rec.cells import Tokens, is_empty
+from xcrossnet_rec.cells.texts import column_of
+from xcrossnet_rec.columns.base import Column
+from xcrossnet_rec.columns.category import Category
+from xcrossnet_rec.columns.encoder import FeatureEncoder, Features, RawColumns
+from xcrossnet_rec.columns.transforms import Transform
+from xcrossnet_rec.data.derive.side_table import KEY, SINCE, SideTable, key_columns
+
+Hashes = NDArray[np.uint64]
+
+# Beside a model's features, rows carry what it takes to look more up. No column has these names.
+_TIME, _KEY, _BLANK = "\0time", "\0key/", "\0blank/"
+_ROWS_AT_A_TIME = 1 << 14
+# What counts as one value of a request. Stored values cost far less than JSON's.
+_RAW_BYTES, _ENCODED_BYTES, _ENCODED_ITEMS = 32, 256, 8
+
+
+class _LookupKey(Transform):
+    """A row's time, or the hash of a cell by which side tables are searched."""
+
+    @property
+    def key(self) -> str:
+        return self.input
+
+    def apply(self, cells: Any) -> NDArray[Any]:
+        return np.asarray(cells.keys.take(cells.codes) if isinstance(cells, Tokens) else cells)
+
+
+class FeatureStore:
+    """Encodes the columns that a request gives, and looks up those that it lacks."""
+
+    def __init__(
+        self, reader: RowReader, encoder: FeatureEncoder, files: Mapping[str, pa.Buffer]
+    ) -> None:
+        """`files` holds the tables that are stored encoded. Others are encoded as they are read."""
+        side = reader.tables
+        extra: list[Column] = [
+            Category(kind="category", name=_KEY + x, source=x) for x in side.keys
+        ]
+        if side.is_as_of and reader.schema.time:
+            extra.append(reader.schema.time.model_copy(update={"name": _TIME}))
+        keys = [_LookupKey(type="key", name=one.name, input=one.name) for one in extra]
+        self.encoder = encoder.with_columns([*encoder.columns, *extra], keys)
+        self._stored = reader.keys.keys() & reader.known
+        self.tables: dict[str, FeatureTable] = {}
+        """In the order in which they are asked."""
+        for name, table in side.tables.items():
+            columns = [column for column in table.columns if column in reader.known]
+            self.tables[name] = (
+                MappedFeatureTable(self, name, table, columns, files[name])
+                if name in files
+                else FeatureTable(self, name, table, columns)
+            )
+
+    def encode(self, raw: RawColumns, place: str) -> Features:
+        """Encode raw columns, and note which of their cells a stored value may fill."""
+        features = self.encoder.encode(raw, place)
+        for name in self._stored.intersection(raw):
+            cells = raw[name]
+            features[_BLANK + name] = is_empty(
+                column_of(cells) if isinstance(cells, list) else cells
+            )
+        return features
+
+    def fill(self, features: Features, budget: Budget) -> None:
+        """Add the stored features of each column that is absent, or of its cells that are blank."""
+        for table in self.tables.values():
+            gaps = {column: features.get(_BLANK + column) for column in table.features}
+            gaps = {column: rows for column, rows in gaps.items() if rows is None or rows.any()}
+            keys = [features.get(_KEY + name) for name in table.keys]
+            if not gaps or any(key is None for key in keys):
+                continue
+            stored = table.lookup(keys, features.get(_TIME), budget)
+            for column, rows in gaps.items():
+                for key in table.features[column]:
+                    own = features.get(key)
+                    features[key] = stored[key] if rows is None else _where(rows, stored[key], own)
+
+    def listed(self, column: str, cells: Any, features: Features) -> NDArray[np.bool_] | None:
+        """Return which of a column's ids the catalogue or a join has. None if none goes by it."""
+        for table in self.tables.values():
+            if table.keys == (column,) and table.is_listing:
+                if _KEY + column not in features:
+                    features = self.encoder.encode({column: cells}, "rows[{}]")
+                return table.holds(features[_KEY + column])
+        return None
+
+
+class FeatureTable:
+    """A side table whose rows are encoded as they are found, as a run's are."""
+
+    def __init__(
+        self, store: FeatureStore, name: str, raw: SideTable, columns: Sequence[str]
+    ) -> None:
+        self._store, self._raw, self._place = store, raw, f"In the {name}"
+        self.keys = raw.keys
+        self.is_listing = raw.header.cutoff is None
+        """Whether it should have every id. State lacks those with no event."""
+        self.features = {x: [*store.encoder.keys_of(x), _BLANK + x] for x in columns}
+        """What each of its columns is encoded to."""
+
+    def lookup(self, keys: Sequence[Any], times: Any, budget: Budget) -> Features:
+        """Return the features at each key, which is given part by part, as of the `times`."""
+        times = times if self._raw.is_as_of else None
+        if times is not None:
+            *keys, times = np.broadcast_arrays(*keys, times)
+        found, _ = self._raw.lookup(np.broadcast_arrays(*keys), list(self.features), times)
+        budget.spend(found.nbytes // _RAW_BYTES)
+        return self._encode(found)
+
+    def holds(self, keys: Hashes) -> NDArray[np.bool_]:
+        return self._raw.lookup([keys], ())[1]
+
+    def write(self, path: Path) -> None:
+        """Store all its rows encoded, for a `MappedFeatureTable`."""
+        table, unknown = self._raw.table, self._unknown()
+        record, items_so_far = _record_type(unknown), 0
+        with path.open("wb") as file, TemporaryFile(dir=path.parent) as items:
+            for name in (KEY, SINCE) if self._raw.is_as_of else (KEY,):
+                file.writelines(chunk.to_numpy().data for chunk in table[name].chunks)
+            batches = filter(len, table.to_batches(_ROWS_AT_A_TIME))
+            for size, features in chain(
+                ((len(x), self._encode(x)) for x in batches), [(1, unknown)]
+            ):
+                records = np.zeros(size, record)
+                for key, values in features.items():
+                    if isinstance(values, Ragged):
+                        items.write(values.flat().astype(np.int32).tobytes())
+                        starts = items_so_far + starts_of(values.lengths)
+                        values = np.stack([starts, values.lengths], axis=1)
+                        items_so_far = items.tell() // 4
+                    records[key] = values
+                file.write(records.tobytes())
+            items.seek(0)
+            shutil.copyfileobj(items, file)
+
+    def _encode(self, rows: pa.Table | pa.RecordBatch) -> Features:
+        return self._store.encode({name: rows[name] for name in self.features}, self._place)
+
+    def _unknown(self) -> Features:
+        """Return the features of a key that the table lacks."""
+        return self._encode(self._raw.defaults(list(self.features)))
+
+
+class MappedFeatureTable(FeatureTable):
+    """A side table that was encoded at export, so that a lookup is one search and one gather."""
+
+    def __init__(
+        self,
+        store: FeatureStore,
+        name: str,
+        raw: SideTable,
+        columns: Sequence[str],
+        file: pa.Buffer,
+    ) -> None:
+        super().__init__(store, name, raw, columns)
+        unknown, rows = self._unknown(), len(raw)
+        self._is_list = {key: isinstance(values, Ragged) for key, values in unknown.items()}
+        self._keys = np.frombuffer(file, np.uint64, rows)
+        self._since = np.frombuffer(file, np.float64, rows, 8 * rows) if raw.is_as_of else None
+        start = 8 * rows * (1 + raw.is_as_of)
+        self._records = np.frombuffer(file, _record_type(unknown), rows + 1, start)
+        self._items = np.frombuffer(file[start + self._records.nbytes :], np.int32)
+
+    def lookup(self, keys: Sequence[Any], times: Any, budget: Budget) -> Features:
+        key = keys[0] if len(keys) == 1 else key_columns(np.broadcast_arrays(*keys))[KEY]
+        if self._since is not None and times is not None:
+            key, times = np.broadcast_arrays(key, times)
+        budget.spend(len(key) * self._records.itemsize // _ENCODED_BYTES)
+        rows, found = find_latest(self._keys, key, self._since, times)
+        records = self._records.take(np.where(found, rows, -1))
+        features: Features = {}
+        for name, is_list in self._is_list.items():
+            features[name] = values = records[name]
+            if is_list:
+                features[name] = Ragged(self._items, values[:, 0], values[:, 1])
+                budget.spend(int(values[:, 1].sum()) // _ENCODED_ITEMS)
+        return features
+
+    def holds(self, keys: Hashes) -> NDArray[np.bool_]:
+        return find_latest(self._keys, keys)[1]
+
+
+def _record_type(features: Features) -> np.dtype[Any]:
+    """Ids and dense values take 32 bits, as the model reads them. The rest is kept as it is."""
+    fields: list[Any] = []
+    for key, values in sorted(features.items()):
+        if isinstance(values, Ragged):
+            fields.append((key, np.int64, (2,)))
+        elif key.startswith("\0"):
+            fields.append((key, values.dtype))
+        else:
+            fields.append(
+                (key, np.int32 if key.startswith("ids/") else np.float32, values.shape[1:])
+            )
+    return np.dtype(fields or [("\0none", np.int32)], align=True)
+
+
+def _where(rows: NDArray[np.bool_], stored: Any, own: Any) -> Any:
+    """Return the `stored` values in these rows, and the `own` ones in the others."""
+    if rows.all():
+        return stored
+    if not isinstance(own, Ragged):
+        return np.where(rows if own.ndim == 1 else rows[:, None], stored, own)
+    items = np.concatenate([own.items, stored.flat()])
+    starts = np.where(rows, len(own.items) + starts_of(stored.lengths), own.starts)
+    return Ragged(items, starts, np.where(rows, stored.lengths, own.lengths))

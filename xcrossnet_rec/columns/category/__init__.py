@@ -1,1 +1,0 @@
-"""Categories: a field, through a vocabulary or a hash."""

@@ -1,0 +1,202 @@
+"""The one encoder from cells to features, which serves files, frames, requests and stored rows."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from xcrossnet_rec.arrays import Ragged
+from xcrossnet_rec.cells import BadCells, Notes, Tokens, as_array
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.cells.texts import column_of
+from xcrossnet_rec.columns.base import Column, Parsed, Parser
+from xcrossnet_rec.columns.transforms import FieldTransform, Step, Transform, Vocabularies
+from xcrossnet_rec.errors import UserError
+
+RawColumns = Mapping[str, Any]
+"""Columns of one length, by source. Each is a list of Python's values, or an Arrow array."""
+Features = dict[str, Any]
+"""Encoded values by `Transform.key`: `[B]`, a vector's `[B, length]`, or a list's `Ragged` ids.
+
+Where B is 1, the one value holds for any number of rows. That is how a context is encoded once.
+"""
+
+_FEW_ROWS = 512  # up to here, a call of a parser costs more than its cells do
+_MOST_PLANS = 64
+
+
+class _Group(NamedTuple):
+    """Sources that are parsed alike."""
+
+    parse: Parser
+    is_number: bool
+    is_jagged: bool
+    sources: list[str]
+
+
+class _Plan(NamedTuple):
+    """The work for one set of sources."""
+
+    groups: list[_Group]
+    names: list[tuple[str, tuple[Parser, str]]]  # each column, with its parser and source
+    settled: list[Column]
+
+
+class FeatureEncoder:
+    """Parses and transforms whichever of a model's columns it is given. Threads may share one."""
+
+    def __init__(
+        self,
+        columns: Sequence[Column],
+        transforms: Sequence[Transform],
+        vocabularies: Vocabularies,
+        format: FormatConfig,
+    ) -> None:
+        self.columns, self.transforms = columns, transforms
+        self._vocabularies, self._format = vocabularies, format
+        lists = {column.name for column in columns if column.is_jagged}
+        self._ragged = {
+            one.key: one.input
+            for one in transforms
+            if one.input in lists and isinstance(one, FieldTransform)
+        }
+        self._combining = self._steps_for([one for one in transforms if one.reads_ids])
+        self._plans: dict[tuple[str, ...], _Plan] = {}
+        self._steps: dict[tuple[str, ...], list[tuple[list[str], Step]]] = {}
+
+    def with_columns(
+        self, columns: Sequence[Column], added: Sequence[Transform] = ()
+    ) -> "FeatureEncoder":
+        """Return an encoder that reads these columns, with more transforms."""
+        transforms = [*self.transforms, *added]
+        return FeatureEncoder(columns, transforms, self._vocabularies, self._format)
+
+    def keys_of(self, source: str) -> list[str]:
+        """Return the features that `transform` makes of one raw column."""
+        names = {column.name for column in self.columns if column.source == source}
+        return [one.key for one in self.transforms if one.input in names and not one.reads_ids]
+
+    def encode(self, raw: RawColumns, place: str) -> Features:
+        """Parse and transform raw columns. `place`, such as `rows[{}]`, names a bad cell's row."""
+        plan, found = _remembered(self._plans, tuple(raw), self._plan), None
+        if len(next(iter(raw.values()), ())) <= _FEW_ROWS:
+            with suppress(BadCells):
+                found = self._parse_together(plan, raw)
+        if found is None:
+            found = self._parse_apart(plan, raw, place)
+        parsed = {name: found[reading] for name, reading in plan.names}
+        parsed |= {column.name: column.settle(parsed, self._format) for column in plan.settled}
+        return self.transform(parsed)
+
+    def transform(self, parsed: Mapping[str, Parsed]) -> Features:
+        """Encode parsed columns, each by itself. `combine` completes the result."""
+        features: Features = {}
+        for keys, step in _remembered(self._steps, tuple(parsed), self._transforming):
+            features.update(zip(keys, step(parsed), strict=True))
+        for key, name in self._ragged.items():
+            if isinstance(lists := parsed.get(name), Tokens) and lists.lengths is not None:
+                features[key] = Ragged.of(features[key], lists.lengths)
+        return features
+
+    def combine(self, features: Features) -> Features:
+        """Add what is made of other fields' ids, once those of all the columns are there."""
+        for keys, step in self._combining:
+            features.update(zip(keys, step(features), strict=True))
+        return features
+
+    def _plan(self, sources: Sequence[str]) -> _Plan:
+        given = set(sources)
+        columns = [column for column in self.columns if column.source in given]
+        groups: dict[Parser, _Group] = {}
+        for one in columns:
+            new = _Group(one.parse, one.datatype == "FP32", one.is_jagged, [])
+            if one.source not in (alike := groups.setdefault(one.parse, new).sources):
+                alike.append(one.source)
+        names = [(column.name, (column.parse, column.source)) for column in columns]
+        return _Plan([*groups.values()], names, [one for one in columns if one.settled_with])
+
+    def _transforming(self, names: Sequence[str]) -> list[tuple[list[str], Step]]:
+        given = set(names)
+        return self._steps_for([x for x in self.transforms if x.input in given and not x.reads_ids])
+
+    def _steps_for(self, transforms: Iterable[Transform]) -> list[tuple[list[str], Step]]:
+        by_type: dict[type[Transform], list[Transform]] = {}
+        for one in transforms:
+            by_type.setdefault(type(one), []).append(one)
+        return [
+            ([x.key for x in own], form.together(own, self._vocabularies) or partial(_each, own))
+            for form, own in by_type.items()
+        ]
+
+    def _parse_together(self, plan: _Plan, raw: RawColumns) -> dict[Any, Parsed]:
+        """Parse in one call all the columns that have the same parser and type."""
+        found: dict[Any, Parsed] = {}
+        for parse, is_number, is_jagged, sources in plan.groups:
+            by_type: dict[Any, list[str]] = {}
+            for source in sources:
+                form = source if is_jagged else getattr(raw[source], "type", None)
+                by_type.setdefault(form, []).append(source)
+            for alike in by_type.values():
+                cells = _joined([raw[source] for source in alike], is_number)
+                parts = _split(parse(cells, self._format), len(alike))
+                found.update(zip([(parse, source) for source in alike], parts, strict=True))
+        return found
+
+    def _parse_apart(self, plan: _Plan, raw: RawColumns, place: str) -> dict[Any, Parsed]:
+        """Parse column by column, as a file's are, and name the first cell that cannot be read."""
+        found, notes, faults = {}, Notes(), []
+        for parse, is_number, _, sources in plan.groups:
+            for source in sources:
+                try:
+                    with notes.column(source):
+                        found[parse, source] = parse(
+                            _joined([raw[source]], is_number), self._format
+                        )
+                except BadCells as fault:
+                    faults.append((source, fault))
+        if faults := faults + notes.conflicts():
+            source, first = min(faults, key=lambda pair: pair[1].rows.argmax())
+            row = int(first.rows.argmax())
+            where = f"{place.format(row)}, column '{source}'"
+            raise UserError(f"{where}: {shown(raw[source][row])} {first.reason}. {first.fix}")
+        return found
+
+
+def shown(cell: Any) -> str:
+    """Quote a bad cell, of Python's or Arrow's, for a message."""
+    try:
+        text = "" if cell is None or not getattr(cell, "is_valid", True) else str(cell)
+    except ValueError:  # an integer of more digits than Python spells
+        return "the value"
+    return repr(text[:60] + "..." * (len(text) > 60)) if text.strip() else "an empty cell"
+
+
+def _remembered(made: dict[Any, Any], key: Any, make: Callable[[Any], Any]) -> Any:
+    """Requests come in few shapes, but nothing holds a client to that."""
+    if (found := made.get(key)) is None:
+        if len(made) >= _MOST_PLANS:
+            made.clear()
+        found = made[key] = make(key)
+    return found
+
+
+def _each(transforms: Sequence[Transform], cells: Mapping[str, Parsed]) -> list[Any]:
+    return [one.apply(cells[one.input]) for one in transforms]
+
+
+def _joined(columns: list[Any], is_number: bool) -> pa.Array:
+    if isinstance(columns[0], list):
+        return column_of(list(chain.from_iterable(columns)), numbers=is_number)
+    return pa.concat_arrays(list(map(as_array, columns))) if columns[1:] else columns[0]
+
+
+def _split(parsed: Parsed, parts: int) -> Iterable[Parsed]:
+    if parts == 1:
+        return [parsed]
+    if isinstance(parsed, Tokens):
+        each = parsed.codes.reshape(parts, len(parsed.codes) // parts)
+        return [Tokens(parsed.values, parsed.keys, codes) for codes in each]
+    return parsed.reshape(parts, len(parsed) // parts, *parsed.shape[1:])

@@ -1,0 +1,285 @@
+"""The transforms of numbers, categories and times.
+
+A request has few rows and many columns, so each type prepares its arrays once, in `together`, and
+then takes as few NumPy calls for a column as it can.
+"""
+
+import calendar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xcrossnet_rec.arrays import stacked
+from xcrossnet_rec.columns.transforms import (
+    MISSING,
+    FieldTransform,
+    Step,
+    Transform,
+    Vocabularies,
+    field_key,
+)
+from xcrossnet_rec.hashing import murmur3
+
+TimePart = Literal["hour", "weekday", "weekend", "day", "month"]
+
+DAY = 86_400
+TREND_START = -3.0  # which gives evenly spread times about the spread of a scaled number
+_PART_VALUES = {
+    "hour": [f"{hour:02d}:00" for hour in range(24)],
+    "weekday": list(calendar.day_name),
+    "weekend": ["Monday to Friday", "weekend"],
+    "day": [f"day {day}" for day in range(1, 32)],
+    "month": calendar.month_name[1:],
+}
+
+
+def signed_log(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.copysign(np.log(1 + np.abs(numbers)), numbers)
+
+
+def _settings(transforms: Sequence[Transform], *keys: str) -> list[NDArray[Any]]:
+    """Return the transforms' values of each key, as `[n, 1]`."""
+    return [np.array([[getattr(one, key)] for one in transforms]) for key in keys]
+
+
+class Standardised(Transform):
+    """A dense value that is standardised and clipped, in float64."""
+
+    mean: float
+    std: float
+    clip: float
+
+
+class Scaled(Standardised):
+    """A number, after `signed_log` if `log`."""
+
+    type: Literal["scaled"] = "scaled"
+    log: bool
+    missing: float
+    """The result for a missing number."""
+
+    is_number: ClassVar[bool] = True
+
+    @classmethod
+    def together(cls, transforms: Sequence[Self], vocabularies: Vocabularies) -> Step:
+        inputs = [one.input for one in transforms]
+        log, mean, std, clip, missing = _settings(
+            transforms, "log", "mean", "std", "clip", "missing"
+        )
+
+        def scale(cells: Mapping[str, Any]) -> NDArray[np.float64]:
+            numbers = np.array([cells[name] for name in inputs], np.float64)
+            values = np.where(log, signed_log(numbers), numbers)
+            return np.where(np.isnan(numbers), missing, ((values - mean) / std).clip(-clip, clip))
+
+        return scale
+
+    def describe(self, result: Any, _: Any) -> str:
+        if result == self.missing == 0:
+            return MISSING  # with `fill` set, the model sees that number
+        scaled = result * self.std + self.mean
+        if abs(scaled) < 1e-6 * abs(self.mean):  # float32's rounding of a zero
+            scaled = 0.0
+        number = _spell(float(np.sign(scaled) * np.expm1(abs(scaled))) if self.log else scaled)
+        if abs(result) < np.float32(self.clip):
+            return number
+        return f"{number} or {'more' if result > 0 else 'less'}"
+
+
+class ByInterval(Transform):
+    """One of `results` for each interval of a number.
+
+    Edges are float32 values. A number's interval is the count of edges at or below it.
+    """
+
+    edges: tuple[float, ...]
+    missing: float
+
+    @property
+    def results(self) -> tuple[float, ...]:
+        raise NotImplementedError
+
+    @classmethod
+    def together(cls, transforms: Sequence[Self], vocabularies: Vocabularies) -> Step:
+        # NaN sorts last, so one more edge gives missing numbers an interval of their own.
+        tables = [
+            (x.input, np.array([*x.edges, np.nan], np.float32), np.array([*x.results, x.missing]))
+            for x in transforms
+        ]
+        return lambda cells: [
+            results[edges.searchsorted(cells[name], "right")] for name, edges, results in tables
+        ]
+
+    def describe(self, result: Any, _: Any) -> str:
+        places = np.flatnonzero(np.array(self.results, np.float32) == np.float32(result))
+        if not len(places):
+            return MISSING
+        if self.edges and (np.diff(places) > 1).any():  # rare buckets, pooled
+            return "(rare)"
+        low, high = int(places[0]) - 1, int(places[-1])
+        ends = [f"from {_spell(self.edges[low])}"] if low >= 0 else []
+        ends += [f"below {_spell(self.edges[high])}"] if high < len(self.edges) else []
+        return ", ".join(ends) or "any"
+
+
+class QuantileRank(ByInterval):
+    """A number's standardised rank among the training values."""
+
+    type: Literal["ranked"] = "ranked"
+    values: tuple[float, ...]
+
+    is_number: ClassVar[bool] = True
+
+    @property
+    def results(self) -> tuple[float, ...]:
+        return self.values
+
+
+class Bucketed(ByInterval, FieldTransform):
+    """The table row of a number's interval."""
+
+    type: Literal["bucketed"] = "bucketed"
+    rows: tuple[int, ...]
+    missing: int
+
+    @property
+    def results(self) -> tuple[float, ...]:
+        return self.rows
+
+    def table_rows(self, _: Any) -> int:
+        return max(*self.rows, self.missing) + 1
+
+
+def _spell(number: float) -> str:
+    return f"{float(f'{number:.5g}'):,.10g}"
+
+
+class Lookup(FieldTransform):
+    """A value's row in its table's vocabulary, or row 0."""
+
+    type: Literal["lookup"] = "lookup"
+
+    @property
+    def vocabulary(self) -> str:
+        return self.table
+
+    def table_rows(self, vocabularies: Vocabularies) -> int:
+        return len(vocabularies[self.table])
+
+    @classmethod
+    def together(cls, transforms: Sequence[Self], vocabularies: Vocabularies) -> Step:
+        finders = [(one.input, vocabularies[one.table].find) for one in transforms]
+
+        def look_up(cells: Mapping[str, Any]) -> Iterator[NDArray[np.int32]]:
+            for name, find in finders:
+                keys, codes = cells[name].keys, cells[name].codes
+                # Columns that were parsed in one call share their distinct values.
+                yield (
+                    find(keys.take(codes)) if 8 * len(codes) < len(keys) else find(keys).take(codes)
+                )
+
+        return look_up
+
+    def describe(self, result: Any, vocabularies: Vocabularies) -> str:
+        value = vocabularies[self.table].values[result].as_py()
+        return "(rare or unseen)" if value is None else value or MISSING
+
+
+class Hashed(FieldTransform):
+    """The text's unsigned MurmurHash3, modulo `size`. A missing category is the empty text."""
+
+    type: Literal["hashed"] = "hashed"
+    size: int
+
+    def table_rows(self, _: Any) -> int:
+        return self.size
+
+    @classmethod
+    def together(cls, transforms: Sequence[Self], vocabularies: Vocabularies) -> Step:
+        sizes = [(one.input, np.uint32(one.size)) for one in transforms]
+
+        def hash_texts(cells: Mapping[str, Any]) -> list[NDArray[np.integer]]:
+            texts = {id(cells[name].values): cells[name].values for name, _ in sizes}
+            hashes = {shared: murmur3(values) for shared, values in texts.items()}
+            return [hashes[id(cells[x].values)].take(cells[x].codes) % size for x, size in sizes]
+
+        return hash_texts
+
+    def describe(self, result: Any, _: Any) -> str:
+        return f"(hash {result})"
+
+
+class Frequency(Standardised):
+    """`Vocabulary.frequency` at a category's row."""
+
+    type: Literal["frequency"] = "frequency"
+    table: str
+    oov_is_mean: bool = False
+    """Whether the OOV row gets 0. As a count of one, it may lie far outside what training saw."""
+
+    reads_ids: ClassVar[bool] = True
+
+    @classmethod
+    def together(cls, transforms: Sequence[Self], vocabularies: Vocabularies) -> Step:
+        keys = [field_key(one.input) for one in transforms]
+        tables = [vocabularies[one.table].frequency for one in transforms]
+        mean, std, clip, oov_is_mean = _settings(transforms, "mean", "std", "clip", "oov_is_mean")
+
+        def standardise(features: Mapping[str, Any]) -> NDArray[np.float64]:
+            columns = [features[key] for key in keys]
+            ids = stacked(columns, max(map(len, columns)), np.int64)
+            counts = np.array(list(map(np.ndarray.take, tables, ids)), np.float64)
+            return ((counts - mean) / std).clip(-clip, clip) * ((ids > 0) | ~oov_is_mean)
+
+        return standardise
+
+
+class Calendar(FieldTransform):
+    """Row 0 for a missing time, and then a row for each of the part's values."""
+
+    type: Literal["calendar"] = "calendar"
+    part: TimePart
+
+    def table_rows(self, _: Any) -> int:
+        return len(_PART_VALUES[self.part]) + 1
+
+    def apply(self, cells: NDArray[np.float64]) -> NDArray[np.integer]:
+        known = cells == cells
+        days, clock = np.divmod(np.where(known, cells, 0).astype(np.int64), DAY)
+        if self.part == "hour":
+            value = clock // 3600
+        elif self.part in ("weekday", "weekend"):
+            value = (days + 3) % 7 // (5 if self.part == "weekend" else 1)  # 1970 began on Thursday
+        else:
+            dates = days.astype("datetime64[D]")
+            months = dates.astype("datetime64[M]")
+            value = (
+                (dates - months).view(np.int64)
+                if self.part == "day"
+                else months.view(np.int64) % 12
+            )
+        return (value + 1) * known
+
+    def describe(self, result: Any, _: Any) -> str:
+        return [MISSING, *_PART_VALUES[self.part]][result]
+
+
+class Trend(Transform):
+    """A dense value that rises to 0 over the training rows. Later and missing times stay at 0."""
+
+    type: Literal["trend"] = "trend"
+    end: float
+    unit: float  # in seconds
+
+    @classmethod
+    def fit(cls, name: str, input: str, parts: Iterable[NDArray[np.float64]]) -> Self:
+        seconds = np.concatenate([np.zeros(0), *parts])
+        known = seconds[~np.isnan(seconds)]
+        # Not the extremes, since a log has a few rows from clocks that were set wrongly.
+        start, end = np.quantile(known, [0.005, 0.995]) if len(known) else (0.0, 0.0)
+        return cls(name=name, input=input, end=end, unit=max(end - start, 1) / -TREND_START)
+
+    def apply(self, cells: NDArray[np.float64]) -> NDArray[np.float64]:
+        return np.maximum(np.fmin((cells - self.end) / self.unit, 0), TREND_START)

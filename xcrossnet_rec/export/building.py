@@ -1,0 +1,84 @@
+"""Building a bundle from a run, and checking it against that run."""
+
+import shutil
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pyarrow as pa
+
+from xcrossnet_rec import __version__
+from xcrossnet_rec.bundle.embedding_store import Precision
+from xcrossnet_rec.bundle.loaded import Bundle
+from xcrossnet_rec.bundle.manifest import EXAMPLE, NETWORK, Manifest
+from xcrossnet_rec.bundle.tensors import input_tensors, output_tensors
+from xcrossnet_rec.data.encoder import SPEC_FILE, Encoder, part_path
+from xcrossnet_rec.data.popularity import POPULARITY_FILE
+from xcrossnet_rec.data.read.files import Source
+from xcrossnet_rec.export import checking
+from xcrossnet_rec.export.graph import Graph
+from xcrossnet_rec.export.network_inputs import NetworkInputs
+from xcrossnet_rec.export.report import Check
+from xcrossnet_rec.export.speedups import gather_elements
+from xcrossnet_rec.export.standalone import model as standalone
+from xcrossnet_rec.models.registry import display_name
+from xcrossnet_rec.runs.predictor import Predictor
+from xcrossnet_rec.storage import write_json
+
+
+def build_bundle(
+    run: Predictor, precision: Precision, holdout: Source | None, folder: Path
+) -> Check:
+    """Write a bundle with no side tables to an empty folder. One that scores wrongly is refused."""
+    encoder, metrics, schema = run.encoder, run.metrics or {}, run.encoder.spec.reading
+    sample = checking.find_rows(run, holdout)
+    network, inputs = _write_network(run, precision, folder)
+    if (lack := standalone.why_impossible(schema)) is None:
+        standalone.write_standalone(folder, encoder, network, inputs.declared, inputs.tables)
+    _write_encoder(encoder, folder)
+    write_json(folder / EXAMPLE, {"rows": checking.made_up_rows(encoder, 1)})
+    libraries = {name: version(name) for name in ("torch", "onnx", "onnxruntime")}
+    known = [field.name for field in encoder.spec.id_fields if field.vocabulary]
+    Manifest.write(
+        folder,
+        run_id=run.id,
+        model=display_name(run.config),
+        precision=precision,
+        inputs=[tensor for tensor, _ in input_tensors(schema)],
+        outputs=output_tensors(run.layout.outcomes, known),
+        network=inputs.declared,
+        tables=inputs.tables,
+        reading=schema,
+        side_tables=(),
+        metrics={split: metrics[split] for split in ("valid", "test") if split in metrics},
+        versions={"xcrossnet-rec": __version__, **libraries},
+    )
+    check = checking.check(run, Bundle(folder, threads=1), sample)
+    limits = [lack] if lack else standalone.misread_columns(schema, sample.raw)
+    return replace(check, graph_limits=tuple(limits))
+
+
+def _write_network(
+    run: Predictor, precision: Precision, folder: Path
+) -> tuple[onnx.ModelProto, NetworkInputs]:
+    """Write the graph from looked-up tensors to predictions `[B, T]`, and its tables."""
+    graph, outcomes = Graph(), run.layout.outcomes
+    inputs = NetworkInputs(graph, run.encoder.spec, precision, folder)
+    predictions = outcomes.predict_in(graph, graph.cast(run.to_graph(graph, inputs), np.float64))
+    graph.output(predictions, np.float64, ["rows", len(outcomes.tasks)], "predictions")
+    network = graph.model()
+    gather_elements(network)
+    onnx.save(network, folder / NETWORK)
+    return network, inputs
+
+
+def _write_encoder(encoder: Encoder, folder: Path) -> None:
+    """Write what scoring needs of it. The vocabularies keep their ids' hashes, and not the ids."""
+    paths = [part_path(folder, "vocabulary", at) for at in range(len(encoder.vocabularies))]
+    for path, vocabulary in zip(paths, encoder.vocabularies.values(), strict=True):
+        replace(vocabulary, values=pa.nulls(len(vocabulary))).save(path)
+    encoder.spec.model_copy(update={"side_tables": ()}).save(folder / SPEC_FILE, paths)
+    if (encoder.folder / POPULARITY_FILE).exists():
+        shutil.copyfile(encoder.folder / POPULARITY_FILE, folder / POPULARITY_FILE)
