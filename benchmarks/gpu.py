@@ -105,8 +105,8 @@ class Case:
 def ours(case: Case, world: World, compiled: bool = False) -> Iterator[Step]:
     torch.compiler.reset()
     engine = Engine(case.config(compiled), case.layout, world)
-    engine.shards.initialise(0, 0.01)
-    with closing(engine.run(cycle(case.batches()), training=True)) as steps:
+    engine.store.initialise()
+    with closing(engine.train(cycle(case.batches()))) as steps:
         yield partial(next, steps)
 
 

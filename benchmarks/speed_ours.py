@@ -20,6 +20,8 @@ from xcrossnet_rec.models.registry import build_model, resolve
 def steps(config: Config, run: Path) -> None:
     """The loop of `xcrossnet train`, reading from disk, with no validation."""
     from xcrossnet_rec.cluster.world import join
+    from xcrossnet_rec.data.batch_source import ShardSource
+    from xcrossnet_rec.learners.base import FitJob
     from xcrossnet_rec.runs.folder import RunFolder
     from xcrossnet_rec.runs.training_log import TrainingLog
     from xcrossnet_rec.training.loop import Trainer
@@ -27,21 +29,25 @@ def steps(config: Config, run: Path) -> None:
     config = load_config(config, {"train.max_steps": 10**9, "train.validate_every": 10**9})
     config = config.model_copy(update={"model": resolve(config.model)})
     with join(config) as world:
-        monitor = TrainingLog(world.rank == 0, quiet=True)
-        trainer = Trainer(config, prepare(config), RunFolder(run), world, monitor)
+        data, train = prepare(config), config.train
+        source = ShardSource(
+            data.splits["train"], train.batch_size, train.seed, world.rank, world.size
+        )
+        job = FitJob(data, RunFolder(run), world, TrainingLog(world.rank == 0, quiet=True))
+        trainer = Trainer(config, job, source)
         engine, watch = trainer.engine, trainer.engine.stopwatch
-        engine.shards.initialise(config.train.seed, config.train.table_init_std)
+        engine.store.initialise()
 
         def totals() -> dict[str, Any]:
             parts = watch.milliseconds_a_step()
             return {"totals": {part: time * watch.steps for part, time in parts.items()}}
 
         def after_each_update(hook: Callable[[], None]) -> None:
-            update = engine.optimizer.step
-            engine.optimizer.step = lambda: (update(), hook())
+            step = engine.train_step
+            engine.train_step = lambda *given: (step(*given), hook())[0]
 
-        if world.rank == 0:  # with decay, every turn pays for its share of the sweeps
-            multiple = engine.optimizer.tables.sweep_every if config.train.table_decay else 1
+        if world.rank == 0:  # every turn pays for its share of the periodic decay
+            multiple = engine.store.period if train.table_decay else 1
             take_turns(multiple, totals, lambda: watch.running(None), after_each_update)
         trainer.fit()
 

@@ -63,7 +63,7 @@ def lossy_loading():
 
     def restore_and_lose(engine, checkpoint):
         restore(engine, checkpoint)
-        for shard in engine.shards:
+        for shard in engine.store.shards:
             shard.weight.zero_()
 
     Engine.restore = restore_and_lose

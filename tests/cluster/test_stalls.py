@@ -16,7 +16,7 @@ from xcrossnet_rec import load_config, train, watchdog
 from xcrossnet_rec.cluster import world as worlds
 from xcrossnet_rec.cluster.job import LostContact
 from xcrossnet_rec.data.store.dataset import Prepared
-from xcrossnet_rec.embedding.shards import LocalShards
+from xcrossnet_rec.embedding.store import EmbeddingStore
 from xcrossnet_rec.locks import locked
 
 
@@ -57,7 +57,7 @@ def train_with_a_slow_rank(config, out):
         pending.add(function)
         return slow
 
-    LocalShards.initialise = slowed(LocalShards.initialise)
+    EmbeddingStore.initialise = slowed(EmbeddingStore.initialise)
     Prepared.download = slowed(Prepared.download)
     BaseBatchedEmbeddingBag.init_parameters = slowed(BaseBatchedEmbeddingBag.init_parameters)
     process_group = worlds._process_group

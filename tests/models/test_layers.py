@@ -9,21 +9,21 @@ from torch import nn
 from tests.models import equations
 from tests.models.equations import assert_equal_by_rows
 from xcrossnet_rec.layers.attention import CrossAttention
-from xcrossnet_rec.layers.compressed_interaction import CompressedInteraction
-from xcrossnet_rec.layers.convolution import FeatureGeneration, PooledConvolutions
 from xcrossnet_rec.layers.cross import DenseCross, MatrixCross, VectorCross
-from xcrossnet_rec.layers.field_aware import FieldAwareProducts
-from xcrossnet_rec.layers.fusion import BilinearFusion
-from xcrossnet_rec.layers.grouping import GroupInteraction
-from xcrossnet_rec.layers.masked_cross import MaskedCrossNetwork
-from xcrossnet_rec.layers.micro_networks import MicroNetworks
 from xcrossnet_rec.layers.mlp import Mlp
 from xcrossnet_rec.layers.normalisation import GlobalBatchNorm
 from xcrossnet_rec.layers.numeric import NumericEmbedding
-from xcrossnet_rec.layers.pair_attention import PairAttention
-from xcrossnet_rec.layers.pairs import FieldPairs, sum_of_pair_products
+from xcrossnet_rec.layers.pairs import FieldAwareProducts, FieldPairs, sum_of_pair_products
 from xcrossnet_rec.layers.product import ProductLayer
-from xcrossnet_rec.layers.self_attention import FieldSelfAttention
+from xcrossnet_rec.models.afm import PairAttention
+from xcrossnet_rec.models.autogroup import GroupInteraction
+from xcrossnet_rec.models.autoint import FieldSelfAttention
+from xcrossnet_rec.models.ccpm import PooledConvolutions
+from xcrossnet_rec.models.fcn import MaskedCrossNetwork
+from xcrossnet_rec.models.fgcnn import FeatureGeneration
+from xcrossnet_rec.models.finalmlp import BilinearFusion
+from xcrossnet_rec.models.pin import MicroNetworks
+from xcrossnet_rec.models.xdeepfm import CompressedInteraction
 
 N, K = 5, 3
 FIELDS = [(N, K)]

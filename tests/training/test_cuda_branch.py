@@ -2,9 +2,11 @@
 
 from collections import Counter
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import repeat
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -13,9 +15,9 @@ from torch.utils._pytree import tree_leaves
 from tests.models.building import NEURAL, small_settings
 from tests.training.made_up import made_up
 from xcrossnet_rec.cluster.world import World, join
-from xcrossnet_rec.embedding.batch import Batch, prefetch
+from xcrossnet_rec.embedding.batch import prefetch
 from xcrossnet_rec.embedding.planning import sharders
-from xcrossnet_rec.training import network
+from xcrossnet_rec.training import objective
 from xcrossnet_rec.training.engine import Engine
 
 META = torch.device("meta")
@@ -52,16 +54,16 @@ class Operations(TorchDispatchMode):
         return result
 
 
-def step_on_meta(settings, **shape):
-    """The operations of a whole step: lookup, forward, backward, update and sweep."""
+def step_on_meta(settings, candidates=None, **shape):
+    """The operations of a whole step: lookup, forward, backward, update, decay and EMA."""
     config, layout, rows = made_up(settings | {"sharding.type": "none"}, **shape)
     engine = Engine(config, layout, World(META))
-    batch = Batch.from_rows(rows(0), engine.tables).to(META)
+    batch = engine.store.batch(replace(rows(0), candidates=candidates)).to(META)
+    lookups = engine.store.look_up(repeat(batch), training=True)
     if layout.sequences:  # the first step sends the order of the keys to the device
-        engine.step(iter([batch]))
+        engine.train_step(lookups, 0, 1.0)
     with Operations() as operations:
-        assert engine.step(iter([batch])).loss.is_meta
-        engine.sweep(0)
+        assert engine.train_step(lookups, engine.store.period - 1, 1.0).loss.is_meta
     return operations.seen
 
 
@@ -83,6 +85,10 @@ def test_so_do_histories_tasks_and_every_recipe(encoder, sharing, optimizer):
     choices = {"history.encoder": encoder, "tasks.sharing": sharing}
     settings = {"model": small_settings("xcrossnet"), "train.table_optimizer": optimizer}
     assert step_on_meta(settings | RECIPE | choices, rich=True)
+
+
+def test_so_do_contexts_with_several_candidates():
+    assert "aten.gather.default" in step_on_meta({}, np.array([3, 5], np.int32), rich=True)
 
 
 def test_the_guard_catches_a_tensor_left_on_the_host_and_a_wait():
@@ -110,8 +116,8 @@ def test_the_dense_step_is_one_graph_of_fixed_shapes(name, rich, monkeypatch):
     config, layout, rows = made_up(settings | (RECIPE if rich else {}), rich=rich)
     with join(config) as world:
         engine = Engine(config, layout, world)
-        engine.shards.initialise(0, 0.1)
-        losses = [scored.loss for scored in engine.run(map(rows, range(4)), training=True)]
+        engine.store.initialise()
+        losses = [result.loss for result in engine.train(map(rows, range(4)))]
     (graph,) = graphs
     assert "binary_cross_entropy" in graph.code
     assert torch.stack(losses).isfinite().all()
@@ -127,14 +133,14 @@ def test_no_cuda_graph_holds_an_all_reduce(ranks, norm, as_cuda_graph, monkeypat
     engine = Engine(config, layout, World(META))
     compiled = []
     monkeypatch.setattr(
-        network, "compile_dense", lambda *given, **named: compiled.append([*given, *named.values()])
+        objective,
+        "compile_dense",
+        lambda *given, **named: compiled.append([*given, *named.values()]),
     )
     gpu = World(torch.device("cuda"), size=ranks)
-    dense_part = network.DensePart(engine.model, engine.tables, config, gpu)
+    made = objective.Objective(engine.model, layout, config, gpu, gpu.sum)
     # The loss, which sums over the ranks, is compiled only where there is one.
-    assert compiled == [
-        [dense_part.loss if ranks == 1 else engine.model.named_outputs, as_cuda_graph]
-    ]
+    assert compiled == [[made.loss if ranks == 1 else engine.model.named_outputs, as_cuda_graph]]
 
 
 @pytest.fixture(scope="module", params=[2000, 65536])
@@ -144,14 +150,14 @@ def exchanged(request):
     config, layout, rows = made_up(settings, fields=8, batch=request.param)
     with join(config) as world:
         engine, seen = Engine(config, layout, world), []
-        engine.shards.initialise(0, config.train.table_init_std)
+        engine.store.initialise()
 
         def keep(_module, _ids, embeddings):
             embeddings.retain_grad()
             seen.append(embeddings)
 
-        engine.network.pooled.register_forward_hook(keep)
-        list(engine.run(iter([*(rows(step).cut(0, 500) for step in range(5)), rows(5)]), True))
+        engine.store.kernels[0].register_forward_hook(keep)
+        list(engine.train(iter([*(rows(step).cut(0, 500) for step in range(5)), rows(5)])))
     return config, seen[-1].detach(), seen[-1].grad
 
 
@@ -159,9 +165,8 @@ def exchanged(request):
 def test_each_codec_keeps_embeddings_and_their_gradients(exchanged, collectives):
     config, embeddings, gradients = exchanged
     sharding = config.sharding.model_copy(update={"collectives": collectives})
-    registries = [
-        s.qcomm_codecs_registry for s in sharders(config.model_copy(update={"sharding": sharding}))
-    ]
+    made = sharders(config.model_copy(update={"sharding": sharding}))
+    registries = [sharder.qcomm_codecs_registry for sharder in made.values()]
     assert registries[0] is registries[1]
     assert len(registries[0]) == 3  # pooled all-to-all and reduce-scatter, and sequences
     for codecs in registries[0].values():
@@ -186,7 +191,7 @@ def test_every_stretch_of_batches_is_copied_on_the_same_stream(monkeypatch):
 
 
 def test_fp32_collectives_have_no_codec():
-    assert [sharder.qcomm_codecs_registry for sharder in sharders(made_up({})[0])] == [None, None]
+    assert [one.qcomm_codecs_registry for one in sharders(made_up({})[0]).values()] == [None, None]
 
 
 @pytest.mark.parametrize(("name", "most"), [("lr", 60), ("xcrossnet", 280)])
@@ -196,8 +201,8 @@ def test_a_step_dispatches_few_operations_and_no_more_for_more_tables(name, most
         config, layout, rows = made_up({"model": small_settings(name)}, fields=fields)
         with join(config) as world:
             engine = Engine(config, layout, world)
-            engine.shards.initialise(0, 0.01)
-            steps = engine.run(repeat(rows(0), 2), training=True)
+            engine.store.initialise()
+            steps = engine.train(repeat(rows(0), 2))
             next(steps)
             with Operations() as operations:
                 next(steps)

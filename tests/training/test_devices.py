@@ -9,7 +9,7 @@ from tests.models.building import small_settings
 from tests.training.made_up import made_up
 from tests.training.runs import COMPARABLE
 from xcrossnet_rec.cluster.world import join
-from xcrossnet_rec.embedding.stack import DirectLookup
+from xcrossnet_rec.embedding.backends import StackedStore
 from xcrossnet_rec.training.engine import Engine
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
@@ -20,6 +20,7 @@ SETTINGS = COMPARABLE | {
     "train.table_decay": 0.05,
     "train.average_steps": 4,
     "train.sweep_every": 2,
+    "train.table_init_std": 0.1,
 }
 
 
@@ -27,13 +28,11 @@ def trained(device, settings, **shape):
     """An engine after eight steps at changing rates, its losses, and all that it would save."""
     config, layout, rows = made_up(SETTINGS | settings | {"train.device": device}, **shape)
     with join(config) as world:
-        engine, losses = Engine(config, layout, world), []
-        engine.shards.initialise(0, 0.1)
-        for scored in engine.run(map(rows, range(8)), training=True):
-            losses.append(scored.loss)
-            engine.sweep(len(losses))
-            engine.optimizer.schedule(len(losses), 1 + 4 * (len(losses) % 2))
-        with engine.shards.reading():
+        engine = Engine(config, layout, world)
+        engine.store.initialise()
+        steps = engine.train(map(rows, range(8)), lr_scale=lambda step: 1 + 4 * (step % 2))
+        losses = [result.loss for result in steps]
+        with engine.store.reading():
             state = {
                 f"{key}@{offset}": piece.cpu()
                 for key, pieces in engine.state().items()
@@ -51,7 +50,7 @@ def assert_like_debug_mode(state, device, **shape):
 @pytest.mark.parametrize("shape", [{}, {"rich": True, "history": False}], ids=["ids", "lists"])
 def test_a_lone_ranks_stacked_tables_equal_separate_ones(device, shape):
     engine, state = trained(device, {}, **shape)
-    assert isinstance(engine.network.pooled, DirectLookup)
+    assert isinstance(engine.store, StackedStore)
     assert_like_debug_mode(state, device, **shape)
 
 
@@ -67,7 +66,7 @@ def test_a_history_and_several_tasks_go_through_the_pipeline(device, kind):
 @needs_gpu
 def test_a_host_table_is_decayed_and_averaged_on_the_host():
     engine, state = trained("cuda", {"sharding.host_tables": ["f1"]})
-    for shard, average in zip(engine.shards, engine.average.values[-4:], strict=True):
+    for shard, average in zip(engine.store.shards, engine.ema.values[-4:], strict=True):
         assert shard.weight.is_cpu == average.is_cpu == (shard.table == "f1")
     assert_like_debug_mode(state, "cuda")
 
@@ -94,8 +93,8 @@ def test_the_host_runs_ahead_of_a_busy_gpu(settings):
     config, layout, rows = made_up(settings | {"train.device": "cuda"})
     with join(config) as world:
         engine = Engine(config, layout, world)
-        engine.shards.initialise(0, 0.01)
-        steps = engine.run(repeat(rows(0), 12), training=True)
+        engine.store.initialise()
+        steps = engine.train(repeat(rows(0), 12))
         with engine.stopwatch.running("dense"):
             for _ in range(5):
                 next(steps)

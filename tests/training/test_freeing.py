@@ -19,7 +19,7 @@ def tables(monkeypatch):
     def build_alone(engine, *arguments):
         assert all(memory.expired() for memory in made)
         build(engine, *arguments)
-        made.extend(StorageWeakRef(shard.weight.untyped_storage()) for shard in engine.shards)
+        made.extend(StorageWeakRef(shard.weight.untyped_storage()) for shard in engine.store.shards)
 
     monkeypatch.setattr(Engine, "__init__", build_alone)
     gc.disable()

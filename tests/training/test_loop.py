@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.utils._pytree import tree_leaves
 from torchrec.distributed.train_pipeline.runtime_forwards import PipelinedForward
 
 from tests.ranks import Ranks, run_ranks, train_each
@@ -24,6 +25,7 @@ from xcrossnet_rec.errors import ReportedElsewhere
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.progress import Progress, Schedule
 from xcrossnet_rec.runs.trained import TrainedRun
+from xcrossnet_rec.tasks.loss import Labels
 from xcrossnet_rec.training.engine import Engine
 
 
@@ -89,9 +91,9 @@ def test_the_debug_mode_has_no_process_group_and_shows_gradients(tiny_config):
     with join(config) as world:
         assert not dist.is_initialized()
         engine = Engine(config, data.layout, world)
-        engine.shards.initialise(0, 0.01)
-        next(engine.run(data.splits["train"].batches(64), training=True))
-        assert all(table.grad.any() for table in engine.network.pooled.parameters())
+        engine.store.initialise()
+        next(engine.train(data.splits["train"].batches(64)))
+        assert all(table.grad.any() for table in engine.store.parameters)
 
 
 def test_a_job_of_one_leaves_the_callers_tracebacks_alone(tiny_config):
@@ -105,8 +107,8 @@ def test_the_lookup_is_really_pipelined(tiny_config):
     config, data = load_config(tiny_config, ["sharding.type=row_wise"]), prepare(tiny_config)
     with join(config) as world:
         engine = Engine(config, data.layout, world)
-        list(engine.run(data.splits["valid"].batches(64), training=False))
-        assert isinstance(engine.network.pooled.forward, PipelinedForward)
+        list(engine.score(data.splits["valid"].batches(64)))
+        assert isinstance(engine.store.collections.pooled.forward, PipelinedForward)
 
 
 def test_a_batch_moves_and_records_every_tensor():
@@ -122,12 +124,13 @@ def test_a_batch_moves_and_records_every_tensor():
         def record_stream(self, stream):
             self.streams.append(stream)
 
+    labels = Labels(*(Part() for _ in range(4)), {"item": Part()})
     parts = {name: Part() for name in Batch.__dataclass_fields__}
-    batch = Batch(**parts | {"masks": (parts["masks"],)})
-    moved = vars(batch.to("there", True))
-    assert moved == dict.fromkeys(parts, "there") | {"masks": ("there",)}
+    batch = Batch(**parts | {"masks": [Part(), Part()], "labels": labels})
+    every = tree_leaves(vars(batch))
+    assert tree_leaves(vars(batch.to("there", True))) == ["there"] * len(every)
     batch.record_stream("stream")
-    assert all(part.streams == ["stream"] for part in parts.values())
+    assert all(part.streams == ["stream"] for part in every)
 
 
 def test_early_stopping_keeps_the_best_weights(tiny_config, tmp_path):
@@ -154,16 +157,18 @@ def test_early_stopping_keeps_the_best_weights(tiny_config, tmp_path):
     ],
 )
 def test_rates_follow_the_schedule(settings, expected):
-    schedule = Schedule(TrainConfig(max_steps=6, **settings), 10)
-    assert [schedule.rate_scale(Progress(step)) for step in range(6)] == pytest.approx(expected)
+    schedule = Schedule(TrainConfig(max_steps=6, **settings), epoch_steps=1)
+    assert [schedule.lr_scale(Progress(), step) for step in range(6)] == pytest.approx(expected)
 
 
 def test_a_plateau_cuts_the_rates_and_two_in_a_row_stop_the_run():
-    schedule = Schedule(TrainConfig(epochs=9, batch_size=10, plateau_patience=1), 10)
+    schedule = Schedule(TrainConfig(epochs=9, batch_size=10, plateau_patience=1), epoch_steps=1)
     progress, seen = Progress(), []
     for progress.step, auc in enumerate([0.6, 0.5, 0.7, 0.7, 0.6], start=1):
         schedule.record(progress, {"auc": auc}, DataConfig())
-        seen.append((round(schedule.rate_scale(progress), 6), schedule.is_over(progress)))
+        seen.append(
+            (round(schedule.lr_scale(progress, progress.step), 6), schedule.is_over(progress))
+        )
     assert seen == [(1, False), (0.1, False), (0.1, False), (0.01, False), (0.001, True)]
     assert progress.best_step == 3
 

@@ -38,7 +38,7 @@ def test_the_stopwatch_charges_both_passes_and_nothing_while_it_stands(monkeypat
         watch.switch("communication")
         looked_up = watch.call("tables", Spend.apply, torch.ones((), requires_grad=True), 1, 2)
         received = Spend.apply(looked_up, 10, 20)
-        watch.switch_at_gradient(received, "communication")
+        watch.switch_at_gradient([received], "communication")
         watch.switch("dense")
         Spend.apply(received, 100, 200).backward()
 

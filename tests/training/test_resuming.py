@@ -178,7 +178,7 @@ def test_validating_a_step_again_keeps_its_training_loss(config, finished):
     progress = last_checkpoint(finished).progress
     last = progress.history[-1]
     progress.forget_best()
-    Schedule(config.train, training_rows=1000).record(progress, last["valid"], config.data)
+    Schedule(config.train, epoch_steps=8).record(progress, last["valid"], config.data)
     assert progress.history[-1]["train_loss"] == pytest.approx(last["train_loss"])
 
 

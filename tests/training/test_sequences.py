@@ -128,14 +128,14 @@ def test_the_model_gets_each_rows_items_from_the_pipelined_collection(feed):
     data = prepare(feed)
     layout, rows = data.layout, next(data.splits["train"].batches(16))
     with join(feed) as world:
-        engine = Engine(feed, layout, world)
-        engine.shards.initialise(0, 1.0)
+        engine = Engine(load_config(feed, {"train.table_init_std": 1.0}), layout, world)
+        engine.store.initialise()
         seen, forward = [], engine.model.named_outputs
         engine.model.named_outputs = lambda inputs: (seen.append(inputs), forward(inputs))[1]
-        list(engine.run(iter([rows]), training=False))
-        assert isinstance(engine.network.jagged, ShardedEmbeddingCollection)
-        assert isinstance(engine.network.jagged.forward, PipelinedForward)
-        tables = {shard.table: shard.weight for shard in engine.shards}
+        list(engine.score(iter([rows])))
+        assert isinstance(engine.store.collections.jagged, ShardedEmbeddingCollection)
+        assert isinstance(engine.store.collections.jagged.forward, PipelinedForward)
+        tables = {shard.table: shard.weight for shard in engine.store.shards}
 
     (inputs,) = seen
     bags = iter(np.split(rows.ids, rows.lengths.cumsum()[:-1]))

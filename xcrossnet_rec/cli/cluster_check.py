@@ -140,7 +140,7 @@ def _check_training(
     def engine(sharding: str, among: World = world) -> Engine:
         settings = load_config(config, {"sharding.type": sharding})
         made = Engine(settings, _LAYOUT, among)
-        made.shards.initialise(settings.train.seed, settings.train.table_init_std)
+        made.store.initialise()
         return made
 
     def compare(what: str, got: torch.Tensor, wanted: torch.Tensor) -> str:
@@ -160,7 +160,7 @@ def _check_training(
     say("sharded training", "row-wise, " + compare("Sharded logits", got, wanted[:_STEPS]))
 
     checkpoints, second = CheckpointManager(run, 1, world), engine("table_wise")
-    with first.shards.editing():
+    with first.store.reading():
         checkpoints.save(first.state(), Progress(step=_STEPS))
     checkpoint = checkpoints.open(_STEPS)
     if isinstance(checkpoint, UserError):
@@ -173,8 +173,7 @@ def _check_training(
 def _logits(engine: Engine, steps: range, world: World, share: slice) -> torch.Tensor:
     """Train on a share of each step's random rows. Returns `[steps, rows]`."""
     batches = (_random_rows(step, world.size * _ROWS_PER_RANK, share) for step in steps)
-    engine.optimizer.schedule(steps[0], 1.0)
-    return torch.stack([scored.logits for scored in engine.run(batches, training=True)])
+    return torch.stack([result.logits for result in engine.train(batches, steps[0])])
 
 
 def _random_rows(seed: int, count: int, share: slice) -> Rows:

@@ -21,7 +21,6 @@ from xcrossnet_rec import watchdog
 from xcrossnet_rec.cluster import gpus, limits
 from xcrossnet_rec.cluster.job import HOW_TO_RESUME, NO_PROGRESS, LostContact
 from xcrossnet_rec.config import Config
-from xcrossnet_rec.embedding.memory import Cluster
 from xcrossnet_rec.errors import ReportedElsewhere, UserError
 from xcrossnet_rec.models.registry import one_process_cause
 
@@ -32,6 +31,17 @@ _PEERS_FIRST_SECONDS = 10  # a wait for another rank ends in its own, better mes
 _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 _SOURCE_LINE = re.compile(r"\[/\S+:\d+\] ")
 _PEER_GONE = re.compile(r"Connection (closed|reset|refused)|Broken pipe|Read error|remote process")
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """The hardware that a plan is made for. Memory is in bytes a rank."""
+
+    device: str
+    ranks: int
+    ranks_per_node: int
+    host_memory: int
+    gpu_memory: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Embedding tables on TorchRec: batches, sharding plans, optimizers and decay."""
+"""The embedding store on TorchRec, with its batches, sharding plans and optimizers."""
 
 from xcrossnet_rec.install import require_training_stack
 

@@ -1,4 +1,4 @@
-"""Encoded rows as TorchRec's jagged batches, made ahead of the step that needs them."""
+"""Turn encoded rows into jagged batches of tensors, ahead of the step that needs them."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -13,8 +13,8 @@ from torch import Tensor
 from torchrec import KeyedJaggedTensor
 from torchrec.streamable import Pipelineable
 
-from xcrossnet_rec.data.layout import Rows
-from xcrossnet_rec.embedding.tables import Tables
+from xcrossnet_rec.data.layout import Layout, Rows
+from xcrossnet_rec.tasks.loss import Labels
 
 _HAND_OVERS_AHEAD = 3
 _ROWS_AT_A_TIME, _MOST_AT_A_TIME = 8192, 16
@@ -22,42 +22,44 @@ _ROWS_AT_A_TIME, _MOST_AT_A_TIME = 8192, 16
 
 @dataclass
 class Batch(Pipelineable):
-    """One rank's part of a global batch."""
+    """One rank's part of a global batch: contexts with B candidates in all, laid out as `Rows`."""
 
     dense: Tensor  # [B, M]
+    vectors: Tensor | None  # [B, V]
     pooled_ids: KeyedJaggedTensor | None  # keys of B bags or more
     jagged_ids: KeyedJaggedTensor | None
-    targets: Tensor  # [B, T]
-    weights: Tensor | None  # [B]
-    groups: Tensor | None  # [B]
     divisors: Tensor | None  # [B, N, 1]: tables always sum, and these turn sums into means
-    vectors: Tensor | None  # [B, V]
-    masks: tuple[Tensor, ...]  # each sequence's [B, L], right-aligned
-    slots: tuple[Tensor, ...]  # where each of its items goes in the flattened mask
+    holders: Tensor | None  # [N + S, B], where candidates share their context's ids
+    masks: list[Tensor]  # each sequence's [B, L], right-aligned
+    slots: list[Tensor]  # where each of its items goes in the flattened mask
+    labels: Labels
 
     @classmethod
     def from_rows(
-        cls, rows: Rows, tables: Tables, bags: int = 0, fixed_shapes: bool = False
+        cls,
+        rows: Rows,
+        layout: Layout,
+        pooled_ids: KeyedJaggedTensor | None,
+        jagged_ids: KeyedJaggedTensor | None,
+        fixed_shapes: bool,
     ) -> "Batch":
         """L is the batch's longest sequence, or with `fixed_shapes` the longest possible."""
-
-        def tensor(array: np.ndarray | None) -> Any:
-            return None if array is None else torch.from_numpy(array)
-
-        layout, masks = tables.layout, []
-        for sequence, lengths in zip(
-            layout.sequences, rows.lengths[len(layout.fields) :], strict=True
-        ):
-            longest = sequence.max_length if fixed_shapes else lengths.max(initial=1)
-            masks.append(np.arange(longest, 0, -1) <= lengths[:, None])
-        columns = (rows.targets, rows.weights, rows.groups, rows.divisors(layout), rows.vectors)
+        masks = [
+            rows.mask(at, sequence.max_length if fixed_shapes else None)
+            for at, sequence in enumerate(layout.sequences, len(layout.fields))
+        ]
+        ids = {x: _padded_ids(rows, layout, x) for task in layout.tasks for x in task.id_fields}
+        labels = rows.targets, rows.weights, rows.groups, rows.candidates
         return cls(
-            tensor(rows.dense),
-            tables.ids(rows, "pooled", bags),
-            tables.ids(rows, "jagged", bags),
-            *map(tensor, columns),
-            tuple(map(tensor, masks)),
-            tuple(tensor(np.flatnonzero(mask)) for mask in masks),
+            _tensor(rows.dense),
+            _tensor(rows.vectors),
+            pooled_ids,
+            jagged_ids,
+            _tensor(rows.divisors(layout)),
+            _tensor(rows.holders(layout)),
+            [_tensor(mask) for mask in masks],
+            [_tensor(np.flatnonzero(mask)) for mask in masks],
+            Labels._make([*map(_tensor, labels), ids]),
         )
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
@@ -73,11 +75,28 @@ class Batch(Pipelineable):
 
     def _map(self, change: Callable[[Any], Any]) -> "Batch":
         def changed(part: Any) -> Any:
-            if isinstance(part, tuple):
-                return tuple(map(change, part))
+            if isinstance(part, dict):
+                return {name: changed(one) for name, one in part.items()}
+            if isinstance(part, list):
+                return list(map(changed, part))
+            if isinstance(part, Labels):
+                return Labels(*map(changed, part))
             return None if part is None else change(part)
 
-        return Batch(*map(changed, vars(self).values()))
+        return Batch(**changed(vars(self)))
+
+
+def _tensor(array: np.ndarray | None) -> Any:
+    return None if array is None else torch.from_numpy(array)
+
+
+def _padded_ids(rows: Rows, layout: Layout, name: str) -> Tensor:
+    """`[B, L]`: each candidate's ids of one feature, right-aligned after -1s."""
+    at, rows = [one.name for one in layout.id_fields].index(name), rows.flattened(layout)
+    mask = rows.mask(at)
+    ids = np.full(mask.shape, -1)
+    ids[mask] = rows.ids_by_feature()[at]
+    return torch.from_numpy(ids)
 
 
 @cache

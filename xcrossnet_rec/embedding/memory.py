@@ -1,4 +1,4 @@
-"""All that a rank holds under a plan, calculated before anything is allocated."""
+"""Calculate all that a rank holds under a plan, before anything is allocated."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from xcrossnet_rec.cluster.world import Cluster
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.errors import UserError
 
@@ -19,17 +20,6 @@ SAVING_BYTES = 256 << 20
 _DENSE_COPIES = 4  # the weights, their gradient and Adam's two moments
 _CACHE_INDEX_BYTES = 4  # on the GPU, for every row of a host table
 _CACHE_STATE_BYTES = 16  # for every row of its cache
-
-
-@dataclass(frozen=True)
-class Cluster:
-    """The hardware that a plan is made for. Memory is in bytes a rank."""
-
-    device: str
-    ranks: int
-    ranks_per_node: int
-    host_memory: int
-    gpu_memory: int = 0
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Where each table goes: TorchRec's planner, held to the config and to real memory sizes."""
+"""Place the tables with TorchRec's planner, held to the config and to real memory sizes."""
 
 import logging
 from math import ceil
@@ -21,9 +21,10 @@ from torchrec.distributed.planner.storage_reservations import FixedPercentageSto
 from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import CacheParams, EmbeddingModuleShardingPlan
 
+from xcrossnet_rec.cluster.world import Cluster
 from xcrossnet_rec.config import Config
-from xcrossnet_rec.embedding.memory import Cluster, check_memory, room_for_tables, row_bytes
-from xcrossnet_rec.embedding.tables import WIDTH_MULTIPLE, Block, Tables
+from xcrossnet_rec.embedding.memory import check_memory, room_for_tables, row_bytes
+from xcrossnet_rec.embedding.table_layout import WIDTH_MULTIPLE, TableBlock, TableLayout
 from xcrossnet_rec.errors import UserError
 
 Plan = dict[str, EmbeddingModuleShardingPlan]
@@ -46,8 +47,8 @@ class _PooledSharder(EmbeddingBagCollectionSharder):
         return super().sharding_types("cuda")
 
 
-def sharders(config: Config) -> list[Any]:
-    """They put both collections on fused kernels that run the configured optimizer."""
+def sharders(config: Config) -> dict[str, Any]:
+    """Each collection's sharder, which puts it on fused kernels with the configured optimizer."""
     fused_params = {
         "optimizer": _FUSED_OPTIMIZERS[config.train.table_optimizer],
         "learning_rate": config.train.table_rate,
@@ -57,9 +58,8 @@ def sharders(config: Config) -> list[Any]:
     # A mean loss's gradients are too small for fp16, and no one loss scale suits every model.
     backward = CommType.BF16 if forward == CommType.FP16 else forward
     codecs = get_qcomm_codecs_registry(QCommsConfig(forward, backward))
-    return [
-        kind(dict(fused_params), codecs) for kind in (_PooledSharder, EmbeddingCollectionSharder)
-    ]
+    kinds = {"pooled": _PooledSharder, "jagged": EmbeddingCollectionSharder}
+    return {name: kind(dict(fused_params), codecs) for name, kind in kinds.items()}
 
 
 def check_kernels(config: Config, device: str) -> None:
@@ -81,7 +81,7 @@ def check_kernels(config: Config, device: str) -> None:
         )
 
 
-def plan_tables(config: Config, tables: Tables, cluster: Cluster, dense: int = 0) -> Plan:
+def plan_tables(config: Config, tables: TableLayout, cluster: Cluster, dense: int = 0) -> Plan:
     """Place `tables` beside `dense` bytes a rank on the cluster, which need not be present."""
     names = tables.layout.tables
     for name in (*config.sharding.tables, *config.sharding.host_tables):
@@ -114,7 +114,7 @@ def plan_tables(config: Config, tables: Tables, cluster: Cluster, dense: int = 0
     disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)  # it warns that a data-parallel table has no shards
     try:
-        plan = planner.plan(holder, sharders(config)).plan
+        plan = planner.plan(holder, list(sharders(config).values())).plan
     except PlannerError:
         raise UserError(_why_no_plan(config, tables, cluster, dense)) from None
     finally:
@@ -127,7 +127,7 @@ def plan_tables(config: Config, tables: Tables, cluster: Cluster, dense: int = 0
     return plan
 
 
-def describe(config: Config, plan: Plan, tables: Tables) -> list[dict[str, Any]]:
+def describe(config: Config, plan: Plan, tables: TableLayout) -> list[dict[str, Any]]:
     """A plan as plain data. A data-parallel table has no shards: every rank holds all of it."""
     described = []
     for name, block in tables.blocks.items():
@@ -162,11 +162,11 @@ def _needing_gradients(config: Config, device: str) -> str | None:
     return next((setting for setting, is_set in settings.items() if is_set), None)
 
 
-def _asked(config: Config, block: Block) -> str:
+def _asked(config: Config, block: TableBlock) -> str:
     return config.sharding.tables.get(block.table, config.sharding.type)
 
 
-def _for_sequences(config: Config, block: Block, kinds: list[str], device: str) -> list[str]:
+def _for_sequences(config: Config, block: TableBlock, kinds: list[str], device: str) -> list[str]:
     """TorchRec's EmbeddingCollection has no `table_row_wise`, and its `data_parallel` fails."""
     if possible := [kind for kind in kinds if kind not in _INSTEAD_FOR_SEQUENCES]:
         return possible
@@ -184,7 +184,7 @@ def _for_sequences(config: Config, block: Block, kinds: list[str], device: str) 
 
 
 def _constraints(
-    config: Config, tables: Tables, block: Block, cluster: Cluster
+    config: Config, tables: TableLayout, block: TableBlock, cluster: Cluster
 ) -> ParameterConstraints:
     sharding, width = config.sharding, tables.block_width
     on_host = block.table in sharding.host_tables
@@ -230,7 +230,7 @@ def _automatic_kinds(config: Config, size: int, cluster: Cluster, on_host: bool)
     return kinds
 
 
-def _why_no_plan(config: Config, tables: Tables, cluster: Cluster, dense: int) -> str:
+def _why_no_plan(config: Config, tables: TableLayout, cluster: Cluster, dense: int) -> str:
     """The first limit that the tables exceed, and by how much."""
     sharding, per_row = config.sharding, row_bytes(config, tables.block_width)
     sizes = [(block, block.rows * per_row) for block in tables.blocks.values()]

@@ -1,1 +1,1 @@
-"""Interaction layers, in plain torch."""
+"""The layers that several models share, and XCrossNet's, in plain torch."""

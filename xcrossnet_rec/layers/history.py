@@ -62,7 +62,7 @@ class TransformerAttention(TargetAttention):
         super().__init__(max_length)
         self.embed = nn.Linear(width, size)
         self.places = nn.Parameter(torch.randn(max_length, size) * 0.01)
-        self.blocks = nn.ModuleList(_Block(size, heads) for _ in range(layers))
+        self.blocks = nn.ModuleList(_TransformerBlock(size, heads) for _ in range(layers))
         self.output = nn.Linear(size, width, bias=False)
         nn.init.zeros_(self.output.weight)  # normalised values would swamp the embeddings
 
@@ -73,7 +73,7 @@ class TransformerAttention(TargetAttention):
         return super().forward(items + self.output(hidden), mask, candidates)
 
 
-class _Block(nn.Module):
+class _TransformerBlock(nn.Module):
     """Self-attention, then a feed-forward layer, each with a residual and layer norm."""
 
     def __init__(self, size: int, heads: int) -> None:

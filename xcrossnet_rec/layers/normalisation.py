@@ -1,9 +1,22 @@
 """Batch norm that gives the same result however the batch is divided among ranks."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
-from xcrossnet_rec.layers.global_batch import GlobalBatchLayer
+
+def _one_process(values: Tensor) -> Tensor:
+    return values
+
+
+class GlobalBatchLayer(nn.Module):
+    """A layer that needs statistics of the global batch while it trains."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.global_sum: Callable[[Tensor], Tensor] = _one_process
+        """A differentiable elementwise sum over the ranks, which the trainer hands in."""
 
 
 class GlobalBatchNorm(GlobalBatchLayer):

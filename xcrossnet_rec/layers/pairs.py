@@ -60,6 +60,26 @@ class _InnerProducts(torch.autograd.Function):
         return symmetric @ vectors, None
 
 
+class FieldAwareProducts(nn.Module):
+    """`v_(i,j) * v_(j,i)` for each pair i < j, where field i has a vector for each other j."""
+
+    forth: Tensor
+    back: Tensor
+
+    def __init__(self, fields: int, dim: int) -> None:
+        super().__init__()
+        self.others, self.dim = fields - 1, dim
+        pairs = FieldPairs(fields)
+        # A field has no vector for itself, so those for later fields stand one place earlier.
+        self.register_buffer("forth", pairs.left * self.others + pairs.right - 1, persistent=False)
+        self.register_buffer("back", pairs.right * self.others + pairs.left, persistent=False)
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        """`[B, N, (N - 1) dim]` to `[B, P, dim]`."""
+        vectors = vectors.unflatten(2, (self.others, self.dim)).flatten(1, 2)
+        return vectors.index_select(1, self.forth) * vectors.index_select(1, self.back)
+
+
 def sum_of_pair_products(vectors: Tensor) -> Tensor:
     """The sum over i < j of `E_i * E_j`, in linear time: `[B, N, K]` to `[B, K]`."""
     return 0.5 * (vectors.sum(1).square() - vectors.square().sum(1))

@@ -3,10 +3,25 @@
 from pathlib import Path
 
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.migrations.metrics import redefined_metrics
 from xcrossnet_rec.storage import Header, StoredFormat
 
+CHECKPOINT_FORMAT = StoredFormat(dict)  # version 2 changed only what `upgrade_progress` does
 FITTED_FORMAT = StoredFormat()
 WARM_START_FORMAT = StoredFormat(lambda report: {"tree_shares": {}} | report)
+
+
+def upgrade_progress(progress: Header) -> Header:
+    """Version 1 read one batch a step from the shards, and so stored no position."""
+    if "source" in progress:
+        return progress
+    best = [one["valid"] for one in progress["history"] if one["step"] == progress["best_step"]]
+    tasks = [own for valid in best for own in (valid, *valid.get("tasks", {}).values())]
+    return progress | {
+        "source": {"batches": progress["step"], "rows": progress["rows"]},
+        # Under its old definition, a metric would stay unbeaten.
+        "is_best_unmeasured": any(map(redefined_metrics, tasks)),
+    }
 
 
 def read_fitted_header(file: Path) -> Header:

@@ -4,7 +4,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from xcrossnet_rec.config.model import ModelConfig
-from xcrossnet_rec.layers.pair_attention import PairAttention
+from xcrossnet_rec.layers.pairs import FieldPairs
 from xcrossnet_rec.models.base import BatchMean, Embeddings, Model, Output, Shape, cross_entropy
 from xcrossnet_rec.models.parts import FirstOrder, require_pairs
 
@@ -44,3 +44,22 @@ class AFM(Model):
 
     def pretraining(self) -> ModelConfig | None:
         return ModelConfig(name="fm") if self.pretrain else None
+
+
+class PairAttention(nn.Module):
+    """Pools the products `E_i * E_j` by a softmax over `h . relu(W (E_i * E_j) + b)`."""
+
+    def __init__(self, fields: int, dim: int, size: int, temperature: float = 1.0) -> None:
+        super().__init__()
+        self.pairs = FieldPairs(fields)
+        self.hidden = nn.Linear(dim, size)
+        self.query = nn.Linear(size, 1, bias=False)
+        self.temperature = temperature
+
+    def forward(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        """From `[B, N, K]`, the pooled `[B, K]` and the weights `[B, P]`."""
+        left, right = self.pairs.sides(vectors)
+        products = left * right
+        scores = self.query(self.hidden(products).relu()).squeeze(2)
+        weights = (scores / self.temperature).softmax(1)
+        return (weights[:, None] @ products).squeeze(1), weights

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout
 
 from xcrossnet_rec.config.training import Fraction
-from xcrossnet_rec.layers.global_batch import GlobalBatchLayer
+from xcrossnet_rec.layers.normalisation import GlobalBatchLayer
 from xcrossnet_rec.models.base import BatchMean, Embeddings, Output, Shape
 from xcrossnet_rec.models.deepfm import DeepFM
 

@@ -19,6 +19,7 @@ from xcrossnet_rec.models.base import (
     ParameterGroup,
     Shape,
     cross_entropy,
+    split_named,
 )
 from xcrossnet_rec.models.fields import HistoryFields, VectorFields, added_fields
 from xcrossnet_rec.models.multitask import TaskCopies, TaskHeads, hidden_width
@@ -146,8 +147,7 @@ class ConfiguredModel(Model):
         fields += self.projections(inputs.vectors)
         if not fields:
             return {}, extras
-        groups = torch.stack(fields, dim=1).split(list(self.groups.values()), dim=2)
-        return dict(zip(self.groups, groups, strict=True)), extras
+        return split_named(torch.stack(fields, dim=1), self.groups), extras
 
     def loss(self, output: Output, labels: Tensor, mean: BatchMean) -> Tensor:
         return self.network.loss(output, labels, mean)

@@ -3,7 +3,7 @@
 from pydantic import PositiveInt
 from torch import Tensor
 
-from xcrossnet_rec.layers.field_aware import FieldAwareProducts
+from xcrossnet_rec.layers.pairs import FieldAwareProducts
 from xcrossnet_rec.models.base import Embeddings, Model, Output, Shape
 from xcrossnet_rec.models.parts import FirstOrder, require_pairs
 

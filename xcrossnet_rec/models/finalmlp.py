@@ -6,7 +6,6 @@ import torch
 from pydantic import PositiveInt, model_validator
 from torch import Tensor, nn
 
-from xcrossnet_rec.layers.fusion import BilinearFusion
 from xcrossnet_rec.layers.mlp import Mlp
 from xcrossnet_rec.models.base import Embeddings, Model, Output, Shape
 from xcrossnet_rec.models.parts import MlpSettings, Widths, side_by_side
@@ -52,3 +51,21 @@ class FinalMLP(Model):
         gates = 2 * self.gates.sigmoid()
         streams = self.first(inputs * gates[0]), self.second(inputs * gates[1])
         return Output(self.fusion(*streams), {"hidden": side_by_side(*streams)})
+
+
+class BilinearFusion(nn.Module):
+    """`b + w . [x; y] + sum_h x_h^T W_h y_h`, where each stream is cut into equal heads."""
+
+    def __init__(self, first: int, second: int, heads: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(first + second, 1)
+        self.weight = nn.Parameter(
+            torch.randn(heads, first // heads, second // heads) * (heads / first / second) ** 0.5
+        )
+
+    def forward(self, first: Tensor, second: Tensor) -> Tensor:
+        """`[B, first]` and `[B, second]` to `[B]`."""
+        by_head = first.unflatten(1, self.weight.shape[:2]).transpose(0, 1)
+        projected = (by_head @ self.weight).transpose(0, 1).flatten(1)
+        linear = self.linear(torch.cat([first, second], dim=1)).squeeze(1)
+        return linear + (projected * second).sum(1)

@@ -38,7 +38,7 @@ class MaskNet(Model):
         sizes = [(shape.flat, width) for width in settings.blocks]
         if self.is_serial:
             sizes = list(pairwise([shape.flat, *settings.blocks]))
-        self.blocks = nn.ModuleList(_Block(shape, *size, settings.expansion) for size in sizes)
+        self.blocks = nn.ModuleList(_MaskBlock(shape, *size, settings.expansion) for size in sizes)
         width = settings.blocks[-1] if self.is_serial else sum(settings.blocks)
         self.mlp = Mlp(width, settings.hidden, 1, dropout=shape.dropout)
 
@@ -52,7 +52,7 @@ class MaskNet(Model):
         return read_out(self.mlp, values)
 
 
-class _Block(nn.Module):
+class _MaskBlock(nn.Module):
     def __init__(self, shape: Shape, inputs: int, outputs: int, expansion: float) -> None:
         super().__init__()
         self.mask = Mlp(shape.flat, [max(1, round(inputs * expansion))], inputs)

@@ -1,7 +1,7 @@
-"""How far a run has come, and what follows from that: its rates, its best step and its end."""
+"""A run's progress, and the schedule of its learning rates, validations and end."""
 
 from dataclasses import dataclass, field
-from math import ceil, cos, pi
+from math import cos, pi
 from typing import Any
 
 from xcrossnet_rec.config.data import DataConfig
@@ -12,10 +12,7 @@ from xcrossnet_rec.tasks.metric import Metric
 
 @dataclass
 class Progress:
-    """The part of a checkpoint that is not tensors.
-
-    The data position and the random state are functions of the seed and `step`.
-    """
+    """The part of a checkpoint that is not tensors. The random state follows from `step`."""
 
     step: int = 0
     rows: int = 0
@@ -25,8 +22,10 @@ class Progress:
     stale_validations: int = 0
     best_step: int | None = None
     best_score: float | None = None
-    averaged: bool = False  # whether the weights to score with are the moving average
+    averaged: bool = False  # whether the weights to score with are the EMA
     history: list[dict[str, Any]] = field(default_factory=list)  # one entry a validation
+    source: dict[str, Any] = field(default_factory=dict)  # the batch source's `state_dict`
+    is_best_unmeasured: bool = False  # whether the best step must be validated again
 
     @property
     def is_validated(self) -> bool:
@@ -52,18 +51,14 @@ class Progress:
 
 
 class Schedule:
-    def __init__(self, settings: TrainConfig, training_rows: int) -> None:
-        self._settings, self._rows = settings, training_rows
-        self.epoch_steps = ceil(training_rows / settings.batch_size)
-        self._validate_every = settings.validate_every or self.epoch_steps
-        limits = (settings.max_steps, settings.epochs and settings.epochs * self.epoch_steps)
-        self.last_step = min((n for n in limits if n is not None), default=self.epoch_steps)
+    def __init__(self, settings: TrainConfig, epoch_steps: float) -> None:
+        """`epoch_steps` is infinite for a source with no epochs, and so may `last_step` be."""
+        self._settings, self._epoch_steps = settings, epoch_steps
+        self._validate_every = settings.validate_every or epoch_steps
+        limits = (settings.max_steps, settings.epochs and settings.epochs * epoch_steps)
+        self.last_step = min((n for n in limits if n is not None), default=epoch_steps)
 
-    def rows_before(self, step: int) -> int:
-        epochs, steps = divmod(step, self.epoch_steps)
-        return epochs * self._rows + steps * self._settings.batch_size
-
-    def next_validation(self, step: int) -> int:
+    def next_validation(self, step: int) -> float:
         return min(step - step % self._validate_every + self._validate_every, self.last_step)
 
     def owes_validation(self, progress: Progress) -> bool:
@@ -75,9 +70,9 @@ class Schedule:
         is_stale = patience is not None and progress.stale_validations >= patience
         return is_stale or progress.step >= self.last_step
 
-    def rate_scale(self, progress: Progress) -> float:
-        """What both rates are multiplied by in the coming step."""
-        settings, step = self._settings, progress.step
+    def lr_scale(self, progress: Progress, step: int) -> float:
+        """What both learning rates are multiplied by in a step before the next validation."""
+        settings = self._settings
         if step < settings.warmup_steps:
             return progress.plateau_scale * (step + 1) / settings.warmup_steps
         done = (step - settings.warmup_steps) / max(1, self.last_step - settings.warmup_steps)
@@ -85,22 +80,20 @@ class Schedule:
         floor = settings.final_rate
         return progress.plateau_scale * (floor + (1 - floor) * left[settings.schedule])
 
-    def record(
-        self, progress: Progress, metrics: dict[str, Any], data: DataConfig | None = None
-    ) -> None:
-        """Take a validation into account. `data` says what the tasks are. Unset: one label."""
+    def record(self, progress: Progress, metrics: dict[str, Any], data: DataConfig) -> None:
+        """Take a validation into account. `data` says what the tasks are."""
         settings, steps = self._settings, progress.steps_since_validation
         progress.history.append(
             {
                 "step": progress.step,
-                "epoch": progress.step / self.epoch_steps,
+                "epoch": progress.step / self._epoch_steps,
                 "seconds": progress.seconds,
                 "train_loss": progress.loss_sum / steps if steps else None,
                 "valid": metrics,
             }
         )
         progress.loss_sum = 0.0
-        score = Metric.of(settings.monitor, data or DataConfig()).score(metrics)
+        score = Metric.of(settings.monitor, data).score(metrics)
         # Where no validation row has the label yet, the latest weights count as the best.
         if score is None or progress.best_score is None or score > progress.best_score:
             progress.best_step, progress.best_score = progress.step, score

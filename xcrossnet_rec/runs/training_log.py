@@ -1,4 +1,4 @@
-"""What a run shows while it trains: a progress bar, a line a validation, and curves."""
+"""Show a run's training, with a progress bar, a line for each validation, and curves."""
 
 import math
 import time
@@ -54,15 +54,16 @@ class TrainingLog:
         return inner
 
     @contextmanager
-    def watch(self, folder: Path, progress: Progress, last_step: int) -> Iterator[None]:
+    def watch(self, folder: Path, progress: Progress, last_step: float) -> Iterator[None]:
         """Show training from `progress` on."""
         if self._is_first_rank:  # curves past the checkpoint belong to an attempt that was lost
             self._curves = SummaryWriter(str(folder), purge_step=progress.step + 1)
         self._last_step, self._last_line, self._bar = last_step, time.monotonic(), None
-        if self._is_in_notebook and not self._console.quiet:
-            self._bar = NotebookBar(last_step)
-        elif self._console.is_terminal and not self._console.quiet:
-            self._bar = _TerminalBar(self._console, progress.step, last_step)
+        has_bar = math.isfinite(last_step) and not self._console.quiet
+        if has_bar and self._is_in_notebook:
+            self._bar = NotebookBar(int(last_step))
+        elif has_bar and self._console.is_terminal:
+            self._bar = _TerminalBar(self._console, progress.step, int(last_step))
         try:
             yield
         finally:
@@ -70,13 +71,13 @@ class TrainingLog:
                 with suppress(OSError):  # it would hide the error that is ending the run
                     opened.close()
 
-    def trained(self, step: int, loss: float, rows_per_second: float, rate_scale: float) -> None:
+    def trained(self, step: int, loss: float, rows_per_second: float, lr_scale: float) -> None:
         status = f"loss {loss:.4f}  {rows_per_second:,.0f} rows/s"
         if self._bar is None:
             self._now_and_then(f"step {step:,}/{self._last_step:,}  {status}")
         else:
             self._bar.draw(step, status)
-        values = {"loss": loss, "rows_per_second": rows_per_second, "rate_scale": rate_scale}
+        values = {"loss": loss, "rows_per_second": rows_per_second, "rate_scale": lr_scale}
         self._plot("train", step, values)
 
     def validated(self, progress: Progress, metrics: dict[str, Any]) -> None:

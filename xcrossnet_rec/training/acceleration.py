@@ -1,4 +1,4 @@
-"""`train.compile` and `train.precision`, which need torch alone."""
+"""Apply `train.compile` and `train.precision`, with torch alone."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

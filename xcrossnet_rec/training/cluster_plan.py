@@ -1,9 +1,10 @@
-"""`plan`: where the tables would go on a cluster that is only described."""
+"""The `plan` command places the tables on a cluster that is only described."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from xcrossnet_rec.cluster.world import Cluster
 from xcrossnet_rec.columns.base import TrainingData
 from xcrossnet_rec.columns.transforms import Transforms
 from xcrossnet_rec.columns.vocabulary import Vocabulary
@@ -14,14 +15,13 @@ from xcrossnet_rec.data.layout import Layout
 from xcrossnet_rec.data.prepare.job import prepare
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.embedding.memory import (
-    Cluster,
     RankMemory,
     dense_bytes,
     rank_memory,
     table_bytes,
 )
 from xcrossnet_rec.embedding.planning import check_kernels, describe, plan_tables
-from xcrossnet_rec.embedding.tables import Tables
+from xcrossnet_rec.embedding.table_layout import TableLayout
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.models.registry import build_model
 from xcrossnet_rec.runs.settings import resolved, resolved_for
@@ -77,7 +77,7 @@ def plan(
         layout = _stated_layout(config, table_rows)
         config = resolved(config, layout, _ROWS_ASSUMED)
     model = build_model(config, layout)
-    tables = Tables(layout, model.groups)
+    tables = TableLayout(layout, model.groups)
     dense = dense_bytes(config, model, cluster.ranks)
     placed = describe(config, plan_tables(config, tables, cluster, dense), tables)
     for table in placed:

@@ -1,24 +1,22 @@
-"""Exact metrics over a whole split, however its rows are spread over the ranks."""
+"""Compute exact metrics over a whole split, however its rows are spread over the ranks."""
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from xcrossnet_rec.cluster.world import World
+from xcrossnet_rec.data.store.shards import Split
 from xcrossnet_rec.runs.progress import Progress
 from xcrossnet_rec.storage import remove_folder
 from xcrossnet_rec.tasks.collector import Collector, summarise, with_popularity
 from xcrossnet_rec.training.engine import Engine
 
-if TYPE_CHECKING:
-    from xcrossnet_rec.data.store.shards import Split
-
 
 def evaluate_split(
     engine: Engine,
-    split: "Split",
+    split: Split,
     batch_size: int,
     progress: Progress,
     scratch: Path,
@@ -31,15 +29,15 @@ def evaluate_split(
     scores, is_finite = Collector(outcomes.tasks, folders[world.rank]), True
     rows = split.batches(batch_size, rank=world.rank, world=world.size)
     with engine.averaged(progress.averaged):
-        for batch, logits, _ in engine.run(rows, training=False):
+        for logits, labels in engine.score(rows):
             predictions = outcomes.predict(logits.cpu().numpy())
             is_finite &= not np.isnan(predictions).any()
             if is_finite:  # a rank that left the loop now would leave the others waiting
                 weights, groups = (
                     None if column is None else column.cpu().numpy()
-                    for column in (batch.weights, batch.groups)
+                    for column in (labels.weights, labels.groups)
                 )
-                scores.add(batch.targets.cpu().numpy(), predictions, weights, groups)
+                scores.add(labels.targets.cpu().numpy(), predictions, weights, groups)
             after_batch()
 
     def close() -> None:

@@ -1,4 +1,4 @@
-"""`train`: from a config to a finished run folder, on however many ranks were started."""
+"""The `train` command turns a config into a finished run folder, on any number of ranks."""
 
 from collections.abc import Callable
 from contextlib import ExitStack

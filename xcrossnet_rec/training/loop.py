@@ -2,28 +2,24 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
-from itertools import count, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from xcrossnet_rec.cluster.stopping import Stopped, StopRequest
-from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.config import Config
+from xcrossnet_rec.data.batch_source import BatchSource
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.errors import DamagedFile, Interrupted
-from xcrossnet_rec.learners.base import OnValidation
-from xcrossnet_rec.migrations.metrics import redefined_metrics
+from xcrossnet_rec.learners.base import FitJob
 from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
 from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
-from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.progress import Progress, Schedule
-from xcrossnet_rec.runs.training_log import TrainingLog
 from xcrossnet_rec.tasks.metric import Metric
 from xcrossnet_rec.training.acceleration import matmul_precision
 from xcrossnet_rec.training.allocator import keeping_freed_memory
@@ -31,66 +27,54 @@ from xcrossnet_rec.training.engine import Engine
 from xcrossnet_rec.training.evaluation import evaluate_split
 from xcrossnet_rec.training.profiling import tracing
 
-if TYPE_CHECKING:
-    from xcrossnet_rec.data.store.dataset import Prepared
-
 _STEPS_BETWEEN_LOOKS = {"cpu": 10, "cuda": 100}  # reading the loss makes the host wait for the GPU
 
 
-def _ignore(*_: object) -> None:
-    pass
-
-
 class Trainer:
-    def __init__(
-        self, config: Config, data: "Prepared", run: RunFolder, world: World, monitor: TrainingLog
-    ) -> None:
-        self._config, self._splits, self._run = config, data.splits, run
-        self._world, self._monitor = world, monitor
-        self._checkpoints = CheckpointManager(run, config.checkpoint.keep, world)
-        self._schedule = Schedule(config.train, data.splits["train"].rows)
-        self._stop = StopRequest(world)
+    """Trains on the batches of `source`, and validates and tests on the job's splits."""
+
+    def __init__(self, config: Config, job: FitJob, source: BatchSource) -> None:
+        self._config, self._source, self._splits = config, source, job.data.splits
+        self._run, self._world, self._log = job.run, job.world, job.log
+        self._on_validation = job.on_validation or (lambda step, metrics: None)
+        self._checkpoints = CheckpointManager(job.run, config.checkpoint.keep, job.world)
+        self._schedule = Schedule(config.train, source.epoch_steps)
+        self._stop = StopRequest(job.world)
         self._unread_losses: list[Tensor] = []
         self._clock = time.perf_counter()
-        self.engine = Engine(config, data.layout, world)
-        self.engine.stopwatch.charge(self._stop, "check", self.engine.stopwatch.exchange)
-        self.progress = Progress()
-        for table in self.engine.placement:
-            if "note" in table:
-                monitor.say(table["note"])
+        self.engine = Engine(config, job.data.layout, job.world)
+        self.progress = Progress(source=source.state_dict())
 
     def resume(self) -> bool:
-        """Take up the newest sound checkpoint, if there is one."""
-        if (checkpoint := self._checkpoints.newest(self._monitor.warn)) is None:
+        """Take up the newest valid checkpoint, if there is one."""
+        if (checkpoint := self._checkpoints.newest(self._log.warn)) is None:
             return False
         self.engine.restore(checkpoint)
         self.progress = progress = checkpoint.progress
-        self._monitor.say(f"Resuming from step {progress.step:,}.")
+        self._source.load_state_dict(progress.source)
+        self._log.say(f"Resuming from step {progress.step:,}.")
         if progress.best_step is not None and progress.best_step != progress.step:
             best = self._checkpoints.open(progress.best_step)
             if isinstance(best, DamagedFile):
-                self._monitor.warn(f"{best} It held the best weights, which will be chosen anew.")
+                self._log.warn(f"{best} It held the best weights, which will be chosen anew.")
                 progress.forget_best()
-        self._rescore_best(checkpoint)
+        if progress.is_best_unmeasured:
+            self._measure_best(checkpoint)
         return True
 
-    def _rescore_best(self, newest: StoredCheckpoint) -> None:
-        """An earlier release's NDCG, recall or MRR counted more groups, and would stay unbeaten."""
-        progress, monitor = (
-            self.progress,
-            Metric.of(self._config.train.monitor, self._config.data),
-        )
+    def _measure_best(self, newest: StoredCheckpoint) -> None:
+        progress, config = self.progress, self._config
         for entry in (entry for entry in progress.history if entry["step"] == progress.best_step):
-            if redefined_metrics(entry["valid"]) or monitor.is_outdated(entry["valid"]):
-                best = StoredCheckpoint(self._run.checkpoint(entry["step"]))
-                self.engine.restore(best)
-                entry["valid"] = self._evaluate("valid", best.progress)
-                progress.best_score = monitor.score(entry["valid"])
-                self.engine.restore(newest)
+            best = StoredCheckpoint(self._run.checkpoint(entry["step"]))
+            self.engine.restore(best)
+            entry["valid"] = self._evaluate("valid", best.progress)
+            progress.best_score = Metric.of(config.train.monitor, config.data).score(entry["valid"])
+            self.engine.restore(newest)
+        progress.is_best_unmeasured = False
 
-    def fit(self, on_validation: OnValidation | None = None) -> None:
+    def fit(self) -> None:
         progress, schedule = self.progress, self._schedule
-        watching = self._monitor.watch(self._run.tensorboard, progress, schedule.last_step)
+        watching = self._log.watch(self._run.tensorboard, progress, schedule.last_step)
         settings = self._config.checkpoint
         first_save = min(settings.every_steps or math.inf, schedule.next_validation(progress.step))
         will_copy = settings.background and first_save < schedule.last_step
@@ -99,7 +83,7 @@ class Trainer:
             while True:
                 if schedule.owes_validation(progress):
                     metrics = self._validate()
-                    self._world.agree(partial(on_validation or _ignore, progress.step, metrics))
+                    self._world.agree(partial(self._on_validation, progress.step, metrics))
                 if schedule.is_over(progress):
                     return
                 with matmul_precision(self._config.train.precision):
@@ -117,7 +101,7 @@ class Trainer:
         metrics = {"valid": next(x["valid"] for x in progress.history if x["step"] == best.step)}
         if "test" in self._splits:
             metrics["test"] = self._evaluate("test", best)
-        tables = self.engine.tables
+        tables = self.engine.store.tables
         return metrics | {
             "best_step": best.step,
             "steps": progress.step,
@@ -143,62 +127,52 @@ class Trainer:
             message = f"Stopped by a signal, and saved at step {self.progress.step:,}."
             raise self._world.once(Interrupted(f"{message} Run it again to resume.")) from None
 
-    def _train_until(self, last_step: int) -> None:
-        """The rows end at `last_step`, so that the pipeline is empty for the validation."""
-        progress, engine = self.progress, self.engine
-        save_every, watch = self._config.checkpoint.every_steps, engine.stopwatch
+    def _train_until(self, last_step: float) -> None:
+        progress, schedule, watch = self.progress, self._schedule, self.engine.stopwatch
+        save_every = self._config.checkpoint.every_steps
         look_every = _STEPS_BETWEEN_LOOKS[self._world.device.type]
         trace = self._run.path / "profile" / f"rank{self._world.rank}.json"
         is_traced = self._config.train.profile and watch.steps == 0
-        rows = islice(self._training_rows(progress.step), last_step - progress.step)
+        positions: deque[dict[str, Any]] = deque()
+        rows = self._read_ahead(last_step - progress.step, positions)
+        lr_scale = partial(schedule.lr_scale, progress)
         self._clock = time.perf_counter()
-        self._prepare_step()
         with (
             tracing(trace if is_traced else None, last_step - progress.step) as end_step,
             watch.running("dense"),
-            closing(engine.run(rows, training=True)) as steps,
+            closing(self.engine.train(rows, progress.step, lr_scale)) as steps,
         ):
-            for scored in steps:
+            for result in steps:
                 progress.step += 1
-                progress.averaged |= engine.sweep(progress.step)
-                self._unread_losses.append(scored.loss)
-                self._stop.check()
-                is_saving = (
-                    save_every and progress.step % save_every == 0 and progress.step < last_step
-                )
+                progress.source = positions.popleft()
+                progress.averaged |= result.has_updated_ema
+                self._unread_losses.append(result.loss)
+                watch.call(watch.exchange, self._stop.check)
+                is_due = save_every and progress.step % save_every == 0
+                is_saving = is_due and progress.step < last_step  # a validation saves anyway
                 if is_saving or progress.step % look_every == 0:
                     self._read_losses()
                 if is_saving:
                     self._save()
-                self._prepare_step()
                 watch.lap()
                 if is_traced:
                     with watch.running(None):
                         end_step()
         self._read_losses()
+        self._source.load_state_dict(progress.source)  # which closes its files for the validation
+        if progress.step < last_step:  # the source has ended, and the run ends with it
+            schedule.last_step = progress.step
 
-    def _training_rows(self, step: int) -> Iterator[Rows]:
-        settings, world = self._config.train, self._world
-        first_epoch, start = divmod(step, self._schedule.epoch_steps)
-        for epoch in count(first_epoch):
-            yield from self._splits["train"].batches(
-                settings.batch_size,
-                rank=world.rank,
-                world=world.size,
-                seed=settings.seed,
-                epoch=epoch,
-                start=start if epoch == first_epoch else 0,
-            )
+    def _read_ahead(self, steps: float, positions: deque[dict[str, Any]]) -> Iterator[Rows]:
+        """Yield the batches of so many steps, and note the source's position after each.
 
-    def _prepare_step(self) -> None:
-        """Set the coming step's rates and random numbers, both functions of its number alone."""
-        step, device = self.progress.step, self._world.device
-        self.engine.optimizer.schedule(step, self._schedule.rate_scale(self.progress))
-        entropy = np.random.SeedSequence([self._config.train.seed, step, self._world.rank])
-        seed = int(entropy.generate_state(1)[0])
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+        They are read before their steps, and a checkpoint must name the last one that was learnt.
+        They end at a validation, which needs an empty pipeline.
+        """
+        while steps > 0 and (rows := next(self._source, None)) is not None:
+            positions.append(self._source.state_dict())
+            steps -= 1
+            yield rows
 
     def _read_losses(self) -> None:
         """Every rank holds the global loss, so all of them find a bad one at the same step."""
@@ -208,19 +182,19 @@ class Trainer:
         losses, self._unread_losses = torch.stack(self._unread_losses).tolist(), []
         if not math.isfinite(sum(losses)):
             raise self._world.once(progress.diverged("The loss"))
-        rows = self._schedule.rows_before(progress.step) - progress.rows
+        rows = progress.source["rows"] - progress.rows
         seconds, self._clock = time.perf_counter() - self._clock, time.perf_counter()
         progress.rows += rows
         progress.seconds += seconds
         progress.loss_sum += sum(losses)
-        scale = self._schedule.rate_scale(progress)
-        self._monitor.trained(progress.step, sum(losses) / len(losses), rows / seconds, scale)
+        scale = self._schedule.lr_scale(progress, progress.step)
+        self._log.trained(progress.step, sum(losses) / len(losses), rows / seconds, scale)
 
     def _validate(self) -> dict[str, Any]:
         metrics = self._evaluate("valid", self.progress, self._stop.check)
         self._schedule.record(self.progress, metrics, self._config.data)
         self._save(is_last=self._schedule.is_over(self.progress))
-        self._monitor.validated(self.progress, metrics)
+        self._log.validated(self.progress, metrics)
         return metrics
 
     def _evaluate(
@@ -236,6 +210,6 @@ class Trainer:
     def _save(self, is_last: bool = False) -> None:
         in_background = self._config.checkpoint.background and not is_last
         save = self._checkpoints.start_saving if in_background else self._checkpoints.save
-        with self.engine.stopwatch.running(None), self.engine.shards.reading():
+        with self.engine.stopwatch.running(None), self.engine.store.reading():
             save(self.engine.state(), self.progress)
         self._clock = time.perf_counter()

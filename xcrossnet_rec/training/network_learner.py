@@ -3,6 +3,7 @@
 from typing import Any
 
 from xcrossnet_rec.cluster.world import World
+from xcrossnet_rec.data.batch_source import ShardSource
 from xcrossnet_rec.embedding.planning import check_kernels
 from xcrossnet_rec.errors import DamagedFile
 from xcrossnet_rec.learners.base import FitJob, Learner, around
@@ -34,7 +35,7 @@ class NetworkLearner(Learner):
         settings, run, world = self.config.train, job.run, job.world
         patience = world.first(lambda: run.config().train.patience)
         has_stopped = metrics["stopped_early"] and settings.patience == patience
-        last_step = Schedule(settings, job.data.splits["train"].rows).last_step
+        last_step = Schedule(settings, self._source(job).epoch_steps).last_step
         if not has_stopped and metrics["steps"] < last_step:
             return False
         # Where the best weights are damaged, resuming is the way to get some back.
@@ -63,27 +64,33 @@ class NetworkLearner(Learner):
 
     def _train(self, job: FitJob, pretrained: TrainedRun | None) -> Metrics:
         config, data, run, world = self.config, job.data, job.run, job.world
-        trainer = Trainer(config, data, run, world, job.log)
-        engine = trainer.engine
-        plan = {"ranks": world.size, "device": world.device.type, "tables": engine.placement}
+        trainer = Trainer(config, job, self._source(job))
+        store = trainer.engine.store
+        for table in store.placement:
+            if "note" in table:
+                job.log.say(table["note"])
+        plan = {"ranks": world.size, "device": world.device.type, "tables": store.placement}
         is_resumed = trainer.resume()
         world.first(lambda: run.begin(config, data))
         world.first(lambda: write_json(run.plan_file, plan))
         if self._warm_start is not None:
-            self._warm_start.apply(engine, data, run, job.log)
+            self._warm_start.apply(trainer.engine, job, trainer.progress)
         elif not is_resumed:
-            seed, std = config.train.seed, config.train.table_init_std
-            world.agree(lambda: engine.shards.initialise(seed, std))
+            world.agree(store.initialise)
             if pretrained is not None:
-                world.agree(lambda: copy_groups(engine.shards, pretrained))
-        kinds = ", ".join(sorted({table["type"] for table in engine.placement})) or "debug mode"
+                world.agree(lambda: copy_groups(store, pretrained))
+        kinds = ", ".join(sorted({table["type"] for table in store.placement})) or "debug mode"
         job.log.say(
             f"Training {config.model.name} on {data.splits['train'].rows:,} rows: "
             f"{sum(data.layout.tables.values()):,} table rows, {kinds}, "
             f"{world.size} {world.device.type} rank{'s' * (world.size > 1)}."
         )
-        trainer.fit(job.on_validation)
+        trainer.fit()
         return trainer.results()
+
+    def _source(self, job: FitJob) -> ShardSource:
+        train, world, split = self.config.train, job.world, job.data.splits["train"]
+        return ShardSource(split, train.batch_size, train.seed, world.rank, world.size)
 
     def search_space(self) -> dict[str, Any]:
         train = self.config.train

@@ -1,20 +1,17 @@
-"""Where a training step's time goes: a split that is always taken, and a trace on request."""
+"""Measure where a step's time goes, in a split that is always taken and a trace on request."""
 
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import torch
-from torch import Tensor, profiler
+from torch import Tensor, nn, profiler
 
 from xcrossnet_rec.cluster.world import World
-
-if TYPE_CHECKING:
-    from xcrossnet_rec.training.engine import Engine
 
 T = TypeVar("T")
 Part = Literal["data", "tables", "communication", "dense"]
@@ -43,32 +40,6 @@ class Stopwatch:
         self._events: deque[tuple[Part | None, Any]] = deque()
         on_gpu = world.device.type == "cuda"
         self._stream = torch.cuda.current_stream(world.device) if on_gpu else None
-
-    def attach(self, engine: "Engine") -> None:
-        """Time the engine's parts from outside, so that its step need not mention a clock."""
-        dense_part = engine.network.dense_part
-
-        def before(_: object, inputs: tuple[Any, ...]) -> None:
-            pooled, jagged, _ = inputs  # asking for their values waits for the other ranks
-            for result in (pooled, *(jagged.values() if jagged is not None else ())):
-                if result is not None and not isinstance(result, Tensor):
-                    self.switch_at_gradient(result.values(), self.exchange)
-            self.switch("dense")
-
-        def after(_: object, __: object, output: tuple[Tensor, Any]) -> None:
-            self.switch(self.exchange)
-            self.switch_at_gradient(output[0], "dense")
-
-        dense_part.register_forward_pre_hook(before)
-        dense_part.register_forward_hook(after)
-        self.charge(engine, "step", self.exchange)
-        self.charge(engine.optimizer, "step", "dense")
-        self.charge(engine.optimizer.tables, "step", "tables")
-        self.charge(engine, "sweep", "tables")
-        for lookup in engine.shards.lookups:
-            self.charge(lookup, "forward", "tables")
-        if self.exchange == "communication":
-            self.charge(dense_part, "global_sum", "communication")
 
     def lap(self) -> None:
         """Call after each step, within `running`."""
@@ -101,23 +72,28 @@ class Stopwatch:
         self.switch(part)
         result = function(*arguments)
         self.switch(former)
-        if isinstance(result, Tensor) and result.grad_fn is not None:
-            result.grad_fn.register_prehook(lambda _: self.switch(part))
-            result.grad_fn.register_hook(lambda *_: self.switch(former))
+        self._charge_gradient(result, part, former)
         return result
 
-    def charge(self, owner: object, method: str, part: Part) -> None:
-        """Treat every call of `owner`'s `method` as `call` does."""
-        plain = getattr(owner, method)
-        setattr(owner, method, lambda *a, **named: self.call(part, lambda: plain(*a, **named)))
+    def time_kernels(self, kernels: Iterable[nn.Module]) -> None:
+        """Charge these modules to the tables. TorchRec calls them between its exchanges."""
+
+        def after(_module: nn.Module, _inputs: Any, result: Tensor) -> None:
+            self.switch(self.exchange)
+            self._charge_gradient(result, "tables", self.exchange)
+
+        for kernel in kernels:
+            kernel.register_forward_pre_hook(lambda *_: self.switch("tables"))
+            kernel.register_forward_hook(after)
 
     def waiting_for(self, batches: Iterator[T]) -> Iterator[T]:
         return iter(lambda: self.call("data", next, batches, None), None)
 
-    def switch_at_gradient(self, values: Tensor, part: Part) -> None:
-        """Switch when the backward pass reaches `values`."""
-        if self._part is not None and values.requires_grad:
-            values.register_hook(lambda _: self.switch(part))
+    def switch_at_gradient(self, tensors: Iterable[Tensor], part: Part) -> None:
+        """Switch when the backward pass reaches any of these."""
+        for values in tensors if self._part is not None else ():
+            if values.requires_grad:
+                values.register_hook(lambda _: self.switch(part))
 
     def milliseconds_a_step(self) -> dict[str, float]:
         """Each part's mean. Empty if no step was taken."""
@@ -127,6 +103,11 @@ class Stopwatch:
         return {
             part: total / self.steps for part, total in self._milliseconds.items() if self.steps
         }
+
+    def _charge_gradient(self, result: object, part: Part, then: Part) -> None:
+        if self._part is not None and isinstance(result, Tensor) and result.grad_fn is not None:
+            result.grad_fn.register_prehook(lambda _: self.switch(part))
+            result.grad_fn.register_hook(lambda *_: self.switch(then))
 
     def _mark(self, part: Part | None) -> None:
         if self._stream is not None:
@@ -148,7 +129,7 @@ class Stopwatch:
 
 
 @contextmanager
-def tracing(path: Path | None, steps: int) -> Iterator[Callable[[], None]]:
+def tracing(path: Path | None, steps: float) -> Iterator[Callable[[], None]]:
     """Trace a few of the coming `steps` into `path`, if given. Call the result after each."""
     if path is None:
         yield lambda: None

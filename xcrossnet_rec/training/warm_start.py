@@ -1,4 +1,4 @@
-"""`train.init_from`: the run that another continues, and what it hands over."""
+"""Warm-start a run from the weights and optimizer state of its parent, `train.init_from`."""
 
 import shutil
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from xcrossnet_rec.data.layout import Layout
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.store.dataset import ColumnDrift, Prepared
 from xcrossnet_rec.errors import DamagedFile, UserError
+from xcrossnet_rec.learners.base import FitJob
 from xcrossnet_rec.migrations.checkpoint import WARM_START_FORMAT
 from xcrossnet_rec.models.registry import build_model
 from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
@@ -60,9 +61,9 @@ class WarmStart:
             raise world.once(DamagedFile(f"train.init_from: {found} Continue an earlier run."))
         self._checkpoint = found
 
-    def apply(self, engine: Engine, data: Prepared, run: RunFolder, log: TrainingLog) -> None:
-        """Start `engine` where the parent stood, and leave in `run` all that it needs later."""
-        settings, world = self._config.train, self._world
+    def apply(self, engine: Engine, job: FitJob, start: Progress) -> None:
+        """Start `engine` where the parent stood, and leave in the run all that it needs later."""
+        settings, world, data, run, log = self._config.train, job.world, job.data, job.run, job.log
         optimizers = {settings.table_optimizer, self._settings.table_optimizer}
         keeps_state = len(optimizers) == 1 or optimizers == _ADAGRADS
         if not keeps_state:
@@ -78,19 +79,16 @@ class WarmStart:
         else:
             world.agree(lambda: self._copy_dense(engine, self._checkpoint.dense_weights()))
             world.agree(lambda: self._copy_tables(engine, keeps_state))
-            # Until its evicted rows are renewed, the engine is the parent, sharded anew.
+            # Until its evicted rows are reset, the engine is the parent, sharded anew.
             valid = evaluate_split(
                 engine, data.parent_valid, settings.batch_size, Progress(), run.scratch, world
             )
         world.first(lambda: self._record(valid, data, run))
         log.say(self._describe(valid, data))
 
-        seed, std = settings.seed, settings.table_init_std
-        world.agree(lambda: reset_rows(engine.shards, data.fresh_rows, seed, std))
-        with engine.shards.reading():  # from this checkpoint on, the parent may be deleted
-            CheckpointManager(run, self._config.checkpoint.keep, world).save(
-                engine.state(), Progress()
-            )
+        world.agree(lambda: reset_rows(engine.store, data.fresh_rows))
+        with engine.store.reading():  # from this checkpoint on, the parent may be deleted
+            CheckpointManager(run, self._config.checkpoint.keep, world).save(engine.state(), start)
 
     def _read(self) -> tuple[TrainConfig, dict[str, Any], Layout]:
         path = self._run.path
@@ -126,7 +124,7 @@ class WarmStart:
                 f"trained. Train afresh without train.init_from. {error}"
             ) from None
         stored, shapes = self._checkpoint.dense("optimizer/"), self._checkpoint.shapes
-        for key, tensor in engine.optimizer.dense_state().items():
+        for key, tensor in engine.optimizer.state().items():
             weight = key.rpartition("/")[0]
             if key in stored and shapes[f"model/{weight}"] == list(weights[weight].shape):
                 tensor.copy_(stored[key])
@@ -135,9 +133,9 @@ class WarmStart:
         # Sums that only grew would in the end stop a frequent id from learning.
         is_old = EncoderSpec.load(self._run.encoder).generation + 1 >= _RUNS_REMEMBERED
         memory = 1 - 1 / _RUNS_REMEMBERED if is_old else 1.0
-        copy_rows(engine.shards, self._checkpoint, with_state, memory)
+        copy_rows(engine.store, self._checkpoint, with_state, memory)
         if with_state:  # Adam's count must not run ahead of its moments
-            engine.optimizer.tables.steps.copy_(self._checkpoint.pieces["table_steps"][0].map())
+            engine.store.steps.copy_(self._checkpoint.pieces["table_steps"][0].map())
 
     def _grow_into(
         self, engine: Engine, trained: TrainedRun, with_state: bool, log: TrainingLog
@@ -152,13 +150,12 @@ class WarmStart:
                 f"With more columns or tasks these weights start afresh: {', '.join(lost[:6])}"
                 f"{' and others' * (len(lost) > 6)}. This run may need more rows to catch up."
             )
-        seed, std = config.train.seed, config.train.table_init_std
         world.agree(lambda: self._copy_dense(engine, weights))
-        world.agree(lambda: engine.shards.initialise(seed, std))
+        world.agree(engine.store.initialise)
         if trained.model.groups == engine.model.groups:
             world.agree(lambda: self._copy_tables(engine, with_state))
         else:  # as in FFM, whose rows have a vector for each field
-            world.agree(lambda: copy_groups(engine.shards, trained))
+            world.agree(lambda: copy_groups(engine.store, trained))
 
     def _evaluate(self, trained: TrainedRun, data: Prepared, scratch: Path) -> dict[str, Any]:
         """Each rank scores its share of the new validation rows with the parent itself."""

@@ -1,4 +1,4 @@
-"""A trained dense part's weights, fitted into the same model for more columns or tasks.
+"""Warm-start a model that has gained columns or tasks from a trained dense part's weights.
 
 No model says how it lays its inputs out along a weight's axes, and a user's own could not be asked
 to. Gradients show it: a weight that meets only new inputs gets none while those are zero.
@@ -26,7 +26,7 @@ class Grown(NamedTuple):
 
 def has_grown(before: Layout, after: Layout) -> bool:
     def names(layout: Layout) -> list[object]:
-        named = [one.name for one in (*layout.fields, *layout.sequences)]
+        named = [one.name for one in layout.id_fields]
         return [layout.dense, list(layout.vectors), named, layout.outcomes.names]
 
     return names(before) != names(after)
@@ -109,7 +109,7 @@ def _gradients(model: ConfiguredModel, inputs: Inputs) -> dict[str, Tensor]:
 
 def _probes(model: ConfiguredModel, before: Layout, after: Layout) -> tuple[Inputs, Inputs]:
     """Random inputs, and the same with zeros for all that is new."""
-    old = {*before.vectors, *(one.name for one in (*before.fields, *before.sequences))}
+    old = {*before.vectors, *(one.name for one in before.id_fields)}
 
     def probe(new_scale: float) -> Inputs:
         generator = torch.Generator().manual_seed(0)

@@ -1,4 +1,4 @@
-"""Starting a run's tables from another run's, each rank its own shards and a few rows at a time."""
+"""Warm-start tables from another run's, each rank its own shards and a few rows at a time."""
 
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from xcrossnet_rec.embedding.shards import LocalShards, Shard
+from xcrossnet_rec.embedding.store import EmbeddingStore, TableShard
 from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint, StoredTable, table_key
 from xcrossnet_rec.runs.trained import TrainedRun
 
@@ -15,11 +15,11 @@ _VALUES_AT_A_TIME = 1 << 22
 _OTHER_ADAGRAD = {"sum": "row_sum", "row_sum": "sum"}
 
 
-def copy_groups(shards: LocalShards, source: TrainedRun) -> None:
+def copy_groups(store: EmbeddingStore, source: TrainedRun) -> None:
     """Copy as much of each table and embedding group as `source` also has."""
-    ours, theirs = _columns(shards.tables.groups), _columns(source.model.groups)
-    with shards.editing():
-        for shard in (shard for shard in shards if shard.table in source.tables):
+    ours, theirs = _columns(store.tables.groups), _columns(source.model.groups)
+    with store.editing():
+        for shard in (shard for shard in store.shards if shard.table in source.tables):
             pairs = [
                 (column - shard.column, their_column)
                 for group in ours.keys() & theirs.keys()
@@ -32,14 +32,16 @@ def copy_groups(shards: LocalShards, source: TrainedRun) -> None:
 
 
 def copy_rows(
-    shards: LocalShards, source: StoredCheckpoint, with_state: bool, memory: float = 1.0
+    store: EmbeddingStore, source: StoredCheckpoint, with_state: bool, memory: float = 1.0
 ) -> None:
     """Copy every row of the same model's tables, which may be shorter and sharded otherwise.
 
     Adagrad's sums are multiplied by `memory`.
     """
-    with shards.editing():
-        for shard in (one for one in shards if table_key(one.table, "weight") in source.shapes):
+    with store.editing():
+        for shard in (
+            one for one in store.shards if table_key(one.table, "weight") in source.shapes
+        ):
             pairs = [(shard.weight, source.table(shard.table))]
             for name, state in shard.state.items() if with_state else ():
                 is_stored = table_key(shard.table, name) in source.shapes
@@ -48,7 +50,7 @@ def copy_rows(
             for target, stored in pairs:
                 # A column of `row_sum` is the mean square over a whole column shard.
                 columns = torch.arange(shard.column, shard.column + shard.weight.shape[1])
-                columns //= shards.tables.padded_width // stored.width
+                columns //= store.tables.padded_width // stored.width
                 for rows, values in _overlap(shard, stored):
                     if target.shape[1] == 1:
                         target[rows].copy_(values[:, columns.unique()].mean(1, keepdim=True))
@@ -58,24 +60,22 @@ def copy_rows(
                 shard.state[name].mul_(memory)
 
 
-def reset_rows(
-    shards: LocalShards, rows_of: Callable[[str], NDArray[np.int64]], seed: int, std: float
-) -> None:
+def reset_rows(store: EmbeddingStore, rows_of: Callable[[str], NDArray[np.int64]]) -> None:
     """Give each table's `rows_of` the values and state that they would have in a new run."""
-    with shards.editing():
-        for shard in shards:
+    with store.editing():
+        for shard in store.shards:
             rows = rows_of(shard.table) - shard.row
             rows = rows[(rows >= 0) & (rows < len(shard.weight))]
             if not len(rows):
                 continue
-            is_renewed = torch.zeros(len(shard.weight), dtype=torch.bool)
-            is_renewed[rows] = True
-            is_renewed = is_renewed.to(shard.weight.device)
-            for window, drawn in shards.draws(shard, seed, std):
-                here = is_renewed[window]
+            is_reset = torch.zeros(len(shard.weight), dtype=torch.bool)
+            is_reset[rows] = True
+            is_reset = is_reset.to(shard.weight.device)
+            for window, drawn in store.initial_values(shard):
+                here = is_reset[window]
                 shard.weight[window][here] = drawn.to(shard.weight)[here]
             for state in shard.state.values():
-                state.masked_fill_(is_renewed[:, None].to(state.device), 0)
+                state.masked_fill_(is_reset[:, None].to(state.device), 0)
 
 
 def _columns(groups: Mapping[str, int]) -> dict[str, range]:
@@ -83,7 +83,7 @@ def _columns(groups: Mapping[str, int]) -> dict[str, range]:
     return {name: range(end - groups[name], end) for name, end in zip(groups, ends, strict=True)}
 
 
-def _overlap(shard: Shard, stored: StoredTable) -> Iterator[tuple[slice, torch.Tensor]]:
+def _overlap(shard: TableShard, stored: StoredTable) -> Iterator[tuple[slice, torch.Tensor]]:
     """Runs of the shard's rows that `stored` also has, with its values for them."""
     end = min(len(shard.weight), stored.rows - shard.row)
     step = max(1, _VALUES_AT_A_TIME // max(stored.width, shard.weight.shape[1]))

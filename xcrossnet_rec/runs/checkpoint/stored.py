@@ -17,10 +17,10 @@ from torch import Tensor
 
 from xcrossnet_rec.checksums import sha256
 from xcrossnet_rec.errors import DamagedFile
+from xcrossnet_rec.migrations.checkpoint import CHECKPOINT_FORMAT, upgrade_progress
 from xcrossnet_rec.runs.progress import Progress
-from xcrossnet_rec.storage import StoredFormat, read_json
+from xcrossnet_rec.storage import read_json
 
-FORMAT = StoredFormat()
 MANIFEST, CONTENTS = "manifest.json", "contents.json"
 
 
@@ -89,12 +89,12 @@ class StoredCheckpoint:
         """Open the checkpoint, checking all but its tensors, which `verify` checks."""
         self.path = path
         try:
-            self._digests = FORMAT.read(path / MANIFEST).get("sha256", {})
+            self._digests = CHECKPOINT_FORMAT.read(path / MANIFEST).get("sha256", {})
         except DamagedFile:
             raise self._damaged(MANIFEST) from None
         self._check(CONTENTS)
         contents = read_json(path / CONTENTS)
-        self.progress = Progress(**contents["progress"])
+        self.progress = Progress(**upgrade_progress(contents["progress"]))
         self.shapes: dict[str, list[int]] = {}
         self.pieces: dict[str, list[StoredPiece]] = {}
         for name, tensor in contents["tensors"].items():

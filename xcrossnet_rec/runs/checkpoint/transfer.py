@@ -1,4 +1,4 @@
-"""Saving and loading through `torch.distributed.checkpoint`, with a storage layer of our own.
+"""Save and load through `torch.distributed.checkpoint`, with a storage layer of our own.
 
 The stock storage pickles its metadata, which would let a run folder execute code, and it copies
 a rank's tables as it writes them. The library still plans who writes and reads which piece.
@@ -26,15 +26,11 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
+from xcrossnet_rec.checksums import sha256
 from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.runs.checkpoint.stored import (
-    CONTENTS,
-    FORMAT,
-    MANIFEST,
-    StoredCheckpoint,
-    sha256,
-)
+from xcrossnet_rec.migrations.checkpoint import CHECKPOINT_FORMAT
+from xcrossnet_rec.runs.checkpoint.stored import CONTENTS, MANIFEST, StoredCheckpoint
 from xcrossnet_rec.runs.progress import Progress
 from xcrossnet_rec.storage import flush_to_disk, write_json
 
@@ -69,7 +65,7 @@ def save(state: State, progress: Progress, folder: Path, world: World) -> None:
     with _first_failure(world):
         dcp.save(
             {},
-            storage_writer=_Writer(folder, progress, world),
+            storage_writer=_PieceWriter(folder, progress, world),
             planner=_SavePlanner(state),
             process_group=world.control,
             no_dist=world.size == 1,
@@ -81,7 +77,7 @@ def load(state: State, checkpoint: StoredCheckpoint, world: World) -> None:
     with _first_failure(world):
         dcp.load(
             {},
-            storage_reader=_Reader(checkpoint, world),
+            storage_reader=_PieceReader(checkpoint, world),
             planner=_LoadPlanner(state),
             process_group=world.control,
             no_dist=world.size == 1,
@@ -145,7 +141,7 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
         return self._state[index.fqn].held[Size(index.offset or ())]
 
 
-class _Writer(dcp.FileSystemWriter):
+class _PieceWriter(dcp.FileSystemWriter):
     def __init__(self, folder: Path, progress: Progress, world: World) -> None:
         super().__init__(folder)
         self._folder, self._progress, self._world = folder, progress, world
@@ -204,11 +200,11 @@ class _Writer(dcp.FileSystemWriter):
             self._folder / CONTENTS, {"progress": asdict(self._progress), "tensors": tensors}
         )
         digests = dict(written.values()) | {CONTENTS: sha256(self._folder / CONTENTS)}
-        FORMAT.write(self._folder / MANIFEST, {"sha256": digests})
+        CHECKPOINT_FORMAT.write(self._folder / MANIFEST, {"sha256": digests})
         flush_to_disk(self._folder)
 
 
-class _Reader(dcp.FileSystemReader):
+class _PieceReader(dcp.FileSystemReader):
     def __init__(self, checkpoint: StoredCheckpoint, world: World) -> None:
         super().__init__(checkpoint.path)
         self._checkpoint, self._world = checkpoint, world

@@ -1,4 +1,4 @@
-"""How a model's embedding groups become TorchRec tables, and encoded ids their inputs.
+"""Lay a model's embedding groups out as TorchRec tables, and encoded ids as their inputs.
 
 A row holds all the groups side by side, so an id is looked up, sent and updated once. A table
 lies in the `pooled` collection, which sums each bag, unless a sequence reads it. It then lies in
@@ -6,7 +6,7 @@ the `jagged` one, with every field that shares it, since two collections cannot 
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import ceil
 from typing import Any
@@ -35,7 +35,7 @@ _COLLECTIONS: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
-class Block:
+class TableBlock:
     """One TorchRec table: all of a table's columns, unless it is wider than `MAX_WIDTH`."""
 
     table: str
@@ -45,7 +45,7 @@ class Block:
     collection: str
 
 
-class Tables:
+class TableLayout:
     """The tables that a layout and a model's groups call for."""
 
     def __init__(self, layout: Layout, groups: Mapping[str, int]) -> None:
@@ -53,10 +53,10 @@ class Tables:
         block_count = ceil(self.width / MAX_WIDTH)
         self.block_width = ceil(self.width / block_count / WIDTH_MULTIPLE) * WIDTH_MULTIPLE
         self.padded_width = block_count * self.block_width
-        self.features = (*layout.fields, *layout.sequences)
+        self.features = layout.id_fields
         self._keys = [f"f{at}" for at in range(len(self.features))]
         jagged = {sequence.table for sequence in layout.sequences}
-        self.blocks: dict[str, Block] = {}
+        self.blocks: dict[str, TableBlock] = {}
         self.readers: dict[str, list[int]] = {}
         """The features that each collection serves."""
         for table, rows in layout.tables.items():
@@ -66,7 +66,8 @@ class Tables:
             for column in range(0, self.padded_width, self.block_width):
                 # A module's name must be plain, and a column's name can be any text.
                 name = f"t{len(self.blocks)}_{re.sub('[^A-Za-z0-9]', '_', table)}"
-                self.blocks[name] = Block(table, column, rows, features, collection)
+                self.blocks[name] = TableBlock(table, column, rows, features, collection)
+        self.field_keys = [key for at in range(len(layout.fields)) for key in self.output_keys(at)]
 
     def collections(self, device: torch.device, dtype: str = "fp32") -> dict[str, nn.Module]:
         """Those that hold a table, with their values not yet set."""
@@ -84,15 +85,12 @@ class Tables:
         return {name: _COLLECTIONS[name][0](own, device=device) for name, own in configs.items()}
 
     def ids(self, rows: Rows, collection: str, bags: int = 0) -> KeyedJaggedTensor | None:
-        """A collection's input. Each key gets empty bags up to `bags`, one number on all ranks.
-
-        Gloo cannot gather the gradients of row-wise tables from ranks of unequal batches.
-        """
+        """A collection's input. Each key gets empty bags up to `bags`."""
         if (readers := self.readers.get(collection)) is None:
             return None
         keys, ids, lengths, counts = self._keys, rows.ids, rows.lengths, rows.lengths.sum(axis=1)
         if len(readers) < len(keys):
-            by_feature = np.split(ids, counts.cumsum()[:-1])
+            by_feature = rows.ids_by_feature()
             keys, lengths, counts = [keys[at] for at in readers], lengths[readers], counts[readers]
             ids = np.concatenate([by_feature[at] for at in readers])
         if bags > len(rows):
@@ -111,10 +109,6 @@ class Tables:
         names = [name for name, block in self.blocks.items() if feature in block.features]
         key = self._keys[feature]
         return [f"{key}@{name}" for name in names] if len(names) > 1 else [key]
-
-    def tables_in(self, block: str) -> Iterator[tuple[str, slice]]:
-        """The tables that a shard of `block` holds, each with its rows of that shard."""
-        yield self.blocks[block].table, slice(None)
 
 
 def _leave_unset(weight: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A moving average of all weights, tables included."""
+"""An exponential moving average (EMA) of all weights, tables included."""
 
 from collections.abc import Iterator
 from math import exp
@@ -9,7 +9,7 @@ from torch import Tensor
 _CHUNK = 1 << 22  # values at a time, which keeps temporaries small beside a huge table
 
 
-class MovingAverage:
+class WeightEma:
     def __init__(self, weights: list[Tensor], horizon: int, every: int) -> None:
         """Average `weights` over about `horizon` steps, looking at them `every` so many."""
         self._weights = weights

@@ -1,0 +1,203 @@
+"""The embedding store, which is all that training sees of its tables, however they are placed."""
+
+import zlib
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import ceil
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torchrec import KeyedJaggedTensor
+
+from xcrossnet_rec.cluster.world import World
+from xcrossnet_rec.config import Config
+from xcrossnet_rec.data.layout import Rows
+from xcrossnet_rec.embedding.batch import Batch, prefetch
+from xcrossnet_rec.embedding.optimizer import STATE_NAMES, update_tables
+from xcrossnet_rec.embedding.regroup import LookupResult, Regroup
+from xcrossnet_rec.embedding.table_layout import TableBlock, TableLayout
+
+_SEEDED_ROWS = 4096  # rows that draw their initial values from one seed
+_DECAYED_VALUES_PER_STEP = 20_000_000  # about 4 ms of a CPU's time
+_SHORTEST_PERIOD = 10
+
+
+@dataclass(frozen=True)
+class TableShard:
+    """A rectangle of one table, starting at `row` and `column`. Its tensors are live views."""
+
+    table: str
+    row: int
+    column: int
+    weight: Tensor  # [rows, columns]
+    state: dict[str, Tensor]  # like the weight, but `row_sum` is [rows, 1]
+
+
+class EmbeddingStore:
+    """This rank's part of the tables. A subclass allocates them, and looks ids up in them.
+
+    A step calls `begin_step`, takes the next result of `look_up`, turns it into the model's
+    `inputs`, and after the backward pass calls `step`. Fused kernels have by then updated their
+    rows, and `step` updates the other tables with the same arithmetic.
+    """
+
+    def __init__(self, config: Config, tables: TableLayout, world: World) -> None:
+        self.tables, self.inputs = tables, Regroup(tables)
+        self.shards: list[TableShard] = []
+        self.placement: list[dict[str, Any]] = []
+        """The sharding plan as plain data. Empty in the debug mode."""
+        self.kernels: list[nn.Module] = []
+        """The modules that do a sharded lookup's arithmetic, between its exchanges."""
+        self.parameters: list[nn.Parameter] = []
+        """The tables that are not fused, and so get gradients."""
+        self.steps = torch.zeros((), dtype=torch.int64)
+        """Updates so far, those before a warm start included."""
+        values = sum(tables.layout.tables.values()) * tables.padded_width
+        self.period = config.train.sweep_every or max(
+            _SHORTEST_PERIOD, values // _DECAYED_VALUES_PER_STEP
+        )
+        """The steps between two passes over whole tables, for decay and the EMA."""
+        self._settings, self._device, self._lr_scale = config.train, world.device, 1.0
+        # Gloo cannot gather the gradients of row-wise tables from ranks of unequal batches.
+        self._bags = ceil(config.train.batch_size / world.size) if world.size > 1 else 0
+        self._unfused: list[TableShard] = []
+        self._fused: list[Any] = []  # FBGEMM's modules
+        self._cached: list[Any] = []  # those of them whose tables are in host memory
+        self._values: list[Tensor] = []  # all weights and their caches, in few tensors
+
+    def batch(self, rows: Rows) -> Batch:
+        """The rows as tensors on the host."""
+        return Batch.from_rows(rows, self.tables.layout, *self._ids(rows), self._settings.compile)
+
+    def batches(self, rows: Iterator[Rows]) -> Generator[Batch, None, None]:
+        """The same on the device, made ahead of the steps on another thread."""
+        return prefetch(rows, self.batch, self._device)
+
+    def look_up(self, batches: Iterator[Batch], training: bool) -> Iterator[LookupResult]:
+        """Look each batch up only when it is asked for, in the tables as they then are.
+
+        Its ids may be sent ahead, so use up one such iterator before starting another.
+        """
+        raise NotImplementedError
+
+    def begin_step(self, lr_scale: float) -> None:
+        """Clear the gradients, and give fused kernels what they read during the lookup."""
+        self._lr_scale = lr_scale
+        for kernel in self._fused:
+            kernel.set_learning_rate(self._settings.table_rate * lr_scale)
+            kernel.iter_cpu.fill_(self.steps)  # evaluation advances the kernel's own count
+            if not self.steps:  # which it reads back from the device when this one is 0
+                kernel.iter.zero_()
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    @torch.no_grad()
+    def step(self) -> None:
+        if shards := self._unfused:
+            gradients = [one.grad for one in self.parameters if one.grad is not None]
+            assert len(gradients) == len(shards), "no gradient reached a table"
+            state = {name: [shard.state[name] for shard in shards] for name in shards[0].state}
+            weights, lr = [one.weight for one in shards], self._settings.table_rate * self._lr_scale
+            update_tables(weights, gradients, state, self._settings, lr, self.steps)
+        self.steps += 1
+
+    @torch.no_grad()
+    def decay(self) -> None:
+        """Shrink every row by what it owes for the last `period` steps.
+
+        Fused kernels touch only a batch's rows, so they cannot. Each row is multiplied where it
+        lies: a host table on the host, and its cache on the GPU.
+        """
+        if self._settings.table_decay and self._values:
+            self._wait_for_gpu()
+            factor = (1 - self._settings.table_decay * self._lr_scale) ** self.period
+            torch._foreach_mul_(self._values, factor)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Read the shards directly, once any GPU cache in front of them is written back."""
+        for kernel in self._cached:
+            kernel.flush()
+        self._wait_for_gpu()
+        with torch.no_grad():
+            yield
+
+    @contextmanager
+    def editing(self) -> Iterator[None]:
+        """As `reading`, and write them too, which leaves the caches empty."""
+        with self.reading():
+            yield
+        for kernel in self._cached:
+            kernel.reset_cache_states()
+
+    def initialise(self) -> None:
+        """Draw values that depend on the seed, the table and the row, and not on the plan."""
+        with self.editing():
+            for shard in self.shards:
+                for rows, drawn in self.initial_values(shard):
+                    shard.weight[rows] = drawn
+
+    def initial_values(self, shard: TableShard) -> Iterator[tuple[slice, Tensor]]:
+        """Yield runs of the shard's rows, with the values that a new run gives them."""
+        tables, end = self.tables, shard.row + len(shard.weight)
+        columns = slice(shard.column, shard.column + shard.weight.shape[1])
+        for start in range(shard.row - shard.row % _SEEDED_ROWS, end, _SEEDED_ROWS):
+            rows = min(_SEEDED_ROWS, tables.layout.tables[shard.table] - start)
+            seeds = [self._settings.seed, zlib.crc32(shard.table.encode()), start]
+            values = np.random.default_rng(seeds).standard_normal((rows, tables.padded_width), "f4")
+            values[:, tables.width :] = 0
+            drawn = torch.from_numpy(values).mul_(self._settings.table_init_std)[:, columns]
+            low, high = max(start, shard.row), min(start + _SEEDED_ROWS, end)
+            yield slice(low - shard.row, high - shard.row), drawn[low - start : high - start]
+
+    def _ids(self, rows: Rows) -> tuple[KeyedJaggedTensor | None, KeyedJaggedTensor | None]:
+        """The inputs of the pooled and of the jagged collection."""
+        ids = self.tables.ids
+        return ids(rows, "pooled", self._bags), ids(rows, "jagged", self._bags)
+
+    def _add_fused(self, module: Any, blocks: dict[str, TableBlock]) -> None:
+        """Take in the shards of one of TorchRec's fused kernels."""
+        kernel, names = module.emb_module, STATE_NAMES[self._settings.table_optimizer]
+        self._fused.append(kernel)
+        if kernel.lxu_cache_weights.numel():
+            self._cached.append(kernel)
+            self._values.append(kernel.lxu_cache_weights)
+        states = kernel.split_optimizer_states()
+        for index, weight in enumerate(map(_where_it_lies, kernel.split_embedding_weights())):
+            if len(weight) == 0:  # a row-wise table with fewer rows than there are ranks
+                continue
+            config = module.config.embedding_tables[index]
+            block, (row, column) = blocks[config.name], config.local_metadata.shard_offsets
+            state = {
+                name: _where_it_lies(states[index][at]).view(len(weight), -1)
+                for at, name in enumerate(names)
+            }
+            self._values.append(weight)
+            self.shards.append(TableShard(block.table, row, block.column + column, weight, state))
+
+    def _add_unfused(self, collection: nn.Module, name: str) -> None:
+        """Take in a block of which this rank holds all, as a parameter."""
+        (held,) = (child for child in collection.children() if hasattr(child, name))
+        block, parameter = self.tables.blocks[name], getattr(held, name).weight
+        weight = parameter.data
+        state = {
+            key: torch.zeros_like(weight[:, :1] if key == "row_sum" else weight)
+            for key in STATE_NAMES[self._settings.table_optimizer]
+        }
+        self.parameters.append(parameter)
+        self._values.append(weight)
+        self._unfused.append(TableShard(block.table, 0, block.column, weight, state))
+        self.shards.append(self._unfused[-1])
+
+    def _wait_for_gpu(self) -> None:
+        if self._cached:  # the host is about to touch memory that queued kernels write
+            torch.cuda.synchronize()
+
+
+def _where_it_lies(tensor: Tensor) -> Tensor:
+    """A host table passes for a CUDA tensor, so that all work on it would cross PCIe."""
+    is_on_host = tensor.is_cuda and torch.ops.fbgemm.is_uvm_tensor(tensor)
+    return torch.ops.fbgemm.uvm_to_cpu(tensor) if is_on_host else tensor
