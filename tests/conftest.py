@@ -8,6 +8,9 @@ from xcrossnet_rec import load_config, synth
 
 ROOT = Path(__file__).parent.parent
 
+# Ray reads this when it is imported, and then listens on the loopback alone.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

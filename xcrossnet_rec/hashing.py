@@ -1,4 +1,8 @@
-"""Hashes and seeded draws over whole arrays. They are stored, so their values never change."""
+"""Hash texts and draw seeded numbers, for whole arrays. Results are stored, so never change.
+
+`text_keys` is the one identity of an id: vocabularies, joins, state and groups all go by it.
+`murmur3` identifies nothing. It picks a hashed column's row, as ONNX Runtime can do too.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import wraps

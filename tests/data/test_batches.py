@@ -11,7 +11,7 @@ from pyarrow import parquet
 from tests.data.logs import COLUMNS, listed, make_rows, prepared_from, save, scored
 from xcrossnet_rec import UserError
 from xcrossnet_rec.data.encoder import Encoder
-from xcrossnet_rec.data.prepare import writing as encoding
+from xcrossnet_rec.data.prepare import encoding
 from xcrossnet_rec.data.store import shards
 from xcrossnet_rec.data.store.dataset import Prepared
 

@@ -22,7 +22,7 @@ from tests.data.logs import (
 from xcrossnet_rec import UserError, load_config, prepare, prune
 from xcrossnet_rec.cli import app
 from xcrossnet_rec.data.encoder import Encoder
-from xcrossnet_rec.data.prepare import counting, staging
+from xcrossnet_rec.data.prepare import fitting, staging
 from xcrossnet_rec.data.store import cache
 from xcrossnet_rec.data.store.dataset import Prepared
 
@@ -183,10 +183,10 @@ def test_counts_in_partitions_give_the_same_vocabularies(max_size, tmp_path, mon
         return encoders
 
     whole, parts = lineage(tmp_path / "whole"), []
-    merge = counting.Counting._merge
-    monkeypatch.setattr(counting, "PARTITION_KEYS", 70)
+    merge = fitting._CountedTable.merge
+    monkeypatch.setattr(fitting, "PARTITION_KEYS", 70)
     monkeypatch.setattr(
-        counting.Counting, "_merge", lambda x, task: parts.append(task) or merge(x, task)
+        fitting._CountedTable, "merge", lambda x, task: parts.append(task) or merge(x, task)
     )
     assert lineage(tmp_path / "parts") == whole
     assert len(parts) >= 4

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from tests.data.logs import config, contents, save, scored
 from xcrossnet_rec import UserError, prepare
 from xcrossnet_rec.cells import Tokens
+from xcrossnet_rec.data.derive import timeline
 from xcrossnet_rec.data.derive.side_table import SideTable
 from xcrossnet_rec.data.derive.state import forget, shipped_tables
-from xcrossnet_rec.data.derive.timeline import _scan
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.prepare import deriving
 from xcrossnet_rec.data.read.blocks import table_block
@@ -101,8 +101,8 @@ def derive(folder, files, partition_rows=10**6, **data):
     """The prepared data, and each row's derived values in the order of the files."""
     folder, found, run = Path(mkdtemp(dir=folder)), [], deriving.derive_columns
 
-    def watched(executor, derivations, chunks, **others):
-        result = run(executor, derivations, chunks, **others)
+    def watched(executor, inputs, chunks, *others):
+        result = run(executor, inputs, chunks, *others)
         found.extend(row for x in chunks for row in as_dicts(x.read(list(DERIVED)).columns))
         return result
 
@@ -110,7 +110,7 @@ def derive(folder, files, partition_rows=10**6, **data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(deriving, "derive_columns", watched)
         patch.setattr(deriving, "PARTITION_ROWS", partition_rows)
-        patch.setattr(deriving, "_VALUES_AT_A_TIME", 4 * partition_rows)
+        patch.setattr(timeline, "ITEMS_AT_A_TIME", partition_rows)
         return prepare(config(folder, paths, COLUMNS, **{"split": {"by": "time"}, **data})), found
 
 
@@ -151,15 +151,34 @@ def test_values_equal_a_row_by_row_reference(tmp_path_factory, seed, lag, partit
         assert_same(served(prepared, asked, latest), [expected(log, row, moment) for row in asked])
 
 
-def test_a_common_key_goes_in_stretches_of_time(tmp_path, monkeypatch):
+def test_a_hot_key_is_read_in_runs_and_merged_by_second(tmp_path, monkeypatch):
     log = [row | {"item": 1} for row in make_log(1, days=30, rows=300)]
-    stretches, during = set(), deriving._during
-    monkeypatch.setattr(
-        deriving, "_during", lambda x, *ends: stretches.add(ends) or during(x, *ends)
+    merged, condensed = [], timeline.CounterTimeline.condensed
+
+    def watched(events, horizon):
+        fewer = condensed(events, horizon)
+        merged.append(len(events) - len(fewer))
+        return fewer
+
+    monkeypatch.setattr(timeline.CounterTimeline, "condensed", staticmethod(watched))
+    (in_runs, found), (whole, wanted) = (
+        derive(tmp_path, [log[at::6] for at in range(6)], rows) for rows in (60, 10**6)
     )
-    pieces = derive(tmp_path, [log], 60)[1]
-    assert len(stretches) > 2
-    assert_same(pieces, derive(tmp_path, [log])[1])
+    assert sum(merged) > 0
+    assert_same(found, wanted)
+    assert_same(served(in_runs, log), served(whole, log))
+
+
+def test_time_decay_counts_all_rows_of_a_second_and_outlasts_many_half_lives(tmp_path):
+    log = [
+        row | {"time": START + at % 7 * 300 * DAY + at % 3, "user": "u1", "item": at}
+        for at, row in enumerate(make_log(7, days=30, rows=400))
+    ]
+    found = derive(tmp_path, [log], lag="0")[1]
+    held_out, cutoff = split_rows(log)
+    moments = np.where(held_out, cutoff, [min(row["time"], cutoff) for row in log])
+    wanted = [expected(log, *pair)["fading"] for pair in zip(log, moments, strict=True)]
+    assert [row["fading"] for row in found] == pytest.approx(wanted, rel=1e-6, nan_ok=True)
 
 
 @settings(max_examples=3, deadline=None)
@@ -280,14 +299,3 @@ def test_what_would_leak_or_mislead_is_refused(tmp_path, change, message):
     change = {key: path if value == "same" else value for key, value in change.items()}
     with pytest.raises(UserError, match=message):
         prepare(config(tmp_path, path, **{"columns": COLUMNS, "split": {"by": "time"}, **change}))
-
-
-@given(st.lists(st.tuples(st.sampled_from([0, 0.5, 1]), st.integers(-9, 9)), max_size=20))
-@settings(max_examples=30)
-def test_the_scan_is_the_recurrence(pairs):
-    running = [0]
-    for factor, term in pairs:
-        running.append(factor * running[-1] + term)
-    factors, terms = np.array(pairs, float).reshape(-1, 2).T
-    _scan(factors, terms)
-    assert terms.tolist() == running[1:]

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from xcrossnet_rec import UserError, init, load_config, prepare, train
 from xcrossnet_rec.cli import app
 from xcrossnet_rec.data.init import sampling
-from xcrossnet_rec.data.leaks import search, tally
+from xcrossnet_rec.data.leaks import search, totals
 
 ROWS, VIDEOS = 12_000, 1_500
 APPEAL = np.random.default_rng(0).beta(5, 7, VIDEOS)
@@ -109,7 +109,7 @@ def test_prepare_stops_on_every_leak_and_nothing_else(tmp_path):
 
 def test_totals_show_in_a_log_far_longer_than_the_samples(tmp_path, monkeypatch):
     monkeypatch.setattr(search, "_MOST_ROWS", 1_000)
-    monkeypatch.setattr(tally, "_MOST_KEYS", 400)
+    monkeypatch.setattr(totals, "_MOST_KEYS", 400)
     monkeypatch.setattr(sampling, "_BLOCK_BYTES", 2**14)
     monkeypatch.setattr(sampling, "_BLOCKS_KEPT", 4)
     names = ["log_shows", "smoothed"]

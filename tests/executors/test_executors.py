@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 import sys
+from importlib.resources import files
+from pathlib import Path
 
 import psutil
 import pytest
@@ -87,9 +89,28 @@ def test_a_ray_of_our_own_keeps_to_the_loopback(local_ray):
     assert ray.is_initialized()
     alive = [process for process in local_ray if process.is_running()]
     assert any(process.name() == "raylet" for process in alive)
-    assert not any("dashboard/dashboard.py" in " ".join(one.cmdline()) for one in alive)
     addresses = {c.laddr.ip for one in alive for c in one.net_connections()}
     assert {address.removeprefix("::ffff:") for address in addresses} <= {"127.0.0.1", "::1"}
+
+
+def test_its_api_server_has_no_cause_to_ask_where_it_runs(local_ray):
+    """Ray asks cloud metadata addresses only if this file is absent."""
+    (server,) = (x for x in local_ray if x.is_running() and "dashboard.py" in str(x.cmdline()))
+    assert Path(server.environ()["HOME"], "ray_bootstrap_config.yaml").exists()
+    assert server.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
+    asking = files("ray") / "dashboard/modules/usage_stats/usage_stats_head.py"
+    assert "~/ray_bootstrap_config.yaml" in asking.read_text()
+    with open_executor("ray") as executor:
+        assert list(executor.stream(os.path.expanduser, ["~"])) == [str(Path.home())]
+
+
+def test_a_ray_that_would_listen_on_every_network_is_not_started(monkeypatch):
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(ray, "init", None)
+    monkeypatch.setattr(ray, "shutdown", lambda: None)
+    monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
+    with pytest.raises(UserError, match="imported Ray already"), session(1):
+        pass
 
 
 def test_without_ray_the_default_works_and_the_other_says_what_to_install():

@@ -14,7 +14,7 @@ import pyarrow as pa
 from xcrossnet_rec.bundle.network import Scores
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.bundle.scorer import RawScorer
-from xcrossnet_rec.data.executors.base import Executor
+from xcrossnet_rec.data.executors.engines import Executor
 from xcrossnet_rec.data.read.blocks import Block
 from xcrossnet_rec.data.read.files import Source
 from xcrossnet_rec.data.row_parser import ParsedRows, RowParser

@@ -1,4 +1,4 @@
-"""Baselines that rank items by the total, and by the mean, of their labels in training."""
+"""Rank items by the total, and by the mean, of their labels in training, as baselines."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,12 +1,39 @@
 """Migrations of an entry of the cache."""
 
+from typing import Any
+
 from xcrossnet_rec.storage import Header, StoredFormat
+
+LEAKS_FORMAT, LEAKS_FILE = StoredFormat(), "leaks.json"
 
 
 def _from_version_1(manifest: Header) -> Header:
+    """Version 1 kept no parsed samples, and its records are packed and have no checksum."""
     for split in manifest["splits"].values():
-        split["record"] |= {"targets": 0, "vectors": 0, "checked": False}
+        record = split["record"]
+        parts = [("dense", "<f4", (record["dense"],)), ("targets", "u1", (1,))]
+        extras = {
+            "weights": ("weight", "<f4"),
+            "groups": ("group", "<i8"),
+            "lists": ("items", "<i8"),
+        }
+        fields = [(str(at), kind) for at, kind in enumerate(record["fields"])]
+        stored_as = [*parts, *fields, *(part for key, part in extras.items() if record[key])]
+        record |= {"targets": 0, "vectors": 0, "stored_as": stored_as}
+        split["samples"] = []
     return manifest
 
 
-FORMAT = StoredFormat(_from_version_1, dict, checksum_from=3)
+def _from_version_2(manifest: Header) -> Header:
+    for split in manifest["splits"].values():
+        split["record"].pop("checked", None)
+    return manifest | {"checksums": {}}
+
+
+FORMAT = StoredFormat(_from_version_1, _from_version_2, checksum_from=3)
+
+
+def read_leaks(entry: Any) -> dict[str, str]:
+    """Read why columns leak. An entry from before version 3 names none until it is searched."""
+    is_there = entry.exists(LEAKS_FILE)
+    return dict(LEAKS_FORMAT.read(entry.read(LEAKS_FILE))["columns"]) if is_there else {}

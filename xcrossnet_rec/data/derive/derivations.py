@@ -1,6 +1,6 @@
-"""The columns that are made of the log: which rows count for each, and what they come to."""
+"""Describe the columns that are made of the log: what each reads, and which rows count for it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from math import ceil
 from typing import Any
 
@@ -11,44 +11,52 @@ from numpy.typing import NDArray
 from xcrossnet_rec.columns.category import Category
 from xcrossnet_rec.columns.counter import Counter
 from xcrossnet_rec.columns.number.kind import Number
-from xcrossnet_rec.columns.sequence import FromLog
 from xcrossnet_rec.config.data import DataConfig
-from xcrossnet_rec.data.derive.side_table import KEY, NO_KEY
-from xcrossnet_rec.data.derive.timeline import COUNT, VALUE, Fading, Floats, Items, Sums, Timeline
 from xcrossnet_rec.data.read.blocks import plain_name
-from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.settings import seconds
 
 SMOOTHING = 10.0
 
+Floats = NDArray[np.float64]
+
 
 def id_input(source: str) -> Category:
-    """How a key or an item is read. The name is none that a feature could have."""
+    """Say how a key or an item is read. The name is none that a feature could have."""
     return Category(kind="category", name=f"\0id/{source}", source=source)
 
 
 class Derivation:
-    """One derived column."""
+    """A history or a counter. Durations are in seconds, and 0 where they do not apply."""
 
-    has_prior = False
-    """Whether `finished` needs the same sums over all keys."""
-    fading = Fading(0, 0)
+    item: str | None = None
+    """The column whose values a history lists."""
     items = 0
-    """The most that a cell holds."""
+    """The most that a history holds."""
+    has_prior = False
+    """Whether it is a mean, which is smoothed towards that of all keys."""
+    window, half_life, smoothing = 0, 0, 0.0
 
-    def __init__(self, column: Any, by: Sequence[str], outcome: str | None, data: DataConfig):
-        self.column, self.by, self.ids = column, tuple(by), tuple(by)
-        names = [plain_name(task.name) for task in data.tasks]
+    def __init__(self, column: Any, data: DataConfig) -> None:
+        rule = column.derivation
+        if isinstance(rule, Counter):
+            outcome, self.has_prior = rule.of, rule.of is not None
+            self.window, self.half_life = (seconds(x or "0") for x in (rule.window, rule.half_life))
+            self.smoothing = SMOOTHING if rule.smoothing is None else rule.smoothing
+        else:
+            outcome, self.item, self.items = rule.where, rule.item, column.max_length
+        self.column, self.by = column, tuple(rule.by)
+        self.ids = (*self.by, *filter(None, [self.item]))
+        labels = [plain_name(task.name) for task in data.tasks]
         name = plain_name(outcome) if outcome else None
-        self._task = names.index(name) if name in names else None
+        self._task = labels.index(name) if name in labels else None
         self.numbers: tuple[Number, ...] = ()
         """What must be read beside the labels and `ids`."""
         if outcome is not None and self._task is None:
             self.numbers = (Number(kind="number", name=f"\0number/{outcome}", source=outcome),)
         self.delay = 0 if self._task is None else ceil(data.tasks[self._task].delay or 0)
         self.lag = max(seconds(data.lag), self.delay, 1)  # rows of one second never see each other
-        for key in (key for key in by if plain_name(key) in names):
+        for key in (key for key in self.by if plain_name(key) in labels):
             raise UserError(
                 f"data.columns.{column.name} goes by '{key}', a label, which no request will "
                 "hold. Take it out of `by`."
@@ -58,80 +66,21 @@ class Derivation:
         """Each row knows the events from before its moment. Held-out rows share the cut-off."""
         return np.minimum(np.where(held_out, np.inf, times - self.lag + 1), cutoff - self.delay)
 
-    def _outcomes(self, rows: ParsedRows) -> NDArray[np.float32]:
+    def cells(self, columns: Mapping[str, Any], targets: Any, new: NDArray[np.bool_]) -> pa.Array:
+        """Return what each row adds, and null if it does not count or is not `new`."""
         if self._task is not None:
-            assert rows.targets is not None
-            return rows.targets[:, self._task]
-        numbers: Any = rows.columns[self.numbers[0].name] if self.numbers else np.ones(rows.size)
-        return np.asarray(numbers, np.float32)
-
-    def cells(self, rows: ParsedRows, new: NDArray[np.bool_]) -> pa.Array:
-        """What each row adds, and null if it does not count or is not `new`."""
-        raise NotImplementedError
-
-    def events(self, keyed: pa.Table, cells: Any) -> pa.Table:
-        counts = np.asarray(cells.is_valid()) & (keyed[KEY].to_numpy() != NO_KEY)
-        return keyed.append_column(VALUE, cells).filter(counts)
-
-    def timeline(self, events: pa.Table) -> Timeline:
-        raise NotImplementedError
-
-    def finished(self, values: pa.Array, overall: pa.Array | None) -> pa.Array:
-        """A timeline's values as the column's raw cells. `overall` is the same for all keys."""
-        return values
-
-
-class HistoryDerivation(Derivation):
-    def __init__(self, column: Any, data: DataConfig) -> None:
-        rule: FromLog = column.derivation
-        super().__init__(column, rule.by, rule.where, data)
-        self.ids, self._item = (*rule.by, rule.item), id_input(rule.item).name
-        self.items = column.max_length
-
-    def cells(self, rows: ParsedRows, new: NDArray[np.bool_]) -> pa.Array:
-        items: Any = rows.columns[self._item]
-        counts = new & (self._outcomes(rows) > 0)
+            outcomes = targets[:, self._task]
+        else:
+            outcomes = columns[self.numbers[0].name] if self.numbers else np.ones(len(new))
+        if self.item is None:
+            return pa.array(np.where(new, outcomes, np.nan).astype(np.float32), from_pandas=True)
+        items, counts = columns[id_input(self.item).name], new & (outcomes > 0)
         return items.values.cast(pa.large_string()).take(pa.array(items.codes, mask=~counts))
-
-    def timeline(self, events: pa.Table) -> Timeline:
-        return Items(events, self.items)
-
-
-class CounterDerivation(Derivation):
-    def __init__(self, column: Counter, data: DataConfig) -> None:
-        super().__init__(column, column.by, column.of, data)
-        self.has_prior = column.of is not None
-        self.fading = Fading(seconds(column.window or "0"), seconds(column.half_life or "0"))
-        self._smoothing = SMOOTHING if column.smoothing is None else column.smoothing
-
-    def cells(self, rows: ParsedRows, new: NDArray[np.bool_]) -> pa.Array:
-        return pa.array(np.where(new, self._outcomes(rows), np.float32(np.nan)), from_pandas=True)
-
-    def events(self, keyed: pa.Table, cells: Any) -> pa.Table:
-        events = super().events(keyed, cells.cast(pa.float64()))
-        return events.append_column(COUNT, pa.array(np.ones(len(events))))
-
-    def timeline(self, events: pa.Table) -> Timeline:
-        return Sums(events, self.fading)
-
-    def finished(self, values: pa.Array, overall: pa.Array | None) -> pa.Array:
-        counts, totals = (one.to_numpy() for one in values.flatten())
-        if overall is None:
-            return pa.array(counts.astype(np.float32))
-        all_counts, all_totals = (one.to_numpy() for one in overall.flatten())
-        with np.errstate(invalid="ignore", divide="ignore"):  # missing while nothing is known
-            means = (totals + self._smoothing * all_totals / all_counts) / (
-                counts + self._smoothing
-            )
-        return pa.array(means.astype(np.float32), mask=~np.isfinite(means))
-
-
-_BY_RULE: dict[type, Any] = {FromLog: HistoryDerivation, Counter: CounterDerivation}
 
 
 def derivations_of(data: DataConfig) -> list[Derivation]:
     columns = [column for column in data.features.values() if column.derivation]
-    derivations = [_BY_RULE[type(column.derivation)](column, data) for column in columns]
+    derivations = [Derivation(column, data) for column in columns]
     made = [plain_name(column.source) for column in columns]
     others = [one.source for one in data.features.values() if not one.derivation]
     others += [name for one in derivations for name in (*one.ids, *(x.source for x in one.numbers))]

@@ -1,7 +1,8 @@
-"""From a user's files to a side table, through a sort on disk, so they may exceed memory."""
+"""Turn a join's files into a side table. They are sorted in partitions, so may exceed memory."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -28,8 +29,9 @@ from xcrossnet_rec.data.derive.side_table import (
     SideTable,
     hash_cells,
     key_columns,
-    key_range,
+    key_starts,
 )
+from xcrossnet_rec.data.executors.workspace import Shuffle, Workspace
 from xcrossnet_rec.data.read.blocks import Block, ReadRequest, refuse_absent
 from xcrossnet_rec.data.read.expansion import row_bytes
 from xcrossnet_rec.data.read.files import InputFile
@@ -38,7 +40,8 @@ from xcrossnet_rec.errors import UserError
 
 Parser = Callable[[Any, FormatConfig], Any]
 
-SORTED_BYTES = 64 * 2**20  # at a time
+SORTED_BYTES = 64 * 2**20  # at a time, unless one of the partitions is larger
+_PARTITIONS = 256
 _SHORT_ROW_BYTES = 256
 
 
@@ -81,15 +84,47 @@ def write_join(
             yield _keyed(block, join, names, wanted, format)
 
     origin = files[0].name if len(files) == 1 else str(join.files)
+    distinct = partial(_without_repeats, join=join, origin=origin)
+    stored = write_sorted(path, join.key, tables(), format, distinct)
+    refuse_absent(absent, origin)
+    if not stored:
+        raise UserError(f"{origin} holds no row that has {', '.join(keys)}. Check the file.")
+    return [name for name in wanted if name in stored], sorted(header)
+
+
+def write_sorted(
+    path: Path,
+    keys: tuple[str, ...],
+    tables: Iterable[pa.Table],
+    format: FormatConfig,
+    distinct: Callable[[pa.Table], pa.Table],
+) -> list[str]:
+    """Store tables that have a `KEY` as one side table. Returns its columns, if it has any row.
+
+    Their columns and types may differ. `distinct` settles the repeated keys of each sorted part.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=path.parent, prefix=".sorting-") as scratch:
-        runs = _SortedRuns(Path(scratch), tables(), format)
-        refuse_absent(absent, origin)
-        if not runs.rows:
-            raise UserError(f"{origin} holds no row that has {', '.join(keys)}. Check the file.")
-        parts = (_without_repeats(part, join, origin) for part in runs.merged())
-        SideTable.write(path, Header(keys=join.key), runs.schema, parts)
-    return [name for name in wanted if name in runs.schema.names], sorted(header)
+        shuffle = Shuffle(Workspace(scratch), KEY, key_starts(_PARTITIONS))
+        types: dict[str, set[pa.DataType]] = {KEY: {pa.uint64()}}
+        senders = size = count = 0
+        for table in tables:
+            shuffle.send(senders, [table])
+            senders, size, count = senders + 1, size + table.nbytes, count + len(table)
+            for name, column in zip(table.column_names, table.columns, strict=True):
+                found = types.setdefault(name, set())
+                if column.null_count < len(table):
+                    found.add(column.type)
+        schema = pa.schema({name: _common_type(found) for name, found in types.items()})
+        order = [(name, "ascending") for name in (KEY, SINCE) if name in types]
+
+        def sorted_part(partitions: Any) -> pa.Table:
+            rows = (_conformed(x, schema, format) for x in shuffle.receive(senders, *partitions))
+            return distinct(pa.concat_tables(rows).sort_by(order))
+
+        parts = np.array_split(range(_PARTITIONS), min(size // SORTED_BYTES + 1, _PARTITIONS))
+        SideTable.write(path, Header(keys=keys), schema, map(sorted_part, parts if count else ()))
+    return schema.names if count else []
 
 
 def _keyed(
@@ -99,7 +134,7 @@ def _keyed(
     wanted: Mapping[str, Sequence[Parser]],
     format: FormatConfig,
 ) -> pa.Table:
-    """The block's rows that have a key, under the log's names for their columns."""
+    """Return the block's rows that have a key, under the log's names for their columns."""
     if block.sparse and format.decimal == ",":  # JSON's numbers have a point in any country
         format = format.model_copy(update={"decimal": None})
 
@@ -171,41 +206,15 @@ def _without_repeats(table: pa.Table, join: JoinConfig, origin: str) -> pa.Table
     return table
 
 
-class _SortedRuns:
-    """Tables on disk, each in the order of its keys. Their columns and types may differ."""
+def _conformed(table: pa.Table, schema: pa.Schema, format: FormatConfig) -> pa.Table:
+    def column(field: pa.Field) -> Any:
+        if field.name not in table.column_names or table[field.name].null_count == len(table):
+            return pa.nulls(len(table), field.type)
+        if table[field.name].type == field.type:
+            return table[field.name]
+        return as_text(as_array(table[field.name]), format, flat=field.type == pa.large_string())
 
-    def __init__(self, folder: Path, tables: Iterable[pa.Table], format: FormatConfig) -> None:
-        self._paths: list[Path] = []
-        self._format, self._bytes, self.rows = format, 0, 0
-        types: dict[str, set[pa.DataType]] = {}
-        for table in tables:
-            self._paths.append(folder / str(len(self._paths)))
-            SideTable.write(self._paths[-1], Header(keys=()), table.schema, [table.sort_by(KEY)])
-            self._bytes, self.rows = self._bytes + table.nbytes, self.rows + len(table)
-            for name, column in zip(table.column_names, table.columns, strict=True):
-                types.setdefault(name, set()).update(
-                    [column.type] * (column.null_count < len(table))
-                )
-        self.schema = pa.schema({name: _common_type(found) for name, found in types.items()})
-
-    def merged(self) -> Iterator[pa.Table]:
-        parts = self._bytes // SORTED_BYTES + 1
-        order = [(name, "ascending") for name in (KEY, SINCE) if name in self.schema.names]
-        for part in range(parts):
-            low, high = key_range(part, parts)
-            # Opened anew for each part, so that the pages read do not stay in memory.
-            runs = (one for path in self._paths for one in SideTable.open(path).between(low, high))
-            yield pa.Table.from_batches(map(self._conformed, runs), self.schema).sort_by(order)
-
-    def _conformed(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        def column(field: pa.Field) -> pa.Array:
-            if field.name not in batch.schema.names or batch[field.name].null_count == len(batch):
-                return pa.nulls(len(batch), field.type)
-            if batch[field.name].type == field.type:
-                return batch[field.name]
-            return as_text(batch[field.name], self._format, flat=field.type == pa.large_string())
-
-        return pa.record_batch(list(map(column, self.schema)), schema=self.schema)
+    return pa.table(list(map(column, schema)), schema=schema)
 
 
 def _common_type(types: set[pa.DataType]) -> pa.DataType:

@@ -1,4 +1,4 @@
-"""The history and counters that `init` proposes for a log with a user, an item and a time."""
+"""Propose a history and counters for a log with a user, an item and a time."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ MAX_OUTCOMES = 3
 def propose(
     user: str, item: str, item_attributes: Sequence[str], tasks: Sequence[Task]
 ) -> dict[str, dict[str, Any]]:
-    """Entries for `data.columns`. `item_attributes`, such as its author, come finest first."""
+    """Return entries for `data.columns`. `item_attributes`, like an author, come finest first."""
     main = tasks[0]
     history = {"by": user, "item": item} | ({"where": main.name} if main.is_event else {})
     columns: dict[str, dict[str, Any]] = {

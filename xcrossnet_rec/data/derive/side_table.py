@@ -5,7 +5,6 @@ what the key is, so the file is whole by itself.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -30,6 +29,8 @@ NO_KEY = np.uint64(0)
 """Stands for a key with a missing part, which matches nothing."""
 FORMAT_VERSION = 1
 _HEADER = b"xcrossnet.side_table"
+ADAPTERS_OWN = "__adapter__"
+"""This column marks a table that only its adapter looks rows up in."""
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -57,10 +58,9 @@ def key_range(part: int, parts: int) -> tuple[int, int]:
     return (part << 64) // parts, ((part + 1) << 64) // parts - 1
 
 
-def partition_borders(keys: Hashes, parts: int) -> list[tuple[int, int]]:
-    """Where each part begins and ends among ascending keys."""
-    lows = np.array([key_range(part, parts)[0] for part in range(parts)], np.uint64)
-    return list(pairwise([*np.searchsorted(keys, lows).tolist(), len(keys)]))
+def key_starts(parts: int) -> Hashes:
+    """Return the lowest key of each of so many equal parts."""
+    return np.array([key_range(part, parts)[0] for part in range(parts)], np.uint64)
 
 
 def combine(parts: Sequence[Hashes]) -> Hashes:
@@ -101,7 +101,7 @@ class SideTable:
     @staticmethod
     def describes(table: pa.Table) -> bool:
         """Whether this is a side table, and not an adapter's."""
-        return _HEADER in (table.schema.metadata or {})
+        return _HEADER in (table.schema.metadata or {}) and ADAPTERS_OWN not in table.schema.names
 
     @staticmethod
     def is_stored_in(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""What histories and counters know, as an encoder's folder holds it.
+"""Find the state of histories and counters in an encoder's folder, and remove keys from it.
 
 Each derived column has three side tables: its values at the training cut-off, which validation
 and every check use; its values after the last row, which a bundle ships; and the events from which
@@ -13,27 +13,26 @@ import pyarrow as pa
 
 from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.data.derive.side_table import NO_KEY, SideTable, hash_cells
-from xcrossnet_rec.data.encoder import part_path
 from xcrossnet_rec.errors import UserError
 
 AT_CUTOFF, LATEST, EVENTS = "side", "latest", "events"
 
 
 def state_name(column: str) -> str:
-    """Its name among the encoder's side tables."""
+    """Return its name among the encoder's side tables."""
     return f"state/{column}"
 
 
 def shipped_tables(
     folder: Path, side: Mapping[str, pa.Table], *, state: bool = True
 ) -> dict[str, pa.Table]:
-    """The side tables of the encoder in `folder`, advanced over all its rows, or with no state."""
+    """Return an encoder's side tables, advanced over all its rows, or with no state."""
     tables = {}
     for position, (name, table) in enumerate(side.items()):
         if not name.startswith(state_name("")):
             tables[name] = table
         elif state:
-            tables[name] = SideTable.open(part_path(folder, LATEST, position)).table
+            tables[name] = SideTable.open(folder / f"{LATEST}-{position}.arrow").table
     return tables
 
 

@@ -1,153 +1,188 @@
-"""What was known of a key at a moment: the arithmetic of histories and counters.
+"""Answer what was known of a key at a moment, with Polars' windows and as-of joins.
 
-An event is a row of the log that counts. Every function here looks only at events from before the
-moment that it is asked about, so no later row can change its answer.
+An event is a row of the log that counts. A question is a key and a moment. It is joined to the
+key's last event from before that moment, so no later row can change its answer.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import spans
-from xcrossnet_rec.cells import as_array
-from xcrossnet_rec.data.derive.side_table import KEY, Hashes
-
-Floats = NDArray[np.float64]
+from xcrossnet_rec.data.derive.derivations import Derivation
+from xcrossnet_rec.data.derive.side_table import KEY
 
 TIME, IDENTITY, VALUE, COUNT = "__time__", "__identity__", "__value__", "__count__"
-_SECONDS = 2**34  # either way from 1970, which is more than 500 years
+MOMENT = "__moment__"
+ITEMS_AT_A_TIME = 8_000_000  # of the histories that are spelled out
+
+_END = "__end__"
+_KEY_PARTS = pl.col(r"^__key\d*__$")
+_SUMS = pl.col(COUNT, VALUE)
+
+
+def to_arrow(frame: pl.DataFrame) -> pa.Table:
+    return frame.to_arrow(compat_level=pl.CompatLevel.oldest())
 
 
 class Timeline:
-    """Events that ascend by key, and within a key by time."""
+    """One derived column's events, for some of the keys."""
 
-    def __init__(self, events: pa.Table) -> None:
-        self.events, self.times = events, events[TIME].to_numpy()
-        keys = events[KEY].to_numpy()
-        self.is_first = np.append(True, keys[1:] != keys[:-1])[: len(keys)]
-        self.starts = np.flatnonzero(self.is_first)
-        self.keys = keys[self.starts]
-        self._ranks = np.cumsum(self.is_first) - 1
-        self._stamps = _stamps(self._ranks, self.times)
+    def __init__(self, events: pl.DataFrame, derivation: Derivation) -> None:
+        # The identity orders one second's events, whatever files they came in.
+        self.events, self.derivation = events.sort(KEY, TIME, IDENTITY), derivation
 
-    def before(self, keys: Hashes, moments: Floats) -> tuple[Any, Any]:
-        """Where each key's events begin, and where those before its moment end."""
-        if not len(self.keys):
-            return np.zeros(len(keys), np.int64), np.zeros(len(keys), np.int64)
-        ranks = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
-        first = self.starts[ranks]
-        end = np.searchsorted(self._stamps, _stamps(ranks, moments))
-        return first, np.where(self.keys[ranks] == keys, end, first)
+    @staticmethod
+    def events_of(rows: pl.DataFrame, cells: str) -> pl.DataFrame:
+        """Keep the rows that count, which are those with a value in the column `cells`."""
+        return rows.select(_KEY_PARTS, TIME, IDENTITY, pl.col(cells).alias(VALUE)).drop_nulls()
 
-    def followers(self, moment: float) -> NDArray[np.int64]:
-        """For each event, how many more its key has before `moment`. Negative for later events."""
-        _, ends = self.before(self.keys, np.full(len(self.keys), moment))
-        return ends[self._ranks] - np.arange(len(self.times)) - 1
+    @staticmethod
+    def condensed(events: pl.DataFrame, horizon: float) -> pl.DataFrame:
+        """Merge events from before `horizon`, where that changes no answer at any moment."""
+        return events
 
-    def values(self, keys: Hashes, moments: Floats) -> pa.Array:
+    def answers(self, questions: pl.DataFrame) -> Iterator[pa.Table]:
+        """Yield the questions, which ascend by key and moment, with their answers in `VALUE`."""
         raise NotImplementedError
 
-    def compacted(self, horizon: float) -> pa.Table:
-        """Fewer events, which give the same values at every moment from `horizon` on."""
+    def compacted(self, horizon: float) -> pl.DataFrame:
+        """Return fewer events, which give the same answers at every moment from `horizon` on."""
         raise NotImplementedError
 
-
-def _stamps(ranks: NDArray[np.int64], times: Floats) -> NDArray[np.int64]:
-    return ranks * (2 * _SECONDS) + times.clip(1 - _SECONDS, _SECONDS - 1).astype(np.int64)
-
-
-class Items(Timeline):
-    """Values are each key's newest items, oldest first."""
-
-    def __init__(self, events: pa.Table, length: int) -> None:
-        super().__init__(events)
-        self._length, self._items = length, as_array(events[VALUE])
-
-    def values(self, keys: Hashes, moments: Floats) -> pa.Array:
-        first, end = self.before(keys, moments)
-        lengths = np.minimum(end - first, self._length)
-        items = self._items.take(spans(end - lengths, lengths))
-        return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths)), items)
-
-    def compacted(self, horizon: float) -> pa.Table:
-        return self.events.filter(self.followers(horizon) < self._length)
+    def state(self, moment: float) -> pa.Table:
+        """Answer for each key that has an event before `moment`."""
+        known = self.events.filter(_is_first(KEY), pl.col(TIME) < moment)
+        questions = known.select(_KEY_PARTS).with_columns(pl.lit(float(moment)).alias(MOMENT))
+        return pa.concat_tables(self.answers(questions)).drop_columns(MOMENT)
 
 
-@dataclass(frozen=True)
-class Fading:
-    """How events cease to count, in seconds. 0: not in that way."""
+class HistoryTimeline(Timeline):
+    """Its answers are lists of the key's newest items, oldest first."""
 
-    window: int
-    half_life: int
+    def __init__(self, events: pl.DataFrame, derivation: Derivation) -> None:
+        super().__init__(events, derivation)
+        self._items = self.events[VALUE].rechunk().to_arrow(compat_level=pl.CompatLevel.oldest())
+        place = pl.int_range(1, pl.len() + 1)
+        running = self.events.select(KEY, TIME, place.over(KEY).alias(COUNT), place.alias(_END))
+        self._running = running.filter(_is_last(KEY, TIME))
 
-    def weights(self, ages: Floats) -> Floats:
-        return np.exp2(np.maximum(ages, 0) / -self.half_life)
+    def answers(self, questions: pl.DataFrame) -> Iterator[pa.Table]:
+        found, asked = _as_of(questions, self._running).fill_null(0), to_arrow(questions)
+        ends, lengths = found[_END].to_numpy(), found[COUNT].to_numpy()
+        lengths = np.minimum(lengths, self.derivation.items)
+        cuts = np.flatnonzero(np.diff(np.cumsum(lengths) // ITEMS_AT_A_TIME)) + 1
+        for rows in (slice(*pair) for pair in pairwise([0, *cuts, len(asked)])):
+            items = self._items.take(spans(ends[rows] - lengths[rows], lengths[rows]))
+            lists = pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths[rows])), items)
+            yield asked[rows].append_column(VALUE, lists)
 
-
-class Sums(Timeline):
-    """Values are each key's count of events, and the total of their values."""
-
-    def __init__(self, events: pa.Table, fading: Fading) -> None:
-        super().__init__(events)
-        self._fading = fading
-
-    @cached_property
-    def running(self) -> Floats:
-        """`[2, events + 1]`: each key's count and total just after each event, and then zeros."""
-        carried: Any = ~self.is_first
-        if self._fading.half_life:
-            carried = carried * self._fading.weights(np.diff(self.times, prepend=0))
-        running = np.zeros((2, len(carried) + 1))
-        for sums, name in zip(running[:, :-1], (COUNT, VALUE), strict=True):
-            sums[:] = self.events[name].to_numpy()
-            _scan(carried, sums)
-        return running
-
-    def _at(self, keys: Hashes, moments: Floats) -> Floats:
-        first, end = self.before(keys, moments)
-        last = np.where(end > first, end - 1, -1)
-        sums = self.running.take(last, axis=1)
-        fades = self._fading.half_life and len(self.times)
-        return sums * self._fading.weights(moments - self.times[last]) if fades else sums
-
-    def values(self, keys: Hashes, moments: Floats) -> pa.Array:
-        sums = self._at(keys, moments)
-        if self._fading.window:
-            sums -= self._at(keys, moments - self._fading.window)
-        return pa.StructArray.from_arrays(list(sums), [COUNT, VALUE])
-
-    def compacted(self, horizon: float) -> pa.Table:
-        if self._fading.window:
-            return self.events.filter(self.times >= horizon - self._fading.window)
-        followers, events = self.followers(horizon), self.events
-        for name, running in zip((COUNT, VALUE), self.running, strict=True):
-            merged = np.where(followers == 0, running[:-1], events[name].to_numpy())
-            events = events.set_column(events.schema.get_field_index(name), name, pa.array(merged))
-        return events.filter(followers <= 0)
+    def compacted(self, horizon: float) -> pl.DataFrame:
+        from_last = (pl.col(TIME) < horizon).cum_sum(reverse=True).over(KEY)
+        return self.events.filter(from_last <= self.derivation.items)
 
 
-class Overall(Sums):
-    """The `Sums` of all keys as one, from the `times` and `running` of such a timeline."""
+class CounterTimeline(Timeline):
+    """Its answers are the key's count of events and the total of their values, as a struct."""
 
-    def __init__(self, times: Floats, running: Floats, fading: Fading) -> None:
-        self.times, self.running, self._fading = times, running, fading
+    def __init__(self, events: pl.DataFrame, derivation: Derivation) -> None:
+        super().__init__(events, derivation)
+        running = self.events.with_columns(_running_sums(derivation).over(KEY))
+        self._running = running.filter(_is_last(KEY, TIME))
 
-    def before(self, keys: Hashes, moments: Floats) -> tuple[Any, Any]:
-        return 0, np.searchsorted(self.times, moments)
+    @staticmethod
+    def events_of(rows: pl.DataFrame, cells: str) -> pl.DataFrame:
+        events = Timeline.events_of(rows, cells)
+        return events.with_columns(pl.col(VALUE).cast(pl.Float64), pl.lit(1.0).alias(COUNT))
+
+    @staticmethod
+    def condensed(events: pl.DataFrame, horizon: float) -> pl.DataFrame:
+        """However common a key is, it keeps one event for each of those seconds."""
+        is_old = pl.col(TIME) < horizon
+        seconds = events.filter(is_old).group_by(_KEY_PARTS, TIME)
+        merged = seconds.agg(pl.max(IDENTITY), pl.sum(VALUE, COUNT))
+        return pl.concat([merged, events.filter(~is_old)])
+
+    def answers(self, questions: pl.DataFrame) -> Iterator[pa.Table]:
+        def last_before(moments: pl.Series) -> pl.DataFrame:
+            return _as_of(questions.with_columns(moments), self._running)
+
+        sums = _sums_at(questions[MOMENT], last_before, self.derivation)
+        yield to_arrow(questions.with_columns(sums.to_struct(VALUE)))
+
+    def compacted(self, horizon: float) -> pl.DataFrame:
+        if self.derivation.window:
+            return self.events.filter(pl.col(TIME) >= horizon - self.derivation.window)
+        is_old = pl.col(TIME) < horizon
+        merged = self._running.filter(is_old).filter(_is_last(KEY))
+        return merged.merge_sorted(self.events.filter(~is_old), KEY, maintain_order=True)
 
 
-def _scan(factors: Floats, terms: Floats) -> None:
-    """`terms[i] += factors[i] * terms[i - 1]` in order, by solving it for pairs first.
+def by_second(events: pl.DataFrame) -> pl.DataFrame:
+    """Add up a counter's events of all keys, for each second."""
+    return events.group_by(TIME).agg(_SUMS.sum())
 
-    A running sum over all keys would lose a small key's digits to the large ones before it, and
-    weights that grow with time in place of the factors would overflow.
-    """
-    if len(terms) > 1:
-        pairs = factors[1::2] * terms[:-1:2] + terms[1::2]
-        _scan(factors[1::2] * factors[:-1:2], pairs)
-        terms[1::2] = pairs
-        terms[2::2] += factors[2::2] * terms[1:-1:2]
+
+def overall_sums(seconds: pl.DataFrame, derivation: Derivation) -> pl.DataFrame:
+    """Turn what `by_second` gave into running sums, after a row of zeros that precedes them all."""
+    running = seconds.sort(TIME).select(TIME, _running_sums(derivation))
+    return pl.concat([pl.DataFrame({TIME: -np.inf, COUNT: 0.0, VALUE: 0.0}), running], rechunk=True)
+
+
+def counter_cells(
+    answers: pa.ChunkedArray, moments: Any, overall: pl.DataFrame | None, derivation: Derivation
+) -> pa.Array:
+    """Return the counts, or with `overall_sums` the means that are smoothed towards those."""
+    counts, totals = (one.to_numpy() for one in answers.flatten())
+    if overall is None:
+        return pa.array(counts.astype(np.float32))
+
+    def last_before(moments: pl.Series) -> pl.DataFrame:
+        return overall[np.searchsorted(overall[TIME].to_numpy(), moments.to_numpy()) - 1]
+
+    prior = _sums_at(pl.Series(MOMENT, moments), last_before, derivation)
+    all_counts, all_totals, smoothing = *(x.to_numpy() for x in prior), derivation.smoothing
+    with np.errstate(invalid="ignore", divide="ignore"):  # missing while nothing is known
+        means = (totals + smoothing * all_totals / all_counts) / (counts + smoothing)
+    return pa.array(means.astype(np.float32), mask=~np.isfinite(means))
+
+
+def _running_sums(derivation: Derivation) -> pl.Expr:
+    if not derivation.half_life:
+        return _SUMS.cum_sum()
+    return _SUMS.ewm_sum_by(pl.col(TIME).cast(pl.Int64), half_life=f"{derivation.half_life}i")
+
+
+def _sums_at(moments: pl.Series, last_before: Any, derivation: Derivation) -> pl.DataFrame:
+    """Bring the running sums up to these moments, by time decay or by a sliding window."""
+    sums = _SUMS
+    if derivation.half_life:
+        sums *= 2.0 ** ((pl.col(TIME) - pl.lit(moments)) / derivation.half_life)
+    found = last_before(moments).select(sums).fill_null(0)
+    if derivation.window:
+        found -= last_before(moments - derivation.window).select(sums).fill_null(0)
+    return found
+
+
+def _as_of(questions: pl.DataFrame, running: pl.DataFrame) -> pl.DataFrame:
+    return questions.select(KEY, MOMENT).join_asof(
+        running.select(KEY, TIME, pl.col(f"^({COUNT}|{VALUE}|{_END})$")),
+        left_on=MOMENT,
+        right_on=TIME,
+        by=KEY,
+        allow_exact_matches=False,
+        check_sortedness=False,
+    )
+
+
+def _is_first(name: str) -> pl.Expr:
+    return pl.col(name).ne_missing(pl.col(name).shift(1))
+
+
+def _is_last(*names: str) -> pl.Expr:
+    """Mark the last of each run of rows that agree in these columns."""
+    return pl.any_horizontal(pl.col(name).ne_missing(pl.col(name).shift(-1)) for name in names)

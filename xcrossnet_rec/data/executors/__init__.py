@@ -1,1 +1,1 @@
-"""Where block-wise work runs."""
+"""Run block-wise work on threads or on Ray."""

@@ -1,4 +1,4 @@
-"""A Ray task for each block, on any of a cluster's nodes."""
+"""Run each block as a Ray task. Ray places the tasks, and retries those whose worker is lost."""
 
 import json
 import os
@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import lru_cache, partial
-from itertools import islice
 from typing import Any, Self
 
 import pyarrow as pa
@@ -20,8 +19,7 @@ from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import xcrossnet_rec
-from xcrossnet_rec.data.executors.base import Block, Report, Result
-from xcrossnet_rec.data.executors.ray_session import session
+from xcrossnet_rec.data.executors.ray_session import USER_HOME, session
 from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.locks import locked
@@ -31,12 +29,16 @@ RETRIES = 5
 """How often a block is tried again, after its worker or its node is lost."""
 _QUEUED = 4096  # of a stage's blocks: enough for an autoscaler to see the demand
 
+Function = Callable[[Any], Any]
+
 
 class RayTasks:
-    """Ray starts with the first block that is still to do, and stops on leaving the `with`."""
+    """An `Executor`. Ray starts with the first block to do, and stops on leaving the `with`."""
 
-    def __init__(self, work: Workspace | None, workers: int | None, report: Report | None) -> None:
-        self._work, self._workers, self._report = work, workers, report or (lambda *_: None)
+    def __init__(
+        self, work: Workspace | None, workers: int | None, report: Callable[..., None]
+    ) -> None:
+        self._work, self._workers, self._report = work, workers, report
         self._stack, self._has_started = ExitStack(), False
 
     def __enter__(self) -> Self:
@@ -48,68 +50,46 @@ class RayTasks:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def map(
-        self, function: Callable[[Block], Any], blocks: Sequence[Block], *, stage: str
-    ) -> list[Any]:
+    def map(self, function: Function, blocks: Sequence[Any], *, stage: str) -> list[Any]:
         assert self._work, "only `stream` works with no workspace"
-        kept = self._work / stage
-        results = _stored_results(kept)
-        left = ((at, block) for at, block in enumerate(blocks) if at not in results)
+        results = _stored_results(kept := self._work / stage)
         self._report(stage, len(results), len(blocks))
-        if len(results) < len(blocks):
-            submit = self._submitter(partial(_keep_result, function, kept))
-            running: list[Any] = []
-            try:
-                while running := running + list(map(submit, islice(left, _QUEUED - len(running)))):
-                    with waiting():
-                        done, running = ray.wait(running)
-                    results.update(map(_result, done))
-                    self._report(stage, len(results), len(blocks))
-            finally:
-                _cancel(running)
+        if left := [(at, block) for at, block in enumerate(blocks) if at not in results]:
+            for at, result in self.stream(partial(_keep_result, function, kept), left, _QUEUED):
+                results[at] = result
+                self._report(stage, len(results), len(blocks))
         return [results[at] for at in range(len(blocks))]
 
-    def stream(
-        self, function: Callable[[Block], Result], blocks: Iterable[Block]
-    ) -> Iterator[Result]:
-        submit, running = self._submitter(function), deque[Any]()
-        ahead = 2 * int(ray.cluster_resources().get("CPU", 1))
+    def stream(self, function: Function, blocks: Iterable[Any], ahead: int = 0) -> Iterator[Any]:
+        self._start()
+        ahead = ahead or 2 * int(ray.cluster_resources().get("CPU", 1))
+        # Pickled by hand, since Ray would hand arrays over read-only, and unpickle for each task.
+        packed, running = ray.put(cloudpickle.dumps(function)), deque[Any]()
         try:
             for block in blocks:
-                running.append(submit(block))
+                running.append(_task.remote(packed, cloudpickle.dumps(block)))
                 if len(running) > ahead:
                     yield _result(running.popleft())
             while running:
                 yield _result(running.popleft())
         finally:
-            _cancel(running)
+            for task in running if ray.is_initialized() else ():
+                ray.cancel(task)
 
-    def _submitter(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        if not self._has_started:
-            self._stack.enter_context(session(self._workers))
-            self._stack.callback(self._drop_copies)
-            self._has_started = True
-            self._check_nodes()
-        # Pickled by hand, since Ray would hand arrays over read-only, and unpickle for each task.
-        packed = ray.put(cloudpickle.dumps(function))
-        return lambda block: _task.remote(packed, cloudpickle.dumps(block))
-
-    def _check_nodes(self) -> None:
-        """Each node must run this release, and see the workspace."""
-        probe = f"probe-{uuid.uuid4().hex}"
+    def _start(self) -> None:
+        """Join or start Ray, and check that each node runs this release and sees the workspace."""
+        if self._has_started:
+            return
+        self._stack.enter_context(session(self._workers))
+        self._has_started, probe = True, f"probe-{uuid.uuid4().hex}"
         if self._work:
+            self._stack.callback(_drop_copies, self._work)
             with self._work.write(probe) as path:
                 path.touch()
-        for task in _on_each_node(
-            partial(_check_node, xcrossnet_rec.__version__, self._work), probe
-        ):
+        check = partial(_check_node, xcrossnet_rec.__version__, self._work)
+        for task in _on_each_node(check, probe):
             with suppress(_LostWorker):  # its blocks will go to the others
                 _result(task)
-
-    def _drop_copies(self) -> None:
-        is_copied = self._work and self._work.is_remote
-        if is_copied and (tasks := _on_each_node(Workspace.forget, self._work)):
-            ray.wait(tasks, num_returns=len(tasks), timeout=30)
 
 
 class _LostWorker(UserError):
@@ -117,13 +97,12 @@ class _LostWorker(UserError):
 
 
 def _run(packed: bytes, block: bytes) -> bytes:
-    """In a worker, which has one core to itself."""
+    """Do one block in a worker, which has one core to itself."""
     os.environ.setdefault("POLARS_MAX_THREADS", "1")
     pa.set_cpu_count(1)
-    try:
-        return cloudpickle.dumps((_unpacked(packed)(pickle.loads(block)), None))
-    except (UserError, OSError) as error:  # as a value, or Ray would wrap it in a traceback
-        return cloudpickle.dumps((None, error))
+    if home := os.environ.get(USER_HOME):  # where an object store's credentials may lie
+        os.environ["HOME"] = home
+    return cloudpickle.dumps(_unpacked(packed)(pickle.loads(block)))
 
 
 _task = ray.remote(max_retries=RETRIES)(_run)
@@ -133,8 +112,10 @@ _unpacked = lru_cache(maxsize=1)(pickle.loads)  # a function may keep what it ha
 def _result(task: Any) -> Any:
     try:
         with waiting():
-            result, error = pickle.loads(ray.get(task))
+            return pickle.loads(ray.get(task))
     except RayTaskError as failure:
+        if isinstance(failure.cause, UserError | OSError):
+            raise failure.cause from None  # without Ray's traceback in its message
         if "No module named" not in str(failure):
             raise
         raise UserError(
@@ -147,21 +128,18 @@ def _result(task: Any) -> Any:
             f"Ray's workers {cause}, again and again ({type(failure).__name__}). Give each more "
             "memory, or lower data.chunk_mb. Run again to go on from what was finished."
         ) from None
-    if error:
-        raise error
-    return result
 
 
-def _cancel(tasks: Iterable[Any]) -> None:
-    for task in tasks if ray.is_initialized() else ():
-        ray.cancel(task)
-
-
-def _on_each_node(function: Callable[[Any], Any], block: Any) -> list[Any]:
+def _on_each_node(function: Function, block: Any) -> list[Any]:
     packed = cloudpickle.dumps(function), cloudpickle.dumps(block)
     working = (node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU"))
     places = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in working)
     return [_task.options(num_cpus=0, scheduling_strategy=at).remote(*packed) for at in places]
+
+
+def _drop_copies(work: Workspace) -> None:
+    if work.is_remote and (tasks := _on_each_node(Workspace.forget, work)):
+        ray.wait(tasks, num_returns=len(tasks), timeout=30)
 
 
 def _check_node(version: str, work: Workspace | None, probe: str) -> None:
@@ -178,24 +156,20 @@ def _check_node(version: str, work: Workspace | None, probe: str) -> None:
         )
 
 
-def _keep_result(
-    function: Callable[[Any], Any], kept: Workspace, numbered: tuple[int, Any]
-) -> tuple[int, Any]:
-    """Stored by the worker, so that it outlives the driver, and in the form that `Threads` has."""
-    text = json.dumps({"result": function(numbered[1])})
-    with kept.write(str(numbered[0])) as path:
+def _keep_result(function: Function, kept: Workspace, block: tuple[int, Any]) -> tuple[int, Any]:
+    """Store a result from its worker, so that it outlives the driver, in the form of `Threads`."""
+    text = json.dumps({"result": function(block[1])})
+    with kept.write(str(block[0])) as path:
         path.write_text(text)
-    return numbered[0], json.loads(text)["result"]
+    return block[0], json.loads(text)["result"]
 
 
 def _stored_results(kept: Workspace) -> dict[int, Any]:
     results = {}
 
     def load(name: str) -> None:
-        with kept.open(name) as file:
-            text = file.read()
-        with suppress(ValueError):  # empty or torn, as a killed thread leaves it
-            results[int(name)] = json.loads(text)["result"]
+        with kept.open(name) as file, suppress(ValueError):  # torn, as a killed thread leaves it
+            results[int(name)] = json.loads(file.read())["result"]
 
     with ThreadPoolExecutor(16) as threads:
         list(threads.map(load, filter(str.isdigit, kept.names())))

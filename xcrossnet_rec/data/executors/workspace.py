@@ -1,16 +1,19 @@
-"""The files that blocks hand one another: in a shared folder, or in an object store."""
+"""Hand files and rows from one stage to the next, through a shared folder or an object store."""
 
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from fsspec.core import url_to_fs
+from numpy.typing import NDArray
 
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.locks import locked
@@ -18,7 +21,7 @@ from xcrossnet_rec.storage import replacing
 
 
 def copies_folder() -> Path:
-    """Where this machine keeps its copies of an object store's files: under `TMPDIR`."""
+    """Return where this machine keeps its copies of an object store's files: under `TMPDIR`."""
     folder = Path(tempfile.gettempdir(), f"xcrossnet-copies-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():
@@ -28,7 +31,10 @@ def copies_folder() -> Path:
 
 @dataclass(frozen=True)
 class Workspace:
-    """A name must always stand for the same content, since a machine downloads it only once."""
+    """A folder, on a disk or in an object store.
+
+    A name must always stand for the same content, since a machine downloads it only once.
+    """
 
     location: str
     """An absolute folder, or a URL."""
@@ -52,7 +58,7 @@ class Workspace:
         return copies.joinpath(scheme, *path.replace("..", "%2E%2E").split("/"))
 
     def read(self, name: str) -> Path:
-        """A local path that holds the file."""
+        """Return a local path that holds the file."""
         path = self.folder / name
         if self.is_remote and not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -65,7 +71,7 @@ class Workspace:
 
     @contextmanager
     def open(self, name: str) -> Iterator[Any]:
-        """A seekable file, of which only the parts that are read are downloaded."""
+        """Yield a seekable file, of which only the parts that are read are downloaded."""
         if not self.is_remote or (self.folder / name).exists():
             yield pa.memory_map(str(self.folder / name))  # left open: what was read points into it
             return
@@ -87,6 +93,37 @@ class Workspace:
             with self._store(name) as (system, key):
                 system.put_file(str(scratch), key)
 
+    def write_batches(self, name: str, batches: Iterable[pa.RecordBatch]) -> None:
+        """Write an Arrow file of at least one batch."""
+        with self.write(name) as path, ExitStack() as stack:
+            writer = None
+            for batch in batches:
+                writer = writer or stack.enter_context(pa.ipc.new_file(str(path), batch.schema))
+                writer.write_batch(batch)
+
+    @contextmanager
+    def open_batches(self, name: str) -> Iterator[pa.ipc.RecordBatchFileReader]:
+        """Open an Arrow file. From an object store, only the batches that are read are fetched."""
+        try:
+            with self.open(name) as file:
+                yield pa.ipc.open_file(file)
+        except (FileNotFoundError, pa.ArrowInvalid) as error:
+            raise UserError(
+                f"{self._url(name)} is missing or damaged: {error}. Delete that entry of the "
+                "cache, and run again."
+            ) from error
+
+    def read_table(self, name: str) -> pa.Table:
+        with self.open_batches(name) as reader:
+            return reader.read_all()
+
+    def write_table(self, name: str, table: pa.Table) -> None:
+        self.write_batches(name, [_one_batch(table)])
+
+    def copy_to(self, target: "Workspace", name: str) -> None:
+        with target.write(name) as path:
+            shutil.copyfile(self.read(name), path)
+
     def exists(self, name: str) -> bool:
         if not self.is_remote:
             return (self.folder / name).exists()
@@ -96,7 +133,7 @@ class Workspace:
             return False
 
     def names(self) -> list[str]:
-        """Every whole file's name, at any depth."""
+        """List every whole file's name, at any depth."""
         if not self.is_remote:
             files = (path for path in self.folder.rglob("[!.]*") if path.is_file())
             return sorted(str(path.relative_to(self.folder)) for path in files)
@@ -130,3 +167,43 @@ class Workspace:
                 f"Cannot use {self._url(name)}: {error!r}. Check that the bucket exists, and that "
                 "every node has credentials for it. What was finished is kept."
             ) from error
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """Deals rows into partitions by ranges of one column, so that each can be queried alone.
+
+    A sender writes one file, with a batch for each partition in turn.
+    """
+
+    folder: Workspace
+    column: str
+    starts: NDArray[Any]
+    """`[P]`, ascending: the lowest value of each partition."""
+
+    def send(self, sender: int, tables: Iterable[pa.Table]) -> None:
+        """Write all of one sender's rows, as at least one table."""
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            for batch in map(_one_batch, tables):
+                parts = np.searchsorted(self.starts, batch[self.column].to_numpy(), "right") - 1
+                if parts.any():
+                    narrow = parts.astype(np.min_scalar_type(len(self.starts)))  # sorts by radix
+                    batch = batch.take(np.argsort(narrow, kind="stable"))
+                ends = np.cumsum(np.bincount(parts, minlength=len(self.starts)))
+                yield from (batch[first:end] for first, end in pairwise([0, *ends]))
+
+        self.folder.write_batches(str(sender), batches())
+
+    def receive(self, senders: int, *parts: int) -> Iterator[pa.Table]:
+        """Yield the rows that each of so many senders has for these partitions."""
+        for sender in range(senders):
+            with self.folder.open_batches(str(sender)) as reader:
+                rounds = range(0, reader.num_record_batches, len(self.starts))
+                batches = [reader.get_batch(first + part) for first in rounds for part in parts]
+            yield pa.Table.from_batches(batches)
+
+
+def _one_batch(table: pa.Table) -> pa.RecordBatch:
+    columns = (x.chunk(0) if x.num_chunks == 1 else x.combine_chunks() for x in table.columns)
+    return pa.record_batch(list(columns), schema=table.schema)

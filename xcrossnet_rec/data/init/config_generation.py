@@ -22,8 +22,8 @@ from xcrossnet_rec.data.init.leaks import leave_out_leaks, left_out_warnings
 from xcrossnet_rec.data.init.report import InitReport
 from xcrossnet_rec.data.init.sampling import Sample, read_sample
 from xcrossnet_rec.data.init.writing import config_text, write_keeping_former
-from xcrossnet_rec.data.leaks.judge import as_events
-from xcrossnet_rec.data.prepare.features import checked_features
+from xcrossnet_rec.data.leaks.search import as_events
+from xcrossnet_rec.data.prepare.inputs import checked_features
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.read.files import Source, list_files
 from xcrossnet_rec.data.row_parser import RowParser, Schema

@@ -16,8 +16,7 @@ from xcrossnet_rec.columns.recognition import Cells
 from xcrossnet_rec.config import Config, load_config
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.data.init.draft import Draft
-from xcrossnet_rec.data.leaks.judge import GIVEN_AWAY, Judge, Keys, as_events
-from xcrossnet_rec.data.leaks.search import LeakSearch
+from xcrossnet_rec.data.leaks.search import GIVEN_AWAY, Judge, Keys, LeakSearch, as_events
 from xcrossnet_rec.data.prepare.job import find_leaks
 from xcrossnet_rec.data.row_parser import ParsedRows
 

@@ -1,1 +1,1 @@
-"""Columns that know the outcome of their rows. `init` leaves them out, and `prepare` stops."""
+"""Find columns that know their rows' outcome. `init` leaves them out, and `prepare` stops."""

@@ -1,4 +1,4 @@
-"""The search for leaks: on a sample of the rows, and then on all rows of a sample of the keys."""
+"""Search for leaks: on a sample of the rows, and then on all rows of a sample of the keys."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,12 +12,23 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.cells import Tokens, matches
 from xcrossnet_rec.columns.base import Column, Parsed
-from xcrossnet_rec.data.leaks.judge import GIVEN_AWAY, Judge
-from xcrossnet_rec.data.leaks.tally import Floats, Part, Tally
-from xcrossnet_rec.data.leaks.totals import find_own_total, find_totals, follows_key, is_rate
+from xcrossnet_rec.data.leaks.totals import (
+    Floats,
+    Part,
+    Tally,
+    find_own_total,
+    find_totals,
+    follows_key,
+    is_rate,
+)
 from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.hashing import uniform
 
+Keys = NDArray[np.int64]
+"""`[B]` small integers, equal where the rows' values are alike."""
+
+GIVEN_AWAY = 0.95  # AUC
+_FEWEST_ROWS, _FEWEST_RARER = 200, 10  # in all, and of the rarer class
 _MOST_CHUNKS, _MOST_ROWS, _MOST_CELLS = 16, 100_000, 2_000_000
 _JUDGED_ROWS, _PAIRED_ROWS, _MOST_PAIRS = 2_500, 30_000, 1_000
 _MOST_AMOUNTS = 2_000  # a category of more numbers than this is an id
@@ -25,7 +36,53 @@ _NUMBER = r"^-?\d{1,15}(\.\d+)?$"
 _GROUP = ""  # no column has this name
 
 
-class Rows(Protocol):
+def as_events(targets: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Whether each label is above the usual one, so that an amount is judged as a click is."""
+    known = targets[~np.isnan(targets)]
+    middle = np.median(known) if len(known) else 0
+    above = targets > middle if (known > middle).any() else targets >= middle
+    return np.where(np.isnan(targets), np.nan, above).astype(np.float32)
+
+
+class Judge:
+    """Tells how well a column predicts a label by itself.
+
+    Each half of the rows is scored by the other half's click rates, so ids do not overfit.
+    """
+
+    def __init__(self, targets: NDArray[np.float32], most: int) -> None:
+        """It looks at up to `most` rows of each class."""
+        events, random = as_events(targets), np.random.default_rng(0)
+        classes = [random.permutation(np.flatnonzero(events == x))[:most] for x in (0, 1)]
+        self.rows, self.rarer = np.concatenate(classes), min(map(len, classes))
+        self._clicks = events[self.rows] == 1
+        self._half_and_class = 2 * (np.arange(len(self.rows)) % 2) + self._clicks
+
+    def keys(self, column: NDArray[Any]) -> Keys:
+        """Floats are amounts, and anything else is a category."""
+        values = column[self.rows]
+        distinct, keys = np.unique(values, return_inverse=True)
+        if values.dtype.kind != "f" or len(distinct) <= 20:
+            return keys
+        # Buckets hold equal shares of each class, so that a rare class has some to itself.
+        known = [values[one & np.isfinite(values)] for one in (self._clicks, ~self._clicks)]
+        edges = np.unique([np.quantile(one, np.linspace(0, 1, 10)) for one in known if len(one)])
+        places = np.searchsorted(edges, distinct) + np.searchsorted(edges, distinct, "right")
+        return np.unique(np.where(np.isnan(distinct), -1, places), return_inverse=True)[1][keys]
+
+    def auc(self, keys: Keys) -> float:
+        if len(self.rows) < _FEWEST_ROWS or self.rarer < _FEWEST_RARER:
+            return 0.5
+        counts = np.bincount(4 * keys + self._half_and_class, minlength=4 * keys.max() + 4)
+        counts = counts.reshape(-1, 2, 2)  # [key, half, class]
+        other = counts[:, ::-1]
+        rates = (other[..., 1] + self._clicks.mean()) / (other[..., 0] + other[..., 1] + 1)
+        ranks = np.unique(rates.ravel(), return_inverse=True)[1]
+        no, yes = (np.bincount(ranks, counts[..., label].ravel()) for label in (0, 1))
+        return float(yes @ (np.cumsum(no) - no / 2) / (yes.sum() * no.sum()))
+
+
+class RowSource(Protocol):
     @property
     def rows(self) -> int: ...
 
@@ -40,7 +97,7 @@ class Findings:
 
 @dataclass(frozen=True)
 class LeakSearch:
-    chunks: Sequence[Rows]
+    chunks: Sequence[RowSource]
     columns: Sequence[Column]
     labels: Sequence[str]
     other_outcomes: Sequence[str] = ()  # in the targets after the labels. Only their totals count
@@ -115,7 +172,9 @@ class LeakSearch:
 class Sample:
     """A `share` of some chunks' rows, in a random order, with one value a row for each column."""
 
-    def __init__(self, chunks: Sequence[Rows], share: float, columns: Sequence[Column]) -> None:
+    def __init__(
+        self, chunks: Sequence[RowSource], share: float, columns: Sequence[Column]
+    ) -> None:
         self._columns, random = columns, np.random.default_rng(0)
         self._parts = [
             chunk.read([one.name for one in columns]).take(

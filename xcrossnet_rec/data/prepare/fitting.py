@@ -1,34 +1,50 @@
-"""Fitting the encoder to the training rows, a task for each column."""
+"""Fit the encoder to the training rows: the vocabularies first, and then each column's transforms.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+Polars counts a table's values. A table with many is counted in partitions by key, each of which
+passes on only the values that could get a row or wait for one.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from math import log
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
 from xcrossnet_rec.columns.base import Column, TrainingData, take
+from xcrossnet_rec.columns.category import Ids, tokens_uses
 from xcrossnet_rec.columns.transforms import Transforms
-from xcrossnet_rec.columns.vocabulary import Vocabulary
+from xcrossnet_rec.columns.vocabulary import Admission, IdStatistics, Vocabulary, locate
 from xcrossnet_rec.config.data import DataConfig
+from xcrossnet_rec.data.derive.side_table import key_starts
 from xcrossnet_rec.data.encoder import EncoderSpec, part_name
-from xcrossnet_rec.data.executors.base import Executor
-from xcrossnet_rec.data.executors.threads import until_cancelled
-from xcrossnet_rec.data.executors.workspace import Workspace
+from xcrossnet_rec.data.executors.engines import Executor, scan, until_cancelled
+from xcrossnet_rec.data.executors.workspace import Shuffle, Workspace
 from xcrossnet_rec.data.layout import Layout
-from xcrossnet_rec.data.prepare.features import definitions, vocabulary_columns
+from xcrossnet_rec.data.prepare.inputs import (
+    InputFiles,
+    StoredEncoder,
+    definitions,
+    vocabulary_columns,
+)
 from xcrossnet_rec.data.prepare.splitting import TrainingRows
-from xcrossnet_rec.data.row_parser import Schema
+from xcrossnet_rec.data.prepare.staging import Chunk, Staged
 from xcrossnet_rec.data.sides import feature_sides
 from xcrossnet_rec.hashing import uniform
 from xcrossnet_rec.tasks.outcomes import Outcomes
 
-SAMPLE_ROWS = 1_000_000
+PARTITION_KEYS = 4_000_000
+"""A table is partitioned once its chunks' distinct values add up to more."""
+FITTED_ROWS = 1_000_000
 """Scalers and quantiles are fitted to about this many training rows, or to all if fewer."""
 _SAMPLE = 3  # keeps this use of the seed apart from the others
 
 
 @dataclass(frozen=True)
 class StoredVocabularies(Mapping[str, Vocabulary]):
-    """Each is opened when it is asked for, on whichever machine."""
+    """Opens each vocabulary when it is asked for, on whichever machine."""
 
     folder: Workspace
     tables: Sequence[str]
@@ -45,20 +61,125 @@ class StoredVocabularies(Mapping[str, Vocabulary]):
         return len(self.tables)
 
 
+def fit_vocabularies(
+    executor: Executor,
+    inputs: InputFiles,
+    staged: Staged,
+    training: TrainingRows,
+    parent: StoredEncoder | None,
+    work: Workspace,
+    encoder: Workspace,
+) -> StoredVocabularies:
+    """Write each table's vocabulary and history into `encoder`. A parent's keep their places."""
+    columns = vocabulary_columns(inputs.features)
+    names = list(dict.fromkeys([*(parent.spec.vocabularies if parent else ()), *columns]))
+    tables = []
+    for at, name in enumerate(names):
+        parts = sum(staged.distinct[one.name] for one in columns[name]) // PARTITION_KEYS + 1
+        counts = Shuffle(work / f"counts-{at}", "key", key_starts(min(parts, len(training.chunks))))
+        tables.append(_CountedTable(inputs.data, columns[name], training.chunks, parent, counts))
+    if tasks := [
+        (at, x) for at, one in enumerate(tables) if one.parts > 1 for x in range(one.parts)
+    ]:
+        executor.map(lambda task: tables[task[0]].send(task[1]), tasks, stage="count values")
+        executor.map(lambda task: tables[task[0]].merge(task[1]), tasks, stage="merge counts")
+
+    def store(at: int) -> None:
+        for kind, fitted in zip(("vocabulary", "history"), tables[at].admit(), strict=True):
+            with encoder.write(part_name(kind, at)) as path:
+                fitted.save(path)
+
+    executor.map(store, range(len(tables)), stage="vocabularies")
+    return StoredVocabularies(encoder, names)
+
+
+@dataclass(frozen=True)
+class _CountedTable:
+    """One vocabulary's values, as rows of a key, a count and a text."""
+
+    data: DataConfig
+    columns: Sequence[Ids]
+    chunks: Sequence[Chunk]
+    parent: StoredEncoder | None
+    counts: Shuffle
+
+    @property
+    def parts(self) -> int:
+        return len(self.counts.starts)
+
+    def send(self, part: int) -> None:
+        self.counts.send(part, [pa.concat_tables(self._counted(self.chunks[part :: self.parts]))])
+
+    def merge(self, part: int) -> None:
+        totals = _totals(self.counts.receive(self.parts, part))
+        self.counts.folder.write_table(f"contenders-{part}", self._contenders(totals))
+
+    def admit(self) -> tuple[Vocabulary, IdStatistics]:
+        if self.parts == 1:
+            totals = _totals(self._counted(self.chunks))
+        else:
+            parts = (self.counts.folder.read_table(f"contenders-{x}") for x in range(self.parts))
+            totals = reduce(lambda *two: self._contenders(pa.concat_tables(two)), parts)
+        keys, texts = totals["key"].to_numpy(), totals["text"].combine_chunks()
+        counted = keys, totals["count"].to_numpy()
+        return self._rule.apply(
+            *self._former(), counted, lambda x: texts.take(keys.searchsorted(x))
+        )
+
+    def _counted(self, chunks: Sequence[Chunk]) -> Iterator[pa.Table]:
+        for column in self.columns:
+            for chunk in chunks:
+                tokens: Any = chunk.column(column.name)
+                counts = tokens_uses(tokens.take(chunk.rows_of("train")))
+                counts *= ~(tokens.is_blank & self.data.missing_is_oov)
+                table = pa.table({"key": tokens.keys, "count": counts, "text": tokens.values})
+                yield table.filter(counts > 0)
+
+    def _contenders(self, totals: pa.Table) -> pa.Table:
+        """Drop the values that others here outrank in such number that `Admission` would too."""
+        rule, counts = self._rule, totals["count"].to_numpy()
+        new = np.flatnonzero(~locate(totals["key"].to_numpy(), self._former()[1].keys)[1])
+        rows = rule.max_size or int((counts[new] >= rule.min_count).sum())
+        outranked = new[np.argsort(-counts[new], kind="stable")[rows + rule.max_waiting :]]
+        return totals.take(np.delete(np.arange(len(totals)), outranked))
+
+    @property
+    def _rule(self) -> Admission:
+        column = self.columns[0]
+        generation = self.parent.spec.generation + 1 if self.parent else 0
+        return Admission(column.min_count or 1, column.max_size, self.data.max_waiting, generation)
+
+    def _former(self) -> tuple[Vocabulary, IdStatistics]:
+        table = str(self.columns[0].table)
+        if self.parent is None or table not in self.parent.spec.vocabularies:
+            return Vocabulary.empty(), IdStatistics.empty()
+        vocabulary, history = (self.parent.part(kind, table) for kind in ("vocabulary", "history"))
+        return Vocabulary.load(vocabulary), IdStatistics.load(history)
+
+
+def _totals(counted: Iterable[pa.Table]) -> pa.Table:
+    """Add up the counts of each key, in the order of the keys."""
+    import polars as pl
+
+    totals = scan(counted).group_by("key").agg(pl.sum("count"), pl.first("text")).sort("key")
+    return totals.collect(engine="streaming").to_arrow(compat_level=pl.CompatLevel.oldest())
+
+
 def fit_encoder(
     executor: Executor,
-    data: DataConfig,
-    schema: Schema,
+    inputs: InputFiles,
+    staged: Staged,
     training: TrainingRows,
     vocabularies: StoredVocabularies,
-    parent: EncoderSpec | None,
-    side_tables: tuple[str, ...],
-    join_keys: Mapping[str, Sequence[str]],
 ) -> EncoderSpec:
-    """A parent's transforms keep their places, and follow what has drifted."""
+    """Fit each column. A parent's transforms keep their places, and follow what has drifted."""
+    data, parent = inputs.data, inputs.parent
+    earlier = (parent and parent.reading.log_columns) or ()
+    schema = inputs.schema.with_log_columns([*staged.header, *earlier])
+    join_keys = {x: inputs.joins[name].key for name, own in staged.supplied.items() for x in own}
 
     def read(name: str, sampled: bool) -> Iterator[Any]:
-        share = SAMPLE_ROWS / training.rows if sampled else 1
+        share = FITTED_ROWS / training.rows if sampled else 1
         for chunk in until_cancelled(training.chunks):
             rows = chunk.rows_of("train")
             if share < 1:
@@ -100,7 +221,7 @@ def fit_encoder(
         reading=schema.model_copy(update={"tasks": outcomes.tasks}),  # for a bundle's metrics
         layout=layout,
         vocabularies=tuple(vocabularies),
-        side_tables=side_tables,
+        side_tables=inputs.side_tables + inputs.state_tables,
         hidden_shares={x.name: share for x, share in zip(hiding, shares, strict=True) if share},
         generation=parent.generation + 1 if parent else 0,
         definitions=definitions(features),

@@ -1,13 +1,15 @@
-"""What a config asks `prepare` to read, checked before any row is: files, times and side tables."""
+"""Work out what a config asks `prepare` to read, and check it before any row is read."""
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.columns.base import Column
+from xcrossnet_rec.columns.category import Ids
 from xcrossnet_rec.columns.timestamp.kind import Timestamp
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.defaults import undecided_keys, with_column_defaults, with_defaults
@@ -15,25 +17,61 @@ from xcrossnet_rec.config.derive import JoinConfig
 from xcrossnet_rec.data.derive.derivations import derivations_of, id_input
 from xcrossnet_rec.data.derive.joining import Parser
 from xcrossnet_rec.data.derive.state import state_name
-from xcrossnet_rec.data.encoder import SPEC_FILE, EncoderSpec
-from xcrossnet_rec.data.prepare.features import checked_features, refuse_schema_change
-from xcrossnet_rec.data.prepare.splitting import Cut
-from xcrossnet_rec.data.prepare.staging import SPLITS
-from xcrossnet_rec.data.prepare.writing import SAMPLE_ROWS
+from xcrossnet_rec.data.encoder import SPEC_FILE, EncoderSpec, part_name
+from xcrossnet_rec.data.executors.workspace import Workspace
+from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.read.files import InputFile, Source, list_files
 from xcrossnet_rec.data.read.formats import read_blocks
 from xcrossnet_rec.data.row_parser import RowParser, Schema
 from xcrossnet_rec.data.store.cache import stamp
 from xcrossnet_rec.errors import UserError
 
+SPLITS = ("train", "valid", "test")
+SAMPLE_ROWS = 250_000
+"""About so many rows of each held-out split are also kept parsed, for other encoders to score."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    """How `data.train` is divided. A share is 0 where the split has its own files."""
+
+    by: str
+    valid: float
+    test: float
+    seed: int
+    most_valid: int | None = None  # rows
+
+    @property
+    def is_by_time(self) -> bool:
+        return self.by == "time" and bool(self.valid or self.test)
+
+    def borders(self, rows: int) -> tuple[int, int]:
+        """Return where, in a line of `rows`, validation begins and where testing does."""
+        test, valid = round(rows * self.test), round(rows * self.valid)
+        return rows - test - min(valid, self.most_valid or valid), rows - test
+
+
+@dataclass(frozen=True)
+class StoredEncoder:
+    """A fitted encoder, in a folder that every machine can read."""
+
+    spec: EncoderSpec
+    folder: Workspace
+
+    def part(self, kind: str, table: str) -> Path:
+        """Return the file of a table's `vocabulary` or `history`."""
+        return self.folder.read(part_name(kind, self.spec.vocabularies.index(table)))
+
 
 class InputFiles:
+    """The files that a config names at one moment, and how their rows are to be read and split."""
+
     def __init__(self, data: DataConfig, init_from: str | None) -> None:
         if data.train is None:
             raise UserError("data.train is not set. Add data.train=FILE after the config.")
         self.undecided = undecided_keys(data)
         self.data = data = with_column_defaults(data)
-        self.features, self.derivations = checked_features(data), derivations_of(data)
+        self._check_columns()
         given = {
             split: getattr(data, split) for split in SPLITS if getattr(data, split) is not None
         }
@@ -61,17 +99,22 @@ class InputFiles:
                 )
             self.parent = EncoderSpec.load(self.parent_folder)
             self.parent.verify(self.parent_folder)
-            refuse_schema_change(self.features, self.parent)
+            _refuse_schema_change(self.features, self.parent)
             self.files["parent"] = list_files(self.parent_folder, FormatConfig())
         self._plan_cut()
 
     def decided(self, values: dict[str, Any]) -> Self:
-        """The same files, with `values` for the keys of `data` that were left to the rows."""
+        """Return the same files, with `values` for the keys of `data` that the rows decide."""
         other = copy(self)
-        other.data = data = with_defaults(self.data, values)
-        other.features, other.derivations = checked_features(data), derivations_of(data)
+        other.data = with_defaults(self.data, values)
+        other._check_columns()
         other._plan_cut()
         return other
+
+    def _check_columns(self) -> None:
+        self.features = checked_features(self.data)
+        is_derived = any(column.derivation for column in self.features.values())
+        self.derivations = derivations_of(self.data) if is_derived else []
 
     def _plan_cut(self) -> None:
         """A continued run validates on its latest rows, no more than the next run can be handed."""
@@ -109,7 +152,7 @@ class InputFiles:
         self.schema = schema.model_copy(update={"time": self._time if derived + as_of else None})
 
     def row_parser(self, source: str) -> RowParser:
-        """For the staged columns: what derived ones are made of stands in their place."""
+        """Parse the staged columns. What derived ones are made of stands in their place."""
         inputs = {one.name: one for one in self.schema.inputs if not one.derivation}
         for derivation in self.derivations:
             inputs |= {x.name: x for x in (*map(id_input, derivation.ids), *derivation.numbers)}
@@ -132,7 +175,7 @@ class InputFiles:
         return list(dict.fromkeys([*self.row_parser("train").request(0).columns, *keys]))
 
     def lacking_columns(self) -> dict[str, Sequence[Parser]]:
-        """Those that joins must supply, with their parsers. The log's first rows tell."""
+        """Return those that joins must supply, with their parsers. The log's first rows tell."""
         row_parser, made = self.row_parser("train"), [x.column.source for x in self.derivations]
         request = replace(row_parser.request(2**20), columns=[*self.columns, *made])
         blocks = (one() for file in self.sources["train"] for one in read_blocks(file, request))
@@ -154,6 +197,61 @@ class InputFiles:
     def check_unchanged(self, file: InputFile) -> None:
         if stamp(file) != self._stamps[file.name]:
             raise UserError(f"{file.name} changed while it was read. Run again once it is written.")
+
+
+def checked_features(data: DataConfig) -> dict[str, Column]:
+    features = data.features
+    if not features:
+        raise UserError(
+            "data.columns names no feature. List them, or let `xcrossnet init FILE` write a config."
+        )
+    labels = {plain_name(task.name) for task in data.tasks}
+    for name, column in features.items():
+        if plain_name(column.source) in labels:
+            raise UserError(f"data.columns.{name} is the label. Remove it from the features.")
+    vocabulary_columns(features)
+    return features
+
+
+def vocabulary_columns(features: dict[str, Column]) -> dict[str, list[Ids]]:
+    """Return the columns whose values each vocabulary counts."""
+    tables: dict[str, list[Ids]] = {}
+    for column in features.values():
+        if isinstance(column, Ids):
+            tables.setdefault(str(column.table), []).append(column)
+            first = tables[str(column.table)][0]
+            for key in ("min_count", "max_size", "hash_size"):
+                if getattr(column, key) != getattr(first, key):
+                    raise UserError(
+                        f"The columns '{first.name}' and '{column.name}' share the table "
+                        f"'{column.table}' but differ in {key}. Give them the same."
+                    )
+    return {table: sharing for table, sharing in tables.items() if not sharing[0].hash_size}
+
+
+def definitions(features: dict[str, Column]) -> dict[str, dict[str, Any]]:
+    return {name: c.model_dump(mode="json", exclude=c.free_keys) for name, c in features.items()}
+
+
+def _refuse_schema_change(features: dict[str, Column], parent: EncoderSpec) -> None:
+    """The parent's weights fit only the features that it was trained on."""
+
+    def refuse(name: str, change: str) -> UserError:
+        return UserError(
+            f"train.init_from: the column '{name}' {change}. Keep the earlier run's columns, "
+            "or train afresh without train.init_from."
+        )
+
+    now, before = definitions(features), parent.definitions
+    for name in before:
+        if name not in now:
+            raise refuse(name, "is gone from data.columns")
+        for key in {**before[name], **now[name]}:
+            if (old := before[name].get(key)) != (new := now[name].get(key)):
+                raise refuse(name, f"had {key} {old} and now has {new}")
+    for table, (column, *_) in vocabulary_columns(features).items():
+        if column.max_size and (rows := parent.layout.tables.get(table, 0)) > column.max_size:
+            raise refuse(column.name, f"has {rows:,} rows already, more than its new max_size")
 
 
 def _listed(source: Source, format: FormatConfig, key: str) -> list[InputFile]:

@@ -1,16 +1,16 @@
-"""What `prepare` does about the leaks that it finds."""
+"""Stop `prepare` on the columns that leak the label, or warn of them."""
 
 from collections.abc import Mapping, Sequence
 
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.config.data import DataConfig
-from xcrossnet_rec.data.executors.base import Executor
+from xcrossnet_rec.data.executors.engines import Executor
 from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.leaks.search import LeakSearch
 from xcrossnet_rec.data.prepare.inputs import InputFiles
 from xcrossnet_rec.data.prepare.staging import Chunk
-from xcrossnet_rec.data.store.dataset import LEAKS_FILE, LEAKS_FORMAT, read_leaks
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.migrations.prepared import LEAKS_FILE, LEAKS_FORMAT, read_leaks
 
 
 def store_leaks(
@@ -44,7 +44,7 @@ def refuse_leaks(inputs: InputFiles, entry: Workspace) -> None:
 
 
 def leak_warnings(leaks: Mapping[str, str], data: DataConfig) -> list[str]:
-    """For a stored run or a lineage, which carries on."""
+    """Word the leaks for a stored run or a lineage, which carries on."""
     return [
         f"The column {name!r} {why}. So the metrics are too good: train afresh without it, or "
         "give it `trusted: true` if it is known before the outcome."
@@ -53,7 +53,7 @@ def leak_warnings(leaks: Mapping[str, str], data: DataConfig) -> list[str]:
 
 
 def trusting(config: Config) -> Config:
-    """`config` for preparing again what a stored run was trained on, whatever leaks in it."""
+    """Trust every column, to prepare again what a stored run was trained on."""
     columns = config.data.columns
     columns = {
         name: one and one.model_copy(update={"trusted": True}) for name, one in columns.items()

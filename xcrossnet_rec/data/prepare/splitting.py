@@ -1,4 +1,4 @@
-"""Which split each row goes to, and which negatives are left out."""
+"""Decide which split each row goes to, and which negatives are left out."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,36 +11,16 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.cells import Tokens
 from xcrossnet_rec.columns.base import is_missing
-from xcrossnet_rec.columns.vocabulary import total_counts
-from xcrossnet_rec.config.data import SamplingConfig
-from xcrossnet_rec.data.executors.base import Executor
-from xcrossnet_rec.data.prepare.staging import SPLITS, Chunk
+from xcrossnet_rec.config.defaults import encoding_defaults
+from xcrossnet_rec.data.executors.engines import Executor, scan
+from xcrossnet_rec.data.prepare.inputs import SPLITS, Cut, InputFiles
+from xcrossnet_rec.data.prepare.staging import Chunk, Staged
 from xcrossnet_rec.data.row_parser import NO_TIME, Schema
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.hashing import permute, uniform
 from xcrossnet_rec.tasks.outcomes import Outcomes
 
 _CUT, _SAMPLE = 1, 2  # keep the two uses of the seed apart
-
-
-@dataclass(frozen=True)
-class Cut:
-    """How `data.train` is divided. A share is 0 where the split has its own files."""
-
-    by: str
-    valid: float
-    test: float
-    seed: int
-    most_valid: int | None = None  # rows
-
-    @property
-    def is_by_time(self) -> bool:
-        return self.by == "time" and bool(self.valid or self.test)
-
-    def borders(self, rows: int) -> tuple[int, int]:
-        """In a line of `rows`, where validation begins and where testing does."""
-        test, valid = round(rows * self.test), round(rows * self.valid)
-        return rows - test - min(valid, self.most_valid or valid), rows - test
 
 
 @dataclass(frozen=True)
@@ -60,7 +40,7 @@ class Splitter:
         return cls(cut, rows, positives, found[0] if found else ())
 
     def splits(self, chunk: Chunk) -> NDArray[np.int8]:
-        """Each row's index in `SPLITS`."""
+        """Return each row's index in `SPLITS`."""
         cut, splits = self.cut, np.full(chunk.rows, SPLITS.index(chunk.source), np.int8)
         if chunk.source != "train" or chunk.is_held_back or not (cut.valid or cut.test):
             return splits
@@ -81,8 +61,21 @@ class Splitter:
         return splits
 
 
-def suits_time_split(executor: Executor, chunks: Sequence[Chunk], cut: Cut) -> bool:
-    """Whether most rows have times, those differ, and each split would hold both classes."""
+def decide_defaults(executor: Executor, inputs: InputFiles, staged: Staged) -> dict[str, Any]:
+    """Choose the keys of `data` that were left to the rows."""
+    by_time = inputs.cut.by == "time"
+    if by_time and "split.by" in inputs.undecided and not inputs.derivations:
+        # A side table's time, such as a release date, does not say when a row happened.
+        time = inputs.row_parser("train").time
+        is_joined = any(time and time.source in columns for columns in staged.supplied.values())
+        is_foreign = is_joined and "split.time" in inputs.undecided
+        by_time = not is_foreign and _suits_time_split(executor, staged.chunks, inputs.cut)
+    rows = sum(chunk.rows for chunk in staged.chunks if chunk.source == "train")
+    return encoding_defaults(inputs.data, rows, by_time)
+
+
+def _suits_time_split(executor: Executor, chunks: Sequence[Chunk], cut: Cut) -> bool:
+    """Tell whether most rows have times, those differ, and each split would hold both classes."""
     own = [chunk for chunk in chunks if chunk.source == "train"]
 
     def span(chunk: Chunk) -> list[float]:
@@ -119,12 +112,10 @@ class TrainingRows:
 
 
 def assign_splits(
-    executor: Executor,
-    chunks: Sequence[Chunk],
-    schema: Schema,
-    splitter: Splitter,
-    sampling: SamplingConfig,
+    executor: Executor, inputs: InputFiles, chunks: Sequence[Chunk], splitter: Splitter
 ) -> TrainingRows:
+    """Store each chunk's splits, with the negatives sampled down."""
+    schema, sampling = inputs.schema, inputs.data.negative_sampling
     own = [chunk for chunk in chunks if chunk.source == "train"]
     names, outcomes = [one.name for one in schema.inputs], Outcomes(schema.tasks)
 
@@ -133,7 +124,9 @@ def assign_splits(
         return [int((labels == label).sum()) for label in (0, 1)]
 
     keep = sampling.keep or 1.0
-    if sampling.positive_rate:
+    if sampling.positive_rate and inputs.parent and inputs.parent.negative_keep < 1:
+        keep = inputs.parent.negative_keep  # its weights hold the odds that this share gave
+    elif sampling.positive_rate:
         no, yes = np.sum(executor.map(count_classes, own, stage="count"), axis=0)
         keep = min(1.0, float(yes * (1 / sampling.positive_rate - 1) / max(no, 1))) or 1.0
     correct = sampling.splits == "train" if sampling.correct is None else sampling.correct
@@ -190,29 +183,24 @@ def assign_splits(
 
 
 def _time_borders(chunks: Sequence[Chunk], cut: Cut) -> list[tuple[float, int]]:
-    """For each border: its moment, and the first row number at that moment which lies past it."""
+    """Find each border's moment, and the first row at that moment which lies past the border."""
 
-    def count(chunk: Chunk) -> Any:
-        return np.unique(chunk.extra("times"), return_counts=True)
+    def rows() -> Any:
+        return scan({"time": chunk.extra("times"), "row": chunk.row_numbers} for chunk in chunks)
 
-    moments, counts = total_counts(map(count, chunks), np.float64)
-    ends = np.cumsum(counts)
+    seconds = rows().group_by("time").len().sort("time").collect(engine="streaming")
+    ends = np.cumsum(seconds["len"].to_numpy(), dtype=np.int64)
     borders = []
-    for place in cut.borders(int(ends[-1])):
+    for place in cut.borders(total := int(ends[-1])):
         at = min(int(np.searchsorted(ends, place, side="right")), len(ends) - 1)
-        if moments[at] == NO_TIME:
+        moment, count = seconds.row(at)
+        if moment == NO_TIME:
             raise UserError(
-                f"Only {ends[-1] - counts[0]:,} of the {ends[-1]:,} rows have a time, which is too "
+                f"Only {total - count:,} of the {total:,} rows have a time, which is too "
                 "few to split by. Fill it in, or set data.split.by=stratified."
             )
-        staying, tied_from = place - (ends[at] - counts[at]), int(ends[-1])
-        for chunk in chunks:
-            tied = chunk.row_numbers[chunk.extra("times") == moments[at]]
-            if staying < len(tied):
-                tied_from = int(tied[staying])
-                break
-            staying -= len(tied)
-        borders.append((float(moments[at]), tied_from))
+        tied = rows().filter(time=moment).collect(engine="streaming")["row"]
+        borders.append((moment, tied[int(place - ends[at]) + count] if place < total else total))
     return borders
 
 

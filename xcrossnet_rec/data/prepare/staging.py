@@ -1,8 +1,9 @@
-"""The first stage: each raw file is parsed once, into chunks that later stages read by column."""
+"""Store the side tables, and parse each raw file once, into chunks that are read by column."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,11 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.cells import Tokens
 from xcrossnet_rec.columns.base import Parsed
-from xcrossnet_rec.data.executors.base import Executor
-from xcrossnet_rec.data.executors.threads import spread
+from xcrossnet_rec.data.derive.joining import Parser, write_join
+from xcrossnet_rec.data.encoder import open_side_table, part_name
+from xcrossnet_rec.data.executors.engines import Executor, spread
 from xcrossnet_rec.data.executors.workspace import Workspace
+from xcrossnet_rec.data.prepare.inputs import SPLITS, InputFiles
 from xcrossnet_rec.data.read.blocks import MAX_COLUMNS, PendingBlock, refuse_absent
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.read.formats import read_blocks, split_file
@@ -28,9 +31,9 @@ from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.storage import read_json, write_json
 from xcrossnet_rec.tasks.outcomes import Outcomes
 
-SPLITS = ("train", "valid", "test")
 PIECE_BYTES = 256 * 2**20
 """A larger file is cut into pieces of this size, whatever the engine, if its format allows."""
+_ITEMS_A_ROW = 16  # of derived histories, take as much memory as the rest of it
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ class Chunk:
         return read_columns(self.folder, file, [column_key(name)])[column_key(name)]
 
     def read(self, names: Sequence[str]) -> ParsedRows:
-        """Labels that are still pending are missing."""
+        """Read these columns. Labels that are still pending are missing."""
         own = [name for name in names if name not in self.derived]
         rows = read_rows(self.folder, f"{self.name}.rows", own)
         rows.columns.update({name: self.column(name) for name in names if name in self.derived})
@@ -88,99 +91,150 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Staged:
+    """The parsed rows, and what was seen on the way."""
+
     chunks: list[Chunk]
     skipped: int
     first_fault: str | None
     distinct: Counter[str]  # by column, its distinct values summed over the chunks
+    side_tables: Workspace  # under their names in an encoder
+    supplied: dict[str, list[str]]  # by join, the columns in use that come from it
     matched: Counter[str]  # by side table, the rows that it has a row for
     remarks: dict[str, dict[str, int]]  # by column, how often each thing of note was seen
-    header: set[str]  # the columns of all files
+    header: set[str]  # the columns of all files, those of the joins included
 
 
 @dataclass(frozen=True)
 class Staging:
-    folder: Workspace
-    row_parser: Callable[[str], RowParser]  # by source. It maps files, so each task makes one
-    block_bytes: int
-    check_unchanged: Callable[[InputFile], None]
+    inputs: InputFiles
+    work: Workspace
 
-    def run(self, executor: Executor, sources: Mapping[str, list[InputFile]]) -> Staged:
+    @property
+    def _side_tables(self) -> Workspace:
+        return self.work / "side"
+
+    @property
+    def _folder(self) -> Workspace:
+        return self.work / "chunks"
+
+    @property
+    def _block_bytes(self) -> int:
+        items = sum(one.items for one in self.inputs.derivations)
+        return max(1, int(self.inputs.data.chunk_mb * 2**20 / (1 + items / _ITEMS_A_ROW)))
+
+    def run(self, executor: Executor) -> Staged:
         """Processes take a piece of a file each, and a process's threads share its blocks."""
+        supplied, header = self._join(executor)
+        sources = self.inputs.sources
         files = [(source, file) for source in sources for file in sources[source]]
         pieces = executor.map(self._spans, files, stage="cut files")
         tasks = [(at, *files[at], span) for at, spans in enumerate(pieces) for span in spans]
         notes = [x for found in executor.map(self._stage_piece, tasks, stage="read") for x in found]
         first_fault = next((note["first_fault"] for note in notes if note["skipped"]), None)
-        chunks = []
-        for source in sources:
-            own = [
-                note
-                for note in notes
-                if note["chunk"]["source"] == source and note["chunk"]["rows"]
-            ]
-            if not own:
-                why = f" All were skipped as bad, first {first_fault}" if first_fault else ""
-                raise UserError(f"data.{source} holds no rows ({sources[source][0].name}).{why}")
-            refuse_absent([note["absent"] for note in own], f"data.{source}")
-            self.row_parser(source).schema.check_spellings(
-                [x["labels"] for x in own], f"data.{source}"
-            )
-            rows = positives = 0
-            for note in own:
-                chunks.append(
-                    Chunk(
-                        self.folder, **note["chunk"], rows_before=rows, positives_before=positives
-                    )
-                )
-                rows, positives = rows + chunks[-1].rows, positives + chunks[-1].positives
-        distinct, matched = (
-            sum((Counter(note[x]) for note in notes), Counter[str]())
-            for x in ("distinct", "matched")
-        )
         remarks: dict[str, Any] = {}
         for column, counts in (pair for note in notes for pair in note["remarks"].items()):
             remarks.setdefault(column, Counter()).update(counts)
-        skipped = sum(note["skipped"] for note in notes)
-        header = {name for note in notes for name in note["header"]}
-        return Staged(chunks, skipped, first_fault, distinct, matched, remarks, header)
+        return Staged(
+            chunks=[x for source in sources for x in self._chunks(source, notes, first_fault)],
+            skipped=sum(note["skipped"] for note in notes),
+            first_fault=first_fault,
+            distinct=sum((Counter(note["distinct"]) for note in notes), Counter[str]()),
+            side_tables=self._side_tables,
+            supplied=supplied,
+            matched=sum((Counter(note["matched"]) for note in notes), Counter[str]()),
+            remarks=remarks,
+            header=header.union(*(note["header"] for note in notes)),
+        )
+
+    def _join(self, executor: Executor) -> tuple[dict[str, list[str]], set[str]]:
+        """Store the side tables. Returns the columns that each join supplies, and all they have."""
+        inputs, names = self.inputs, self.inputs.side_tables
+        lacking = inputs.lacking_columns() if inputs.joins or inputs.derivations else {}
+        store = partial(self._store_side_table, lacking)
+        found = executor.map(store, names, stage="join") if names else []
+        supplied = {x: own for x, (own, _) in zip(names, found, strict=True) if x in inputs.joins}
+        supplier: dict[str, int] = {}
+        for at, columns in enumerate(supplied.values()):
+            for column in columns:
+                if (other := supplier.setdefault(column, at)) != at:
+                    raise UserError(
+                        f"data.joins[{other}] and data.joins[{at}] both have the column "
+                        f"'{column}'. Give one of them a `prefix`."
+                    )
+        return supplied, {name for _, header in found for name in header}
+
+    def _store_side_table(self, lacking: Mapping[str, Sequence[Parser]], name: str) -> Any:
+        inputs, columns = self.inputs, (list[str](), list[str]())
+        files = inputs.files[name] if name in inputs.joins else inputs.adapter_files[name]
+        with self._side_tables.write(part_name("side", inputs.side_tables.index(name))) as path:
+            if join := inputs.joins.get(name):
+                columns = write_join(path, join, files, inputs.format_of(join), lacking)
+            else:
+                from xcrossnet_rec.data.derive.adapting import write_side_file  # brings in Polars
+
+                write_side_file(path, str(inputs.data.adapter), name, files)
+            for file in files:
+                inputs.check_unchanged(file)
+        return columns
+
+    def _row_parser(self, source: str) -> RowParser:
+        """It maps the side tables' files, so each task makes its own."""
+        side = {
+            name: open_side_table(self._side_tables.read(part_name("side", position)))
+            for position, name in enumerate(self.inputs.side_tables)
+        }
+        return replace(self.inputs.row_parser(source), side=side)
+
+    def _chunks(self, source: str, notes: Sequence[Any], fault: str | None) -> Iterator[Chunk]:
+        """Check what only all of a source's blocks show, and number its rows."""
+        own = [x for x in notes if x["chunk"]["source"] == source and x["chunk"]["rows"]]
+        if not own:
+            why = f" All were skipped as bad, first {fault}" if fault else ""
+            first = self.inputs.sources[source][0].name
+            raise UserError(f"data.{source} holds no rows ({first}).{why}")
+        refuse_absent([note["absent"] for note in own], f"data.{source}")
+        self.inputs.schema.check_spellings([note["labels"] for note in own], f"data.{source}")
+        rows = positives = 0
+        for chunk in (note["chunk"] for note in own):
+            yield Chunk(self._folder, **chunk, rows_before=rows, positives_before=positives)
+            rows, positives = rows + chunk["rows"], positives + chunk["positives"]
 
     def _spans(self, task: tuple[str, InputFile]) -> list[Any]:
-        request = self.row_parser(task[0]).request(self.block_bytes)
+        request = self._row_parser(task[0]).request(self._block_bytes)
         spans = (piece.span for piece in split_file(task[1], request, PIECE_BYTES))
         return [span and (span.start, span.stop) for span in spans]
 
     def _stage_piece(self, task: tuple[int, str, InputFile, Any]) -> list[dict[str, Any]]:
         number, source, file, span = task
         file = replace(file, span=range(*span)) if span else file
-        row_parser = self.row_parser(source)
+        row_parser = self._row_parser(source)
 
         def stage_block(block: tuple[int, PendingBlock]) -> Any:
             name = f"{number}-{span[0] if span else 0}-{block[0]}"
-            note_path = self.folder.folder / f"{name}.json"
+            note_path = self._folder.folder / f"{name}.json"
             # An interrupted run may have got this far. A note here says nothing of an object store.
-            if self.folder.is_remote or not note_path.exists():
+            if self._folder.is_remote or not note_path.exists():
                 notes = []
-                for at, part in enumerate(row_parser.parts(block[1](), self.block_bytes)):
-                    notes.append(
-                        note := self._store(f"{name}-{at}", row_parser, row_parser.parse(part))
-                    )
+                for at, part in enumerate(row_parser.parts(block[1](), self._block_bytes)):
+                    note = self._store(f"{name}-{at}", row_parser, row_parser.parse(part))
                     note["header"] = [*part.header[: MAX_COLUMNS + 1], *file.partitions]
                     note["chunk"] |= {"name": f"{name}-{at}", "source": source, "file": number}
-                self.check_unchanged(file)
+                    notes.append(note)
+                self.inputs.check_unchanged(file)
                 write_json(note_path, notes)
             return read_json(note_path)
 
         try:
-            blocks = enumerate(read_blocks(file, row_parser.request(self.block_bytes)))
+            blocks = enumerate(read_blocks(file, row_parser.request(self._block_bytes)))
             return [note for notes in spread(stage_block, blocks) for note in notes]
         finally:
-            self.check_unchanged(file)
+            self.inputs.check_unchanged(file)
 
     def _store(self, name: str, row_parser: RowParser, parsed: ParsedBlock) -> dict[str, Any]:
         rows = parsed.rows
         assert rows.targets is not None
         positive = row_parser.schema.tasks[0].is_positive(rows.targets[:, 0])
-        write_rows(self.folder, f"{name}.rows", rows, positive=positive.astype(np.uint8))
+        write_rows(self._folder, f"{name}.rows", rows, positive=positive.astype(np.uint8))
         times = np.zeros(1) if rows.times is None or not rows.size else rows.times
         return {
             "chunk": {

@@ -1,8 +1,7 @@
-"""Parsed rows on disk, to be read a column at a time."""
+"""Store parsed rows so that they can be read a column at a time."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -14,7 +13,6 @@ from xcrossnet_rec.cells import Tokens
 from xcrossnet_rec.columns.base import Parsed
 from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.row_parser import ParsedRows
-from xcrossnet_rec.errors import UserError
 
 EXTRAS = ("targets", "weights", "groups", "times", "items")
 _COLUMN = pa.schema(
@@ -22,38 +20,8 @@ _COLUMN = pa.schema(
 )
 
 
-def write_batches(folder: Workspace, name: str, batches: Iterable[pa.RecordBatch]) -> None:
-    """At least one batch, all of one schema."""
-    with folder.write(name) as path, ExitStack() as stack:
-        writer = None
-        for batch in batches:
-            writer = writer or stack.enter_context(pa.ipc.new_file(str(path), batch.schema))
-            writer.write_batch(batch)
-
-
-@contextmanager
-def open_batches(
-    folder: Workspace, name: str, columns: Collection[str] | None = None
-) -> Iterator[pa.ipc.RecordBatchFileReader]:
-    """From an object store, only the batches that are read are fetched, and only `columns`."""
-    try:
-        with folder.open(name) as file:
-            reader = pa.ipc.open_file(file)
-            if columns is not None and not isinstance(file, pa.MemoryMappedFile):
-                wanted = [at for at, column in enumerate(reader.schema.names) if column in columns]
-                reader = pa.ipc.open_file(
-                    file, options=pa.ipc.IpcReadOptions(included_fields=wanted)
-                )
-            yield reader
-    except (FileNotFoundError, pa.ArrowInvalid) as error:
-        raise UserError(
-            f"{folder.location}/{name} is missing or damaged: {error}. Delete that entry of the "
-            "cache, and run again."
-        ) from error
-
-
 def write_columns(folder: Workspace, name: str, columns: Mapping[str, Parsed | None]) -> None:
-    """A batch for each column, with its arrays as bytes. The schema's metadata says which."""
+    """Write a batch for each column, with its arrays as bytes, and index them in the schema."""
     index: dict[str, Any] = {}
     batches = []
     for key, column in ((key, column) for key, column in columns.items() if column is not None):
@@ -65,7 +33,7 @@ def write_columns(folder: Workspace, name: str, columns: Mapping[str, Parsed | N
         texts = pa.LargeListArray.from_arrays([0, len(texts)], texts.cast(pa.large_string()))
         batches.append([*map(_as_bytes, arrays), texts])
     schema = _COLUMN.with_metadata({"columns": json.dumps(index)})
-    write_batches(folder, name, (pa.record_batch(batch, schema=schema) for batch in batches))
+    folder.write_batches(name, (pa.record_batch(batch, schema=schema) for batch in batches))
 
 
 def _as_bytes(array: Any) -> pa.Array:
@@ -75,9 +43,9 @@ def _as_bytes(array: Any) -> pa.Array:
 
 
 def read_columns(folder: Workspace, name: str, keys: Collection[str]) -> dict[str, Any]:
-    """Those of `keys` that are stored, with no copy."""
+    """Return those of `keys` that are stored, with no copy."""
     columns: dict[str, Any] = {}
-    with open_batches(folder, name) as reader:
+    with folder.open_batches(name) as reader:
         index = _parsed_index(reader.schema.metadata[b"columns"])
         for key in (key for key in keys if key in index):
             position, forms = index[key]

@@ -1,4 +1,4 @@
-"""A finished cache entry: the encoder, the encoded splits and their statistics."""
+"""Open a finished cache entry: the encoder, the encoded splits and their statistics."""
 
 import time
 from collections.abc import Iterator
@@ -19,14 +19,13 @@ from xcrossnet_rec.data.store.columns import read_rows
 from xcrossnet_rec.data.store.records import RecordFormat, Shard
 from xcrossnet_rec.data.store.shards import Split
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.migrations.prepared import FORMAT
+from xcrossnet_rec.migrations.prepared import FORMAT, read_leaks
 from xcrossnet_rec.settings import Settings
-from xcrossnet_rec.storage import RESTORE, StoredFormat
+from xcrossnet_rec.storage import RESTORE
 from xcrossnet_rec.tasks.base import Metrics
 
 MANIFEST_FILE = "prepared.json"
 PARENT_VALID = "parent_valid"
-LEAKS_FORMAT, LEAKS_FILE = StoredFormat(), "leaks.json"  # which earlier releases' entries lack
 
 
 class ColumnStatistics(Settings):
@@ -86,7 +85,7 @@ class Statistics(Settings):
     """By column, or under no name for whole rows, how often each thing of note was seen."""
 
     def warnings(self) -> list[str]:
-        """What whoever trains on this data should know."""
+        """List what whoever trains on this data should know."""
         lines = []
         if self.skipped_rows:
             lines.append(f"Skipped {self.skipped_rows:,} bad rows, such as {self.first_skipped}")
@@ -104,7 +103,7 @@ class Statistics(Settings):
         if self.state and self.state.end > time.time() + 2 * 86_400:
             lines.append(
                 f"The log's last row is dated {np.datetime64(int(self.state.end) - 1, 's')}, in "
-                "the future. Windows and half-lives count back from then, so mend its time."
+                "the future. Windows and half-lives count back from then, so correct its time."
             )
         if self.state and self.state.old_rows:
             lines.append(
@@ -118,7 +117,7 @@ class Statistics(Settings):
 class StoredSplit(Settings):
     record: RecordFormat
     shards: tuple[Shard, ...]
-    samples: tuple[str, ...] = ()
+    samples: tuple[str, ...]
     """The files of `Prepared.parsed_rows`."""
     popularity: Metrics | None = None
     """The metrics of each of `ITEM_BASELINES`, on a held-out split that has items."""
@@ -131,15 +130,10 @@ class DatasetManifest(Settings):
     fingerprint: str
     splits: dict[str, StoredSplit]
     statistics: Statistics
-    checksums: dict[str, str] = Field(default_factory=dict)
+    checksums: dict[str, str]
     """Of the splits' `samples`. Shards check themselves."""
     defaults: dict[str, Any] = Field(default_factory=dict)
     """What the rows decided for the keys of `data` that were unset."""
-
-
-def read_leaks(entry: Workspace) -> dict[str, str]:
-    is_there = entry.exists(LEAKS_FILE)
-    return dict(LEAKS_FORMAT.read(entry.read(LEAKS_FILE))["columns"]) if is_there else {}
 
 
 class Prepared:
@@ -191,16 +185,12 @@ class Prepared:
         return read_leaks(self._entry)
 
     def parsed_rows(self, split: str) -> Iterator[ParsedRows]:
-        """A bounded sample of `valid` or `test`, parsed but not encoded, in the files' order.
-
-        Data that version 1 prepared has none.
-        """
+        """Yield a bounded sample of `valid` or `test`, parsed but not encoded, in file order."""
+        samples = self._entry / "samples"
         for name in self._manifest.splits[split].samples:
-            if digest := self._manifest.checksums.get(name):
-                verify((self._entry / "samples").read(name).parent, {name: digest}, RESTORE)
-            yield read_rows(
-                self._entry / "samples", name, [x.name for x in self._spec.reading.inputs]
-            )
+            own = {x: digest for x, digest in self._manifest.checksums.items() if x == name}
+            verify(samples.read(name).parent, own, RESTORE)
+            yield read_rows(samples, name, [one.name for one in self._spec.reading.inputs])
 
     def fresh_rows(self, table: str) -> NDArray[np.int64]:
         """With `train.init_from`: the table's rows, ascending, that stand for a new value.

@@ -1,4 +1,4 @@
-"""How encoded rows are stored.
+"""Store encoded rows as records.
 
 A shard is a file of fixed-size records, so any run of rows is one read. The items of lists and
 sequences lie in a second file, row after row. A record's 32-bit words and its items add up to a
@@ -35,10 +35,13 @@ class RecordFormat(Settings):
     targets: int
     """0: one binary label that is never missing, in a byte."""
     vectors: int
-    checked: bool
+    stored_as: tuple[Any, ...] = ()
+    """The record's NumPy fields, where they do not follow from the above."""
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
+        if self.stored_as:
+            return np.dtype(list(self.stored_as))
         parts: list[Any] = [("dense", "<f4", (self.dense,))]
         parts += [("targets", "<f4" if self.targets else "u1", (self.targets or 1,))]
         parts += [(str(at), kind) for at, kind in enumerate(self.fields)]
@@ -49,11 +52,9 @@ class RecordFormat(Settings):
             ("vectors", "<f4", (self.vectors,)): self.vectors,
         }
         parts += [extra for extra, wanted in extras.items() if wanted]
-        if self.checked:
-            # Widest first, since NumPy is slow to convert what is not aligned.
-            parts = sorted([*parts, ("check", WORD)], key=lambda part: -np.dtype(part[1]).itemsize)
-            parts += [("padding", "u1", (-np.dtype(parts).itemsize % 4,))]
-        return np.dtype(parts)
+        # Widest first, since NumPy is slow to convert what is not aligned.
+        parts = sorted([*parts, ("check", WORD)], key=lambda part: -np.dtype(part[1]).itemsize)
+        return np.dtype([*parts, ("padding", "u1", (-np.dtype(parts).itemsize % 4,))])
 
     def decode(self, records: NDArray[Any], items: NDArray[Any], batches: int) -> list[Rows]:
         """Batches of one size. Decoding several at once spreads NumPy's cost for each call."""
@@ -109,8 +110,8 @@ def _reordered(items: NDArray[Any], lengths: NDArray[Any], order: NDArray[Any]) 
     return np.frombuffer(runs.buffers()[2], WORD, len(items))
 
 
-def seals(places: NDArray[np.int64]) -> NDArray[np.uint32]:
-    """What the records at these places, counted from their shard's salt, add up to: never 0."""
+def checksums(places: NDArray[np.int64]) -> NDArray[np.uint32]:
+    """Return what the records at these places, from their shard's salt, add up to: never 0."""
     return (places * 0x9E3779B1 | 1).astype(np.uint32)
 
 
@@ -151,7 +152,7 @@ class ShardWriter:
         ):
             if name in (format.dtype.names or ()):
                 records[name] = values
-        check = seals(shard.salt + shard.rows + np.arange(len(rows)))
+        check = checksums(shard.salt + shard.rows + np.arange(len(rows)))
         items = np.zeros(0, WORD)
         if lists:
             lengths = rows.lengths[lists]

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from xcrossnet_rec.arrays import spans, starts_of
 from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.layout import Rows
-from xcrossnet_rec.data.store.records import WORD, RecordFormat, Shard, file_names, seals
+from xcrossnet_rec.data.store.records import WORD, RecordFormat, Shard, checksums, file_names
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.hashing import permute, uniform
 
@@ -181,8 +181,8 @@ class _Reader:
             items = self._gather(
                 1, WORD, shards, records["items"][runs], np.add.reduceat(lengths, runs)
             )
-        if format.checked:
-            expected = seals(spans(offsets + self._salts[shards], sizes))
+        if "check" in (format.dtype.names or ()):
+            expected = checksums(spans(offsets + self._salts[shards], sizes))
             sums = [int(one.sum(dtype=WORD)) for one in (records.view(WORD), items, expected)]
             if (sums[0] + sums[1] - sums[2]) % 2**32:
                 raise _damaged(self._split.folder, "a shard is not as it was written")

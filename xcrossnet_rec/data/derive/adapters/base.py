@@ -1,4 +1,4 @@
-"""What an adapter is: the step from a benchmark's raw rows to the columns that its config names.
+"""An adapter turns a benchmark's raw rows into the columns that its config names.
 
 Every frame that an adapter is given holds canonical text: trimmed, `7.0` as `7`, null where
 missing. It may return columns of any type, lists included.
@@ -12,17 +12,18 @@ import polars as pl
 
 from xcrossnet_rec.cells.format import FormatConfig
 
-Side = Mapping[str, pl.DataFrame]
-
 
 @dataclass(frozen=True)
 class SideFile:
-    """A table that is read whole, once. It travels with the encoder, so scoring needs no file."""
+    """A file that is stored and looked up as those of `data.joins` are."""
 
     pattern: str
     """Its name as downloaded, or a glob, looked for beside each file of `data.train`."""
     columns: tuple[str, ...]
     format: FormatConfig
+    key: pl.Expr
+    """Gives the key, of this file's rows and of the log's."""
+    may_be_empty: bool = False
 
 
 class Adapter:
@@ -40,17 +41,33 @@ class Adapter:
         """Refuse the side files that a pattern `found`, if they do not cover those of `train`."""
 
     def index(self, name: str, table: pl.DataFrame) -> pl.DataFrame:
-        """Reduce a side file to what `features` and `label` join with."""
+        """Reduce a block of a side file to its key, which comes first, and what that joins."""
         return table
 
-    def features(self, rows: pl.DataFrame, side: Side) -> pl.DataFrame:
-        """The columns that `data.columns` names, for the same rows in the same order."""
-        raise NotImplementedError
+    def features(self) -> dict[str, pl.Expr]:
+        """Make the columns that neither the log nor its side files hold."""
+        return {}
 
-    def label(self, rows: pl.DataFrame, side: Side) -> pl.Series:
-        """Each row's label, such as a boolean.
+    def label(self, rows: pl.DataFrame) -> pl.Expr:
+        """Make the label of these joined rows, such as a boolean.
 
         Null drops a row from training and evaluation, but never from prediction. Any other
         value that is not a label, such as the raw text of a bad cell, is reported with its line.
         """
         raise NotImplementedError
+
+
+def matched(side_file: str) -> pl.Expr:
+    """Give whether that side file has a row's key."""
+    return pl.col(f"__in_{side_file}__")
+
+
+def label_where(positive: pl.Expr, *, valid: pl.Expr, cell: str) -> pl.Expr:
+    """Give `true` or `false`, or for a row that is not `valid`, text that is refused as a label."""
+    refused = pl.lit(f"{cell} ") + pl.col(cell).fill_null("missing")
+    return pl.when(valid).then(positive.cast(pl.String)).otherwise(refused)
+
+
+def as_number(name: str) -> pl.Expr:
+    """Give null where the cell is not a number."""
+    return pl.col(name).str.replace(",", ".").cast(pl.Float64, strict=False)

@@ -7,8 +7,13 @@ from types import MappingProxyType
 import polars as pl
 
 from xcrossnet_rec.cells.format import FormatConfig
-from xcrossnet_rec.data.derive.adapters.base import Adapter, Side, SideFile
-from xcrossnet_rec.data.derive.adapters.steps import as_number, label_where
+from xcrossnet_rec.data.derive.adapters.base import (
+    Adapter,
+    SideFile,
+    as_number,
+    label_where,
+    matched,
+)
 from xcrossnet_rec.errors import UserError
 
 LOG_COLUMNS = (
@@ -33,7 +38,13 @@ class IPinYou(Adapter):
     label_inputs = ("bidid", "logtype")
     optional_inputs = ("clicks",)
     other_layouts = ((*LOG_COLUMNS, "clicks", "conversions"),)
-    side_files = MappingProxyType({"clicks": SideFile("clk.*", ("bidid", "creative"), _CLICK_LOG)})
+    side_files = MappingProxyType(
+        {
+            "clicks": SideFile(
+                "clk.*", ("bidid", "creative"), _CLICK_LOG, _AD_SHOWN, may_be_empty=True
+            )
+        }
+    )
 
     def check_found(self, train: Sequence[str], found: Sequence[str]) -> None:
         """A day whose click log is missing would pass for a day with no clicks."""
@@ -47,26 +58,24 @@ class IPinYou(Adapter):
             )
 
     def index(self, name: str, table: pl.DataFrame) -> pl.DataFrame:
-        return table.select(_AD_SHOWN).drop_nulls().unique().sort("shown")
+        return table.select(_AD_SHOWN)
 
-    def features(self, rows: pl.DataFrame, side: Side) -> pl.DataFrame:
+    def features(self) -> dict[str, pl.Expr]:
         price = pl.col("slotprice").cast(pl.Float64)
-        return rows.select(
-            *self.inputs,
-            system_browser=_first_named(_SYSTEMS) + "_" + _first_named(_BROWSERS),
-            price_band=pl.coalesce(
+        return {
+            "system_browser": _first_named(_SYSTEMS) + "_" + _first_named(_BROWSERS),
+            "price_band": pl.coalesce(
                 pl.when(price <= top).then(pl.lit(band)) for top, band in _PRICE_BANDS.items()
             ),
-        )
+        }
 
-    def label(self, rows: pl.DataFrame, side: Side) -> pl.Series:
+    def label(self, rows: pl.DataFrame) -> pl.Expr:
         if "clicks" in rows:
             clicks = as_number("clicks")
-            return rows.select(label_where(clicks > 0, valid=clicks >= 0, cell="clicks"))[:, 0]
+            return label_where(clicks > 0, valid=clicks >= 0, cell="clicks")
         # Click and conversion logs have the same layout, and must not pass for impressions.
-        clicked = _AD_SHOWN.is_in(side["clicks"]["shown"].implode()).fill_null(False)
         impression = pl.col("logtype") == "1"
-        return rows.select(label_where(clicked, valid=impression, cell="logtype"))[:, 0]
+        return label_where(matched("clicks"), valid=impression, cell="logtype")
 
 
 def _kind_and_day(file: str) -> tuple[str, str]:

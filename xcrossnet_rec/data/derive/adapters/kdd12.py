@@ -5,11 +5,11 @@ from types import MappingProxyType
 import polars as pl
 
 from xcrossnet_rec.cells.format import FormatConfig
-from xcrossnet_rec.data.derive.adapters.base import Adapter, Side, SideFile
-from xcrossnet_rec.data.derive.adapters.steps import as_number, label_where, look_up, sorted_by
+from xcrossnet_rec.data.derive.adapters.base import Adapter, SideFile, as_number, label_where
 from xcrossnet_rec.errors import UserError
 
 _PROFILE = ("UserID", "Gender", "Age")
+_FORMAT = FormatConfig(names=_PROFILE)
 
 
 class Kdd12(Adapter):
@@ -20,7 +20,7 @@ class Kdd12(Adapter):
     label_inputs = ("Click",)
     optional_inputs = ("Impression",)
     side_files = MappingProxyType(
-        {"profiles": SideFile("userid_profile.txt", _PROFILE, FormatConfig(names=_PROFILE))}
+        {"profiles": SideFile("userid_profile.txt", _PROFILE, _FORMAT, pl.col("UserID"))}
     )
 
     def index(self, name: str, table: pl.DataFrame) -> pl.DataFrame:
@@ -29,12 +29,8 @@ class Kdd12(Adapter):
         except pl.exceptions.InvalidOperationError as error:
             cause = str(error).splitlines()[0]
             raise UserError(f"userid_profile.txt should hold whole numbers: {cause}") from None
-        return sorted_by(table.filter(pl.col("UserID") != 0), "UserID", "userid_profile.txt")
+        return table.filter(pl.col("UserID") != 0)
 
-    def features(self, rows: pl.DataFrame, side: Side) -> pl.DataFrame:
-        profiles = look_up(rows["UserID"].cast(pl.UInt32, strict=False), side["profiles"])
-        return rows.drop("Click", strict=False).hstack(profiles)
-
-    def label(self, rows: pl.DataFrame, side: Side) -> pl.Series:
+    def label(self, rows: pl.DataFrame) -> pl.Expr:
         clicks = as_number("Click")
-        return rows.select(label_where(clicks > 0, valid=clicks >= 0, cell="Click"))[:, 0]
+        return label_where(clicks > 0, valid=clicks >= 0, cell="Click")

@@ -5,13 +5,12 @@ from types import MappingProxyType
 import polars as pl
 
 from xcrossnet_rec.cells.format import FormatConfig
-from xcrossnet_rec.data.derive.adapters.base import Adapter, Side, SideFile
-from xcrossnet_rec.data.derive.adapters.steps import as_number, label_where, look_up, sorted_by
+from xcrossnet_rec.data.derive.adapters.base import Adapter, SideFile, as_number, label_where
 
 
 def _dat_file(name: str, columns: tuple[str, ...]) -> SideFile:
     format = FormatConfig(separator="::", names=columns, quoted=False, encoding="latin-1")
-    return SideFile(name, columns, format)
+    return SideFile(name, columns, format, pl.col(columns[0]))
 
 
 class MovieLens(Adapter):
@@ -26,19 +25,10 @@ class MovieLens(Adapter):
     )
 
     def index(self, name: str, table: pl.DataFrame) -> pl.DataFrame:
-        if name == "users":
-            return sorted_by(table, "user_id", "users.dat")
         decade = pl.col("title").str.extract(r"\((\d{3})\d\)$") + "0"
-        return sorted_by(
-            table.select("movie_id", "genres", decade=decade), "movie_id", "movies.dat"
-        )
+        return table.select("movie_id", "genres", decade=decade) if name == "movies" else table
 
-    def features(self, rows: pl.DataFrame, side: Side) -> pl.DataFrame:
-        users = look_up(rows["user_id"], side["users"])
-        movies = look_up(rows["movie_id"], side["movies"])
-        return rows.drop("rating", strict=False).hstack(users).hstack(movies)
-
-    def label(self, rows: pl.DataFrame, side: Side) -> pl.Series:
+    def label(self, rows: pl.DataFrame) -> pl.Expr:
         rating = as_number("rating")
         liked = pl.when(rating != 3).then(rating > 3)
-        return rows.select(label_where(liked, valid=rating.is_between(0.5, 5), cell="rating"))[:, 0]
+        return label_where(liked, valid=rating.is_between(0.5, 5), cell="rating")

@@ -9,25 +9,22 @@ import numpy as np
 
 from xcrossnet_rec.columns.vocabulary import total_counts
 from xcrossnet_rec.data.encoder import EncoderSpec
-from xcrossnet_rec.data.executors.threads import until_cancelled
-from xcrossnet_rec.data.executors.workspace import Workspace
+from xcrossnet_rec.data.executors.engines import until_cancelled
 from xcrossnet_rec.data.popularity import POPULARITY_FILE, Popularity
-from xcrossnet_rec.data.prepare.staging import SPLITS, Chunk
+from xcrossnet_rec.data.prepare.inputs import SPLITS, StoredEncoder
+from xcrossnet_rec.data.prepare.staging import Chunk
 from xcrossnet_rec.tasks.base import Metrics
 from xcrossnet_rec.tasks.collector import ItemBaselines
 
 
 def fit_popularity(
-    spec: EncoderSpec,
-    chunks: Sequence[Chunk],
-    parent: tuple[EncoderSpec, Workspace] | None,
-    encoder: Workspace,
+    chunks: Sequence[Chunk], parent: StoredEncoder | None, encoder: StoredEncoder
 ) -> dict[str, Metrics]:
     """Store them in the `encoder`, and return their metrics by held-out split and by name."""
-    tasks = spec.reading.tasks
+    spec, tasks = encoder.spec, encoder.spec.reading.tasks
     keys, sums = total_counts(_sums(spec, chunks, parent), none=np.zeros((0, len(tasks), 2)))
     popularity = Popularity(keys, {t.name: sums[:, at].astype(float) for at, t in enumerate(tasks)})
-    with encoder.write(POPULARITY_FILE) as path:
+    with encoder.folder.write(POPULARITY_FILE) as path:
         popularity.save(path)
     metrics = {}
     for split in SPLITS[1:]:
@@ -47,12 +44,13 @@ def _rows(chunks: Sequence[Chunk], split: str) -> Iterator[Any]:
 
 
 def _sums(
-    spec: EncoderSpec, chunks: Sequence[Chunk], parent: tuple[EncoderSpec, Workspace] | None
+    spec: EncoderSpec, chunks: Sequence[Chunk], parent: StoredEncoder | None
 ) -> Iterator[Any]:
-    """`[B]` keys with `[B, T, 2]` sums: those of the run that is continued, and then each row's."""
+    """Yield `[B]` keys with `[B, T, 2]` sums: the parent's, and then each training row's."""
     schema = spec.reading
-    if parent and parent[0].reading.item == schema.item and parent[1].exists(POPULARITY_FILE):
-        former = Popularity.load(parent[1].read(POPULARITY_FILE).parent, parent[0].reading.tasks)
+    if parent and parent.spec.reading.item == schema.item and parent.folder.exists(POPULARITY_FILE):
+        folder = parent.folder.read(POPULARITY_FILE).parent
+        former = Popularity.load(folder, parent.spec.reading.tasks)
         assert former is not None
         none = np.zeros((len(former.keys), 2))
         yield former.keys, np.stack([former.sums.get(t.name, none) for t in schema.tasks], axis=1)

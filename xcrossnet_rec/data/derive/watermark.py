@@ -1,4 +1,4 @@
-"""Carrying a derived column's events from one run to the next."""
+"""Carry a derived column's events over a warm start, from one run to the next."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -10,13 +10,13 @@ from xcrossnet_rec.data.derive.side_table import SideTable, key_range
 from xcrossnet_rec.data.derive.timeline import IDENTITY, TIME
 from xcrossnet_rec.data.executors.workspace import Workspace
 
-REPEATABLE_SECONDS = 3 * 86_400
+ALLOWED_LATENESS = 3 * 86_400
 """Beyond the lag, how far back the state keeps single events, so that they may be given again."""
 _NEVER = -1e18
 
 
 @dataclass(frozen=True)
-class Coverage:
+class Watermark:
     """How much of the log a derived column knows, over a whole lineage. Times are in seconds."""
 
     first: float
@@ -27,14 +27,14 @@ class Coverage:
     counted_before: float = _NEVER
     """The earlier run's horizon. New rows from before it are taken to be counted already."""
     carried: tuple[Workspace, str] | None = None
-    """The earlier run's events."""
+    """The file of the earlier run's events."""
 
     @classmethod
     def of(
         cls, first: float, end: float, rows: float, lag: int, earlier: tuple[Workspace, str] | None
     ) -> Self:
-        """Of new rows from `first` up to `end`. If they hold the whole log again, start afresh."""
-        own = cls(first, end, rows, end - lag - REPEATABLE_SECONDS)
+        """Cover new rows from `first` up to `end`. If they are the whole log, start afresh."""
+        own = cls(first, end, rows, end - lag - ALLOWED_LATENESS)
         theirs = _open(earlier).header.notes if earlier else own.notes
         if first <= theirs["first"] and end >= theirs["end"] and rows >= theirs["rows"]:
             return own
@@ -52,19 +52,17 @@ class Coverage:
         """What is stored with the events, for the next run."""
         return {key: getattr(self, key) for key in ("first", "end", "rows", "horizon")}
 
-    def carried_events(self, part: int, parts: int) -> pa.Table | None:
+    def carried_events(self, part: int, parts: int) -> pl.DataFrame | None:
         if self.carried is None:
             return None
         events = _open(self.carried)
         batches = events.between(*key_range(part, parts))
-        return pa.Table.from_batches(batches, events.table.schema).replace_schema_metadata()
+        return pl.DataFrame(pa.Table.from_batches(batches, events.table.schema))
 
-    def without_repeats(self, events: pa.Table, rows: pa.Table) -> pa.Table:
-        """A row that is given again takes the place of its earlier self, whose label may be old."""
-        if self.carried is None:
-            return events
-        again = pl.Series(events[IDENTITY]).is_in(pl.Series(rows[IDENTITY]).implode()).to_numpy()
-        return events.filter(~again | (events[TIME].to_numpy() < self.counted_before))
+    def without_repeats(self, carried: pl.DataFrame, rows: pl.DataFrame) -> pl.DataFrame:
+        """Drop the events that `rows` give again, since their labels may be out of date."""
+        again = pl.col(IDENTITY).is_in(rows[IDENTITY].implode())
+        return carried.filter(~again | (pl.col(TIME) < self.counted_before))
 
 
 def _open(file: tuple[Workspace, str]) -> SideTable:

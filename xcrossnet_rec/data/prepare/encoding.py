@@ -1,7 +1,7 @@
-"""The last stage: staged chunks through the fitted encoder into shards, counted on the way."""
+"""Encode the staged chunks into shards, and describe what was encoded."""
 
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,57 +11,62 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.cells import Tokens
 from xcrossnet_rec.columns.base import Parsed
-from xcrossnet_rec.columns.vocabulary import Keys, Vocabulary
-from xcrossnet_rec.data.encoder import HELD_BACK, Encoder, EncoderSpec, part_name
-from xcrossnet_rec.data.executors.base import Executor
-from xcrossnet_rec.data.executors.threads import until_cancelled
+from xcrossnet_rec.columns.vocabulary import IdStatistics, Keys, Vocabulary
+from xcrossnet_rec.data.encoder import HELD_BACK, Encoder, EncoderSpec
+from xcrossnet_rec.data.executors.engines import Executor, until_cancelled
 from xcrossnet_rec.data.executors.workspace import Workspace
-from xcrossnet_rec.data.prepare.staging import SPLITS, Chunk
-from xcrossnet_rec.data.prepare.statistics import count_unknown
+from xcrossnet_rec.data.prepare.inputs import SAMPLE_ROWS, SPLITS, InputFiles, StoredEncoder
+from xcrossnet_rec.data.prepare.staging import Chunk, Staged
 from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.data.store.columns import write_rows
-from xcrossnet_rec.data.store.dataset import PARENT_VALID, StoredSplit
+from xcrossnet_rec.data.store.dataset import (
+    PARENT_VALID,
+    ColumnDrift,
+    ColumnStatistics,
+    JoinStatistics,
+    StateStatistics,
+    Statistics,
+    StoredSplit,
+)
 from xcrossnet_rec.data.store.records import RecordFormat, Shard, ShardWriter
 from xcrossnet_rec.data.store.shards import MAX_SHARDS
 from xcrossnet_rec.hashing import uniform
 
-SAMPLE_ROWS = 250_000
-"""About so many rows of each held-out split are also kept parsed, for other encoders to score."""
 _SHUFFLE, _SAMPLE = 4, 5  # keep these uses of the seed apart from the others
 
 
 @dataclass(frozen=True)
-class Writing:
+class ShardEncoding:
     entry: Workspace
-    spec: EncoderSpec
-    parent: tuple[EncoderSpec, Workspace] | None
+    encoder: StoredEncoder
+    parent: StoredEncoder | None
     seed: int
     sizes: Mapping[str, int]  # each split's rows
 
     def run(
         self, executor: Executor, chunks: Sequence[Chunk]
     ) -> tuple[dict[str, StoredSplit], Counter[str]]:
-        """The stored splits, and the counts that `describe_columns` and `describe_drift` read."""
+        """Write the shards. Returns the splits, and the counts that `describe` reads."""
         size = -(-len(chunks) // MAX_SHARDS)
         groups = [chunks[first : first + size] for first in range(0, len(chunks), size)]
         results = executor.map(self._write, list(enumerate(groups)), stage="encode")
         splits = {}
-        for split, (spec, _) in self._encoders.items():
+        for split, encoder in self._encoders.items():
             if shards := [Shard(**x["shards"][split]) for x in results if split in x["shards"]]:
                 samples = tuple(name for one in results for name in one["samples"].get(split, ()))
                 splits[split] = StoredSplit(
-                    record=self._format(spec), shards=tuple(shards), samples=samples
+                    record=self._format(encoder.spec), shards=tuple(shards), samples=samples
                 )
         return splits, sum((Counter(one["counts"]) for one in results), Counter[str]())
 
     @property
-    def _encoders(self) -> dict[str, tuple[EncoderSpec, Workspace]]:
-        own = dict.fromkeys(SPLITS, (self.spec, self.entry / "encoder"))
+    def _encoders(self) -> dict[str, StoredEncoder]:
+        own = dict.fromkeys(SPLITS, self.encoder)
         return own | ({PARENT_VALID: self.parent} if self.parent else {})
 
     def _format(self, spec: EncoderSpec) -> RecordFormat:
-        """For rows that were read by the new schema, and are encoded by `spec`."""
-        schema, fields = self.spec.reading, spec.id_fields
+        """Lay out rows that were read by the new schema, and are encoded by `spec`."""
+        schema, fields = self.encoder.spec.reading, spec.id_fields
         jagged = {one.name for one in schema.inputs if one.is_jagged}
         ids = [np.min_scalar_type(spec.layout.tables[one.table] - 1).str for one in fields]
         lists = [at for at, one in enumerate(fields) if one.input in jagged]
@@ -73,15 +78,11 @@ class Writing:
             groups=schema.group is not None,
             targets=len(schema.tasks) if schema.tasks[0].optional else 0,
             vectors=sum(spec.layout.vectors.values()),
-            checked=True,
         )
 
     def _write(self, task: tuple[int, Sequence[Chunk]]) -> dict[str, Any]:
-        (number, chunks), schema = task, self.spec.reading
-        encoder, parent = (
-            _opened(self.spec, self.entry / "encoder"),
-            self.parent and _opened(*self.parent),
-        )
+        (number, chunks), schema = task, self.encoder.spec.reading
+        encoder, parent = _opened(self.encoder), self.parent and _opened(self.parent)
         encoders = dict.fromkeys(SPLITS, encoder) | ({PARENT_VALID: parent} if parent else {})
         writers: dict[str, ShardWriter] = {}
         samples: dict[str, list[str]] = {}
@@ -96,45 +97,41 @@ class Writing:
                     if split == "train":
                         at = at[np.argsort(uniform(chunk.rows_before + at, self.seed, _SHUFFLE))]
                     if split not in writers:
-                        writers[split] = ShardWriter(
-                            self.entry / "shards",
-                            f"{split}-{number}",
-                            self._format(one.spec),
-                            files,
-                        )
+                        name, format = f"{split}-{number}", self._format(one.spec)
+                        writers[split] = ShardWriter(self.entry / "shards", name, format, files)
                     rows, numbers = staged.take(at), chunk.rows_before + at
                     assert rows.targets is not None
                     positives = int(schema.tasks[0].is_positive(rows.targets[:, 0]).sum())
                     writers[split].append(
                         one.transform(rows, numbers if split == "train" else None), positives
                     )
-                    counts.update(count_unknown(one, rows, split))
+                    counts.update(_count_unknown(one, rows, split))
                     if parent and split == "train" and not chunk.is_held_back:
-                        counts.update(count_unknown(parent, rows, "parent"))
+                        counts.update(_count_unknown(parent, rows, "parent"))
                     if split in SPLITS[1:] and (sample := self._sample(rows, numbers, split)).size:
                         samples.setdefault(split, []).append(f"{split}-{chunk.name}.arrow")
                         write_rows(self.entry / "samples", samples[split][-1], sample)
                         if chunk.source == "train":  # a file of its own stays held out for good
-                            write_rows(
-                                self.entry / "encoder", HELD_BACK + samples[split][-1], sample
-                            )
+                            write_rows(self.encoder.folder, HELD_BACK + samples[split][-1], sample)
         shards = {split: writer.shard.model_dump() for split, writer in writers.items()}
         return {"shards": shards, "samples": samples, "counts": counts}
 
     def _sample(self, rows: ParsedRows, numbers: NDArray[np.int64], split: str) -> ParsedRows:
-        """Of whole groups, where there are many."""
+        """Draw the rows that are kept parsed: whole groups, where there are many."""
         by_group = rows.groups is not None and len(np.unique(rows.groups)) > 1000
         draws = uniform(np.asarray(rows.groups if by_group else numbers), self.seed, _SAMPLE)
         rows = rows.take(np.flatnonzero(draws < SAMPLE_ROWS / self.sizes[split]))
-        timestamps = [np.asarray(rows.columns[one.name]) for one in self.spec.reading.timestamps]
+        timestamps = [
+            np.asarray(rows.columns[one.name]) for one in self.encoder.spec.reading.timestamps
+        ]
         times = next((one for one in (rows.times, *timestamps) if one is not None), None)
         return trimmed(replace(rows, times=times))
 
 
-def _opened(spec: EncoderSpec, folder: Workspace) -> Encoder:
-    for position in range(len(spec.vocabularies)):
-        folder.read(part_name("vocabulary", position))
-    encoder = Encoder(spec, folder.folder)
+def _opened(stored: StoredEncoder) -> Encoder:
+    for table in stored.spec.vocabularies:
+        stored.part("vocabulary", table)  # which downloads it
+    encoder = Encoder(stored.spec, stored.folder.folder)
     encoder.vocabularies = {x: _Remembering(**vars(one)) for x, one in encoder.vocabularies.items()}
     return encoder
 
@@ -154,7 +151,7 @@ class _Remembering(Vocabulary):
 
 
 def trimmed(rows: ParsedRows) -> ParsedRows:
-    """Without the values that none of these rows has."""
+    """Leave out the values that none of these rows has."""
     return replace(rows, columns={name: _trimmed(cells) for name, cells in rows.columns.items()})
 
 
@@ -164,3 +161,86 @@ def _trimmed(column: Parsed) -> Parsed:
     used = np.bincount(column.codes, minlength=len(column.keys)) > 0
     codes = (np.cumsum(used) - 1).astype(column.codes.dtype).take(column.codes)
     return Tokens(column.values.filter(used), column.keys[used], codes, column.lengths)
+
+
+def _count_unknown(encoder: Encoder, rows: ParsedRows, split: str) -> dict[str, int]:
+    """Count each vocabulary's column's values that are not missing, and those with no row."""
+    counts = {}
+    for one in encoder.spec.id_fields:
+        tokens = rows.columns.get(one.input)
+        if one.vocabulary and isinstance(tokens, Tokens):
+            unknown = encoder.vocabularies[one.table].find(tokens.keys) == 0
+            blanks = np.flatnonzero(tokens.is_blank).tolist()
+            unknown[blanks] = False
+            missing = sum(np.count_nonzero(tokens.codes == blank) for blank in blanks)
+            counts[f"{split}/values/{one.input}"] = len(tokens.codes) - int(missing)
+            counts[f"{split}/unknown/{one.input}"] = int(
+                np.count_nonzero(unknown.take(tokens.codes))
+            )
+    return counts
+
+
+def _oov_rate(counts: Counter[str], split: str, name: str) -> float | None:
+    if f"{split}/values/{name}" not in counts:
+        return None
+    return counts[f"{split}/unknown/{name}"] / max(counts[f"{split}/values/{name}"], 1)
+
+
+def describe(
+    inputs: InputFiles,
+    staged: Staged,
+    encoder: StoredEncoder,
+    counts: Counter[str],
+    state: StateStatistics | None,
+) -> Statistics:
+    """Gather what `prepare` reports."""
+    spec, rows = encoder.spec, sum(chunk.rows for chunk in staged.chunks)
+    table_rows: Counter[str] = Counter()
+    for one in spec.id_fields:
+        table_rows[one.input] += spec.layout.tables[one.table]
+    columns = (
+        ColumnStatistics(
+            name=one.name,
+            kind=one.kind,
+            table_rows=table_rows[one.name],
+            missing_rate=spec.missing_rates[one.name],
+            oov_rates={x: r for x in SPLITS if (r := _oov_rate(counts, x, one.name)) is not None},
+        )
+        for one in spec.reading.inputs
+    )
+    joins = (
+        JoinStatistics(
+            origin=inputs.files[name][0].name.rpartition("/")[2],
+            key=inputs.joins[name].key,
+            columns=tuple(supplied),
+            match_rate=staged.matched[name] / rows,
+        )
+        for name, supplied in staged.supplied.items()
+    )
+    return Statistics(
+        columns=tuple(columns),
+        skipped_rows=staged.skipped,
+        first_skipped=staged.first_fault,
+        negative_keep=spec.negative_keep,
+        drift=tuple(_drift(encoder, inputs.parent, counts)) if inputs.parent else (),
+        joins=tuple(joins),
+        state=state,
+        remarks=staged.remarks,
+    )
+
+
+def _drift(own: StoredEncoder, parent: EncoderSpec, counts: Counter[str]) -> Iterator[ColumnDrift]:
+    tables = {one.input: one.table for one in own.spec.id_fields if one.vocabulary}
+    for name, missing_rate in own.spec.missing_rates.items():
+        fresh, former_rows = np.zeros(0, np.int32), 0
+        if name in tables:
+            fresh = IdStatistics.load(own.part("history", tables[name])).fresh_rows
+            former_rows = parent.layout.tables.get(tables[name], 0)
+        yield ColumnDrift(
+            name=name,
+            oov_rate=_oov_rate(counts, "parent", name),
+            missing_rate=missing_rate,
+            parent_missing_rate=parent.missing_rates.get(name, missing_rate),
+            added=len(fresh),
+            evicted=int((fresh < former_rows).sum()),
+        )
