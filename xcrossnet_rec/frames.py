@@ -1,4 +1,4 @@
-"""pandas, Polars and Arrow tables, wherever a file may stand."""
+"""Convert pandas, Polars and Arrow tables, which may stand wherever a file does."""
 
 import hashlib
 import sys
@@ -31,7 +31,7 @@ def is_frame(value: Any) -> bool:
 def to_arrow(
     frame: Any, choose: Callable[[Sequence[str]], Sequence[int]] | None = None
 ) -> pa.Table:
-    """`choose` picks from the columns' names those to convert. The others become nulls."""
+    """Convert a frame. `choose` picks the columns by their names, and the others become nulls."""
     polars, pandas = sys.modules.get("polars"), sys.modules.get("pandas")
     if polars and isinstance(frame, polars.DataFrame | polars.LazyFrame):
         return polars_to_arrow(frame.lazy().collect())
@@ -58,7 +58,7 @@ def to_arrow(
 
 
 def polars_to_arrow(frame: Any) -> pa.Table:
-    """Arrow has no integers of 128 bits, so they become text."""
+    """Convert a Polars frame. Integers of 128 bits, which Arrow lacks, become text."""
     import polars as pl
 
     wide = (pl.Int128, pl.UInt128)
@@ -70,7 +70,7 @@ def polars_to_arrow(frame: Any) -> pa.Table:
 
 
 def _from_pandas(series: Any, name: str) -> pa.Array:
-    """A column of Python's objects may mix types, which Arrow would refuse or coerce."""
+    """Convert a column. Python's objects may mix types, which Arrow would refuse or coerce."""
     if series.dtype != object:
         try:
             array = pa.array(series)
@@ -94,7 +94,7 @@ def _from_objects(cells: list[Any], name: str) -> pa.Array:
     except BadCells as fault:
         raise UserError(
             f"The data frame, row {fault.rows.argmax() + 1}, column '{name}': the value "
-            f"{fault.reason}. Mend it, or drop the column."
+            f"{fault.reason}. Fix it, or drop the column."
         ) from None
 
 

@@ -1,1 +1,1 @@
-"""`init`: from a sample of the rows to a config that trains as it stands."""
+"""Draft a config from a sample of a user's files."""

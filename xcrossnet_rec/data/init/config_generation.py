@@ -1,4 +1,4 @@
-"""The steps of `init`: sample, labels, columns, joins, roles, histories and leaks."""
+"""Run the steps of `init`: sample, labels, columns, joins, roles, histories and leaks."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -63,7 +63,7 @@ def init(
     if not asked:
         raise UserError("Name the column to predict, with --label.")
     sample = read_sample(files, given.format, asked)
-    names = sample.heading.names if asked[0].isdecimal() and sample.heading.names else sample.names
+    names = sample.header.names if asked[0].isdecimal() and sample.header.names else sample.names
     labels = list(dict.fromkeys(_label_named(one, names, sample) for one in asked))
 
     ignored = [str(one) for one in _several(ignore)]
@@ -73,7 +73,7 @@ def init(
     draft = _log_columns(sample, labels, given)
     draft.data["train"] = train[0] if len(train) == 1 else train
     positive = [*map(str, _several(positive)), *given.positive]
-    classes = label_settings(sample, labels, positive, given, draft.format)
+    draft.data |= label_settings(sample, labels, positive, given, draft.format)
     for one in given.joins:
         add_join(draft, one.files, one)
     for files_of_side in sides:
@@ -83,28 +83,28 @@ def init(
     _require_a_feature(draft, files[0].name)
     _note_later_columns(draft, sample, labels)
 
-    def configured() -> Config:
-        columns = {name: decision.settings for name, decision in draft.decisions.items()}
-        values = {"data": {**draft.data, **classes, "columns": columns}}
-        # What was found of these includes what was given.
-        whole = {
-            key: (draft.data | classes)[key]
-            for key in (draft.data | classes).keys() & {"joins", "positive"}
-        }
-        whole["columns"] = {x: {"trusted": True} for x in draft.trusted if draft.settings(x)}
-        return load_config(load_config(values, overrides), {"data": whole})
-
-    data = configured().data
+    data = _config_of(draft, overrides).data
     _read_as_prepare_would(sample, data, draft)
     _look_across_columns(draft, sample, data)
     _require_a_feature(draft, files[0].name)
-    config = configured()
+    config = _config_of(draft, overrides)
     checked_features(config.data)
+    return _written(config, draft, sample, None if out is None else Path(out))
 
+
+def _config_of(draft: Draft, overrides: Overrides) -> Config:
+    columns = {name: decision.settings for name, decision in draft.decisions.items()}
+    config = load_config({"data": draft.data | {"columns": columns}}, overrides)
+    # What was found of these includes what was given, so they go on top of the overrides.
+    whole = {key: draft.data[key] for key in draft.data.keys() & {"joins", "positive"}}
+    whole["columns"] = {x: {"trusted": True} for x in draft.trusted if draft.settings(x)}
+    return load_config(config, {"data": whole})
+
+
+def _written(config: Config, draft: Draft, sample: Sample, path: Path | None) -> InitReport:
     warnings = [*left_out_warnings(draft), *draft.warnings, *sample.warnings()]
     warnings += [f"{name!r} {one.warning}" for name, one in draft.decisions.items() if one.warning]
     findings = _of_files(sample) | draft.findings
-    path = None if out is None else Path(out)
     reasons = {name: one.reason for name, one in draft.decisions.items()}
     if path and (
         backup := write_keeping_former(path, config_text(config, findings, reasons, warnings))
@@ -122,7 +122,7 @@ def _several(values: Any) -> list[Any]:
 
 
 def _located(source: Any, given: DataConfig) -> Any:
-    """As the config names it, so that it holds from any folder."""
+    """Name a source as the config will, so that it holds from any folder."""
     if is_frame(source):
         return store_frame(source, given.cache)
     if not isinstance(source, str | Path) or "://" in str(source):
@@ -131,7 +131,7 @@ def _located(source: Any, given: DataConfig) -> Any:
 
 
 def _given(overrides: Overrides) -> DataConfig:
-    """What the overrides say by themselves. A column's key must wait until its kind is known."""
+    """Load the overrides by themselves. A column's key must wait until its kind is known."""
 
     def stands_alone(key: str, override: Overrides) -> bool:
         try:
@@ -148,7 +148,7 @@ def _given(overrides: Overrides) -> DataConfig:
 
 def _label_named(asked: str, names: Sequence[str], sample: Sample) -> str:
     origin = sample.files[0].name
-    if sample.heading.names.count(asked) > 1:
+    if sample.header.names.count(asked) > 1:
         raise UserError(f"{origin} has several columns named {asked!r}. Rename all but one.")
     return column_named(asked, names, "--label", origin)
 
@@ -169,31 +169,32 @@ def _log_columns(sample: Sample, labels: Sequence[str], given: DataConfig) -> Dr
                 {"kind": "number" if name[0] in "Ii" else "category"}, "as in Criteo"
             )
         else:
-            decision = decide_alone(cells, draft.format, given, sample.heading.types)
+            decision = decide_alone(cells, draft.format, given, sample.header.types)
         draft.cells[name], draft.decisions[name] = cells, decision
     return draft
 
 
-def _meant(ignored: str, names: Sequence[str]) -> list[str]:
-    """A record's name stands for all its fields."""
-    return [name for name in names if f"{plain_name(name)}.".startswith(f"{plain_name(ignored)}.")]
+def _meant(given: str, names: Sequence[str]) -> list[str]:
+    """Find the columns of this name. A record's name stands for all its fields."""
+    return [name for name in names if f"{plain_name(name)}.".startswith(f"{plain_name(given)}.")]
+
+
+def _named_by(option: str, given: str, draft: Draft, sample: Sample) -> list[str]:
+    known = list(dict.fromkeys([*(sample.header.names or sample.names), *draft.cells]))
+    return _meant(given, known) or [column_named(given, known, option, sample.files[0].name)]
 
 
 def _leave_out(draft: Draft, ignored: Sequence[str], labels: Sequence[str], sample: Sample) -> None:
-    known = list(dict.fromkeys([*(sample.heading.names or sample.names), *draft.cells]))
     for one in ignored:
-        names = _meant(one, known) or [column_named(one, known, "--ignore", sample.files[0].name)]
+        names = _named_by("--ignore", one, draft, sample)
         if set(names) <= set(labels):
             raise UserError(f"{names[0]!r} is a label, and so no feature. Remove --ignore {one}.")
-        draft.decisions |= {
-            name: Decision(None, "ignored") for name in names if name in draft.cells
-        }
+        draft.decisions |= {x: Decision(None, "ignored") for x in names if x in draft.cells}
 
 
 def _trust(draft: Draft, trusted: Sequence[str], sample: Sample) -> None:
-    known = list(dict.fromkeys([*(sample.heading.names or sample.names), *draft.cells]))
     for one in trusted:
-        names = _meant(one, known) or [column_named(one, known, "--trust", sample.files[0].name)]
+        names = _named_by("--trust", one, draft, sample)
         if not (features := [x for x in names if x in draft.cells and draft.settings(x)]):
             why = draft.decisions[names[0]].reason if names[0] in draft.cells else "a label"
             raise UserError(f"{names[0]!r} is no feature ({why}). Remove --trust {one}.")
@@ -229,7 +230,7 @@ def _note_later_columns(draft: Draft, sample: Sample, labels: Sequence[str]) -> 
 
 
 def _read_as_prepare_would(sample: Sample, data: DataConfig, draft: Draft) -> None:
-    """Any fault in the log's sample is raised now, with its line, and not once training starts."""
+    """Raise any fault in the log's sample now, with its line, and not once training starts."""
     schema = Schema.of(data)
     own = [x for x in schema.inputs if x.source not in draft.joined_by and not x.derivation]
     group = None if schema.group in draft.joined_by else schema.group
@@ -272,11 +273,11 @@ def _look_across_columns(draft: Draft, sample: Sample, data: DataConfig) -> None
 
 
 def _of_files(sample: Sample) -> dict[str, str]:
-    heading = sample.heading
-    separator = heading.settings.get("separator")
+    header = sample.header
+    separator = header.settings.get("separator")
     return {
         "Files": f"{len(sample.files):,} of type {sample.files[0].type}"
         + (f", separated by {separator!r}" if separator else "")
-        + ("" if heading.has_header else ", with no header"),
+        + ("" if header.has_header else ", with no header"),
         "Rows": f"{sample.extent} {sample.total_rows:,}".strip(),
     }

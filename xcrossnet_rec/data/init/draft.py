@@ -1,4 +1,4 @@
-"""A config in the making: the sampled columns, and what has been decided about each."""
+"""Hold the sampled columns, and what has been decided about each so far."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -39,7 +39,7 @@ class Draft:
             self.decisions[name] = Decision(settings, reason)
 
     def leave_out_leak(self, name: str, why: str) -> None:
-        """Unless the user trusts the column, or has asked for it."""
+        """Leave a column out, unless the user trusts it or has asked for it."""
         if name in self.trusted:
             return
         if name in self.given.columns:
@@ -53,20 +53,20 @@ class Draft:
 def spelled_columns(
     sample: Sample, format: FormatConfig, given: DataConfig
 ) -> tuple[dict[str, Cells], dict[str, Any]]:
-    """The columns, and the keys of `format` that read them."""
+    """Return the columns, and the keys of `format` that read them."""
     names = sample.names
     columns = {name: sample.cells(name, format) for name in names}
     no_numbers = {name for name, one in given.columns.items() if not one or one.datatype != "FP32"}
     spelling = spelling_settings([columns[x] for x in names if x not in no_numbers], format)
     if "missing" in spelling:
         columns = {name: sample.cells(name, format.model_copy(update=spelling)) for name in names}
-    return columns, sample.heading.settings | spelling
+    return columns, sample.header.settings | spelling
 
 
 def decide_alone(
     cells: Cells, format: FormatConfig, given: DataConfig, types: Mapping[str, str]
 ) -> Decision:
-    """What a column is, before any other is looked at. `types` are those that its header states."""
+    """Decide a column's kind without looking at others. `types` are those in its header."""
     if cells.name in given.columns:
         own = given.columns[cells.name]
         return Decision(own.model_dump(mode="json") if own else None, "as given")

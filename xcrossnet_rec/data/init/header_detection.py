@@ -1,4 +1,4 @@
-"""Finding a file's columns, and its labels among them, with no config."""
+"""Detect a text file's header with no config, and name its columns if it has none."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ _HEAD_ROWS = 500
 
 
 @dataclass(frozen=True)
-class Heading:
+class DetectedHeader:
     """What the first lines of delimited text show. Other formats describe themselves."""
 
     names: Sequence[str] = ()
@@ -30,17 +30,21 @@ class Heading:
     has_header: bool = True
 
 
-def find_heading(files: Sequence[InputFile], format: FormatConfig, known: Sequence[str]) -> Heading:
-    """`known` are names that the header may hold, or the labels' positions."""
+def detect_header(
+    files: Sequence[InputFile], format: FormatConfig, known: Sequence[str]
+) -> DetectedHeader:
+    """Read the first file's head. `known` are names that it may hold, or the labels' positions."""
     for file in files:  # writers leave empty parts
         if file.type != "text":
-            return Heading()
+            return DetectedHeader()
         if (head := read_head(file, format.encoding)).strip():
-            return _heading(head, format, known, file.name)
+            return _detected(head, format, known, file.name)
     raise UserError(f"{files[0].name} is empty.")
 
 
-def _heading(head: bytes, format: FormatConfig, known: Sequence[str], origin: str) -> Heading:
+def _detected(
+    head: bytes, format: FormatConfig, known: Sequence[str], origin: str
+) -> DetectedHeader:
     found = sniff(head, ReadRequest(format, [x for x in known if not x.isdecimal()]), origin)
     records = found.records(b"".join(head.splitlines(keepends=True)[:_HEAD_ROWS]))
     rows = [[cell.strip() for cell in cells] for _, cells in records if "".join(cells).strip()]
@@ -51,23 +55,25 @@ def _heading(head: bytes, format: FormatConfig, known: Sequence[str], origin: st
             f"{head.decode(errors='replace').strip()[:60]!r}. "
             "Name its separator, as in data.format.separator='^'."
         )
-    settings = {"separator": found.separator} | ({"escaped": True} if found.escaped else {})
+    settings: dict[str, Any] = {"separator": found.separator}
+    if found.escaped:
+        settings["escaped"] = True
     if format.names:
-        return Heading(format.names, settings, has_header=False)
+        return DetectedHeader(format.names, settings, has_header=False)
     if found.names:
-        return Heading([name.strip() for name in found.names], settings, found.types)
+        return DetectedHeader([name.strip() for name in found.names], settings, found.types)
     rows = [row for row in rows if len(row) == width]
     position = int(known[0]) if known and known[0].isdecimal() else width
     if position >= width or _begins_with_header(rows, position):
         types = header_types(rows[0])
-        return Heading(list(types) or rows[0], settings, types)
+        return DetectedHeader(list(types) or rows[0], settings, types)
     names = tuple("label" if at == position else f"c{at}" for at in range(width))
     names = CRITEO_NAMES if position == 0 and _is_criteo(rows) else names
-    return Heading(names, settings | {"names": names}, has_header=False)
+    return DetectedHeader(names, settings | {"names": names}, has_header=False)
 
 
 def column_named(given: str, names: Sequence[str], option: str, origin: str) -> str:
-    """The column that a user means by a name, or by a position from 0."""
+    """Find the column that a user means by a name, or by a position from 0."""
     position = match_columns(names, [given], origin).get(given)
     if position is None and given.isdecimal() and int(given) < len(names):
         position = int(given)
@@ -83,7 +89,7 @@ def column_named(given: str, names: Sequence[str], option: str, origin: str) -> 
 
 
 def _begins_with_header(rows: list[list[str]], label: int) -> bool:
-    """Whether the first row is a data frame's column numbers, or has no label of its own kind."""
+    """Tell whether the first row holds a data frame's column numbers, or no likely label."""
     first, later = rows[0][label].lower(), {row[label].lower() for row in rows[1:]}
     if rows[0] == [str(at) for at in range(len(rows[0]))] and len(rows[0]) > 2:
         return True

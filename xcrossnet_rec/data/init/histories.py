@@ -1,4 +1,4 @@
-"""Lists that are histories: their items are another column's values."""
+"""Find the lists that are histories: their items are another column's values."""
 
 import re
 from dataclasses import dataclass, replace
@@ -36,7 +36,7 @@ class _Lists:
 
     @cached_property
     def counts(self) -> NDArray[np.int64]:
-        """`[V]` uses of each item, and none of the missing one."""
+        """Count the uses `[V]` of each item, and none of the missing one."""
         return (
             np.bincount(self.tokens.codes, minlength=len(self.tokens.values))
             * ~self.tokens.is_blank
@@ -46,7 +46,7 @@ class _Lists:
         return float(self.counts @ matches(self.tokens.values, pattern) / max(self.counts.sum(), 1))
 
     def places(self, column: Cells) -> NDArray[np.int64]:
-        """Each of the column's texts among the items, or -1."""
+        """Find each of the column's texts among the items, or -1."""
         values = self.tokens.values.cast(column.texts.type)
         return np.where(column.counts > 0, pc.index_in(column.texts, values).fill_null(-1), -1)
 
@@ -54,7 +54,7 @@ class _Lists:
 def find_histories(
     draft: Draft, user: str | None, events: NDArray[np.float32], times: NDArray[np.float64] | None
 ) -> None:
-    """`events` is 1 in the rows where the main outcome happened."""
+    """Turn lists into sequences. `events` is 1 in the rows where the main outcome happened."""
     numbers = [
         one
         for name, one in draft.cells.items()
@@ -129,7 +129,7 @@ def _read(draft: Draft, cells: Cells) -> _Lists:
 
 
 def _target(lists: _Lists, categories: list[Cells], user: str | None) -> Cells | None:
-    """The category that holds most of the items, and little else."""
+    """Find the category that holds most of the items, and little else."""
     is_named = any(map(_HISTORY_WORDS.fullmatch, lists.cells.words))
     # Any two columns that count from 1 share values, so those need more to speak for them.
     by_chance = lists.share(r"^\d{1,7}$") > 0.9
@@ -177,7 +177,7 @@ def _line_up(leader: _Lists, other: _Lists, has_target: bool) -> bool:
 def _order(
     lists: _Lists, user: Cells, target: Cells, times: NDArray[np.float64] | None
 ) -> str | None:
-    """Which end comes first. A user's shorter history is the old end of their longer one."""
+    """Tell which end comes first. A user's shorter history is the old end of a longer one."""
     rows = np.lexsort((lists.lengths, user.codes))
     starts, votes = starts_of(lists.lengths), {"oldest": 0, "newest": 0}
     grows = (
@@ -207,7 +207,7 @@ def _order(
 def _check_for_own_outcome(
     draft: Draft, lists: _Lists, target: Cells, newest_first: bool, events: NDArray[np.float32]
 ) -> None:
-    """People return to what they liked, but not in nearly every positive row."""
+    """Flag a history that holds the row's own item in most positive rows and few others."""
     name, lengths, codes = lists.cells.name, lists.lengths, lists.tokens.codes
     if name in draft.trusted or min((events == 1).sum(), (events == 0).sum()) < 10:
         return

@@ -1,4 +1,4 @@
-"""Side tables: finding the key by which each joins the log, and what its columns are."""
+"""Find the key by which a side table joins the log, and decide its columns' kinds."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -37,7 +37,7 @@ def add_join(draft: Draft, files: Any, given: JoinConfig | None = None) -> None:
     format, origin = format.model_copy(update=spelling), listed[0].name
     stem = "_".join(words_of(PurePosixPath(str(files)).name.partition(".")[0]))
     decisions = {
-        name: decide_alone(cells, format, draft.given, sample.heading.types)
+        name: decide_alone(cells, format, draft.given, sample.header.types)
         for name, cells in side.items()
     }
     if given:
@@ -104,7 +104,7 @@ def add_join(draft: Draft, files: Any, given: JoinConfig | None = None) -> None:
 def _find_key(
     draft: Draft, side: list[Cells], times: list[Cells], stem: str, origin: str
 ) -> tuple[Key, str | None]:
-    """The narrowest key that tells the rows apart, if need be with a time, and matches most."""
+    """Find the narrowest unique key, if need be with a time, that matches the most rows."""
     # Fractions and lists are no keys.
     columns = [
         one
@@ -138,7 +138,7 @@ def _find_key(
 
 
 def _are_kin(ours: Cells, theirs: Cells, stem: str) -> bool:
-    """As `user_id` is to `UserID`, to `user`, and to the `id` of users.csv."""
+    """Match names as `user_id` matches `UserID`, `user`, and the `id` of users.csv."""
 
     def bare(name: str) -> str:
         return "".join(words_of(name)).removesuffix("id").removesuffix("s")
@@ -149,7 +149,7 @@ def _are_kin(ours: Cells, theirs: Cells, stem: str) -> bool:
 
 
 def _spelled(columns: Sequence[Cells]) -> pa.Array:
-    """Each row's key as one text, or null if a part of it is missing."""
+    """Spell each row's key as one text, or null if a part of it is missing."""
     parts = [
         pc.if_else(one.counts > 0, one.texts.cast(pa.string()), None).take(one.codes)
         for one in columns
@@ -163,7 +163,7 @@ def _is_unique(key: list[Cells], as_of: Cells | None) -> bool:
 
 
 def _matches(key: Key) -> NDArray[np.int64]:
-    """The side table's row for each of the log's, or -1."""
+    """Find the side table's row for each of the log's, or -1."""
     ours, theirs = (_spelled(columns) for columns in zip(*key, strict=True))
     return np.asarray(pc.index_in(ours, theirs, skip_nulls=True).fill_null(-1))
 
@@ -175,7 +175,7 @@ def _by_log_row(cells: Cells, rows: NDArray[np.int64]) -> Cells:
 
 
 def _repeats(cells: Cells, other: Cells | None, rows: NDArray[np.int64]) -> bool:
-    """Whether the log has the same column already."""
+    """Tell whether the log has the same column already."""
     if other is None or not (rows >= 0).any():
         return False
     ours, theirs = (

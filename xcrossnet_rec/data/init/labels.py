@@ -1,4 +1,4 @@
-"""Each label's kind, and which of its values are positive."""
+"""Decide each label's kind, and which of its values are positive."""
 
 import shlex
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ def label_settings(
     given: DataConfig,
     format: FormatConfig,
 ) -> dict[str, Any]:
-    """The keys of `data` that say what is predicted. One binary label needs no `labels`."""
+    """Return the keys of `data` that say what is predicted. One binary label needs no `labels`."""
     if len(names) == 1 and not given.labels:
         cells = sample.cells(names[0], format)
         if positive or given.negative or not _is_an_amount(cells, format, fewest=10):
@@ -62,7 +62,7 @@ def _spelled(values: Sequence[str]) -> list[str]:
 
 
 def _commonest(cells: Cells) -> dict[str, str]:
-    """Each value as labels are compared and as it is first written, the commonest first."""
+    """Map each value, as labels are compared, to its commonest spelling, in order of counts."""
     texts = cells.texts.take(np.argsort(-cells.counts)[: len(cells.present)]).to_pylist()
     seen: dict[str, str] = {}
     for spelling, text in zip(_spelled(texts), texts, strict=True):
@@ -71,7 +71,7 @@ def _commonest(cells: Cells) -> dict[str, str]:
 
 
 def _is_an_amount(cells: Cells, format: FormatConfig, fewest: int) -> bool:
-    """Whether it holds numbers, with at least `fewest` values that no binary label has."""
+    """Tell whether it holds numbers, with at least `fewest` values that no binary label has."""
     try:
         parse_numbers(cells.present, cells.own(format))
     except BadCells as fault:
@@ -83,7 +83,7 @@ def _is_an_amount(cells: Cells, format: FormatConfig, fewest: int) -> bool:
 
 
 def _classes(cells: Cells, positive: Sequence[str], settled: bool) -> dict[str, Any]:
-    """The keys that say which values are positive, where they are needed."""
+    """Return the keys that say which values are positive, where they are needed."""
     seen, wanted = _commonest(cells), _spelled(positive)
     values = [text[:30] for text in seen.values()]
     shown = ", ".join(map(repr, values[:8])) + ", ..." * (len(values) > 8) or "nothing"
@@ -105,7 +105,7 @@ def _classes(cells: Cells, positive: Sequence[str], settled: bool) -> dict[str, 
 
 
 def sampled_targets(sample: Sample, task: Task, format: FormatConfig) -> NDArray[np.float32]:
-    """`[B]`, NaN where the label is missing or bad."""
+    """Return the sampled rows' targets `[B]`, with NaN where the label is missing or bad."""
     cells = sample.cells(task.name, format.model_copy(update={"missing": ()}))
     lenient = task.model_copy(update={"optional": True})
     return np.asarray(cells.parsed(lenient.parse, format)[0]).take(cells.codes)

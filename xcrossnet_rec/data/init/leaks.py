@@ -1,4 +1,4 @@
-"""Leaving out the columns that know the outcome, and naming those that only may."""
+"""Leave out the columns that know the outcome, and name those that only may."""
 
 import re
 import shlex
@@ -58,7 +58,7 @@ def leave_out_leaks(
     time: tuple[str, NDArray[np.float64]] | None,
     total_rows: int,
 ) -> None:
-    """`labels` holds each task's sampled targets, and `time` its column and sampled seconds."""
+    """Search the sample. `labels` holds each task's targets, and `time` a column's seconds."""
 
     def parsed(name: str, parse: Any) -> Any:
         cells = draft.cells[name]
@@ -107,7 +107,7 @@ def leave_out_leaks(
 
 
 def _leaks_in_whole_log(data: DataConfig, names: set[str], time: str | None) -> dict[str, str]:
-    """A total shows best against all the rows of its key, of which a sample has only some."""
+    """Search the whole log, since a total shows best against all the rows of its key."""
     columns = {name: one for name, one in data.columns.items() if name in {*names, time}}
     config = Config().model_copy(update={"data": data.model_copy(update={"columns": columns})})
     split = {"data.split.by": "time", "data.split.time": time} if time else {}
@@ -130,7 +130,7 @@ def _listed(names: list[str]) -> str:
 
 
 def _sign_of_outcome(cells: Cells, events: Mapping[str, NDArray[np.float32]]) -> str | None:
-    """Its name, or that it is set only after a label's event, as a purchase after a click."""
+    """Recognise another outcome by its name, or by being set only after a label's event."""
     name = "_".join(cells.words) if cells.named and not re.search(r"\d", cells.name) else ""
     if _DURATION.fullmatch(name) or (_EVENT.fullmatch(name) and len(cells.present) <= 2):
         return "it is named as one"
@@ -144,7 +144,7 @@ def _sign_of_outcome(cells: Cells, events: Mapping[str, NDArray[np.float32]]) ->
 
 
 def _doubts(judge: Judge, keys: dict[str, Keys]) -> Iterator[tuple[list[str], str]]:
-    """Strength alone proves no leak: an honest column or two may carry most of the signal."""
+    """Yield columns that are suspiciously strong. Strength alone proves no leak."""
     alone = {name: judge.auc(column) for name, column in keys.items()}
     ranked = sorted(alone, key=lambda name: -alone[name])
     for at in reversed(range(1, min(len(ranked), _MOST_TOGETHER))):
@@ -172,7 +172,7 @@ def _doubts(judge: Judge, keys: dict[str, Keys]) -> Iterator[tuple[list[str], st
 def _best_together(
     judge: Judge, keys: Mapping[str, Keys], alone: Mapping[str, float]
 ) -> tuple[list[str], float]:
-    """The best pair of columns with few values, and then each column that adds to them."""
+    """Choose the best pair of columns with few values, and then each that adds to them."""
     few = sorted((name for name in keys if keys[name].max() < 64), key=lambda name: -alone[name])
     few = few[:_MOST_PAIRED]
     chosen, best = few[:1], alone[few[0]] if few else 0.5

@@ -1,4 +1,4 @@
-"""What `init` decided, as a terminal and a notebook show it."""
+"""Show what `init` decided, in a terminal or a notebook."""
 
 from dataclasses import dataclass
 from pathlib import Path

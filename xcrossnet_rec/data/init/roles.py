@@ -1,4 +1,4 @@
-"""Which columns are the user, the item, the time and the position, and what follows from that."""
+"""Find the user, item, time and position columns, and set what follows from them."""
 
 import re
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ def _in_the_log(draft: Draft, *contents: Holds) -> list[Cells]:
 
 
 def find_user(draft: Draft) -> str | None:
-    """Sets `data.group`, if one column is clearly the user."""
+    """Set `data.group`, if one column is clearly the user."""
     if "group" in draft.given.model_fields_set:
         group = plain_name(draft.given.group or "")
         return next((name for name in draft.cells if plain_name(name) == group), None)
@@ -48,7 +48,7 @@ def find_user(draft: Draft) -> str | None:
 
 
 def find_item(draft: Draft, user: str | None) -> str | None:
-    """By its name, or else the target of a history, or else the key of a side table."""
+    """Find the item by its name, or else as a history's target, or else as a side table's key."""
     if draft.given.item:
         item = plain_name(draft.given.item)
         return next((name for name in draft.cells if plain_name(name) == item), None)
@@ -65,7 +65,7 @@ def find_item(draft: Draft, user: str | None) -> str | None:
 
 
 def find_time(draft: Draft) -> tuple[str, NDArray[np.float64]] | None:
-    """The column that says when each row happened, and its sampled seconds."""
+    """Find the column that says when each row happened, and its sampled seconds."""
     named = draft.given.split.time
     candidates = [
         cells
@@ -83,7 +83,7 @@ def find_time(draft: Draft) -> tuple[str, NDArray[np.float64]] | None:
 def cut_by_time(
     draft: Draft, name: str, times: NDArray[np.float64], targets: NDArray[np.float32]
 ) -> None:
-    """A model is used on later rows than it learnt from, and a random cut flatters it."""
+    """Split by time if possible, since a model is used on later rows than it learnt from."""
     split = draft.given.split
     draft.data["split"] = {"time": name}
     if "by" in split.model_fields_set:
@@ -100,7 +100,7 @@ def cut_by_time(
 
 
 def propose_fixed_position(draft: Draft) -> None:
-    """Where a row was shown explains its clicks, but is not known until the ranking is done."""
+    """Serve the position as a constant: it explains clicks, but is unknown before ranking."""
     for cells in _named(_POSITION, _in_the_log(draft, Holds.ID, Holds.AMOUNT)):
         if cells.share(r"^\d{1,3}$") == 1:
             top = min(map(int, cells.present.to_pylist()))
@@ -111,7 +111,7 @@ def propose_fixed_position(draft: Draft) -> None:
 def propose_derived(
     draft: Draft, user: str, item: str, times: NDArray[np.float64], tasks: Sequence[Task]
 ) -> None:
-    """They make a bundle hold state, so they come only with `--join` or a `data.lag`."""
+    """Add a history and counters, but only with `--join` or `data.lag`: they hold state."""
     given, title = draft.given, "History and counters"
     by = draft.data["split"].get("by", given.split.by)
     if not (draft.data.get("joins") or "lag" in given.model_fields_set):
@@ -134,7 +134,7 @@ def propose_derived(
 
 
 def _describes(attribute: Cells, item: Cells) -> bool:
-    """Whether each item keeps one value of it, as it does an author."""
+    """Tell whether each item keeps one value of the attribute, as a book does its author."""
     pairs = np.unique(item.codes.astype(np.int64) * len(attribute.texts) + attribute.codes)
     repeats = len(item.codes) - len(item.texts)
     return len(attribute.present) > 1 and len(pairs) - len(item.texts) <= 0.01 * repeats

@@ -1,4 +1,4 @@
-"""A sample of rows from all along the files, as a `Cells` for each column."""
+"""Sample rows from all along the files, and give each column as `Cells`."""
 
 import re
 from collections import Counter
@@ -13,8 +13,14 @@ import pyarrow as pa
 from xcrossnet_rec.cells import is_empty
 from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.columns.recognition import Cells
-from xcrossnet_rec.data.init.header_detection import Heading, find_heading
-from xcrossnet_rec.data.read.blocks import Block, ReadRequest, match_columns, plain_name
+from xcrossnet_rec.data.init.header_detection import DetectedHeader, detect_header
+from xcrossnet_rec.data.read.blocks import (
+    Block,
+    PendingBlock,
+    ReadRequest,
+    match_columns,
+    plain_name,
+)
 from xcrossnet_rec.data.read.columnar import stated_rows
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.read.formats import read_blocks
@@ -29,7 +35,7 @@ _STORED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__|Unnamed: \d
 @dataclass(frozen=True)
 class Sample:
     files: Sequence[InputFile]
-    heading: Heading
+    header: DetectedHeader
     blocks: list[Block]  # in which a column has one name, however each file spells it
     tables: list[pa.Table]  # the blocks' rows, without a spreadsheet's empty ones
     total_rows: int
@@ -37,7 +43,7 @@ class Sample:
 
     @cached_property
     def names(self) -> list[str]:
-        """Of the columns that any block has, without a data frame's stored index."""
+        """Name the columns that any block has, without a data frame's stored index."""
         names = {name: None for table in self.tables for name in table.column_names}
         parents = {name.rpartition(".")[0] for name in names}  # where a record is null
         unfilled = {
@@ -55,11 +61,11 @@ class Sample:
     def cells(self, name: str, format: FormatConfig) -> Cells:
         cells = Cells.of(name, self.parts(name), format)
         is_json = self.blocks[0].sparse and not cells.share(",")
-        named = "names" not in self.heading.settings
+        named = "names" not in self.header.settings
         return replace(cells, named=named, typed=cells.typed or is_json)
 
     def as_requested(self, wanted: Sequence[str], optional: Sequence[str]) -> Iterator[Block]:
-        """The blocks as a reader that was asked for these columns would give them."""
+        """Yield the blocks as a reader that was asked for these columns would."""
         for block in self.blocks:
             table = block.table
             positions = match_columns(table.column_names, wanted, block.origin)
@@ -68,7 +74,7 @@ class Sample:
             yield replace(block, table=pa.table(columns) if columns else table.select([]))
 
     def files_lacking(self) -> dict[str, list[str]]:
-        """The sampled files that lack each column that only some have."""
+        """List the sampled files that lack each column that only some have."""
         held: dict[str, set[str]] = {}
         for block in filter(lambda block: block.table.num_rows, self.blocks):
             held.setdefault(block.origin, set()).update(block.table.column_names)
@@ -82,31 +88,19 @@ class Sample:
 
 
 def read_sample(files: Sequence[InputFile], format: FormatConfig, known: Sequence[str]) -> Sample:
-    """Blocks from all along the files, since logs are often sorted by time or by label."""
-    heading = find_heading(files, format, known)
+    """Read blocks from all along the files, since logs are often sorted by time or by label."""
+    header = detect_header(files, format, known)
     places = np.linspace(0, len(files) - 1, min(len(files), _MOST_FILES))
-    chosen = [files[round(place)] for place in places]
-    allowed = _BLOCKS_PASSED // len(chosen)
-    unique = [name for name, times in Counter(heading.names).items() if name and times == 1]
-    format = format.model_copy(update={**heading.settings, "optional": ()})
+    chosen = [replace(files[round(place)], optional=()) for place in places]
+    unique = [name for name, times in Counter(header.names).items() if name and times == 1]
+    format = format.model_copy(update={**header.settings, "optional": ()})
     request = ReadRequest(format, unique, block_bytes=_BLOCK_BYTES, everything=True)
-    kept, stride, passed, cut_short, last = [], 1, 0, False, None
-    for file in chosen:
-        for at, last in enumerate(read_blocks(replace(file, optional=()), request)):
-            if at == allowed:
-                cut_short = True
-                break
-            if passed % stride == 0:
-                kept.append(last)
-            passed += 1
-            if len(kept) > max(_BLOCKS_KEPT, len(chosen)):
-                kept, stride = kept[::2], stride * 2
-    newest = [last] if last and last not in kept else []  # which may have columns that no other has
+    kept, newest, passed, cut_short = _evenly_spaced(chosen, request)
     blocks = _spelled_alike([pending() for pending in (*kept, *newest)])
     tables = [_without_empty_rows(block.table) for block in blocks]
-    rows = sum(map(len, tables))
-    if not rows:
+    if not any(map(len, tables)):
         raise UserError(f"{files[0].name} holds no rows.")
+
     total = sum(map(len, tables[: len(kept)])) * passed / len(kept)
     extent = "at least" if cut_short else "about" * (passed > len(kept))
     if extent and None not in (counts := [stated_rows(file) for file in chosen]):
@@ -115,7 +109,28 @@ def read_sample(files: Sequence[InputFile], format: FormatConfig, known: Sequenc
         total, extent = sum(filter(None, counts)), "about"
     if len(chosen) < len(files):
         total, extent = total * len(files) / len(chosen), extent or "about"
-    return Sample(files, heading, blocks, tables, round(total), extent)
+    return Sample(files, header, blocks, tables, round(total), extent)
+
+
+def _evenly_spaced(
+    files: Sequence[InputFile], request: ReadRequest
+) -> tuple[list[PendingBlock], list[PendingBlock], int, bool]:
+    """Choose blocks at even steps, and apart from them the last, which may have new columns.
+
+    Also return how many blocks were passed, and whether any file was left before its end.
+    """
+    kept, stride, passed, cut_short, last = [], 1, 0, False, None
+    for file in files:
+        for at, last in enumerate(read_blocks(file, request)):
+            if at == _BLOCKS_PASSED // len(files):
+                cut_short = True
+                break
+            if passed % stride == 0:
+                kept.append(last)
+            passed += 1
+            if len(kept) > max(_BLOCKS_KEPT, len(files)):
+                kept, stride = kept[::2], stride * 2
+    return kept, [last] if last and last not in kept else [], passed, cut_short
 
 
 def _rows_by_size(file: InputFile, format: FormatConfig) -> int | None:

@@ -1,4 +1,4 @@
-"""How a file spells missing values and decimals, where the defaults would not read it."""
+"""Find how a file spells missing values and decimals, where the defaults would not read it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -54,7 +54,7 @@ def _showing(pattern: str, columns: Sequence[Cells]) -> str | None:
 
 
 def _are_lists(cells: Cells) -> bool:
-    """Whether cells such as `39,43` are items: then the same ones stand before and after commas."""
+    """Tell whether cells such as `39,43` are lists, whose items stand on both sides of commas."""
     if cells.share(",.*,") > cells.share(_GROUPED):
         return True
     if not cells.share(",") or cells.share(r"[-+.]|,0\d"):

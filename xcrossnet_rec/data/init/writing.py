@@ -1,4 +1,4 @@
-"""YAML with comments, in which any name or value from a user's file stays plain text."""
+"""Write YAML with comments, in which any name or value from a user's file stays plain text."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
