@@ -1,4 +1,4 @@
-"""From cells as people save them to canonical numbers, categories and lists.
+"""Parse cells, as people save them, into canonical numbers, categories, lists and times.
 
 Each parser takes a column of any Arrow type. Most work on its distinct values, which in click
 logs are far fewer than its rows.

@@ -1,4 +1,4 @@
-"""Categories and lists of them, with one spelling a value, whichever program last saved it."""
+"""Parse categories and lists of them, giving each value one spelling however it was saved."""
 
 import json
 from dataclasses import dataclass, replace
@@ -69,7 +69,7 @@ class Tokens:
 
     @property
     def is_blank(self) -> NDArray[np.bool_]:
-        """Which of `values` is the missing one, if any."""
+        """Mark which of `values` is the missing one, if any."""
         return np.asarray(self.keys == _MISSING_KEY)
 
     @property
@@ -78,7 +78,7 @@ class Tokens:
 
 
 def canonical(texts: pa.Array) -> pa.Array:
-    """Trimmed texts with one spelling a category: `7.0` is `7`, and `True` is `true`."""
+    """Give trimmed texts one spelling a category: `7.0` is `7`, and `True` is `true`."""
     if not may_hold(texts, b".,TF"):
         return texts
     endings = pc.or_(pc.ends_with(texts, "0"), pc.ends_with(texts, "e"))
@@ -94,7 +94,7 @@ def canonical(texts: pa.Array) -> pa.Array:
 
 
 def distinct_categories(column: Any, format: FormatConfig) -> tuple[pa.Array, NDArray[np.int32]]:
-    """`distinct_texts` in canonical form, where the marker `-1` makes `-1.0` missing too."""
+    """Return `distinct_texts` in canonical form, where the marker `-1` makes `-1.0` missing too."""
     texts, codes = distinct_texts(column, format)
     return _respelled(texts, format), codes
 
@@ -113,7 +113,7 @@ def _respelled(texts: pa.Array, format: FormatConfig) -> pa.Array:
 
 
 def _without_exponents(texts: pa.Array) -> pa.Array:
-    """Java, Spark and spreadsheets write the id 12345678 as `1.2345678E7`."""
+    """Write out ids such as `1.2345678E7`, as Java, Spark and spreadsheets save 12345678."""
     if not may_hold(texts, b".,+") or not (found := matches(texts, f"^-?{_SCIENTIFIC}$")).any():
         return texts
     numbers = pc.replace_substring(texts.filter(found), ",", ".").cast(pa.float64())
@@ -121,7 +121,7 @@ def _without_exponents(texts: pa.Array) -> pa.Array:
 
 
 def count_rounded(column: pa.Array) -> int:
-    """How many cells are floats that cannot tell a whole number from its neighbours."""
+    """Count the floats that cannot tell a whole number from its neighbours."""
     if pa.types.is_floating(column.type):
         numbers = np.abs(np.asarray(column))
         exact = 2.0 ** (np.finfo(numbers.dtype).nmant + 1)
@@ -143,7 +143,7 @@ def parse_lists(
     keep_last: bool = False,
     keep_missing: bool = False,
 ) -> Tokens:
-    """Lists of at most `limit` categories: the first ones, or with `keep_last` the last.
+    """Parse lists of at most `limit` categories: the first ones, or with `keep_last` the last.
 
     Missing items are left out, or with `keep_missing` stay in their places as the empty text.
     """
@@ -154,7 +154,7 @@ def parse_lists(
         items = parse_categories(lists.flatten(), format)
     except BadCells as fault:
         rows = _count_by_list(fault.rows, lengths) > 0
-        raise BadCells(rows, f"has an item that {fault.reason}", "Mend it.") from None
+        raise BadCells(rows, f"has an item that {fault.reason}", "Fix it.") from None
     codes = items.codes
     if not keep_missing and items.is_blank.any():
         present = ~items.missing
@@ -174,13 +174,13 @@ def _count_by_list(items: NDArray[np.bool_], lengths: NDArray[np.int64]) -> NDAr
 
 
 def holds_lists(column: pa.Array) -> bool:
-    """Whether the column is stored as lists, in all of its rows or in some."""
+    """Tell whether the column is stored as lists, in all of its rows or in some."""
     is_list = hasattr(column, "value_lengths") and not pa.types.is_map(column.type)
     return is_list or column.type == TEXT_OR_ITEMS
 
 
 def as_lists(column: Any, format: FormatConfig, separator: str) -> pa.Array:
-    """Arrow lists from real ones, from `a|b`, or from `["a", "b"]`. A missing cell is null."""
+    """Make Arrow lists of real ones, of `a|b`, or of `["a", "b"]`. A missing cell is null."""
     column = as_array(column)
     if column.type == TEXT_OR_ITEMS:
         texts, items = column.flatten()
@@ -208,7 +208,7 @@ def as_lists(column: Any, format: FormatConfig, separator: str) -> pa.Array:
 
 
 def _json_items(text: str) -> str:
-    """JSON's writers spell an accent as `\\u00e9`, and a quote with a backslash."""
+    """Decode a JSON list, whose writer may spell an accent as `\\u00e9` and escape a quote."""
     try:
         items = json.loads(text, parse_int=str, parse_float=str)
         return "\x1f".join(item or "" for item in items).encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""What parsers say of cells: those that cannot be read, and what a user should know of others."""
+"""Report the cells that cannot be read, and collect what a user should know of others."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,7 +42,7 @@ class Notes:
             _CURRENT.reset(token)
 
     def conflicts(self) -> list[tuple[str, BadCells]]:
-        """Numbers such as `4.497` that were read by one decimal mark, where others show another."""
+        """Find numbers such as `4.497` that were read by one mark, where others show another."""
         faults = []
         for name, assumed, rows in self._doubts:
             for mark in self._marks.keys() - {assumed}:
@@ -62,12 +62,12 @@ def remark(count: int, text: str) -> None:
 
 
 def note_mark(mark: str) -> None:
-    """The column holds numbers in which this can only be the decimal mark."""
+    """Note that the column holds numbers in which this can only be the decimal mark."""
     if current := _CURRENT.get():
         current[0]._marks.setdefault(mark, current[1])
 
 
 def note_doubt(assumed: str, rows: NDArray[np.bool_]) -> None:
-    """These rows would be other numbers if the decimal mark were not the one assumed."""
+    """Note that these rows would be other numbers if the decimal mark were not the one assumed."""
     if rows.any() and (current := _CURRENT.get()):
         current[0]._doubts.append((current[1], assumed, rows))

@@ -1,4 +1,4 @@
-"""The `data.format` section."""
+"""Define the `data.format` section, and the limits on what a file may hold."""
 
 import codecs
 from typing import Annotated, Literal

@@ -1,4 +1,4 @@
-"""Numbers, with either decimal mark and any grouping of digits."""
+"""Parse numbers, with either decimal mark and any grouping of digits."""
 
 import re
 from functools import lru_cache
@@ -23,7 +23,7 @@ _DIGIT_GAP = "[ '\u00a0\u202f\u2019]"
 
 
 def parse_numbers(column: Any, format: FormatConfig) -> NDArray[np.float32]:
-    """Finite numbers, and NaN where missing. Those past float32's range take its limit."""
+    """Return finite numbers, and NaN where missing. Those past float32's range take its limit."""
     column = as_array(column)
     if isinstance(column, pa.DoubleArray):
         return _as_float32(column.to_numpy(zero_copy_only=False), format)
@@ -36,14 +36,14 @@ def parse_numbers(column: Any, format: FormatConfig) -> NDArray[np.float32]:
         _note_marks(texts, codes, format)
     if format.decimal == "," or not (matches(texts, _NUMBER) | blank).all():
         texts = _without_local_marks(texts, codes, format)
-        fix = "Mend it, add it to data.format.missing, or make the column a category."
+        fix = "Fix it, add it to data.format.missing, or make the column a category."
         refuse(~(matches(texts, _NUMBER) | blank)[codes], "is not a number", fix)
     numbers = np.asarray(pc.if_else(blank, "nan", texts).cast(pa.float64()))
     return _as_float32(numbers, format).take(codes)
 
 
 def shows_decimal_mark(mark: str) -> str:
-    """A pattern for numbers in which `mark` stands where a thousands separator could not."""
+    """Return a pattern for numbers in which `mark` stands where a thousands separator could not."""
     other = ".,".replace(mark, "")
     by_fraction = rf"\d*[{mark}](\d\d?|\d{{4,}})"
     by_whole_part = rf"(0|\d{{4,}}|\d{{1,3}}([{other}]\d{{3}})+)[{mark}]\d+"
@@ -51,7 +51,7 @@ def shows_decimal_mark(mark: str) -> str:
 
 
 def _note_marks(texts: pa.Array, codes: NDArray[np.int32], format: FormatConfig) -> None:
-    """A column of nothing but `4.497` and the like is settled only by the file's other numbers."""
+    """Note the column's decimal mark. One of only `4.497` and the like needs other columns'."""
     shown = [mark for mark in ".," if matches(texts, shows_decimal_mark(mark)).any()]
     for mark in shown:
         note_mark(mark)

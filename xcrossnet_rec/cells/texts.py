@@ -1,4 +1,4 @@
-"""Any column, of Arrow's or of Python's values, as the text from which the parsers start."""
+"""Turn any column, of Arrow's or of Python's values, into the text that the parsers start from."""
 
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -26,10 +26,11 @@ _NO_TEXT = pa.scalar("")  # Arrow takes longer to wrap a Python value than to co
 _TEXTS = (pa.string(), pa.large_string())
 _LISTS = (list, tuple, np.ndarray)
 _FRACTIONS = (float, np.floating, Decimal)
+_NO_CELL = (ValueError, TypeError, OverflowError, pa.ArrowException)
 
 
 def as_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """One plain array, whatever layout the column's writer chose."""
+    """Return one plain array, whatever layout the column's writer chose."""
     if isinstance(column, pa.StringArray | pa.LargeStringArray | pa.NumericArray):
         return column
     if isinstance(column, pa.ChunkedArray):
@@ -52,7 +53,7 @@ def matches(texts: pa.Array, pattern: str) -> NDArray[np.bool_]:
 
 
 def may_hold(texts: pa.Array, characters: bytes) -> bool:
-    """False if no text has any of these characters. It costs a hundredth of a pattern."""
+    """Tell whether any text has any of these characters, at a hundredth of a pattern's cost."""
     return any(map(_characters(texts).__contains__, characters))
 
 
@@ -72,7 +73,7 @@ def _characters(texts: pa.Array) -> bytes:
 def respell(
     texts: pa.Array, chosen: NDArray[np.bool_], spell: Callable[[Any], str], source: Any = None
 ) -> pa.Array:
-    """With the chosen texts made anew, one by one, from themselves or from those of `source`."""
+    """Spell the chosen texts anew, one by one, from themselves or from those of `source`."""
     values = (texts if source is None else source).filter(chosen).to_pylist()
     return pc.replace_with_mask(texts, pa.array(chosen), pa.array(map(spell, values), texts.type))
 
@@ -80,15 +81,13 @@ def respell(
 def is_empty(column: Any) -> NDArray[np.bool_]:
     column = as_array(column)
     if is_text(column):
-        return (
-            np.asarray(pc.binary_length(pc.utf8_trim_whitespace(pc.coalesce(column, _NO_TEXT))))
-            == 0
-        )
+        trimmed = pc.utf8_trim_whitespace(pc.coalesce(column, _NO_TEXT))
+        return np.asarray(pc.binary_length(trimmed)) == 0
     return np.asarray(column.is_null())
 
 
 def distinct_texts(column: Any, format: FormatConfig) -> tuple[pa.Array, NDArray[np.int32]]:
-    """A column's distinct values as trimmed text, empty where missing, and each row's position."""
+    """Return the distinct values as trimmed text, empty where missing, and each row's code."""
     column = as_array(column)
     if pa.types.is_nested(column.type):
         lone, nested = pa.nulls(len(column), pa.string()), column
@@ -111,7 +110,7 @@ def distinct_texts(column: Any, format: FormatConfig) -> tuple[pa.Array, NDArray
 
 
 def composed(text: str) -> str:
-    """Unicode's form NFC. macOS and some keyboards write an accent apart from its letter."""
+    """Apply Unicode's form NFC, since macOS writes an accent apart from its letter."""
     return unicodedata.normalize("NFC", text)
 
 
@@ -126,7 +125,7 @@ def _among(markers: tuple[str, ...]) -> pc.SetLookupOptions:
 
 
 def spell_floats(values: pa.Array, *, verbatim: bool = False) -> pa.Array:
-    """Whole numbers as integers, and others in their shortest spelling, as Python writes it."""
+    """Spell whole numbers as integers, and others as briefly as Python does."""
     numbers = np.asarray(values, np.float64)
     sizes = np.abs(numbers)
     whole = (numbers == np.trunc(numbers)) & (sizes < 2.0**63)
@@ -138,7 +137,7 @@ def spell_floats(values: pa.Array, *, verbatim: bool = False) -> pa.Array:
 
 
 def _spell(values: pa.Array, codes: NDArray[np.int32], format: FormatConfig) -> pa.Array:
-    """Values of any type as the text that a CSV file would hold."""
+    """Spell values of any type as the text that a CSV file would hold."""
     if isinstance(values, pa.StringArray):
         return values
     if pa.types.is_floating(values.type):
@@ -166,7 +165,7 @@ def _uuid_or_text(value: bytes | None) -> str | None:
 
 
 def column_of(cells: Sequence[Any], *, numbers: bool = False) -> pa.Array:
-    """Text, lists of text, or where the cells are of both forms a struct of `text` and `items`.
+    """Make a column of text, of lists of text, or for a mix of both of `TEXT_OR_ITEMS`.
 
     A float counts as its shortest spelling. With `numbers`, cells that are all numbers stay so, and
     among others a float is spelled so that its point cannot be taken for a thousands separator.
@@ -199,43 +198,40 @@ def column_of(cells: Sequence[Any], *, numbers: bool = False) -> pa.Array:
 def _texts(
     cells: Sequence[Any],
     types: set[type],
-    spell: Callable[[Any], str | None],
+    spell: Callable[[Any], str | bytes | None],
     owner: Callable[[int], Any],
 ) -> pa.Array:
-    """`owner` gives the row that a cell belongs to."""
-    texts: list[str | None] = []
-    try:
-        if types <= {str, type(None)}:
-            return pa.array(cells, pa.large_string())
-        if types <= {int, type(None)}:
+    """Spell single values. `owner` gives the row that a cell belongs to."""
+    if int in types and types <= {int, type(None)}:
+        with suppress(ValueError, OverflowError):  # an integer past 64 bits
             return pa.array(cells, pa.int64()).cast(pa.large_string())
-    except (ValueError, OverflowError):  # half a character, or an integer past 64 bits
-        pass
-    try:
+    with suppress(*_NO_CELL):
+        texts = cells if types <= {str, type(None)} else list(map(spell, cells))
+        return pa.array(texts, pa.large_string())
+    valid = 0
+    with suppress(*_NO_CELL):
         for cell in cells:
-            texts.append(spell(cell))
-    except (ValueError, TypeError, OverflowError, pa.ArrowException):
-        row = owner(len(texts))
-        reason = "is not text, a number or null, nor a list of those"
-        raise BadCells(np.arange(row + 1) == row, reason, "Mend it.") from None
-    return pa.array(texts, pa.large_string())
+            pa.scalar(spell(cell), pa.large_string())
+            valid += 1
+    row, reason = owner(valid), "is not text, a number or null, nor a list of those"
+    raise BadCells(np.arange(row + 1) == row, reason, "Fix it.")
 
 
 def float_text(number: float) -> str:
     return str(int(number)) if number.is_integer() and abs(number) < 2**63 else str(number)
 
 
-def _text(cell: Any) -> str | None:
+def _text(cell: Any) -> str | bytes | None:
     if type(cell) is float:  # JSON's own types first, since the tests below cost microseconds
         return float_text(cell) if cell == cell else None
-    if cell is None or type(cell) is int or (type(cell) is str and cell.isascii()):
+    if cell is None or type(cell) in (int, str):
         return None if cell is None else str(cell)
     if isinstance(cell, np.float32):  # as a double, 0.1 would gain digits
         cell = float(cell if cell.is_integer() else str(cell))
     elif not isinstance(cell, str | int | float | Decimal | list | dict | None):
         cell = pa.scalar(cell, from_pandas=True).as_py()  # NumPy's scalars, pandas' nulls
     if isinstance(cell, str | bytes):
-        return (cell.encode() if isinstance(cell, str) else cell).decode()  # or it is not Unicode
+        return cell
     if cell is None or cell != cell:
         return None
     if isinstance(cell, float):
@@ -247,6 +243,6 @@ def _text(cell: Any) -> str | None:
     raise TypeError
 
 
-def _number_text(cell: Any) -> str | None:
+def _number_text(cell: Any) -> str | bytes | None:
     is_fraction = isinstance(cell, _FRACTIONS) and cell == cell
     return f"{float(cell):.17e}" if is_fraction else _text(cell)

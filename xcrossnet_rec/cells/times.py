@@ -1,4 +1,4 @@
-"""From the many spellings of a moment to seconds since 1970.
+"""Parse the many spellings of a moment into seconds since 1970.
 
 A time with a zone is moved to UTC. One without is taken as it stands.
 """
@@ -37,7 +37,7 @@ _FIX = (
 
 
 def parse_times(column: Any, format: FormatConfig, pattern: str | None) -> Seconds:
-    """Whole seconds, and NaN where missing. `pattern` goes first, then every unambiguous form."""
+    """Return whole seconds, or NaN. `pattern` is tried first, then every unambiguous form."""
     column = as_array(column)
     if pa.types.is_date(column.type):
         column = column.cast(pa.timestamp("ms"))
@@ -75,7 +75,7 @@ def _usual(texts: pa.Array) -> Seconds | None:
 
 @lru_cache(1024)
 def _remembered(texts: tuple[str, ...], pattern: str | None) -> Seconds:
-    """An hour such as 14102100 comes in request after request."""
+    """Cache the result, since an hour such as 14102100 comes in request after request."""
     return _in_any_form(pa.array(texts, pa.string()), pattern)
 
 
@@ -87,7 +87,7 @@ def _in_any_form(texts: pa.Array, pattern: str | None) -> Seconds:
 
 
 def _first_of(texts: Any, forms: Iterable[str | Callable[[Any], Seconds]]) -> Seconds:
-    """Each text by the first pattern or function that reads it."""
+    """Read each text by the first pattern or function that reads it."""
     seconds, filled = np.full(len(texts), np.nan), (texts != "").to_numpy()
     for form in forms:
         if (unread := filled & np.isnan(seconds)).any():
@@ -97,7 +97,7 @@ def _first_of(texts: Any, forms: Iterable[str | Callable[[Any], Seconds]]) -> Se
 
 
 def _date_and_clock(texts: Any) -> Seconds:
-    """The two halves are read apart, so any form of the one may go with any of the other."""
+    """Read the two halves apart, so that any form of one may go with any of the other."""
     halves = texts.str.replace(r"(?:T|, +| +|(/\d{4}):)(\d\d?:)", "$1\n$2").str.splitn("\n", 2)
     dates, clocks = halves.struct.unnest().fill_null("0:00")
     seconds = np.zeros(len(texts))
@@ -147,7 +147,7 @@ def _by_pattern(texts: Any, pattern: str) -> Seconds:
 
 
 def _epoch(texts: Any, earliest: float = -np.inf) -> Seconds:
-    """Seconds, or by their size milliseconds, microseconds or nanoseconds."""
+    """Read seconds, or by their size milliseconds, microseconds or nanoseconds."""
     numbers = texts.cast(float, strict=False).to_numpy()
     for _ in range(3):
         numbers = np.where(numbers >= 1e11, numbers / 1000, numbers)
@@ -155,7 +155,7 @@ def _epoch(texts: Any, earliest: float = -np.inf) -> Seconds:
 
 
 def _digits(texts: Any) -> Seconds:
-    """Bare digits: a date from 1990 on such as 20240131, or else an epoch time from 1973 on."""
+    """Read bare digits as a date from 1990 on, such as 20240131, or an epoch from 1973 on."""
     texts = texts.str.replace(r" ?(Z|UTC|GMT)$", "").str.replace(r"^(\d{8})T(\d{6})$", "$1$2")
     seconds = _epoch(texts, earliest=1e8)
     for width, pattern in _COMPACT.items():

@@ -1,4 +1,4 @@
-"""The form in which prepared data has always been hashed, so that stored fingerprints hold."""
+"""Keep the form in which prepared data has always been hashed, so stored fingerprints hold."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -40,7 +40,7 @@ def hashed_settings(data: Header, redundant: Mapping[str, Collection[str]]) -> l
 
 
 def hashed_type(group: str, type: str) -> str:
-    """Version 1 knew no Arrow files, so those of a parent's encoder count as text."""
+    """Count a parent encoder's Arrow files as text, as version 1 did, which knew no such type."""
     return "text" if (group, type) == ("parent", "arrow") else type
 
 

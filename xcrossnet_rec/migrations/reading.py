@@ -1,4 +1,4 @@
-"""Migrations of `data.format.rules`, the version of the reading rules that configs once stated.
+"""Migrate `data.format.rules`, the version of the reading rules that configs once stated.
 
 What set version 1 apart, and still matters to a stored model, is now two plain settings.
 """
@@ -26,7 +26,7 @@ def upgrade_data(data: Any) -> Any:
 
 
 def implied_by_run(config: Header) -> Header:
-    """The settings that a run's stored config implies by lacking them.
+    """Return the settings that a run's stored config implies by lacking them.
 
     Such a config states every key of its release, and `format.optional` came with the second.
     """
