@@ -237,6 +237,14 @@ def test_json_may_mix_real_lists_with_written_ones(tmp_path):
     assert found == [["a|b", "2.5"], ["c", "d"]]
 
 
+def test_verbatim_ids_keep_the_spelling_of_json_and_of_written_lists(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"id": 2.50, "x": "{1,2}"}\n')
+    for is_verbatim, expected in {False: ("2.5", ["1", "2"]), True: ("2.50", ["{1,2}"])}.items():
+        [block] = blocks(tmp_path, ["id", "x"], verbatim_ids=is_verbatim)
+        [items] = as_lists(block.table["x"], FormatConfig(verbatim_ids=is_verbatim), "|")
+        assert (block.table["id"][0].as_py(), items.as_py()) == expected
+
+
 def test_a_block_of_long_lists_has_fewer_rows(tmp_path):
     table = pa.table({"items": [list(range(200))] * 300})
     parquet.write_table(table, tmp_path / "a.parquet")
