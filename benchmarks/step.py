@@ -27,6 +27,7 @@ TINY = {
     "lr": {"name": "lr"},
     "xcrossnet": {"cross_layers": 3, "product_size": 4, "attention_size": 4, "hidden": [4, 4, 4]},
 }
+STATED = {"buckets": "none", "min_count": 1, "min_oov_share": 0}  # whose defaults differ by version
 
 
 def race(teams: dict[str, list[Contender]], options: argparse.Namespace) -> dict[str, float]:
@@ -61,7 +62,7 @@ def small_config(folder: Path, tables: int, model: str) -> dict[str, Any]:
     np.savetxt(path, cells, "%d", ",", header=",".join(["label", *names]), comments="")
     columns = {name: "number" if at < 13 else "category" for at, name in enumerate(names)}
     return {
-        "data": {"train": str(path), "cache": str(folder / "cache"), "columns": columns},
+        "data": {"train": str(path), "cache": str(folder / "cache"), "columns": columns} | STATED,
         "model": TINY[model] | {"embedding_dim": 4},
         "train": {"batch_size": 8, "device": "cpu"},
     }
@@ -108,7 +109,7 @@ def history(work: Workloads, options: argparse.Namespace) -> None:
     columns = {"user": "category", "item": "category", "seen": seen}
     data = {"train": str(path), "cache": str(work.scratch / "cache"), "columns": columns}
     config = {
-        "data": data | {"min_count": 1, "min_oov_share": 0},
+        "data": data | STATED,
         "model": {"embedding_dim": 32, "hidden": [128, 64]},
         "train": {"batch_size": 2048, "device": "cpu"},
     }

@@ -67,7 +67,7 @@ class Workloads:
         settings: dict[str, Any],
         ranks: int = 1,
         threads: int | None = None,
-        config: Any = str(CONFIG),
+        config: Any = None,
     ) -> Contender:
         env = {"OMP_NUM_THREADS": str(threads or self.threads)}
         if ranks > 1:
@@ -80,6 +80,7 @@ class Workloads:
             env |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
         if self.root != ROOT:  # another version may not read our prepared rows
             settings = settings | {"data.cache": str(self.inputs / "baseline-cache")}
+        config = config or str(self.root / CONFIG.relative_to(ROOT))  # which may lack newer keys
         job = {"task": task, "config": config, "settings": settings}
         return self._start(sys.executable, "benchmarks.speed_ours", job, env)
 
