@@ -18,12 +18,12 @@ class BatchSource(Protocol):
 
     @property
     def epoch_steps(self) -> float:
-        """The batches in one pass over the data, or infinity if there are no passes."""
+        """Count the batches in one pass over the data, or return infinity if it has no end."""
 
     def __next__(self) -> Rows: ...
 
     def state_dict(self) -> dict[str, Any]:
-        """The position as JSON, equal on all ranks. Its `rows` counts their candidates so far."""
+        """Return the position as JSON, equal on all ranks. Its `rows` counts all their rows."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go to a position, which another number of ranks may have saved."""

@@ -76,7 +76,7 @@ class Layout(Settings):
 
     @property
     def id_fields(self) -> tuple[IdField, ...]:
-        """The N fields and then the S sequences, as in `Rows.lengths`."""
+        """List the N fields and then the S sequences, as `Rows.lengths` does."""
         return (*self.fields, *self.sequences)
 
     def side(self, name: str) -> Side:
@@ -128,20 +128,20 @@ class Rows:
 
     @property
     def labels(self) -> NDArray[np.float32] | None:
-        """`[B]`, the main task's."""
+        """Return the main task's labels, `[B]`."""
         return None if self.targets is None else np.ascontiguousarray(self.targets[:, 0])
 
     def ids_by_feature(self) -> list[NDArray[np.int64]]:
-        """The ids of each field and then of each sequence, row after row."""
+        """Split the ids into those of each field and then of each sequence."""
         return np.split(self.ids, self.lengths.sum(axis=1).cumsum()[:-1])
 
     def mask(self, feature: int, length: int | None = None) -> NDArray[np.bool_]:
-        """`[B, length]`: the places of a feature's ids, right-aligned. Unset: the longest row's."""
+        """Mark a feature's ids in `[B, length]`, right-aligned. By default, pad to the longest."""
         lengths = self.lengths[feature]
         return np.arange(length or lengths.max(initial=1), 0, -1) <= lengths[:, None]
 
     def divisors(self, layout: Layout) -> NDArray[np.float32] | None:
-        """`[B, N, 1]`, which turns summed embeddings into means. None if no field is a mean."""
+        """Return the `[B, N, 1]` that turns sums into means, or None if no field is a mean."""
         is_mean = np.array([field.pooling == "mean" for field in layout.fields])
         if not is_mean.any():
             return None
@@ -149,7 +149,7 @@ class Rows:
         return np.where(is_mean, counts, 1).astype(np.float32)[..., None]
 
     def holders(self, layout: Layout) -> NDArray[np.int64] | None:
-        """`[N + S, B]`: the row that holds each row's ids of a feature. None if all are its own."""
+        """Find the row that holds each row's ids, `[N + S, B]`, or None if all hold their own."""
         if self.candidates is None:
             return None
         is_shared = np.array([layout.side(one.name) == "context" for one in layout.id_fields])
@@ -157,7 +157,7 @@ class Rows:
         return np.where(is_shared[:, None], firsts, np.arange(len(self)))
 
     def flattened(self, layout: Layout) -> "Rows":
-        """The same candidates, each with a copy of its context."""
+        """Give each candidate a copy of its context."""
         if (holders := self.holders(layout)) is None:
             return self
         starts = np.take_along_axis(starts_of(self.lengths), holders, axis=1)
@@ -165,7 +165,7 @@ class Rows:
         return replace(self, ids=self.ids[spans(starts, lengths)], lengths=lengths, candidates=None)
 
     def cut(self, start: int, stop: int) -> "Rows":
-        """The contexts from `start` up to `stop`."""
+        """Take the contexts from `start` up to `stop`."""
         candidates = self.candidates
         if candidates is not None:
             candidates, start, stop = (

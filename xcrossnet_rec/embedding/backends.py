@@ -129,7 +129,7 @@ class StackedStore(EmbeddingStore):
 
 
 def _can_stack(tables: TableLayout, plan: Plan) -> bool:
-    """Not shared tables, for which FBGEMM has other arithmetic, nor split or jagged ones."""
+    """Rule out shared tables, for which FBGEMM has other arithmetic, and split or jagged ones."""
     blocks, placed = tables.blocks.values(), plan.get("pooled", {}).values()
     return (
         len(placed) == len(blocks) == len(tables.layout.tables)

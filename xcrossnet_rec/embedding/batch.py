@@ -91,7 +91,7 @@ def _tensor(array: np.ndarray | None) -> Any:
 
 
 def _padded_ids(rows: Rows, layout: Layout, name: str) -> Tensor:
-    """`[B, L]`: each candidate's ids of one feature, right-aligned after -1s."""
+    """Return each candidate's ids of one feature as `[B, L]`, right-aligned after -1s."""
     at, rows = [one.name for one in layout.id_fields].index(name), rows.flattened(layout)
     mask = rows.mask(at)
     ids = np.full(mask.shape, -1)
@@ -112,7 +112,7 @@ def prefetch(
     stream = _copy_stream(device) if device.type == "cuda" else None
 
     def make_batches() -> list[Batch]:
-        """Several if they are small, since each hand-over between the threads costs as much."""
+        """Make several if they are small, since a hand-over between threads costs as much."""
         batches: list[Batch] = []
         for rows in source:
             batches.append(convert(rows))

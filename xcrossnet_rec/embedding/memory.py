@@ -41,14 +41,14 @@ def dense_bytes(config: Config, model: nn.Module, ranks: int) -> int:
 
 
 def row_bytes(config: Config, width: int) -> int:
-    """What one row costs: its values, its optimizer state and its moving average."""
+    """Count one row's values, its optimizer state and its EMA."""
     state = {"sgd": 0, "rowwise_adagrad": 1, "adagrad": width, "adam": 2 * width}
     average = width if config.train.average_steps else 0
     return _value_bytes(config, width) + 4 * (state[config.train.table_optimizer] + average)
 
 
 def room_for_tables(cluster: Cluster, dense: int) -> tuple[float, float]:
-    """The bytes that a rank's tables may take on its GPU, and on its host."""
+    """Return the bytes that a rank's tables may take on its GPU, and on its host."""
 
     def room(memory: int, others: int) -> float:
         return max(0, min(memory * (1 - RESERVED_SHARE), memory - others))
@@ -58,7 +58,7 @@ def room_for_tables(cluster: Cluster, dense: int) -> tuple[float, float]:
 
 
 def table_bytes(config: Config, table: dict[str, Any], ranks: int) -> int:
-    """A described table's size over all ranks, without any cache."""
+    """Return a described table's size over all ranks, without any cache."""
     return sum(size for *_, size in _shards(config, table, ranks))
 
 
@@ -107,7 +107,7 @@ def _value_bytes(config: Config, width: int) -> int:
 
 
 def _shards(config: Config, table: dict[str, Any], ranks: int) -> Iterator[tuple[int, ...]]:
-    """Each shard's rank, rows, width and bytes."""
+    """Yield each shard's rank, rows, width and bytes."""
     whole = [table["rows"], table["width"]]
     replicas: list[Any] = [{"rank": rank, "size": whole} for rank in range(ranks)]
     for shard in table["shards"] or replicas:

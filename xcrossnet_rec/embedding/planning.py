@@ -48,7 +48,7 @@ class _PooledSharder(EmbeddingBagCollectionSharder):
 
 
 def sharders(config: Config) -> dict[str, Any]:
-    """Each collection's sharder, which puts it on fused kernels with the configured optimizer."""
+    """Make each collection's sharder, whose fused kernels run the configured optimizer."""
     fused_params = {
         "optimizer": _FUSED_OPTIMIZERS[config.train.table_optimizer],
         "learning_rate": config.train.table_rate,
@@ -128,7 +128,7 @@ def plan_tables(config: Config, tables: TableLayout, cluster: Cluster, dense: in
 
 
 def describe(config: Config, plan: Plan, tables: TableLayout) -> list[dict[str, Any]]:
-    """A plan as plain data. A data-parallel table has no shards: every rank holds all of it."""
+    """Turn a plan into plain data. A data-parallel table has no shards: every rank holds it all."""
     described = []
     for name, block in tables.blocks.items():
         placed, asked = plan[block.collection][name], _asked(config, block)
@@ -152,7 +152,7 @@ def describe(config: Config, plan: Plan, tables: TableLayout) -> list[dict[str, 
 
 
 def _needing_gradients(config: Config, device: str) -> str | None:
-    """A setting that needs whole tables' gradients, which fused kernels never make."""
+    """Find a setting that needs whole tables' gradients, which fused kernels never make."""
     train = config.train
     settings = {
         "train.table_optimizer=adam on CPU": train.table_optimizer == "adam" and device == "cpu",
@@ -216,7 +216,7 @@ def _leaves_a_rank_empty(kind: str, rows: int, cluster: Cluster) -> bool:
 
 
 def _automatic_kinds(config: Config, size: int, cluster: Cluster, on_host: bool) -> list[str]:
-    """The planner's choices: only those that leave the optimizer's arithmetic as it is."""
+    """List the planner's choices, which all leave the optimizer's arithmetic as it is."""
     if cluster.ranks == 1:
         return ["table_wise"]
     if cluster.device == "cpu":
@@ -231,7 +231,7 @@ def _automatic_kinds(config: Config, size: int, cluster: Cluster, on_host: bool)
 
 
 def _why_no_plan(config: Config, tables: TableLayout, cluster: Cluster, dense: int) -> str:
-    """The first limit that the tables exceed, and by how much."""
+    """Name the first limit that the tables exceed, and by how much."""
     sharding, per_row = config.sharding, row_bytes(config, tables.block_width)
     sizes = [(block, block.rows * per_row) for block in tables.blocks.values()]
     on_host = sum(size for block, size in sizes if block.table in sharding.host_tables)

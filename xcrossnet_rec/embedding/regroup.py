@@ -55,7 +55,7 @@ class Regroup:
         return Inputs(batch.dense, split_named(values, tables.groups), sequences, vectors)
 
     def _in_order(self, found: LookupResult) -> Tensor:
-        """Every field's sum, with B rows of N * padded_width values."""
+        """Put the fields' sums in the layout's order, as B rows of N * padded_width values."""
         keys, wanted, rows = found.keys, self._tables.field_keys, len(found.batch.dense)
         parts = [] if found.pooled is None else [found.pooled.float()]
         for key in (key for at in self._unpooled for key in self._keys[at]):

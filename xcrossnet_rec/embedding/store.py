@@ -69,11 +69,11 @@ class EmbeddingStore:
         self._values: list[Tensor] = []  # all weights and their caches, in few tensors
 
     def batch(self, rows: Rows) -> Batch:
-        """The rows as tensors on the host."""
+        """Turn rows into tensors on the host."""
         return Batch.from_rows(rows, self.tables.layout, *self._ids(rows), self._settings.compile)
 
     def batches(self, rows: Iterator[Rows]) -> Generator[Batch, None, None]:
-        """The same on the device, made ahead of the steps on another thread."""
+        """Turn rows into tensors on the device, ahead of the steps and on another thread."""
         return prefetch(rows, self.batch, self._device)
 
     def look_up(self, batches: Iterator[Batch], training: bool) -> Iterator[LookupResult]:
@@ -154,7 +154,7 @@ class EmbeddingStore:
             yield slice(low - shard.row, high - shard.row), drawn[low - start : high - start]
 
     def _ids(self, rows: Rows) -> tuple[KeyedJaggedTensor | None, KeyedJaggedTensor | None]:
-        """The inputs of the pooled and of the jagged collection."""
+        """Make the inputs of the pooled and of the jagged collection."""
         ids = self.tables.ids
         return ids(rows, "pooled", self._bags), ids(rows, "jagged", self._bags)
 
@@ -198,6 +198,6 @@ class EmbeddingStore:
 
 
 def _where_it_lies(tensor: Tensor) -> Tensor:
-    """A host table passes for a CUDA tensor, so that all work on it would cross PCIe."""
+    """View a host table on the host. As a CUDA tensor, all work on it would cross PCIe."""
     is_on_host = tensor.is_cuda and torch.ops.fbgemm.is_uvm_tensor(tensor)
     return torch.ops.fbgemm.uvm_to_cpu(tensor) if is_on_host else tensor

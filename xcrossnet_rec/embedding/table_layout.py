@@ -85,7 +85,7 @@ class TableLayout:
         return {name: _COLLECTIONS[name][0](own, device=device) for name, own in configs.items()}
 
     def ids(self, rows: Rows, collection: str, bags: int = 0) -> KeyedJaggedTensor | None:
-        """A collection's input. Each key gets empty bags up to `bags`."""
+        """Make a collection's input. Each key gets empty bags up to `bags`."""
         if (readers := self.readers.get(collection)) is None:
             return None
         keys, ids, lengths, counts = self._keys, rows.ids, rows.lengths, rows.lengths.sum(axis=1)
@@ -105,7 +105,7 @@ class TableLayout:
         )
 
     def output_keys(self, feature: int) -> list[str]:
-        """Where a lookup's result holds a feature, block by block."""
+        """List the keys under which a lookup's result holds a feature, block by block."""
         names = [name for name, block in self.blocks.items() if feature in block.features]
         key = self._keys[feature]
         return [f"{key}@{name}" for name in names] if len(names) > 1 else [key]

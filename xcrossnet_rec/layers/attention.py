@@ -20,7 +20,7 @@ class CrossAttention(nn.Module):
         self.query = nn.Linear(size, 1, bias=False)
 
     def forward(self, orders: Orders, sparse: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """From I orders and J of `[B, T]`, the pooled `[B, M + T]` and the weights `[B, I, J]`."""
+        """Pool I orders and J of `[B, T]` into `[B, M + T]`, with the weights `[B, I, J]`."""
         projected = self.from_sparse(torch.cat(tuple(sparse))).unflatten(0, (len(sparse), -1))
         scores = self._scores(orders, projected)
         weights = scores.flatten(1).softmax(1).view_as(scores)

@@ -41,7 +41,7 @@ class DenseCross(_RankOneLayers):
     """XCrossNet's Eq. 1: `C_0 = D`, `C_(l+1) = D (C_l . w_l) + b_l`, with every order kept."""
 
     def forward(self, dense: Tensor) -> Orders:
-        """From `[B, M]`, its `layers + 1` orders."""
+        """Cross `[B, M]` into its `layers + 1` orders."""
         biases = functional.pad(self.bias, (0, 0, 1, 0))
         # C_l . w_l = scale_l (D . w_l) + bias_l . w_l
         slopes, shifts = self.weight @ dense.T, (biases[:-1] * self.weight).sum(1)

@@ -13,7 +13,7 @@ _SMALLEST_SIDE = 64  # of rows, inputs and outputs. Below it, oneDNN's set-up co
 
 
 def is_eager_cpu(values: Tensor) -> bool:
-    """Whether forms written for the CPU apply. GPUs, compilers and autocast get the equations."""
+    """Tell whether the CPU's own forms apply. GPUs, compilers and autocast get the equations."""
     return (
         not torch.compiler.is_compiling() and values.is_cpu and not torch.is_autocast_enabled("cpu")
     )

@@ -19,7 +19,7 @@ class ProductLayer(nn.Module):
         self.use_gram = fields + 1 <= 4 * dim
 
     def forward(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        """From `[B, N, K]`, P1 and P2, each `[B, T]`."""
+        """Map `[B, N, K]` to P1 and P2, each `[B, T]`."""
         if self.use_gram:
             second = linear(self.pairs(vectors), self.pair_weights())
         else:

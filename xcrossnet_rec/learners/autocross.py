@@ -133,7 +133,7 @@ def _best(candidates: list[Fields], train: _Split, valid: _Split) -> Fields:
 
 
 def _fit(fields: Fields, train: _Split, valid: _Split, steps: int = 1) -> tuple[_Split, _Split]:
-    """Both splits with this cross added. A row has one of its weights, so each is fitted apart."""
+    """Add a cross to both splits. A row has one of its weights, so each is fitted apart."""
     bits = (2 * len(train.raw)).bit_length()
     cells, task, weights = train.cells(fields, bits), train.task, np.zeros(2**bits)
     for _ in range(steps):

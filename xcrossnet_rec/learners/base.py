@@ -19,7 +19,7 @@ OnValidation = Callable[[int, Metrics], None]
 
 @dataclass(frozen=True)
 class FitJob:
-    """What a learner is fitted to, and where."""
+    """The data that a learner is fitted to, with the run and the ranks that it uses."""
 
     data: "Prepared"
     run: "RunFolder"
@@ -45,7 +45,7 @@ class Learner:
         raise UserError(f"{name} cannot continue a run on new rows. Choose another model.name.")
 
     def is_finished(self, job: FitJob, metrics: Metrics) -> bool:
-        """Whether the run that ended with `metrics` has had all the training that is asked for."""
+        """Tell whether the run that ended with `metrics` has had all the training asked for."""
         return True
 
     def fit(self, job: FitJob) -> Metrics:
@@ -53,11 +53,11 @@ class Learner:
         raise NotImplementedError
 
     def search_space(self) -> dict[str, Any]:
-        """What `tune` searches by default, in the form of `tune.space`."""
+        """Return what `tune` searches by default, in the form of `tune.space`."""
         raise NotImplementedError
 
 
 def around(value: float, factor: float) -> dict[str, Any]:
-    """A search range from `value / factor` to `value * factor`."""
+    """Make a search range from `value / factor` to `value * factor`."""
     low, high = (float(f"{end:.3g}") for end in (value / factor, value * factor))
     return {"low": low, "high": high, "log": True}

@@ -25,7 +25,7 @@ _VALIDATION_ROWS = 500_000
 
 
 class BlendedRun(TrainedRun):
-    """Its `id` is its network's, since that is what a later day finds and continues."""
+    """A network with trees. Its `id` is the network's, which a later day finds and continues."""
 
     def __init__(self, path: str | Path) -> None:
         super().__init__(path)
@@ -83,7 +83,7 @@ def _mix(network: NDArray[Any], trees: Floats, shares: Floats | float) -> Floats
 
 
 def best_share(task: Regression, network: NDArray[np.float32], trees: Floats) -> float:
-    """The likeliest, given a prior about a half: a few thousand rows alone choose badly."""
+    """Choose the trees' likeliest share, given a prior about a half: few rows choose badly."""
     row_weight = task.weights.sum() / max(1, np.count_nonzero(task.weights))
 
     def cost(share: float) -> float:

@@ -18,7 +18,7 @@ _NODE_KEYS = ("is_leaf", "feature_idx", "num_threshold", "left", "right", "value
 
 
 def forest_arrays(trees_by_task: Sequence[Sequence[NDArray[Any]]]) -> Arrays:
-    """From scikit-learn's tables of nodes, with the trees laid end to end."""
+    """Lay scikit-learn's tables of nodes end to end."""
     trees = [(task, nodes) for task, own in enumerate(trees_by_task) for nodes in own]
     sizes = np.array([len(nodes) for _, nodes in trees])
     roots, nodes = sizes.cumsum() - sizes, np.concatenate([nodes for _, nodes in trees])
@@ -39,7 +39,7 @@ class Forest(Fitted):
         return str(graph.Add(sums, self.arrays["baseline"]))
 
     def leaves(self, inputs: NDArray[np.float32]) -> NDArray[np.int32]:
-        """`[B, trees]`: the node at which each row ends."""
+        """Find the node at which each row ends, `[B, trees]`."""
         nodes, roots = np.arange(len(self.arrays["is_leaf"])), self.arrays["roots"]
         trees = np.searchsorted(roots, nodes, side="right") - 1
         session = _session(self._attributes(trees, nodes, len(roots)), inputs.shape[1])
@@ -62,7 +62,7 @@ class Forest(Fitted):
     def _attributes(
         self, columns: NDArray[Any], values: NDArray[Any], width: int
     ) -> dict[str, Any]:
-        """Of a `TreeEnsemble` in which a leaf adds its value to its column."""
+        """Describe a `TreeEnsemble` in which a leaf adds its value to its column."""
         arrays, is_leaf = self.arrays, self.arrays["is_leaf"]
         # The operator numbers leaves and splits apart.
         number = np.where(is_leaf, is_leaf.cumsum(), (~is_leaf).cumsum()) - 1

@@ -16,7 +16,7 @@ SparseBatch = tuple[csr_array, Sequence[Regression]]
 
 class FtrlSettings(Settings):
     alpha: PositiveFloat = 0.03
-    """The scale of each weight's rate, `alpha / (beta + root of its squared gradients)`."""
+    """The scale of a weight's learning rate, `alpha / (beta + root of its squared gradients)`."""
     beta: PositiveFloat = 1.0
     """Keeps the first steps small."""
     l1: NonNegativeFloat = 0.3
@@ -61,7 +61,7 @@ def fit_ftrl(
     starts: Floats,
     settings: FtrlSettings,
 ) -> NDArray[np.float32]:
-    """`[features, T]`: each task's weights after its best pass. `train` takes the pass's number."""
+    """Fit each task's weights `[features, T]` at its best pass. `train` takes a pass's number."""
     learner = Ftrl(features, starts, settings)
     best, least = np.zeros((features, len(starts)), np.float32), np.full(len(starts), np.inf)
     for number in range(settings.passes):

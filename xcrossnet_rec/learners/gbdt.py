@@ -77,7 +77,7 @@ class LeavesIntoLR(Trees):
         max_rows: PositiveInt = 1_000_000
         """Fit on a random sample of this many rows where there are more."""
         alpha: PositiveFloat = 0.01
-        """The scale of each leaf's rate."""
+        """The scale of each leaf's learning rate."""
 
     def learn(self, data: Prepared) -> Forest:
         settings = self.Settings.parse(self.config.model.own_settings, "model")
@@ -109,7 +109,7 @@ class LeavesIntoLR(Trees):
 def fit_forest(
     config: Config, data: Prepared, settings: GbdtSettings, limit_key: str, rows: Rows | None = None
 ) -> tuple[Forest, Examples, Examples]:
-    """Trees for each task, and the training and validation rows as the trees saw them.
+    """Fit each task's trees, and return them with the training and validation rows they saw.
 
     `rows` take the place of a sample of the training split.
     """
@@ -149,7 +149,7 @@ def _boost(
     settings: GbdtSettings,
     seed: int,
 ) -> tuple[float, list[NDArray[Any]]]:
-    """The raw output to start from, and the nodes of each tree up to the best."""
+    """Return the raw output to start from, and the nodes of each tree up to the best."""
     is_classifier = task.loss == "log_loss"
     can_stop = bool(held.weights.any())
     model = (HistGradientBoostingClassifier if is_classifier else HistGradientBoostingRegressor)(
@@ -181,7 +181,7 @@ def _boost(
 
 
 def _idle_tree() -> NDArray[Any]:
-    """One split that adds nothing, since ONNX has no tree without one, and no empty forest."""
+    """Make one split that adds nothing, since ONNX has no tree without one, and no empty forest."""
     nodes = np.zeros(3, PREDICTOR_RECORD_DTYPE)
     nodes["left"][0], nodes["right"][0], nodes["is_leaf"][1:] = 1, 2, True
     return nodes

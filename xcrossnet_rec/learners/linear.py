@@ -48,7 +48,7 @@ class LinearModel(Fitted):
         return max(1, min(super().rows_at_a_time, _PAIRS_AT_A_TIME // pairs))
 
     def inputs(self, rows: Rows) -> csr_array:
-        """`[B, D]`."""
+        """Turn rows into the sparse inputs `[B, D]`."""
         parts, divisors = bags(rows, self.layout), rows.divisors(self.layout)
         if divisors is not None:
             for at, bag in enumerate(parts):
@@ -93,7 +93,7 @@ class LinearModel(Fitted):
 
 
 class SparseLR(TabularLearner):
-    """It streams the training rows, so only its weights must fit in memory."""
+    """Logistic regression on streamed rows, so that only its weights must fit in memory."""
 
     Settings, Form = FtrlSettings, LinearModel
 

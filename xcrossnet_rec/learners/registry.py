@@ -8,7 +8,7 @@ from xcrossnet_rec.runs.predictor import Predictor
 
 
 def load_run(path: str | Path) -> Predictor:
-    """It imports only what the run needs: no torch for trees, and never TorchRec."""
+    """Open a run, importing only what it needs: no torch for trees, and never TorchRec."""
     config = RunFolder(path).config()
     if (tabular := learner_class(config.model.name)) is not None:
         from xcrossnet_rec.learners.tabular import FittedRun

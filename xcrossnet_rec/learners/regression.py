@@ -56,7 +56,7 @@ class Regression(NamedTuple):
 
 
 def regressions(rows: Rows, layout: Layout, keep: float | None = None) -> list[Regression]:
-    """One for each task. `keep` is for rows that were not down-sampled as the training rows were.
+    """Make one for each task. `keep` is for rows that were not down-sampled like training rows.
 
     As in a network's loss, the main task learns the sampled odds and the others the true ones.
     """
@@ -74,7 +74,7 @@ def regressions(rows: Rows, layout: Layout, keep: float | None = None) -> list[R
 
 
 def sample(config: Config, data: Prepared, split: str, limit: int) -> tuple[Rows, list[Regression]]:
-    """Up to `limit` of a split's rows, in random order."""
+    """Draw up to `limit` of a split's rows, in random order."""
     rows = next(data.splits[split].batches(limit, seed=config.train.seed))
     is_sampled = split == "train" or config.data.negative_sampling.splits == "all"
     keep = None if is_sampled else data.statistics.negative_keep

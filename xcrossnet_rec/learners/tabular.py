@@ -42,13 +42,13 @@ class Fitted:
         return _ROWS_AT_A_TIME
 
     def raw_outputs(self, rows: Rows) -> NDArray[np.float64]:
-        """`[B, T]`."""
+        """Score rows into `[B, T]`."""
         rows, step = rows.flattened(self.layout), self.rows_at_a_time
         starts = range(0, max(1, len(rows)), step)
         return np.concatenate([self._score(rows.cut(at, at + step)) for at in starts])
 
     def to_graph(self, graph: Any, encoded: Any) -> str:
-        """The same, in float64."""
+        """Append `raw_outputs` to an export's graph, in float64."""
         raise NotImplementedError
 
     def _score(self, rows: Rows) -> NDArray[np.float64]:
@@ -94,7 +94,7 @@ class FittedRun(Predictor):
 
 
 class TabularLearner(Learner):
-    """It reads dense values and fields. `blend` and the shared keys of `model` do not apply."""
+    """A learner of dense values and fields. `blend` and the shared keys of `model` do not apply."""
 
     Form: ClassVar[type[Fitted]]
 
@@ -118,7 +118,7 @@ class TabularLearner(Learner):
 def held_out_metrics(
     data: Prepared, run: RunFolder, outputs: Callable[[Rows], Sequence[NDArray[Any]]], models: int
 ) -> list[Metrics]:
-    """Each model's metrics by split, where `outputs` gives all of their raw outputs."""
+    """Compute each model's metrics by split, where `outputs` gives all of their raw outputs."""
     found: list[Metrics] = [{} for _ in range(models)]
     for name in (name for name in data.splits if name != "train"):
         with TemporaryDirectory(dir=run.path, prefix=".scores-") as scratch:
@@ -137,7 +137,7 @@ def held_out_metrics(
 
 
 def bags(rows: Rows, layout: Layout) -> list[csr_array]:
-    """For each field, `[B, its table's rows]`: a one for each id that a row holds."""
+    """Make each field's `[B, its table's rows]`, with a one for each id that a row holds."""
     ids = rows.ids_by_feature()
     return [
         csr_array(
@@ -155,7 +155,7 @@ def product(inputs: csr_array, weights: NDArray[np.float32]) -> NDArray[np.float
 
 
 def single_fields(data: Prepared) -> list[int]:
-    """The places of the fields that have one id a row and come from one column."""
+    """Find the fields that have one id a row and come from one column."""
     spec = EncoderSpec.load(data.encoder_path)
     lists = {column.name for column in spec.reading.inputs if column.is_jagged}
     return [
@@ -166,7 +166,7 @@ def single_fields(data: Prepared) -> list[int]:
 
 
 def single_ids(rows: Rows, fields: Sequence[int] | NDArray[np.int64]) -> NDArray[np.int64]:
-    """`[B, len(fields)]`, of fields that have one id a row."""
+    """Gather the ids `[B, len(fields)]` of fields that have one id a row."""
     starts = np.append(0, rows.lengths.sum(axis=1).cumsum())[fields]
     return rows.ids[np.arange(len(rows))[:, None] + starts]
 

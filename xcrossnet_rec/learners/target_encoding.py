@@ -17,7 +17,7 @@ _PRIOR_ROWS = (1.0, 200.0)  # the fewest and most rows' worth by which an effect
 def fit_effects(
     rows: Rows, layout: Layout, tasks: Sequence[Regression]
 ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """The fields' tables `[their rows, T + 1]`, and the features of `rows`, in random order.
+    """Fit the fields' tables `[their rows, T + 1]`, and make the features of the shuffled `rows`.
 
     Those features are cross-fitted: a row's own labels have no part in them.
     """
@@ -42,7 +42,7 @@ def fit_effects(
 
 
 def features(rows: Rows, layout: Layout, effects: NDArray[np.float32]) -> NDArray[np.float32]:
-    """`[B, M + N (T + 1)]`. Summed in float64, as in a bundle, so that no split falls otherwise."""
+    """Make `[B, M + N (T + 1)]`. It sums in float64, as a bundle does, so that all splits agree."""
     pairs = zip(bags(rows, layout), field_tables(effects, layout), strict=True)
     pooled = np.stack([product(bag, table) for bag, table in pairs], axis=1)
     divisors = rows.divisors(layout)
@@ -54,7 +54,7 @@ def _beside(rows: Rows, pooled: NDArray[np.float32]) -> NDArray[np.float32]:
 
 
 def _prior_rows(sums: Floats, counts: Floats, noise: Floats) -> Floats:
-    """`[T]`: the labels' variance over that of the true effects, by the method of moments."""
+    """Estimate the labels' variance over the true effects', `[T]`, by the method of moments."""
     explained = np.divide(sums**2, counts, out=np.zeros_like(sums), where=counts > 0).sum(axis=0)
     spread = (explained - (counts > 0).sum(axis=0) * noise) / counts.sum(axis=0).clip(min=1)
     return np.clip(noise / spread.clip(min=1e-12), *_PRIOR_ROWS)

@@ -19,7 +19,7 @@ from xcrossnet_rec.storage import replacing
 
 
 def renew_window(new: Rows, data: Prepared, run: RunFolder, limit: int) -> Rows:
-    """Up to `limit` rows, the `new` first, with what trees read of them. They are kept in `run`."""
+    """Keep up to `limit` rows in `run`, the `new` first, with what trees read of them."""
     parent, count = RunFolder(run.parent), len(data.layout.fields)
     weights = np.ones(len(new), np.float32) if new.weights is None else new.weights
     lengths = new.lengths[:count]
@@ -49,7 +49,7 @@ def _read(run: RunFolder) -> Rows:
 
 
 def _in_layout(old: Rows, before: Layout, data: Prepared) -> Rows:
-    """In rows of the layout `before`, a column or task that was added since is missing."""
+    """Bring rows of the layout `before` up to date. A column or task added since is missing."""
     layout, size = data.layout, len(old)
     assert old.targets is not None and old.weights is not None
     values = dict(zip(before.dense, old.dense.T, strict=True))
@@ -74,7 +74,7 @@ def _in_layout(old: Rows, before: Layout, data: Prepared) -> Rows:
 
 
 def _identities(rows: Rows, dense: list[int], data: Prepared) -> NDArray[np.uint64]:
-    """A hash of each row, as far as the parent would have encoded it alike."""
+    """Hash each row, as far as the parent would have encoded it alike."""
     parts: list[NDArray[Any]] = [rows.dense[:, at] for at in dense]
     for field, (ids, lengths) in zip(data.layout.fields, _fields(rows), strict=True):
         owners = np.repeat(np.arange(len(rows)), lengths)
@@ -100,5 +100,5 @@ def _without_fresh(ids: NDArray[np.int64], table: str, data: Prepared) -> NDArra
 
 
 def _fields(rows: Rows) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Each field's ids and lengths."""
+    """List each field's ids and lengths."""
     return list(zip(rows.ids_by_feature(), rows.lengths, strict=True))

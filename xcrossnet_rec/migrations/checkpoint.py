@@ -25,7 +25,7 @@ def upgrade_progress(progress: Header) -> Header:
 
 
 def read_fitted_header(file: Path) -> Header:
-    """The header of a finished run's trees or linear model. The first release kept none."""
+    """Read the header of a finished run's trees or linear model. The first release kept none."""
     if not file.exists():
         raise UserError(
             f"{file.parent} keeps no model, only its metrics and predictions, as gbdt runs did "

@@ -57,7 +57,7 @@ class PairAttention(nn.Module):
         self.temperature = temperature
 
     def forward(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        """From `[B, N, K]`, the pooled `[B, K]` and the weights `[B, P]`."""
+        """Pool `[B, N, K]` into `[B, K]`, with the weights `[B, P]`."""
         left, right = self.pairs.sides(vectors)
         products = left * right
         scores = self.query(self.hidden(products).relu()).squeeze(2)

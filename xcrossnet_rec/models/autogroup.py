@@ -20,7 +20,7 @@ class AutoGroup(Model):
         temperature: PositiveFloat = 0.1
         """The Gumbel-softmax's."""
         structure_lr: PositiveFloat = 10.0
-        """The rate of plain SGD on the sets' membership."""
+        """The learning rate of plain SGD on the sets' membership."""
         alternate: bool = False
         """Update dense weights on even steps and membership on odd ones, not both on each."""
 

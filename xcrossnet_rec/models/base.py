@@ -51,7 +51,7 @@ class History(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """All that a model is given of B candidates."""
+    """A model's inputs for B candidates."""
 
     dense: Tensor  # [B, M]
     embeddings: Embeddings

@@ -70,7 +70,7 @@ class _Encoder(nn.Module):
         self.stand_ins = None
         if config.encoder != "mean" and any(sequence.target is None for sequence in parallel):
             self.stand_ins = nn.Parameter(torch.zeros(len(parallel), width))
-        # Adam moves a weight by about its rate, so these start at one and the strength is apart.
+        # Adam moves a weight by about its learning rate, so these start at one, times `strength`.
         self.strength = config.match
         self.matches = nn.ParameterList(
             torch.ones(width) for sequence in parallel if sequence.target and config.match

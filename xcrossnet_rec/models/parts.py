@@ -1,4 +1,4 @@
-"""What several models are assembled from."""
+"""The parts that several models are assembled from."""
 
 from typing import Annotated
 

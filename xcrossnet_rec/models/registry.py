@@ -1,4 +1,4 @@
-"""From `model.name` to a model. Listing the names imports no model, and so no torch."""
+"""Build the model that `model.name` names. Listing the names imports no model, nor torch."""
 
 import json
 import pkgutil
@@ -76,7 +76,7 @@ def model_names() -> list[str]:
 
 
 def display_name(config: Config) -> str:
-    """What figures are shown under, so that a blend's are never taken for its network's."""
+    """Name a model for reports, so that a blend's figures are never taken for its network's."""
     is_blend = config.blend.trees and config.model.name not in LEARNERS
     return config.model.name + "+trees" * is_blend
 

@@ -80,7 +80,7 @@ class XCrossNet(Model):
         return Output(logits, extras)
 
     def _sparse_orders(self, vectors: Tensor) -> tuple[Tensor, ...]:
-        """From `[B, N, K]`, each order as `[B, width]`."""
+        """Map `[B, N, K]` to each order's `[B, width]`."""
         if self.product is not None:
             return self.product(vectors)
         if self.pairs is not None:

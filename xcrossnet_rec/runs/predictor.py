@@ -1,4 +1,4 @@
-"""What a run has learnt, opened in one process to score and to export."""
+"""The interface of a trained run, opened in one process to score and to export."""
 
 from functools import cached_property
 from pathlib import Path
@@ -25,11 +25,11 @@ class Predictor:
 
     @property
     def id(self) -> str:
-        """A digest of what was learnt, by which a bundle names its run."""
+        """Return a digest of what was learnt, by which a bundle names its run."""
         raise NotImplementedError
 
     def raw_outputs(self, rows: Rows) -> NDArray[Any]:
-        """`[B, T]`, before the tasks' links."""
+        """Score rows into `[B, T]`, before the tasks' links."""
         raise NotImplementedError
 
     def to_graph(self, graph: Any, encoded: Any) -> str:
@@ -37,5 +37,5 @@ class Predictor:
         raise NotImplementedError
 
     def predictions(self, rows: Rows) -> NDArray[np.float64]:
-        """`[B, T]`, corrected for down-sampling and recalibrated."""
+        """Predict `[B, T]`, corrected for down-sampling and recalibrated."""
         return self.layout.outcomes.predict(self.raw_outputs(rows))

@@ -71,7 +71,7 @@ class Schedule:
         return is_stale or progress.step >= self.last_step
 
     def lr_scale(self, progress: Progress, step: int) -> float:
-        """What both learning rates are multiplied by in a step before the next validation."""
+        """Return the factor on both learning rates, for a step before the next validation."""
         settings = self._settings
         if step < settings.warmup_steps:
             return progress.plateau_scale * (step + 1) / settings.warmup_steps

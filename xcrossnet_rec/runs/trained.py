@@ -42,7 +42,7 @@ class TrainedRun(Predictor):
         return self.checkpoint.id
 
     def inputs(self, rows: Rows) -> Inputs:
-        """What the model is given of these rows."""
+        """Look rows up, and return them as the model's inputs."""
         layout, rows = self.layout, rows.flattened(self.layout)
         ids, width = rows.ids_by_feature(), sum(self.model.groups.values())
         pooled = torch.zeros(len(rows), len(layout.fields), width)
@@ -82,11 +82,11 @@ class TrainedRun(Predictor):
             except DamagedFile:
                 continue
             return StoredCheckpoint(self.folder.checkpoint(step if best is None else best))
-        raise UserError(f"{self.folder.path} holds no sound checkpoint yet. Let it train further.")
+        raise UserError(f"{self.folder.path} holds no valid checkpoint yet. Let it train further.")
 
 
 def _refuse_code_from(run: Path, model_name: str) -> None:
-    """A run names its model's module, which must not lead Python into the run's own files."""
+    """Refuse a model whose module name would lead Python into the run's own files."""
     if ":" not in model_name:
         return
     parts = model_name.partition(":")[0].split(".")

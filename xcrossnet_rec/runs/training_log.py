@@ -48,7 +48,7 @@ class TrainingLog:
         self._now_and_then(f"Preparing the data: {stage}, {done:,}/{total:,}")
 
     def untracked(self) -> Self:
-        """For a run inside this one, whose steps would mix with its own."""
+        """Copy the log for a run inside this one, whose steps would mix with its own."""
         inner = copy(self)
         inner.tracker = None
         return inner

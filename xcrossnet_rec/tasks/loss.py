@@ -16,7 +16,7 @@ Reduction = Callable[[Tensor], Tensor]
 
 
 class Labels(NamedTuple):
-    """All that losses and metrics read of a batch of B candidates."""
+    """The part of a batch of B candidates that losses and metrics read."""
 
     targets: Tensor  # [B, T], NaN where a label is missing
     weights: Tensor | None  # [B]
@@ -33,7 +33,7 @@ def training_loss(
     model_loss: Callable[[Mapping[str, Tensor], int, Tensor, Reduction], Tensor],
     global_sum: Reduction | None = None,
 ) -> Tensor:
-    """The weighted sum of each task's loss over the global batch's rows that have its label.
+    """Add up the tasks' weighted losses, each over the global batch's rows with its label.
 
     `outputs["logits"]` is `[B, T]`. `model_loss(outputs, task, labels, mean)` is the model's own
     loss for a task that has a logit. `global_sum` adds over the ranks, if there are several.

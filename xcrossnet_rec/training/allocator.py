@@ -1,4 +1,4 @@
-"""Lets a step reuse the memory of the step before, and a run that of the run before."""
+"""Let a step reuse the memory of the step before, and a run that of the run before."""
 
 import ctypes
 import gc

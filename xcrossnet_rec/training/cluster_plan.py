@@ -93,7 +93,7 @@ def _prepared(config: Config) -> Prepared:
 
 
 def _stated_layout(config: Config, table_rows: Sequence[int]) -> Layout:
-    """About what preparing would give. Buckets get tables of a nominal size."""
+    """Estimate the layout that preparing would give. Buckets get tables of a nominal size."""
     columns = config.data.features.values()
     names = list(dict.fromkeys(column.table_name for column in columns if column.table_name))
     if not names:

@@ -131,7 +131,7 @@ class Engine:
             self._swap(in_use)
 
     def state(self) -> State:
-        """Live views of every tensor, under names and shapes that no plan affects.
+        """Return live views of every tensor, under names and shapes that no plan affects.
 
         The exception is `row_sum`, which has a column for each column shard of its table.
         """

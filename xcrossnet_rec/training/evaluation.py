@@ -23,7 +23,7 @@ def evaluate_split(
     world: World,
     after_batch: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
-    """Each rank sorts its scores into `scratch`, and then merges its share of all ranks'."""
+    """Sort this rank's scores into `scratch`, and then merge its share of all ranks'."""
     folders = [scratch / f"scores-{rank}" for rank in range(world.size)]
     outcomes = engine.layout.outcomes
     scores, is_finite = Collector(outcomes.tasks, folders[world.rank]), True

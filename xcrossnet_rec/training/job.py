@@ -115,7 +115,7 @@ def _track(run: RunFolder, config: Config, log: TrainingLog, held: ExitStack) ->
 
 
 def _write_report(run: RunFolder, log: TrainingLog) -> None:
-    """For the tracker, which is left before the caller could write one."""
+    """Write the report for the tracker, which is left before the caller could write one."""
     try:
         xcrossnet_rec.report(run.path)
     except UserError as error:

@@ -1,4 +1,4 @@
-"""Keeps the libraries' remarks about one another off the terminal. Their errors still show."""
+"""Keep the libraries' remarks about one another off the terminal. Their errors still show."""
 
 import logging
 import threading
@@ -33,6 +33,8 @@ def quiet_libraries() -> Iterator[None]:
             warnings.filterwarnings("ignore", module=_LIBRARY_MODULES)
             # Said of data-parallel tables on CPU, whose results the tests show to be right.
             warnings.filterwarnings("ignore", "fbgemm::dense_embedding.*autograd kernel")
+            # The releases of torch that the GPU check may meet lack its replacement.
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
             yield
     finally:
         threading.excepthook = report

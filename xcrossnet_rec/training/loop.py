@@ -90,7 +90,7 @@ class Trainer:
                     self._train_until(schedule.next_validation(progress.step))
 
     def results(self) -> dict[str, Any]:
-        """The best weights' metrics, and how training went. It leaves those weights loaded."""
+        """Report the best weights' metrics and how training went, leaving those weights loaded."""
         progress = best = self.progress
         if progress.best_step is not None and progress.best_step != progress.step:
             checkpoint = self._checkpoints.open(progress.best_step)
@@ -175,7 +175,7 @@ class Trainer:
             yield rows
 
     def _read_losses(self) -> None:
-        """Every rank holds the global loss, so all of them find a bad one at the same step."""
+        """Log the steps' losses. They are global, so all ranks find a bad one at the same step."""
         if not self._unread_losses:
             return
         progress = self.progress

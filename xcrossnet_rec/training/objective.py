@@ -54,7 +54,7 @@ class Objective(nn.Module):
         return self._loss(inputs, labels)
 
     def loss(self, inputs: Inputs, labels: Labels) -> tuple[Tensor, Tensor]:
-        """The global batch's loss, and this rank's logits `[B, T]`.
+        """Compute the global batch's loss, and this rank's logits `[B, T]`.
 
         Every rank differentiates that loss, which multiplies the gradients by the number of
         ranks. DDP and TorchRec divide by it again.

@@ -96,7 +96,7 @@ class Stopwatch:
                 values.register_hook(lambda _: self.switch(part))
 
     def milliseconds_a_step(self) -> dict[str, float]:
-        """Each part's mean. Empty if no step was taken."""
+        """Return each part's mean, or nothing if no step was taken."""
         if self._stream is not None:
             self._stream.synchronize()
             self._settle()

@@ -46,7 +46,7 @@ _ROWS_A_RANK = 4096
 
 
 def parent_report(run: RunFolder) -> dict[str, Any] | None:
-    """What a continued run found before it trained. None for a run that has no parent."""
+    """Read what a continued run found before it trained. A run with no parent gives None."""
     return WARM_START_FORMAT.read(run.parent / REPORT) if run.parent.exists() else None
 
 
@@ -158,7 +158,7 @@ class WarmStart:
             world.agree(lambda: copy_groups(engine.store, trained))
 
     def _evaluate(self, trained: TrainedRun, data: Prepared, scratch: Path) -> dict[str, Any]:
-        """Each rank scores its share of the new validation rows with the parent itself."""
+        """Score this rank's share of the new validation rows with the parent itself."""
         world, outcomes, split = self._world, self._layout.outcomes, data.parent_valid
         folders = [scratch / f"parent-{rank}" for rank in range(world.size)]
         names = [plain_name(name) for name in data.layout.outcomes.names]
@@ -206,7 +206,7 @@ class WarmStart:
 
 
 def _label_changes(before: Sequence[Task], after: Sequence[Task]) -> list[str]:
-    """A task may be added, but the parent's outputs must go on standing for what they did."""
+    """List changes to what the parent's outputs stand for. Adding a task is no such change."""
     now, changes = {plain_name(task.name): task for task in after}, []
     if plain_name(before[0].name) != plain_name(after[0].name):
         return [f"the label was '{before[0].name}' and is now '{after[0].name}'"]
@@ -224,7 +224,7 @@ def _label_changes(before: Sequence[Task], after: Sequence[Task]) -> list[str]:
 
 
 def _drift_lines(drift: tuple[ColumnDrift, ...]) -> list[str]:
-    """A table of the columns, those that have moved most first."""
+    """Tabulate the columns, those that have moved most first."""
 
     def movement(column: ColumnDrift) -> float:
         return (column.oov_rate or 0) + abs(column.missing_rate - column.parent_missing_rate)

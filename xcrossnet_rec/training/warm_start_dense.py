@@ -73,7 +73,7 @@ def grow(
 def _old_places(
     trained: Mapping[str, Tensor], model: ConfiguredModel, whole: Inputs, without_new: Inputs
 ) -> dict[str, tuple[Tensor, ...]]:
-    """For each weight that has grown, the index of its trained values. They keep their order."""
+    """Index the trained values in each weight that has grown. They keep their order."""
     weights = model.state_dict()
     with_all, with_old = (_gradients(model, inputs) for inputs in (whole, without_new))
     own: dict[tuple[str, int], Tensor] = {}
@@ -108,7 +108,7 @@ def _gradients(model: ConfiguredModel, inputs: Inputs) -> dict[str, Tensor]:
 
 
 def _probes(model: ConfiguredModel, before: Layout, after: Layout) -> tuple[Inputs, Inputs]:
-    """Random inputs, and the same with zeros for all that is new."""
+    """Make random inputs, and the same with zeros for all that is new."""
     old = {*before.vectors, *(one.name for one in before.id_fields)}
 
     def probe(new_scale: float) -> Inputs:

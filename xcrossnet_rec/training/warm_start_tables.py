@@ -84,7 +84,7 @@ def _columns(groups: Mapping[str, int]) -> dict[str, range]:
 
 
 def _overlap(shard: TableShard, stored: StoredTable) -> Iterator[tuple[slice, torch.Tensor]]:
-    """Runs of the shard's rows that `stored` also has, with its values for them."""
+    """Yield the runs of the shard's rows that `stored` also has, with its values for them."""
     end = min(len(shard.weight), stored.rows - shard.row)
     step = max(1, _VALUES_AT_A_TIME // max(stored.width, shard.weight.shape[1]))
     for start in range(0, end, step):

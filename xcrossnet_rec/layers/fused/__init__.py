@@ -21,7 +21,7 @@ _FEWEST_VALUES = 1 << 18  # fewer do not repay loading a compiler
 
 
 class Terms(NamedTuple):
-    """Of `score[b, i, j] = query . tanh(scales[b, i] dense[b] + offsets[i] + sparse[j, b])`."""
+    """`score[b, i, j] = query . tanh(scales[b, i] dense[b] + offsets[i] + sparse[j, b])`."""
 
     scales: Tensor  # [B, I]
     dense: Tensor  # [B, Z]
@@ -71,7 +71,7 @@ class FusedScores(torch.autograd.Function):
 
 @cache
 def kernels_for(device: torch.device) -> ModuleType | None:
-    """They are built on the spot, so they must first give the equations' results on this device."""
+    """Build a device's kernels, and return them only if they give the equations' results."""
     if device.type not in _LIBRARIES or not find_spec(_LIBRARIES[device.type]):
         return None
     try:

@@ -32,7 +32,7 @@ def backward(terms: Terms, gradient: Tensor) -> Terms:
 
 
 def constants(orders: int, sparse_orders: int, size: int) -> dict[str, int]:
-    """What a kernel is compiled for. A tile is `[ROWS, WIDTH]`, whose sides are powers of two."""
+    """Choose what a kernel is compiled for. A tile is `[ROWS, WIDTH]`, both powers of two."""
     width = triton.next_power_of_2(size)
     tile = {"ROWS": max(1, _TILE_VALUES // width), "WIDTH": width}
     return {"ORDERS": orders, "SPARSE_ORDERS": sparse_orders, "SIZE": size} | tile

@@ -29,7 +29,7 @@ class CheckpointManager:
         self._write(state, progress, self._world)
 
     def start_saving(self, state: transfer.State, progress: Progress) -> None:
-        """Within `saving`: copy `state` and write it on a thread, or `save` if there is no room.
+        """Copy `state` and write it on a thread, or `save` without room. Call it within `saving`.
 
         A write that fails is raised by the next call.
         """
@@ -44,7 +44,7 @@ class CheckpointManager:
 
     @contextmanager
     def saving(self, coming: transfer.State | None = None) -> Iterator[None]:
-        """However the block ends, no write outlasts it, nor therefore the run's lock.
+        """Let no write outlast the block, however it ends, nor therefore the run's lock.
 
         `coming` is the state that `start_saving` will be given, if it will be called.
         """
@@ -59,7 +59,7 @@ class CheckpointManager:
             self._pending, self._snapshot = None, Snapshot()
 
     def open(self, step: int) -> StoredCheckpoint | DamagedFile:
-        """A checkpoint, once the ranks have checked it between them, or what is wrong with it."""
+        """Have the ranks check a checkpoint between them, and return it or its fault."""
         path, world = self._run.checkpoint(step), self._world
 
         def find_fault() -> DamagedFile | None:
@@ -72,7 +72,7 @@ class CheckpointManager:
         return next(filter(None, world.each(find_fault)), None) or StoredCheckpoint(path)
 
     def newest(self, warn: Callable[[str], None]) -> StoredCheckpoint | None:
-        """The newest sound checkpoint. Newer, damaged ones are reported and set aside."""
+        """Find the newest valid checkpoint. Newer, damaged ones are reported and set aside."""
         steps = self._world.first(self._run.saved_steps)
         for step in reversed(steps):
             found = self.open(step)
@@ -86,7 +86,7 @@ class CheckpointManager:
         return None
 
     def _wait(self) -> None:
-        """Every rank's write ends in the same collective, so all fail or succeed together."""
+        """Wait for the write. It ends in a collective, so all ranks fail or succeed together."""
         pending, self._pending = self._pending, None
         if pending is not None:
             self._world.agree(pending.exception)  # here a slow disk is no time-out
@@ -103,7 +103,7 @@ class CheckpointManager:
             message = (
                 f"Could not save the checkpoint of step {progress.step:,} in "
                 f"{self._run.checkpoints}: {error}. Earlier checkpoints are intact. "
-                "Mend that, and run the same command again to resume."
+                "Fix that, and run the same command again to resume."
             )
             raise world.once(UserError(message)) from None
         finally:

@@ -14,7 +14,7 @@ _SHARE_OF_FREE_MEMORY = 0.5  # the rest is for validation, and for whatever else
 
 
 class Snapshot:
-    """It keeps its memory from one save to the next: new pages take longer than the copying."""
+    """A copy that keeps its memory between saves, since new pages take longer than copying."""
 
     def __init__(self) -> None:
         self._copy: State | None = None
@@ -28,7 +28,7 @@ class Snapshot:
             self._touching.start()
 
     def take(self, state: State, world: World) -> State | None:
-        """A copy on every rank, or on none if one lacks the room or none needs it."""
+        """Copy the state on every rank, or on none if one lacks the room or none needs it."""
         self.reserve(state, world)
         if self._copy is None or self._touching is None:
             return None

@@ -37,7 +37,7 @@ class StoredPiece:
     size: list[int]
 
     def map(self) -> Tensor:
-        """The values, memory-mapped for as long as the result lives."""
+        """Map the values into memory, for as long as the result lives."""
         with safe_open(self.path, framework="pt") as file:
             return file.get_tensor(self.key)
 
@@ -61,13 +61,13 @@ class StoredTable:
         return values
 
     def chunks(self, values: int = 1 << 23) -> Iterator[Tensor]:
-        """All the rows in order, about so many values at a time."""
+        """Yield all the rows in order, about so many values at a time."""
         rows = max(1, values // self.width)
         for start in range(0, self.rows, rows):
             yield self.read(start, min(start + rows, self.rows))
 
     def take(self, ids: Any) -> Tensor:
-        """The rows named, `[len(ids), width]`."""
+        """Gather the rows named, `[len(ids), width]`."""
         ids = torch.as_tensor(ids)
         if len(ids) and not 0 <= ids.min() <= ids.max() < self.rows:
             raise IndexError(f"an id lies outside a table of {self.rows} rows")
@@ -106,7 +106,7 @@ class StoredCheckpoint:
 
     @property
     def id(self) -> str:
-        """A digest of all that it holds, wherever it lies."""
+        """Return a digest of all that it holds, wherever it lies."""
         return sha256(self.path / MANIFEST)[:32]
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
@@ -116,13 +116,13 @@ class StoredCheckpoint:
             self._check(name)
 
     def table(self, table: str, part: str | None = None, width: int | None = None) -> StoredTable:
-        """A table's `part`, which by default is the weights to score with."""
+        """Open a table's `part`, which by default is the weights to score with."""
         key = table_key(table, part or ("average" if self.progress.averaged else "weight"))
         rows, columns = self.shapes[key]
         return StoredTable(self.pieces[key], rows, width or columns)
 
     def dense(self, prefix: str) -> dict[str, Tensor]:
-        """The unsharded tensors whose keys start with `prefix`."""
+        """Read the unsharded tensors whose keys start with `prefix`."""
         return {
             key.removeprefix(prefix): pieces[0].map().clone()
             for key, pieces in self.pieces.items()
@@ -130,7 +130,7 @@ class StoredCheckpoint:
         }
 
     def dense_weights(self) -> dict[str, Tensor]:
-        """The model's state dict to score with."""
+        """Read the model's state dict to score with."""
         return self.dense("model/") | (self.dense("average/") if self.progress.averaged else {})
 
     def _check(self, name: str) -> None:

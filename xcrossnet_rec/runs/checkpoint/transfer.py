@@ -86,7 +86,7 @@ def load(state: State, checkpoint: StoredCheckpoint, world: World) -> None:
 
 @contextmanager
 def _first_failure(world: World) -> Iterator[None]:
-    """The library wraps each rank's exception in one of its own, which it raises on all."""
+    """Raise a rank's own exception, which the library wraps in one that it raises on all."""
     try:
         yield
     except dcp.CheckpointException as failures:
