@@ -112,9 +112,19 @@ class SortedIndex:
         if not len(self.keys):
             return np.zeros(len(keys), np.int32)
         at = self.keys.searchsorted(keys)
-        return self.rows.take(at, None, None, "clip") * (
-            self.keys.take(at, None, None, "clip") == keys
-        )
+        return self.rows.take(at, mode="clip") * (self.keys.take(at, mode="clip") == keys)
+
+
+def find_in_each(indexes: Sequence[SortedIndex], keys: NDArray[np.uint64]) -> NDArray[np.int32]:
+    """Find each row of `[n, B]` keys in its own index, in half the calls that `find` takes."""
+    nearest, rows = [], []
+    for index, own in zip(indexes, keys, strict=True):
+        if not len(known := index.keys):
+            return np.array([x.find(some) for x, some in zip(indexes, keys, strict=True)])
+        at = known.searchsorted(own)
+        nearest.append(known.take(at, None, None, "clip"))
+        rows.append(index.rows.take(at, None, None, "clip"))
+    return (np.concatenate(rows) * (np.concatenate(nearest) == keys.ravel())).reshape(keys.shape)
 
 
 def find_latest(

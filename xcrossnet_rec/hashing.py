@@ -14,7 +14,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_GOLDEN = np.array(0x9E3779B97F4A7C15, np.uint64)
+# Arrays of no axes, since NumPy would convert a scalar again in each call.
+_30, _27, _31, _FIRST_ODD, _SECOND_ODD = (
+    np.array(x, np.uint64) for x in (30, 27, 31, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+)
+_MASKS = {
+    width: np.array([(1 << 8 * kept) - 1 for kept in range(width + 1)], f"u{width}")
+    for width in (4, 8)
+}
 _LONG_BYTES, _MOST_REMEMBERED = 4096, 2**16
 
 Hash = Callable[[pa.Array], NDArray[Any]]
@@ -23,11 +31,11 @@ Hash = Callable[[pa.Array], NDArray[Any]]
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's output function: a bijection in which every bit affects every other."""
     values = values + _GOLDEN
-    values ^= values >> np.uint64(30)
-    values *= np.uint64(0xBF58476D1CE4E5B9)
-    values ^= values >> np.uint64(27)
-    values *= np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
+    values ^= values >> _30
+    values *= _FIRST_ODD
+    values ^= values >> _27
+    values *= _SECOND_ODD
+    return values ^ (values >> _31)
 
 
 def _salt(*seeds: int) -> NDArray[np.uint64]:
@@ -68,10 +76,9 @@ def _remembering_long_texts(hash: Hash) -> Hash:
 
     @wraps(hash)
     def remembering(texts: pa.Array) -> NDArray[Any]:
-        if texts.get_total_buffer_size() <= _LONG_BYTES:
+        if texts.get_total_buffer_size() <= _LONG_BYTES or not len(texts):
             return hash(texts)
-        is_long = np.asarray(pc.binary_length(texts).fill_null(0)) > _LONG_BYTES
-        if not is_long.any():
+        if not (is_long := np.diff(_buffers(texts)[0]) > _LONG_BYTES).any():
             return hash(texts)
         names = {at: sha256(texts[at].as_buffer()).digest() for at in np.flatnonzero(is_long)}
         found = {at: key for at, name in names.items() if (key := known.get(name)) is not None}
@@ -108,38 +115,46 @@ def murmur3(texts: pa.Array) -> NDArray[np.uint32]:
 
     lengths, words = _words(texts, np.uint32)
     state = np.zeros(len(texts), np.uint32)
-    for rows, word, whole in words:
+    for rows, word, left in words:
         mixed = state[rows] ^ (rotate(word * np.uint32(0xCC9E2D51), 15) * np.uint32(0x1B873593))
         stirred = rotate(mixed, 13) * np.uint32(5) + np.uint32(0xE6546B64)
-        state[rows] = np.where(whole, stirred, mixed)
+        state[rows] = np.where(left >= 4, stirred, mixed)
     state ^= lengths.astype(np.uint32)
     state = (state ^ (state >> np.uint32(16))) * np.uint32(0x85EBCA6B)
     state = (state ^ (state >> np.uint32(13))) * np.uint32(0xC2B2AE35)
     return state ^ (state >> np.uint32(16))
 
 
+def _buffers(texts: pa.Array) -> tuple[NDArray[np.int64], pa.Buffer]:
+    """Return the texts' offsets into their bytes, and those bytes."""
+    if not isinstance(texts, pa.StringArray | pa.LargeStringArray):
+        texts = texts.cast(pa.large_string())
+    _, offsets, data = texts.buffers()
+    size = 4 if isinstance(texts, pa.StringArray) else 8
+    offsets = np.frombuffer(offsets, f"i{size}", len(texts) + 1, texts.offset * size)
+    return offsets.astype(np.int64, copy=False), data
+
+
 def _words(texts: pa.Array, dtype: Any) -> tuple[NDArray[np.int64], Iterator[tuple[Any, Any, Any]]]:
     """The texts' byte lengths, and their first words, second words and so on.
 
-    Each step gives the rows that reach so far, their zero-padded word, and whether it is whole.
+    Each step gives the rows that reach so far, their zero-padded word, and their bytes from it on.
     """
     width = np.dtype(dtype).itemsize
     if len(texts) == 0:
         return np.zeros(0, np.int64), iter(())
-    texts = texts.cast(pa.large_string())
-    _, offset_buffer, data = texts.buffers()
-    offsets = np.frombuffer(offset_buffer, np.int64, len(texts) + 1, texts.offset * 8)
-    padded = b"".join((data[offsets[0] : offsets[-1]], bytes(width)))
+    offsets, data = _buffers(texts)
+    padded = b"".join((memoryview(data)[offsets[0] : offsets[-1]], bytes(width)))
     word_at = np.ndarray(len(padded) - width + 1, dtype, padded, strides=(1,))
-    masks = np.array([(1 << 8 * kept) - 1 for kept in range(width + 1)], dtype)
-    lengths = np.diff(offsets)
+    lengths = offsets[1:] - offsets[:-1]
 
     def steps() -> Iterator[tuple[Any, Any, Any]]:
-        rows = np.flatnonzero(lengths)
+        rows = lengths.nonzero()[0]
         starts, left = offsets[rows] - offsets[0], lengths[rows]
         while len(rows):
-            yield rows, word_at[starts] & masks[np.minimum(left, width)], left >= width
-            longer = left > width
+            yield rows, word_at[starts] & _MASKS[width].take(left, mode="clip"), left
+            if not len(longer := (left > width).nonzero()[0]):
+                return
             rows, starts, left = rows[longer], starts[longer] + width, left[longer] - width
 
     return lengths, steps()

@@ -49,8 +49,10 @@ class MappedEmbeddingStore:
 
         Sums are in float64, as a run's trees take them, so that no split flips on a last bit.
         """
-        vectors, is_item = self.padded(ids, first_row)
-        sums: NDArray[Any] = (is_item[:, None].astype(np.float64) @ vectors)[:, 0]
+        rows, is_item = ids.padded()
+        vectors = self.lookup((rows * is_item).T + np.int64(first_row))
+        vectors[~is_item.T] = 0
+        sums: NDArray[Any] = vectors.sum(axis=0, dtype=np.float64)
         return sums / np.maximum(ids.lengths, 1)[:, None] if is_mean else sums
 
     def padded(self, ids: Ragged, first_row: int) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:

@@ -24,17 +24,14 @@ from xcrossnet_rec.arrays import Ragged, find_latest, starts_of
 from xcrossnet_rec.bundle.request import Budget
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.cells import Tokens, is_empty
-from xcrossnet_rec.cells.texts import column_of
 from xcrossnet_rec.columns.base import Column
 from xcrossnet_rec.columns.category import Category
 from xcrossnet_rec.columns.encoder import FeatureEncoder, Features, RawColumns
 from xcrossnet_rec.columns.transforms import Transform
 from xcrossnet_rec.data.derive.side_table import KEY, SINCE, SideTable, key_columns
 
-Hashes = NDArray[np.uint64]
-
 # Beside a model's features, rows carry what it takes to look more up. No column has these names.
-_TIME, _KEY, _BLANK = "\0time", "\0key/", "\0blank/"
+_TIME, _KEY, _BLANK, _FOUND = "\0time", "\0key/", "\0blank/", "\0found/"
 _ROWS_AT_A_TIME = 1 << 14
 # What counts as one value of a request. Stored values cost far less than JSON's.
 _RAW_BYTES, _ENCODED_BYTES, _ENCODED_ITEMS = 32, 256, 8
@@ -81,21 +78,18 @@ class FeatureStore:
         """Encode raw columns, and note which of their cells a stored value may fill."""
         features = self.encoder.encode(raw, place)
         for name in self._stored.intersection(raw):
-            cells = raw[name]
-            features[_BLANK + name] = is_empty(
-                column_of(cells) if isinstance(cells, list) else cells
-            )
+            features[_BLANK + name] = is_empty(raw[name])
         return features
 
     def fill(self, features: Features, budget: Budget) -> None:
         """Add the stored features of each column that is absent, or of its cells that are blank."""
-        for table in self.tables.values():
+        for name, table in self.tables.items():
             gaps = {column: features.get(_BLANK + column) for column in table.features}
             gaps = {column: rows for column, rows in gaps.items() if rows is None or rows.any()}
-            keys = [features.get(_KEY + name) for name in table.keys]
+            keys = [features.get(_KEY + key) for key in table.keys]
             if not gaps or any(key is None for key in keys):
                 continue
-            stored = table.lookup(keys, features.get(_TIME), budget)
+            stored, features[_FOUND + name] = table.lookup(keys, features.get(_TIME), budget)
             for column, rows in gaps.items():
                 for key in table.features[column]:
                     own = features.get(key)
@@ -103,11 +97,12 @@ class FeatureStore:
 
     def listed(self, column: str, cells: Any, features: Features) -> NDArray[np.bool_] | None:
         """Return which of a column's ids the catalogue or a join has. None if none goes by it."""
-        for table in self.tables.values():
+        for name, table in self.tables.items():
             if table.keys == (column,) and table.is_listing:
-                if _KEY + column not in features:
-                    features = self.encoder.encode({column: cells}, "rows[{}]")
-                return table.holds(features[_KEY + column])
+                if _FOUND + name in features:
+                    return np.broadcast_to(features[_FOUND + name], len(cells))
+                keys = self.encoder.encode({column: cells}, "rows[{}]")[_KEY + column]
+                return table.raw.lookup([keys], ())[1]
         return None
 
 
@@ -117,31 +112,28 @@ class FeatureTable:
     def __init__(
         self, store: FeatureStore, name: str, raw: SideTable, columns: Sequence[str]
     ) -> None:
-        self._store, self._raw, self._place = store, raw, f"In the {name}"
+        self._store, self.raw, self._place = store, raw, f"In the {name}"
         self.keys = raw.keys
         self.is_listing = raw.header.cutoff is None
         """Whether it should have every id. State lacks those with no event."""
         self.features = {x: [*store.encoder.keys_of(x), _BLANK + x] for x in columns}
         """What each of its columns is encoded to."""
 
-    def lookup(self, keys: Sequence[Any], times: Any, budget: Budget) -> Features:
-        """Return the features at each key, which is given part by part, as of the `times`."""
-        times = times if self._raw.is_as_of else None
+    def lookup(self, keys: Sequence[Any], times: Any, budget: Budget) -> tuple[Features, Any]:
+        """Return the features at each key, as of the `times`, and which keys were found."""
+        times = times if self.raw.is_as_of else None
         if times is not None:
             *keys, times = np.broadcast_arrays(*keys, times)
-        found, _ = self._raw.lookup(np.broadcast_arrays(*keys), list(self.features), times)
-        budget.spend(found.nbytes // _RAW_BYTES)
-        return self._encode(found)
-
-    def holds(self, keys: Hashes) -> NDArray[np.bool_]:
-        return self._raw.lookup([keys], ())[1]
+        rows, found = self.raw.lookup(np.broadcast_arrays(*keys), list(self.features), times)
+        budget.spend(rows.nbytes // _RAW_BYTES)
+        return self._encode(rows), found
 
     def write(self, path: Path) -> None:
         """Store all its rows encoded, for a `MappedFeatureTable`."""
-        table, unknown = self._raw.table, self._unknown()
+        table, unknown = self.raw.table, self._unknown()
         record, items_so_far = _record_type(unknown), 0
         with path.open("wb") as file, TemporaryFile(dir=path.parent) as items:
-            for name in (KEY, SINCE) if self._raw.is_as_of else (KEY,):
+            for name in (KEY, SINCE) if self.raw.is_as_of else (KEY,):
                 file.writelines(chunk.to_numpy().data for chunk in table[name].chunks)
             batches = filter(len, table.to_batches(_ROWS_AT_A_TIME))
             for size, features in chain(
@@ -164,7 +156,7 @@ class FeatureTable:
 
     def _unknown(self) -> Features:
         """Return the features of a key that the table lacks."""
-        return self._encode(self._raw.defaults(list(self.features)))
+        return self._encode(self.raw.defaults(list(self.features)))
 
 
 class MappedFeatureTable(FeatureTable):
@@ -187,7 +179,7 @@ class MappedFeatureTable(FeatureTable):
         self._records = np.frombuffer(file, _record_type(unknown), rows + 1, start)
         self._items = np.frombuffer(file[start + self._records.nbytes :], np.int32)
 
-    def lookup(self, keys: Sequence[Any], times: Any, budget: Budget) -> Features:
+    def lookup(self, keys: Sequence[Any], times: Any, budget: Budget) -> tuple[Features, Any]:
         key = keys[0] if len(keys) == 1 else key_columns(np.broadcast_arrays(*keys))[KEY]
         if self._since is not None and times is not None:
             key, times = np.broadcast_arrays(key, times)
@@ -200,10 +192,7 @@ class MappedFeatureTable(FeatureTable):
             if is_list:
                 features[name] = Ragged(self._items, values[:, 0], values[:, 1])
                 budget.spend(int(values[:, 1].sum()) // _ENCODED_ITEMS)
-        return features
-
-    def holds(self, keys: Hashes) -> NDArray[np.bool_]:
-        return find_latest(self._keys, keys)[1]
+        return features, found
 
 
 def _record_type(features: Features) -> np.dtype[Any]:

@@ -1,7 +1,7 @@
 """Parse cells, as people save them, into canonical numbers, categories, lists and times.
 
-Each parser takes a column of any Arrow type. Most work on its distinct values, which in click
-logs are far fewer than its rows.
+Each parser takes a column of any Arrow type, or a list of Python's values. Most work on its
+distinct values, which in click logs are far fewer than its rows.
 """
 
 from xcrossnet_rec.cells.categories import (

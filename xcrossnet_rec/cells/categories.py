@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -40,9 +41,12 @@ _NUMBER = r"-?\d+(?:\.\d*e[-+]\d+|\.\d+)?|nan"
 _LIST_ITEM = rf"""\s*(?:"([^"]*)"|'([^']*)'|({_NUMBER})\.?(?:\s+|$)|([^,]+))\s*,?"""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Tokens:
-    """A column of categories, or of lists of them. A missing category is the empty text."""
+    """A column of categories, or of lists of them. A missing category is the empty text.
+
+    Those of a list of Python's values may repeat, and are in no order.
+    """
 
     values: pa.Array  # [V] distinct texts
     keys: NDArray[np.uint64]  # [V] their `text_keys`, ascending
@@ -57,9 +61,7 @@ class Tokens:
         first[1:] = keys[1:] != keys[:-1]
         positions = np.empty(len(keys), np.min_scalar_type(len(keys)))
         positions[order] = first.cumsum() - 1
-        return cls(
-            texts.take(pa.array(order[first], pa.int64())), keys[first], positions.take(codes)
-        )
+        return cls(texts.take(order[first]), keys[first], positions.take(codes))
 
     def take(self, rows: NDArray[np.integer]) -> Self:
         if self.lengths is None:
@@ -101,13 +103,17 @@ def distinct_categories(column: Any, format: FormatConfig) -> tuple[pa.Array, ND
 
 def parse_categories(column: Any, format: FormatConfig) -> Tokens:
     texts, codes = distinct_texts(column, format)
-    is_plain = not may_hold(texts, b".,+TF")  # then no other spelling is to be looked for
-    if not is_text(column) or (not is_plain and may_hold(texts, b".,+")):
+    if isinstance(column, list):
+        texts = _respelled(texts, format)
+        return Tokens(texts, text_keys(texts), codes)
+    if not is_text(column) or may_hold(texts, b".,+"):
         remark(count_rounded(as_array(column)), LOST_DIGITS)
-    return Tokens.of(texts if is_plain else _respelled(texts, format), codes)
+    return Tokens.of(_respelled(texts, format), codes)
 
 
 def _respelled(texts: pa.Array, format: FormatConfig) -> pa.Array:
+    if not may_hold(texts, b".,+TF"):
+        return texts
     respelled = canonical(texts if format.verbatim_ids else _without_exponents(texts))
     return texts if respelled is texts else blank_markers(respelled, format)
 
@@ -147,11 +153,13 @@ def parse_lists(
 
     Missing items are left out, or with `keep_missing` stay in their places as the empty text.
     """
-    lists = as_lists(column, format, separator)
-    lengths = lists.value_lengths()
-    lengths = np.asarray(lengths.fill_null(0) if lengths.null_count else lengths, np.int64)
+    if isinstance(column, list) and set(map(type, column)) == {list}:
+        lengths, flat = np.array(list(map(len, column))), list(chain.from_iterable(column))
+    else:
+        lists = as_lists(column, format, separator)
+        lengths, flat = np.asarray(lists.value_lengths().fill_null(0), np.int64), lists.flatten()
     try:
-        items = parse_categories(lists.flatten(), format)
+        items = parse_categories(flat, format)
     except BadCells as fault:
         rows = _count_by_list(fault.rows, lengths) > 0
         raise BadCells(rows, f"has an item that {fault.reason}", "Fix it.") from None
@@ -166,7 +174,7 @@ def parse_lists(
         refuse(lengths > kept, reason, "Set the column's max_length to keep some of them.")
     if (kept < lengths).any():
         codes = codes[spans(starts_of(lengths) + keep_last * (lengths - kept), kept)]
-    return replace(items, codes=codes, lengths=kept.astype(np.int32))
+    return Tokens(items.values, items.keys, codes, kept.astype(np.int32))
 
 
 def _count_by_list(items: NDArray[np.bool_], lengths: NDArray[np.int64]) -> NDArray[np.int64]:

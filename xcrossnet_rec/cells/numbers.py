@@ -1,6 +1,7 @@
 """Parse numbers, with either decimal mark and any grouping of digits."""
 
 import re
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.cells.faults import UNCLEAR, note_doubt, note_mark, refuse
 from xcrossnet_rec.cells.format import FormatConfig
-from xcrossnet_rec.cells.texts import as_array, distinct_texts, matches, may_hold
+from xcrossnet_rec.cells.texts import as_array, column_of, distinct_texts, matches, may_hold
 
 EITHER_POINT = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"
 """Numbers whose point may be a decimal mark or a thousands separator."""
@@ -24,9 +25,10 @@ _DIGIT_GAP = "[ '\u00a0\u202f\u2019]"
 
 def parse_numbers(column: Any, format: FormatConfig) -> NDArray[np.float32]:
     """Return finite numbers, and NaN where missing. Those past float32's range take its limit."""
-    column = as_array(column)
-    if isinstance(column, pa.DoubleArray):
-        return _as_float32(column.to_numpy(zero_copy_only=False), format)
+    if isinstance(column, list) and set(map(type, column)) <= {int, float, type(None)}:
+        with suppress(OverflowError):
+            return _as_float32(np.array(column, np.float64), format)
+    column = column_of(column, numbers=True) if isinstance(column, list) else as_array(column)
     is_decimal = pa.types.is_decimal(column.type)
     if pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or is_decimal:
         return _as_float32(np.asarray(column.cast(pa.float64(), safe=False)), format)
@@ -60,7 +62,7 @@ def _note_marks(texts: pa.Array, codes: NDArray[np.int32], format: FormatConfig)
 
 
 def _as_float32(numbers: NDArray[np.float64], format: FormatConfig) -> NDArray[np.float32]:
-    narrow = numbers.clip(-_FLOAT32_MAX, _FLOAT32_MAX).astype(np.float32)
+    narrow = np.minimum(np.maximum(numbers, -_FLOAT32_MAX), _FLOAT32_MAX).astype(np.float32)
     if markers := _numbers_among(format.missing):
         narrow[np.isin(narrow, np.array(markers, np.float32))] = np.nan
     return narrow

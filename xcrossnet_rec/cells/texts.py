@@ -23,14 +23,17 @@ TEXT_OR_ITEMS = pa.struct({"text": pa.large_string(), "items": pa.large_list(pa.
 """A column in which some cells are lists and others are not, as JSON allows."""
 
 _NO_TEXT = pa.scalar("")  # Arrow takes longer to wrap a Python value than to compute on a few cells
-_TEXTS = (pa.string(), pa.large_string())
+_FEW_CELLS = 1024  # searching so few for each marker costs less than one call of Arrow's
+_VISIBLE = bytes(range(0x21, 0x7F))
 _LISTS = (list, tuple, np.ndarray)
 _FRACTIONS = (float, np.floating, Decimal)
 _NO_CELL = (ValueError, TypeError, OverflowError, pa.ArrowException)
 
 
-def as_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+def as_array(column: pa.Array | pa.ChunkedArray | list[Any]) -> pa.Array:
     """Return one plain array, whatever layout the column's writer chose."""
+    if isinstance(column, list):
+        return column_of(column)
     if isinstance(column, pa.StringArray | pa.LargeStringArray | pa.NumericArray):
         return column
     if isinstance(column, pa.ChunkedArray):
@@ -45,7 +48,7 @@ def as_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def is_text(column: pa.Array | pa.ChunkedArray) -> bool:
-    return column.type in _TEXTS
+    return column.type in (pa.string(), pa.large_string())
 
 
 def matches(texts: pa.Array, pattern: str) -> NDArray[np.bool_]:
@@ -67,7 +70,7 @@ def _characters(texts: pa.Array) -> bytes:
         int.from_bytes(ends[size * at : size * at + size], "little")
         for at in (texts.offset, texts.offset + len(texts))
     )
-    return bytes(data[start:end])
+    return bytes(memoryview(data)[start:end])
 
 
 def respell(
@@ -88,7 +91,29 @@ def is_empty(column: Any) -> NDArray[np.bool_]:
 
 def distinct_texts(column: Any, format: FormatConfig) -> tuple[pa.Array, NDArray[np.int32]]:
     """Return the distinct values as trimmed text, empty where missing, and each row's code."""
-    column = as_array(column)
+    texts, codes = _spelled_as_given(column) or _spelled_distinct(as_array(column), format)
+    if (characters := _characters(texts)).translate(None, _VISIBLE):
+        texts = pc.utf8_trim_whitespace(texts)
+    if len(characters) > MAX_CELL_BYTES:
+        reason = f"is longer than the limit of {MAX_CELL_BYTES:,} bytes"
+        refuse((np.asarray(pc.binary_length(texts)) > MAX_CELL_BYTES)[codes], reason, "Shorten it.")
+    if not (format.verbatim_ids or characters.isascii()):
+        texts = respell(texts, ~np.asarray(pc.string_is_ascii(texts)), composed)
+    elif len(texts) <= _FEW_CELLS and not any(x.encode() in characters for x in format.missing):
+        return texts, codes
+    return blank_markers(texts, format), codes
+
+
+def _spelled_as_given(cells: Any) -> tuple[pa.Array, NDArray[np.int32]] | None:
+    """Spell Python's texts and integers. Repeats stay, since a request has few."""
+    if isinstance(cells, list) and set(map(type, cells)) <= {str, int, type(None)}:
+        with suppress(ValueError):  # half a character, or an integer too long to spell
+            texts = pa.array(["" if cell is None else str(cell) for cell in cells], pa.string())
+            return texts, np.arange(len(cells), dtype=np.int32)
+    return None
+
+
+def _spelled_distinct(column: pa.Array, format: FormatConfig) -> tuple[pa.Array, NDArray[np.int32]]:
     if pa.types.is_nested(column.type):
         lone, nested = pa.nulls(len(column), pa.string()), column
         if column.type == TEXT_OR_ITEMS:
@@ -99,14 +124,7 @@ def distinct_texts(column: Any, format: FormatConfig) -> tuple[pa.Array, NDArray
         column = column.cast(pa.float32())
     encoded = pc.dictionary_encode(column, null_encoding="encode")
     codes = encoded.indices.to_numpy()
-    texts = _spell(encoded.dictionary, codes, format)
-    texts = pc.utf8_trim_whitespace(pc.coalesce(texts, _NO_TEXT) if texts.null_count else texts)
-    if len(characters := _characters(texts)) > MAX_CELL_BYTES:
-        reason = f"is longer than the limit of {MAX_CELL_BYTES:,} bytes"
-        refuse((np.asarray(pc.binary_length(texts)) > MAX_CELL_BYTES)[codes], reason, "Shorten it.")
-    if not (format.verbatim_ids or characters.isascii()):
-        texts = respell(texts, ~np.asarray(pc.string_is_ascii(texts)), composed)
-    return blank_markers(texts, format), codes
+    return pc.coalesce(_spell(encoded.dictionary, codes, format), _NO_TEXT), codes
 
 
 def composed(text: str) -> str:
@@ -138,8 +156,6 @@ def spell_floats(values: pa.Array, *, verbatim: bool = False) -> pa.Array:
 
 def _spell(values: pa.Array, codes: NDArray[np.int32], format: FormatConfig) -> pa.Array:
     """Spell values of any type as the text that a CSV file would hold."""
-    if isinstance(values, pa.StringArray):
-        return values
     if pa.types.is_floating(values.type):
         return spell_floats(values, verbatim=format.verbatim_ids)
     if pa.types.is_decimal(values.type) and not format.verbatim_ids:  # Arrow may write 1E-8
@@ -167,15 +183,11 @@ def _uuid_or_text(value: bytes | None) -> str | None:
 def column_of(cells: Sequence[Any], *, numbers: bool = False) -> pa.Array:
     """Make a column of text, of lists of text, or for a mix of both of `TEXT_OR_ITEMS`.
 
-    A float counts as its shortest spelling. With `numbers`, cells that are all numbers stay so, and
-    among others a float is spelled so that its point cannot be taken for a thousands separator.
-    Raises `BadCells` for the first cell of any other type.
+    A float counts as its shortest spelling. With `numbers` it is spelled so that its point cannot
+    be taken for a thousands separator. Raises `BadCells` for the first cell of any other type.
     """
     spell = _number_text if numbers else _text
     types = set(map(type, cells))
-    if numbers and types <= {int, float, type(None)}:
-        with suppress(ValueError, OverflowError):  # an integer that no float holds
-            return pa.array(cells, pa.float64(), from_pandas=True)
     if not any(issubclass(one, _LISTS) for one in types):
         return _texts(cells, types, spell, owner=lambda at: at)
     listed = np.array([isinstance(cell, _LISTS) for cell in cells])
@@ -185,11 +197,9 @@ def column_of(cells: Sequence[Any], *, numbers: bool = False) -> pa.Array:
     texts = _texts(
         items, set(map(type, items)), spell, lambda at: np.searchsorted(offsets, at, "right") - 1
     )
-    if listed.all():
-        return pa.LargeListArray.from_arrays(pa.array(offsets, pa.int64()), texts)
     column = pa.LargeListArray.from_arrays(offsets, texts, mask=pa.array(~listed))
     others = [None if is_list else cell for cell, is_list in zip(cells, listed, strict=True)]
-    lone = _texts(others, set(map(type, others)), spell, owner=lambda at: at)
+    lone = column_of(others, numbers=numbers)
     if lone.null_count == len(lone):
         return column
     return pa.StructArray.from_arrays([lone, column], ["text", "items"])

@@ -3,6 +3,7 @@
 A time with a zone is moved to UTC. One without is taken as it stands.
 """
 
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -13,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from xcrossnet_rec.cells import as_array, distinct_categories, matches, refuse
+from xcrossnet_rec.cells import as_array, distinct_categories, refuse
 from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.errors import UserError
 
@@ -25,11 +26,9 @@ _UNCLEAR = np.inf
 _COMPACT = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _COMPACT |= {17: "%Y%m%d%H%M%S%3f"}
 _EARLIEST, _LATEST = -2_208_988_800, 7_258_118_400  # the years 1900 and 2200
-_USUAL = (
-    (r"^(19|20)\d\d-\d\d-\d\d[ T]\d\d:\d\d(:\d\d(\.\d{1,9})?Z?)?$", 19, pa.timestamp("s")),
-    (r"^1[0-8]\d{8}(\d{3})?$", 10, pa.int64()),  # seconds or milliseconds, which spell no date
-)
-_FEW = 2
+_ISO = re.compile(r"(19|20)\d\d-\d\d-\d\d[ T]\d\d:\d\d(:\d\d(\.\d{1,9})?Z?)?", re.ASCII)
+_EPOCH = re.compile(r"1[0-8]\d{8}(\d{3})?", re.ASCII)  # seconds or milliseconds, and no date
+_FEW, _REMEMBERED_CHARACTERS = 1024, 128
 _FIX = (
     "Set the column's `format` (or data.split.time_format) to its pattern, such as "
     "'%d/%m/%Y %H:%M', or to `epoch` for seconds since 1970."
@@ -38,18 +37,20 @@ _FIX = (
 
 def parse_times(column: Any, format: FormatConfig, pattern: str | None) -> Seconds:
     """Return whole seconds, or NaN. `pattern` is tried first, then every unambiguous form."""
-    column = as_array(column)
-    if pa.types.is_date(column.type):
-        column = column.cast(pa.timestamp("ms"))
-    if pa.types.is_timestamp(column.type):
-        ticks = 1000 ** ["s", "ms", "us", "ns"].index(column.type.unit)
-        whole = np.asarray(column.cast(pa.int64()).fill_null(0)) // ticks
-        return np.where(np.asarray(column.is_null()), np.nan, whole)
+    if not isinstance(column, list):
+        column = as_array(column)
+        if pa.types.is_date(column.type):
+            column = column.cast(pa.timestamp("ms"))
+        if pa.types.is_timestamp(column.type):
+            ticks = 1000 ** ["s", "ms", "us", "ns"].index(column.type.unit)
+            whole = np.asarray(column.cast(pa.int64()).fill_null(0)) // ticks
+            return np.where(np.asarray(column.is_null()), np.nan, whole)
     spelled, codes = distinct_categories(column, format)
-    if pattern in (None, "epoch") and (seconds := _usual(spelled)) is not None:
+    few = tuple(spelled.to_pylist()) if len(spelled) <= _FEW else None
+    if few is not None and (seconds := _usual(few, pattern)) is not None:
         return seconds.take(codes)
-    if len(spelled) <= _FEW and spelled.nbytes <= 64 * _FEW:
-        seconds = _remembered(tuple(spelled.to_pylist()), pattern)
+    if few is not None and sum(map(len, few)) <= _REMEMBERED_CHARACTERS:
+        seconds = _remembered(few, pattern)
     else:
         seconds = _in_any_form(spelled, pattern)
     refuse(
@@ -60,16 +61,18 @@ def parse_times(column: Any, format: FormatConfig, pattern: str | None) -> Secon
     return seconds.take(codes)
 
 
-def _usual(texts: pa.Array) -> Seconds | None:
+def _usual(texts: tuple[str, ...], pattern: str | None) -> Seconds | None:
     """Return the seconds of texts that are all plain ISO 8601, or all recent epoch times.
 
     Trying every form takes milliseconds, however few the texts are.
     """
-    for form, width, type in _USUAL:
-        if matches(texts, form).all():
-            with suppress(pa.ArrowInvalid):  # such as the 30th of February
-                whole = pc.utf8_slice_codeunits(texts, 0, width).cast(type)
-                return np.asarray(whole.view(pa.int64()), np.float64)
+    if pattern not in (None, "epoch"):
+        return None
+    if all(map(_EPOCH.fullmatch, texts)):
+        return np.array([text[:10] for text in texts], np.float64)
+    if all(map(_ISO.fullmatch, texts)):
+        with suppress(ValueError):  # such as the 30th of February
+            return np.array([text[:19] for text in texts], "datetime64[s]").astype(np.float64)
     return None
 
 

@@ -123,7 +123,7 @@ class Column(Record):
 
     @property
     def parse(self) -> Parser:
-        """The function from an Arrow column of any type to `Parsed` cells. It raises `BadCells`."""
+        """The function from an Arrow column or a list to `Parsed` cells. It raises `BadCells`."""
         raise NotImplementedError
 
     @property

@@ -11,13 +11,12 @@ import pyarrow as pa
 from xcrossnet_rec.arrays import Ragged
 from xcrossnet_rec.cells import BadCells, Notes, Tokens, as_array
 from xcrossnet_rec.cells.format import FormatConfig
-from xcrossnet_rec.cells.texts import column_of
 from xcrossnet_rec.columns.base import Column, Parsed, Parser
 from xcrossnet_rec.columns.transforms import FieldTransform, Step, Transform, Vocabularies
 from xcrossnet_rec.errors import UserError
 
 RawColumns = Mapping[str, Any]
-"""Columns of one length, by source. Each is a list of Python's values, or an Arrow array."""
+"""Columns of one length, by source. Those of a kind are all Python's lists, or Arrow arrays."""
 Features = dict[str, Any]
 """Encoded values by `Transform.key`: `[B]`, a vector's `[B, length]`, or a list's `Ragged` ids.
 
@@ -29,11 +28,10 @@ _MOST_PLANS = 64
 
 
 class _Group(NamedTuple):
-    """Sources that are parsed alike."""
+    """Columns that are parsed alike."""
 
     parse: Parser
-    is_number: bool
-    is_jagged: bool
+    names: list[str]
     sources: list[str]
 
 
@@ -41,7 +39,7 @@ class _Plan(NamedTuple):
     """The work for one set of sources."""
 
     groups: list[_Group]
-    names: list[tuple[str, tuple[Parser, str]]]  # each column, with its parser and source
+    twins: dict[str, str]  # columns that are parsed as another is, from the same source
     settled: list[Column]
 
 
@@ -81,13 +79,13 @@ class FeatureEncoder:
 
     def encode(self, raw: RawColumns, place: str) -> Features:
         """Parse and transform raw columns. `place`, such as `rows[{}]`, names a bad cell's row."""
-        plan, found = _remembered(self._plans, tuple(raw), self._plan), None
+        plan, parsed = _remembered(self._plans, tuple(raw), self._plan), None
         if len(next(iter(raw.values()), ())) <= _FEW_ROWS:
             with suppress(BadCells):
-                found = self._parse_together(plan, raw)
-        if found is None:
-            found = self._parse_apart(plan, raw, place)
-        parsed = {name: found[reading] for name, reading in plan.names}
+                parsed = self._parse_together(plan, raw)
+        if parsed is None:
+            parsed = self._parse_apart(plan, raw, place)
+        parsed |= {name: parsed[first] for name, first in plan.twins.items()}
         parsed |= {column.name: column.settle(parsed, self._format) for column in plan.settled}
         return self.transform(parsed)
 
@@ -110,13 +108,18 @@ class FeatureEncoder:
     def _plan(self, sources: Sequence[str]) -> _Plan:
         given = set(sources)
         columns = [column for column in self.columns if column.source in given]
-        groups: dict[Parser, _Group] = {}
+        groups: dict[Any, _Group] = {}
+        firsts: dict[tuple[Parser, str], str] = {}
+        twins = {}
         for one in columns:
-            new = _Group(one.parse, one.datatype == "FP32", one.is_jagged, [])
-            if one.source not in (alike := groups.setdefault(one.parse, new).sources):
-                alike.append(one.source)
-        names = [(column.name, (column.parse, column.source)) for column in columns]
-        return _Plan([*groups.values()], names, [one for one in columns if one.settled_with])
+            if (first := firsts.setdefault((one.parse, one.source), one.name)) != one.name:
+                twins[one.name] = first
+                continue
+            new = _Group(one.parse, [], [])
+            group = groups.setdefault((one.parse, one.is_jagged and one.name), new)
+            group.names.append(one.name)
+            group.sources.append(one.source)
+        return _Plan([*groups.values()], twins, [one for one in columns if one.settled_with])
 
     def _transforming(self, names: Sequence[str]) -> list[tuple[list[str], Step]]:
         given = set(names)
@@ -131,30 +134,24 @@ class FeatureEncoder:
             for form, own in by_type.items()
         ]
 
-    def _parse_together(self, plan: _Plan, raw: RawColumns) -> dict[Any, Parsed]:
+    def _parse_together(self, plan: _Plan, raw: RawColumns) -> dict[str, Parsed]:
         """Parse in one call all the columns that have the same parser and type."""
-        found: dict[Any, Parsed] = {}
-        for parse, is_number, is_jagged, sources in plan.groups:
-            by_type: dict[Any, list[str]] = {}
-            for source in sources:
-                form = source if is_jagged else getattr(raw[source], "type", None)
-                by_type.setdefault(form, []).append(source)
-            for alike in by_type.values():
-                cells = _joined([raw[source] for source in alike], is_number)
-                parts = _split(parse(cells, self._format), len(alike))
-                found.update(zip([(parse, source) for source in alike], parts, strict=True))
+        found: dict[str, Parsed] = {}
+        for parse, names, sources in plan.groups:
+            columns = list(map(raw.__getitem__, sources))
+            for at, alike in _by_type(names, columns):
+                parsed = parse(_joined(alike), self._format)
+                found.update(zip(at, _split(parsed, len(alike)), strict=True))
         return found
 
-    def _parse_apart(self, plan: _Plan, raw: RawColumns, place: str) -> dict[Any, Parsed]:
+    def _parse_apart(self, plan: _Plan, raw: RawColumns, place: str) -> dict[str, Parsed]:
         """Parse column by column, as a file's are, and name the first cell that cannot be read."""
         found, notes, faults = {}, Notes(), []
-        for parse, is_number, _, sources in plan.groups:
-            for source in sources:
+        for parse, names, sources in plan.groups:
+            for name, source in zip(names, sources, strict=True):
                 try:
                     with notes.column(source):
-                        found[parse, source] = parse(
-                            _joined([raw[source]], is_number), self._format
-                        )
+                        found[name] = parse(raw[source], self._format)
                 except BadCells as fault:
                     faults.append((source, fault))
         if faults := faults + notes.conflicts():
@@ -187,9 +184,20 @@ def _each(transforms: Sequence[Transform], cells: Mapping[str, Parsed]) -> list[
     return [one.apply(cells[one.input]) for one in transforms]
 
 
-def _joined(columns: list[Any], is_number: bool) -> pa.Array:
+def _by_type(names: list[str], columns: list[Any]) -> Iterable[tuple[list[str], list[Any]]]:
     if isinstance(columns[0], list):
-        return column_of(list(chain.from_iterable(columns)), numbers=is_number)
+        return [(names, columns)]
+    found: dict[pa.DataType, tuple[list[str], list[Any]]] = {}
+    for name, column in zip(names, columns, strict=True):
+        alike = found.setdefault(column.type, ([], []))
+        alike[0].append(name)
+        alike[1].append(column)
+    return found.values()
+
+
+def _joined(columns: list[Any]) -> Any:
+    if isinstance(columns[0], list):
+        return list(chain.from_iterable(columns))
     return pa.concat_arrays(list(map(as_array, columns))) if columns[1:] else columns[0]
 
 

@@ -5,13 +5,13 @@ then takes as few NumPy calls for a column as it can.
 """
 
 import calendar
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.arrays import stacked
+from xcrossnet_rec.arrays import find_in_each, stacked
 from xcrossnet_rec.columns.transforms import (
     MISSING,
     FieldTransform,
@@ -72,7 +72,8 @@ class Scaled(Standardised):
         def scale(cells: Mapping[str, Any]) -> NDArray[np.float64]:
             numbers = np.array([cells[name] for name in inputs], np.float64)
             values = np.where(log, signed_log(numbers), numbers)
-            return np.where(np.isnan(numbers), missing, ((values - mean) / std).clip(-clip, clip))
+            values = np.minimum(np.maximum((values - mean) / std, -clip), clip)
+            return np.where(np.isnan(numbers), missing, values)
 
         return scale
 
@@ -156,6 +157,15 @@ def _spell(number: float) -> str:
     return f"{float(f'{number:.5g}'):,.10g}"
 
 
+def _parsed_together(names: Iterable[str], cells: Mapping[str, Any]) -> Iterable[list[str]]:
+    """Group columns of single ids by the values that they share, as those parsed in one call do."""
+    groups: dict[Any, list[str]] = {}
+    for name in names:
+        tokens = cells[name]
+        groups.setdefault(id(tokens.keys) if tokens.lengths is None else name, []).append(name)
+    return groups.values()
+
+
 class Lookup(FieldTransform):
     """A value's row in its table's vocabulary, or row 0."""
 
@@ -170,15 +180,19 @@ class Lookup(FieldTransform):
 
     @classmethod
     def together(cls, transforms: Sequence[Self], vocabularies: Vocabularies) -> Step:
-        finders = [(one.input, vocabularies[one.table].find) for one in transforms]
+        indexes = {one.input: vocabularies[one.table] for one in transforms}
 
-        def look_up(cells: Mapping[str, Any]) -> Iterator[NDArray[np.int32]]:
-            for name, find in finders:
-                keys, codes = cells[name].keys, cells[name].codes
-                # Columns that were parsed in one call share their distinct values.
-                yield (
-                    find(keys.take(codes)) if 8 * len(codes) < len(keys) else find(keys).take(codes)
-                )
+        def look_up(cells: Mapping[str, Any]) -> Iterable[NDArray[np.int32]]:
+            rows = {}
+            for names in _parsed_together(indexes, cells):
+                first = cells[names[0]]
+                if len(names) == 1:
+                    rows[names[0]] = indexes[names[0]].find(first.keys).take(first.codes)
+                    continue
+                keys = first.keys[np.array([cells[name].codes for name in names])]
+                found = find_in_each([indexes[name] for name in names], keys)
+                rows.update(zip(names, found, strict=True))
+            return map(rows.__getitem__, indexes)
 
         return look_up
 
@@ -198,12 +212,14 @@ class Hashed(FieldTransform):
 
     @classmethod
     def together(cls, transforms: Sequence[Self], vocabularies: Vocabularies) -> Step:
-        sizes = [(one.input, np.uint32(one.size)) for one in transforms]
+        sizes = {one.input: np.uint32(one.size) for one in transforms}
 
-        def hash_texts(cells: Mapping[str, Any]) -> list[NDArray[np.integer]]:
-            texts = {id(cells[name].values): cells[name].values for name, _ in sizes}
-            hashes = {shared: murmur3(values) for shared, values in texts.items()}
-            return [hashes[id(cells[x].values)].take(cells[x].codes) % size for x, size in sizes]
+        def hash_texts(cells: Mapping[str, Any]) -> Iterable[NDArray[np.integer]]:
+            rows = {}
+            for names in _parsed_together(sizes, cells):
+                hashes = murmur3(cells[names[0]].values)
+                rows |= {name: hashes.take(cells[name].codes) % sizes[name] for name in names}
+            return map(rows.__getitem__, sizes)
 
         return hash_texts
 

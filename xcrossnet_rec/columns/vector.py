@@ -18,6 +18,7 @@ from xcrossnet_rec.cells import (
     refuse,
 )
 from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.cells.texts import column_of
 from xcrossnet_rec.columns.base import Column, Parser, TrainingData, parser_with
 from xcrossnet_rec.columns.recognition import Cells, Decision
 from xcrossnet_rec.columns.transforms import Transforms, VectorTransform
@@ -115,7 +116,7 @@ def _parse_vectors(cells: Any, format: FormatConfig, length: int) -> NDArray[np.
 
 def _numbers(column: Any, format: FormatConfig) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
     """Every cell's numbers end to end, and how many each has."""
-    lists = as_array(column)
+    lists = column_of(column, numbers=True) if isinstance(column, list) else as_array(column)
     if holds_lists(lists):
         lists = as_lists(lists, format, "|")
     else:

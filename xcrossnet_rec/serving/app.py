@@ -4,7 +4,7 @@ import hmac
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -153,7 +153,7 @@ def _answer(bundle: Bundle, answer: dict[str, Any]) -> Response:
     return Response(to_json(answer), media_type="application/json", headers=headers)
 
 
-def create_app(settings: ServerSettings) -> FastAPI:
+def create_app(settings: ServerSettings) -> ASGIApp:
     service = Service(settings)
 
     @asynccontextmanager
@@ -169,13 +169,12 @@ def create_app(settings: ServerSettings) -> FastAPI:
         static_url=openapi.ASSETS,
     )
     _add_routes(app.router, service)
-    app.add_middleware(_AuthAndTiming, settings=settings, monitor=service.monitor)
     for kind in (Refusal, BadRows, HTTPException):
         app.add_exception_handler(kind, _explain)
     app.openapi = lambda: openapi.document(  # type: ignore[method-assign]
         app, settings, service.bundles.current
     )
-    return app
+    return _Front(app, settings, service)
 
 
 def _add_routes(router: APIRouter, service: Service) -> None:
@@ -199,17 +198,22 @@ async def _explain(_: Request, error: Exception) -> Response:
     return JSONResponse({"error": str(error)}, status, headers)
 
 
-class _AuthAndTiming:
-    """Checks each request's token before anything reads its body, and times its answer."""
+class _Front:
+    """Checks each request's token before anything reads its body, and times its answer.
 
-    def __init__(self, app: ASGIApp, settings: ServerSettings, monitor: ServerMetrics) -> None:
-        self._app, self._monitor = app, monitor
+    It calls `/predict` and `/rank` itself. They take nothing from FastAPI but their docs, and its
+    routing costs as much as encoding a row.
+    """
+
+    def __init__(self, app: ASGIApp, settings: ServerSettings, service: Service) -> None:
+        self._app, self._seconds = app, cache(service.monitor.seconds.labels)
+        self._direct = {("POST", "/predict"): service.predict, ("POST", "/rank"): service.rank}
         self._token = settings.token.get_secret_value().encode() if settings.token else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        start, status = time.perf_counter(), 500
+        start, status, route = time.perf_counter(), 500, "other"  # never the client's own text
 
         async def note_status(message: Message) -> None:
             nonlocal status
@@ -217,10 +221,17 @@ class _AuthAndTiming:
             await send(message)
 
         try:
-            await (self._app if self._admits(scope) else _UNAUTHORISED)(scope, receive, note_status)
+            answer = self._app if self._admits(scope) else _UNAUTHORISED
+            if answer is self._app and (call := self._direct.get((scope["method"], scope["path"]))):
+                route, request = scope["path"], Request(scope, receive)
+                try:
+                    answer = await call(request)
+                except (Refusal, BadRows) as error:
+                    answer = await _explain(request, error)
+            await answer(scope, receive, note_status)
         finally:
-            route = getattr(scope.get("route"), "path", "other")  # never the client's own text
-            self._monitor.seconds.labels(route, status).observe(time.perf_counter() - start)
+            route = getattr(scope.get("route"), "path", route)
+            self._seconds(route, status).observe(time.perf_counter() - start)
 
     def _admits(self, scope: Scope) -> bool:
         if self._token is None or openapi.is_open(scope["path"]):

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 from uvicorn.config import STARTUP_FAILURE
 from uvicorn.supervisors import Multiprocess
 
@@ -50,7 +50,7 @@ def serve(
     if token is not None and token.split() != [token]:
         raise UserError("The token is empty or holds spaces. Give one word, or no token.")
     if workers == 1:
-        app: FastAPI | partial[FastAPI] = create_app(settings)
+        app: ASGIApp | partial[ASGIApp] = create_app(settings)
     else:
         Bundle(settings.bundle)  # so that a bad one is one message, not a crash in each worker
         app = partial(_worker_app, settings, os.getpid())
@@ -86,7 +86,7 @@ def _supervise(config: uvicorn.Config, listener: socket.socket) -> None:
         raise UserError("A worker could not start, for the cause printed above.")
 
 
-def _worker_app(settings: ServerSettings, supervisor: int) -> FastAPI:
+def _worker_app(settings: ServerSettings, supervisor: int) -> ASGIApp:
     die_with(supervisor)  # an orphan would go on holding the port
     try:
         return create_app(settings)
