@@ -4,9 +4,12 @@ python -m benchmarks.ranking
 """
 
 import argparse
+import asyncio
 import http.client
 import json
 import random
+import sys
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +30,8 @@ from benchmarks.serving_load import server
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.request import ScoringRequest
 from xcrossnet_rec.config.defaults import training_defaults
+from xcrossnet_rec.serving.app import create_app
+from xcrossnet_rec.serving.settings import ServerSettings
 
 ITEMS, CANDIDATES, HISTORY, LONGEST = 50_000, 500, 50, 500
 SIZES = {"small": 100_000, "large": 10_000_000}  # the rows that the default sizes are for
@@ -125,6 +130,35 @@ def side_by_side(path: Path, connection: http.client.HTTPConnection, repeats: in
         print(f"| {name} | {taken:.2f} | {taken / times[0]:.2f} |")
 
 
+def files_run(path: Path) -> list[str]:
+    """The package's files whose functions run in one `/rank`, after a first with other values."""
+    settings = {"bundle": path, "name": "xcrossnet", "threads": 1, "max_rows": CANDIDATES}
+    settings |= {"max_body_mb": 1, "max_values": None, "max_queue": 1, "token": None}
+    app, files = create_app(ServerSettings.model_construct(**settings)), set()
+
+    async def ask(body: bytes) -> None:
+        async def receive() -> dict[str, Any]:
+            return {"type": "http.request", "body": body}
+
+        async def send(message: dict[str, Any]) -> None:
+            assert message.get("status", 200) == 200
+
+        await app({"type": "http", "method": "POST", "path": "/rank", "headers": []}, receive, send)
+
+    def note(frame: Any, *_: Any) -> None:
+        files.add(Path(frame.f_code.co_filename))
+
+    first, second = bodies("ids", 2)
+    asyncio.run(ask(first))
+    for set_profile in (sys.setprofile, threading.setprofile):
+        set_profile(note)
+    asyncio.run(ask(second))
+    for set_profile in (sys.setprofile, threading.setprofile):
+        set_profile(None)
+    package = Path(xcrossnet_rec.__file__).parent
+    return sorted(str(one.relative_to(package)) for one in files if one.is_relative_to(package))
+
+
 def under_load(address: str, clients: int, seconds: float) -> None:
     def ask(turns: Iterator[bytes]) -> list[tuple[float, int]]:
         answers, end = [], time.perf_counter() + seconds
@@ -153,6 +187,8 @@ def main() -> None:
         for size in options.sizes:
             path = export(options.folder or Path(scratch), size)
             print(f"\nXCrossNet at the {size} size, synthetic rows, one worker on one thread")
+            files = files_run(path)
+            print(f"A request runs in {len(files)} of our files: {', '.join(files)}")
             with server(path) as (address, _):
                 with closing(http.client.HTTPConnection(address)) as connection:
                     side_by_side(path, connection, options.repeats)

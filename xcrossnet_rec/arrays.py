@@ -66,6 +66,11 @@ def stacked(rows: Sequence[NDArray[Any]], size: int, dtype: DTypeLike) -> NDArra
     return result
 
 
+def repeated(values: Any, size: int) -> Any:
+    """Return an array or a `Ragged` with a value for each of `size` rows, if it has one for all."""
+    return values if len(values) == size else values[np.zeros(size, np.intp)]
+
+
 @dataclass(frozen=True)
 class Ragged:
     """B lists, each a run of `items`. Taking some of the lists copies no item."""

@@ -170,3 +170,26 @@ def test_a_rows_own_cell_beats_the_context_in_any_case(server, models):
     own, contexts = models[0].predict([PLAIN | {"price": 9}, PLAIN | {"price": 20}])
     assert abs(own - contexts) > 1e-4
     assert answer["probabilities"] == pytest.approx([own], abs=1e-6)
+
+
+def test_a_sequence_and_the_one_beside_it_may_come_from_different_places(folder, models, tmp_path):
+    pair = {"past": [0, 1, 2, 0], "ages": [9, 0, 5, 9]}
+    others = {name: cell for name, cell in PLAIN.items() if name not in pair}
+    expected = models[0].predict([PLAIN | pair])
+    for stored in ([], ["past"], ["ages"], ["past", "ages"]):
+        items = pa.Table.from_pylist([{"item": "a"} | {name: pair[name] for name in stored}])
+        path = tmp_path / f"bundle-{'-'.join(stored)}"
+        bundle = load(export_bundle(folder / "bundle", path, items=items, key="item").path)
+        given = {name: cell for name, cell in pair.items() if name not in stored}
+        for own in ({}, given, dict(list(given.items())[:1])):
+            found = bundle.predict([{"item": "a"} | own] * 2, others | given)
+            assert found == pytest.approx([*expected] * 2, abs=1e-6), (stored, own)
+
+
+def test_export_says_that_the_bare_graph_reads_exponents_otherwise(folder, models, tmp_path):
+    rows = [PLAIN | {"item": text, "label": 0} for text in ("12345678", "1.2345678E7")]
+    for model in models:
+        assert len(set(model.predict(rows).round(6))) == 1
+    holdout = save(tmp_path / "holdout.parquet", rows)
+    (limit,) = export_bundle(folder / "run", tmp_path / "bundle", holdout=holdout).graph_limits
+    assert "model.onnx does not read '1.2345678E7' in 'item'" in limit

@@ -325,3 +325,19 @@ def test_hashes(texts):
 @given(st.integers(1, 3000), st.integers(0, 2**70))
 def test_permute_is_a_permutation(size, seed):
     assert sorted(permute(np.arange(size), size, seed)) == list(range(size))
+
+
+@given(
+    st.builds("{}{}".format, st.datetimes().map(str), st.sampled_from(["", "Z"]))
+    | st.datetimes().map(lambda moment: moment.isoformat(timespec="minutes"))
+    | (st.integers(10**9, 21 * 10**8) | st.integers(10**12, 21 * 10**11)).map(str),
+    st.sampled_from([None, "epoch"]),
+)
+def test_the_usual_times_are_read_as_among_any_others(text, pattern):
+    def read(texts):
+        try:
+            return parse_times(texts, FORMAT, pattern)[0]
+        except cells.BadCells:
+            return None
+
+    assert read([text]) == read(pa.array([text, "2 Mar 2024"]))

@@ -18,6 +18,7 @@ from tests.serving.feed import ITEMS, context, feed_rows, write_parquet
 from tests.serving.running import running_server, wait_until
 from tests.serving.shop import write_csv
 from xcrossnet_rec import UserError, export_bundle, load, roll_back
+from xcrossnet_rec.bundle import feature_store, loaded
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.cli import app
 
@@ -222,3 +223,10 @@ def test_a_new_model_keeps_the_catalogue_unless_told_not_to(feed_run, own_bundle
     assert found == pytest.approx(whole(run, ITEMS[:-1]), rel=0.05)
     assert export(own_bundle, "--no-items").exit_code == 0
     assert json.loads((own_bundle / "manifest.json").read_text())["side_tables"] == []
+
+
+def test_a_mapped_catalogue_of_several_parts_ranks_alike(own_bundle, run, monkeypatch):
+    monkeypatch.setattr(feature_store, "_ROWS_AT_A_TIME", 7)
+    monkeypatch.setattr(loaded, "MAPPED_FROM_BYTES", 0)
+    ranked = load(export_bundle(own_bundle, own_bundle).path).rank(USER, IDS * 30)
+    assert by_index(ranked) == pytest.approx(whole(run, ITEMS[:-1] * 30), **CLOSE)

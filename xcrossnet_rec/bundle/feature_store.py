@@ -83,13 +83,14 @@ class FeatureStore:
 
     def fill(self, features: Features, budget: Budget) -> None:
         """Add the stored features of each column that is absent, or of its cells that are blank."""
+        times = features.get(_TIME)
         for name, table in self.tables.items():
             gaps = {column: features.get(_BLANK + column) for column in table.features}
             gaps = {column: rows for column, rows in gaps.items() if rows is None or rows.any()}
             keys = [features.get(_KEY + key) for key in table.keys]
             if not gaps or any(key is None for key in keys):
                 continue
-            stored, features[_FOUND + name] = table.lookup(keys, features.get(_TIME), budget)
+            stored, features[_FOUND + name] = table.lookup(keys, times, budget)
             for column, rows in gaps.items():
                 for key in table.features[column]:
                     own = features.get(key)

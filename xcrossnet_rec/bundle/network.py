@@ -9,7 +9,7 @@ import onnxruntime
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from xcrossnet_rec.arrays import Ragged, stacked
+from xcrossnet_rec.arrays import Ragged, repeated, stacked
 from xcrossnet_rec.bundle.embedding_store import MappedEmbeddingStore
 from xcrossnet_rec.columns.encoder import Features
 from xcrossnet_rec.errors import UserError
@@ -99,11 +99,6 @@ class OnnxNetwork:
         for at, ids in lists.items():
             vectors[:, at] = store.pooled(ids, first_rows[at], input.features[at] in input.means)
         return vectors
-
-
-def repeated(values: Any, size: int) -> Any:
-    """Return a feature with a value for each of `size` rows, if it has one for all."""
-    return values if len(values) == size else values[np.zeros(size, np.intp)]
 
 
 def batches(features: Features, size: int) -> Iterator[tuple[Any, int, Features]]:

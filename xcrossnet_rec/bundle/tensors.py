@@ -7,8 +7,8 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from xcrossnet_rec.arrays import Ragged
-from xcrossnet_rec.bundle.network import Scores, batches, repeated
+from xcrossnet_rec.arrays import Ragged, repeated
+from xcrossnet_rec.bundle.network import Scores, batches
 from xcrossnet_rec.cells import Tokens
 from xcrossnet_rec.columns.base import Column
 from xcrossnet_rec.columns.encoder import FeatureEncoder, Features

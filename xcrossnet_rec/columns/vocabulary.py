@@ -52,7 +52,7 @@ def total_counts(
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _StoredArrays:
     def save(self, path: Path) -> None:
         write_arrays(path, {one.name: getattr(self, one.name) for one in fields(self)})
 
@@ -64,7 +64,7 @@ class _Stored:
 
 
 @dataclass(frozen=True)
-class Vocabulary(_Stored, SortedIndex):
+class Vocabulary(_StoredArrays, SortedIndex):
     """A table's values. Row 0 stands for every value that has no row of its own."""
 
     values: pa.Array  # [R] text by row; null in row 0, and empty for the missing value
@@ -82,7 +82,7 @@ class Vocabulary(_Stored, SortedIndex):
 
 
 @dataclass(frozen=True)
-class IdStatistics(_Stored):
+class IdStatistics(_StoredArrays):
     """What a later fit needs: about every value with a row, and a bounded number without."""
 
     keys: Keys  # ascending

@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import Field
 
-from xcrossnet_rec.arrays import Ragged, spans, stacked
+from xcrossnet_rec.arrays import Ragged, repeated, spans, stacked
 from xcrossnet_rec.cells.format import MAX_LIST_LENGTH
 from xcrossnet_rec.checksums import sha256, verify
 from xcrossnet_rec.columns.encoder import FeatureEncoder, Features
@@ -201,7 +201,7 @@ class Encoder:
             if len(own) and not 0 <= own.min() <= own.max() < self.layout.tables[field.table]:
                 raise UserError(f"{self.folder} is damaged: '{field.name}' overruns its table.")
         dense = stacked([features[one.key] for one in spec.dense], size, np.float32).T.copy()
-        parts = [np.broadcast_to(features[x.key], (size, x.length)) for x in spec.vectors]
+        parts = [repeated(features[one.key], size) for one in spec.vectors]
         vectors = np.concatenate(parts, axis=1, dtype=np.float32) if parts else None
         all_ids = np.concatenate(ids, dtype=np.int64)
         return Rows(dense, all_ids, stacked(lengths, size, np.int32), vectors=vectors)
@@ -209,5 +209,5 @@ class Encoder:
 
 def _flat(ids: Any, size: int) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
     """Return a field's ids for `size` rows end to end, and how many each row has."""
-    ids = ids if len(ids) == size else ids[np.zeros(size, np.intp)]
+    ids = repeated(ids, size)
     return (ids.flat(), ids.lengths) if isinstance(ids, Ragged) else (ids, np.ones(size, np.int32))
