@@ -2,9 +2,11 @@
 
 import bz2
 import gzip
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from xcrossnet_rec import UserError, load_config, prepare, synth, train
@@ -156,8 +158,12 @@ def configured(name, folder):
 def cleaned(config, source=None, labelled=True):
     """Plain lists by feature, with the labels, of the rows that a file gives."""
     row_parser = Encoder.load(prepare(config).encoder_path).row_parser(labelled=labelled)
+    return parsed_by(row_parser, source or config.data.train)
+
+
+def parsed_by(row_parser, source):
     table = {}
-    for rows, _ in read_parsed(row_parser, source or config.data.train):
+    for rows, _ in read_parsed(row_parser, source):
         for name, column in {**rows.columns, "label": rows.labels}.items():
             if isinstance(column, Tokens):
                 cells = np.array(column.values.to_pylist(), object)[column.codes]
@@ -203,6 +209,20 @@ def test_movielens(tmp_path):
     assert len(cleaned(config, labelled=False)["user_id"]) == 4 * COPIES  # a 3 is still scored
     unrated = write(tmp_path / "new.csv", "movie_id,user_id\n20,1\n")
     assert first(cleaned(config, unrated, False), 1, "gender", "decade") == [("F", "1960")]
+
+
+@pytest.mark.parametrize(
+    ("name", "tables"),
+    [
+        ("kdd12", {"profiles": {"UserID": [9, 10], "Gender": [1, 2], "Age": [3, 5]}}),
+        ("ipinyou", {"clicks": {"shown": ["a c1", "d c1"]}}),
+    ],
+)
+def test_the_plain_side_tables_of_earlier_releases_give_the_same_rows(tmp_path, name, tables):
+    config = configured(f"{name}/data_fcn", tmp_path)
+    parser = Encoder.load(prepare(config).encoder_path).row_parser(labelled=True)
+    earlier = replace(parser, side={key: pa.table(table) for key, table in tables.items()})
+    assert parsed_by(earlier, config.data.train) == cleaned(config)
 
 
 def test_kdd12(tmp_path):

@@ -71,12 +71,17 @@ def combine(parts: Sequence[Hashes]) -> Hashes:
     return keys
 
 
+def key_part_names(count: int) -> list[str]:
+    """Name the columns that hold a key's parts. A key of one part needs none."""
+    return [f"__key{at}__" for at in range(count)] if count > 1 else []
+
+
 def key_columns(parts: Sequence[Hashes]) -> dict[str, Hashes]:
     """The key, and its parts if it has several: by those, one user's rows can be found."""
     if len(parts) == 1:
         return {KEY: parts[0]}
     whole = np.all([part != NO_KEY for part in parts], axis=0)
-    named = {f"__key{at}__": part for at, part in enumerate(parts)}
+    named = dict(zip(key_part_names(len(parts)), parts, strict=True))
     return {KEY: np.where(whole, combine(parts), NO_KEY), **named}
 
 
@@ -171,9 +176,7 @@ class SideTable:
 
     def write_without(self, path: Path, unwanted: Mapping[str, Hashes]) -> int:
         """Store a copy less the rows whose key has one of these values, and count them."""
-        names = {
-            KEY if len(self.keys) == 1 else f"__key{at}__": key for at, key in enumerate(self.keys)
-        }
+        names = dict(zip(key_part_names(len(self.keys)) or [KEY], self.keys, strict=True))
         kept = [np.ones(len(batch), bool) for batch in self._batches]
         for batch, keep in zip(self._batches, kept, strict=True):
             for name, key in names.items():

@@ -20,7 +20,8 @@ TIME, IDENTITY, VALUE, COUNT = "__time__", "__identity__", "__value__", "__count
 MOMENT = "__moment__"
 ITEMS_AT_A_TIME = 8_000_000  # of the histories that are spelled out
 
-_END = "__end__"
+_END, _STAMP = "__end__", "__stamp__"
+_SECONDS = 2**40  # either way from 1970
 _KEY_PARTS = pl.col(r"^__key\d*__$")
 _SUMS = pl.col(COUNT, VALUE)
 
@@ -29,12 +30,16 @@ def to_arrow(frame: pl.DataFrame) -> pa.Table:
     return frame.to_arrow(compat_level=pl.CompatLevel.oldest())
 
 
+def in_order(rows: pl.DataFrame, time: str) -> pl.DataFrame:
+    """Sort by key and then by time. Two stable sorts take a third of the time of one by both."""
+    return rows.sort(time, maintain_order=True).sort(KEY, maintain_order=True)
+
+
 class Timeline:
     """One derived column's events, for some of the keys."""
 
     def __init__(self, events: pl.DataFrame, derivation: Derivation) -> None:
-        # The identity orders one second's events, whatever files they came in.
-        self.events, self.derivation = events.sort(KEY, TIME, IDENTITY), derivation
+        self.events, self.derivation = in_order(events, TIME), derivation
 
     @staticmethod
     def events_of(rows: pl.DataFrame, cells: str) -> pl.DataFrame:
@@ -47,7 +52,7 @@ class Timeline:
         return events
 
     def answers(self, questions: pl.DataFrame) -> Iterator[pa.Table]:
-        """Yield the questions, which ascend by key and moment, with their answers in `VALUE`."""
+        """Yield the questions, which must be `in_order`, with their answers in `VALUE`."""
         raise NotImplementedError
 
     def compacted(self, horizon: float) -> pl.DataFrame:
@@ -65,11 +70,12 @@ class HistoryTimeline(Timeline):
     """Its answers are lists of the key's newest items, oldest first."""
 
     def __init__(self, events: pl.DataFrame, derivation: Derivation) -> None:
-        super().__init__(events, derivation)
+        # The identity orders one second's events, whatever files they came in.
+        super().__init__(events.sort(IDENTITY), derivation)
         self._items = self.events[VALUE].rechunk().to_arrow(compat_level=pl.CompatLevel.oldest())
         place = pl.int_range(1, pl.len() + 1)
         running = self.events.select(KEY, TIME, place.over(KEY).alias(COUNT), place.alias(_END))
-        self._running = running.filter(_is_last(KEY, TIME))
+        self._running = running.filter(_is_last(KEY, TIME)).with_columns(_stamp(TIME))
 
     def answers(self, questions: pl.DataFrame) -> Iterator[pa.Table]:
         found, asked = _as_of(questions, self._running).fill_null(0), to_arrow(questions)
@@ -92,7 +98,7 @@ class CounterTimeline(Timeline):
     def __init__(self, events: pl.DataFrame, derivation: Derivation) -> None:
         super().__init__(events, derivation)
         running = self.events.with_columns(_running_sums(derivation).over(KEY))
-        self._running = running.filter(_is_last(KEY, TIME))
+        self._running = running.filter(_is_last(KEY, TIME)).with_columns(_stamp(TIME))
 
     @staticmethod
     def events_of(rows: pl.DataFrame, cells: str) -> pl.DataFrame:
@@ -118,13 +124,13 @@ class CounterTimeline(Timeline):
         if self.derivation.window:
             return self.events.filter(pl.col(TIME) >= horizon - self.derivation.window)
         is_old = pl.col(TIME) < horizon
-        merged = self._running.filter(is_old).filter(_is_last(KEY))
+        merged = self._running.filter(is_old).filter(_is_last(KEY)).drop(_STAMP)
         return merged.merge_sorted(self.events.filter(~is_old), KEY, maintain_order=True)
 
 
-def by_second(events: pl.DataFrame) -> pl.DataFrame:
+def by_second(events: pl.LazyFrame) -> pl.DataFrame:
     """Add up a counter's events of all keys, for each second."""
-    return events.group_by(TIME).agg(_SUMS.sum())
+    return events.group_by(TIME).agg(_SUMS.sum()).collect(engine="streaming")
 
 
 def overall_sums(seconds: pl.DataFrame, derivation: Derivation) -> pl.DataFrame:
@@ -169,14 +175,22 @@ def _sums_at(moments: pl.Series, last_before: Any, derivation: Derivation) -> pl
 
 
 def _as_of(questions: pl.DataFrame, running: pl.DataFrame) -> pl.DataFrame:
-    return questions.select(KEY, MOMENT).join_asof(
-        running.select(KEY, TIME, pl.col(f"^({COUNT}|{VALUE}|{_END})$")),
-        left_on=MOMENT,
-        right_on=TIME,
-        by=KEY,
+    """Join each question to its key's last row from before its moment, or to nulls."""
+    found = questions.select(_stamp(MOMENT), asked=KEY).join_asof(
+        running.drop(IDENTITY, r"^__key\d+__$", strict=False),
+        on=_STAMP,
         allow_exact_matches=False,
         check_sortedness=False,
     )
+    return found.select(
+        pl.when(pl.col(KEY) == pl.col("asked")).then(pl.exclude(_STAMP, "asked", KEY))
+    )
+
+
+def _stamp(time: str) -> pl.Expr:
+    """Make one number of a key and a time. A join `by` key is slow where keys have few rows."""
+    seconds = pl.col(time).clip(1 - _SECONDS, _SECONDS - 1).cast(pl.Int64)
+    return (pl.col(KEY).cast(pl.Int128) * (2 * _SECONDS) + seconds).alias(_STAMP)
 
 
 def _is_first(name: str) -> pl.Expr:

@@ -6,7 +6,7 @@ answers are shuffled back to their chunks. What the partitions end on becomes th
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -25,13 +25,14 @@ from xcrossnet_rec.data.derive.side_table import (
     combine,
     hash_tokens,
     key_columns,
+    key_part_names,
     key_starts,
 )
 from xcrossnet_rec.data.derive.state import AT_CUTOFF, EVENTS, LATEST, state_name
 from xcrossnet_rec.data.derive.timeline import IDENTITY, MOMENT, TIME, VALUE, to_arrow
 from xcrossnet_rec.data.derive.watermark import Watermark
 from xcrossnet_rec.data.encoder import part_name
-from xcrossnet_rec.data.executors.engines import Executor, until_cancelled
+from xcrossnet_rec.data.executors.engines import Executor, scan, until_cancelled
 from xcrossnet_rec.data.executors.workspace import Shuffle, Workspace
 from xcrossnet_rec.data.prepare.inputs import InputFiles, StoredEncoder
 from xcrossnet_rec.data.prepare.splitting import Splitter
@@ -124,10 +125,10 @@ class _DerivedColumn:
         one, known = self.derivation, self._timeline(part)
 
         def answers() -> Iterator[pa.Table]:
-            for rows in self._runs(part):
+            for rows in self._runs(part, _ROW, _HELD_OUT):
                 times, held_out = rows[TIME].to_numpy(), rows[_HELD_OUT].to_numpy()
                 moments = pl.Series(MOMENT, one.moments(times, held_out, self.cutoff))
-                questions = rows.select(KEY, _ROW, moments).sort(KEY, MOMENT)
+                questions = timeline.in_order(rows.select(KEY, _ROW, moments), MOMENT)
                 yield from (table.select([_ROW, VALUE]) for table in known.answers(questions))
 
         self.answers.send(part, answers())
@@ -135,26 +136,29 @@ class _DerivedColumn:
         for name, cutoff in self._cutoffs.items():
             self.work.write_table(f"{name}-{part}", known.state(cutoff - one.delay))
         if one.has_prior:
-            self.work.write_table(f"{_TOTALS}-{part}", to_arrow(timeline.by_second(known.events)))
+            seconds = timeline.by_second(known.events.lazy())
+            self.work.write_table(f"{_TOTALS}-{part}", to_arrow(seconds))
 
     def _timeline(self, part: int) -> timeline.Timeline:
         kind = timeline.HistoryTimeline if self.derivation.item else timeline.CounterTimeline
         carried, held = self.watermark.carried_events(part, self.partitions), list[pl.DataFrame]()
-        for rows in self._runs(part):
+        for rows in self._runs(
+            part, *key_part_names(len(self.derivation.by)), IDENTITY, str(self.position)
+        ):
             if carried is not None:
                 carried = self.watermark.without_repeats(carried, rows)
             held = [kind.condensed(pl.concat(held), self.watermark.horizon)] if held else []
             held.append(kind.events_of(rows, str(self.position)).filter(pl.col(KEY) != NO_KEY))
         return kind(pl.concat(held if carried is None else [carried, *held]), self.derivation)
 
-    def _runs(self, part: int) -> Iterator[pl.DataFrame]:
+    def _runs(self, part: int, *columns: str) -> Iterator[pl.DataFrame]:
         """Yield a partition's rows: all at once, unless a hot key makes it large."""
         run, held = list[pa.Table](), 0
         for table in until_cancelled(self.rows.receive(len(self.answers.starts), part)):
             if held > 1.5 * PARTITION_ROWS:
                 yield pl.DataFrame(pa.concat_tables(run))
                 run, held = [], 0
-            run.append(table)
+            run.append(table.select([KEY, *columns, TIME]))
             held += len(table)
         yield pl.DataFrame(pa.concat_tables(run))
 
@@ -162,8 +166,7 @@ class _DerivedColumn:
         """Join the partitions' shares into the column's three side tables."""
         one = self.derivation
         if one.has_prior:
-            shares = map(pl.DataFrame, self._shares(_TOTALS))
-            seconds = reduce(lambda *two: timeline.by_second(pl.concat(two)), shares)
+            seconds = timeline.by_second(scan(self._shares(_TOTALS)))
             self.work.write_table(_TOTALS, to_arrow(timeline.overall_sums(seconds, one)))
         header = Header(keys=one.by, notes=self.watermark.notes)
         with encoder.write(part_name(EVENTS, self.position)) as path:
