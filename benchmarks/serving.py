@@ -118,7 +118,7 @@ def compare(run: Path, bundle: Path, clicks: Path, options: argparse.Namespace) 
         }
         if options.config == PAPER_CONFIG:
             ways["eager, the plain equations, from ready ids"] = by_field(trained, encoded, True)
-        assert all(abs(way() - scorer.predict(rows)).max() < 1e-5 for way in ways.values())
+        assert all(abs(way().ravel() - scorer.predict(rows)).max() < 1e-5 for way in ways.values())
         times = median_ms(list(ways.values()), options.repeats * (5 if count == 1 else 1), clock)
         for name, taken in zip(ways, times, strict=True):
             print(f"| {count} | {name} | {taken:.3f} | {taken / times[0]:.2f}x |")

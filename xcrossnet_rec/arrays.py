@@ -60,6 +60,8 @@ def spans(starts: NDArray[np.int64], lengths: NDArray[np.integer]) -> NDArray[np
 
 def stacked(rows: Sequence[NDArray[Any]], size: int, dtype: DTypeLike) -> NDArray[Any]:
     """Return `[len(rows), size]`. A row of one value is repeated."""
+    if size == 1 and rows:
+        return np.concatenate(rows, dtype=dtype)[:, None]
     result = np.empty((len(rows), size), dtype)
     for at, row in enumerate(rows):
         result[at] = row

@@ -15,6 +15,8 @@ from xcrossnet_rec.columns.encoder import Features
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.settings import Settings
 
+PREDICTIONS = "predictions"
+_NO_ID = np.zeros(1, np.int32)  # holds a list's place among single ids
 _ROWS_AT_A_TIME, _ITEMS_AT_A_TIME = 512, 1 << 15  # so that the model's temporaries stay small
 
 
@@ -69,7 +71,7 @@ class OnnxNetwork:
         return Scores(predictions, oov_shares(features, self._oov_keys, size))
 
     def run(self, feed: dict[str, NDArray[Any]]) -> Any:
-        return self._session.run(None, feed)[0]
+        return self._session.run([PREDICTIONS], feed)[0]
 
     def feed(self, features: Features, size: int) -> dict[str, NDArray[Any]]:
         feed: dict[str, NDArray[Any]] = {}
@@ -94,7 +96,7 @@ class OnnxNetwork:
         store = self._stores[str(input.tables)]
         lists = {at: ids for at, ids in enumerate(values) if type(ids) is Ragged}
         for at in lists:
-            values[at] = 0
+            values[at] = _NO_ID
         vectors = store.lookup(stacked(values, size, np.int64).T + first_rows)
         for at, ids in lists.items():
             vectors[:, at] = store.pooled(ids, first_rows[at], input.features[at] in input.means)
@@ -123,7 +125,7 @@ def oov_shares(features: Features, keys: Sequence[str], size: int) -> NDArray[np
         if type(ids) is Ragged:
             owners = np.arange(len(ids)).repeat(ids.lengths)
             unknown = np.bincount(owners, ids.flat() == 0, len(ids))
-            values[at], shares[at] = 0, unknown / np.maximum(ids.lengths, 1)
+            values[at], shares[at] = _NO_ID, unknown / np.maximum(ids.lengths, 1)
     found = (stacked(values, size, np.int32) == 0).astype(np.float32)
     for at, share in shares.items():
         found[at] = share

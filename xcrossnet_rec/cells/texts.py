@@ -99,7 +99,9 @@ def distinct_texts(column: Any, format: FormatConfig) -> tuple[pa.Array, NDArray
         refuse((np.asarray(pc.binary_length(texts)) > MAX_CELL_BYTES)[codes], reason, "Shorten it.")
     if not (format.verbatim_ids or characters.isascii()):
         texts = respell(texts, ~np.asarray(pc.string_is_ascii(texts)), composed)
-    elif len(texts) <= _FEW_CELLS and not any(x.encode() in characters for x in format.missing):
+    elif len(texts) <= _FEW_CELLS and not any(
+        map(characters.__contains__, _spelled_out(format.missing))
+    ):
         return texts, codes
     return blank_markers(texts, format), codes
 
@@ -135,6 +137,11 @@ def composed(text: str) -> str:
 def blank_markers(texts: pa.Array, format: FormatConfig) -> pa.Array:
     absent = pc.is_in(texts, options=_among(format.missing))
     return pc.if_else(absent, _NO_TEXT, texts) if absent.true_count else texts
+
+
+@lru_cache(64)
+def _spelled_out(markers: tuple[str, ...]) -> list[bytes]:
+    return [marker.encode() for marker in markers]
 
 
 @lru_cache(64)

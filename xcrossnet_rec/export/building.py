@@ -13,6 +13,7 @@ from xcrossnet_rec import __version__
 from xcrossnet_rec.bundle.embedding_store import Precision
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.manifest import EXAMPLE, NETWORK, Manifest
+from xcrossnet_rec.bundle.network import PREDICTIONS
 from xcrossnet_rec.bundle.tensors import input_tensors, output_tensors
 from xcrossnet_rec.data.encoder import SPEC_FILE, Encoder, part_path
 from xcrossnet_rec.data.popularity import POPULARITY_FILE
@@ -67,7 +68,7 @@ def _write_network(
     graph, outcomes = Graph(), run.layout.outcomes
     inputs = NetworkInputs(graph, run.encoder.spec, precision, folder)
     predictions = outcomes.predict_in(graph, graph.cast(run.to_graph(graph, inputs), np.float64))
-    graph.output(predictions, np.float64, ["rows", len(outcomes.tasks)], "predictions")
+    graph.output(predictions, np.float64, ["rows", len(outcomes.tasks)], PREDICTIONS)
     network = graph.model()
     gather_elements(network)
     onnx.save(network, folder / NETWORK)
