@@ -128,14 +128,15 @@ class CounterTimeline(Timeline):
         return merged.merge_sorted(self.events.filter(~is_old), KEY, maintain_order=True)
 
 
-def by_second(events: pl.LazyFrame) -> pl.DataFrame:
-    """Add up a counter's events of all keys, for each second."""
-    return events.group_by(TIME).agg(_SUMS.sum()).collect(engine="streaming")
+def by_second(events: pl.DataFrame) -> pl.DataFrame:
+    """Add up a counter's events of all keys for each second, in the order of time."""
+    ordered = events.select(TIME, _SUMS).sort(TIME, maintain_order=True)
+    return ordered.group_by(TIME, maintain_order=True).sum()
 
 
 def overall_sums(seconds: pl.DataFrame, derivation: Derivation) -> pl.DataFrame:
     """Turn what `by_second` gave into running sums, after a row of zeros that precedes them all."""
-    running = seconds.sort(TIME).select(TIME, _running_sums(derivation))
+    running = seconds.select(TIME, _running_sums(derivation))
     return pl.concat([pl.DataFrame({TIME: -np.inf, COUNT: 0.0, VALUE: 0.0}), running], rechunk=True)
 
 

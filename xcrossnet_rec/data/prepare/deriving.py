@@ -6,7 +6,7 @@ answers are shuffled back to their chunks. What the partitions end on becomes th
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from itertools import product
 from typing import Any
 
@@ -32,7 +32,7 @@ from xcrossnet_rec.data.derive.state import AT_CUTOFF, EVENTS, LATEST, state_nam
 from xcrossnet_rec.data.derive.timeline import IDENTITY, MOMENT, TIME, VALUE, to_arrow
 from xcrossnet_rec.data.derive.watermark import Watermark
 from xcrossnet_rec.data.encoder import part_name
-from xcrossnet_rec.data.executors.engines import Executor, scan, until_cancelled
+from xcrossnet_rec.data.executors.engines import Executor, until_cancelled
 from xcrossnet_rec.data.executors.workspace import Shuffle, Workspace
 from xcrossnet_rec.data.prepare.inputs import InputFiles, StoredEncoder
 from xcrossnet_rec.data.prepare.splitting import Splitter
@@ -117,12 +117,20 @@ class _DerivedColumn:
         return len(self.rows.starts)
 
     @property
+    def _kind(self) -> type[timeline.Timeline]:
+        return timeline.HistoryTimeline if self.derivation.item else timeline.CounterTimeline
+
+    @property
     def _cutoffs(self) -> dict[str, float]:
         return {AT_CUTOFF: self.cutoff, LATEST: self.watermark.end}
 
     def answer(self, part: int) -> None:
         """Answer one partition's rows, and keep its share of the state."""
-        one, known = self.derivation, self._timeline(part)
+        one, events = self.derivation, self._events(part)
+        if one.has_prior:
+            self.work.write_table(f"{_TOTALS}-{part}", to_arrow(timeline.by_second(events)))
+        known = self._kind(events, one)
+        del events  # a hot key's are large
 
         def answers() -> Iterator[pa.Table]:
             for rows in self._runs(part, _ROW, _HELD_OUT):
@@ -135,12 +143,9 @@ class _DerivedColumn:
         self.work.write_table(f"{EVENTS}-{part}", to_arrow(known.compacted(self.watermark.horizon)))
         for name, cutoff in self._cutoffs.items():
             self.work.write_table(f"{name}-{part}", known.state(cutoff - one.delay))
-        if one.has_prior:
-            seconds = timeline.by_second(known.events.lazy())
-            self.work.write_table(f"{_TOTALS}-{part}", to_arrow(seconds))
 
-    def _timeline(self, part: int) -> timeline.Timeline:
-        kind = timeline.HistoryTimeline if self.derivation.item else timeline.CounterTimeline
+    def _events(self, part: int) -> pl.DataFrame:
+        kind = self._kind
         carried, held = self.watermark.carried_events(part, self.partitions), list[pl.DataFrame]()
         for rows in self._runs(
             part, *key_part_names(len(self.derivation.by)), IDENTITY, str(self.position)
@@ -149,7 +154,7 @@ class _DerivedColumn:
                 carried = self.watermark.without_repeats(carried, rows)
             held = [kind.condensed(pl.concat(held), self.watermark.horizon)] if held else []
             held.append(kind.events_of(rows, str(self.position)).filter(pl.col(KEY) != NO_KEY))
-        return kind(pl.concat(held if carried is None else [carried, *held]), self.derivation)
+        return pl.concat(held if carried is None else [carried, *held])
 
     def _runs(self, part: int, *columns: str) -> Iterator[pl.DataFrame]:
         """Yield a partition's rows: all at once, unless a hot key makes it large."""
@@ -166,7 +171,8 @@ class _DerivedColumn:
         """Join the partitions' shares into the column's three side tables."""
         one = self.derivation
         if one.has_prior:
-            seconds = timeline.by_second(scan(self._shares(_TOTALS)))
+            shares = map(pl.DataFrame, self._shares(_TOTALS))
+            seconds = reduce(lambda a, b: timeline.by_second(a.merge_sorted(b, TIME)), shares)
             self.work.write_table(_TOTALS, to_arrow(timeline.overall_sums(seconds, one)))
         header = Header(keys=one.by, notes=self.watermark.notes)
         with encoder.write(part_name(EVENTS, self.position)) as path:
