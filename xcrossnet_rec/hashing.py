@@ -46,13 +46,13 @@ def _salt(*seeds: int) -> NDArray[np.uint64]:
 
 
 def uniform(indices: NDArray[np.integer], *seeds: int) -> NDArray[np.float64]:
-    """A draw from [0, 1) that depends on the index and the seeds alone."""
+    """Draw from [0, 1), in a way that depends on the index and the seeds alone."""
     states = indices.astype(np.uint64) * _GOLDEN + _salt(*seeds)
     return (_mix(states) >> np.uint64(11)) / 2.0**53
 
 
 def permute(indices: NDArray[np.integer], size: int, *seeds: int) -> NDArray[np.int64]:
-    """Where a seeded permutation of `range(size)` sends `indices`, without building it.
+    """Find where a seeded permutation of `range(size)` sends `indices`, without building it.
 
     A Feistel network permutes the next power of four; results past `size` go through it again.
     """
@@ -68,6 +68,16 @@ def permute(indices: NDArray[np.integer], size: int, *seeds: int) -> NDArray[np.
         result[outside] = (left << half) | right
         outside = outside[result[outside] >= size]
     return result.astype(np.int64)
+
+
+def key_range(part: int, parts: int) -> tuple[int, int]:
+    """Return the lowest and the highest key of one of so many equal parts."""
+    return (part << 64) // parts, ((part + 1) << 64) // parts - 1
+
+
+def key_starts(parts: int) -> NDArray[np.uint64]:
+    """Return the lowest key of each of so many equal parts."""
+    return np.array([key_range(part, parts)[0] for part in range(parts)], np.uint64)
 
 
 def _remembering_long_texts(hash: Hash) -> Hash:
@@ -95,7 +105,7 @@ def _remembering_long_texts(hash: Hash) -> Hash:
 
 @_remembering_long_texts
 def text_keys(texts: pa.Array) -> NDArray[np.uint64]:
-    """A 64-bit identity for each text. Among 20M texts, the odds of any clash are 1 in 100,000."""
+    """Give each text a 64-bit identity. Among 20M, the odds of any clash are 1 in 100,000."""
     lengths, words = _words(texts, np.uint64)
     keys = _mix(lengths.astype(np.uint64))
     for rows, word, _ in words:
@@ -105,7 +115,7 @@ def text_keys(texts: pa.Array) -> NDArray[np.uint64]:
 
 @_remembering_long_texts
 def murmur3(texts: pa.Array) -> NDArray[np.uint32]:
-    """MurmurHash3 (x86, 32 bits, seed 0) of each text's UTF-8 bytes, unsigned.
+    """Compute MurmurHash3 (x86, 32 bits, seed 0) of each text's UTF-8 bytes, unsigned.
 
     ONNX Runtime and scikit-learn compute the same, but neither takes an Arrow array.
     """
@@ -136,7 +146,7 @@ def _buffers(texts: pa.Array) -> tuple[NDArray[np.int64], pa.Buffer]:
 
 
 def _words(texts: pa.Array, dtype: Any) -> tuple[NDArray[np.int64], Iterator[tuple[Any, Any, Any]]]:
-    """The texts' byte lengths, and their first words, second words and so on.
+    """Return the texts' byte lengths, and their first words, second words and so on.
 
     Each step gives the rows that reach so far, their zero-padded word, and their bytes from it on.
     """

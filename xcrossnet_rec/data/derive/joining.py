@@ -29,7 +29,6 @@ from xcrossnet_rec.data.derive.side_table import (
     SideTable,
     hash_cells,
     key_columns,
-    key_starts,
 )
 from xcrossnet_rec.data.executors.workspace import Shuffle, Workspace
 from xcrossnet_rec.data.read.blocks import Block, ReadRequest, refuse_absent
@@ -37,6 +36,7 @@ from xcrossnet_rec.data.read.expansion import row_bytes
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.read.formats import read_blocks
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.hashing import key_starts
 
 Parser = Callable[[Any, FormatConfig], Any]
 

@@ -53,16 +53,6 @@ def hash_tokens(tokens: Any) -> Hashes:
     return np.where(tokens.is_blank, NO_KEY, tokens.keys).take(tokens.codes)
 
 
-def key_range(part: int, parts: int) -> tuple[int, int]:
-    """The lowest and the highest key of one of so many equal parts."""
-    return (part << 64) // parts, ((part + 1) << 64) // parts - 1
-
-
-def key_starts(parts: int) -> Hashes:
-    """Return the lowest key of each of so many equal parts."""
-    return np.array([key_range(part, parts)[0] for part in range(parts)], np.uint64)
-
-
 def combine(parts: Sequence[Hashes]) -> Hashes:
     """One hash for several columns, in their order."""
     keys = parts[0]

@@ -6,9 +6,10 @@ from typing import Self
 import polars as pl
 import pyarrow as pa
 
-from xcrossnet_rec.data.derive.side_table import SideTable, key_range
+from xcrossnet_rec.data.derive.side_table import SideTable
 from xcrossnet_rec.data.derive.timeline import IDENTITY, TIME
 from xcrossnet_rec.data.executors.workspace import Workspace
+from xcrossnet_rec.hashing import key_range
 
 ALLOWED_LATENESS = 3 * 86_400
 """Beyond the lag, how far back the state keeps single events, so that they may be given again."""

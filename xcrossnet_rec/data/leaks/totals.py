@@ -98,7 +98,7 @@ def _ends(codes: NDArray[np.intp], size: int) -> tuple[NDArray[np.intp], NDArray
 
 
 def follows_key(first: Floats, last: Floats) -> bool:
-    """Whether two rows of one key agree, much or wholly. Only then can it be the key's total."""
+    """Tell whether two rows of one key agree, much or wholly, as they would for its total."""
     known = np.isfinite(first) & np.isfinite(last)
     if known.sum() < _FEWEST_KEYS:
         return False
@@ -107,7 +107,7 @@ def follows_key(first: Floats, last: Floats) -> bool:
 
 
 def find_totals(tally: Tally, names: Sequence[str], labels: Sequence[str]) -> dict[str, str]:
-    """For each total among the tally's columns: what it is a total of, and how that shows."""
+    """Say, for each total among the tally's columns, what it adds up and how that shows."""
     found: dict[str, str] = {}
     width, repeated = 1 + len(labels), tally.rows > 1
     first, last = tally.first[repeated], tally.last[repeated]
@@ -147,7 +147,7 @@ def find_totals(tally: Tally, names: Sequence[str], labels: Sequence[str]) -> di
 
 
 def find_own_total(tally: Tally, labels: Sequence[str]) -> str | None:
-    """The same for a tally by the column's own values, which stand in for a key that is absent."""
+    """Do the same for a tally by the column's own values, which stand in for an absent key."""
     values = tally.first[:, -1]
     for at, label in enumerate(labels):
         sums = tally.moments[values >= 3, 1, at]

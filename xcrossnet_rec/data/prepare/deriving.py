@@ -26,7 +26,6 @@ from xcrossnet_rec.data.derive.side_table import (
     hash_tokens,
     key_columns,
     key_part_names,
-    key_starts,
 )
 from xcrossnet_rec.data.derive.state import AT_CUTOFF, EVENTS, LATEST, state_name
 from xcrossnet_rec.data.derive.timeline import IDENTITY, MOMENT, TIME, VALUE, to_arrow
@@ -41,6 +40,7 @@ from xcrossnet_rec.data.store.cache import digest
 from xcrossnet_rec.data.store.columns import column_key, write_columns
 from xcrossnet_rec.data.store.dataset import StateStatistics
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.hashing import key_starts
 
 PARTITION_ROWS = 1_000_000
 MAX_PARTITIONS = 1024

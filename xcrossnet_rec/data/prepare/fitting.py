@@ -18,7 +18,6 @@ from xcrossnet_rec.columns.category import Ids, tokens_uses
 from xcrossnet_rec.columns.transforms import Transforms
 from xcrossnet_rec.columns.vocabulary import Admission, IdStatistics, Vocabulary, locate
 from xcrossnet_rec.config.data import DataConfig
-from xcrossnet_rec.data.derive.side_table import key_starts
 from xcrossnet_rec.data.encoder import EncoderSpec, part_name
 from xcrossnet_rec.data.executors.engines import Executor, scan, until_cancelled
 from xcrossnet_rec.data.executors.workspace import Shuffle, Workspace
@@ -32,7 +31,7 @@ from xcrossnet_rec.data.prepare.inputs import (
 from xcrossnet_rec.data.prepare.splitting import TrainingRows
 from xcrossnet_rec.data.prepare.staging import Chunk, Staged
 from xcrossnet_rec.data.sides import feature_sides
-from xcrossnet_rec.hashing import uniform
+from xcrossnet_rec.hashing import key_starts, uniform
 from xcrossnet_rec.tasks.outcomes import Outcomes
 
 PARTITION_KEYS = 4_000_000

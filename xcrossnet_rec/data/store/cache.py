@@ -1,4 +1,4 @@
-"""The cache folder: telling inputs apart by content, marking entries in use, and pruning."""
+"""Keep the cache folder: tell inputs apart by content, mark entries in use, and prune."""
 
 import fcntl
 import hashlib
@@ -35,7 +35,7 @@ def open_cache(location: str, local: str | None = None) -> Workspace:
 
 
 def find_entry(cache: Workspace, name: str, last_file: str) -> Workspace:
-    """The entry of this name, or a finished one that turned out to hold the same data."""
+    """Return the entry of this name, or a finished one that turned out to hold the same data."""
     if (cache / _ALIASES).exists(name):
         other = cache / (cache / _ALIASES).read(name).read_text()
         if _ENTRY_NAME.fullmatch(other.folder.name) and other.exists(last_file):
@@ -55,7 +55,7 @@ def short_hash(value: Any) -> str:
 
 
 def stamp(file: InputFile) -> list[Any]:
-    """What changes whenever a file's content does. Unlike mtime, no program can set ctime back."""
+    """Return what changes with a file's content. Unlike mtime, no program can set ctime back."""
     try:
         if not file.is_local:
             info = file.system.info(file.path)
@@ -68,7 +68,7 @@ def stamp(file: InputFile) -> list[Any]:
 
 
 def digest(file: InputFile, cache: Path) -> str:
-    """A hash of a file's content, remembered until its stamp changes.
+    """Hash a file's content, and remember that until its stamp changes.
 
     An object store's own version mark stands in, since reading an object twice is dear.
     """

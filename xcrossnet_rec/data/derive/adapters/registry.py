@@ -1,4 +1,4 @@
-"""The adapters by name. Only these load, so a stored encoder can name no other code."""
+"""Find an adapter by name. Only these load, so a stored encoder can name no other code."""
 
 from importlib import import_module
 
