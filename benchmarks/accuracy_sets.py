@@ -19,7 +19,7 @@ import polars as pl
 from xcrossnet_rec import init, predict, train
 from xcrossnet_rec.storage import read_json, write_json
 from xcrossnet_rec.tasks.binary import BinaryTask
-from xcrossnet_rec.tasks.collector import measure
+from xcrossnet_rec.tasks.held_out import HeldOut
 from xcrossnet_rec.tasks.influence import Influence, Judged
 from xcrossnet_rec.tasks.significance import paired
 
@@ -152,7 +152,7 @@ class DataSet:
         """Each seed's."""
         judged = [self.judged(label, result.predictions[:, at]) for result in results]
         return [
-            measure([TASK], one.targets[:, None], one.predictions[:, None], None, one.groups)[key]
+            HeldOut((TASK,), np.c_[one.targets], np.c_[one.predictions], *one[2:]).metrics()[key]
             for one in judged
         ]
 

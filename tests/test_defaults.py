@@ -11,8 +11,9 @@ import yaml
 
 import xcrossnet_rec as xc
 from xcrossnet_rec.config import defaults
-from xcrossnet_rec.experiments.candidates import candidates, dotted
+from xcrossnet_rec.experiments.candidates import candidates
 from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.settings import dotted
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 COLUMNS = {"item": "category", "price": "number", "time": "timestamp"}

@@ -32,6 +32,7 @@ from xcrossnet_rec.learners.registry import load_run
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import explained_os_errors
 from xcrossnet_rec.tasks.collector import Collector
+from xcrossnet_rec.tasks.held_out import HeldOut
 from xcrossnet_rec.tasks.metric_tables import Evaluation
 from xcrossnet_rec.tasks.slices import Slices
 
@@ -99,15 +100,14 @@ def evaluate(
     by = _names(by)
     with _scoring(model, engine) as (opened, blocks), TemporaryDirectory() as scratch:
         collector = Collector(opened.tasks, Path(scratch, "all"))
-        slices = Slices(opened.tasks, Path(scratch, "slices"), opened.reader.schema.format)
+        slices = Slices(Path(scratch), opened.reader.schema.format)
         for block in blocks(source, True, by):
             rows, scores = block.rows, block.scores
-            assert rows.targets is not None
             popularity = opened.popularity_scores(rows)
-            results = (rows.targets, scores.predictions, rows.weights, rows.groups, popularity)
-            collector.add(*results)
+            scored = HeldOut.of(opened.tasks, rows, scores.predictions, popularity)
+            scored.add_to(collector)
             if by:
-                slices.add(*results, block.kept, opened.unseen(scores))
+                slices.add(scored, block.kept, opened.unseen(scores))
         return Evaluation(collector.summary() | ({"slices": slices.summary()} if by else {}))
 
 

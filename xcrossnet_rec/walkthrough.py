@@ -19,7 +19,7 @@ from xcrossnet_rec.data.synth import synth
 from xcrossnet_rec.install import require_training_stack
 from xcrossnet_rec.scoring import predict
 from xcrossnet_rec.storage import read_json, write_text
-from xcrossnet_rec.tasks.collector import measure
+from xcrossnet_rec.tasks.held_out import HeldOut
 
 _RANKS = 2
 _ROWS = {"train": 150_000, "valid": 10_000, "test": 20_000}
@@ -95,7 +95,7 @@ def _logistic_regression(data: Prepared) -> dict[str, Any]:
 
     def metrics(model: LogisticRegression, split: str) -> dict[str, Any]:
         predictions = model.predict_proba(inputs[split])[:, 1:]
-        return measure(data.layout.tasks, np.asarray(rows[split].targets), predictions)
+        return HeldOut.of(data.layout.tasks, rows[split], predictions).metrics()
 
     fitted = [
         LogisticRegression(C=c, max_iter=300).fit(inputs["train"], rows["train"].labels)

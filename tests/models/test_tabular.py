@@ -27,7 +27,7 @@ from xcrossnet_rec.learners.registry import load_run
 from xcrossnet_rec.learners.regression import Regression
 from xcrossnet_rec.learners.target_encoding import features
 from xcrossnet_rec.models.registry import LEARNERS, display_name
-from xcrossnet_rec.tasks.collector import measure
+from xcrossnet_rec.tasks.held_out import HeldOut
 
 ROWS = 5000
 TASKS = {"click": "binary", "bought": {"after": "click"}, "seconds": "number"}
@@ -212,7 +212,7 @@ def test_a_blend_reports_its_parts_and_leans_to_the_better(blended):
     assert next(iter(parts["tree_shares"].values())) > 0.5
 
     opened, (rows,) = load_run(run), prepare(config).splits["test"].batches(ROWS)
-    again = measure(opened.layout.tasks, rows.targets, opened.predictions(rows))
+    again = HeldOut.of(opened.layout.tasks, rows, opened.predictions(rows)).metrics()
     assert again["logloss"] == pytest.approx(metrics["test"]["logloss"], abs=1e-7)
 
 

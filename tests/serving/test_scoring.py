@@ -23,7 +23,7 @@ from xcrossnet_rec.bundle.request import ScoringRequest
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.data.row_parser import Schema
 from xcrossnet_rec.scoring import open_model
-from xcrossnet_rec.tasks.collector import measure
+from xcrossnet_rec.tasks.held_out import HeldOut
 
 
 @pytest.fixture(params=["shop_run", "shop_bundle"])
@@ -120,7 +120,8 @@ def test_metrics_from_the_written_file_are_those_of_evaluate(model, holdout, exp
     assert predict(model, holdout, tmp_path / "p.csv", keep=["label"]) == 600
     written = pl.read_csv(tmp_path / "p.csv")
     assert np.abs(written["probability"].to_numpy() - expected).max() < 1e-6
-    recomputed = measure(open_model(model).tasks, written[["label"]], written[["probability"]])
+    columns = written[["label"]], written[["probability"]], np.ones(len(written))
+    recomputed = HeldOut(open_model(model).tasks, *columns).metrics()
     evaluated = evaluate(model, holdout)
     del evaluated["baselines"]  # the file holds no items
     assert recomputed == pytest.approx(evaluated, abs=1e-12)

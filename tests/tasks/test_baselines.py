@@ -11,7 +11,8 @@ import xcrossnet_rec as xc
 from tests.formats.test_projects import open_project
 from xcrossnet_rec.data.row_parser import Schema
 from xcrossnet_rec.display import print_sections
-from xcrossnet_rec.tasks.collector import measure, with_popularity
+from xcrossnet_rec.tasks.collector import with_popularity
+from xcrossnet_rec.tasks.held_out import HeldOut
 from xcrossnet_rec.tasks.metric import flat
 from xcrossnet_rec.tasks.metric_tables import TrainingSummary
 
@@ -44,7 +45,8 @@ def assert_popularity(found, training, rows):
     totals, counts = (x.reindex(rows.video_id).fillna(0) for x in (by_item.sum(), by_item.count()))
     each = {"popularity": totals, "item_mean": (totals + 10 * mean) / (counts + 10)}
     for name, scores in each.items():
-        expected = measure(tasks, rows[labels], scores / 1e5 + 0.5, None, rows.user_id)["tasks"]
+        scored = HeldOut(tasks, rows[labels], scores / 1e5 + 0.5, np.ones(len(rows)), rows.user_id)
+        expected = scored.metrics()["tasks"]
         for task, count in (("click", 5), ("gain", 2)):
             own = found["tasks"][task]["baselines"][name]
             assert len(own) == count

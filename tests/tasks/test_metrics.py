@@ -15,7 +15,8 @@ from sklearn.metrics import (
 from xcrossnet_rec import UserError
 from xcrossnet_rec.tasks import external_sort
 from xcrossnet_rec.tasks.binary import BinaryTask
-from xcrossnet_rec.tasks.collector import Collector, measure, summarise
+from xcrossnet_rec.tasks.collector import Collector, summarise
+from xcrossnet_rec.tasks.held_out import HeldOut
 from xcrossnet_rec.tasks.metric import flat
 from xcrossnet_rec.tasks.number import NumberTask
 
@@ -24,7 +25,7 @@ BOTH = CLICK.model_copy(update={"optional": True}), NumberTask(name="time", opti
 
 
 def score(labels, predictions, weights=None, groups=None, task=CLICK):
-    return measure([task], np.c_[labels], np.c_[predictions], weights, groups)
+    return HeldOut((task,), np.c_[labels], np.c_[predictions], weights, groups).metrics()
 
 
 def sample(seed, rows=600, decimals=2):
@@ -183,7 +184,7 @@ def test_ranks_spills_merge_to_the_result_in_memory(tmp_path, monkeypatch, held,
     times, estimates = amounts(held, 200, decimals)
     labels[::7], times[::5] = np.nan, np.nan
     columns = np.c_[labels, times], np.c_[probabilities, estimates], *rest
-    expected = measure(BOTH, *columns)
+    expected = HeldOut(BOTH, *columns).metrics()
     assert [own["rows"] for own in expected["tasks"].values()] == [171, 160]
 
     monkeypatch.setattr(external_sort, "ROWS_IN_MEMORY", held)

@@ -65,7 +65,7 @@ def test_every_metrics_error_agrees_with_leaving_out_each_group(task):
 
 def test_paired_logloss_agrees_with_scipy():
     positive, *scores = scored(2, 5000)
-    expected = stats.ttest_rel(*(CLICK.row_errors(positive, one) for one in scores))
+    expected = stats.ttest_rel(*(-np.log(np.where(positive, one, 1 - one)) for one in scores))
     test = paired("logloss", *(held_out(positive, one) for one in scores))
     assert test.difference / test.error == pytest.approx(expected.statistic)
 

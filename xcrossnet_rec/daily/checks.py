@@ -15,7 +15,6 @@ import numpy as np
 from xcrossnet_rec.data.layout import Layout, Rows
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.gate.comparison import guessing_error
-from xcrossnet_rec.gate.verdict import GateRefused
 from xcrossnet_rec.tasks.base import Metrics, Task
 from xcrossnet_rec.tasks.metric import of_task, title
 
@@ -36,15 +35,14 @@ class Limits:
     rate_factor: float | None = None
 
     def __post_init__(self) -> None:
-        if not (
-            (self.drop_margin or 0) >= 0 and (self.rate_factor is None or self.rate_factor >= 1)
-        ):
+        factor = 1 if self.rate_factor is None else self.rate_factor
+        if not ((self.drop_margin or 0) >= 0 and factor >= 1):
             raise UserError("A margin cannot be negative, and --rate-factor must be at least 1.")
 
 
 def commonest_shares(layout: Layout, rows: Rows) -> dict[str, float]:
     """Find the share of the commonest value in each dense value and field."""
-    ids = np.split(rows.ids, rows.lengths.sum(axis=1).cumsum()[:-1])
+    ids = rows.ids_by_feature()
     values: dict[str, Any] = dict(zip(layout.dense, rows.dense.T, strict=True))
     values |= {field.name: ids[at] for at, field in enumerate(layout.fields)}
     return {
@@ -95,17 +93,6 @@ def label_faults(
         if before.get(task.ordering) is not None and now[task.error] is not None:
             yield from _drop(task, now, before, limits.drop_margin)
             yield from _shift(task, now, before, limits.rate_factor)
-
-
-def refuse(faults: Sequence[str], valid: Metrics, origins: Mapping[str, object]) -> None:
-    """Raise if there are faults. `origins` names the runs that the day was compared with."""
-    if faults:
-        raise GateRefused(
-            "The day is refused, and nothing was replaced. Check its labels and features. "
-            f"On its {valid['rows']:,} validation rows:"
-            + "".join(f"\n  {one}" for one in faults)
-            + "".join(f"\n{name} is {run}." for name, run in origins.items() if run)
-        )
 
 
 def _drop(task: Task, now: Metrics, before: Metrics, given: float | None) -> Iterator[str]:

@@ -13,12 +13,13 @@ from xcrossnet_rec.daily import preflight
 from xcrossnet_rec.daily.checks import Limits
 from xcrossnet_rec.daily.lineage import find_parent, run_id, serving_run_id
 from xcrossnet_rec.daily.promotion import Promotion
-from xcrossnet_rec.daily.pruning import prune_days, refuse_pruned
-from xcrossnet_rec.daily.record import Day
+from xcrossnet_rec.daily.pruning import prune_days
+from xcrossnet_rec.daily.record import DAY_FILE, Day
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.gate.verdict import GateRefused, Margins, Verdict
 from xcrossnet_rec.runs import recalibration
-from xcrossnet_rec.runs.folder import RunFolder, config_changes
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.settings import config_changes
 from xcrossnet_rec.runs.training_log import TrainingLog
 from xcrossnet_rec.storage import explained_os_errors
 from xcrossnet_rec.training.job import learner_of, train
@@ -132,7 +133,10 @@ def _begin(
     require_replaceable(bundle)
     with run.locked():
         if (earlier := Day.read(run)) and earlier.pruned:
-            raise refuse_pruned(run)
+            raise UserError(
+                f"{run.path} was pruned, and only its records, such as {DAY_FILE}, are left. To "
+                "learn that day's rows again, choose another --out."
+            )
         if run.has_results():
             day = _taken_up(config, run, bundle)
         else:

@@ -5,17 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from xcrossnet_rec.bundle.blocks import rows_within_state
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.daily.lineage import serving_run_id
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.read.files import Source, list_files
-from xcrossnet_rec.data.scoring_input import read_parsed
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.catalogue import catalogue_of, choose_catalogue
 from xcrossnet_rec.gate.comparison import require_comparable
+from xcrossnet_rec.gate.promotion import Holdout
 from xcrossnet_rec.install import explained_imports
 from xcrossnet_rec.scoring import open_model
 
@@ -51,14 +50,11 @@ def check_data(data: Prepared, bundle: Path, holdout: Source | None) -> None:
     if holdout is None:
         return
     require_comparable(main := data.layout.tasks[0], serving.tasks)
-    for whose, own in (
-        (f"the serving model in {bundle}", serving.reader),
-        ("the new model", reader),
-    ):
+    readers = {f"the serving model in {bundle}": serving.reader, "the new model": reader}
+    for whose, own in readers.items():
         labels: set[float] = set()
         try:
-            for rows, _ in read_parsed(own.row_parser(labelled=True), holdout):
-                rows_within_state(own, rows, refuse=True)
+            for rows in Holdout.of_files(holdout).rows(own):
                 if len(labels) < 2 and rows.labels is not None:
                     labels |= set(rows.labels[~np.isnan(rows.labels)].tolist())
         except UserError as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -16,7 +16,7 @@ from xcrossnet_rec.daily.record import Day
 from xcrossnet_rec.data.prepare.job import prepare
 from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.export.exporter import export_bundle
-from xcrossnet_rec.gate.promotion import Gate, Holdout
+from xcrossnet_rec.gate.promotion import Holdout
 from xcrossnet_rec.gate.verdict import GateRefused, Margins, Verdict
 from xcrossnet_rec.learners.registry import load_run
 from xcrossnet_rec.runs import recalibration
@@ -30,18 +30,15 @@ _PROFILED_ROWS = 50_000
 
 class Promotion:
     def __init__(self, run: RunFolder, day: Day, margins: Margins) -> None:
-        self._run, self._day, self._margins = run, day, margins
+        self._run, self._margins = run, margins
         self._config = run.config()
         self._data = prepare(config := run.self_contained(self._config))
         if day.parent and next(self._data.parsed_rows("valid"), None) is None:  # as in version 1
             self._data = prepare(config, {"data.cache": str(run.scratch)})
         self._ancestors = shipped_ancestors(day)
         recalibration.forget(run.path)  # of an earlier attempt
-
-    @cached_property
-    def commonest(self) -> dict[str, float]:
         rows = next(self._data.splits["valid"].batches(_PROFILED_ROWS, seed=0))
-        return checks.commonest_shares(self._data.layout, rows)
+        self.commonest = checks.commonest_shares(self._data.layout, rows)
 
     def check_day(self, valid: Metrics, limits: Limits) -> None:
         """Refuse a broken day. What is usual is the last shipped day's, so that it cannot creep."""
@@ -49,15 +46,20 @@ class Promotion:
         shipped = Day.read(self._ancestors[0]) if self._ancestors else None
         usual = (shipped and shipped.valid) or report.get("own_valid")
         shares = (shipped and shipped.commonest) or {}
+        tasks, parent = self._data.layout.tasks, report.get("run")
         faults = [
-            *checks.label_faults(
-                self._data.layout.tasks, valid, report.get("valid"), usual, limits
-            ),
+            *checks.label_faults(tasks, valid, report.get("valid"), usual, limits),
             *checks.lost_columns(report.get("drift", ()), self.commonest, shares),
         ]
-        origins = {"Its parent": report.get("run")}
-        origins["The usual day"] = self._ancestors[0].path if shipped else report.get("run")
-        checks.refuse(faults, valid, origins)
+        runs = {"Its parent": parent}
+        runs["The usual day"] = self._ancestors[0].path if shipped else parent
+        if faults:
+            raise GateRefused(
+                "The day is refused, and nothing was replaced. Check its labels and features. "
+                f"On its {valid['rows']:,} validation rows:"
+                + "".join(f"\n  {one}" for one in faults)
+                + "".join(f"\n{name} is {run}." for name, run in runs.items() if run)
+            )
 
     def deploy(
         self,
@@ -67,10 +69,7 @@ class Promotion:
         quantize: Literal["int8", "fp16"] | None,
     ) -> Verdict | None:
         """Export the run unless the gate refuses it. Return None if there was nothing to beat."""
-        export, margins = (
-            partial(export_bundle, self._run.path, bundle, quantize=quantize),
-            self._margins,
-        )
+        export = partial(export_bundle, self._run.path, bundle, quantize=quantize)
         if holdout is None or not is_serving:
             if verdict := self._on_validation_rows(bundle if is_serving else None):
                 verdict.enforce()
@@ -80,8 +79,8 @@ class Promotion:
             export,
             baseline=bundle,
             holdout=holdout,
-            auc_margin=margins.auc,
-            calibration_margin=margins.calibration,
+            auc_margin=self._margins.auc,
+            calibration_margin=self._margins.calibration,
         )
         try:
             return export().gate
@@ -97,9 +96,9 @@ class Promotion:
         if (champion := bundle or next(iter(runs), None)) is None:
             return None
         older = runs[-1] if runs[1:] else None
-        gate = Gate(champion, self._validation_rows(), self._margins, self._config, older)
+        contest = self._run.path, champion, self._margins, self._config
         origins = {"baseline": [*runs, champion][0], "older": older}
-        verdict = replace(gate.judge(self._run.path), origins=origins)
+        verdict = replace(self._validation_rows().judge(*contest, older), origins=origins)
         if not self._may_recalibrate(verdict):
             return verdict
         valid = self._data.parsed_rows("valid")
@@ -108,14 +107,13 @@ class Promotion:
         recalibrated = self._recalibrate(verdict, earlier).take(later)
         if recalibrated.metrics()[recalibrated.tasks[0].ordering] is None:
             return verdict
-        gate = replace(gate, holdout=self._validation_rows(left_out=earlier), older=None)
-        again = gate.judge(self._run.path)
+        again = self._validation_rows(left_out=earlier).judge(*contest)
         # Its order of the rows has passed already, on twice as many.
         faults = tuple(fault for fault in again.faults if fault.is_of_scale)
         return replace(again, faults=faults, origins=origins)
 
     def _validation_rows(self, left_out: NDArray[np.intp] | tuple[()] = ()) -> Holdout:
-        def rows(_model: object) -> Iterator[ParsedRows]:
+        def rows(_reader: object) -> Iterator[ParsedRows]:
             first = 0
             for part in self._data.parsed_rows("valid"):
                 if len(kept := np.setdiff1d(np.arange(first, first + part.size), left_out)):

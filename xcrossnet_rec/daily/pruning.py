@@ -10,7 +10,6 @@ from xcrossnet_rec.daily.lineage import (
     run_id,
     serving_run_id,
 )
-from xcrossnet_rec.daily.record import DAY_FILE
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import remove_folder
@@ -45,10 +44,3 @@ def prune_days(run: RunFolder, bundle: Path, keep: int) -> list[Path]:
             other.tree_rows.unlink(missing_ok=True)
             pruned.append(other.path)
     return pruned
-
-
-def refuse_pruned(run: RunFolder) -> UserError:
-    return UserError(
-        f"{run.path} was pruned, and only its records, such as {DAY_FILE}, are left. To learn "
-        "that day's rows again, choose another --out."
-    )

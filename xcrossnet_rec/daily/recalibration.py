@@ -24,10 +24,9 @@ def recalibrate(run: str | Path, source: Source) -> dict[str, Metrics]:
     of those rows `before` and `after`.
     """
     folder = RunFolder(run)
-    folder.header()
+    folder.header()  # before the lock makes a folder of a mistyped name
     with folder.locked():
-        if folder.metrics() is None:
-            raise UserError(f"{run} has not finished. Run `xcrossnet train` on it again first.")
+        folder.final_metrics()
         trained, sample = load_run(run), Thinned(_MOST_FITTED)
         before = trained.layout.outcomes
         for rows, _ in read_parsed(trained.encoder.row_parser(labelled=True), source):

@@ -20,7 +20,7 @@ class Day(Settings):
     began: float = 0.0
     """In seconds since 1970."""
     unshipped_before: int = 0
-    """How many sound but refused days lie between it and the model that was serving."""
+    """How many valid but refused days lie between it and the model that was serving."""
     verdict: Literal["pending", "accepted", "refused"] = "pending"
     reason: str | None = None
     """Why it was refused."""

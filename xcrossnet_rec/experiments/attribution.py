@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from xcrossnet_rec.data.layout import Rows
-from xcrossnet_rec.experiments.columns import ExplainedColumn
+from xcrossnet_rec.experiments.columns import columns_of
 from xcrossnet_rec.models.base import History, Inputs
 from xcrossnet_rec.runs.trained import TrainedRun
 from xcrossnet_rec.tasks.base import Floats
@@ -43,18 +43,13 @@ def _choose(given: Tensor, donor: Tensor, own: Tensor) -> Tensor:
 class Probe:
     """Scores rows in which some columns come from a donor, for the task at position `task`."""
 
-    def __init__(self, run: TrainedRun, columns: Sequence[ExplainedColumn], task: int) -> None:
-        self.run, self.columns, self.task = run, columns, task
-        layout = run.layout
-        self._dense_owner = torch.zeros(len(layout.dense), dtype=torch.int64)
-        owners = torch.zeros(len(layout.fields) + len(layout.sequences), dtype=torch.int64)
-        for at, column in enumerate(columns):
-            self._dense_owner[column.dense] = at
-            owners[column.fields] = at
-        self._field_owner = owners[: len(layout.fields)]
-        self._owner = {name: at for at, column in enumerate(columns) for name in column.vectors}
-        for at, sequence in enumerate(layout.sequences, len(layout.fields)):
-            self._owner[sequence.name] = int(owners[at])
+    def __init__(self, run: TrainedRun, task: int) -> None:
+        self.run, self.columns, self.task = run, columns_of(run.encoder), task
+        spec, place = run.encoder.spec, {column.name: at for at, column in enumerate(self.columns)}
+        self._dense_owner = [place[value.input] for value in spec.dense]
+        self._field_owner = [place[field.input] for field in spec.fields]
+        self._owner = {one.name: place[one.input] for one in spec.sequences}
+        self._owner |= {one.name: place[one.input] for one in spec.vectors}
 
     @torch.no_grad()
     def mixed(self, own: Inputs, donor: Inputs, given: Tensor) -> Tensor:

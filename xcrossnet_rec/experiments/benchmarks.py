@@ -9,7 +9,8 @@ from xcrossnet_rec.config.experiments import DatasetConfig, PaperConfig
 from xcrossnet_rec.config.stored import CIRCUMSTANCES
 from xcrossnet_rec.data.read.files import list_files
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.experiments.candidates import dotted, given, spell
+from xcrossnet_rec.experiments.candidates import given, spell
+from xcrossnet_rec.runs.settings import dotted
 from xcrossnet_rec.settings import Files
 
 SIZE_TOLERANCE = 0.1  # the papers do not say all that cut their raw rows down

@@ -1,7 +1,7 @@
 """Expand a `compare` section into the configs that it compares."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -12,6 +12,7 @@ from xcrossnet_rec.config.experiments import CompareConfig
 from xcrossnet_rec.config.model import ModelConfig
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.models.registry import display_name, model_names, resolve, settings_class
+from xcrossnet_rec.runs.settings import dotted
 
 MAX_CANDIDATES = 2000
 _MODEL_SECTIONS = ("model", "train", "sharding", "checkpoint")
@@ -80,14 +81,6 @@ def candidates(study: Config) -> list[Candidate]:
 def given(config: Config) -> dict[str, Any]:
     """Return the keys that were set, without those that describe experiments."""
     return {key: keys for key, keys in config.given().items() if key not in ("compare", "tune")}
-
-
-def dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        is_section = isinstance(value, dict)
-        flat |= dotted(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
-    return flat
 
 
 def has_key(model: str, key: str) -> bool:

@@ -14,13 +14,13 @@ from xcrossnet_rec.experiments.candidates import Candidate, candidates
 from xcrossnet_rec.experiments.defaults import StudyDefaults
 from xcrossnet_rec.experiments.folders import RESULTS, claimed
 from xcrossnet_rec.experiments.held_out import final_split
-from xcrossnet_rec.experiments.ranking import measures, ranked, table
+from xcrossnet_rec.experiments.ranking import ranked, table
 from xcrossnet_rec.experiments.reports import report
 from xcrossnet_rec.experiments.summaries import Study
 from xcrossnet_rec.experiments.trials import Trial, run_here
 from xcrossnet_rec.migrations.metrics import incomparable
 from xcrossnet_rec.storage import explained_os_errors
-from xcrossnet_rec.tasks.metric import headline, title
+from xcrossnet_rec.tasks.metric import Metric, headline, leading, title
 from xcrossnet_rec.terminal import echo
 
 
@@ -82,6 +82,8 @@ class _Contest:
         resolved = {one.name: defaults.resolve(one.config) for one in field}
         self._field = field = [replace(one, config=resolved[one.name][0]) for one in field]
         self._data = {name: data for name, (_, data) in resolved.items()}
+        data, monitor = field[0].config.data, field[0].config.train.monitor
+        self._ranked_by, self._metrics = Metric.of(monitor, data), leading(data, monitor)
         self._by_folder: dict[Path, Trial] = {}
         self._trials = {one.name: self._seeded(one, study.compare.seeds) for one in field}
 
@@ -91,15 +93,15 @@ class _Contest:
         seeds = self._study.compare.finalist_seeds or 0
         if seeds > self._study.compare.seeds:
             first, tried = self._field[0], set(self._by_folder)
-            others = [entry.candidate for entry in ranked(self._trials, self._field)]
+            others = [one.candidate for one in ranked(self._trials, self._field, self._ranked_by)]
             for finalist in [first, *[other for other in others if other is not first][:1]]:
                 self._trials[finalist.name] = self._seeded(finalist, seeds)
             extra = [trial for path, trial in self._by_folder.items() if path not in tried]
             yield from self._train(extra, say)
 
     def table(self) -> list[dict[str, Any]]:
-        entries, metrics = ranked(self._trials, self._field), measures(self._field)[1]
-        rows = table(entries, self._study.compare.baseline, metrics)
+        entries = ranked(self._trials, self._field, self._ranked_by)
+        rows = table(entries, self._study.compare.baseline, self._metrics)
         return [{"dataset": self.name, **row} for row in rows]
 
     def records(self) -> Iterator[dict[str, Any]]:
@@ -110,11 +112,10 @@ class _Contest:
     def facts(self, changes: list[str]) -> dict[str, Any]:
         data = self._data[self._field[0].name]
         rows = {name: split.rows for name, split in data.splits.items()}
-        ranked_by, metrics = measures(self._field)
         return {
             "rows": rows,
-            "ranked_by": ranked_by.name,
-            "metrics": [metric.name for metric in metrics],
+            "ranked_by": self._ranked_by.name,
+            "metrics": [metric.name for metric in self._metrics],
             "baseline": self._study.compare.baseline,
             "swept": [*self._study.compare.grid, *self._study.compare.sweeps],
             "candidates": [candidate.name for candidate in self._field],
@@ -134,10 +135,9 @@ class _Contest:
         missing.sort(key=lambda trial: trial.config.train.seed)
         if not missing:
             return
-        metric = measures(self._field)[0]
         for trial in self._by_folder.values():
-            if metric.is_outdated((trial.run.metrics() or {}).get("valid", {})):
-                raise incomparable(self._out, title(metric.name))
+            if self._ranked_by.is_outdated((trial.run.metrics() or {}).get("valid", {})):
+                raise incomparable(self._out, title(self._ranked_by.name))
         done = len(trials) - len(missing)
         say(f"{self.name}{': ' * bool(self.name)}{len(missing)} trials to train, {done} finished.")
         if (jobs := self._study.compare.jobs).scheduler is None:

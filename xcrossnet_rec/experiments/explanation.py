@@ -11,7 +11,7 @@ from xcrossnet_rec.data.store.shards import Split
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.experiments import attribution, internals
 from xcrossnet_rec.experiments.attribution import Probe
-from xcrossnet_rec.experiments.columns import columns_of, describe_cell
+from xcrossnet_rec.experiments.columns import describe_cell
 from xcrossnet_rec.experiments.folders import EXPLANATION
 from xcrossnet_rec.experiments.held_out import data_of
 from xcrossnet_rec.experiments.reports import report
@@ -49,11 +49,10 @@ def explain(
     names = [one.name for one in folder.config().data.tasks]
     if task is not None and task not in names:
         raise UserError(f"--task is '{task}', and this run predicts: {', '.join(names)}.")
-    if (metrics := folder.metrics()) is None:
-        raise UserError(f"{run} has not finished. Run `xcrossnet train` on it again first.")
+    metrics = folder.final_metrics()
     trained, valid = TrainedRun(run), data_of(folder).splits["valid"]
     chosen = _row_of_split(valid, row) if source is None else _row_of_file(trained, source, row)
-    probe = Probe(trained, columns_of(trained.encoder), names.index(task) if task else 0)
+    probe = Probe(trained, names.index(task) if task else 0)
     own = trained.layout.tasks[probe.task]
     if (count := len(probe.columns)) > MAX_COLUMNS:
         raise UserError(f"explain takes up to {MAX_COLUMNS:,} columns, and this run has {count:,}.")

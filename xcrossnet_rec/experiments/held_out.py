@@ -38,17 +38,13 @@ def data_of(run: RunFolder) -> Prepared:
     return data
 
 
-def predictions_file(run: RunFolder, split: str) -> Path:
-    return run.predictions / f"{split}.npy"
-
-
 def save_predictions(run: RunFolder, data: Prepared) -> None:
     """Score the final split a block at a time: `[rows]` for one task, and else `[rows, T]`."""
     name, tasks = final_split(data), len(data.layout.tasks)
     if run.stored_predictions(name):
         return
     trained, shape = load_run(run.path), (data.splits[name].rows, tasks)[: 1 + (tasks > 1)]
-    with replacing(predictions_file(run, name)) as scratch, scratch.open("wb") as file:
+    with replacing(run.predictions_file(name)) as scratch, scratch.open("wb") as file:
         header = {"descr": "<f8", "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
         for rows in data.splits[name].batches(_ROWS_AT_A_TIME):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from heapq import nlargest
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from xcrossnet_rec.data.layout import Rows
-from xcrossnet_rec.experiments.columns import describe_id, ids_by_field
+from xcrossnet_rec.experiments.columns import describe_id
 from xcrossnet_rec.layers.cross import DenseCross
 from xcrossnet_rec.models.fcn import ECN
 from xcrossnet_rec.models.xcrossnet import XCrossNet
@@ -27,11 +28,10 @@ _TERMS_SHOWN = 20
 def internals(run: TrainedRun, rows: Rows, most_fields: int, task: int) -> dict[str, Any]:
     """Return the parts of an explanation that only this kind of model has."""
     network, found = run.model.network, {}
-    if isinstance(network, XCrossNet):
-        if (shares := attention(run, rows)) is not None:
-            found["attention"] = shares
-        if network.cross is not None:
-            found["polynomial"] = _leading_terms(run, network.cross, rows, task)
+    if (shares := attention(run, rows)) is not None:
+        found["attention"] = shares
+    if isinstance(network, XCrossNet) and network.cross is not None:
+        found["polynomial"] = _leading_terms(run, network.cross, rows, task)
     if isinstance(network, ECN):
         found["layers"] = _layer_weights(network, run.model.field_names, most_fields)
     return found
@@ -47,7 +47,7 @@ def attention(run: TrainedRun, rows: Rows) -> list[Any] | None:
 
 def attended_items(run: TrainedRun, row: Rows) -> dict[str, list[dict[str, Any]]]:
     """List the items of each of a row's histories by weight. The newest has an `age` of 1."""
-    extras, ids, found = _extras(run, row), ids_by_field(row), {}
+    extras, ids, found = _extras(run, row), row.ids_by_feature(), {}
     for at, sequence in enumerate(run.layout.sequences, len(run.layout.fields)):
         if (weights := extras.get(f"history/{sequence.name}")) is not None:
             items: list[dict[str, Any]] = [
@@ -96,10 +96,7 @@ def _largest(polynomial: Polynomial, scale: Floats, count: int) -> Polynomial:
     sizes = scale.tolist()
 
     def size(term: tuple[int, ...]) -> float:
-        value = abs(polynomial[term])
-        for factor in term:
-            value *= sizes[factor]
-        return value
+        return prod((sizes[factor] for factor in term), start=abs(polynomial[term]))
 
     return {term: polynomial[term] for term in nlargest(count, polynomial, key=size)}
 

@@ -16,7 +16,7 @@ from xcrossnet_rec.experiments.trials import Trial
 from xcrossnet_rec.models.registry import display_name
 from xcrossnet_rec.tasks import significance
 from xcrossnet_rec.tasks.influence import Influence
-from xcrossnet_rec.tasks.metric import Metric, leading
+from xcrossnet_rec.tasks.metric import Metric
 from xcrossnet_rec.tasks.significance import LEVEL, PairedTest
 
 MAX_PAIRED = 10_000_000  # predictions. Of more, every k-th row or group is taken
@@ -45,17 +45,13 @@ class Entry:
         return self.trials[0].run.path == other.trials[0].run.path
 
 
-def measures(field: Sequence[Candidate]) -> tuple[Metric, list[Metric]]:
-    """Return the metric that ranks the candidates, and all that they are compared by."""
-    data, monitor = field[0].config.data, field[0].config.train.monitor
-    return Metric.of(monitor, data), leading(data, monitor)
-
-
-def ranked(trials: Mapping[str, Sequence[Trial]], field: Sequence[Candidate]) -> list[Entry]:
+def ranked(
+    trials: Mapping[str, Sequence[Trial]], field: Sequence[Candidate], metric: Metric
+) -> list[Entry]:
     """List the candidates that have a finished trial, the best first."""
     finished = {name: [one for one in some if one.is_finished] for name, some in trials.items()}
     entries = [Entry(one, finished[one.name]) for one in field if finished[one.name]]
-    return sorted(entries, key=lambda entry: -entry.merit(measures(field)[0]))
+    return sorted(entries, key=lambda entry: -entry.merit(metric))
 
 
 def table(

@@ -43,7 +43,7 @@ def check_space(config: Config, space: dict[str, Range]) -> None:
                 resolve(load_config(config, {key: value}).model)
             except UserError as error:
                 faults.append(error)
-        # One choice may be valid only together with another key's, so any sound one will do.
+        # One choice may be valid only together with another key's, so any valid one will do.
         if len(faults) >= (len(values.choices) if values.choices else 1):
             raise UserError(f"tune.space: {faults[0]}")
 

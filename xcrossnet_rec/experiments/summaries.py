@@ -232,10 +232,8 @@ def explanation(found: Json, most: int) -> dict[str, Table]:
 
 
 def product_name(columns: Sequence[str]) -> str:
-    powers = {name: columns.count(name) for name in columns}
-    return " \N{MULTIPLICATION SIGN} ".join(
-        name if power == 1 else f"{name}^{power}" for name, power in powers.items()
-    )
+    powers = (name if n == 1 else f"{name}^{n}" for name, n in Counter(columns).items())
+    return " \N{MULTIPLICATION SIGN} ".join(powers)
 
 
 def prediction(output: str, value: float) -> str:

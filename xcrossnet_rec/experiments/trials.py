@@ -1,4 +1,4 @@
-"""A trial: one candidate trained with one seed, in a run folder of its own."""
+"""Train one candidate with one seed, in a run folder of its own."""
 
 import time
 import traceback
@@ -11,19 +11,20 @@ import numpy as np
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import Interrupted, UserError
-from xcrossnet_rec.experiments.held_out import final_split, predictions_file, save_predictions
+from xcrossnet_rec.experiments.held_out import final_split, save_predictions
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.identity import trial_folder
 from xcrossnet_rec.storage import read_json, write_json, write_text
 
 
 class Trial:
-    """Its folder is named for its settings and data, so changed ones never meet an old result."""
+    """Names its folder for its settings and data, so that changed ones never meet an old result."""
 
     def __init__(self, study: Path, config: Config, data: Prepared) -> None:
         self.config, self.data = config, data
         self.run = RunFolder(trial_folder(study, config, data.fingerprint))
         self._file = self.run.path / "trial.json"
+        self._scores = self.run.predictions_file(final_split(data))
         self.state: dict[str, Any] = (
             read_json(self._file) if self._file.exists() else {"status": "waiting"}
         )
@@ -50,7 +51,7 @@ class Trial:
         return np.load(self._scores, mmap_mode="r")
 
     def record(self) -> dict[str, Any]:
-        """What results.json keeps of it."""
+        """Return what results.json keeps of the trial."""
         header = self.run.header() if self.run.header_file.exists() else {}
         return {
             "seed": self.config.train.seed,
@@ -64,13 +65,9 @@ class Trial:
             ),
         }
 
-    @property
-    def _scores(self) -> Path:
-        return predictions_file(self.run, final_split(self.data))
-
 
 def describe_failure(error: Exception, folder: Path) -> str:
-    """A trial's error in a line. An unforeseen one leaves its traceback in `folder`."""
+    """Put a trial's error in a line. An unforeseen one leaves its traceback in `folder`."""
     if isinstance(error, UserError):
         return str(error)
     write_text(folder / "traceback.txt", "".join(traceback.format_exception(error)))

@@ -97,7 +97,7 @@ def tune(
                 echo(_describe(record, trials, settings, metric), file=sys.stderr, flush=True)
         search = save()
         if search["best"] is None:
-            (out / SEARCH.file).unlink()  # so that the mended config may use this folder
+            (out / SEARCH.file).unlink()  # so that the fixed config may use this folder
             raise UserError(f"Every trial failed. The first: {trials[0]['error']}")
         report(out)
     return Search(search)

@@ -14,7 +14,7 @@ from xcrossnet_rec.export import side_tables
 from xcrossnet_rec.export.catalogue import catalogue_of, choose_catalogue
 from xcrossnet_rec.export.report import Catalogue, Check, ExportReport
 from xcrossnet_rec.export.triton import write_triton
-from xcrossnet_rec.gate.promotion import Gate, Holdout
+from xcrossnet_rec.gate.promotion import Holdout
 from xcrossnet_rec.gate.verdict import Margins
 from xcrossnet_rec.install import explained_imports
 from xcrossnet_rec.learners.registry import load_run
@@ -86,9 +86,7 @@ def export_bundle(
         if baseline is not None and holdout is not None:
             # The gate sees state as it was when training ended. Only then does it move on.
             side_tables.store(staged, first | encoder.side_tables, encoded=False)
-            verdict = Gate(baseline, Holdout.of_files(holdout), margins, trained.config).judge(
-                staged
-            )
+            verdict = Holdout.of_files(holdout).judge(staged, baseline, margins, trained.config)
             verdict.enforce()
         manifest = side_tables.store(staged, first | tables)
         if safetensors:

@@ -86,15 +86,12 @@ def judge(
 class _TaskComparison:
     """Compares two models on one task, given each one's rows and metrics of that task alone."""
 
+    task: Task
     new: HeldOut
     old: HeldOut
     ours: Metrics
     theirs: Metrics
     subject: str
-
-    @property
-    def task(self) -> Task:
-        return self.new.tasks[0]
 
     def claims(
         self, margins: Margins, also: Sequence[Metric], than: str = "baseline"
@@ -150,7 +147,7 @@ def _by_task(
         if old.tasks[there].kind == task.kind and (task.name in names or not at):
             metrics = of_task(ours, task.name, at), of_task(theirs, names[there], there)
             subject = f"its {task.name}" if len(new.tasks) > 1 else "its"
-            yield _TaskComparison(new.only(at), old.only(there), metrics[0], metrics[1], subject)
+            yield _TaskComparison(task, new.only(at), old.only(there), *metrics, subject)
 
 
 def require_comparable(main: Task, baseline: Sequence[Task]) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from xcrossnet_rec.bundle.blocks import rows_within_state
-from xcrossnet_rec.bundle.scorer import RawScorer
+from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.data.read.files import Source
 from xcrossnet_rec.data.row_parser import ParsedRows
@@ -27,20 +27,38 @@ class Holdout:
     """Labelled rows that neither model has trained on."""
 
     name: object
-    rows: Callable[[RawScorer], Iterable[ParsedRows]]
+    rows: Callable[[RowReader], Iterable[ParsedRows]]
     tasks: Sequence[Task] | None = None
     """Those whose labels the rows hold. None: each model's own."""
 
     @classmethod
     def of_files(cls, source: Source) -> "Holdout":
-        def rows(model: RawScorer) -> Iterator[ParsedRows]:
-            for parsed, _ in read_parsed(model.reader.row_parser(labelled=True), source):
-                rows_within_state(model.reader, parsed, refuse=True)
+        def rows(reader: RowReader) -> Iterator[ParsedRows]:
+            for parsed, _ in read_parsed(reader.row_parser(labelled=True), source):
+                rows_within_state(reader, parsed, refuse=True)
                 yield parsed
 
         return cls(source, rows)
 
-    def score(self, path: str | Path) -> tuple[HeldOut, Metrics]:
+    def judge(
+        self,
+        challenger: Path,
+        champion: str | Path,
+        margins: Margins,
+        config: Config,
+        older: Path | None = None,
+    ) -> Verdict:
+        """Judge one run or bundle against another, and against an `older` one that was deployed.
+
+        `config` is the challenger's. The metric that it stopped on is judged too.
+        """
+        (new, ours), (old, theirs) = self._score(challenger), self._score(champion)
+        also = [Metric.of(config.train.monitor, config.data)]
+        week_old = self._score(older)[0] if older else None
+        verdict = judge(new, old, margins, also, (ours, theirs), week_old)
+        return replace(verdict, origins={"baseline": champion, "older": older})
+
+    def _score(self, path: str | Path) -> tuple[HeldOut, Metrics]:
         """Return a bounded sample of the rows with their predictions, and the metrics of all."""
         model, sample = open_model(path), Thinned(_MOST_TESTED)
         labelled = self.tasks or model.tasks
@@ -51,7 +69,7 @@ class Holdout:
         tasks = [labelled[at] for at in labels]
         with TemporaryDirectory() as scratch:
             collector = Collector(tasks, Path(scratch))
-            for rows in self.rows(model):
+            for rows in self.rows(model.reader):
                 assert rows.targets is not None
                 popularity = model.popularity_scores(rows)
                 part = HeldOut.of(
@@ -60,28 +78,6 @@ class Holdout:
                     model.predictions(rows)[:, outputs],
                     None if popularity is None else popularity[:, outputs],
                 )
-                collector.add(
-                    part.targets, part.predictions, part.weights, part.groups, part.popularity
-                )
+                part.add_to(collector)
                 sample.add(part)
             return sample.whole(self.name), collector.summary()
-
-
-@dataclass(frozen=True)
-class Gate:
-    """Judges challengers against one champion. Each model is a run or a bundle."""
-
-    champion: str | Path
-    holdout: Holdout
-    margins: Margins
-    config: Config
-    """The challenger's. The metric that it stopped on is judged too."""
-    older: Path | None = None
-    """A model that was deployed before the champion."""
-
-    def judge(self, challenger: Path) -> Verdict:
-        (new, ours), (old, theirs) = map(self.holdout.score, (challenger, self.champion))
-        also = [Metric.of(self.config.train.monitor, self.config.data)]
-        older = self.holdout.score(self.older)[0] if self.older else None
-        verdict = judge(new, old, self.margins, also, (ours, theirs), older)
-        return replace(verdict, origins={"baseline": self.champion, "older": self.older})

@@ -1,4 +1,4 @@
-"""A run folder: its layout, its lock, and which configs may continue in it."""
+"""Lay out and lock a run folder, and decide which configs may continue in it."""
 
 import platform
 import shutil
@@ -7,21 +7,18 @@ from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xcrossnet_rec import __version__
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.config.stored import as_child, resumed_values, stored_config
 from xcrossnet_rec.data.prepare.leaks import trusting
+from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.locks import locked
 from xcrossnet_rec.migrations.run import RUN_FORMAT
 from xcrossnet_rec.runs.settings import MODEL_SECTIONS, config_changes
 from xcrossnet_rec.storage import read_json, remove_folder, write_text
-
-if TYPE_CHECKING:
-    from xcrossnet_rec.data.store.dataset import Prepared
-
 
 # A checkpoint's weights, optimizer state and data position mean nothing once these change.
 _FIXED = (
@@ -75,18 +72,29 @@ class RunFolder:
         return stored_config(self.config_file)
 
     def continued(self, config: Config) -> Config:
-        """`config` with the values that it takes from what is stored here, or from its parent."""
+        """Give `config` the values that it takes from what is stored here, or from its parent."""
         if not self.has_results():
             return as_child(config)
         return config.with_defaults(resumed_values(config, self.config()))
 
     def metrics(self) -> dict[str, Any] | None:
-        """None until the run has finished."""
+        """Read the metrics, or return None until the run has finished."""
         return read_json(self.metrics_file) if self.metrics_file.exists() else None
 
+    def final_metrics(self) -> dict[str, Any]:
+        """Return the metrics, or refuse a run that has not finished."""
+        if (metrics := self.metrics()) is None:
+            raise UserError(
+                f"{self.path} has not finished. Run `xcrossnet train` on it again first."
+            )
+        return metrics
+
+    def predictions_file(self, split: str) -> Path:
+        return self.predictions / f"{split}.npy"
+
     def stored_predictions(self, split: str) -> Path | None:
-        """The file of a split's predictions, unless the run has trained on since it was written."""
-        file, saved = self.predictions / f"{split}.npy", map(self.checkpoint, self.saved_steps())
+        """Return the file of a split's predictions, unless the run has trained on since."""
+        file, saved = self.predictions_file(split), map(self.checkpoint, self.saved_steps())
         is_current = file.exists() and all(file.stat().st_mtime >= c.stat().st_mtime for c in saved)
         return file if is_current else None
 
@@ -98,13 +106,13 @@ class RunFolder:
         return sorted(int(name) for name in names if name.isdigit())
 
     def has_results(self) -> bool:
-        """Whether anything here would be lost by starting again."""
+        """Tell whether anything here would be lost by starting again."""
         return self.header_file.exists() and (
             self.metrics_file.exists() or bool(self.saved_steps())
         )
 
     def self_contained(self, config: Config) -> Config:
-        """`config` for preparing this run's data again, whatever has become of its parent."""
+        """Adapt `config` to prepare this run's data again, whatever has become of its parent."""
         config = trusting(config) if self.has_results() else config
         if not (config.train.init_from and self.has_results() and self.parent.exists()):
             return config
@@ -144,20 +152,16 @@ class RunFolder:
 
     def check_data(self, config: Config, fingerprint: str) -> None:
         if self.has_results() and self.header()["data_fingerprint"] != fingerprint:
-            raise self.refusal(
-                "on other data", self.data_changes(config) or ["the files' contents have changed"]
-            )
-
-    def data_changes(self, config: Config) -> list[str]:
-        changes = config_changes(self.config(), config)
-        return [text for key, text in changes.items() if key.startswith("data.")]
+            changes = config_changes(self.config(), config)
+            of_data = [text for key, text in changes.items() if key.startswith("data.")]
+            raise self.refusal("on other data", of_data or ["the files' contents have changed"])
 
     def refusal(self, what: str, differences: list[str]) -> UserError:
         return UserError(
             f"{self.path} holds a run {what}: {'; '.join(differences[:6])}. Choose another --out."
         )
 
-    def begin(self, config: Config, prepared: "Prepared") -> None:
+    def begin(self, config: Config, prepared: Prepared) -> None:
         """Record what is about to be trained."""
         is_new = not self.has_results()
         header = {

@@ -1,4 +1,4 @@
-"""When two trials or searches are the same, whichever releases began them."""
+"""Tell when two trials or searches are the same, whichever releases began them."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ from xcrossnet_rec.runs.settings import MODEL_SECTIONS, meaning
 
 
 def identity(config: Config, fingerprint: str) -> dict[str, Any]:
-    """All that decides a run's result."""
+    """Return all that decides a run's result."""
     return {
         "settings": _decisive(config),
         "task_weights": list(config.data.task_weights),
@@ -26,7 +26,7 @@ def identity(config: Config, fingerprint: str) -> dict[str, Any]:
 
 
 def is_identity_of(stored: dict[str, Any] | str, config: Config, fingerprint: str) -> bool:
-    """Whether an `identity` that any release stored means the same as this config and data."""
+    """Tell whether an `identity` that any release stored means this config and data."""
     if isinstance(stored, str):
         bare = load_config({"model": {"name": config.model.name}})
         return is_hash_of(stored, _as_stated(config), _as_stated(bare), fingerprint)
@@ -42,12 +42,8 @@ def _decisive(config: Config) -> dict[str, Any]:
     return {section: values[section] for section in (*MODEL_SECTIONS, "train", "sharding")}
 
 
-def _hash(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
-
-
 def _as_stated(config: Config) -> dict[str, Any]:
-    """The decisive sections, in which the tables' rates do not follow from their optimizer."""
+    """Return the decisive sections, with the tables' rates as stated and not as implied."""
     values = _decisive(config)
     values["train"] |= config.train.model_dump(include={"table_lr", "table_eps"})
     return values
@@ -59,10 +55,11 @@ def _stored_config(run: Path, _written: int) -> Config:
 
 
 def trial_folder(study: Path, config: Config, fingerprint: str) -> Path:
-    """A release with other keys gave the same trial another name, so it is found by meaning."""
+    """Find a trial's folder by meaning, since a release with other keys named it otherwise."""
     model = re.sub(r"\W", "_", config.model.name.rpartition(":")[2])
     stem, wanted = f"{model}-seed{config.train.seed}-", identity(config, fingerprint)
-    named = study / "trials" / f"{stem}{_hash(wanted)}"
+    digest = hashlib.sha256(json.dumps(wanted, sort_keys=True).encode()).hexdigest()
+    named = study / "trials" / f"{stem}{digest[:10]}"
     for run in () if named.exists() else map(RunFolder, sorted(named.parent.glob(f"{stem}*"))):
         with suppress(UserError, FileNotFoundError):
             stored = _stored_config(run.path.resolve(), run.config_file.stat().st_mtime_ns)

@@ -1,17 +1,15 @@
 """Resolve a run's settings from its data, and compare settings by what they mean."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.config.defaults import training_defaults, with_column_defaults
 from xcrossnet_rec.data.layout import Layout
+from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.models.registry import resolve
-
-if TYPE_CHECKING:
-    from xcrossnet_rec.data.store.dataset import Prepared
 
 MODEL_SECTIONS = ("model", "history", "tasks", "blend")
 """Together they say what the weights are."""
@@ -27,7 +25,7 @@ def resolved(config: Config, layout: Layout, rows: int) -> Config:
     return config.model_copy(update={"model": resolve(config.model)}).spelled_out()
 
 
-def resolved_for(config: Config, data: "Prepared") -> Config:
+def resolved_for(config: Config, data: Prepared) -> Config:
     """Return the config that trains on `data`, which `config` prepared."""
     config = config.with_defaults({"data": data.defaults})
     return resolved(config, data.layout, data.splits["train"].rows)
@@ -49,14 +47,15 @@ def config_changes(before: Config, after: Config) -> dict[str, str]:
     if before.model.name != after.model.name:
         old, new = ({"model.name": config.model.name} for config in (before, after))
     else:
-        old, new = (dict(dotted(meaning(config))) for config in (before, after))
+        old, new = (dotted(meaning(config)) for config in (before, after))
     keys = [key for key in old | new if old.get(key) != new.get(key)]
     return {key: f"{key} was {old.get(key)} and is now {new.get(key)}" for key in keys}
 
 
-def dotted(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Flatten nested sections into dotted keys."""
+    flat: dict[str, Any] = {}
     for key, value in values.items():
-        if isinstance(value, dict):
-            yield from dotted(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+        is_section = isinstance(value, dict)
+        flat |= dotted(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
+    return flat

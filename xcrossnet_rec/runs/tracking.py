@@ -22,7 +22,7 @@ from xcrossnet_rec.tasks.metric import flat
 FORMAT = StoredFormat()
 PATIENCE_SECONDS = 30.0  # how long the end of a run waits for the tracker
 _SECONDS_BETWEEN_SENDS = 2.0
-_POINTS_A_REQUEST, _PARAMS_A_REQUEST, _MOST_POINTS_HELD = 1000, 100, 200_000
+_POINTS_A_REQUEST, _MOST_POINTS_HELD = 1000, 200_000
 _LONGEST_VALUE = 500
 _NOT_LOGGED = ("tracking.", "compare.", "tune.", "data.columns.")  # the columns may be thousands
 _TAG = "xcrossnet.run"
@@ -82,14 +82,13 @@ class MlflowRun:
     def log_settings(self) -> None:
         """Log the settings as params. One that a resumed run changes becomes a tag."""
         logged, new = self.client.get_run(self.id).data.params, []
-        for key, value in dotted(meaning(self._config)):
+        for key, value in dotted(meaning(self._config)).items():
             name, text = _name(key), _without_passwords(str(value))[:_LONGEST_VALUE]
             if name not in logged and not key.startswith(_NOT_LOGGED):
                 new.append(self._mlflow.entities.Param(name, text))
             elif logged.get(name, text) != text:
                 self.client.set_tag(self.id, f"now.{name}", text)
-        for start in range(0, len(new), _PARAMS_A_REQUEST):
-            self.client.log_batch(self.id, params=new[start : start + _PARAMS_A_REQUEST])
+        self.client.log_batch(self.id, params=new)
         self.client.update_run(self.id, "RUNNING")
 
     def log_points(self, points: Iterable[Point]) -> None:

@@ -1,4 +1,4 @@
-"""What every task has: a label to read, a link from the model's raw output, a loss and metrics."""
+"""Define what every task has: a label, a link from the model's raw output, a loss and metrics."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.settings import Record
 from xcrossnet_rec.tasks import influence
-from xcrossnet_rec.tasks.external_sort import Columns, Floats, Metrics, Run, Sorter
+from xcrossnet_rec.tasks.external_sort import Columns, Floats, Merge, Metrics
 from xcrossnet_rec.tasks.influence import Influence, Judged
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ NO_ROWS = "There are no rows to score, or all their weights are zero."
 
 
 class Sums(NamedTuple):
-    """Of the training rows that have the label. Rows that stand for several count as several."""
+    """Holds sums over the training rows with the label. A row counts for all that it stands for."""
 
     rows: float
     total: float
@@ -36,7 +36,7 @@ class LabelSummary(NamedTuple):
 
 
 class TaskBatch(NamedTuple):
-    """A batch of B candidates, as one task's loss sees it."""
+    """Holds a batch of B candidates, as one task's loss sees it."""
 
     labels: "Tensor"  # [B], 0 where there is none
     mean: Callable[["Tensor"], "Tensor"]  # of [B] values, over all ranks' rows that have the label
@@ -48,7 +48,7 @@ class TaskBatch(NamedTuple):
 
 
 class Task(Record):
-    """One outcome. A model gives one raw output a row for it, which `link` makes a prediction."""
+    """Describes one outcome. `link` turns the model's one raw output a row into its prediction."""
 
     output: ClassVar[str]
     """What its predictions are called."""
@@ -76,45 +76,45 @@ class Task(Record):
 
     @property
     def has_logit(self) -> bool:
-        """Whether the raw output is the log odds of the label, as a model's own loss assumes."""
+        """Tell whether the raw output is the label's log odds, as a model's own loss assumes."""
         return self.is_event and self.after is None
 
     @property
     def id_fields(self) -> tuple[str, ...]:
-        """The fields and sequences whose ids `loss` reads."""
+        """Name the fields and sequences whose ids `loss` reads."""
         return ()
 
     @property
     def meaning(self) -> dict[str, Any]:
-        """What must stay the same for a model of this task to be trained further."""
+        """Return what must stay the same for a model of this task to be trained further."""
         return {"kind": self.kind, "after": self.after}
 
     @property
     def initial_output(self) -> float:
-        """The raw output that predicts the training mean."""
+        """Return the raw output that predicts the training mean."""
         raise NotImplementedError
 
     def parse(self, column: Any, format: FormatConfig) -> tuple[NDArray[np.float32], set[str]]:
-        """`[B]`, NaN where missing, and what `check_spellings` needs. Raises `BadCells`."""
+        """Parse `[B]` labels, NaN where missing, and their spellings, or raise `BadCells`."""
         raise NotImplementedError
 
     def check_spellings(self, spellings: Iterable[str], origin: str) -> None:
         """Refuse what shows only once all the blocks have been parsed."""
 
     def is_positive(self, targets: NDArray[np.float32]) -> NDArray[np.bool_]:
-        """The rows that a stratified cut divides apart from the others."""
-        return np.zeros(len(targets), bool)
+        """Mark the rows that a stratified cut divides apart from the others."""
+        return np.asarray(targets == 1) & self.is_event
 
     def fitted(self, sums: Sums, earlier: Self | None) -> Self:
-        """`earlier` is this task in the run that training continues from."""
+        """Fit the task to its labels. `earlier` is the same task in the run that is continued."""
         raise NotImplementedError
 
     def link(self, ops: Any, raw: Any) -> Any:
-        """The label's mean, given any `after` event. `ops` has ONNX's operators, as `Graph` has."""
+        """Compute the label's mean, given any `after` event, with the ONNX operators in `ops`."""
         raise NotImplementedError
 
     def loss(self, outputs: Mapping[str, "Tensor"], batch: TaskBatch) -> "Tensor":
-        """The scalar to minimise, from a model's outputs, whose `logits` are this task's `[B]`."""
+        """Compute the scalar loss from a model's outputs, whose `logits` are this task's `[B]`."""
         raw, labels, mean = outputs["logits"], batch.labels, batch.mean
         if self.has_logit:
             return batch.model_loss(labels, mean)
@@ -126,44 +126,35 @@ class Task(Record):
         return mean(self.losses(raw, labels, given))
 
     def losses(self, raw: "Tensor", targets: "Tensor", log_chance: "Tensor") -> "Tensor":
-        """Each row's loss, where the `after` event has the log probability `log_chance`."""
+        """Compute each row's loss, where the `after` event has log probability `log_chance`."""
         raise NotImplementedError
 
     def regression(self, targets: NDArray[np.float32]) -> tuple[str, NDArray[np.float32]]:
-        """A loss by scikit-learn's name, and labels under which it fits the raw output."""
+        """Return scikit-learn's name of a loss, and labels under which it fits the raw output."""
         raise NotImplementedError
 
     def signs(self, grouped: bool) -> dict[str, int]:
-        """The metrics that models can be ranked by, the usual one first. 1: higher is better."""
-        raise NotImplementedError
-
-    def row_errors(self, targets: Floats, predictions: Floats) -> Floats:
-        """Each row's part in the metric that `error` names."""
+        """Map the metrics that rank models, the usual one first, to 1 if higher is better or -1."""
         raise NotImplementedError
 
     def metric_sums(self, targets: Floats, predictions: Floats, weights: Floats) -> list[float]:
-        """What `metrics` needs that can be added over batches."""
+        """Compute what `metrics` needs that can be added over batches."""
         raise NotImplementedError
 
     def tallied(
         self, targets: Floats, predictions: Floats, weights: Floats, *, grouped: bool
     ) -> Columns:
-        """What `metrics` needs in sorted order."""
+        """Build the columns that `metrics` needs in sorted order, one of which is `score`."""
         raise NotImplementedError
 
     def metrics(
-        self,
-        rows: int,
-        sums: list[float],
-        sorter: Sorter,
-        pooled: list[Run],
-        grouped: list[Run] | None = None,
+        self, rows: int, sums: list[float], pooled: Merge, grouped: Merge | None
     ) -> Metrics:
-        """A metric that the rows leave undefined is None, and `message` says why."""
+        """Compute the metrics. One that is undefined is None, and `message` says why."""
         raise NotImplementedError
 
     def influence(self, metric: str, rows: Judged) -> Influence | None:
-        """Of the rows on one of `signs` or on `calibration`, for paired tests."""
+        """Compute the rows' influence on one of `signs` or on `calibration`, for paired tests."""
         shared = {
             self.ordering: influence.of_pair_order,
             f"group_{self.ordering}": influence.of_grouped_pair_order,
@@ -172,7 +163,7 @@ class Task(Record):
         return shared[metric](rows)
 
     def label_summary(self, metrics: Metrics) -> LabelSummary:
-        """What the `metrics` of some rows say of their labels."""
+        """Summarise the labels of the rows that gave these `metrics`."""
         raise NotImplementedError
 
 

@@ -1,7 +1,6 @@
-"""An outcome that happens or not, such as a click."""
+"""Define the task of an outcome that happens or not, such as a click."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 from math import log
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,7 +14,7 @@ from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.tasks import influence, ranking
 from xcrossnet_rec.tasks.base import NO_ROWS, Floats, LabelSummary, Metrics, Sums, Task
-from xcrossnet_rec.tasks.external_sort import Columns, Run, Sorter
+from xcrossnet_rec.tasks.external_sort import Columns, Merge
 from xcrossnet_rec.tasks.influence import Influence, Judged
 
 if TYPE_CHECKING:
@@ -27,13 +26,18 @@ _EPSILON = np.finfo(np.float64).eps  # scikit-learn's clipping
 
 
 def label_spelling(texts: pa.Array) -> pa.Array:
-    """How labels are compared: in lower case, with no sign of plus and no final full stop."""
+    """Spell labels as they are compared: in lower case, with no plus and no final full stop."""
     bare = pc.replace_substring_regex(pc.utf8_trim_whitespace(texts), r"^\+|\.$", "")
     return cells.canonical(pc.utf8_lower(bare))
 
 
 def log_sigmoid(logits: "Tensor") -> "Tensor":
     return -(-logits).logaddexp(logits.new_zeros(()))
+
+
+def _loglosses(targets: Floats, predictions: Floats) -> Floats:
+    likelihood = np.where(targets == 1, predictions, 1 - predictions)
+    return np.asarray(-np.log(likelihood.clip(_EPSILON, 1 - _EPSILON)))
 
 
 class BinaryTask(Task):
@@ -77,7 +81,7 @@ class BinaryTask(Task):
             cells.refuse(~(among([*yes, *no]) | missing)[codes], "is not one of the labels", fix)
         elif not (yes or no):
             reason = "is not a binary label (0/1, -1/1, true/false or yes/no)"
-            fix = f"Mend it, or list the positive values in {self._keys}.positive."
+            fix = f"Fix it, or list the positive values in {self._keys}.positive."
             cells.refuse(~(among(POSITIVE_LABELS + NEGATIVE_LABELS) | missing)[codes], reason, fix)
             yes, spellings = list(POSITIVE_LABELS), set(texts.to_pylist())
         targets = np.where(missing, np.nan, among(yes) if yes else ~among(no))
@@ -89,9 +93,6 @@ class BinaryTask(Task):
                 f"The labels of {origin} hold both 0 and -1, so they are not binary. "
                 f"Say which values count, in {self._keys}.positive and {self._keys}.negative."
             )
-
-    def is_positive(self, targets: NDArray[np.float32]) -> NDArray[np.bool_]:
-        return np.asarray(targets == 1)
 
     def fitted(self, sums: Sums, earlier: Self | None) -> Self:
         if 0 < sums.total < sums.rows:
@@ -110,7 +111,7 @@ class BinaryTask(Task):
         return ops.Sigmoid(raw)
 
     def losses(self, raw: "Tensor", targets: "Tensor", log_chance: "Tensor") -> "Tensor":
-        """Cross-entropy of the product of both probabilities, as in ESMM, taken in logs."""
+        """Compute the cross-entropy of the product of both probabilities, as in ESMM, in logs."""
         log_yes = log_chance + log_sigmoid(raw)
         log_no_event = (-log_chance.expm1()).clamp(min=1e-30).log()
         log_no = log_no_event.logaddexp(log_chance + log_sigmoid(-raw))
@@ -123,10 +124,6 @@ class BinaryTask(Task):
         within = ["group_auc", *ranking.top_metrics(self.top_k)] if grouped else []
         return {"auc": 1, "logloss": -1, **dict.fromkeys(within, 1)}
 
-    def row_errors(self, targets: Floats, predictions: Floats) -> Floats:
-        likelihood = np.where(targets == 1, predictions, 1 - predictions)
-        return np.asarray(-np.log(likelihood.clip(_EPSILON, 1 - _EPSILON)))
-
     def metric_sums(self, targets: Floats, predictions: Floats, weights: Floats) -> list[float]:
         if not np.all((targets == 0) | (targets == 1)):
             raise ValueError("Labels must be 0 or 1.")
@@ -136,7 +133,7 @@ class BinaryTask(Task):
                 "If its training diverged, lower train.dense_lr and train.table_lr."
             )
         classes = (weights * targets).sum(), (weights * (1 - targets)).sum()
-        loss = weights @ self.row_errors(targets, predictions)
+        loss = weights @ _loglosses(targets, predictions)
         return [*classes, float(loss), float(weights @ predictions)]
 
     def tallied(
@@ -145,23 +142,18 @@ class BinaryTask(Task):
         return ranking.columns(targets, predictions, weights, grouped)
 
     def metrics(
-        self,
-        rows: int,
-        sums: list[float],
-        sorter: Sorter,
-        pooled: list[Run],
-        grouped: list[Run] | None = None,
+        self, rows: int, sums: list[float], pooled: Merge, grouped: Merge | None
     ) -> Metrics:
         positive, negative, loss, probability = sums
         weight = positive + negative
         metrics = {
-            **ranking.pooled(sorter, pooled),
+            **ranking.pooled(pooled),
             "logloss": loss / weight if weight else None,
             "normalised_entropy": None,
             "calibration": probability / positive if positive else None,
             "positive_rate": positive / weight if weight else None,
             "rows": rows,
-            **({} if grouped is None else ranking.grouped(sorter, grouped, self.top_k)),
+            **({} if grouped is None else ranking.grouped(grouped, self.top_k)),
         }
         if positive and negative:
             entropy = -positive * log(positive / weight) - negative * log(negative / weight)
@@ -184,9 +176,9 @@ class BinaryTask(Task):
 
     def influence(self, metric: str, rows: Judged) -> Influence | None:
         if metric == "logloss":
-            return influence.of_mean(self.row_errors(rows.targets, rows.predictions), rows.weights)
+            return influence.of_mean(_loglosses(rows.targets, rows.predictions), rows.weights)
         if metric in ranking.top_metrics(self.top_k):
-            return influence.of_groups(rows, partial(ranking.by_group, metric, self.top_k))
+            return influence.of_groups(rows, ranking.by_group(metric, self.top_k, rows))
         return super().influence(metric, rows)
 
     def label_summary(self, metrics: Metrics) -> LabelSummary:

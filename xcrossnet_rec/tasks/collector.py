@@ -9,13 +9,13 @@ from numpy.typing import ArrayLike
 from xcrossnet_rec.storage import read_json, write_json
 from xcrossnet_rec.tasks import external_sort
 from xcrossnet_rec.tasks.base import Floats, Metrics, Task, judged_weights
-from xcrossnet_rec.tasks.external_sort import Each, Run, Sorter
+from xcrossnet_rec.tasks.external_sort import Columns, Each, Merge, Run, Sorter
 from xcrossnet_rec.tasks.metric import ITEM_BASELINES, of_task
 
 _INDEX = "scores.json"
 
 Runs = dict[str, list[Run]]
-"""One task's, under `pooled` and, where rows have groups, `grouped`."""
+"""Each task's, under `pooled/POSITION` and, where rows have groups, `grouped/POSITION`."""
 
 
 class Collector:
@@ -26,7 +26,7 @@ class Collector:
         self._most_held = held or external_sort.ROWS_IN_MEMORY
         self._tasks, self._sorter = tasks, Sorter(folder)
         self._sums = [_sums(task, *np.zeros((3, 0))) for task in tasks]
-        self._runs: list[Runs] = [{"pooled": []} for _ in tasks]
+        self._runs: Runs = {}
         self._held: list[list[np.ndarray]] = []
         self._held_cells = 0
         self._popularity: ItemBaselines | None = None
@@ -68,36 +68,34 @@ class Collector:
         """Finish the folder, so that `summarise` can read it."""
         self._spill()
         if folder := self._sorter.folder:
-            runs = [
-                {scope: [vars(run) for run in runs] for scope, runs in own.items()}
-                for own in self._runs
-            ]
+            runs = {key: [vars(run) for run in own] for key, own in self._runs.items()}
             write_json(folder / _INDEX, {"sums": [s.tolist() for s in self._sums], "runs": runs})
 
     def summary(self) -> Metrics:
         """Compute the metrics of this collector's rows alone."""
         self._spill()
         metrics = _report(self._tasks, self._sums, self._runs, self._sorter)
-        return with_popularity(
-            metrics, self._tasks, self._popularity.summary() if self._popularity else None
-        )
+        popularity = self._popularity.summary() if self._popularity else None
+        return with_popularity(metrics, self._tasks, popularity)
 
     def _spill(self) -> None:
         if not self._held:
             return
         targets, predictions, weights, *groups = map(np.concatenate, zip(*self._held, strict=True))
         self._held, self._held_cells = [], 0
-        for at, (task, runs) in enumerate(zip(self._tasks, self._runs, strict=True)):
+        for at, task in enumerate(self._tasks):
             counts = ~np.isnan(targets[:, at]) & (weights > 0)
             own = judged_weights(self._tasks, at, targets, weights)
             rows = targets[counts, at], predictions[counts, at], own[counts]
+            self._store(f"pooled/{at}", task.tallied(*rows, grouped=False))
             if groups:
-                runs.setdefault("grouped", [])
-            if counts.any():
-                runs["pooled"].append(self._sorter.store(task.tallied(*rows, grouped=False)))
-            if counts.any() and groups:
                 columns = {"group": groups[0][counts], **task.tallied(*rows, grouped=True)}
-                runs["grouped"].append(self._sorter.store(columns))
+                self._store(f"grouped/{at}", columns)
+
+    def _store(self, key: str, columns: Columns) -> None:
+        runs = self._runs.setdefault(key, [])
+        if len(columns["score"]):
+            runs.append(self._sorter.store(columns))
 
 
 class ItemBaselines:
@@ -124,30 +122,13 @@ def summarise(
     folders = list(folders)
     indexes = [read_json(folder / _INDEX) for folder in folders]
     sums = [np.sum([index["sums"][at] for index in indexes], axis=0) for at in range(len(tasks))]
-    runs: list[Runs] = [{} for _ in tasks]
+    runs: Runs = {}
     for folder, index in zip(folders, indexes, strict=True):
-        for own, stored in zip(runs, index["runs"], strict=True):
-            for scope, entries in stored.items():
-                # Nodes may mount the folder at different paths.
-                moved = [
-                    {**one, "source": str(folder / Path(one["source"]).name)} for one in entries
-                ]
-                own.setdefault(scope, []).extend(Run(**one) for one in moved)
+        for key, entries in index["runs"].items():
+            # Nodes may mount the folder at different paths.
+            moved = ({**one, "source": str(folder / Path(one["source"]).name)} for one in entries)
+            runs.setdefault(key, []).extend(Run(**one) for one in moved)
     return _report(tasks, sums, runs, Sorter(folders[rank], rank, each))
-
-
-def measure(
-    tasks: Sequence[Task],
-    targets: ArrayLike,
-    predictions: ArrayLike,
-    weights: ArrayLike | None = None,
-    groups: ArrayLike | None = None,
-    popularity: ArrayLike | None = None,
-) -> Metrics:
-    """Compute the metrics of rows that are held in memory."""
-    collector = Collector(tasks)
-    collector.add(targets, predictions, weights, groups, popularity)
-    return collector.summary()
 
 
 def with_popularity(metrics: Metrics, tasks: Sequence[Task], popularity: Metrics | None) -> Metrics:
@@ -174,12 +155,13 @@ def _sums(task: Task, targets: Floats, predictions: Floats, weights: Floats) -> 
     return np.array([len(targets), *task.metric_sums(targets, predictions, weights)])
 
 
-def _report(
-    tasks: Sequence[Task], sums: Sequence[Floats], runs: Sequence[Runs], sorter: Sorter
-) -> Metrics:
+def _report(tasks: Sequence[Task], sums: Sequence[Floats], runs: Runs, sorter: Sorter) -> Metrics:
     each = {}
-    for task, (rows, *own), stored in zip(tasks, (s.tolist() for s in sums), runs, strict=True):
-        each[task.name] = metrics = task.metrics(int(rows), own, sorter, **stored)
+    for at, task in enumerate(tasks):
+        rows, *own = sums[at].tolist()
+        pooled = Merge(sorter, runs.get(f"pooled/{at}", []))
+        grouped = Merge(sorter, runs[f"grouped/{at}"]) if f"grouped/{at}" in runs else None
+        each[task.name] = metrics = task.metrics(int(rows), own, pooled, grouped)
         if "baselines" in metrics:
             metrics["baselines"]["random"] = _random(task, metrics)
     return _joined(tasks, each)

@@ -95,9 +95,18 @@ class Sorter:
         path.write_bytes(tallies.data)
         return Run(str(path), tallies.dtype.descr, len(tallies), samples)
 
-    def scan(self, runs: Sequence[Run], work: Callable[[Iterator[Tallies]], Any]) -> list[Any]:
+
+@dataclass(frozen=True)
+class Merge:
+    """Sorted runs from every rank, of which each rank merges one range of the keys."""
+
+    sorter: Sorter
+    runs: Sequence[Run]
+
+    def scan(self, work: Callable[[Iterator[Tallies]], Any]) -> list[Any]:
         """Run `work` on each rank's range of the merged runs. No first key lies in two ranges."""
-        ranks = len(self.each(lambda: None))
+        runs, own, each = self.runs, self.sorter.rank, self.sorter.each
+        ranks = len(each(lambda: None))
         samples = np.array([key for run in runs for key in run.samples])
         order = np.argsort(samples, kind="stable")
         reached = np.repeat([run.length for run in runs], _SAMPLES)[order].cumsum()
@@ -107,12 +116,10 @@ class Sorter:
                 return run.length if rank else 0
             return run.first_from(samples[order[reached.searchsorted(reached[-1] * rank / ranks)]])
 
-        def own() -> Any:
-            return work(
-                _merge(runs, [(border(r, self.rank), border(r, self.rank + 1)) for r in runs])
-            )
+        def merged() -> Iterator[Tallies]:
+            return _merge(runs, [(border(run, own), border(run, own + 1)) for run in runs])
 
-        return self.each(own)
+        return each(lambda: work(merged()))
 
 
 def _names(tallies: Tallies) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.tasks.base import Floats, Metrics, Task, judged_weights
-from xcrossnet_rec.tasks.collector import measure
+from xcrossnet_rec.tasks.collector import Collector
 from xcrossnet_rec.tasks.influence import Influence, Judged
 
 
@@ -50,9 +50,12 @@ class HeldOut:
         weights = judged_weights(self.tasks, at, self.targets, self.weights)
         return replace(self, tasks=(self.tasks[at],), weights=weights, **own)
 
+    def add_to(self, collector: Collector) -> None:
+        collector.add(self.targets, self.predictions, self.weights, self.groups, self.popularity)
+
     def metrics(self) -> Metrics:
-        rows = self.targets, self.predictions, self.weights, self.groups
-        return measure(self.tasks, *rows, self.popularity)
+        self.add_to(collector := Collector(self.tasks))
+        return collector.summary()
 
     def counted(self, at: int) -> NDArray[np.bool_]:
         """Mark the rows that the task at this position is judged on."""
@@ -79,9 +82,8 @@ class Thinned:
         self._parts: list[HeldOut] = []
 
     def add(self, part: HeldOut) -> None:
-        self._parts.append(
-            part.take(np.arange(-self._seen % self._stride, len(part), self._stride))
-        )
+        kept = np.arange(-self._seen % self._stride, len(part), self._stride)
+        self._parts.append(part.take(kept))
         self._seen += len(part)
         while self._seen * len(part.tasks) > self._stride * self._most:
             whole, self._stride = HeldOut.joined(self._parts), 2 * self._stride

@@ -4,7 +4,6 @@ The spread of two models' differences in influence, added up by group, is the ja
 error of their gap, with no resampling to wait for. For AUC over single rows it is DeLong's.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,9 +55,9 @@ def of_grouped_pair_order(rows: Judged) -> Influence | None:
     return of_mean(right / np.where(pairs > 0, pairs, 1), rows.weights * (pairs > 0))
 
 
-def of_groups(rows: Judged, by_group: Callable[[Judged], Floats]) -> Influence | None:
+def of_groups(rows: Judged, by_group: Floats) -> Influence | None:
     """Compute the influence on the plain mean of the groups' values that are not NaN."""
-    values = by_group(rows)[rows.groups]
+    values = by_group[rows.groups]
     return of_mean(np.nan_to_num(values), ~np.isnan(values) / np.bincount(rows.groups)[rows.groups])
 
 

@@ -1,4 +1,4 @@
-"""An outcome that is an amount, such as watch time or revenue.
+"""Define the task of an outcome that is an amount, such as watch time or revenue.
 
 An amount that is never negative gets a log link and Poisson's deviance; any other gets squared
 error. Under both, the gradient is the estimate minus the label, so estimates are unbiased in the
@@ -16,7 +16,7 @@ from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.tasks import influence, pair_order
 from xcrossnet_rec.tasks.base import NO_ROWS, Floats, LabelSummary, Metrics, Sums, Task
-from xcrossnet_rec.tasks.external_sort import Columns, Run, Sorter
+from xcrossnet_rec.tasks.external_sort import Columns, Merge
 from xcrossnet_rec.tasks.influence import Influence, Judged
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class NumberTask(Task):
 
     def parse(self, column: Any, format: FormatConfig) -> tuple[NDArray[np.float32], set[str]]:
         targets = cells.parse_numbers(column, format)
-        fix = "Mend it, or leave it empty."
+        fix = "Fix it, or leave it empty."
         cells.refuse(np.abs(targets) > MAX_AMOUNT, "is past a label's limit of 1e18", fix)
         return targets, set()
 
@@ -68,7 +68,7 @@ class NumberTask(Task):
         return ops.Mul(ops.Mul(ops.Exp(bent), ops.Add(ops.Sub(raw, bent), 1.0)), self.mean)
 
     def losses(self, raw: "Tensor", targets: "Tensor", log_chance: "Tensor") -> "Tensor":
-        """Scaled so that at the start its gradient has the spread of a balanced binary task's."""
+        """Compute the loss, scaled so that its first gradients spread as a balanced binary's do."""
         if self.signed:
             estimates = log_chance.exp() * (raw + self.mean / self.spread)
             return (estimates - targets / self.spread).square() / 4
@@ -86,36 +86,28 @@ class NumberTask(Task):
     def signs(self, grouped: bool) -> dict[str, int]:
         return {"rmse": -1, "xauc": 1, "mae": -1, **({"group_xauc": 1} if grouped else {})}
 
-    def row_errors(self, targets: Floats, predictions: Floats) -> Floats:
-        return np.square(predictions - targets)
-
     def metric_sums(self, targets: Floats, predictions: Floats, weights: Floats) -> list[float]:
         if not np.isfinite(predictions).all():
             raise UserError(
                 f"The model gave an estimate of '{self.name}' that is not finite. "
                 "If its training diverged, lower train.dense_lr and train.table_lr."
             )
-        errors = self.row_errors(targets, predictions), np.abs(predictions - targets)
+        errors = np.square(predictions - targets), np.abs(predictions - targets)
         amounts = predictions, targets, targets != 0
         return [weights.sum(), *(float(weights @ values) for values in (*errors, *amounts))]
 
     def tallied(
         self, targets: Floats, predictions: Floats, weights: Floats, *, grouped: bool
     ) -> Columns:
-        return pair_order.columns(targets, predictions, weights)
+        return {"score": predictions, "target": targets, "weight": weights}
 
     def metrics(
-        self,
-        rows: int,
-        sums: list[float],
-        sorter: Sorter,
-        pooled: list[Run],
-        grouped: list[Run] | None = None,
+        self, rows: int, sums: list[float], pooled: Merge, grouped: Merge | None
     ) -> Metrics:
         weight, squared, absolute, estimated, total, nonzero = sums
         metrics = {
             "rmse": sqrt(squared / weight) if weight else None,
-            **pair_order.pooled(sorter, pooled),
+            **pair_order.pooled(pooled),
             "mae": absolute / weight if weight else None,
             # Where amounts of both signs cancel, a ratio of their sums says nothing.
             "calibration": estimated / total if total > 0 and not self.signed else None,
@@ -123,7 +115,7 @@ class NumberTask(Task):
             "mean_estimate": estimated / weight if weight else None,
             "nonzero_rate": nonzero / weight if weight else None,
             "rows": rows,
-            **({} if grouped is None else pair_order.grouped(sorter, grouped)),
+            **({} if grouped is None else pair_order.grouped(grouped)),
         }
         if not weight:
             metrics["message"] = NO_ROWS
@@ -138,7 +130,7 @@ class NumberTask(Task):
             return influence.of_mean(np.abs(rows.predictions - rows.targets), rows.weights)
         if metric != "rmse":
             return super().influence(metric, rows)
-        squared = influence.of_mean(self.row_errors(rows.targets, rows.predictions), rows.weights)
+        squared = influence.of_mean(np.square(rows.predictions - rows.targets), rows.weights)
         if squared is None or not squared.value:
             return squared
         return Influence(sqrt(squared.value), squared.rows / (2 * sqrt(squared.value)))

@@ -1,4 +1,4 @@
-"""All of a model's T tasks together: how they are fitted, and what raw outputs predict."""
+"""Fit all of a model's T tasks together, and turn their raw outputs into predictions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -40,7 +40,7 @@ class Outcomes:
 
     @property
     def outputs(self) -> dict[str, int]:
-        """The columns of predictions, each with its task's position."""
+        """Map each column of predictions to its task's position."""
         each = {f"{task.name}_{task.output}": at for at, task in enumerate(self.tasks)}
         return {self.tasks[0].output: 0, **(each if len(each) > 1 else {})}
 
@@ -50,7 +50,7 @@ class Outcomes:
 
     @cached_property
     def order(self) -> list[tuple[int, int | None]]:
-        """Each task's position and that of its `after` event, with events before what follows."""
+        """List each task's position and its `after` event's, with events before what follows."""
         events = [None if t.after is None else self.names.index(t.after) for t in self.tasks]
 
         def depth(at: int | None) -> int:
@@ -59,7 +59,7 @@ class Outcomes:
         return sorted(enumerate(events), key=lambda pair: depth(pair[0]))
 
     def implied(self, targets: Targets) -> Targets:
-        """Logs often leave a purchase empty where there was no click. That is a 0."""
+        """Fill in 0 after an event that did not happen, where logs often leave a label empty."""
         targets = targets.copy()
         for at, event in self.order:
             if event is not None:
@@ -77,7 +77,7 @@ class Outcomes:
         return np.where(ages[:, None] < delays, np.float32("nan"), targets)
 
     def sums(self, targets: Targets, keep: float = 1.0) -> Floats:
-        """`[T, 4]` for `fitted`, to be added over training rows that hold `keep` of negatives."""
+        """Compute `[T, 4]` sums for `fitted`, of training rows that hold `keep` of negatives."""
         weights = np.where(np.isnan(targets), 0.0, 1.0)
         weights[targets[:, 0] == 0, 1:] /= keep
         values = np.nan_to_num(targets).astype(np.float64)
@@ -85,7 +85,7 @@ class Outcomes:
         return np.stack([(weights * term).sum(0) for term in terms], axis=1)
 
     def gaps(self, targets: Targets, ages: Floats | None = None) -> NDArray[np.int64]:
-        """`[T, 3]`: of the settled rows with a task's event, all, those with its label, and 0s."""
+        """Count `[T, 3]`: the settled rows with a task's event, those with its label, and 0s."""
         settled = np.zeros_like(targets)
         settled = ~np.isnan(settled if ages is None else self.without_pending(settled, ages))
         counts = np.zeros((len(self.tasks), 3), np.int64)
@@ -96,7 +96,7 @@ class Outcomes:
         return counts
 
     def with_gaps(self, gaps: ArrayLike) -> Self:
-        """With each task's `labelled`, from the `gaps` of the training rows."""
+        """Set each task's `labelled` from the `gaps` of the training rows."""
         tasks = []
         for task, (rows, known, zeros) in zip(self.tasks, np.asarray(gaps).tolist(), strict=True):
             # A log that never writes a 0, but for an amount that it mostly gives, leaves 0 empty.
@@ -105,7 +105,7 @@ class Outcomes:
         return replace(self, tasks=tuple(tasks))
 
     def fitted(self, sums: ArrayLike, earlier: Sequence[Task] = ()) -> tuple[Task, ...]:
-        """`earlier` holds the tasks of a run that training continues from."""
+        """Fit every task. `earlier` holds the tasks of a run that training continues from."""
         before = {(task.name, task.kind): task for task in earlier}
         totals = [Sums(*row) for row in np.asarray(sums, np.float64).tolist()]
         fitted = list(self.tasks)
@@ -129,11 +129,11 @@ class Outcomes:
         return tuple(fitted)
 
     def predict(self, raw: ArrayLike) -> Floats:
-        """`[B, T]` to `[B, T]`, in float64, where raw outputs that differ stay apart."""
+        """Predict `[B, T]` from raw `[B, T]`, in float64, where outputs that differ stay apart."""
         return np.asarray(self.predict_in(NUMPY, np.asarray(raw, np.float64)))
 
     def predict_in(self, graph: Any, raw: Any) -> Any:
-        """`predict` as operators of an export `Graph`, on float64 `[B, T]`."""
+        """Write `predict` as operators of an export `Graph`, on float64 `[B, T]`."""
         predictions: dict[int, Any] = {}
         several = len(self.tasks) > 1
         for at, event in self.order:

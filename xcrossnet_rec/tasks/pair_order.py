@@ -2,10 +2,11 @@
 
 In the order of the scores, a wrong pair is an inversion of the labels. A first merge counts those
 inside each block, or piece, and stores the piece's labels. A second merge, in the order of the
-labels, counts those between pieces. Memory holds one block, and one number a piece.
+labels, counts those between pieces. Memory holds one block, and one number a piece. The tallies
+have the columns `score`, `target` and `weight`.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xcrossnet_rec.tasks.external_sort import (
-    Columns,
     Floats,
+    Merge,
     Metrics,
     Run,
     Sorter,
@@ -44,20 +45,16 @@ class _Pairs:
         return _Pairs(self.wrong + later.wrong + crossed, pairs, *_by_piece(*both))
 
 
-def columns(targets: Floats, scores: Floats, weights: Floats) -> Columns:
-    return {"score": scores, "target": targets, "weight": weights}
-
-
-def pooled(sorter: Sorter, runs: Sequence[Run]) -> Metrics:
+def pooled(merge: Merge) -> Metrics:
     whole = _Pairs()
-    for _, part in sorter.scan(_pieces(sorter, runs), _between_pieces):
+    for _, part in _pieces(merge).scan(_between_pieces):
         whole = whole.then(part)
     return {"xauc": float(1 - whole.wrong / whole.pairs) if whole.pairs else None}
 
 
-def grouped(sorter: Sorter, runs: Sequence[Run]) -> Metrics:
+def grouped(merge: Merge) -> Metrics:
     """Average XAUC over the groups whose labels differ, each counting by its weight."""
-    parts = sorter.scan(_pieces(sorter, runs), _between_pieces)
+    parts = _pieces(merge).scan(_between_pieces)
     total, weight, count = np.sum([finished + _finish(last) for finished, last in parts], axis=0)
     return {
         "group_xauc": float(total / weight) if weight else None,
@@ -86,8 +83,9 @@ def greater_before(values: NDArray[Any], weights: Floats, starts: NDArray[np.int
     return result
 
 
-def _pieces(sorter: Sorter, runs: Sequence[Run]) -> list[Run]:
-    return [run for own in sorter.scan(runs, partial(_inside_pieces, sorter)) for run in own]
+def _pieces(merge: Merge) -> Merge:
+    by_rank = merge.scan(partial(_inside_pieces, merge.sorter))
+    return Merge(merge.sorter, [run for own in by_rank for run in own])
 
 
 def _inside_pieces(sorter: Sorter, blocks: Iterator[Tallies]) -> list[Run]:

@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 from xcrossnet_rec.tasks.external_sort import (
     Columns,
     Floats,
+    Merge,
     Metrics,
-    Run,
-    Sorter,
     Tallies,
     before,
     groups_of,
@@ -42,17 +41,17 @@ def columns(targets: Floats, scores: Floats, weights: Floats, grouped: bool) -> 
     return {"score": -scores, **classes, **counts}
 
 
-def pooled(sorter: Sorter, runs: Sequence[Run]) -> Metrics:
+def pooled(merge: Merge) -> Metrics:
     area = positive = negative = 0.0
-    for part in sorter.scan(runs, lambda blocks: sum(one.sum(1) for one in _groups(blocks, ()))):
+    for part in merge.scan(lambda blocks: sum(one.sum(1) for one in _groups(blocks, ()))):
         area += part[0] + positive * part[2]  # earlier ranks' positives beat these negatives
         positive, negative = positive + part[1], negative + part[2]
     return {"auc": float(area / (positive * negative)) if positive and negative else None}
 
 
-def grouped(sorter: Sorter, runs: Sequence[Run], top_k: Sequence[int]) -> Metrics:
+def grouped(merge: Merge, top_k: Sequence[int]) -> Metrics:
     """Average each metric, and a random order's, over the groups whose order can change it."""
-    parts = sorter.scan(runs, partial(_sum_over_groups, top_k=top_k))
+    parts = merge.scan(partial(_sum_over_groups, top_k=top_k))
     *totals, weights, counts = np.sum(parts, axis=0).tolist()
     names = ["group_auc", *top_metrics(top_k)]
     found, random = (
@@ -121,10 +120,8 @@ def _groups(blocks: Iterable[Tallies], top_k: Sequence[int]) -> Iterator[Floats]
         terms = [negative * (above(positive, unfinished[1]) + positive / 2), positive, negative]
         if "rows" in (block.dtype.names or ()):
             rows, hits = block["rows"], block["hits"]
-            place, first = (
-                above(rows, unfinished[3]),
-                (above(hits, unfinished[4]) == 0) & (hits > 0),
-            )
+            place = above(rows, unfinished[3])
+            first = (above(hits, unfinished[4]) == 0) & (hits > 0)
             reciprocal = np.zeros(len(block))
             reciprocal[first] = _reciprocal_rank(place[first], rows[first], hits[first])
             terms += [rows, hits, reciprocal, *_tops(place, rows, hits, top_k)]

@@ -4,6 +4,7 @@ Which values are common, and where a number's quarters end, shows only once all 
 they wait in a folder, and are read once more for each column.
 """
 
+import pickle
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -20,12 +21,12 @@ from xcrossnet_rec import cells
 from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.tasks import external_sort
-from xcrossnet_rec.tasks.base import Floats, Metrics, Task
+from xcrossnet_rec.tasks.base import Metrics
 from xcrossnet_rec.tasks.collector import Collector
+from xcrossnet_rec.tasks.held_out import HeldOut
 
 NEW, KNOWN, MISSING, OTHERS = "(new)", "(known)", "(missing)", "(all others)"
 MOST_VALUES = 24
-_PARTS = ("targets", "predictions", "weights", "groups", "popularity")
 _VALUES_COUNTED = 10_000
 _SAMPLE_ROWS = 100_000
 
@@ -51,76 +52,48 @@ def _is_near(edge: float, digits: int, edges: Sequence[float]) -> bool:
 
 def slices_of(column: pa.Array, unseen: Mask | None, is_number: bool) -> list[tuple[str, Mask]]:
     """Divide the rows of a parsed column in memory into named sets."""
-    format, values = FormatConfig(missing=(), decimal="."), _Values(is_number)
-    texts, codes = cells.distinct_categories(column, format)
-    numbers = values.add(texts, codes, format)
-    return values.slices(texts.take(codes), numbers, unseen)
+    values = _Values(is_number)
+    return values.slices(*values.add(column, FormatConfig(missing=(), decimal=".")), unseen)
 
 
 class Slices:
-    """Collects predictions beside raw columns, in a `folder` that it has to itself."""
+    """Collects predictions beside raw columns, in a temporary `folder` that only it can write."""
 
-    def __init__(self, tasks: Sequence[Task], folder: Path, format: FormatConfig) -> None:
-        self._tasks, self._folder, self._format = tasks, folder, format
-        self._blocks = 0
+    def __init__(self, folder: Path, format: FormatConfig) -> None:
+        self._folder, self._format = folder, format
+        self._blocks: list[Path] = []
         self._columns: dict[str, _Values] = {}
-        folder.mkdir(parents=True, exist_ok=True)
 
-    def add(
-        self,
-        targets: NDArray[Any],
-        predictions: Floats,
-        weights: NDArray[Any] | None,
-        groups: NDArray[np.int64] | None,
-        popularity: Floats | None,
-        columns: pa.Table,
-        unseen: Mapping[str, Mask],
-    ) -> None:
+    def add(self, scored: HeldOut, columns: pa.Table, unseen: Mapping[str, Mask]) -> None:
         """Store a block. `unseen` marks the rows whose category the model has no table row for."""
-        arrays = dict(zip(_PARTS, (targets, predictions, weights, groups, popularity), strict=True))
-        texts = []
-        for at, name in enumerate(columns.column_names):
+        parsed = {}
+        for name in columns.column_names:
+            values = self._columns.setdefault(name, _Values(is_number=name not in unseen))
             try:
-                distinct, codes = cells.distinct_categories(columns[name], self._format)
+                parsed[name] = *values.add(columns[name], self._format), unseen.get(name)
             except cells.BadCells as fault:
                 raise UserError(
                     f"--by {name}: a cell {fault.reason}. Name another column."
                 ) from None
-            values = self._columns.setdefault(name, _Values(is_number=name not in unseen))
-            arrays[f"numbers{at}"] = values.add(distinct, codes, self._format)
-            arrays[f"unseen{at}"] = unseen.get(name)
-            texts.append(distinct.take(codes))
-        stored: Any = {name: array for name, array in arrays.items() if array is not None}
-        np.savez(self._folder / f"{self._blocks}.npz", **stored)
-        table = pa.table(texts, columns.column_names)
-        with pa.ipc.new_file(str(self._folder / f"{self._blocks}.arrow"), table.schema) as file:
-            file.write(table)
-        self._blocks += 1
+        self._blocks.append(self._folder / f"block-{len(self._blocks)}")
+        self._blocks[-1].write_bytes(pickle.dumps((scored, parsed)))
 
     def summary(self) -> dict[str, list[Metrics]]:
         """Return each slice's `value` and metrics, by column."""
-        return {
-            name: self._of_column(at, one) for at, (name, one) in enumerate(self._columns.items())
-        }
+        return {column: self._of_column(column) for column in self._columns}
 
-    def _of_column(self, at: int, values: "_Values") -> list[Metrics]:
+    def _of_column(self, column: str) -> list[Metrics]:
         collectors: dict[tuple[int, str], Collector] = {}
         held = external_sort.ROWS_IN_MEMORY // MOST_VALUES
         with TemporaryDirectory(dir=self._folder) as scratch:
-            for block in range(self._blocks):
-                with pa.OSFile(str(self._folder / f"{block}.arrow")) as file:
-                    texts = pa.ipc.open_file(file).read_all()[at]
-                with np.load(self._folder / f"{block}.npz") as stored:
-                    rows = [stored.get(n) for n in _PARTS]
-                    parts = values.slices(
-                        texts, stored.get(f"numbers{at}"), stored.get(f"unseen{at}")
-                    )
+            for block in self._blocks:
+                scored, parsed = pickle.loads(block.read_bytes())
+                parts = self._columns[column].slices(*parsed[column])
                 for place, (name, members) in enumerate(parts):
                     if (place, name) not in collectors:
                         folder = Path(scratch, str(place))
-                        collectors[place, name] = Collector(self._tasks, folder, held)
-                    own: Any = [part if part is None else part[members] for part in rows]
-                    collectors[place, name].add(*own)
+                        collectors[place, name] = Collector(scored.tasks, folder, held)
+                    scored.take(members).add_to(collectors[place, name])
             found = [{"value": name, **one.summary()} for (_, name), one in collectors.items()]
         return [
             one for one in found if any(t["rows"] for t in one.get("tasks", {"": one}).values())
@@ -136,14 +109,13 @@ class _Values:
         self._sample = np.zeros((2, 0))  # random keys, and the numbers with the least of them
         self._random = np.random.default_rng(0)
 
-    def add(self, texts: pa.Array, codes: NDArray[Any], format: FormatConfig) -> Floats | None:
-        """Count a block, and give its numbers if it has them."""
+    def add(self, column: Any, format: FormatConfig) -> tuple[pa.Array, NDArray[Any] | None]:
+        """Count a block's cells. Return them as texts and, while all are numbers, as numbers."""
+        texts, codes = cells.distinct_categories(column, format)
         counts = np.bincount(codes, minlength=len(texts))
         common = np.argsort(-counts, kind="stable")[:_VALUES_COUNTED]
-        for text, count in zip(
-            texts.take(common).to_pylist(), counts[common].tolist(), strict=True
-        ):
-            self._counts[text] += count
+        names = texts.take(common).to_pylist()
+        self._counts.update(dict(zip(names, counts[common].tolist(), strict=True)))
         self._counts = Counter(dict(self._counts.most_common(_VALUES_COUNTED)))
         try:
             numbers = cells.parse_numbers(texts, format)[codes] if self._is_number else None
@@ -151,9 +123,9 @@ class _Values:
             self._is_number, numbers = False, None
         if numbers is not None:
             known = numbers[np.isfinite(numbers)]
-            both = np.hstack([self._sample, [self._random.random(len(known)), known]])
+            both = np.hstack([self._sample, np.stack([self._random.random(len(known)), known])])
             self._sample = both[:, np.argsort(both[0])[:_SAMPLE_ROWS]]
-        return numbers
+        return texts.take(codes), numbers
 
     def slices(self, texts: Any, numbers: Any, unseen: Mask | None) -> list[tuple[str, Mask]]:
         missing = np.asarray(pc.equal(texts, ""))

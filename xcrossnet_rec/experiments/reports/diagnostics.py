@@ -31,15 +31,9 @@ _ROC_POINTS = 200
 
 @dataclass(frozen=True)
 class ScoredSample:
-    split: str
-    split_rows: int
+    description: str  # of the rows, for a caption
     scored: HeldOut
     parts: list[ParsedRows]
-
-    @property
-    def description(self) -> str:
-        part = f"{len(self.scored):,} of the " if len(self.scored) < self.split_rows else "all "
-        return f"{part}{self.split_rows:,} {'test' if self.split == 'test' else 'validation'} rows"
 
 
 def sample_of(run: RunFolder) -> ScoredSample:
@@ -54,14 +48,15 @@ def sample_of(run: RunFolder) -> ScoredSample:
     scored = HeldOut.joined(unscored)
     stored = run.stored_predictions(name)
     if stored and (blocks or len(scored) == split_rows) and not recalibration.read(run.path):
-        predictions = np.array(
-            np.load(stored, mmap_mode="r").reshape(split_rows, -1)[: len(scored)]
-        )
+        every = np.load(stored, mmap_mode="r").reshape(split_rows, -1)
+        predictions = np.array(every[: len(scored)])
     else:
         model = load_run(run.path)
         encoded = blocks or map(model.encoder.transform, parts)
         predictions = np.concatenate([model.predictions(rows) for rows in encoded])
-    return ScoredSample(name, split_rows, replace(scored, predictions=predictions), parts)
+    share = f"{len(scored):,} of the" if len(scored) < split_rows else "all"
+    description = f"{share} {split_rows:,} {'test' if name == 'test' else 'validation'} rows"
+    return ScoredSample(description, replace(scored, predictions=predictions), parts)
 
 
 def curves(samples: Mapping[str, ScoredSample]) -> Iterator[plots.Plot]:
@@ -132,7 +127,7 @@ def segments(sample: ScoredSample, encoder: Encoder) -> dict[str, list[dict[str,
 
 def _sliced(sample: ScoredSample, encoder: Encoder) -> Iterator[tuple[str, list[tuple[str, Mask]]]]:
     """Slice by the cells as they were read, since encoding clips numbers and pools values."""
-    ids = [columns.ids_by_field(encoder.transform(part)) for part in sample.parts]
+    ids = [encoder.transform(part).ids_by_feature() for part in sample.parts]
     fields = encoder.spec.id_fields
     single = {one.name for one in encoder.spec.reading.inputs if not one.width}
     for column in columns.columns_of(encoder) if sample.parts else ():

@@ -23,9 +23,7 @@ _WORST_SEGMENTS = 6
 
 
 def run_page(run: RunFolder) -> dict[str, Any]:
-    config, header = run.config(), run.header()
-    if (metrics := run.metrics()) is None:
-        raise UserError(f"{run.path} has not finished. Run `xcrossnet train` on it again first.")
+    config, header, metrics = run.config(), run.header(), run.final_metrics()
     final = metrics[name := "test" if "test" in metrics else "valid"]
     parameters = sum(metrics["parameters"].values()) if "parameters" in metrics else None
     return {
