@@ -19,7 +19,7 @@ from xcrossnet_rec.columns.transforms import Transforms
 from xcrossnet_rec.columns.vocabulary import Admission, IdStatistics, Vocabulary, locate
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.data.encoder import EncoderSpec, part_name
-from xcrossnet_rec.data.executors.engines import Executor, scan, until_cancelled
+from xcrossnet_rec.data.executors.engines import Executor, until_cancelled
 from xcrossnet_rec.data.executors.workspace import Shuffle, Workspace
 from xcrossnet_rec.data.layout import Layout
 from xcrossnet_rec.data.prepare.inputs import (
@@ -127,7 +127,7 @@ class _CountedTable:
 
     def _counted(self, chunks: Sequence[Chunk]) -> Iterator[pa.Table]:
         for column in self.columns:
-            for chunk in chunks:
+            for chunk in until_cancelled(chunks):
                 tokens: Any = chunk.column(column.name)
                 counts = tokens_uses(tokens.take(chunk.rows_of("train")))
                 counts *= ~(tokens.is_blank & self.data.missing_is_oov)
@@ -160,8 +160,11 @@ def _totals(counted: Iterable[pa.Table]) -> pa.Table:
     """Add up the counts of each key, in the order of the keys."""
     import polars as pl
 
-    totals = scan(counted).group_by("key").agg(pl.sum("count"), pl.first("text")).sort("key")
-    return totals.collect(engine="streaming").to_arrow(compat_level=pl.CompatLevel.oldest())
+    table = pa.concat_tables(counted)
+    rows = pl.DataFrame(table.select(["key", "count"])).with_row_index()  # texts would slow it
+    totals = rows.sort("key").group_by("key", maintain_order=True)
+    keys, counts, first = (x.to_numpy() for x in totals.agg(pl.sum("count"), pl.first("index")))
+    return pa.table({"key": keys, "count": counts, "text": table["text"].take(first)})
 
 
 def fit_encoder(
