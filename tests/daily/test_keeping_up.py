@@ -11,6 +11,7 @@ from xcrossnet_rec import UserError, evaluate, forget, load, load_config, prepar
 from xcrossnet_rec.columns.number.fitting import fit_quantile_buckets, fit_scaler
 from xcrossnet_rec.columns.number.following import follow_edges, follow_scaler
 from xcrossnet_rec.data.encoder import Encoder
+from xcrossnet_rec.learners.registry import load_run
 from xcrossnet_rec.runs.folder import RunFolder
 
 ROWS, DAY = 2000, 86_400
@@ -116,7 +117,7 @@ def test_a_blends_trees_see_the_earlier_days_and_keep_their_share(run_on):
     others = day(1).assign(ad=lambda rows: "other" + rows.ad)
     second = run_on("second", others, first, {"data.columns.user": "category"})
     assert parts(second) == (1.9 * ROWS, shares)
-    trees = load(second)._model._run
+    trees = load_run(second)
     rows = trees.encoder.encode(day(5).assign(price=0.0))
     effects = np.sin(day(5).ad.str[2:].astype(int))
     assert np.corrcoef(trees.forest.raw_outputs(rows)[:, 0], effects)[0, 1] > 0.9
