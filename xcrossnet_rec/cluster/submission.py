@@ -1,14 +1,17 @@
 """Check a component's options, and turn them into the `AppDef` that TorchX submits."""
 
+import inspect
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import wraps
 from pathlib import PurePosixPath
 from typing import Any
 
 from torchx import specs
+from torchx.specs.file_linter import get_fn_docstring
 from torchx.util.types import to_dict, to_list
 
 from xcrossnet_rec.cluster.job import GPUS_ASKED, Job, parse_size
@@ -21,9 +24,11 @@ CPUS_PER_RANK = 4
 MEGABYTES_PER_RANK = 16_000
 _CONTAINER_SCHEDULERS = ("kubernetes", "kubernetes_mcad", "local_docker", "aws_batch", "gcp_batch")
 
+Component = Callable[..., specs.AppDef]
+
 
 @contextmanager
-def one_message() -> Iterator[None]:
+def _one_message() -> Iterator[None]:
     """Print a user's error as one message, where TorchX would add its traceback."""
     try:
         with explained_imports():
@@ -34,7 +39,22 @@ def one_message() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Submission:
-    """What a component asks of the scheduler. `components.train` describes each field."""
+    """Holds what a component asks of the scheduler.
+
+    Args:
+        j: NODESxRANKS, as in 4x8 for four nodes of eight ranks
+        cpu: CPUs a node; 0 asks for 4 a rank
+        gpu: GPUs a node
+        memMB: megabytes of memory a node; 0 asks for 16,000 a rank
+        h: a TorchX host type, in place of the counts of CPUs, GPUs and megabytes
+        image: a container image with xcrossnet-rec installed
+        mounts: for a container, as in type=volume,src=CLAIM,dst=/shared
+        env: the ranks' environment, as in NCCL_DEBUG=INFO,OTHER=1
+        max_retries: restarts on the same nodes, after a rank has died or stuck
+        requeues: times that the scheduler starts a failed job anew
+        port: where the nodes meet, on node 0; 0 picks one by the job's id
+        devices: network devices a node, as in vpc.amazonaws.com/efa=4 or rdma/ib=1
+    """
 
     j: str = "1x1"
     cpu: int = 0
@@ -139,10 +159,38 @@ class Submission:
         return mounts
 
 
+def component(without: Container[str] = (), **defaults: Any) -> Callable[[Component], Component]:
+    """Replace a function's first parameter, a `Submission`, by an option for each of its fields.
+
+    TorchX finds the options in the signature, and their help at the end of the docstring.
+    """
+    shared = {
+        name: field.replace(kind=field.KEYWORD_ONLY, default=defaults.get(name, field.default))
+        for name, field in inspect.signature(Submission).parameters.items()
+        if name not in without
+    }
+    _, meanings = get_fn_docstring(Submission)
+
+    def decorate(function: Component) -> Component:
+        @wraps(function)
+        def submit(*arguments: str, **options: Any) -> specs.AppDef:
+            asked = {name: options.pop(name, field.default) for name, field in shared.items()}
+            with _one_message():
+                return function(Submission(**asked), *arguments, **options)
+
+        _request, *own = inspect.signature(function).parameters.values()
+        vars(submit)["__signature__"] = inspect.Signature([*own, *shared.values()])
+        described = "".join(f"\n    {name}: {meanings[name]}" for name in shared)
+        submit.__doc__ = f"{inspect.getdoc(function)}{described}"
+        return submit
+
+    return decorate
+
+
 class _Role(specs.Role):
     def pre_proc(self, scheduler: str, dryrun_info: Any) -> Any:
         """Adapt the job to its scheduler, whose name TorchX tells only this hook."""
-        with one_message():
+        with _one_message():
             if scheduler in _CONTAINER_SCHEDULERS and not self.image:
                 raise UserError(f"{scheduler} needs --image. The Dockerfile builds one.")
             if scheduler in ("slurm", "local_cwd") and (self.image or self.mounts):
