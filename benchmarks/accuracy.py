@@ -17,7 +17,8 @@ from statistics import fmean, stdev
 import numpy as np
 
 from xcrossnet_rec import load_config, model_names, prepare, synth, train
-from xcrossnet_rec.cluster.local import run_locally
+from xcrossnet_rec.cluster.job import Job
+from xcrossnet_rec.cluster.node import run_node
 from xcrossnet_rec.data.synth import PLANTED_PAIRS
 from xcrossnet_rec.learners.registry import load_run
 from xcrossnet_rec.runs.folder import RunFolder
@@ -35,7 +36,7 @@ PEERS = "afm nfm ccpm wide_deep dcn dcnv2 deepfm ipnn xdeepfm autoint".split()  
 
 def on_two_ranks(config, run, overrides):
     if RunFolder(run).metrics() is None:
-        run_locally(2, ["train", str(config), f"--out={run}", *overrides])
+        run_node(Job(["train", str(config), f"--out={run}", *overrides], ranks_per_node=2))
     return RunFolder(run)
 
 

@@ -26,7 +26,8 @@ import numpy as np
 from pyarrow import parquet
 
 import xcrossnet_rec as xc
-from xcrossnet_rec.cluster.local import run_locally
+from xcrossnet_rec.cluster.job import Job
+from xcrossnet_rec.cluster.node import run_node
 
 ROOT = Path(__file__).parents[1]
 SETTINGS = {
@@ -66,7 +67,9 @@ class Trial:
             xc.train(config, run, quiet=True, **options)
         else:
             run.with_suffix(".yaml").write_text(config.to_yaml())
-            run_locally(ranks, ["train", f"{run}.yaml", f"--out={run}", "--no-report"])
+            run_node(
+                Job(["train", f"{run}.yaml", f"--out={run}", "--no-report"], ranks_per_node=ranks)
+            )
         return run
 
     def gap(self, model: Path, other: Path, tolerance: float) -> float:
@@ -135,7 +138,7 @@ def nccl(trial: Trial) -> str:
     import torch
 
     ranks = max(trial.ranks, torch.cuda.device_count() if trial.device == "cuda" else 0)
-    run_locally(ranks, ["doctor", "--distributed", f"--shared={trial.folder}"])
+    run_node(Job(["doctor", "--distributed", f"--shared={trial.folder}"], ranks_per_node=ranks))
     plain = trial.train("plain", {})
     for codec in ("fp16", "bf16") if trial.device == "cuda" else ():
         own = {"sharding.collectives": codec, "sharding.type": "row_wise"}

@@ -7,8 +7,8 @@ import shlex
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module, metadata
 
@@ -41,7 +41,7 @@ class Diagnosis:
     """Versions and devices."""
     problems: list[str] = field(default_factory=list)
     commands: list[str] = field(default_factory=list)
-    """Shell commands that mend the problems, in order."""
+    """Shell commands that fix the problems, in order."""
     serving_only: bool = False
     """The one problem is that the training libraries were left out, as a server may want."""
 
@@ -52,23 +52,18 @@ class Diagnosis:
     def advice(self) -> str:
         lines = list(self.problems)
         if self.commands:
-            lines += ["To add them, run:" if self.serving_only else "To mend it, run:"]
+            lines += ["To add them, run:" if self.serving_only else "To fix it, run:"]
         return "\n".join(lines + [f"  {command}" for command in self.commands])
 
 
-def check_libraries() -> Diagnosis:
-    """Check the installed versions, then load the training libraries."""
+def check_versions() -> Diagnosis:
+    """Judge the installed versions, without loading a library."""
     installed, driver = _installed(), _has_driver()
     found = diagnose(installed, driver)
     found.facts["Python"] = platform.python_version()
     shown = (_PROJECT, *_STACK, "torchx", "onnxruntime")
     found.facts |= {name: installed[name] for name in shown if name in installed}
     found.facts["NVIDIA driver"] = "found" if driver else "none"
-    try:
-        if not found.problems:
-            _import_stack()
-    except Exception as error:
-        return replace(damaged(error), facts=found.facts)
     return found
 
 
@@ -77,7 +72,7 @@ def diagnose(installed: Mapping[str, str], driver: bool) -> Diagnosis:
     found = Diagnosis()
     builds = [name for name in (_CUDA_FBGEMM, _CPU_FBGEMM) if name in installed]
     cuda = driver and not installed.get("torch", "").endswith("+cpu")
-    wanted = _pins(cuda)
+    wanted = {"torch": TORCH, _CUDA_FBGEMM if cuda else _CPU_FBGEMM: FBGEMM, "torchrec": TORCHREC}
     if len(builds) == 2:
         found.problems.append(
             f"Both {_CUDA_FBGEMM} and {_CPU_FBGEMM} are installed, and they overwrite each other."
@@ -128,10 +123,10 @@ def diagnose(installed: Mapping[str, str], driver: bool) -> Diagnosis:
 
 @cache
 def require_training_stack() -> None:
-    """Import torch, FBGEMM and TorchRec quietly, or raise an error that says how to fix them."""
+    """Import the training libraries, or raise an error that says how to fix them."""
     found = diagnose(_installed(), _has_driver())
     try:
-        _import_stack()
+        import_stack()
     except Exception as error:  # a mismatch shows as anything from OSError to AttributeError
         found = found if found.problems else damaged(error)
         raise InstallError(found.advice()) from error
@@ -161,7 +156,8 @@ def explained_imports() -> Iterator[None]:
         raise InstallError(found.advice()) from error
 
 
-def _import_stack() -> None:
+def import_stack() -> None:
+    """Import torch, FBGEMM and TorchRec, without their warnings and logs."""
     root = logging.getLogger()
     handlers, disabled = root.handlers[:], root.manager.disable
     logging.disable(logging.CRITICAL)
@@ -192,10 +188,6 @@ def pinned_requirements(extra: str) -> list[str]:
     return [f"{x}=={versions[x]}" if x in versions else x for x in _requirements(extra)]
 
 
-def _pins(cuda: bool) -> dict[str, str]:
-    return {"torch": TORCH, _CUDA_FBGEMM if cuda else _CPU_FBGEMM: FBGEMM, "torchrec": TORCHREC}
-
-
 def _requirements(*extras: str) -> dict[str, Requirement]:
     """List what the package's metadata asks for, with those extras."""
     try:
@@ -212,10 +204,8 @@ def _requirements(*extras: str) -> dict[str, Requirement]:
 def _installed() -> dict[str, str]:
     versions = {}
     for name in (_PROJECT, *_STACK, *_requirements(*_EXTRAS)):
-        try:
+        with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
     return versions
 
 

@@ -10,7 +10,8 @@ import yaml
 from scipy import sparse
 from sklearn.linear_model import LogisticRegression
 
-from xcrossnet_rec.cluster.local import run_locally
+from xcrossnet_rec.cluster.job import Job
+from xcrossnet_rec.cluster.node import run_node
 from xcrossnet_rec.config import load_config
 from xcrossnet_rec.data.layout import Layout, Rows
 from xcrossnet_rec.data.prepare.job import prepare
@@ -75,7 +76,8 @@ def demo(out: str | Path = "runs/demo", say: Callable[[str], None] = print) -> D
     overrides.append(f"data.cache={out.resolve() / 'cache'}")
     if torch.cuda.device_count() < _RANKS:
         overrides.append("train.device=cpu")
-    run_locally(_RANKS, ["train", str(config.resolve()), f"--out={run}", *overrides])
+    arguments = ["train", str(config.resolve()), f"--out={run}", *overrides]
+    run_node(Job(arguments, ranks_per_node=_RANKS))
 
     say(f"3/4 Exporting {bundle}, and scoring the raw test rows into {out / 'predictions.csv'}")
     export_bundle(run, bundle)

@@ -19,7 +19,6 @@ from tests.ranks import run_ranks
 from xcrossnet_rec.cluster import node, ranks
 from xcrossnet_rec.cluster.job import HOW_TO_RESUME, Job, LostContact, LostNode
 from xcrossnet_rec.cluster.link import Link
-from xcrossnet_rec.cluster.local import run_locally
 from xcrossnet_rec.errors import Interrupted, UserError
 
 # Rank r does what its r-th argument says in the first attempt, and succeeds in later ones.
@@ -231,5 +230,5 @@ def test_a_killed_node_is_named_and_takes_its_ranks_with_it(tmp_path, victim, ca
 
 def test_real_ranks_leave_their_error_to_the_caller(capfd):
     with pytest.raises(UserError, match=r"Cannot read the config absent\.yaml"):
-        run_locally(2, ["train", "absent.yaml", "--out=unused"])
+        node.run_node(Job(["train", "absent.yaml", "--out=unused"], ranks_per_node=2))
     assert capfd.readouterr() == ("", "")

@@ -3,21 +3,22 @@
 from dataclasses import replace
 
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.install import Diagnosis, check_libraries, damaged
+from xcrossnet_rec.install import Diagnosis, check_versions, damaged, import_stack
 
 
 def doctor() -> Diagnosis:
     """Check the installed versions, load the libraries, and train a small table on each device."""
-    found = check_libraries()
+    found = check_versions()
     if found.problems:
         return found
-    import torch
-
-    from xcrossnet_rec.cluster import gpus
-
-    if driver := gpus.driver():
-        found.facts["NVIDIA driver"] = driver.version
     try:
+        import_stack()
+        import torch
+
+        from xcrossnet_rec.cluster import gpus
+
+        if driver := gpus.driver():
+            found.facts["NVIDIA driver"] = driver.version
         gpus.require_kernels(torch.device("cpu"))
     except Exception as error:
         return replace(damaged(error), facts=found.facts)

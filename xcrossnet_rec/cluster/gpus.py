@@ -82,15 +82,13 @@ def describe(device: torch.device) -> str:
 def require_kernels(device: torch.device) -> None:
     """Look up and update a small fused table on `device`, as every training step does."""
     try:
-        is_right = _trains_a_table(device)
+        if _trains_a_table(device):
+            return
+        fault = "wrong values"
     except RuntimeError as error:
         if device.type != "cuda":
             raise
-        is_right, fault = False, str(error).splitlines()[0]
-    else:
-        fault = "wrong values"
-    if is_right:
-        return
+        fault = str(error).splitlines()[0]
     if device.type != "cuda":
         raise UserError("FBGEMM's kernels give wrong values on the CPU. Install it again.")
     major, minor = torch.cuda.get_device_capability(device)

@@ -30,7 +30,7 @@ _LOG_LEVEL, _VISIBLE = "TORCH_CPP_LOG_LEVEL", "CUDA_VISIBLE_DEVICES"
 
 
 def run_node(job: Job, job_id: str = "", node: int = 0, host: str = "localhost") -> None:
-    """Run this node's share of `job`. Every node raises the same error if it fails."""
+    """Run this node's share of `job`. If it fails, every node raises the same `UserError`."""
     with (
         tempfile.TemporaryDirectory(prefix="xcrossnet-") as scratch,
         closing(Link(job, job_id, node, host)) as link,
