@@ -2,14 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from html import escape
+from io import StringIO
 from typing import Any
 
 import yaml
+from rich import table as rich
+from rich.console import Console
 
 from xcrossnet_rec.terminal import printable
 
 NOTHING = "-"
+# As wide as it needs: a terminal wraps long lines, where Rich would cut figures short.
+_console = partial(Console, markup=False, emoji=False, highlight=False, width=10_000)
 
 
 @dataclass(frozen=True)
@@ -17,6 +23,19 @@ class Table:
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
     text_columns: Sequence[str] = ()  # the others hold figures
+
+    def __rich__(self) -> rich.Table:
+        shown = rich.Table(box=None, pad_edge=False)
+        for name in self.headings:
+            side: Any = "left" if name in self.text_columns else "right"
+            shown.add_column(printable(name), justify=side)
+        for cells in self.rows:
+            shown.add_row(*map(printable, cells))
+        return shown
+
+    def __str__(self) -> str:
+        _console(file=(text := StringIO()), color_system=None, force_jupyter=False).print(self)
+        return text.getvalue().rstrip("\n")
 
 
 Sections = Mapping[str, Table | None]
@@ -34,27 +53,14 @@ def from_lines(lines: Sequence[Mapping[str, str]], *text_columns: str) -> Table:
 
 
 def print_sections(sections: Sections) -> None:
-    from rich import table as rich
-    from rich.console import Console
-
-    # As wide as it needs: a terminal wraps long lines, where Rich would cut figures short.
-    console = Console(markup=False, emoji=False, highlight=False, width=10_000)
+    console = _console()
     for title, table in sections.items():
         if table is None:
             console.print(printable(title))
         elif table.rows:
-            columns = (
-                rich.Column(
-                    printable(name), justify="left" if name in table.text_columns else "right"
-                )
-                for name in table.headings
-            )
-            shown = rich.Table(*columns, box=None, pad_edge=False)
-            for cells in table.rows:
-                shown.add_row(*map(printable, cells))
             if title.strip():
                 console.print(printable(title), style="bold")
-            console.print(shown)
+            console.print(table)
             console.print()
 
 
@@ -65,18 +71,20 @@ class Result(dict[str, Any]):
         raise NotImplementedError
 
     def _repr_html_(self) -> str:
-        parts = []
-        for title, table in self.sections().items():
-            if table is None:
-                parts.append(f"<p>{escape(title)}</p>")
-            elif table.rows:
-                rows = [
-                    _row("th", table.headings, table),
-                    *(_row("td", r, table) for r in table.rows),
-                ]
-                parts.append(f"<p><b>{escape(title)}</b></p><table>{''.join(rows)}</table>")
-        # The classes keep MathJax from reading a name between dollars as a formula.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+        return as_html(self.sections())
+
+
+def as_html(sections: Sections) -> str:
+    parts = []
+    for title, table in sections.items():
+        if table is None:
+            parts.append(f"<p>{escape(title)}</p>")
+        elif table.rows:
+            head = _row("th", table.headings, table)
+            body = "".join(_row("td", cells, table) for cells in table.rows)
+            parts.append(f"<p><b>{escape(title)}</b></p><table>{head}{body}</table>")
+    # The classes keep MathJax from reading a name between dollars as a formula.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
 def _row(tag: str, cells: Sequence[str], table: Table) -> str:

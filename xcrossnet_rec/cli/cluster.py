@@ -8,10 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.filesize import decimal
 
-from xcrossnet_rec.cli.arguments import ConfigFile, OverrideList
+import xcrossnet_rec as xc
+from xcrossnet_rec.cli.arguments import AsJson, ConfigFile, OverrideList
+from xcrossnet_rec.cluster.job import parse_size
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.terminal import echo, printable
+from xcrossnet_rec.install import require_training_stack
+from xcrossnet_rec.terminal import echo
 
 if TYPE_CHECKING:
     from xcrossnet_rec.training.cluster_plan import ClusterPlan
@@ -32,12 +36,10 @@ def doctor(
     if distributed:
         _check_cluster(shared)
         return
-    from xcrossnet_rec.cluster.doctor import doctor
-
-    found = doctor()
+    found = xc.doctor()
     for name, value in found.facts.items():
         echo(f"{name:<16}{value}")
-    echo(f"\n{found.advice() or 'The installation is sound.'}")
+    echo(f"\n{found.advice() or 'The installation is valid.'}")
     if not found.ok:
         raise typer.Exit(1)
 
@@ -56,26 +58,17 @@ def plan(
             help="Table sizes, in place of data: one for all, or one each in the config's order.",
         ),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show each table's placement and each rank's memory, without the cluster."""
-    import xcrossnet_rec
-    from xcrossnet_rec.cluster.job import parse_size
-
     nodes, ranks = parse_size(size)
     try:
         table_rows = None if rows is None else [int(number) for number in rows.split(",")]
     except ValueError:
         raise UserError(f"--rows takes whole numbers, as in 40000000,1500. Got '{rows}'.") from None
-    checked = xcrossnet_rec.load_config(config, overrides or ())  # before the slow imports
-    planned = xcrossnet_rec.plan(
-        checked,
-        nodes=nodes,
-        ranks_per_node=ranks,
-        gpu_gb=gpu_gb,
-        host_gb=host_gb,
-        table_rows=table_rows,
-    )
+    checked = xc.load_config(config, overrides or ())  # before the slow imports
+    hardware = {"nodes": nodes, "ranks_per_node": ranks, "gpu_gb": gpu_gb, "host_gb": host_gb}
+    planned = xc.plan(checked, **hardware, table_rows=table_rows)
     if as_json:
         echo(json.dumps(asdict(planned), indent=2))
     else:
@@ -83,8 +76,6 @@ def plan(
 
 
 def _check_cluster(shared: Path) -> None:
-    from xcrossnet_rec.install import require_training_stack
-
     require_training_stack()
     from xcrossnet_rec.cli.cluster_check import check_cluster
 
@@ -94,37 +85,33 @@ def _check_cluster(shared: Path) -> None:
             "\nThat was one process. For a cluster: torchx run xcrossnet.doctor -j 2x8 --shared DIR"
         )
     elif os.environ["RANK"] == "0":
-        echo("\nThe cluster is sound.")
+        echo("\nThe cluster is valid.")
 
 
 def _print_plan(planned: "ClusterPlan", ranks_per_node: int) -> None:
-    from rich.console import Console
-    from rich.filesize import decimal
-    from rich.table import Column, Table
+    from xcrossnet_rec.display import Table, print_sections
 
-    def right(*headings: str) -> list[Column]:
-        return [Column(heading, justify="right") for heading in headings]
-
-    tables = Table("table", *right("rows", "width", "memory"), "sharding", "ranks", box=None)
+    tables, ranks = [], []
     for table in planned.tables:
         holders = sorted({shard["rank"] for shard in table["shards"] if shard["size"][0]})
         place = table["type"] + (", in host memory" if "uvm" in table["kernel"] else "")
         sizes = f"{table['rows']:,}", str(table["width"]), decimal(table["bytes"])
-        tables.add_row(printable(table["table"]), *sizes, place, _spans(holders) or "all")
-    headings = "rank", "node", "shards", "tables", "dense", "of memory", "on host"
-    ranks = Table(*right(*headings), box=None)
+        tables.append([table["table"], *sizes, place, _spans(holders) or "all"])
     for number, rank in enumerate(planned.ranks):
         counts = map(str, (number, number // ranks_per_node, rank.shards))
         share = f"{(rank.tables + rank.dense) / planned.memory:.0%}"
         on_host = decimal(rank.host_tables + rank.saving)
-        ranks.add_row(*counts, decimal(rank.tables), decimal(rank.dense), share, on_host)
+        ranks.append([*counts, decimal(rank.tables), decimal(rank.dense), share, on_host])
+    of_tables = "table", "rows", "width", "memory", "sharding", "ranks"
+    of_ranks = "rank", "node", "shards", "tables", "dense", "of memory", "on host"
+    print_sections({"": Table(of_tables, tables, ("table", "sharding", "ranks"))})
+    print_sections({"": Table(of_ranks, ranks)})
     fullest = max(rank.tables + rank.dense for rank in planned.ranks)
-    Console(markup=False, emoji=False).print(tables, "", ranks, sep="")
     for table in planned.tables:
         if "note" in table:
             echo(table["note"])
     echo(
-        f"\nIt fits: the fullest rank holds {decimal(fullest)} of its {decimal(planned.memory)}.\n"
+        f"It fits: the fullest rank holds {decimal(fullest)} of its {decimal(planned.memory)}.\n"
         "Sizes are calculated, with optimizer state, averages and, on the host, room for a save.\n"
         "Batches and activations come on top."
     )

@@ -1,12 +1,20 @@
 """Define the commands `retrain` and `recalibrate`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
-from xcrossnet_rec.cli.arguments import ConfigFile, OverrideList
-from xcrossnet_rec.cli.training import Source, print_metrics
+import xcrossnet_rec as xc
+from xcrossnet_rec.cli.arguments import (
+    ConfigFile,
+    OverrideList,
+    Quantize,
+    RunArgument,
+    Source,
+    options_of,
+)
+from xcrossnet_rec.cli.training import print_metrics
 from xcrossnet_rec.terminal import echo
 
 app = typer.Typer()
@@ -16,6 +24,7 @@ _UNSET = "Unset: %g, and more than chance explains."
 
 @app.command()
 def retrain(
+    context: typer.Context,
     config: ConfigFile,
     out: Annotated[
         Path, typer.Option(metavar="RUN", help="The day's run folder, beside the earlier days'.")
@@ -29,9 +38,7 @@ def retrain(
     afresh: Annotated[
         bool, typer.Option("--afresh", help="Start cold, as another model or schema must.")
     ] = False,
-    quantize: Annotated[
-        Literal["int8", "fp16"] | None, typer.Option(help="Store smaller tables.")
-    ] = None,
+    quantize: Quantize = None,
     auc_margin: Annotated[
         float | None,
         typer.Option(
@@ -60,22 +67,8 @@ def retrain(
     ] = None,
 ) -> None:
     """Continue the serving model on a day's rows, and ship it unless it is worse (status 3)."""
-    import xcrossnet_rec
-
-    checked = xcrossnet_rec.load_config(config, overrides or ())  # before the slow imports
-    day = xcrossnet_rec.retrain(
-        checked,
-        out,
-        bundle,
-        holdout=holdout,
-        afresh=afresh,
-        quantize=quantize,
-        auc_margin=auc_margin,
-        calibration_margin=calibration_margin,
-        drop_margin=drop_margin,
-        rate_factor=rate_factor,
-        keep_runs=keep_runs,
-    )
+    checked = xc.load_config(config, overrides or ())  # before the slow imports
+    day = xc.retrain(checked, **options_of(context, "config", "overrides"))
     if day is not None:
         if figures := {k: v for k, v in {"baseline": day.baseline, "new": day.new}.items() if v}:
             print_metrics(figures)
@@ -83,11 +76,7 @@ def retrain(
 
 
 @app.command()
-def recalibrate(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")], file: Source
-) -> None:
+def recalibrate(run: RunArgument, file: Source) -> None:
     """Correct a run's predictions on recent labelled rows. Later exports carry the correction."""
-    import xcrossnet_rec
-
-    print_metrics(xcrossnet_rec.recalibrate(run, file))
+    print_metrics(xc.recalibrate(run, file))
     echo(f"Stored in {run}. These rows fitted it, so judge it on later ones.")

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from xcrossnet_rec.cli.arguments import ConfigFile, OverrideList
+import xcrossnet_rec as xc
+from xcrossnet_rec.cli.arguments import AsJson, ConfigFile, OverrideList, RunArgument
 from xcrossnet_rec.terminal import echo
 
 app = typer.Typer()
@@ -36,12 +37,11 @@ def compare(
     ] = None,
 ) -> None:
     """Train models over several seeds, and test their differences. Run again, it goes on."""
-    import xcrossnet_rec
     from xcrossnet_rec.display import print_sections
 
     options = []
     if study is not None:
-        section = xcrossnet_rec.load_config(study).compare
+        section = xc.load_config(study).compare
         options.append(f"compare={section.model_dump_json(exclude_unset=True)}")
     if models is not None:
         options.append(f"compare.models={json.dumps([name.strip() for name in models.split(',')])}")
@@ -53,8 +53,8 @@ def compare(
         key, _, values = axis.partition("=")
         options.append(f"compare.grid.{key}=[{values}]")
     options += overrides or ()
-    xcrossnet_rec.load_config(config, options)  # before the slow imports
-    results = xcrossnet_rec.compare(config, out, options)
+    xc.load_config(config, options)  # before the slow imports
+    results = xc.compare(config, out, options)
     print_sections(results.sections())
     for facts in results["datasets"].values():
         if (paper := facts["paper"]) and paper["scores"]:
@@ -72,13 +72,12 @@ def tune(
     trials: Annotated[int | None, typer.Option(metavar="N", help="Short for tune.trials.")] = None,
 ) -> None:
     """Search for the settings that do best on validation. Run again, it goes on."""
-    import xcrossnet_rec
     from xcrossnet_rec.experiments import summaries
     from xcrossnet_rec.experiments.candidates import spell
 
     options = [] if trials is None else [f"tune.trials={trials}"]
-    checked = xcrossnet_rec.load_config(config, [*options, *(overrides or ())])
-    search = xcrossnet_rec.tune(checked, out)
+    checked = xc.load_config(config, [*options, *(overrides or ())])
+    search = xc.tune(checked, out)
     echo(summaries.search_conclusion(search))
     for key, value in search["trials"][search["best"]]["settings"].items():
         echo(f"  {key}={spell(value)}")
@@ -88,7 +87,7 @@ def tune(
 
 @app.command()
 def explain(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
+    run: RunArgument,
     file: Annotated[
         str | None,
         typer.Argument(metavar="[FILE]", help="Raw rows that --row counts in. No label is needed."),
@@ -100,13 +99,12 @@ def explain(
     task: Annotated[
         str | None, typer.Option(metavar="LABEL", help="The task to explain. Unset: the main one.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show which columns and pairs of columns a model relies on, and why it scored one row so."""
-    import xcrossnet_rec
     from xcrossnet_rec.display import print_sections
 
-    explanation = xcrossnet_rec.explain(run, file, row=row, rows=rows, task=task)
+    explanation = xc.explain(run, file, row=row, rows=rows, task=task)
     if as_json:
         echo(json.dumps(explanation, indent=2))
         return
@@ -119,6 +117,4 @@ def report(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Of a run, a study or a search.")],
 ) -> None:
     """Write report.html, a single page that opens offline."""
-    import xcrossnet_rec
-
-    echo(f"Wrote {xcrossnet_rec.report(folder)}.")
+    echo(f"Wrote {xc.report(folder)}.")

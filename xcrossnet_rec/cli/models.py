@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+import xcrossnet_rec as xc
 from xcrossnet_rec.cli.arguments import ConfigFile, OverrideList
 from xcrossnet_rec.terminal import echo
 
@@ -36,9 +37,7 @@ def crosses(
     most: Annotated[int, typer.Option(help="Stop after this many crosses.")] = 10,
 ) -> None:
     """Search for crosses of columns that help logistic regression, as AutoCross does."""
-    from xcrossnet_rec.learners.autocross import search_crosses
-
-    found = search_crosses(config, out, overrides or (), most=most)
+    found = xc.search_crosses(config, out, overrides or (), most=most)
     for cross in found:
         echo(f"{' x '.join(cross.of)}: validation loss {-cross.gain:+.4f}")
     echo(f"Wrote {out} with {len(found)} new cross{'es' * (len(found) != 1)}.")

@@ -2,10 +2,11 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+import xcrossnet_rec as xc
 from xcrossnet_rec.cli.arguments import OverrideList
 from xcrossnet_rec.terminal import echo
 
@@ -45,10 +46,8 @@ def init(
     overrides: OverrideList = None,
 ) -> None:
     """Look at a click log, and write a commented config that trains on it."""
-    from xcrossnet_rec.data.init.config_generation import init
-
-    lists: dict[str, Any] = {"ignore": ignore or (), "join": join or (), "trust": trust or ()}
-    echo(init(file, label, out, positive or (), overrides or (), **lists))
+    lists = {"ignore": ignore or (), "join": join or (), "trust": trust or ()}
+    echo(xc.init(file, label, out, positive or (), overrides or (), **lists))
     echo(f"Wrote {out}. Next: xcrossnet train {shlex.quote(str(out))} --out runs/first")
 
 
@@ -69,11 +68,9 @@ def synth(
     ] = False,
 ) -> None:
     """Write synthetic clicks in Criteo's raw layout."""
-    from xcrossnet_rec.data.synth import synth
-
     for today in range(day, day + (days or 1)):
         path = out if tables or not days else out / f"day_{today}.tsv"
-        report = synth(rows, path, seed, today, tables=tables)
+        report = xc.synth(rows, path, seed, today, tables=tables)
         best = "undefined with one class" if report.best_auc is None else f"{report.best_auc:.4f}"
         echo(
             f"Wrote {report.rows:,} synthetic rows to {report.path}: "

@@ -3,13 +3,14 @@
 import os
 import shlex
 from datetime import UTC, datetime
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.filesize import decimal
 
+import xcrossnet_rec as xc
+from xcrossnet_rec.cli.arguments import Quantize, options_of
 from xcrossnet_rec.terminal import echo
 
 if TYPE_CHECKING:
@@ -21,19 +22,15 @@ BundleFolder = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A bundle f
 _TOKEN_VARIABLE = "XCROSSNET_TOKEN"
 
 
-class Quantize(StrEnum):
-    INT8 = "int8"
-    FP16 = "fp16"
-
-
 @app.command()
 def export(
+    context: typer.Context,
     run: Annotated[
         Path,
         typer.Argument(metavar="RUN", help="A run folder, or a bundle whose items are to change."),
     ],
     out: Annotated[Path, typer.Option(metavar="BUNDLE", help="The folder to write or replace.")],
-    quantize: Annotated[Quantize | None, typer.Option(help="Store smaller tables.")] = None,
+    quantize: Quantize = None,
     baseline: Annotated[
         Path | None,
         typer.Option(metavar="OLD", help="Refuse, with status 3, a model worse than this one."),
@@ -71,37 +68,19 @@ def export(
     ] = False,
 ) -> None:
     """Write a bundle that scores raw rows, and check it against the run."""
-    import xcrossnet_rec
-
-    report = xcrossnet_rec.export_bundle(
-        run,
-        out,
-        quantize=quantize and quantize.value,
-        baseline=baseline,
-        holdout=holdout,
-        auc_margin=auc_margin,
-        calibration_margin=calibration_margin,
-        triton=triton,
-        safetensors=safetensors,
-        items=items or (False if no_items else None),
-        key=key,
-        state=state,
-    )
+    options = options_of(context, "items", "no_items", "mlflow")
+    report = xc.export_bundle(**options, items=items or (False if no_items else None))
     print_export(report)
     for path in filter(None, (triton, safetensors)):
         echo(f"Also wrote {path}.")
     if mlflow:
-        from xcrossnet_rec.mlflow_model import log_bundle
-
-        echo(f"Logged it to MLflow as {log_bundle(out, run)}.")
+        echo(f"Logged it to MLflow as {xc.log_bundle(out, run)}.")
 
 
 @app.command()
 def rollback(bundle: BundleFolder) -> None:
     """Go back to the bundle that the last export replaced. Run again, it goes forward."""
-    import xcrossnet_rec
-
-    echo(f"{bundle} is bundle {xcrossnet_rec.roll_back(bundle)} again.")
+    echo(f"{bundle} is bundle {xc.roll_back(bundle)} again.")
 
 
 @app.command()
@@ -111,13 +90,12 @@ def forget(
     key: Annotated[str, typer.Option(metavar="COL", help="Such as the column of user ids.")],
 ) -> None:
     """Remove some users' stored rows: their joins, histories and counters."""
-    from xcrossnet_rec.export import forgetting
-
-    echo(f"Removed {forgetting.forget(model, key, ids):,} stored rows from {model}.")
+    echo(f"Removed {xc.forget(model, key, ids):,} stored rows from {model}.")
 
 
 @app.command()
 def serve(
+    context: typer.Context,
     bundle: BundleFolder,
     port: Annotated[int, typer.Option(help="0 takes any free port.")] = 8000,
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
@@ -144,26 +122,10 @@ def serve(
     ] = None,
 ) -> None:
     """Serve a bundle over HTTP, taking up each one that replaces it."""
-    import xcrossnet_rec
-
     token = os.environ.get(_TOKEN_VARIABLE)
     if token_file:
         token = token_file.read_text("utf-8-sig", errors="replace")
-    xcrossnet_rec.serve(
-        bundle,
-        port,
-        host=host,
-        name=name,
-        workers=workers,
-        threads=threads,
-        max_rows=max_rows,
-        max_body_mb=max_body_mb,
-        max_values=max_values,
-        max_queue=max_queue,
-        client_seconds=client_seconds,
-        poll_seconds=poll_seconds,
-        token=token and token.strip(),
-    )
+    xc.serve(**options_of(context, "token_file"), token=token and token.strip())
 
 
 def print_export(report: "ExportReport") -> None:

@@ -10,14 +10,14 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from xcrossnet_rec.cli.arguments import ConfigFile, OverrideList
+import xcrossnet_rec as xc
+from xcrossnet_rec.cli.arguments import AsJson, ConfigFile, OverrideList, Source
 from xcrossnet_rec.terminal import echo
 
 app = typer.Typer()
 
 ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="A run or bundle folder.")]
-Source = Annotated[str, typer.Argument(metavar="FILE", help="Raw rows: a file, folder or glob.")]
-
+DemoFolder = Annotated[Path, typer.Option(metavar="DIR", help="Where it all goes.")]
 Engine = Annotated[Literal["local", "ray"], typer.Option(help="Where the rows are scored.")]
 
 _CRITEO_CONFIG = Path("configs/criteo/xcrossnet.yaml")  # in a checkout, not in an installed wheel
@@ -30,15 +30,9 @@ _PARTS = {
 
 
 @app.command()
-def demo(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where it all goes.")] = Path(
-        "runs/demo"
-    ),
-) -> None:
+def demo(out: DemoFolder = Path("runs/demo")) -> None:
     """Generate clicks, train sharded on two ranks, evaluate, export and predict."""
-    import xcrossnet_rec
-
-    report = xcrossnet_rec.demo(out, lambda step: echo(f"\n{step}", flush=True))
+    report = xc.demo(out, lambda step: echo(f"\n{step}", flush=True))
     print_metrics({"XCrossNet": report.test, "logistic regression": report.logistic_regression})
     echo(
         f"\nThese test rows are synthetic. The best AUC possible on them is {report.best_auc:.4f}."
@@ -57,10 +51,8 @@ def train(
     report: Annotated[bool, typer.Option(help="Write RUN/report.html.")] = True,
 ) -> None:
     """Prepare data if needed, train and evaluate. Run again, it resumes."""
-    import xcrossnet_rec
-
-    checked = xcrossnet_rec.load_config(config, overrides or ())  # before the slow imports
-    metrics = xcrossnet_rec.train(checked, out)
+    checked = xc.load_config(config, overrides or ())  # before the slow imports
+    metrics = xc.train(checked, out)
     if os.environ.get("RANK", "0") == "0":
         print_summary(metrics, out)
         if report:  # the other ranks have left, and it scores a bounded sample
@@ -78,12 +70,10 @@ def evaluate(
         ),
     ] = None,
     engine: Engine = "local",
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Print a model's metrics on labelled rows."""
-    import xcrossnet_rec
-
-    metrics = xcrossnet_rec.evaluate(model, file, by or (), engine=engine)
+    metrics = xc.evaluate(model, file, by or (), engine=engine)
     if as_json:
         echo(json.dumps(metrics, indent=2))
     else:
@@ -101,20 +91,16 @@ def predict(
     engine: Engine = "local",
 ) -> None:
     """Write the predictions for each input row, in order. No label is needed."""
-    import xcrossnet_rec
-
-    rows = xcrossnet_rec.predict(model, file, out, keep or (), engine=engine)
+    rows = xc.predict(model, file, out, keep or (), engine=engine)
     is_stream = not out.is_file() or out.absolute().parts[1] in ("dev", "proc")
     echo(f"Wrote {rows:,} predictions to {out}.", file=sys.stderr if is_stream else sys.stdout)
 
 
 def _write_report(run: Path) -> None:
-    import xcrossnet_rec
-
     try:
-        echo(f"Its report is {shlex.quote(str(xcrossnet_rec.report(run)))}.")
-    except (xcrossnet_rec.UserError, OSError) as error:
-        echo(f"The run is sound, but its report was not written: {error}")
+        echo(f"Its report is {shlex.quote(str(xc.report(run)))}.")
+    except (xc.UserError, OSError) as error:
+        echo(f"The run is valid, but its report was not written: {error}")
 
 
 def print_summary(metrics: dict[str, Any], run: Path) -> None:

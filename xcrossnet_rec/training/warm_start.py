@@ -15,6 +15,7 @@ from xcrossnet_rec.data.encoder import EncoderSpec
 from xcrossnet_rec.data.layout import Layout
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.store.dataset import ColumnDrift, Prepared
+from xcrossnet_rec.display import from_lines
 from xcrossnet_rec.errors import DamagedFile, UserError
 from xcrossnet_rec.learners.base import FitJob
 from xcrossnet_rec.migrations.checkpoint import WARM_START_FORMAT
@@ -230,15 +231,7 @@ def _drift_lines(drift: tuple[ColumnDrift, ...]) -> list[str]:
         return (column.oov_rate or 0) + abs(column.missing_rate - column.parent_missing_rate)
 
     moved = sorted(drift, key=movement, reverse=True)[:_COLUMNS_SHOWN]
-    width = max(len("Column"), *(len(column.name) for column in moved))
-    lines = [f"{'Column':{width}}      OOV  Missing  Missing before      Added    Evicted"]
-    for column in moved:
-        line = f"{column.missing_rate:9.2%}{column.parent_missing_rate:16.2%}"
-        if column.oov_rate is None:
-            line = f"{'':9}{line}"
-        else:
-            line = f"{column.oov_rate:9.2%}{line}{column.added:11,}{column.evicted:11,}"
-        lines.append(f"{column.name:{width}}{line}")
+    lines = [str(from_lines([column.cells() for column in moved], "Column"))]
     if len(drift) > len(moved):
         lines.append(f"The run's parent/{REPORT} has the other {len(drift) - len(moved):,}.")
     return lines

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from xcrossnet_rec.config import Config
-from xcrossnet_rec.display import Result, Sections, Table
+from xcrossnet_rec.display import Table, as_html
 from xcrossnet_rec.terminal import printable
 
 
 @dataclass(frozen=True, repr=False)
 class InitReport:
-    """What `init` decided."""
+    """Holds what `init` decided."""
 
     path: Path | None
     config: Config
@@ -32,15 +32,8 @@ class InitReport:
         return "\n".join(map(printable, [*findings, "", *columns, "", *warnings]))
 
     def _repr_html_(self) -> str:
-        return _Shown(report=self)._repr_html_()
-
-
-class _Shown(Result):
-    def sections(self) -> Sections:
-        report, headings = self["report"], ("Column", "Kind", "Why")
-        columns = [(name, *decision) for name, decision in report.columns.items()]
-        return {
-            **{f"{name}: {finding}": None for name, finding in report.findings.items()},
-            "Columns": Table(headings, columns, headings),
-            **{f"Warning: {warning}": None for warning in report.warnings},
-        }
+        headings = ("Column", "Kind", "Why")
+        columns = [(name, *decision) for name, decision in self.columns.items()]
+        findings = {f"{name}: {finding}": None for name, finding in self.findings.items()}
+        warnings = {f"Warning: {warning}": None for warning in self.warnings}
+        return as_html({**findings, "Columns": Table(headings, columns, headings), **warnings})

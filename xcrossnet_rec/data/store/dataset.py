@@ -50,6 +50,18 @@ class ColumnDrift(Settings):
     """Values that got a row in the column's table."""
     evicted: int
 
+    def cells(self) -> dict[str, str]:
+        """Return this column's line of the drift table, by heading."""
+        has_vocabulary = self.oov_rate is not None
+        return {
+            "Column": self.name,
+            "OOV": f"{self.oov_rate:.2%}" if has_vocabulary else "",
+            "Missing": f"{self.missing_rate:.2%}",
+            "Missing before": f"{self.parent_missing_rate:.2%}",
+            "Added": f"{self.added:,}" if has_vocabulary else "",
+            "Evicted": f"{self.evicted:,}" if has_vocabulary else "",
+        }
+
 
 class JoinStatistics(Settings):
     origin: str
