@@ -37,7 +37,7 @@ def after(commands, versions):
 
 
 @pytest.mark.parametrize(("versions", "driver"), [(CPU, False), (CPU, True), (CUDA, True)])
-def test_sound_installs_pass(versions, driver):
+def test_valid_installs_pass(versions, driver):
     assert diagnose(versions, driver).problems == []
 
 
@@ -57,7 +57,7 @@ def test_sound_installs_pass(versions, driver):
         (CPU | {"fbgemm-gpu-cpu": None}, False, "Not installed: fbgemm-gpu-cpu"),
     ],
 )
-def test_a_fault_is_named_and_its_commands_mend_it(versions, driver, cause):
+def test_a_fault_is_named_and_its_commands_fix_it(versions, driver, cause):
     found = diagnose(versions, driver)
     assert not found.ok
     assert len(found.problems) == 1
@@ -81,15 +81,15 @@ def python(code, broken):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "broken", "mend"),
+    ("arguments", "broken", "fix"),
     [("doctor", "torch", "torch==2.13.0"), ("synth --rows 1 --out -", "pyarrow", "pyarrow==")],
 )
-def test_a_command_with_a_damaged_library_says_how_to_mend_it(arguments, broken, mend):
+def test_a_command_with_a_damaged_library_says_how_to_fix_it(arguments, broken, fix):
     code = f"from xcrossnet_rec.cli import main; sys.argv[1:] = {arguments.split()}; main()"
     done = python(code, broken)
     said = done.stdout + done.stderr
     assert done.returncode == 1
-    assert f"--force-reinstall --no-deps {mend}" in said
+    assert f"--force-reinstall --no-deps {fix}" in said
     assert "Traceback" not in said
 
 
@@ -103,7 +103,7 @@ def test_other_import_errors_pass_untouched():
         import a_users_own_model  # noqa: F401
 
 
-def test_doctor_finds_this_install_sound():
+def test_doctor_finds_this_install_valid():
     found = doctor()
     assert (found.problems, found.facts["torchrec"]) == ([], install.TORCHREC)
 

@@ -27,7 +27,7 @@ class MappedArrays:
     """Reads what `write_arrays` stored, with no copy: numbers as NumPy arrays, text as Arrow's."""
 
     def __init__(self, path: Path, content: pa.Buffer | None = None) -> None:
-        """With the file's `content`, the file is not opened."""
+        """Open the file, unless its `content` is given."""
         self._path = path
         try:
             with pa.memory_map(str(path)) if content is None else pa.BufferReader(content) as file:
@@ -75,7 +75,7 @@ def repeated(values: Any, size: int) -> Any:
 
 @dataclass(frozen=True)
 class Ragged:
-    """B lists, each a run of `items`. Taking some of the lists copies no item."""
+    """Holds B lists, each a run of `items`. Taking some of the lists copies no item."""
 
     items: NDArray[Any]
     starts: NDArray[np.int64]  # [B]

@@ -65,7 +65,7 @@ def print_sections(sections: Sections) -> None:
 
 
 class Result(dict[str, Any]):
-    """A dict that a notebook shows as tables."""
+    """Holds results as a dict, which a notebook shows as tables."""
 
     def sections(self) -> Sections:
         raise NotImplementedError

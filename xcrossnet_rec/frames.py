@@ -1,6 +1,5 @@
 """Convert pandas, Polars and Arrow tables, which may stand wherever a file does."""
 
-import hashlib
 import sys
 import uuid
 from collections.abc import Callable, Sequence
@@ -11,6 +10,7 @@ import pyarrow as pa
 
 from xcrossnet_rec.cells import BadCells
 from xcrossnet_rec.cells.texts import column_of
+from xcrossnet_rec.checksums import sha256
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.storage import explained_os_errors, flush_to_disk
 
@@ -23,9 +23,8 @@ class Frame(Protocol):
 
 def is_frame(value: Any) -> bool:
     polars = sys.modules.get("polars")
-    return hasattr(type(value), "__arrow_c_stream__") or bool(
-        polars and isinstance(value, polars.LazyFrame)
-    )
+    is_lazy = polars is not None and isinstance(value, polars.LazyFrame)
+    return is_lazy or hasattr(type(value), "__arrow_c_stream__")
 
 
 def to_arrow(
@@ -112,8 +111,7 @@ def store_frame(frame: Any, cache: str | Path) -> str:
     scratch = folder / f".{uuid.uuid4().hex}.parquet"
     try:
         parquet.write_table(table.combine_chunks(), scratch, row_group_size=2**17)
-        with scratch.open("rb") as file:
-            path = folder / f"{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}.parquet"
+        path = folder / f"{sha256(scratch)[:32]}.parquet"
         if not path.exists():  # a job may be reading it, and would take any touch for a change
             flush_to_disk(scratch)
             scratch.replace(path)

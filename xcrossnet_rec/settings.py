@@ -55,7 +55,7 @@ Keys = Annotated[Texts, Field(min_length=1, max_length=16)]
 
 
 class Record(BaseModel):
-    """Typed, immutable values in which an unknown key is an error."""
+    """Holds typed, immutable values in which an unknown key is an error."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
@@ -74,7 +74,7 @@ class Record(BaseModel):
 
 
 class Settings(Record):
-    """Typed, immutable settings in which an unknown key is an error."""
+    """Holds a record that a user wrote, and names its faults by their keys."""
 
     @classmethod
     def parse(cls, values: Any, section: str = "") -> Self:

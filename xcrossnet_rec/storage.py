@@ -60,7 +60,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def output_file(path: Path) -> Iterator[Path]:
-    """Like `replacing`, write a user's file, but write through a link, a pipe or a device.
+    """Write a user's file as `replacing` does, but through a link, a pipe or a device.
 
     The files inside a folder of ours are only ever replaced, since someone else's run may hold
     links that lead anywhere.
@@ -160,7 +160,7 @@ def read_json(path: Path) -> Any:
 
 
 class StoredFormat:
-    """A kind of JSON file that states its `format_version`.
+    """Reads and writes a kind of JSON file that states its `format_version`.
 
     Each of `upgrades` turns one version's header into the next one's, starting from version 1. So
     adding a step raises the version, and the code that reads a header knows only the newest.

@@ -178,9 +178,7 @@ def _logits(engine: Engine, steps: range, world: World, share: slice) -> torch.T
 
 def _random_rows(seed: int, count: int, share: slice) -> Rows:
     random = np.random.default_rng(seed)
-    ids = np.stack([random.integers(rows, size=count) for rows in _LAYOUT.tables.values()])[
-        :, share
-    ]
+    ids = np.stack([random.integers(rows, size=count)[share] for rows in _LAYOUT.tables.values()])
     dense = random.standard_normal((count, len(_LAYOUT.dense)), np.float32)[share]
     labels = random.integers(2, size=count).astype(np.float32)[share]
     return Rows(dense, ids.flatten(), np.ones(ids.shape, np.int32), labels[:, None])

@@ -31,7 +31,7 @@ class RankState(TypedDict):
 
 
 class Ranks:
-    """Processes that get the environment variables which torchrun would give them."""
+    """Runs processes with the environment variables which torchrun would give them."""
 
     def __init__(
         self, ranks: range, arguments: list[str], env: dict[str, str], scratch: Path

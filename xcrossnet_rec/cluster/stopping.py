@@ -12,7 +12,7 @@ from xcrossnet_rec.signals import stop_requests
 
 
 class Stopped(Exception):
-    """Raised on every rank at the same batch."""
+    """Every rank raises this at the same batch."""
 
 
 class StopRequest:

@@ -35,7 +35,7 @@ _PEER_GONE = re.compile(r"Connection (closed|reset|refused)|Broken pipe|Read err
 
 @dataclass(frozen=True)
 class Cluster:
-    """The hardware that a plan is made for. Memory is in bytes a rank."""
+    """Describes the hardware that a plan is made for. Memory is in bytes a rank."""
 
     device: str
     ranks: int

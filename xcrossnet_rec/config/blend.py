@@ -6,7 +6,7 @@ from xcrossnet_rec.settings import Settings
 
 
 class BlendConfig(Settings):
-    """Boosted trees beside the network."""
+    """Configures the boosted trees beside the network."""
 
     trees: bool = False
     """Fit boosted trees beside the network, and weigh the two on validation rows. Unset: yes,

@@ -24,7 +24,7 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 
 
 class SplitConfig(Settings):
-    """How the splits that have no files of their own are cut from `data.train`."""
+    """Says how the splits that have no files of their own are cut from `data.train`."""
 
     by: Literal["stratified", "time", "order"] = "stratified"
     """At random within each class, the latest rows, or the last rows of the files. Unset: by
@@ -49,7 +49,7 @@ class SplitConfig(Settings):
 
 
 class SamplingConfig(Settings):
-    """Negative down-sampling. Set `keep` or `positive_rate`."""
+    """Configures negative down-sampling. Set `keep` or `positive_rate`."""
 
     keep: Annotated[float, Field(gt=0, le=1)] | None = None
     """The share of negative rows that is kept."""
@@ -68,7 +68,7 @@ class SamplingConfig(Settings):
 
 
 class PublishedConfig(Settings):
-    """A benchmark's published figures, which `prepare` prints beside its own."""
+    """Holds a benchmark's published figures, which `prepare` prints beside its own."""
 
     source: str
     """Who published them."""

@@ -9,7 +9,7 @@ from xcrossnet_rec.settings import Duration, Files, Keys, Settings, Text, Texts
 
 
 class JoinConfig(Settings):
-    """A side table. It supplies each column in use that it has and the log lacks."""
+    """Describes a side table. It supplies each column in use that it has and the log lacks."""
 
     files: Files
     """A file, folder, glob or object-store URL, or a list of them."""

@@ -37,7 +37,7 @@ Axes = Annotated[dict[str, Values], BeforeValidator(_by_dotted_key)]
 
 
 class PaperConfig(Settings):
-    """A paper's results, which stand beside ours when the data has as many rows as the paper's."""
+    """Holds a paper's results, which stand beside ours when the data has as many rows."""
 
     source: str
     """The paper and its table."""
@@ -52,7 +52,7 @@ class PaperConfig(Settings):
 
 
 class DatasetConfig(Settings):
-    """One of a study's several data sets."""
+    """Describes one of a study's several data sets."""
 
     config: Text
     """The config to start from, relative to the file that names it."""
@@ -66,7 +66,7 @@ class DatasetConfig(Settings):
 
 
 class JobsConfig(Settings):
-    """Trials as TorchX jobs."""
+    """Says how trials run as TorchX jobs."""
 
     scheduler: str | None = None
     """Such as `slurm`, `kubernetes` or `local_cwd`. Unset: trials run in this process."""
@@ -109,7 +109,7 @@ class CompareConfig(Settings):
 
 
 class Range(Settings):
-    """What one key is searched over. A bare list is short for `{choices: [...]}`."""
+    """Says what one key is searched over. A bare list is short for `{choices: [...]}`."""
 
     choices: Values | None = None
     """The values to choose among."""

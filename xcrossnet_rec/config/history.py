@@ -8,7 +8,7 @@ from xcrossnet_rec.settings import Settings
 
 
 class HistoryConfig(Settings):
-    """How sequences become fields."""
+    """Says how sequences become fields."""
 
     encoder: Literal["attention", "din", "transformer", "mean"] = "attention"
     """What weighs a sequence's items against its target."""

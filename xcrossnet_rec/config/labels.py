@@ -2,19 +2,20 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt, model_validator
 
-from xcrossnet_rec.settings import Duration, Settings, Text, Texts, seconds
+from xcrossnet_rec.settings import Duration, Settings, Text, Texts, as_several, seconds
 from xcrossnet_rec.tasks.base import Task
 from xcrossnet_rec.tasks.binary import BinaryTask
 from xcrossnet_rec.tasks.registry import task_class
 
 MAX_TASKS = 100
 MAX_TOP_K = 10_000
+CutOff = Annotated[PositiveInt, Field(le=MAX_TOP_K)]
 
 
 class LabelConfig(Settings):
-    """One outcome. A bare kind, as in `watch_time: number`, is short for `{kind: number}`."""
+    """Describes one outcome. A bare kind, such as `number`, is short for `{kind: number}`."""
 
     kind: str = "binary"
     """`binary` or `number`."""
@@ -49,13 +50,8 @@ class LabelKeys(Settings):
         default_factory=dict
     )
     """Several outcomes by column, in place of `label`. The first is the main task."""
-    top_k: tuple[Annotated[PositiveInt, Field(le=MAX_TOP_K)], ...] = (10,)
+    top_k: Annotated[tuple[CutOff, ...], BeforeValidator(as_several)] = (10,)
     """The cut-offs of NDCG and recall within `data.group`."""
-
-    @field_validator("top_k", mode="before")
-    @classmethod
-    def _one_or_several(cls, value: Any) -> Any:
-        return value if isinstance(value, list | tuple) else (value,)
 
     @property
     def tasks(self) -> tuple[Task, ...]:

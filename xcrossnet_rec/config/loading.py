@@ -104,13 +104,12 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
 
 def _with_frames_stored(data: dict[str, Any]) -> dict[str, Any]:
     """Store each data frame in a `data` section, and put its file in its place."""
+    cache = data.get("cache", DataConfig.model_fields["cache"].default)
 
     def stored(files: Any) -> Any:
         if isinstance(files, list | tuple):
             return [stored(one) for one in files]
-        return (
-            store_frame(files, data.get("cache", DataConfig().cache)) if is_frame(files) else files
-        )
+        return store_frame(files, cache) if is_frame(files) else files
 
     data = data | {split: stored(data[split]) for split in data.keys() & {"train", "valid", "test"}}
     if isinstance(joins := data.get("joins"), list | tuple):
@@ -122,7 +121,7 @@ def _with_frames_stored(data: dict[str, Any]) -> dict[str, Any]:
 
 
 class _PastLimit(Exception):
-    """YAML that is valid, but would take too much memory or stack."""
+    """The YAML is valid, but would take too much memory or stack."""
 
 
 class _Loader(yaml.SafeLoader):

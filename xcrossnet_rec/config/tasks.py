@@ -8,7 +8,7 @@ from xcrossnet_rec.settings import Settings
 
 
 class TasksConfig(Settings):
-    """How much of the model several tasks have in common."""
+    """Says how much of the model several tasks have in common."""
 
     sharing: Literal["shared", "mmoe", "ple", "tables"] = "shared"
     """`shared` gives each task a tower on the last hidden layer. `mmoe` and `ple` put gated experts

@@ -77,7 +77,6 @@ class SynthReport:
     positive_rate: float
     best_auc: float | None
     """The AUC of the true probabilities, which no model beats but by luck. None with one class."""
-    best_logloss: float
 
 
 def synth(
@@ -91,12 +90,8 @@ def synth(
     out = Path(out)
     if rows < 1 or seed < 0 or day < 0:
         raise UserError("Ask for at least one row, and a seed and a day of 0 or more.")
-    form: dict[str, Any]
-    form, label, chunks = (
-        {"include_header": False, "delimiter": "\t"},
-        "label",
-        _chunks(rows, seed, day),
-    )
+    form: dict[str, Any] = {"include_header": False, "delimiter": "\t"}
+    label, chunks = "label", _chunks(rows, seed, day)
     try:
         if tables:
             shop, form, label = Shop(), {"quoting_header": "none"}, "clicked"
@@ -115,7 +110,7 @@ def synth(
             best = truth.summary()
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror or error}.") from None
-    return SynthReport(out, rows, best["positive_rate"], best["auc"], best["logloss"])
+    return SynthReport(out, rows, best["positive_rate"], best["auc"])
 
 
 def _write(path: Path, tables: Iterable[pa.Table], form: dict[str, Any]) -> None:

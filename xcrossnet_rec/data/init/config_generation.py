@@ -55,9 +55,8 @@ def init(
     given = _given(overrides)
     train, sides = ([_located(one, given) for one in _several(x)] for x in (source, join))
     files = list_files(train, given.format)
-    if out is not None and Path(out).resolve() in (
-        Path(x).resolve() for x in (*sides, *(file.name for file in files))
-    ):
+    inputs = (Path(one).resolve() for one in (*sides, *(file.name for file in files)))
+    if out is not None and Path(out).resolve() in inputs:
         raise UserError(f"{out} is one of the data files. Choose another --out.")
     asked = [str(one) for one in _several(label)]
     if not asked:
@@ -106,9 +105,8 @@ def _written(config: Config, draft: Draft, sample: Sample, path: Path | None) ->
     warnings += [f"{name!r} {one.warning}" for name, one in draft.decisions.items() if one.warning]
     findings = _of_files(sample) | draft.findings
     reasons = {name: one.reason for name, one in draft.decisions.items()}
-    if path and (
-        backup := write_keeping_former(path, config_text(config, findings, reasons, warnings))
-    ):
+    backup = path and write_keeping_former(path, config_text(config, findings, reasons, warnings))
+    if backup:
         findings["Former config"] = f"kept as {backup}"
     columns = {
         name: (column.kind if column else "left out", reasons.get(name, "as given"))
@@ -165,9 +163,8 @@ def _log_columns(sample: Sample, labels: Sequence[str], given: DataConfig) -> Dr
         if name not in given.columns and plain_name(name) == plain_name(given.weight or ""):
             decision = Decision(None, "the sample weight")
         elif name not in given.columns and is_criteo:
-            decision = Decision(
-                {"kind": "number" if name[0] in "Ii" else "category"}, "as in Criteo"
-            )
+            kind = "number" if name[0] in "Ii" else "category"
+            decision = Decision({"kind": kind}, "as in Criteo")
         else:
             decision = decide_alone(cells, draft.format, given, sample.header.types)
         draft.cells[name], draft.decisions[name] = cells, decision
@@ -234,11 +231,8 @@ def _read_as_prepare_would(sample: Sample, data: DataConfig, draft: Draft) -> No
     schema = Schema.of(data)
     own = [x for x in schema.inputs if x.source not in draft.joined_by and not x.derivation]
     group = None if schema.group in draft.joined_by else schema.group
-    row_parser = RowParser(
-        schema.model_copy(update={"inputs": own, "group": group, "item": None}),
-        labelled=True,
-        training=True,
-    )
+    of_log = schema.model_copy(update={"inputs": own, "group": group, "item": None})
+    row_parser = RowParser(of_log, labelled=True, training=True)
     wanted = row_parser.request(0).columns
     parsed = [row_parser.parse(one) for one in sample.as_requested(wanted, data.format.optional)]
     origin = sample.blocks[0].origin
@@ -248,16 +242,14 @@ def _read_as_prepare_would(sample: Sample, data: DataConfig, draft: Draft) -> No
 
 
 def _look_across_columns(draft: Draft, sample: Sample, data: DataConfig) -> None:
-    tasks, labels, events = data.tasks, {}, {}
-    described = {}
+    tasks, labels, described = data.tasks, {}, {}
     for task in tasks:
         labels[task.name] = targets = sampled_targets(sample, task, draft.format)
         title = f"Label {task.name!r}" if len(tasks) > 1 else "Label"
         described[title] = f"{task.name!r}, " * (len(tasks) == 1) + describe_label(task, targets)
         draft.warnings += rarity_warning(task, targets)
-        events[task.name] = targets if task.is_event else as_events(targets)
     draft.findings = described | draft.findings
-    main = events[tasks[0].name]
+    main = labels[tasks[0].name] if tasks[0].is_event else as_events(labels[tasks[0].name])
     user = roles.find_user(draft)
     draft.trusted |= {name for name, one in data.features.items() if one.trusted}
     time = roles.find_time(draft)
@@ -266,7 +258,7 @@ def _look_across_columns(draft: Draft, sample: Sample, data: DataConfig) -> None
     roles.propose_fixed_position(draft)
     if item := roles.find_item(draft, user):
         draft.data["item"] = item
-    if time := roles.find_time(draft):
+    if time := roles.find_time(draft):  # again, since the first may have leaked
         roles.cut_by_time(draft, *time, main)
         if user and item:
             roles.propose_derived(draft, user, item, time[1], tasks)

@@ -22,7 +22,7 @@ _HEAD_ROWS = 500
 
 @dataclass(frozen=True)
 class DetectedHeader:
-    """What the first lines of delimited text show. Other formats describe themselves."""
+    """Holds what the first lines of delimited text show. Other formats describe themselves."""
 
     names: Sequence[str] = ()
     settings: dict[str, Any] = field(default_factory=dict)  # for `data.format`

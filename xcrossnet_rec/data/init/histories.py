@@ -37,10 +37,8 @@ class _Lists:
     @cached_property
     def counts(self) -> NDArray[np.int64]:
         """Count the uses `[V]` of each item, and none of the missing one."""
-        return (
-            np.bincount(self.tokens.codes, minlength=len(self.tokens.values))
-            * ~self.tokens.is_blank
-        )
+        uses = np.bincount(self.tokens.codes, minlength=len(self.tokens.values))
+        return uses * ~self.tokens.is_blank
 
     def share(self, pattern: str) -> float:
         return float(self.counts @ matches(self.tokens.values, pattern) / max(self.counts.sum(), 1))
@@ -133,7 +131,7 @@ def _target(lists: _Lists, categories: list[Cells], user: str | None) -> Cells |
     is_named = any(map(_HISTORY_WORDS.fullmatch, lists.cells.words))
     # Any two columns that count from 1 share values, so those need more to speak for them.
     by_chance = lists.share(r"^\d{1,7}$") > 0.9
-    fits = []
+    fits: dict[Cells, float] = {}
     for column in categories:
         places = lists.places(column)
         shared = (places >= 0) & (lists.counts[places] > 0)
@@ -141,26 +139,16 @@ def _target(lists: _Lists, categories: list[Cells], user: str | None) -> Cells |
             continue
         ours, theirs = lists.counts[places[shared]], column.counts[shared]
         overlap = min(ours.sum() / lists.counts.sum(), theirs.sum() / column.counts.sum())
-        alike = (
-            np.corrcoef(np.log(ours), np.log(theirs))[0, 1]
-            if np.ptp(ours) and np.ptp(theirs)
-            else 0
-        )
+        both_vary = np.ptp(ours) and np.ptp(theirs)
+        alike = np.corrcoef(np.log(ours), np.log(theirs))[0, 1] if both_vary else 0
+        is_user = column.name == user
         stems = {word.rstrip("s") for word in column.words} - {"id", ""}
-        is_kin = (
-            any(word.rstrip("s") in stems for word in lists.cells.words) and column.name != user
-        )
+        is_kin = not is_user and any(word.rstrip("s") in stems for word in lists.cells.words)
         is_popular_in_both = alike > max(0.2, 4 / shared.sum() ** 0.5)
-        if overlap > (0.5 if by_chance else 0.2) and (
-            not by_chance or is_named or is_kin or is_popular_in_both
-        ):
-            fits.append(
-                (
-                    overlap + alike * is_popular_in_both + is_kin / 2 - (column.name == user) / 4,
-                    column,
-                )
-            )
-    return max(fits, key=lambda fit: fit[0])[1] if fits else None
+        is_likely = not by_chance or is_named or is_kin or is_popular_in_both
+        if is_likely and overlap > (0.5 if by_chance else 0.2):
+            fits[column] = overlap + alike * is_popular_in_both + is_kin / 2 - is_user / 4
+    return max(fits, key=fits.__getitem__, default=None)
 
 
 def _line_up(leader: _Lists, other: _Lists, has_target: bool) -> bool:
@@ -180,11 +168,8 @@ def _order(
     """Tell which end comes first. A user's shorter history is the old end of a longer one."""
     rows = np.lexsort((lists.lengths, user.codes))
     starts, votes = starts_of(lists.lengths), {"oldest": 0, "newest": 0}
-    grows = (
-        (np.diff(user.codes[rows]) == 0)
-        & (np.diff(lists.lengths[rows]) > 0)
-        & (lists.lengths[rows[:-1]] > 0)
-    )
+    lengths = lists.lengths[rows]
+    grows = (np.diff(user.codes[rows]) == 0) & (np.diff(lengths) > 0) & (lengths[:-1] > 0)
     for at in np.flatnonzero(grows)[:_PAIRS_COMPARED]:
         short, long = (
             lists.tokens.codes[starts[row] :][: lists.lengths[row]] for row in rows[at : at + 2]

@@ -60,16 +60,12 @@ def add_join(draft: Draft, files: Any, given: JoinConfig | None = None) -> None:
     clashes = any(plain_name(cells.name) in known for cells in brought)
     prefix = given.prefix if given else f"{stem or 'side'}_" * clashes
     for cells in brought:
-        name = prefix + cells.name
-        if plain_name(name) not in known:
-            draft.cells[name], draft.joined_by[name] = replace(cells, name=name), key[0][0].name
-            draft.formats[name] = format
-            own = name in draft.given.columns
-            draft.decisions[name] = (
-                decide_alone(draft.cells[name], format, draft.given, {})
-                if own
-                else decisions[cells.name]
-            )
+        if plain_name(name := prefix + cells.name) in known:
+            continue
+        draft.cells[name], draft.joined_by[name] = replace(cells, name=name), key[0][0].name
+        draft.formats[name], draft.decisions[name] = format, decisions[cells.name]
+        if name in draft.given.columns:
+            draft.decisions[name] = decide_alone(draft.cells[name], format, draft.given, {})
     for cells, _ in key:
         if holds(draft.decisions[cells.name]) is Holds.AMOUNT:
             reason = f"{len(cells.present):,} values, a join's key"
@@ -77,16 +73,11 @@ def add_join(draft: Draft, files: Any, given: JoinConfig | None = None) -> None:
 
     names, file_names = ([cells.name for cells in one] for one in zip(*key, strict=True))
     join = {"files": files, "key": names, "as_of": as_of, "prefix": prefix}
-    join["file_key"] = (
-        file_names if [*map(plain_name, names)] != [*map(plain_name, file_names)] else None
-    )
-    if (
-        any(
-            getattr(draft.format, one) != getattr(format, one)
-            for one in spelling.keys() & {"decimal", "missing"}
-        )
-        or draft.format.decimal == ","
-    ):
+    if [*map(plain_name, names)] != [*map(plain_name, file_names)]:
+        join["file_key"] = file_names
+    marks = spelling.keys() & {"decimal", "missing"}
+    differs = any(getattr(draft.format, mark) != getattr(format, mark) for mark in marks)
+    if differs or draft.format.decimal == ",":
         join["format"] = format.model_dump(mode="json", exclude_defaults=True)
     stated = given.model_dump(mode="json", exclude_unset=True) if given else {}
     draft.data.setdefault("joins", []).append(
@@ -106,11 +97,8 @@ def _find_key(
 ) -> tuple[Key, str | None]:
     """Find the narrowest unique key, if need be with a time, that matches the most rows."""
     # Fractions and lists are no keys.
-    columns = [
-        one
-        for one in draft.cells.values()
-        if len(one.present) and one.share(r"^\[|^-?\d*\.\d") < 0.5
-    ]
+    filled = (one for one in draft.cells.values() if len(one.present))
+    columns = [one for one in filled if one.share(r"^\[|^-?\d*\.\d") < 0.5]
     pairs = [(a, b) for a in columns for b in side if plain_name(a.name) == plain_name(b.name)]
     pairs += [(a, b) for a in columns for b in side if (a, b) not in pairs and _are_kin(a, b, stem)]
     repeated = None

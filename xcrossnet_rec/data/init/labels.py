@@ -40,11 +40,8 @@ def label_settings(
     for name in names:
         cells, own = sample.cells(name, format), given.labels.get(name)
         seen = _commonest(cells)
-        named = [
-            value
-            for value in positive
-            if not seen.keys() <= _OBVIOUS and _spelled([value])[0] in seen
-        ]
+        is_obvious = seen.keys() <= _OBVIOUS
+        named = [] if is_obvious else [one for one in positive if _spelled([one])[0] in seen]
         unused -= set(_spelled(named))
         if own and own.model_fields_set & {"kind", "positive", "negative"}:
             labels[name] = {"kind": own.kind}

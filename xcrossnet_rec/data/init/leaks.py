@@ -39,7 +39,7 @@ _FIX = "known before the outcome, leave {0} out with --ignore, or predict {0} wi
 
 @dataclass(frozen=True)
 class _Parsed:
-    """The sample, as `prepare` would hand it to the search."""
+    """Hands the sample to the leak search, as `prepare` hands it a shard."""
 
     clean: ParsedRows
 
@@ -92,10 +92,8 @@ def leave_out_leaks(
     sample = search.sample()
     values = {x: one for x, one in sample.values.items() if x not in {*found, *draft.trusted}}
     for at, label in enumerate(labels):
-        judge, which = (
-            Judge(sample.targets[:, at], _MOST_ROWS),
-            f" for {label!r}" * (len(labels) > 1),
-        )
+        judge = Judge(sample.targets[:, at], _MOST_ROWS)
+        which = f" for {label!r}" * (len(labels) > 1)
         if judge.rarer < _FEWEST_TO_COMPARE:
             continue
         for names, doubt in _doubts(judge, {x: judge.keys(one) for x, one in values.items()}):
@@ -150,12 +148,9 @@ def _doubts(judge: Judge, keys: dict[str, Keys]) -> Iterator[tuple[list[str], st
     for at in reversed(range(1, min(len(ranked), _MOST_TOGETHER))):
         weakest, rest = alone[ranked[at - 1]], alone[ranked[at]]
         if weakest >= _STRONG and weakest - 0.5 >= _FAR * (rest - 0.5):
+            sign = f"is far stronger than the rest: where they reach AUC {rest:.3f} at most"
             for name in ranked[:at]:
-                yield (
-                    [name],
-                    f"is far stronger than the rest: where they reach AUC {rest:.3f} at most, it "
-                    f"reaches {alone.pop(name):.3f}",
-                )
+                yield [name], f"{sign}, it reaches {alone.pop(name):.3f}"
             break
     names, auc = _best_together(judge, {name: keys[name] for name in alone}, alone)
     if len(names) > 1 and auc >= _STRONG_TOGETHER:
@@ -163,10 +158,8 @@ def _doubts(judge: Judge, keys: dict[str, Keys]) -> Iterator[tuple[list[str], st
         rest = max([_best_together(judge, others, alone)[1], *(alone[name] for name in others)])
         if auc >= GIVEN_AWAY or (others and auc - 0.5 >= _FAR * (rest - 0.5)):
             strongest = max(alone[name] for name in names)
-            yield (
-                names,
-                f"may leak together: they reach AUC {auc:.3f}, and the best alone {strongest:.3f}",
-            )
+            sign = f"they reach AUC {auc:.3f}, and the best alone {strongest:.3f}"
+            yield names, f"may leak together: {sign}"
 
 
 def _best_together(

@@ -40,11 +40,9 @@ def find_user(draft: Draft) -> str | None:
     users = [one for one in _named(_USER, _in_the_log(draft, Holds.ID)) if len(one.present) >= 5]
     if len(users) != 1:
         return None
-    draft.data["group"] = users[0].name
-    draft.findings["Group"] = (
-        f"{users[0].name!r}: rankings are also judged within each of its values"
-    )
-    return users[0].name
+    draft.data["group"] = user = users[0].name
+    draft.findings["Group"] = f"{user!r}: rankings are also judged within each of its values"
+    return user
 
 
 def find_item(draft: Draft, user: str | None) -> str | None:
@@ -90,9 +88,8 @@ def cut_by_time(
         return
     shares = np.array([1 - split.valid - split.test, 1 - split.test])
     parts = np.split(targets[np.argsort(times, kind="stable")], (shares * len(times)).astype(int))
-    if draft.given.valid or all(
-        len(np.unique(one[~np.isnan(one)])) > 1 for one in parts if len(one)
-    ):
+    have_both_labels = (len(np.unique(one[~np.isnan(one)])) > 1 for one in parts if len(one))
+    if draft.given.valid or all(have_both_labels):
         draft.data["split"] = {"by": "time", "time": name}
         draft.findings["Split"] = f"by {name!r}: the latest rows validate and test"
     else:

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -53,13 +52,9 @@ class Sample:
             name for name in names if name not in unfilled and not _STORED_INDEX.fullmatch(name)
         ]
 
-    def parts(self, name: str) -> list[Any]:
-        return [
-            one[name] if name in one.schema.names else pa.nulls(len(one)) for one in self.tables
-        ]
-
     def cells(self, name: str, format: FormatConfig) -> Cells:
-        cells = Cells.of(name, self.parts(name), format)
+        parts = [x[name] if name in x.schema.names else pa.nulls(len(x)) for x in self.tables]
+        cells = Cells.of(name, parts, format)
         is_json = self.blocks[0].sparse and not cells.share(",")
         named = "names" not in self.header.settings
         return replace(cells, named=named, typed=cells.typed or is_json)

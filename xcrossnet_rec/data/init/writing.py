@@ -11,6 +11,7 @@ import yaml
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.storage import output_file
+from xcrossnet_rec.terminal import printable
 
 Key = tuple[str, ...]
 
@@ -31,6 +32,7 @@ _FIRST = (
     "lag",
     "columns",
 )
+_ONE_LINE_EACH = (("data", "columns"), ("data", "labels"))
 _COMMENTS: dict[Key, str] = {
     ("data", "labels"): "the first is the main task",
     ("data", "group"): "rankings are also judged within each of its values",
@@ -55,22 +57,14 @@ def config_text(
     values = config.given()
     first = [key for key in _FIRST if key in values["data"]]
     values["data"] = {key: values["data"][key] for key in [*first, *values["data"]]}
-    return "\n".join([*(f"# {_printable(note)}" for note in notes), *_lines(values, comments), ""])
-
-
-def _printable(text: str) -> str:
-    return "".join(filter(str.isprintable, text))
+    return "\n".join([*(f"# {printable(note)}" for note in notes), *_lines(values, comments), ""])
 
 
 def _lines(values: Mapping[str, Any], comments: Mapping[Key, str], at: Key = ()) -> Iterator[str]:
     for key, value in values.items():
         line = f"{'  ' * len(at)}{_inline(key)}:"
-        comment = _printable(comments.get((*at, key), ""))
-        nests = (
-            isinstance(value, dict)
-            and value
-            and at not in (("data", "columns"), ("data", "labels"))
-        )
+        comment = printable(comments.get((*at, key), ""))
+        nests = isinstance(value, dict) and value and at not in _ONE_LINE_EACH
         is_table = isinstance(value, list) and value and isinstance(value[0], dict)
         line += "" if nests or is_table else f" {_inline(value)}"
         if not at:

@@ -24,7 +24,7 @@ _LONG_ROW_BYTES = 1024  # counts twice, since parsing makes far more of the list
 
 @dataclass(frozen=True)
 class ReadRequest:
-    """What to read from a file."""
+    """Says what to read from a file."""
 
     format: FormatConfig
     columns: Sequence[str]
@@ -45,7 +45,7 @@ class ReadRequest:
 
 @dataclass(frozen=True)
 class Block:
-    """Consecutive rows of a file, as they are stored."""
+    """Holds consecutive rows of a file, as they are stored."""
 
     table: pa.Table  # the wanted columns, under the names by which they were asked for
     origin: str  # the file's name

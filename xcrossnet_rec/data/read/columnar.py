@@ -22,11 +22,7 @@ from xcrossnet_rec.data.read.blocks import (
     runs_of_rows,
     table_block,
 )
-from xcrossnet_rec.data.read.expansion import (
-    MAX_UNPACKED_BYTES,
-    check_packing,
-    row_bytes,
-)
+from xcrossnet_rec.data.read.expansion import MAX_UNPACKED_BYTES, check_packing, row_bytes
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.frames import polars_to_arrow, to_arrow
@@ -37,7 +33,7 @@ _FRAME_MAGICS = (0xFD2FB528, 0x184D2204)  # Zstandard's and LZ4's
 
 
 class _Stored:
-    """An open file. Its groups of rows can be read apart."""
+    """Reads an open file, whose groups of rows can be read apart."""
 
     schema: pa.Schema
     groups = 1
@@ -173,17 +169,14 @@ class _Arrow(_Stored):
         check_packing(_largest_batch(head), stored.seek(0, 2), f"{origin}: a record batch")
         self._stored, self._is_stream = stored, not head.startswith(b"ARROW1")
         reader = self._open([])
-        self.schema, self.groups = (
-            reader.schema,
-            1 if self._is_stream else reader.num_record_batches,
-        )
+        self.schema = reader.schema
+        self.groups = 1 if self._is_stream else reader.num_record_batches
 
     def _open(self, used: list[int]) -> Any:
         self._stored.seek(0)
         options = pa.ipc.IpcReadOptions(included_fields=used, use_threads=False)
-        return (pa.ipc.open_stream if self._is_stream else pa.ipc.open_file)(
-            self._stored, options=options
-        )
+        open_reader = pa.ipc.open_stream if self._is_stream else pa.ipc.open_file
+        return open_reader(self._stored, options=options)
 
     def tables(self, used: list[int], groups: range, request: ReadRequest) -> Iterator[pa.Table]:
         reader = self._open(used)
@@ -210,7 +203,7 @@ def _validated(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 
 class _ThroughPolars(_Stored):
-    """A file with types that Arrow lacks, such as the integers of 128 bits that Polars writes."""
+    """Reads a file with types that Arrow lacks, such as Polars' integers of 128 bits."""
 
     def __init__(self, file: InputFile, stored: Any) -> None:
         import polars as pl

@@ -56,7 +56,7 @@ _BY_COLUMN = {"block_size": 2**20, "cache_type": "blockcache", "cache_options": 
 
 @dataclass(frozen=True)
 class InputFile:
-    """A file, a piece of one, or a data frame."""
+    """Names a file, a piece of one, or a data frame."""
 
     name: str  # a local path or a URL, as messages show it
     type: str  # one of `data.format.type`, or frame
@@ -94,11 +94,8 @@ class InputFile:
 
 def list_files(source: Source, format: FormatConfig) -> list[InputFile]:
     """List files in natural order, without the hidden and `_SUCCESS` ones that writers leave."""
-    patterns: Any = (
-        [source]
-        if is_frame(source) or not isinstance(source, list | tuple | set | Iterator)
-        else source
-    )
+    are_several = isinstance(source, list | tuple | set | Iterator) and not is_frame(source)
+    patterns: Any = source if are_several else [source]
     files = []
     for pattern in patterns:
         if is_frame(pattern):
@@ -170,7 +167,7 @@ def _describe(found: TableFile, system: Any, format: FormatConfig) -> InputFile:
     }
     partitions |= found.partitions
     return InputFile(
-        name, kind or "text", compression, partitions, system, path, None, found.columns
+        name, kind or "text", compression, partitions, system, path, optional=found.columns
     )
 
 
