@@ -215,7 +215,7 @@ class Hashed(FieldTransform):
         sizes = {one.input: np.uint32(one.size) for one in transforms}
 
         def hash_texts(cells: Mapping[str, Any]) -> Iterable[NDArray[np.integer]]:
-            rows = {}
+            rows: dict[str, NDArray[np.integer]] = {}
             for names in _parsed_together(sizes, cells):
                 hashes = murmur3(cells[names[0]].values)
                 rows |= {name: hashes.take(cells[name].codes) % sizes[name] for name in names}
