@@ -214,6 +214,6 @@ def _parse_numbered(cells: Any, format: FormatConfig, **settings: Any) -> Tokens
         lengths = np.asarray(tokens.lengths)
         owners = np.repeat(np.arange(len(lengths)), lengths)[fault.rows]
         rows = np.isin(np.arange(len(lengths)), owners)
-        raise BadCells(rows, f"has an item that {fault.reason}", "Mend it.") from None
+        raise BadCells(rows, f"has an item that {fault.reason}", "Fix it.") from None
     texts = pa.array(numbers, from_pandas=True).cast(pa.string()).fill_null("").dictionary_encode()
     return replace(Tokens.of(texts.dictionary, texts.indices.to_numpy()), lengths=tokens.lengths)

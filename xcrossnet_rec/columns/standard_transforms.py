@@ -72,8 +72,11 @@ class Scaled(Standardised):
         def scale(cells: Mapping[str, Any]) -> NDArray[np.float64]:
             numbers = np.array([cells[name] for name in inputs], np.float64)
             values = np.where(log, signed_log(numbers), numbers)
-            values = np.minimum(np.maximum((values - mean) / std, -clip), clip)
-            return np.where(np.isnan(numbers), missing, values)
+            values -= mean
+            values /= std
+            np.minimum(np.maximum(values, -clip, out=values), clip, out=values)
+            np.copyto(values, missing, where=np.isnan(numbers))
+            return values
 
         return scale
 

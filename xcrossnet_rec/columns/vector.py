@@ -106,7 +106,7 @@ def _parse_vectors(cells: Any, format: FormatConfig, length: int) -> NDArray[np.
     is_given = lengths > 0
     if (wrong := is_given & (lengths != length)).any():
         reason = f"has {lengths[wrong][0]:,} numbers, not {length:,}"
-        refuse(wrong, reason, "Mend it, or change the column's length.")
+        refuse(wrong, reason, "Fix it, or change the column's length.")
     vectors = np.full((len(lengths), length), np.nan, np.float32)
     vectors[is_given] = numbers.reshape(-1, length).clip(-_LIMIT, _LIMIT)
     has_gaps = np.isnan(vectors).sum(axis=1) % length > 0
@@ -131,4 +131,4 @@ def _numbers(column: Any, format: FormatConfig) -> tuple[NDArray[np.float32], ND
     except BadCells as fault:
         owners = np.repeat(np.arange(len(lengths)), lengths)[fault.rows]
         rows = np.isin(np.arange(len(lengths)), owners)
-        raise BadCells(rows, f"has an item that {fault.reason}", "Mend it.") from None
+        raise BadCells(rows, f"has an item that {fault.reason}", "Fix it.") from None

@@ -9,8 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from xcrossnet_rec.columns.category import Category
-from xcrossnet_rec.columns.counter import Counter
 from xcrossnet_rec.columns.number.kind import Number
+from xcrossnet_rec.columns.sequence import FromLog
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.errors import UserError
@@ -39,12 +39,12 @@ class Derivation:
 
     def __init__(self, column: Any, data: DataConfig) -> None:
         rule = column.derivation
-        if isinstance(rule, Counter):
+        if isinstance(rule, FromLog):
+            outcome, self.item, self.items = rule.where, rule.item, column.max_length
+        else:
             outcome, self.has_prior = rule.of, rule.of is not None
             self.window, self.half_life = (seconds(x or "0") for x in (rule.window, rule.half_life))
             self.smoothing = SMOOTHING if rule.smoothing is None else rule.smoothing
-        else:
-            outcome, self.item, self.items = rule.where, rule.item, column.max_length
         self.column, self.by = column, tuple(rule.by)
         self.ids = (*self.by, *filter(None, [self.item]))
         labels = [plain_name(task.name) for task in data.tasks]

@@ -111,11 +111,11 @@ class LeakSearch:
         leaks = {one.name: found[one.name] for one in self.columns if one.name in found}
         return Findings(leaks, [(key, names) for key, names in suspects if {*names} - {*leaks}])
 
-    def sample(self) -> "Sample":
+    def sample(self) -> "SampledRows":
         places = np.linspace(0, len(self.chunks) - 1, min(len(self.chunks), _MOST_CHUNKS))
         chunks = [self.chunks[round(place)] for place in places]
         most = min(_MOST_ROWS, _MOST_CELLS / max(len(self.columns), 1))
-        return Sample(chunks, most / sum(chunk.rows for chunk in chunks), self.columns)
+        return SampledRows(chunks, most / sum(chunk.rows for chunk in chunks), self.columns)
 
     def _screen(self) -> tuple[dict[str, str], list[tuple[str, list[str]]]]:
         """What a sample of rows shows, and each key with the columns that may be its totals."""
@@ -169,7 +169,7 @@ class LeakSearch:
         return {name: f"is a total of these rows by {by!r}: {found[name]}" for name in found}
 
 
-class Sample:
+class SampledRows:
     """A `share` of some chunks' rows, in a random order, with one value a row for each column."""
 
     def __init__(
