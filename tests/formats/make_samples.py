@@ -161,7 +161,8 @@ def store(folder, out):
     """Copy it with one cache entry, no page and no trace of where it was made."""
     left_out = ["cache", "tensorboard", "*.html", "*.lock", "__pycache__", "*.previous"]
     shutil.copytree(folder, out, ignore=shutil.ignore_patterns(*left_out))
-    prepared = json.loads(Path("runs/finished/run.json").read_text())["data_fingerprint"]
+    prepared = json.loads(Path("runs/finished/run.json").read_text())["prepared_data"]
+    prepared = Path(prepared).name
     locks = shutil.ignore_patterns("*.lock")
     shutil.copytree(folder / "cache" / prepared, out / "cache" / prepared, ignore=locks)
     for path in [*out.rglob("*.json"), *out.rglob("*.yaml")]:
