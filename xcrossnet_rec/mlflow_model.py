@@ -1,4 +1,4 @@
-"""A bundle as an MLflow model. Logged models name this module, so it keeps its name."""
+"""Log a bundle as an MLflow model. Logged models name this module, so it keeps its name."""
 
 import warnings
 from collections import Counter
@@ -81,7 +81,7 @@ class _Model:
         self._scorer, self._outputs = Scorer(opened), opened.outputs
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
-        """A data frame with the columns that `xcrossnet predict` writes."""
+        """Return a data frame with the columns that `xcrossnet predict` writes."""
         import pandas
 
         by_task = list(self._scorer.predict_tasks(model_input).values())

@@ -1,4 +1,4 @@
-"""Scoring raw rows with a run folder or a bundle, in bounded memory."""
+"""Score raw rows with a run folder or a bundle, in bounded memory."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -45,16 +45,19 @@ class Scorer:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """The columns that each row needs. Side tables supply any others that the model reads."""
+        """Return the columns that each row needs.
+
+        Side tables supply any others that the model reads.
+        """
         return self._model.reader.columns
 
     @property
     def tasks(self) -> tuple[str, ...]:
-        """What it predicts. The first is the main task."""
+        """Return what it predicts. The first is the main task."""
         return self._model.task_names
 
     def predict(self, rows: Any, context: Row | None = None) -> NDArray[np.float64]:
-        """The main task's prediction for each row of a list of dicts, or of a data frame.
+        """Return the main task's prediction for each row of a list of dicts, or of a data frame.
 
         `context` holds columns that all the rows share. A row's own value comes first.
         """
@@ -93,7 +96,7 @@ def load(model: str | Path, *, threads: int | None = None) -> Scorer:
 def evaluate(
     model: str | Path, source: Source, by: Sequence[str] = (), *, engine: str = "local"
 ) -> dict[str, Any]:
-    """The metrics of a model on labelled rows: a file, folder, glob or data frame.
+    """Return the metrics of a model on labelled rows: a file, folder, glob or data frame.
 
     Its `slices` holds the metrics within the values of each column in `by`.
     """
@@ -120,7 +123,7 @@ def predict(
     *,
     engine: str = "local",
 ) -> Any:
-    """One row for each input row, in order: the `keep` columns, then the predictions.
+    """Return one row for each input row, in order: the `keep` columns, then the predictions.
 
     They go to `out`, as CSV or as the TSV or Parquet that it is named, and their number is
     returned. With no `out` they are returned: in the library of a pandas or Polars `source`, or
@@ -149,7 +152,10 @@ def predict(
 
 @contextmanager
 def _scoring(model: str | Path, engine: str) -> Iterator[tuple[RawScorer, Any]]:
-    """The model, and what gives a source's scored blocks. A core scores a block at a time."""
+    """Return the model, and what gives a source's scored blocks.
+
+    A core scores a block at a time.
+    """
     opened, reopen = open_model(model, threads=1), partial(open_model, Path(model).absolute(), 1)
     # torch spreads one block over the cores by itself.
     workers = _thread_limit() or cores() if isinstance(opened, Bundle) else 1

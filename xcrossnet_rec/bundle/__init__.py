@@ -1,1 +1,1 @@
-"""The bundle format, and scoring with it. Nothing here imports torch."""
+"""Define the bundle format, and score with it. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""Scoring files block by block, on this machine's cores or on a cluster's."""
+"""Score files block by block, on this machine's cores or on a cluster's."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""The embedding store of a bundle: its tables end to end in one file, at any precision."""
+"""Look up a bundle's embeddings, whose tables lie end to end in one file, at any precision."""
 
 from typing import Any, Literal
 

@@ -1,4 +1,4 @@
-"""The feature store, which gives the encoded features of joins, state and the catalogue by key.
+"""Look up the encoded features of joins, state and the catalogue by key.
 
 A bundle keeps each side table twice. The raw one is for files, for `forget` and for the next model.
 The encoded one is for requests, and holds end to end:

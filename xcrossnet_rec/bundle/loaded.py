@@ -1,4 +1,4 @@
-"""Opening a bundle's folder, with every file checked."""
+"""Open a bundle's folder, with every file checked."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What a bundle holds, as its manifest.json records it."""
+"""Record what a bundle holds in its manifest.json, and verify it."""
 
 import hashlib
 import json
@@ -115,7 +115,7 @@ class Manifest(Settings):
             self._compare(folder, name, StoredFile.of(folder / name))
 
     def contents(self, folder: Path, name: str) -> bytes:
-        """A file's bytes, checked."""
+        """Return a file's bytes, checked."""
         if name not in self.files or not (folder / name).is_file():
             raise damaged(folder, f"{name} is missing")
         data = (folder / name).read_bytes()

@@ -1,4 +1,4 @@
-"""A bundle's numeric graph, and the tensors that it is fed from encoded features."""
+"""Run a bundle's numeric graph on tensors made of encoded features."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path

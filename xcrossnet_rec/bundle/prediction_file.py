@@ -1,4 +1,4 @@
-"""The file that `predict` writes, or the table that it returns."""
+"""Write the file that `predict` makes, or build the table that it returns."""
 
 import csv
 import json
@@ -40,7 +40,7 @@ def write_predictions(out: Path, tables: Iterator[pa.Table], empty: pa.Table) ->
 
 
 def as_frame(source: Any, tables: Iterator[pa.Table], empty: pa.Table) -> Any:
-    """The tables as one, in the library of `source` if that is a pandas or Polars frame."""
+    """Return the tables as one, in the library of `source` if that is a pandas or Polars frame."""
     try:
         table = pa.concat_tables(list(tables) or [empty], promote_options="permissive")
     except (pa.ArrowInvalid, pa.ArrowTypeError) as error:

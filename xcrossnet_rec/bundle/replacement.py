@@ -1,4 +1,4 @@
-"""Putting a bundle in another's place, and going back. A reader sees one whole bundle."""
+"""Put a bundle in another's place, and roll back. A reader always sees one whole bundle."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

@@ -1,4 +1,4 @@
-"""A scoring request: rows that a program holds, and the context that they share."""
+"""Split a scoring request into its rows and the context that they share."""
 
 import time
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The raw columns that a model reads, and where each may come from."""
+"""Describe the raw columns that a model reads, and where each may come from."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Scoring and ranking raw rows, which is the same for a bundle and for a run."""
+"""Score and rank raw rows, in the same way for a bundle and for a run."""
 
 import sys
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Matching a request's keys to a model's columns: in another case, nested, or misspelt.
+"""Match a request's keys to a model's columns: in another case, nested, or misspelt.
 
 Where a side table or a default can stand in for a column, a slip in its name would otherwise
 change the score without a word.
@@ -34,7 +34,7 @@ class Spelling:
         self._resembled = lru_cache(4 * _MOST_KEYS)(self._find_resembled)
 
     def may_spell(self, key: Any) -> bool:
-        """Whether a key names a column that the model reads, or a record that holds one."""
+        """Tell whether a key names a column that the model reads, or a record that holds one."""
         plain = plain_name(key) if isinstance(key, str) else None
         return plain in self._plain or plain in self._records
 
@@ -118,7 +118,7 @@ class Spelling:
 
 
 def _given_names(keys: Iterable[str]) -> set[str]:
-    """The plain names of these columns, and of the records that they lie in."""
+    """Return the plain names of these columns, and of the records that they lie in."""
     return set(map(plain_name, _with_records(keys)))
 
 
@@ -129,7 +129,7 @@ def _with_records(names: Iterable[str]) -> Iterator[str]:
 
 
 def _letters(name: str) -> tuple[str, list[str]]:
-    """The name without separators, so that `userId` is `user_id`, and the numbers in it."""
+    """Return the name without separators, so that `userId` is `user_id`, and the numbers in it."""
     return re.sub(r"[\W_]", "", name), re.findall(r"\d+", name)
 
 
@@ -142,7 +142,7 @@ def _is_slip(key: str, name: str, field: str) -> bool:
 
 
 def _within(a: str, b: str, edits: int) -> bool:
-    """Whether so many letters added, dropped, changed or swapped turn `a` into `b`."""
+    """Tell whether so many letters added, dropped, changed or swapped turn `a` into `b`."""
     if a == b or not edits or abs(len(a) - len(b)) > edits:
         return a == b
     while a[:1] == b[:1]:

@@ -1,4 +1,4 @@
-"""The documented tensors of `model.onnx` and of the Open Inference Protocol."""
+"""Describe the documented tensors of `model.onnx` and of the Open Inference Protocol."""
 
 from collections.abc import Sequence
 from typing import Any

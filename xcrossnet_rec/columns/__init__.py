@@ -1,1 +1,1 @@
-"""The kinds of column. Nothing here imports torch."""
+"""Define the kinds of column and their encoder. Nothing here imports torch."""

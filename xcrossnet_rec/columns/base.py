@@ -1,4 +1,4 @@
-"""What a kind of column provides. No code outside this package asks which kind it holds."""
+"""Define what a kind of column provides. No code outside this package asks which kind it holds."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -92,11 +92,11 @@ class Column(Record):
 
     @classmethod
     def recognise(cls, cells: Cells, format: FormatConfig) -> Decision | None:
-        """What `init` makes of sampled cells. None leaves them to the other kinds."""
+        """Return what `init` makes of sampled cells. None leaves them to the other kinds."""
         return None
 
     def defaults(self, name: str, data: DataSection) -> dict[str, Any]:
-        """What unset keys stand for: by default, the keys of the same name in `data`."""
+        """Return what unset keys stand for: by default, the keys of the same name in `data`."""
         return {"source": name, **{key: getattr(data, key) for key, _ in self if key in vars(data)}}
 
     def resolve(self, name: str, data: DataSection) -> Self:
@@ -108,27 +108,33 @@ class Column(Record):
 
     @property
     def table_name(self) -> str | None:
-        """The table of its values, which other columns may share."""
+        """Return the table of its values, which other columns may share."""
         return None
 
     @property
     def derivation(self) -> Any:
-        """How its cells are made from the log's earlier rows. None: the rows hold them."""
+        """Return how its cells are made from the log's earlier rows. None: the rows hold them."""
         return None
 
     @property
     def width(self) -> int | None:
-        """The values of a cell, -1 for any number, if it has a graph input to itself."""
+        """Return the values of a cell, -1 for any number, if it has a graph input to itself."""
         return -1 if self.is_jagged else None
 
     @property
     def parse(self) -> Parser:
-        """The function from an Arrow column or a list to `Parsed` cells. It raises `BadCells`."""
+        """Return the function from an Arrow column or a list to `Parsed` cells.
+
+        It raises `BadCells`.
+        """
         raise NotImplementedError
 
     @property
     def settled_with(self) -> tuple[str, ...]:
-        """The columns that `settle` reads, its own included. None of them: it changes nothing."""
+        """Return the columns that `settle` reads, its own included.
+
+        None of them: it changes nothing.
+        """
         return ()
 
     def settle(self, parsed: Mapping[str, Parsed], format: FormatConfig) -> Parsed:
@@ -139,7 +145,10 @@ class Column(Record):
         raise NotImplementedError
 
     def follow(self, training: TrainingData, earlier: Transforms) -> Transforms:
-        """Its transforms in a continued run, given its `earlier` ones. Names and sizes stay."""
+        """Return its transforms in a continued run, given its `earlier` ones.
+
+        Names and sizes stay.
+        """
         return earlier
 
     def extend(self, training: TrainingData, fitted: Transforms) -> Transforms:
@@ -147,5 +156,5 @@ class Column(Record):
         return Transforms()
 
     def example(self, row: int, vocabularies: Vocabularies) -> Any:
-        """A cell of no real event, as JSON holds it."""
+        """Return a cell of no real event, as JSON holds it."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""`kind: category`, and what every kind whose cells are ids shares."""
+"""Define `kind: category`, and what every kind whose cells are ids shares."""
 
 from typing import Annotated, Any, ClassVar
 
@@ -54,7 +54,7 @@ class Ids(Column):
         return max(0.0, training.data.min_oov_share - float(uses[0] / max(uses.sum(), 1)))
 
     def _uses(self, training: TrainingData, sampled: bool) -> NDArray[np.int64]:
-        """How often training looks up each row of its vocabulary."""
+        """Return how often training looks up each row of its vocabulary."""
         vocabulary = training.vocabularies[str(self.table)]
         uses = np.zeros(len(vocabulary), np.int64)
         for tokens in training.read(self.name, sampled):
@@ -103,5 +103,5 @@ class Category(Ids):
 
 
 def tokens_uses(tokens: Tokens) -> NDArray[np.int64]:
-    """How often each distinct value occurs."""
+    """Return how often each distinct value occurs."""
     return np.bincount(tokens.codes, minlength=len(tokens.keys))

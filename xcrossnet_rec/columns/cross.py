@@ -1,4 +1,4 @@
-"""`kind: cross`: a field with a row for each combination of other fields' rows."""
+"""Define `kind: cross`, a field with a row for each combination of other fields' rows."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from math import prod

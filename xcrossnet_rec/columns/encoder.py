@@ -1,4 +1,4 @@
-"""The one encoder from cells to features, which serves files, frames, requests and stored rows."""
+"""Encode cells as features, in the same way for files, frames, requests and stored rows."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress

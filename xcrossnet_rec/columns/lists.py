@@ -1,4 +1,4 @@
-"""`kind: list`: any number of ids, pooled into one field."""
+"""Define `kind: list`, any number of ids that are pooled into one field."""
 
 from typing import Annotated, Any, ClassVar, Literal
 

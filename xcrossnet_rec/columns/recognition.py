@@ -1,4 +1,4 @@
-"""A sampled column, from whose name and cells each kind judges whether it is one of its own."""
+"""Hold a sampled column, from whose name and cells each kind judges whether it is its own."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -103,7 +103,7 @@ class Cells:
         )
 
     def parsed(self, parse: Callable[[Any, FormatConfig], Any], format: FormatConfig) -> Any:
-        """What `parse` makes of `texts`, with the unreadable ones missing."""
+        """Return what `parse` makes of `texts`, with the unreadable ones missing."""
         texts = self.texts
         while True:
             try:
@@ -116,7 +116,7 @@ class Cells:
 
     @cached_property
     def counts(self) -> NDArray[np.int64]:
-        """`[V]` rows of each text, and none of the missing one."""
+        """Return `[V]` rows of each text, and none of the missing one."""
         return np.bincount(self.codes, minlength=len(self.texts)) * np.asarray(
             pc.not_equal(self.texts, "")
         )
@@ -151,7 +151,7 @@ class Cells:
         return Decision({"kind": "category"}, reason, warning or self._respelled_values())
 
     def _respelled_values(self) -> str | None:
-        """A warning, if a few words seem to have been typed in several ways."""
+        """Return a warning, if a few words seem to have been typed in several ways."""
         first: dict[str, str] = {}
         for text in self.present.to_pylist() if len(self.present) <= 1000 else ():
             bare = normalize("NFKC", text).casefold().removesuffix(".")
@@ -162,7 +162,7 @@ class Cells:
         return None
 
     def share(self, pattern: str) -> float:
-        """The share of the filled cells that match."""
+        """Return the share of the filled cells that match."""
         return float(self.counts @ matches(self.texts, pattern) / max(self.counts.sum(), 1))
 
 

@@ -1,4 +1,4 @@
-"""The kinds by name."""
+"""List the kinds of column by name."""
 
 from typing import Annotated, Any
 
@@ -30,7 +30,7 @@ KINDS: dict[str, type[Column]] = {
 
 
 def decide(cells: Cells, format: FormatConfig) -> Decision:
-    """What `init` makes of a sampled column."""
+    """Return what `init` makes of a sampled column."""
     if cells.fault:
         return Decision(None, cells.fault)
     if len(cells.texts) == 1:

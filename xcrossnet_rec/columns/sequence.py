@@ -1,4 +1,4 @@
-"""`kind: sequence`: ordered ids, which reach the model one by one, oldest first."""
+"""Define `kind: sequence`, ordered ids that reach the model one by one, oldest first."""
 
 from collections import abc
 from dataclasses import replace
@@ -158,7 +158,7 @@ class Sequence(Ids):
         return parse_categories(pa.array([self.padding]), format)
 
     def settle(self, parsed: abc.Mapping[str, Any], format: FormatConfig) -> Tokens:
-        """The newest `max_length` items between the padding, oldest first."""
+        """Return the newest `max_length` items between the padding, oldest first."""
         own: Tokens = parsed[self.name]
         if not (self.padding or self.newest_first):
             return own

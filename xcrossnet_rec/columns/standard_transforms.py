@@ -1,4 +1,4 @@
-"""The transforms of numbers, categories and times.
+"""Define the transforms of numbers, categories and times.
 
 A request has few rows and many columns, so each type prepares its arrays once, in `together`, and
 then takes as few NumPy calls for a column as it can.

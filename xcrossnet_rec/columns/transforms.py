@@ -1,4 +1,4 @@
-"""What a fitted step from parsed cells to dense values or table rows provides."""
+"""Define the fitted steps from parsed cells to dense values and table rows."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -45,12 +45,15 @@ class Transform(Settings):
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """Those whose cells decide its result."""
+        """Return those whose cells decide its result."""
         return (self.input,)
 
     @property
     def key(self) -> str:
-        """Its result's name among encoded features. A field may be named as a dense value is."""
+        """Return its result's name among encoded features.
+
+        A field may be named as a dense value is.
+        """
         return f"dense/{self.name}"
 
     def apply(self, cells: Any) -> NDArray[Any]:
@@ -65,7 +68,7 @@ class Transform(Settings):
         return None
 
     def describe(self, result: Any, vocabularies: Vocabularies) -> str:
-        """The raw value that one result stands for."""
+        """Return the raw value that one result stands for."""
         return f"({self.type} {result:g})"
 
 
@@ -81,7 +84,7 @@ class FieldTransform(Transform):
 
     @property
     def vocabulary(self) -> str | None:
-        """Its table, if that has a vocabulary."""
+        """Return its table, if that has a vocabulary."""
         return None
 
     def table_rows(self, vocabularies: Vocabularies) -> int:
@@ -121,7 +124,7 @@ class Transforms(Settings):
 
     @property
     def id_fields(self) -> tuple[FieldTransform, ...]:
-        """All that are looked up in a table, in the order of `Rows.lengths`."""
+        """Return all that are looked up in a table, in the order of `Rows.lengths`."""
         return self.fields + self.sequences
 
     def of_input(self, name: str) -> "Transforms":
@@ -142,7 +145,7 @@ class Transforms(Settings):
 
 
 def moments(values: NDArray[Any], weights: NDArray[Any] | None = None) -> dict[str, Any]:
-    """The mean and standard deviation, which is 1 where the values do not vary."""
+    """Return the mean and standard deviation, which is 1 where the values do not vary."""
     if not len(values) or values.min() == values.max():
         return {"mean": float(values[0]) if len(values) else 0.0, "std": 1.0}
     mean = float(np.average(values, weights=weights))

@@ -1,4 +1,4 @@
-"""`kind: vector`: a fixed number of floats, such as an image's embedding."""
+"""Define `kind: vector`, a fixed number of floats such as an image's embedding."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -115,7 +115,7 @@ def _parse_vectors(cells: Any, format: FormatConfig, length: int) -> NDArray[np.
 
 
 def _numbers(column: Any, format: FormatConfig) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
-    """Every cell's numbers end to end, and how many each has."""
+    """Return every cell's numbers end to end, and how many each has."""
     lists = column_of(column, numbers=True) if isinstance(column, list) else as_array(column)
     if holds_lists(lists):
         lists = as_lists(lists, format, "|")

@@ -1,4 +1,4 @@
-"""A table's values and rows, and how counts decide which values get one."""
+"""Map a table's values to its rows, and decide by their counts which values get one."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
@@ -16,7 +16,7 @@ Counts = NDArray[np.int64]
 
 
 def locate(keys: Keys, among: Keys) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """Each key's position in the ascending `among`, and whether it is there at all."""
+    """Return each key's position in the ascending `among`, and whether it is there at all."""
     if not len(among):
         return np.zeros(len(keys), np.int64), np.zeros(len(keys), bool)
     positions = np.minimum(np.searchsorted(among, keys), len(among) - 1)

@@ -1,1 +1,1 @@
-"""From raw files to encoded batches. Nothing here imports torch."""
+"""Turn raw files into encoded batches. Nothing here imports torch."""

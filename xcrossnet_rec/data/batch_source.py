@@ -1,4 +1,4 @@
-"""The training loop's supply of batches, whose position a checkpoint keeps."""
+"""Supply the training loop with batches, from a position that a checkpoint keeps."""
 
 from collections.abc import Iterator
 from itertools import count

@@ -1,4 +1,4 @@
-"""The fitted way from raw rows to `Rows`. It is data, and travels with every run and bundle."""
+"""Store and open the fitted encoder, which travels with every run and bundle."""
 
 import re
 import shutil

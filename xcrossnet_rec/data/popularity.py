@@ -36,7 +36,10 @@ class Popularity:
         return cls(arrays["keys"], sums)
 
     def scores(self, items: NDArray[np.int64] | None) -> Floats | None:
-        """`[B, T, ITEM_BASELINES]`. They lie in 0 to 1, and so pass for any task's predictions."""
+        """Return `[B, T, ITEM_BASELINES]`.
+
+        They lie in 0 to 1, and so pass for any task's predictions.
+        """
         if items is None:
             return None
         places, found = locate(items.view(np.uint64), self.keys)

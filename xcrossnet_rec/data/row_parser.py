@@ -1,4 +1,4 @@
-"""From a block of raw rows to canonical columns, with each bad cell traced to its line."""
+"""Parse a block of raw rows into canonical columns, and trace each bad cell to its line."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -100,7 +100,7 @@ class ParsedRows:
 
     @property
     def labels(self) -> NDArray[np.float32] | None:
-        """`[B]`, the main task's."""
+        """Return `[B]`, the main task's."""
         return None if self.targets is None else self.targets[:, 0]
 
     def take(self, rows: NDArray[np.integer]) -> Self:
@@ -178,7 +178,7 @@ class RowParser:
         return ReadRequest(format, wanted, layouts, block_bytes)
 
     def parts(self, block: Block, block_bytes: int) -> list[Block]:
-        """The block, cut short if joins would repeat long values over many of its rows."""
+        """Return the block, cut short if joins would repeat long values over many of its rows."""
         sizes = self.tables.added_bytes(
             block.table, lambda row: f"{block.origin}, {block.locate(row)}"
         )
@@ -268,7 +268,7 @@ class RowParser:
         return block, kept
 
     def _filled_rows(self, table: pa.Table) -> NDArray[np.int64]:
-        """All rows but a spreadsheet's empty ones.
+        """Return all rows but a spreadsheet's empty ones.
 
         Only its empty label among filled ones tells such a row from one whose features are all
         missing, which needs a prediction like any other.

@@ -1,4 +1,4 @@
-"""Streaming files of any size through a fitted encoder."""
+"""Stream files of any size through a fitted encoder."""
 
 import logging
 from collections import Counter
@@ -84,7 +84,7 @@ def _parse_part(
 
 
 def checked(schema: Schema, source: Source, results: Iterable[tuple[T, BlockNotes]]) -> Iterator[T]:
-    """The results of the blocks that have rows."""
+    """Return the results of the blocks that have rows."""
     spellings: list[dict[str, list[str]]] = []
     absent: list[list[str]] = []
     remarks: Counter[tuple[str, str]] = Counter()

@@ -1,1 +1,1 @@
-"""From a run to a bundle."""
+"""Turn a run into a bundle."""

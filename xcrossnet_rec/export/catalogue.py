@@ -1,4 +1,4 @@
-"""The item catalogue that a bundle stores: a new one, or that of the bundle which it replaces."""
+"""Choose a bundle's item catalogue: a new one, or that of the bundle which it replaces."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -49,7 +49,7 @@ def choose_catalogue(
 
 
 def _find_key(reader: RowReader, key: str) -> str:
-    """The model's spelling of a column by which items are to be known."""
+    """Return the model's spelling of a column by which items are to be known."""
     found = [name for name in reader.known if match_columns([key], [name], "--key")]
     if not found:
         some = ", ".join(map(repr, reader.columns[:50]))
@@ -74,7 +74,7 @@ def _read_catalogue(items: Source, key: str, reader: RowReader, beside: Path) ->
 
 
 def _readable(catalogue: pa.Table, reader: RowReader) -> pa.Table:
-    """A catalogue that was stored for another model, if this one can read it too."""
+    """Return a catalogue that was stored for another model, if this one can read it too."""
     for one in reader.schema.inputs:
         for cells in catalogue[one.source].chunks if one.source in catalogue.schema.names else ():
             try:

@@ -1,4 +1,4 @@
-"""Writing embedding tables end to end in one file, at the chosen precision."""
+"""Write embedding tables end to end in one file, at the chosen precision."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
 def first_rows(sizes: Mapping[str, int]) -> dict[str, int]:
-    """Where each table starts when they are laid end to end."""
+    """Return where each table starts when they are laid end to end."""
     return dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
 
 
@@ -54,7 +54,7 @@ class RoundedTable:
 def _pack(
     rows: NDArray[np.float32], precision: Precision
 ) -> tuple[NDArray[Any], NDArray[np.float16] | None]:
-    """The values to store, and under int8 each row's largest magnitude, `[rows, 1]`."""
+    """Return the values to store, and under int8 each row's largest magnitude, `[rows, 1]`."""
     if precision == "fp32":
         return rows, None
     rows = rows.clip(-_LARGEST_HALF, _LARGEST_HALF)

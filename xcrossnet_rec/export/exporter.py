@@ -1,4 +1,4 @@
-"""Export: stage a bundle beside its place, gate it, and only then put it there."""
+"""Stage a bundle beside its place, gate it, and only then put it there."""
 
 from pathlib import Path
 from typing import Literal

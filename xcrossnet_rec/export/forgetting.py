@@ -1,4 +1,4 @@
-"""Removing what a run or a bundle stores about some users."""
+"""Remove what a run or a bundle stores about some users."""
 
 import os
 import shutil

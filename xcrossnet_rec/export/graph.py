@@ -1,4 +1,4 @@
-"""A small way to write ONNX graphs by hand."""
+"""Write ONNX graphs by hand."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
@@ -62,7 +62,7 @@ class Graph:
         return name
 
     def stored(self, file: Path, chunks: Iterable[NDArray[Any]]) -> str:
-        """A constant that is appended to `file` a chunk of rows at a time."""
+        """Return a constant that is appended to `file` a chunk of rows at a time."""
         with file.open("ab") as out:
             out.write(bytes(-out.tell() % _ALIGNMENT))
             offset, rows = out.tell(), 0
@@ -72,7 +72,7 @@ class Graph:
         return self.external(file.name, offset, chunk.dtype, [rows, *chunk.shape[1:]])
 
     def external(self, file: str, offset: int, dtype: DTypeLike, shape: Sequence[int]) -> str:
-        """A constant that lies in a file beside the graph's."""
+        """Return a constant that lies in a file beside the graph's."""
         tensor = self.proto.initializer.add(name=self._name(Path(file).stem), dims=shape)
         tensor.data_type, tensor.data_location = onnx_type(dtype), tensor.EXTERNAL
         length = prod(shape) * np.dtype(dtype).itemsize
@@ -108,7 +108,7 @@ class Graph:
         self.proto.output.append(helper.make_tensor_value_info(name, onnx_type(dtype), shape))
 
     def branch(self) -> "Graph":
-        """An empty graph for an `If`, which may use this one's values."""
+        """Return an empty graph for an `If`, which may use this one's values."""
         return Graph(self._numbers)
 
     def inline(self, model: onnx.ModelProto, inputs: Sequence[str]) -> str:

@@ -1,4 +1,4 @@
-"""The dense part of a model, translated to ONNX."""
+"""Translate the dense part of a model to ONNX."""
 
 import gc
 import logging
@@ -31,7 +31,10 @@ class _Flat(nn.Module):
         self.model, self.layout = model, layout
 
     def examples(self) -> list[tuple[Tensor, dict[int, Any]]]:
-        """Each input, with the axes whose size varies. torch would take 0 or 1 for a fixed size."""
+        """Return each input, with the axes whose size varies.
+
+        torch would take 0 or 1 for a fixed size.
+        """
         layout, width, varies = self.layout, sum(self.model.groups.values()), Dim.DYNAMIC
         rows, histories = 6, 2
         examples = [(torch.zeros(rows, len(layout.fields), width), {0: varies})]
@@ -67,7 +70,7 @@ class _Flat(nn.Module):
 
 
 def translate(model: Model, layout: Layout, name: str, weights: Path) -> onnx.ModelProto:
-    """A graph to the raw outputs `[B, T]`.
+    """Return a graph to the raw outputs `[B, T]`.
 
     Its inputs are the fields, any dense values, each history's items and mask, and each vector.
     Large weights go to the file `weights`, since an ONNX file holds at most 2 GB.

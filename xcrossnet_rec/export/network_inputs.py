@@ -1,4 +1,4 @@
-"""The inputs of `network.onnx`, each declared when a learner's `to_graph` asks for it."""
+"""Declare each input of `network.onnx` when a learner's `to_graph` asks for it."""
 
 from collections.abc import Sequence
 from functools import cached_property

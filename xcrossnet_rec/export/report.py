@@ -1,4 +1,4 @@
-"""What an export did."""
+"""Describe what an export did."""
 
 from dataclasses import dataclass
 from pathlib import Path

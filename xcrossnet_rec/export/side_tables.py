@@ -1,4 +1,4 @@
-"""Changing a bundle's side tables, which needs neither its run nor torch."""
+"""Change a bundle's side tables, which needs neither its run nor torch."""
 
 import shutil
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Operators that ONNX Runtime runs several times faster in another, equal form."""
+"""Rewrite operators that ONNX Runtime runs several times faster in another, equal form."""
 
 from itertools import count
 from typing import Any

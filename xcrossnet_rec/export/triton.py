@@ -1,4 +1,4 @@
-"""A bundle in NVIDIA Triton's model repository."""
+"""Add a bundle to NVIDIA Triton's model repository."""
 
 import shutil
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A run's weights for PyTorch."""
+"""Write a run's weights for PyTorch."""
 
 import json
 import struct

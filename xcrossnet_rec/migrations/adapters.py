@@ -1,4 +1,4 @@
-"""Migrations of a benchmark adapter's side tables."""
+"""Migrate a benchmark adapter's side tables."""
 
 import json
 

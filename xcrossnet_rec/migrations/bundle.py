@@ -1,4 +1,4 @@
-"""Migrations of a bundle.
+"""Migrate a bundle.
 
 Versions 1 and 2 hold no fitted encoder and no numeric graph. Their `model.onnx` takes the tensors
 that are documented for it, so they are presented as bundles with no `network`, which that graph

@@ -1,4 +1,4 @@
-"""Migrations of what a run has learnt."""
+"""Migrate what a run has learnt."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Migrations of a fitted encoder."""
+"""Migrate a fitted encoder."""
 
 import json
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Migrations of an entry of the cache."""
+"""Migrate an entry of the cache."""
 
 from typing import Any
 

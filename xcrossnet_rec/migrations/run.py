@@ -1,4 +1,4 @@
-"""Migrations of the files of a run folder."""
+"""Migrate the files of a run folder."""
 
 from xcrossnet_rec.storage import StoredFormat
 

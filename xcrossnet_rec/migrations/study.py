@@ -1,4 +1,4 @@
-"""Migrations of what `compare`, `tune` and `explain` store."""
+"""Migrate what `compare`, `tune` and `explain` store."""
 
 import hashlib
 import json

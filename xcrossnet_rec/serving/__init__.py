@@ -1,1 +1,1 @@
-"""The HTTP server. Nothing here imports torch."""
+"""Serve a bundle over HTTP. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""The server's routes."""
+"""Define the server's routes."""
 
 import hmac
 import time
@@ -42,11 +42,11 @@ class Service:
         self.bundles = LiveBundle(settings.bundle, settings.threads, self.monitor)
 
     async def predict(self, request: Request) -> Response:
-        """A prediction for each raw row, in order."""
+        """Return a prediction for each raw row, in order."""
         return await self._queue.answer(request, partial(self._predict, self.bundles.current))
 
     async def rank(self, request: Request) -> Response:
-        """One context's candidates, best first."""
+        """Return one context's candidates, best first."""
         return await self._queue.answer(request, partial(self._rank, self.bundles.current))
 
     async def infer(self, request: Request) -> Response:
@@ -57,16 +57,16 @@ class Service:
         )
 
     async def model_metadata(self, request: Request) -> messages.ModelMetadata:
-        """The tensors, with the columns that each holds. The version is the bundle's id."""
+        """Return the tensors, with the columns that each holds. The version is the bundle's id."""
         return protocol.describe(self._model(request).manifest, self._settings.name)
 
     async def model_ready(self, request: Request) -> dict[str, Any]:
-        """Whether this model, or this version of it, is the one served."""
+        """Tell whether this model, or this version of it, is the one served."""
         self._model(request)
         return {"name": self._settings.name, "ready": True}
 
     async def server_metadata(self) -> messages.ServerMetadata:
-        """The server's name, version and protocol extensions."""
+        """Return the server's name, version and protocol extensions."""
         return messages.ServerMetadata(
             name="xcrossnet-rec", version=__version__, extensions=["binary_tensor_data"]
         )

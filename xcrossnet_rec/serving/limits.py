@@ -1,4 +1,4 @@
-"""The limits on a client: how long it may stall, how much it may send, and how many may wait."""
+"""Limit how long a client may stall, how much it may send, and how many may wait."""
 
 import asyncio
 import codecs
@@ -130,7 +130,7 @@ class RequestQueue:
         self._queued = self._bytes_held = 0
 
     async def answer(self, request: Request, work: Callable[[bytes], Response]) -> Response:
-        """What `work` makes of the request's body."""
+        """Return what `work` makes of the request's body."""
         if request.headers.get("content-encoding", "identity") != "identity":
             raise Refusal(415, "Compressed bodies are not read. Send it uncompressed.")
         self._limit_body(int(request.headers.get("content-length", 0)))

@@ -1,4 +1,4 @@
-"""The bundle that a server scores with, which follows the folder as it is replaced."""
+"""Hold the bundle that a server scores with, and follow its folder as it is replaced."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""What the server is sent and answers. The OpenAPI document is made from these."""
+"""Define the server's requests and answers, from which the OpenAPI document is made."""
 
 from typing import Any, Literal
 

@@ -1,4 +1,4 @@
-"""A server's Prometheus metrics."""
+"""Collect a server's Prometheus metrics."""
 
 import os
 from collections.abc import Sequence

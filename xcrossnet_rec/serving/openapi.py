@@ -1,4 +1,4 @@
-"""The OpenAPI document: what FastAPI sees of the routes, and the bodies that they read raw."""
+"""Build the OpenAPI document, with the bodies that the routes read raw."""
 
 import re
 from typing import Any
@@ -27,7 +27,7 @@ _CELL_TYPES = ["string", "number", "boolean", "null"]
 
 
 def is_open(path: str) -> bool:
-    """Whether the route needs no token."""
+    """Tell whether the route needs no token."""
     return path in _OPEN_ROUTES or path.startswith(f"{ASSETS}/")
 
 

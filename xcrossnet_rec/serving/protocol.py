@@ -1,4 +1,4 @@
-"""The Open Inference Protocol's tensors, as JSON and in its binary extension."""
+"""Read and write the Open Inference Protocol's tensors, as JSON and in its binary extension."""
 
 import struct
 from collections.abc import Mapping
@@ -37,7 +37,7 @@ def describe(manifest: Manifest, name: str) -> messages.ModelMetadata:
 
 
 def split_body(body: bytes, json_length: str | None, max_values: int) -> tuple[InferRequest, bytes]:
-    """The request, and the binary tensors that follow it."""
+    """Return the request, and the binary tensors that follow it."""
     try:
         length = len(body) if json_length is None else int(json_length)
     except ValueError:
@@ -79,7 +79,7 @@ def read_tensors(manifest: Manifest, request: InferRequest, binary: bytes) -> di
 def write_tensors(
     request: InferRequest, outputs: Mapping[str, NDArray[Any]], name: str, version: str
 ) -> tuple[bytes, bytes | None]:
-    """The answer's JSON, and its binary tensors if any were asked for."""
+    """Return the answer's JSON, and its binary tensors if any were asked for."""
     tensors, binary, left = [], [], dict(outputs)
     for wanted in request.outputs or [messages.WantedOutput(name=one) for one in outputs]:
         if wanted.name not in left:

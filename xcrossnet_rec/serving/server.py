@@ -1,4 +1,4 @@
-"""Running the server: its socket, its workers and its stop."""
+"""Run the server: its socket, its workers and its stop."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""How a server is set up."""
+"""Define a server's settings."""
 
 from pathlib import Path
 

@@ -1,1 +1,1 @@
-"""Numbers: a dense value, a field of buckets, or both."""
+"""Turn a number into a dense value, a field of buckets, or both."""

@@ -1,4 +1,4 @@
-"""Fitting a number's scaler and bucket edges."""
+"""Fit a number's scaler and bucket edges."""
 
 from collections.abc import Iterable
 from functools import cache
@@ -66,7 +66,7 @@ def quantile_edges(numbers: Numbers, bins: int, least_rows: int) -> Numbers:
 
 @cache
 def _fcn_intervals() -> tuple[Numbers, NDArray[np.int64]]:
-    """The intervals on which FCN's rule is constant, and its value on each.
+    """Return the intervals on which FCN's rule is constant, and its value on each.
 
     The rule is `floor(ln(x)^2)` above 2, and `int(x)` up to it.
     """

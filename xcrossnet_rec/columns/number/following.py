@@ -1,4 +1,4 @@
-"""Moving a continued run's scalers and bucket edges after numbers that drift, as counts do.
+"""Move a continued run's scalers and bucket edges after numbers that drift, as counts do.
 
 Left alone they end with every row clipped, or in the last bucket. Each move changes what the
 weights see, so there is none while a column stays near its scale, and only a small one a run.

@@ -1,4 +1,4 @@
-"""`kind: number`."""
+"""Define `kind: number`."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 

@@ -1,4 +1,4 @@
-"""Whether a column holds quantities, or ids that are written in digits."""
+"""Tell whether a column holds quantities, or ids that are written in digits."""
 
 import re
 
@@ -54,7 +54,7 @@ def recognise_number(cells: Cells, format: FormatConfig) -> Decision:
 
 
 def _sentinel(numbers: NDArray[np.float64], counts: NDArray[np.int64]) -> int | None:
-    """A lone negative such as -1, or a common 999 that lies far beyond all other values."""
+    """Return a lone negative such as -1, or a common 999 that lies far beyond all other values."""
     order = np.argsort(numbers)
     if len(order) < 6:
         return None
@@ -69,7 +69,7 @@ def _sentinel(numbers: NDArray[np.float64], counts: NDArray[np.int64]) -> int | 
 
 
 def _spoiled_numbers(cells: Cells, unreadable: NDArray[np.bool_]) -> str | None:
-    """A warning, if the column would be numbers but for a stray word or a unit."""
+    """Return a warning, if the column would be numbers but for a stray word or a unit."""
     example = repr(cells.present[unreadable.argmax()].as_py()[:30])
     counts = cells.counts[cells.counts > 0]
     if counts @ unreadable < 0.02 * counts.sum() and (~unreadable).sum() > _FEW_VALUES:

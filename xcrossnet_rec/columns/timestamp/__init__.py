@@ -1,1 +1,1 @@
-"""Timestamps: a field for each part of the calendar."""
+"""Turn a timestamp into a field for each part of the calendar."""

@@ -1,4 +1,4 @@
-"""`kind: timestamp`."""
+"""Define `kind: timestamp`."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Whether a column holds times, and the pattern that it needs if its form is ambiguous."""
+"""Tell whether a column holds times, and find the pattern that an ambiguous form needs."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Filling in what rows lack from a model's side tables, the same way in training and scoring."""
+"""Fill in what rows lack from a model's side tables, the same way in training and scoring."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
@@ -37,11 +37,11 @@ class SideTables:
         return bool(self.tables)
 
     def bare(self, columns: Collection[str]) -> tuple[str, ...]:
-        """What a row must hold for all these columns to be known."""
+        """Return what a row must hold for all these columns to be known."""
         return tuple({key: None for name in columns for key in self.needs.get(name, (name,))})
 
     def lacking(self, columns: Iterable[str], present: Collection[str]) -> list[str]:
-        """What rows with the `present` columns must be given, for all these to be known."""
+        """Return what rows with the `present` columns must be given, for all these to be known."""
         known = set(present)
         for table in self.tables.values():
             known.update(table.columns if known.issuperset(table.keys) else ())

@@ -54,7 +54,7 @@ def hash_tokens(tokens: Any) -> Hashes:
 
 
 def combine(parts: Sequence[Hashes]) -> Hashes:
-    """One hash for several columns, in their order."""
+    """Return one hash for several columns, in their order."""
     keys = parts[0]
     for part in parts[1:]:
         keys = (keys ^ (keys >> np.uint64(29))) * _ODD + part
@@ -67,7 +67,7 @@ def key_part_names(count: int) -> list[str]:
 
 
 def key_columns(parts: Sequence[Hashes]) -> dict[str, Hashes]:
-    """The key, and its parts if it has several: by those, one user's rows can be found."""
+    """Return the key, and its parts if it has several: by those, one user's rows can be found."""
     if len(parts) == 1:
         return {KEY: parts[0]}
     whole = np.all([part != NO_KEY for part in parts], axis=0)
@@ -95,7 +95,7 @@ class SideTable:
 
     @staticmethod
     def describes(table: pa.Table) -> bool:
-        """Whether this is a side table, and not an adapter's."""
+        """Tell whether this is a side table, and not an adapter's."""
         return _HEADER in (table.schema.metadata or {}) and ADAPTERS_OWN not in table.schema.names
 
     @staticmethod
@@ -159,7 +159,7 @@ class SideTable:
         return find_latest(self._keys[batch], keys, since, times)
 
     def between(self, low: int, high: int) -> Iterator[pa.RecordBatch]:
-        """The rows whose key is from `low` to `high`, both included."""
+        """Return the rows whose key is from `low` to `high`, both included."""
         for batch, keys in zip(self._batches, self._keys, strict=True):
             first = int(np.searchsorted(keys, np.uint64(low)))
             yield batch[first : int(np.searchsorted(keys, np.uint64(high), side="right"))]

@@ -50,7 +50,7 @@ class Watermark:
 
     @property
     def notes(self) -> dict[str, float]:
-        """What is stored with the events, for the next run."""
+        """Return what is stored with the events, for the next run."""
         return {key: getattr(self, key) for key in ("first", "end", "rows", "horizon")}
 
     def carried_events(self, part: int, parts: int) -> pl.DataFrame | None:

@@ -50,7 +50,7 @@ class Workspace:
 
     @property
     def folder(self) -> Path:
-        """Where the files, or this machine's copies of them, lie."""
+        """Return where the files, or this machine's copies of them, lie."""
         if not self.is_remote:
             return Path(self.location)
         scheme, _, path = self.location.partition("://")

@@ -37,7 +37,7 @@ _GROUP = ""  # no column has this name
 
 
 def as_events(targets: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Whether each label is above the usual one, so that an amount is judged as a click is."""
+    """Tell whether each label is above the usual one, so that an amount is judged as a click is."""
     known = targets[~np.isnan(targets)]
     middle = np.median(known) if len(known) else 0
     above = targets > middle if (known > middle).any() else targets >= middle
@@ -204,7 +204,7 @@ class SampledRows:
 
     @cached_property
     def amounts(self) -> dict[str, Floats]:
-        """The numbers, and the categories that are numbers, as a small count may be."""
+        """Return the numbers, and the categories that are numbers, as a small count may be."""
         amounts = {}
         for name in (one.name for one in self._columns if not one.width and one.datatype != "FP64"):
             cells = self._cells(name)
@@ -250,7 +250,7 @@ def _numbers(cells: Parsed) -> NDArray[Any]:
 
 
 def _coded(cells: Any) -> tuple[NDArray[Any], NDArray[np.integer]]:
-    """The distinct values, ascending, and each row's position among them."""
+    """Return the distinct values, ascending, and each row's position among them."""
     if isinstance(cells, Tokens):
         return cells.keys, cells.codes
     return np.unique(cells, return_inverse=True)

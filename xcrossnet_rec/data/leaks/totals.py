@@ -90,7 +90,7 @@ class Tally:
 
 
 def _ends(codes: NDArray[np.intp], size: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """Where each code is first found, and last."""
+    """Return where each code is first found, and last."""
     first, last, places = np.full(size, len(codes)), np.zeros(size, np.intp), np.arange(len(codes))
     np.minimum.at(first, codes, places)
     np.maximum.at(last, codes, places)
@@ -178,7 +178,7 @@ def _predicts(label: str, share: float) -> str:
 
 
 def _spread(values: Floats) -> float:
-    """The chance that two of the values differ."""
+    """Return the chance that two of the values differ."""
     counts = np.unique(values, return_counts=True)[1]
     return float(1 - counts @ counts / len(values) ** 2) if len(values) else 0.0
 
@@ -188,7 +188,7 @@ def _is_fixed(values: Floats, changes: NDArray[np.bool_]) -> bool:
 
 
 def _counts(column: Floats, totals: Floats) -> bool:
-    """Whether the column is the keys' totals on any scale, or those of these rows and more."""
+    """Tell whether the column is the keys' totals on any scale, or those of these rows and more."""
     order = np.argsort(totals, kind="stable")
     tied = np.diff(totals[order]) == 0
     one, other = (np.nan_to_num(x[tied], nan=-1) for x in (column[order[1:]], column[order[:-1]]))
@@ -241,7 +241,7 @@ class _Noise:
         self._usual = min(1.0, seen.sum() / expected.sum()) if expected.sum() > 0 else 0.0
 
     def left_by(self, column: Floats) -> float:
-        """The share of the noise that is left, if that is surely too little. Else 1."""
+        """Return the share of the noise that is left, if that is surely too little. Else 1."""
         if self._usual < 0.9:
             return 1.0
         values, shares = column[self._usable], [1.0]

@@ -1,1 +1,1 @@
-"""From raw files to a cache entry: stage, split, fit and write."""
+"""Turn raw files into a cache entry: stage, split, fit and encode."""

@@ -1,4 +1,4 @@
-"""What makes prepared data the same: the settings and the files' content.
+"""Identify prepared data by its settings and its files' content.
 
 Runs and studies store fingerprints, so a later release must give the same data the same one.
 """

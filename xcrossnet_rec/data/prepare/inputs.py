@@ -170,7 +170,7 @@ class InputFiles:
 
     @cached_property
     def columns(self) -> list[str]:
-        """All that is read from the log, or from side tables."""
+        """Return all that is read from the log, or from side tables."""
         keys = (key for join in self.data.joins for key in join.key)
         return list(dict.fromkeys([*self.row_parser("train").request(0).columns, *keys]))
 

@@ -1,1 +1,1 @@
-"""The cache of encoded rows, and batches from it."""
+"""Cache encoded rows, and read batches from them."""

@@ -85,7 +85,10 @@ class RecordFormat(Settings):
     def _with_items(
         self, ids: NDArray[np.int64], items: NDArray[Any], counts: NDArray[np.int64]
     ) -> list[NDArray[np.int64]]:
-        """Each batch's ids, with items in place of lengths. `counts` is `[batches, lists, B]`."""
+        """Return each batch's ids, with items in place of lengths.
+
+        `counts` is `[batches, lists, B]`.
+        """
         batches, lists, size = counts.shape
         if lists > 1:
             stored = np.arange(counts.size).reshape(batches, size, lists)

@@ -1,4 +1,4 @@
-"""A split's shards, and seeded batches of them."""
+"""Read a split's shards in seeded batches."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -46,7 +46,7 @@ class Split:
 
     @cached_property
     def sizes(self) -> dict[str, int]:
-        """Each file's bytes."""
+        """Return each file's bytes."""
         sizes: dict[str, int] = {}
         for shard in self.shards:
             bytes = (shard.rows * self.format.dtype.itemsize, shard.items * WORD.itemsize)
@@ -133,7 +133,10 @@ class _Shuffle:
         self._shift = int(uniform(np.zeros(1, np.int64), seed, epoch)[0] * rows)
 
     def runs(self, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> Runs:
-        """Where these places in the order are stored. A run may pass the end, and then wraps."""
+        """Return where these places in the order are stored.
+
+        A run may pass the end, and then wraps.
+        """
         run, first = self._run, starts // self._run
         counts = (starts + sizes - 1) // run + 1 - first
         numbers = spans(first, counts)
@@ -160,7 +163,7 @@ class _Reader:
             os.close(file)
 
     def locate(self, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> NDArray[np.int64]:
-        """`[3, pieces]`: the runs cut at the shards' ends, as shard, offset and size."""
+        """Return `[3, pieces]`: the runs cut at the shards' ends, as shard, offset and size."""
         starts, sizes, borders = starts[sizes > 0], sizes[sizes > 0], self._borders
         first = np.searchsorted(borders, starts, side="right") - 1
         pieces = np.searchsorted(borders, starts + sizes) - first
@@ -170,7 +173,7 @@ class _Reader:
         return np.stack([at % len(self.firsts), starts - borders[at], ends - starts])
 
     def read(self, shards: Any, offsets: Any, sizes: Any) -> tuple[Any, Any]:
-        """The records of these pieces, and their items."""
+        """Return the records of these pieces, and their items."""
         format = self._split.format
         records = self._gather(0, format.dtype, shards, offsets, sizes)
         items = np.zeros(0, WORD)

@@ -1,4 +1,4 @@
-"""The fitted encoder as a graph: what the kinds of column build on, and what they have made."""
+"""Build the fitted encoder as a graph, to which each kind of column adds its part."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Each kind of column in ONNX operators. A form takes all the columns of one input at once."""
+"""Express each kind of column in ONNX operators, for all the columns of one input at once."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress

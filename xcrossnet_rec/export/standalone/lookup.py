@@ -1,4 +1,4 @@
-"""Vocabularies as cuckoo hash tables, which the graph reads from a memory-mapped file.
+"""Store vocabularies as cuckoo hash tables, which the graph reads from a memory-mapped file.
 
 ONNX's own lookup operator keeps its keys inside the model file, which holds at most 2 GB, and
 rebuilds them at each load. This way loads at once at any size, and workers share its pages.
@@ -34,7 +34,7 @@ class Lookups:
             self._rows = graph.stored(file, (rows for _, rows in slots.values()))
 
     def find(self, fingerprints: str, tables: Sequence[str]) -> str:
-        """The rows of `[B, n]` fingerprints, or 0. There are n `tables`, or one for all."""
+        """Return the rows of `[B, n]` fingerprints, or 0. There are n `tables`, or one for all."""
         graph = self._graph
         sizes = np.stack([self._sizes[table] for table in tables], axis=1)[:, None]  # [3, 1, n]
         starts = sizes.cumsum(axis=0) - sizes + [self._starts[table] for table in tables]

@@ -1,4 +1,4 @@
-"""Putting `model.onnx` together, and finding where it cannot equal the encoder."""
+"""Put `model.onnx` together, and find where it cannot equal the encoder."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path

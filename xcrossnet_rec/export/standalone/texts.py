@@ -1,4 +1,4 @@
-"""The graph's way from raw text to a 64-bit fingerprint of the category that it spells.
+"""Turn raw text into a 64-bit fingerprint of the category that it spells, in ONNX operators.
 
 The spelling rules are those of `cells`. All later steps work on the fingerprints.
 """
@@ -21,7 +21,7 @@ _BOOLEANS = {"true": "True|TRUE", "false": "False|FALSE"}
 
 
 def fingerprints_of(values: pa.Array, salt: str) -> NDArray[np.int64]:
-    """What `fingerprints` gives for clean text.
+    """Return what `fingerprints` gives for clean text.
 
     The second hash is salted, not seeded: texts that clash under one seed often do under another.
     """
