@@ -254,7 +254,9 @@ def _gather(
     times, held_out = chunk.extra("times"), splitter.splits(chunk) > 0
     for one in until_cancelled(columns):
         answers = pa.concat_tables(one.answers.receive(one.partitions, number))
-        ordered = answers[VALUE].take(np.argsort(answers[_ROW].to_numpy()))
+        places = np.empty(chunk.rows, np.intp)  # each row has one answer, so nothing need be sorted
+        places[answers[_ROW].to_numpy() - one.answers.starts[number]] = np.arange(chunk.rows)
+        ordered = answers[VALUE].take(places)
         cells = one.cells(ordered, one.derivation.moments(times, held_out, one.cutoff))
         column = one.derivation.column
         try:
