@@ -22,9 +22,7 @@ _ROWS_AT_A_TIME, _ITEMS_AT_A_TIME = 512, 1 << 15  # so that the model's temporar
 
 class Scores(NamedTuple):
     predictions: NDArray[np.float64]  # [B, T]
-    oov: NDArray[
-        np.float32
-    ]  # [B, fields with a vocabulary]: 1 for an unknown id, or a list's share
+    oov: NDArray[np.float32]  # [B, fields with a vocabulary], as `oov_shares` gives it
 
 
 Scoring = Callable[[Features, int], Scores]
@@ -130,6 +128,13 @@ def oov_shares(features: Features, keys: Sequence[str], size: int) -> NDArray[np
     for at, share in shares.items():
         found[at] = share
     return found.T
+
+
+def one_thread_session(graph: bytes) -> onnxruntime.InferenceSession:
+    """Load a graph that was built in memory and has no external data."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
 
 
 def open_session(

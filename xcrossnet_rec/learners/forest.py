@@ -9,6 +9,7 @@ import onnxruntime
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
+from xcrossnet_rec.bundle.network import one_thread_session
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.learners.tabular import Arrays, Fitted, field_tables
 from xcrossnet_rec.learners.target_encoding import features
@@ -99,11 +100,7 @@ def _session(attributes: dict[str, Any], inputs: int) -> onnxruntime.InferenceSe
         opset_imports=[helper.make_opsetid(_DOMAIN, _OPSET)],
         ir_version=_IR_VERSION,
     )
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"]
-    )
+    return one_thread_session(model.SerializeToString())
 
 
 def _run(session: onnxruntime.InferenceSession, inputs: NDArray[np.float32]) -> NDArray[np.float64]:

@@ -5,12 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pyarrow as pa
 
 from xcrossnet_rec.bundle.embedding_store import INT8_LEVELS, VALUE_TYPES, TablesFile
 from xcrossnet_rec.bundle.manifest import GRAPH, VOCABULARY
-from xcrossnet_rec.bundle.network import NetworkInput
+from xcrossnet_rec.bundle.network import NetworkInput, one_thread_session
 from xcrossnet_rec.bundle.tensors import OOV
 from xcrossnet_rec.cells import as_array, as_lists, distinct_categories
 from xcrossnet_rec.cells.texts import is_text
@@ -114,9 +113,7 @@ def misread_columns(schema: Schema, raw: pa.Table) -> Iterator[str]:
     verbatim = format.model_copy(update={"verbatim_ids": True})
     cells = graph.input("cells", object, ["cells"])
     graph.output(fingerprints(graph, cells, format.missing, "a"), np.int64, None)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(graph.model().SerializeToString(), options)
+    session = one_thread_session(graph.model().SerializeToString())
     for one in schema.inputs:
         if (
             not one.table_name
