@@ -33,7 +33,7 @@ def to_arrow(
     """Convert a frame. `choose` picks the columns by their names, and the others become nulls."""
     polars, pandas = sys.modules.get("polars"), sys.modules.get("pandas")
     if polars and isinstance(frame, polars.DataFrame | polars.LazyFrame):
-        return polars_to_arrow(frame.lazy().collect())
+        return _from_polars(frame.collect() if isinstance(frame, polars.LazyFrame) else frame)
     if not (pandas and isinstance(frame, pandas.DataFrame)):
         try:
             return pa.table(frame)
@@ -56,7 +56,7 @@ def to_arrow(
     return pa.table(arrays, names)
 
 
-def polars_to_arrow(frame: Any) -> pa.Table:
+def _from_polars(frame: Any) -> pa.Table:
     """Convert a Polars frame. Integers of 128 bits, which Arrow lacks, become text."""
     import polars as pl
 

@@ -11,7 +11,7 @@ from tests.data.logs import contents, prepared_from, save, scored
 from xcrossnet_rec import UserError, hashing
 from xcrossnet_rec.cells import as_array
 from xcrossnet_rec.cells.format import FormatConfig
-from xcrossnet_rec.data.read import columnar, expansion
+from xcrossnet_rec.data.read import columnar
 from xcrossnet_rec.data.read.blocks import ReadRequest
 from xcrossnet_rec.data.read.files import list_files
 from xcrossnet_rec.data.read.formats import read_blocks
@@ -43,13 +43,8 @@ def to_parquet(cells, path, **options):
     parquet.write_table(table(cells), path, **{"store_schema": False} | options)
 
 
-def to_arrow(cells, path, compression="uncompressed"):
-    feather.write_feather(table(cells), path, compression=compression)
-
-
-def to_wide_integers(path):
-    frame = pl.DataFrame(table(views()))
-    frame.with_columns(wide=pl.col("n").cast(pl.Int128)).write_ipc(path)
+def to_arrow(cells, path):
+    feather.write_feather(table(cells), path, compression="uncompressed")
 
 
 DELTAS = {"use_dictionary": False, "column_encoding": {"cell": "DELTA_BYTE_ARRAY"}}
@@ -71,7 +66,6 @@ WRITERS = {
     "runs.arrow": lambda path: to_arrow(
         pa.RunEndEncodedArray.from_arrays([SHORT, ROWS], ["a", CELL]), path
     ),
-    "wide.arrow": to_wide_integers,
     "delta": lambda path: deltalake.write_deltalake(path, table(as_array(repeated()))),
 }
 
@@ -114,13 +108,11 @@ def test_a_row_past_the_limit_is_refused_before_it_is_spelled_out(tmp_path, writ
 
 
 def test_what_a_library_would_unpack_whole_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(expansion, "MAX_UNPACKED_BYTES", 2**20)
+    monkeypatch.setattr(columnar, "MAX_UNPACKED_BYTES", 2**20)
     cells = as_array(repeated(rows=700))
     to_parquet(cells, tmp_path / "plain.parquet", use_dictionary=False, compression="zstd")
-    to_arrow(cells, tmp_path / "zstd.arrow", "zstd")
-    for path in tmp_path.iterdir():
-        with pytest.raises(UserError, match="unpacks to 9 MB"):
-            list(blocks(path))
+    with pytest.raises(UserError, match="unpacks to 9 MB"):
+        list(blocks(tmp_path))
 
 
 def test_so_is_a_run_of_items_in_one_list(tmp_path, monkeypatch):

@@ -85,8 +85,6 @@ WRITERS = {
         spark([{"note": 'a \\ 24",\nscreen\\' * (row["n"] % 2), **row} for row in ROWS])
     ),
     "a.inter": text("n:float\tuser:token\tcity:token\n" + as_text(ROWS, "\t").split("\n", 1)[1]),
-    "wide.parquet": lambda path: pl.DataFrame(TABLE).cast({"user": pl.Int128}).write_parquet(path),
-    "wide.arrow": lambda path: pl.DataFrame(TABLE).cast({"user": pl.UInt128}).write_ipc(path),
 }
 
 
@@ -103,6 +101,16 @@ def test_a_large_file_has_several_pieces(name, tmp_path):
     WRITERS[name](tmp_path / name)
     [file] = list_files(tmp_path, FormatConfig())
     assert len(split_file(file, ReadRequest(FormatConfig(), ["n", "user"]), 400)) > 2
+
+
+@pytest.mark.parametrize("write", [pl.DataFrame.write_parquet, pl.DataFrame.write_ipc])
+def test_integers_of_128_bits_are_read_from_a_frame_and_refused_in_a_file(write, tmp_path):
+    wide = pl.DataFrame(TABLE).cast({"user": pl.Int128})
+    write(wide, tmp_path / "wide")
+    with pytest.raises(UserError, match=r"more than 64 bits.*Save such columns as text"):
+        read(tmp_path)
+    write(wide.cast({"user": pl.String}), tmp_path / "wide")
+    assert read(tmp_path) == read(wide) == CLEAN
 
 
 def test_a_fault_in_a_piece_can_be_found(tmp_path):

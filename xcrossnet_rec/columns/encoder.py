@@ -158,11 +158,11 @@ class FeatureEncoder:
             source, first = min(faults, key=lambda pair: pair[1].rows.argmax())
             row = int(first.rows.argmax())
             where = f"{place.format(row)}, column '{source}'"
-            raise UserError(f"{where}: {shown(raw[source][row])} {first.reason}. {first.fix}")
+            raise UserError(f"{where}: {quoted_cell(raw[source][row])} {first.reason}. {first.fix}")
         return found
 
 
-def shown(cell: Any) -> str:
+def quoted_cell(cell: Any) -> str:
     """Quote a bad cell, of Python's or Arrow's, for a message."""
     try:
         text = "" if cell is None or not getattr(cell, "is_valid", True) else str(cell)

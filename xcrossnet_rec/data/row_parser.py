@@ -14,7 +14,7 @@ from xcrossnet_rec.cells import BadCells
 from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.cells.times import parse_times
 from xcrossnet_rec.columns.base import Column, Parsed, take
-from xcrossnet_rec.columns.encoder import shown
+from xcrossnet_rec.columns.encoder import quoted_cell
 from xcrossnet_rec.columns.recognition import ITEM_NAME, is_named
 from xcrossnet_rec.columns.registry import AnyColumn
 from xcrossnet_rec.columns.timestamp.kind import Timestamp, timestamps
@@ -218,7 +218,7 @@ class RowParser:
                 name, fault = min(fatal or faults, key=lambda pair: pair[1].rows.argmax())
                 row = int(kept[fault.rows.argmax()])
                 place = f"{block.origin}, {block.locate(row)}, column '{name}'"
-                first_fault = f"{place}: {shown(table[name][row])} {fault.reason}."
+                first_fault = f"{place}: {quoted_cell(table[name][row])} {fault.reason}."
             if fatal:
                 hint = " To leave such rows out, set data.format.bad_rows=skip."
                 hint = hint if self.training and fault.skippable else ""

@@ -40,7 +40,7 @@ def dense_bytes(config: Config, model: nn.Module, ranks: int) -> int:
     return copies * sum(parameter.nbytes for parameter in model.parameters())
 
 
-def row_bytes(config: Config, width: int) -> int:
+def table_row_bytes(config: Config, width: int) -> int:
     """Count one row's values, its optimizer state and its EMA."""
     state = {"sgd": 0, "rowwise_adagrad": 1, "adagrad": width, "adam": 2 * width}
     average = width if config.train.average_steps else 0
@@ -114,4 +114,4 @@ def _shards(config: Config, table: dict[str, Any], ranks: int) -> Iterator[tuple
         rows, width = shard["size"]
         # Autograd's, and its copy in DDP's bucket. A fused kernel stores neither.
         gradients = 2 * 4 * width * (table["kernel"] == "dense")
-        yield shard["rank"], rows, width, rows * (row_bytes(config, width) + gradients)
+        yield shard["rank"], rows, width, rows * (table_row_bytes(config, width) + gradients)

@@ -23,7 +23,7 @@ from torchrec.distributed.types import CacheParams, EmbeddingModuleShardingPlan
 
 from xcrossnet_rec.cluster.world import Cluster
 from xcrossnet_rec.config import Config
-from xcrossnet_rec.embedding.memory import check_memory, room_for_tables, row_bytes
+from xcrossnet_rec.embedding.memory import check_memory, room_for_tables, table_row_bytes
 from xcrossnet_rec.embedding.table_layout import WIDTH_MULTIPLE, TableBlock, TableLayout
 from xcrossnet_rec.errors import UserError
 
@@ -94,7 +94,7 @@ def plan_tables(config: Config, tables: TableLayout, cluster: Cluster, dense: in
     holder = nn.ModuleDict(tables.collections(torch.device("meta"), dtype))
     # The planner sees only the values, so it gets only their share of the memory.
     values = tables.block_width * (2 if dtype == "fp16" else 4)
-    share = values / row_bytes(config, tables.block_width)
+    share = values / table_row_bytes(config, tables.block_width)
     gpu_room, host_room = room_for_tables(cluster, dense)
     planner = EmbeddingShardingPlanner(
         topology=Topology(
@@ -232,7 +232,7 @@ def _automatic_kinds(config: Config, size: int, cluster: Cluster, on_host: bool)
 
 def _why_no_plan(config: Config, tables: TableLayout, cluster: Cluster, dense: int) -> str:
     """Name the first limit that the tables exceed, and by how much."""
-    sharding, per_row = config.sharding, row_bytes(config, tables.block_width)
+    sharding, per_row = config.sharding, table_row_bytes(config, tables.block_width)
     sizes = [(block, block.rows * per_row) for block in tables.blocks.values()]
     on_host = sum(size for block, size in sizes if block.table in sharding.host_tables)
     gpu_room, rank_room = room_for_tables(cluster, dense)

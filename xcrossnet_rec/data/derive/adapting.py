@@ -17,11 +17,11 @@ from xcrossnet_rec.data.derive.adapters.base import matched
 from xcrossnet_rec.data.derive.adapters.registry import find_adapter
 from xcrossnet_rec.data.derive.joining import write_sorted
 from xcrossnet_rec.data.derive.side_table import ADAPTERS_OWN, KEY, NO_KEY, SideTable, hash_cells
-from xcrossnet_rec.data.derive.timeline import to_arrow
 from xcrossnet_rec.data.read.blocks import Block, ReadRequest
 from xcrossnet_rec.data.read.files import InputFile, list_files
 from xcrossnet_rec.data.read.formats import read_blocks
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.frames import to_arrow
 from xcrossnet_rec.migrations.adapters import upgrade_side_table
 
 

@@ -15,6 +15,7 @@ import pyarrow as pa
 from xcrossnet_rec.arrays import spans
 from xcrossnet_rec.data.derive.derivations import Derivation
 from xcrossnet_rec.data.derive.side_table import KEY
+from xcrossnet_rec.frames import to_arrow
 
 TIME, IDENTITY, VALUE, COUNT = "__time__", "__identity__", "__value__", "__count__"
 MOMENT = "__moment__"
@@ -24,10 +25,6 @@ _END, _STAMP = "__end__", "__stamp__"
 _SECONDS = 2**40  # either way from 1970
 _KEY_PARTS = pl.col(r"^__key\d*__$")
 _SUMS = pl.col(COUNT, VALUE)
-
-
-def to_arrow(frame: pl.DataFrame) -> pa.Table:
-    return frame.to_arrow(compat_level=pl.CompatLevel.oldest())
 
 
 def in_order(rows: pl.DataFrame, time: str) -> pl.DataFrame:

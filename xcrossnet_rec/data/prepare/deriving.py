@@ -28,7 +28,7 @@ from xcrossnet_rec.data.derive.side_table import (
     key_part_names,
 )
 from xcrossnet_rec.data.derive.state import AT_CUTOFF, EVENTS, LATEST, state_name
-from xcrossnet_rec.data.derive.timeline import IDENTITY, MOMENT, TIME, VALUE, to_arrow
+from xcrossnet_rec.data.derive.timeline import IDENTITY, MOMENT, TIME, VALUE
 from xcrossnet_rec.data.derive.watermark import Watermark
 from xcrossnet_rec.data.encoder import part_name
 from xcrossnet_rec.data.executors.engines import Executor, until_cancelled
@@ -40,6 +40,7 @@ from xcrossnet_rec.data.store.cache import digest
 from xcrossnet_rec.data.store.columns import column_key, write_columns
 from xcrossnet_rec.data.store.dataset import StateStatistics
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.frames import to_arrow
 from xcrossnet_rec.hashing import key_starts
 
 PARTITION_ROWS = 1_000_000

@@ -115,8 +115,8 @@ def refuse_absent(absent_from_each_block: Sequence[Sequence[str]], origin: str) 
 
 
 def _some(names: Sequence[str]) -> str:
-    shown = ", ".join(repr(name[:60]) for name in names[:50]) or "none"
-    return shown + (f" and {len(names) - 50:,} more" if len(names) > 50 else "")
+    first = ", ".join(repr(name[:60]) for name in names[:50]) or "none"
+    return first + (f" and {len(names) - 50:,} more" if len(names) > 50 else "")
 
 
 def plain_name(name: str) -> str:

@@ -6,7 +6,6 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from xcrossnet_rec.cells.format import MAX_CELL_BYTES, MAX_LIST_LENGTH, MAX_ROW_BYTES
@@ -22,14 +21,14 @@ from xcrossnet_rec.data.read.blocks import (
     runs_of_rows,
     table_block,
 )
-from xcrossnet_rec.data.read.expansion import MAX_UNPACKED_BYTES, check_packing, row_bytes
+from xcrossnet_rec.data.read.expansion import row_bytes
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.frames import polars_to_arrow, to_arrow
+from xcrossnet_rec.frames import to_arrow
 
+MAX_UNPACKED_BYTES, MAX_PACKING = 256 * 2**20, 200
 _ITEM_BYTES = 32  # of memory that a list's item takes while it is parsed
 _ORC_ROWS, _ORC_STEP = 1024, 128
-_FRAME_MAGICS = (0xFD2FB528, 0x184D2204)  # Zstandard's and LZ4's
 
 
 class _Stored:
@@ -65,22 +64,23 @@ class _Parquet(_Stored):
         names = [self.schema.names[at] for at in used]
         # One reader for all row groups would keep each one's buffers to the end.
         together: list[int] = []
-        held, row_bytes = 0, 0.0
+        held, width = 0, 0.0
         for group in groups:
             together.append(group)
             held += self._file.metadata.row_group(group).num_rows
-            row_bytes = max(row_bytes, self._row_bytes(group, names))
-            rows = max(1, int(request.block_bytes // row_bytes))
+            width = max(width, self._mean_width(group, names))
+            rows = max(1, int(request.block_bytes // width))
             if held >= rows or group == groups[-1]:
                 yield from self._read(together, names, rows, request.block_bytes)
-                together, held, row_bytes = [], 0, 0.0
+                together, held, width = [], 0, 0.0
 
     def _chunks(self, group: int, names: Sequence[str]) -> dict[int, Any]:
         stored, starts = self._file.metadata.row_group(group), tuple(f"{name}." for name in names)
         every = enumerate(map(stored.column, range(stored.num_columns)))
         return {at: one for at, one in every if f"{one.path_in_schema}.".startswith(starts)}
 
-    def _row_bytes(self, group: int, names: Sequence[str]) -> float:
+    def _mean_width(self, group: int, names: Sequence[str]) -> float:
+        """Estimate the bytes of memory that a row of this group takes, from the stored sizes."""
         flat, rows = 8 * len(names) + 8, self._file.metadata.row_group(group).num_rows
         if not rows:
             return flat
@@ -115,7 +115,11 @@ class _Parquet(_Stored):
         """Average over the rows that can hold items, since each of those takes stored bytes."""
         size, items = chunk.total_uncompressed_size, chunk.num_values - rows
         part = f"{self._origin}, column '{chunk.path_in_schema[:60]}': row group {group}"
-        check_packing(size, chunk.total_compressed_size, part)
+        if size > max(MAX_UNPACKED_BYTES, MAX_PACKING * chunk.total_compressed_size):
+            raise UserError(
+                f"{part} unpacks to {size >> 20:,} MB, and the limit is {MAX_UNPACKED_BYTES >> 20} "
+                f"MB or {MAX_PACKING} times its stored size. Save the file with fewer rows in each."
+            )
         length = 1 + items / max(1, min(rows, size))
         if length > MAX_LIST_LENGTH and 8 * items > MAX_UNPACKED_BYTES:
             raise UserError(
@@ -164,10 +168,8 @@ class _Orc(_Stored):
 
 
 class _Arrow(_Stored):
-    def __init__(self, stored: Any, origin: str) -> None:
-        head = stored.read(4 * 2**20)
-        check_packing(_largest_batch(head), stored.seek(0, 2), f"{origin}: a record batch")
-        self._stored, self._is_stream = stored, not head.startswith(b"ARROW1")
+    def __init__(self, stored: Any, _origin: str) -> None:
+        self._stored, self._is_stream = stored, stored.read(6) != b"ARROW1"
         reader = self._open([])
         self.schema = reader.schema
         self.groups = 1 if self._is_stream else reader.num_record_batches
@@ -184,48 +186,10 @@ class _Arrow(_Stored):
         return _regrouped(map(_validated, batches), request.block_bytes)
 
 
-def _largest_batch(head: bytes) -> int:
-    """Find the unpacked size of the largest batch that begins here, which Arrow does not tell.
-
-    A message begins with 0xFFFFFFFF, and a buffer with its unpacked size and its codec's magic.
-    """
-    words = np.frombuffer(head, "<u8", len(head) // 8)
-    sizes, marks = words[:-1], words[1:] & 0xFFFFFFFF
-    messages = np.cumsum((marks == 0xFFFFFFFF) & (words[1:] >> 63 == 0))
-    is_buffer = np.isin(marks, _FRAME_MAGICS) & (sizes < 2**40)
-    return int(np.bincount(messages[is_buffer], sizes[is_buffer]).max(initial=0))
-
-
 def _validated(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Check the offsets, which Arrow takes on trust: a damaged one could crash the process."""
     batch.validate(full=True)
     return batch
-
-
-class _ThroughPolars(_Stored):
-    """Reads a file with types that Arrow lacks, such as Polars' integers of 128 bits."""
-
-    def __init__(self, file: InputFile, stored: Any) -> None:
-        import polars as pl
-
-        stored.seek(0)
-        source = file.path if file.is_local else stored.read()
-        scan = pl.scan_parquet if file.type == "parquet" else pl.scan_ipc
-        self._rows = scan(source, glob=False, hive_partitioning=False)
-        try:
-            self.schema = polars_to_arrow(self._rows.head(0).collect()).schema
-        except pl.exceptions.PolarsError as error:
-            raise pa.ArrowInvalid(error) from error
-
-    def tables(self, used: list[int], groups: range, request: ReadRequest) -> Iterator[pa.Table]:
-        frames = self._rows.select(self.schema.names[at] for at in used).collect_batches()
-        most = most_bytes(request.block_bytes)
-        parts = (
-            part
-            for frame in frames
-            for part in frame.iter_slices(1 + len(frame) * most // int(1 + frame.estimated_size()))
-        )
-        return _regrouped(map(polars_to_arrow, parts), request.block_bytes)
 
 
 class _Frame(_Stored):
@@ -280,12 +244,7 @@ def _regrouped(parts: Any, block_bytes: int) -> Iterator[pa.Table]:
 
 
 def _opened(file: InputFile, stored: Any) -> _Stored:
-    try:
-        return {"parquet": _Parquet, "orc": _Orc, "arrow": _Arrow}[file.type](stored, file.name)
-    except pa.ArrowNotImplementedError:
-        if file.type == "orc":
-            raise
-        return _ThroughPolars(file, stored)
+    return {"parquet": _Parquet, "orc": _Orc, "arrow": _Arrow}[file.type](stored, file.name)
 
 
 def read_columnar(file: InputFile, request: ReadRequest) -> Iterator[PendingBlock]:

@@ -26,7 +26,7 @@ from xcrossnet_rec.data.read.blocks import (
     plain_name,
 )
 from xcrossnet_rec.data.read.files import InputFile, refuse_other_rows
-from xcrossnet_rec.data.read.text import count_byte, open_text, read_head
+from xcrossnet_rec.data.read.text import open_text, read_head
 from xcrossnet_rec.errors import UserError
 
 Bytes = bytes | bytearray
@@ -90,7 +90,7 @@ class Dialect:
             return line_end
         if self.escaped:
             text = text.replace(b"\\\\", b"..").replace(b'\\"', b"..")
-        end, quotes = line_end, count_byte(text, b'"', line_end)
+        end, quotes = line_end, text.count(b'"', 0, line_end)
         while quotes % 2:
             before = text.rfind(text[line_end - 1], 0, text.rfind(b'"', 0, end)) + 1
             quotes, end = quotes - text.count(b'"', before, end), before

@@ -7,9 +7,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from xcrossnet_rec.errors import UserError
-
-MAX_UNPACKED_BYTES, MAX_PACKING = 256 * 2**20, 200
 _TEXTS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _VIEWS = (pa.string_view(), pa.binary_view())
 
@@ -53,12 +50,3 @@ def _cell_bytes(cells: pa.Array) -> Any:
     if not np.ndim(items):
         return lengths * items
     return np.diff(np.append(0, np.cumsum(items))[np.cumsum(lengths)], prepend=0)
-
-
-def check_packing(unpacked: int, stored: int, part: str) -> None:
-    """Refuse a `part` of a file that its library would unpack whole."""
-    if unpacked > max(MAX_UNPACKED_BYTES, MAX_PACKING * stored):
-        raise UserError(
-            f"{part} unpacks to {unpacked >> 20:,} MB, and the limit is {MAX_UNPACKED_BYTES >> 20} "
-            f"MB or {MAX_PACKING} times its stored size. Save the file with fewer rows in each."
-        )

@@ -80,6 +80,10 @@ class InputFile:
             opener = pa.OSFile if self.is_local else partial(self.system.open, **caching)
             with opener(self.path) as file:
                 yield file
+        except pa.ArrowNotImplementedError as error:
+            raise UserError(
+                f"Cannot read {self.name}: {error}. Save such columns as text, or leave them out."
+            ) from error
         except Exception as error:
             # Each object store has errors of its own.
             foreign = not (self.is_local or isinstance(error, UserError))

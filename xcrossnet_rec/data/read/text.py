@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
-import numpy as np
 import pyarrow as pa
 
 from xcrossnet_rec.cells.format import MAX_ROW_BYTES
@@ -110,10 +109,4 @@ def _fitted_size(size: int, sample: bytearray, cells: int) -> int:
 
 
 def _count_lines(text: bytearray) -> int:
-    return count_byte(text, b"\n", len(text)) or count_byte(text, b"\r", len(text))
-
-
-def count_byte(text: bytearray, byte: bytes, end: int) -> int:
-    """Count as `text.count` does, several times as fast."""
-    codes, steps = np.frombuffer(text, np.uint8, end), range(0, end, 2**18)
-    return sum(int(np.count_nonzero(codes[at : at + 2**18] == ord(byte))) for at in steps)
+    return text.count(b"\n") or text.count(b"\r")
