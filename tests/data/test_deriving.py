@@ -110,7 +110,6 @@ def derive(folder, files, partition_rows=10**6, **data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(deriving, "derive_columns", watched)
         patch.setattr(deriving, "PARTITION_ROWS", partition_rows)
-        patch.setattr(timeline, "ITEMS_AT_A_TIME", partition_rows)
         return prepare(config(folder, paths, COLUMNS, **{"split": {"by": "time"}, **data})), found
 
 

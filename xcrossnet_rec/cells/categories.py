@@ -69,6 +69,13 @@ class Tokens:
         items = spans(starts_of(self.lengths)[rows], self.lengths[rows])
         return replace(self, codes=self.codes[items], lengths=self.lengths[rows])
 
+    def trimmed(self) -> Self:
+        """Leave out the values that no row has."""
+        used = np.zeros(len(self.keys), bool)
+        used[self.codes] = True
+        codes = (np.cumsum(used) - 1).astype(np.min_scalar_type(used.sum())).take(self.codes)
+        return type(self)(self.values.filter(used), self.keys[used], codes, self.lengths)
+
     @property
     def is_blank(self) -> NDArray[np.bool_]:
         """Mark which of `values` is the missing one, if any."""

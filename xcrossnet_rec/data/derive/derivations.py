@@ -67,7 +67,7 @@ class Derivation:
         return np.minimum(np.where(held_out, np.inf, times - self.lag + 1), cutoff - self.delay)
 
     def cells(self, columns: Mapping[str, Any], targets: Any, new: NDArray[np.bool_]) -> pa.Array:
-        """Return what each row adds, and null if it does not count or is not `new`."""
+        """Return each row's amount or item's key, and null if it does not count or is not `new`."""
         if self._task is not None:
             outcomes = targets[:, self._task]
         else:
@@ -75,7 +75,7 @@ class Derivation:
         if self.item is None:
             return pa.array(np.where(new, outcomes, np.nan).astype(np.float32), from_pandas=True)
         items, counts = columns[id_input(self.item).name], new & (outcomes > 0)
-        return items.values.cast(pa.large_string()).take(pa.array(items.codes, mask=~counts))
+        return pa.array(items.keys.take(items.codes), mask=~counts)
 
 
 def derivations_of(data: DataConfig) -> list[Derivation]:

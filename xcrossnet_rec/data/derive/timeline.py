@@ -4,22 +4,18 @@ An event is a row of the log that counts. A question is a key and a moment. It i
 key's last event from before that moment, so no later row can change its answer.
 """
 
-from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from xcrossnet_rec.arrays import spans
 from xcrossnet_rec.data.derive.derivations import Derivation
 from xcrossnet_rec.data.derive.side_table import KEY
 from xcrossnet_rec.frames import to_arrow
 
 TIME, IDENTITY, VALUE, COUNT = "__time__", "__identity__", "__value__", "__count__"
 MOMENT = "__moment__"
-ITEMS_AT_A_TIME = 8_000_000  # of the histories that are spelled out
 
 _END, _STAMP = "__end__", "__stamp__"
 _SECONDS = 2**40  # either way from 1970
@@ -33,10 +29,10 @@ def in_order(rows: pl.DataFrame, time: str) -> pl.DataFrame:
 
 
 class Timeline:
-    """One derived column's events, for some of the keys."""
+    """One derived column's events, for some of the keys. They must be `in_order`."""
 
     def __init__(self, events: pl.DataFrame, derivation: Derivation) -> None:
-        self.events, self.derivation = in_order(events, TIME), derivation
+        self.events, self.derivation = events, derivation
 
     @staticmethod
     def events_of(rows: pl.DataFrame, cells: str) -> pl.DataFrame:
@@ -48,8 +44,8 @@ class Timeline:
         """Merge events from before `horizon`, where that changes no answer at any moment."""
         return events
 
-    def answers(self, questions: pl.DataFrame) -> Iterator[pa.Table]:
-        """Yield the questions, which must be `in_order`, with their answers in `VALUE`."""
+    def answers(self, questions: pl.DataFrame) -> pl.Series:
+        """Answer each `KEY` at its `MOMENT`. The questions must be `in_order`."""
         raise NotImplementedError
 
     def compacted(self, horizon: float) -> pl.DataFrame:
@@ -60,29 +56,24 @@ class Timeline:
         """Answer for each key that has an event before `moment`."""
         known = self.events.filter(_is_first(KEY), pl.col(TIME) < moment)
         questions = known.select(_KEY_PARTS).with_columns(pl.lit(float(moment)).alias(MOMENT))
-        return pa.concat_tables(self.answers(questions)).drop_columns(MOMENT)
+        return to_arrow(questions.drop(MOMENT).with_columns(self.answers(questions)))
 
 
 class HistoryTimeline(Timeline):
-    """Its answers are lists of the key's newest items, oldest first."""
+    """Its answers say where in `events` the key's newest items begin, and how many they are."""
 
     def __init__(self, events: pl.DataFrame, derivation: Derivation) -> None:
         # The identity orders one second's events, whatever files they came in.
-        super().__init__(events.sort(IDENTITY), derivation)
-        self._items = self.events[VALUE].rechunk().to_arrow(compat_level=pl.CompatLevel.oldest())
+        super().__init__(in_order(events.sort(IDENTITY), TIME), derivation)
         place = pl.int_range(1, pl.len() + 1)
         running = self.events.select(KEY, TIME, place.over(KEY).alias(COUNT), place.alias(_END))
         self._running = running.filter(_is_last(KEY, TIME)).with_columns(_stamp(TIME))
 
-    def answers(self, questions: pl.DataFrame) -> Iterator[pa.Table]:
-        found, asked = _as_of(questions, self._running).fill_null(0), to_arrow(questions)
-        ends, lengths = found[_END].to_numpy(), found[COUNT].to_numpy()
-        lengths = np.minimum(lengths, self.derivation.items)
-        cuts = np.flatnonzero(np.diff(np.cumsum(lengths) // ITEMS_AT_A_TIME)) + 1
-        for rows in (slice(*pair) for pair in pairwise([0, *cuts, len(asked)])):
-            items = self._items.take(spans(ends[rows] - lengths[rows], lengths[rows]))
-            lists = pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths[rows])), items)
-            yield asked[rows].append_column(VALUE, lists)
+    def answers(self, questions: pl.DataFrame) -> pl.Series:
+        found = _as_of(questions, self._running).fill_null(0)
+        length = pl.col(COUNT).clip(upper_bound=self.derivation.items)
+        runs = found.select(start=pl.col(_END) - length, length=length.cast(pl.Int32))
+        return runs.to_struct(VALUE)
 
     def compacted(self, horizon: float) -> pl.DataFrame:
         from_last = (pl.col(TIME) < horizon).cum_sum(reverse=True).over(KEY)
@@ -110,12 +101,11 @@ class CounterTimeline(Timeline):
         merged = seconds.agg(pl.max(IDENTITY), pl.sum(VALUE, COUNT))
         return pl.concat([merged, events.filter(~is_old)])
 
-    def answers(self, questions: pl.DataFrame) -> Iterator[pa.Table]:
+    def answers(self, questions: pl.DataFrame) -> pl.Series:
         def last_before(moments: pl.Series) -> pl.DataFrame:
             return _as_of(questions.with_columns(moments), self._running)
 
-        sums = _sums_at(questions[MOMENT], last_before, self.derivation)
-        yield to_arrow(questions.with_columns(sums.to_struct(VALUE)))
+        return _sums_at(questions[MOMENT], last_before, self.derivation).to_struct(VALUE)
 
     def compacted(self, horizon: float) -> pl.DataFrame:
         if self.derivation.window:

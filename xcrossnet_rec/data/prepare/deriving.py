@@ -1,12 +1,13 @@
 """Make the histories and counters, one partition of the keys at a time.
 
 Each chunk's rows are shuffled by key. Polars answers a partition's rows from its events, and the
-answers are shuffled back to their chunks. What the partitions end on becomes the encoder's state.
+answers are shuffled back to their chunks. A history travels as a place in its partition's sorted
+items, and is spelled out only in the state. What the partitions end on becomes that state.
 """
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial, reduce
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial, reduce
 from itertools import product
 from typing import Any
 
@@ -14,7 +15,8 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from xcrossnet_rec.cells import BadCells
+from xcrossnet_rec.arrays import spans
+from xcrossnet_rec.cells import BadCells, Tokens, as_array
 from xcrossnet_rec.data.derive import timeline
 from xcrossnet_rec.data.derive.derivations import Derivation, id_input
 from xcrossnet_rec.data.derive.side_table import (
@@ -25,28 +27,27 @@ from xcrossnet_rec.data.derive.side_table import (
     combine,
     hash_tokens,
     key_columns,
-    key_part_names,
 )
 from xcrossnet_rec.data.derive.state import AT_CUTOFF, EVENTS, LATEST, state_name
 from xcrossnet_rec.data.derive.timeline import IDENTITY, MOMENT, TIME, VALUE
 from xcrossnet_rec.data.derive.watermark import Watermark
 from xcrossnet_rec.data.encoder import part_name
-from xcrossnet_rec.data.executors.engines import Executor, until_cancelled
+from xcrossnet_rec.data.executors.engines import Executor, scan, until_cancelled
 from xcrossnet_rec.data.executors.workspace import Shuffle, Workspace
 from xcrossnet_rec.data.prepare.inputs import InputFiles, StoredEncoder
 from xcrossnet_rec.data.prepare.splitting import Splitter
 from xcrossnet_rec.data.prepare.staging import Chunk
 from xcrossnet_rec.data.store.cache import digest
-from xcrossnet_rec.data.store.columns import column_key, write_columns
+from xcrossnet_rec.data.store.columns import column_key, read_columns, write_columns
 from xcrossnet_rec.data.store.dataset import StateStatistics
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.frames import to_arrow
-from xcrossnet_rec.hashing import key_starts
+from xcrossnet_rec.hashing import key_starts, text_keys
 
 PARTITION_ROWS = 1_000_000
 MAX_PARTITIONS = 1024
 _OVERLAP = 0.05  # of the training rows may be later than the first held-out one
-_ROW, _HELD_OUT, _TOTALS = "row", "held_out", "totals"
+_ROW, _HELD_OUT, _TOTALS, _ITEMS = "row", "held_out", "totals", "items"
 
 
 def derive_columns(
@@ -95,8 +96,10 @@ def derive_columns(
             "training rows are later than the first validation or test row. Give those splits "
             "the latest days, or unset data.valid and data.test and set data.split.by=time."
         )
-    tasks = list(product(range(len(columns)), range(parts)))
-    executor.map(lambda task: columns[task[0]].answer(task[1]), tasks, stage="derive")
+    histories = [column for column in columns if column.derivation.item]
+    executor.map(lambda column: column.store_items(chunks), histories, stage="items")
+    tasks = list(product(dict.fromkeys(keys), range(parts)))
+    executor.map(lambda task: _answer(columns, *task), tasks, stage="derive")
     executor.map(lambda column: column.store_state(entry / "encoder"), columns, stage="state")
     executor.map(partial(_gather, columns, splitter, inputs.data.format), numbered, stage="gather")
     end = max(column.watermark.end for column in columns)
@@ -125,48 +128,70 @@ class _DerivedColumn:
     def _cutoffs(self) -> dict[str, float]:
         return {AT_CUTOFF: self.cutoff, LATEST: self.watermark.end}
 
-    def answer(self, part: int) -> None:
+    def store_items(self, chunks: Sequence[Chunk]) -> None:
+        """Keep the text of each item that the history may hold, by its key."""
+
+        def items() -> Iterator[pa.Table]:
+            for chunk in chunks:
+                tokens: Any = chunk.column(id_input(str(self.derivation.item)).name)
+                yield pa.table({KEY: tokens.keys, VALUE: tokens.values})
+            for part in range(self.partitions) if self.watermark.carried else ():
+                carried: Any = self.watermark.carried_events(part, self.partitions)
+                texts = as_array(to_arrow(carried.select(VALUE).unique())[VALUE])
+                yield pa.table({KEY: text_keys(texts), VALUE: texts})
+
+        found = to_arrow(scan(items()).unique(KEY).sort(KEY).collect(engine="streaming"))
+        tokens = Tokens(as_array(found[VALUE]), found[KEY].to_numpy(), np.zeros(0, np.uint32))
+        write_columns(self.work, _ITEMS, {_ITEMS: tokens})
+
+    def _stored(self, name: str) -> Any:
+        return read_columns(self.work, name, [_ITEMS])[_ITEMS]
+
+    def answer(self, part: int, runs: Callable[[], Iterator[pl.DataFrame]]) -> None:
         """Answer one partition's rows, and keep its share of the state."""
-        one, events = self.derivation, self._events(part)
+        one, events = self.derivation, self._events(part, runs())
         if one.has_prior:
             self.work.write_table(f"{_TOTALS}-{part}", to_arrow(timeline.by_second(events)))
         known = self._kind(events, one)
         del events  # a hot key's are large
 
         def answers() -> Iterator[pa.Table]:
-            for rows in self._runs(part, _ROW, _HELD_OUT):
-                times, held_out = rows[TIME].to_numpy(), rows[_HELD_OUT].to_numpy()
-                moments = pl.Series(MOMENT, one.moments(times, held_out, self.cutoff))
-                questions = timeline.in_order(rows.select(KEY, _ROW, moments), MOMENT)
-                yield from (table.select([_ROW, VALUE]) for table in known.answers(questions))
+            # Apart, the moments of training rows and of held-out ones ascend as their times do.
+            for run, held_out in ((run, x) for run in runs() for x in (False, True)):
+                rows = run.select(KEY, _ROW, TIME).filter(run[_HELD_OUT] == held_out)
+                moments = one.moments(rows[TIME].to_numpy(), np.array(held_out), self.cutoff)
+                found = known.answers(rows.select(KEY, pl.Series(MOMENT, moments)))
+                yield to_arrow(rows.select(_ROW, found))
 
         self.answers.send(part, answers())
-        self.work.write_table(f"{EVENTS}-{part}", to_arrow(known.compacted(self.watermark.horizon)))
-        for name, cutoff in self._cutoffs.items():
-            self.work.write_table(f"{name}-{part}", known.state(cutoff - one.delay))
+        kept = to_arrow(known.compacted(self.watermark.horizon))
+        states = {x: known.state(cutoff - one.delay) for x, cutoff in self._cutoffs.items()}
+        if one.item:
+            items: Tokens = self._stored(_ITEMS)
+            codes = items.keys.searchsorted(known.events[VALUE].to_numpy()).astype(np.uint32)
+            write_columns(self.work, f"{_ITEMS}-{part}", {_ITEMS: codes})
+            kept = _with_values(kept, items.values.take(items.keys.searchsorted(kept[VALUE])))
+            for name, state in states.items():
+                starts, lengths = (x.to_numpy() for x in state[VALUE].flatten())
+                texts = items.values.take(codes[spans(starts, lengths)])
+                lists = pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths)), texts)
+                states[name] = _with_values(state, lists)
+        for name, table in {EVENTS: kept, **states}.items():
+            self.work.write_table(f"{name}-{part}", table)
 
-    def _events(self, part: int) -> pl.DataFrame:
+    def _events(self, part: int, runs: Iterator[pl.DataFrame]) -> pl.DataFrame:
         kind = self._kind
         carried, held = self.watermark.carried_events(part, self.partitions), list[pl.DataFrame]()
-        for rows in self._runs(
-            part, *key_part_names(len(self.derivation.by)), IDENTITY, str(self.position)
-        ):
+        for rows in runs:
             if carried is not None:
                 carried = self.watermark.without_repeats(carried, rows)
             held = [kind.condensed(pl.concat(held), self.watermark.horizon)] if held else []
             held.append(kind.events_of(rows, str(self.position)).filter(pl.col(KEY) != NO_KEY))
-        return pl.concat(held if carried is None else [carried, *held])
-
-    def _runs(self, part: int, *columns: str) -> Iterator[pl.DataFrame]:
-        """Yield a partition's rows: all at once, unless a hot key makes it large."""
-        run, held = list[pa.Table](), 0
-        for table in until_cancelled(self.rows.receive(len(self.answers.starts), part)):
-            if held > 1.5 * PARTITION_ROWS:
-                yield pl.DataFrame(pa.concat_tables(run))
-                run, held = [], 0
-            run.append(table.select([KEY, *columns, TIME]))
-            held += len(table)
-        yield pl.DataFrame(pa.concat_tables(run))
+        if carried is not None and self.derivation.item:
+            keys = text_keys(as_array(to_arrow(carried)[VALUE]))
+            carried = carried.with_columns(pl.Series(VALUE, keys))
+        held = held if carried is None else [carried, *held]
+        return timeline.in_order(pl.concat(held), TIME) if held[1:] else held[0]
 
     def store_state(self, encoder: Workspace) -> None:
         """Join the partitions' shares into the column's three side tables."""
@@ -193,15 +218,59 @@ class _DerivedColumn:
         return (self.work.read_table(f"{name}-{part}") for part in range(self.partitions))
 
     def _served(self, moment: float, state: pa.Table) -> pa.Table:
-        cells = self.cells(state[VALUE], np.full(len(state), moment))
+        cells = state[VALUE]
+        if not self.derivation.item:
+            cells = self._counts(cells, np.full(len(state), moment))
         return state.drop_columns(VALUE).append_column(self.derivation.column.source, cells)
 
-    def cells(self, answers: pa.ChunkedArray, moments: Any) -> Any:
-        """Turn answers into the column's raw cells. A mean needs `store_state` first."""
-        if self.derivation.item:
-            return answers
+    def _counts(self, answers: pa.ChunkedArray, moments: Any) -> pa.Array:
+        """Turn a counter's answers into its raw cells. A mean needs `store_state` first."""
         overall = pl.DataFrame(self.work.read_table(_TOTALS)) if self.derivation.has_prior else None
         return timeline.counter_cells(answers, moments, overall, self.derivation)
+
+    def gather(self, number: int, moments: Any, format: Any) -> Any:
+        """Put a chunk's answers in the order of its rows, and parse them as any cells are."""
+        shares, parse = (
+            list(self.answers.receive(self.partitions, number)),
+            self.derivation.column.parse,
+        )
+        answers = pa.concat_tables(shares)
+        places = np.empty(len(moments), np.intp)  # each row has one answer, so nothing is sorted
+        places[answers[_ROW].to_numpy() - self.answers.starts[number]] = np.arange(len(moments))
+        if not self.derivation.item:
+            return parse(self._counts(answers[VALUE].take(places), moments), format)
+        runs = [[x.to_numpy() for x in share[VALUE].flatten()] for share in shares]
+        codes = [self._stored(f"{_ITEMS}-{at}")[spans(*run)] for at, run in enumerate(runs)]
+        lengths = np.concatenate([lengths for _, lengths in runs])
+        items = replace(self._stored(_ITEMS), codes=np.concatenate(codes), lengths=lengths)
+        items = items.take(places).trimmed()
+        alone = parse(
+            pa.LargeListArray.from_arrays(np.arange(len(items.keys) + 1), items.values), format
+        )
+        return replace(alone, codes=alone.codes.take(items.codes), lengths=items.lengths)
+
+
+def _with_values(table: pa.Table, values: pa.Array) -> pa.Table:
+    return table.set_column(table.column_names.index(VALUE), VALUE, values)
+
+
+def _answer(columns: Sequence[_DerivedColumn], by: tuple[str, ...], part: int) -> None:
+    """Answer for all the columns of one key, which share the sorting of its rows."""
+    sharing = [column for column in columns if column.derivation.by == by]
+
+    runs, held = [list[pa.Table]()], 0  # just one, unless a hot key makes the partition large
+    for table in until_cancelled(sharing[0].rows.receive(len(sharing[0].answers.starts), part)):
+        if held > 1.5 * PARTITION_ROWS:
+            runs, held = [*runs, []], 0
+        runs[-1].append(table)
+        held += len(table)
+
+    @lru_cache(1)
+    def ordered(run: int) -> pl.DataFrame:
+        return timeline.in_order(pl.DataFrame(pa.concat_tables(runs[run])), TIME)
+
+    for column in sharing:
+        column.answer(part, lambda: map(ordered, range(len(runs))))
 
 
 def _ends(splitter: Splitter, chunk: Chunk) -> tuple[float, float]:
@@ -250,18 +319,12 @@ def _send_rows(
 def _gather(
     columns: Sequence[_DerivedColumn], splitter: Splitter, format: Any, numbered: tuple[int, Chunk]
 ) -> None:
-    """Put a chunk's answers in the order of its rows, and parse them as any cells are."""
     (number, chunk), parsed = numbered, {}
     times, held_out = chunk.extra("times"), splitter.splits(chunk) > 0
     for one in until_cancelled(columns):
-        answers = pa.concat_tables(one.answers.receive(one.partitions, number))
-        places = np.empty(chunk.rows, np.intp)  # each row has one answer, so nothing need be sorted
-        places[answers[_ROW].to_numpy() - one.answers.starts[number]] = np.arange(chunk.rows)
-        ordered = answers[VALUE].take(places)
-        cells = one.cells(ordered, one.derivation.moments(times, held_out, one.cutoff))
-        column = one.derivation.column
+        column, moments = one.derivation.column, one.derivation.moments(times, held_out, one.cutoff)
         try:
-            parsed[column_key(column.name)] = column.parse(cells, format)
+            parsed[column_key(column.name)] = one.gather(number, moments, format)
         except BadCells as fault:
             cause = f"a value made from the log {fault.reason}"
             raise UserError(f"data.columns.{column.name}: {cause}.") from None

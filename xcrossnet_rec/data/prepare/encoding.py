@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xcrossnet_rec.cells import Tokens
-from xcrossnet_rec.columns.base import Parsed
 from xcrossnet_rec.columns.vocabulary import IdStatistics, Keys, Vocabulary
 from xcrossnet_rec.data.encoder import HELD_BACK, Encoder, EncoderSpec
 from xcrossnet_rec.data.executors.engines import Executor, until_cancelled
@@ -152,15 +151,8 @@ class _Remembering(Vocabulary):
 
 def trimmed(rows: ParsedRows) -> ParsedRows:
     """Leave out the values that none of these rows has."""
-    return replace(rows, columns={name: _trimmed(cells) for name, cells in rows.columns.items()})
-
-
-def _trimmed(column: Parsed) -> Parsed:
-    if not isinstance(column, Tokens):
-        return column
-    used = np.bincount(column.codes, minlength=len(column.keys)) > 0
-    codes = (np.cumsum(used) - 1).astype(column.codes.dtype).take(column.codes)
-    return Tokens(column.values.filter(used), column.keys[used], codes, column.lengths)
+    tokens = {name: x.trimmed() for name, x in rows.columns.items() if isinstance(x, Tokens)}
+    return replace(rows, columns=rows.columns | tokens)
 
 
 def _count_unknown(encoder: Encoder, rows: ParsedRows, split: str) -> dict[str, int]:
