@@ -24,6 +24,7 @@ _MASKS = {
     for width in (4, 8)
 }
 _LONG_BYTES, _MOST_REMEMBERED = 4096, 2**16
+_IN_CACHE = 2**13  # numbers, whose temporary arrays stay in the processor's cache
 
 Hash = Callable[[pa.Array], NDArray[Any]]
 
@@ -47,8 +48,11 @@ def _salt(*seeds: int) -> NDArray[np.uint64]:
 
 def uniform(indices: NDArray[np.integer], *seeds: int) -> NDArray[np.float64]:
     """Draw from [0, 1), in a way that depends on the index and the seeds alone."""
-    states = indices.astype(np.uint64) * _GOLDEN + _salt(*seeds)
-    return (_mix(states) >> np.uint64(11)) / 2.0**53
+    draws, salt = np.empty(indices.shape), _salt(*seeds)
+    for at in (slice(x, x + _IN_CACHE) for x in range(0, len(indices), _IN_CACHE)):
+        states = indices[at].astype(np.uint64) * _GOLDEN + salt
+        draws[at] = (_mix(states) >> np.uint64(11)).view(np.int64) * 2.0**-53
+    return draws
 
 
 def permute(indices: NDArray[np.integer], size: int, *seeds: int) -> NDArray[np.int64]:

@@ -58,6 +58,14 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    """Share the bytes of a file that is only ever replaced, where the file system allows it."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
 @contextmanager
 def output_file(path: Path) -> Iterator[Path]:
     """Write a user's file as `replacing` does, but through a link, a pipe or a device.

@@ -25,7 +25,12 @@ _SUMS = pl.col(COUNT, VALUE)
 
 def in_order(rows: pl.DataFrame, time: str) -> pl.DataFrame:
     """Sort by key and then by time. Two stable sorts take a third of the time of one by both."""
-    return rows.sort(time, maintain_order=True).sort(KEY, maintain_order=True)
+    return _by_time(rows, time).sort(KEY, maintain_order=True)
+
+
+def _by_time(rows: pl.DataFrame, time: str) -> pl.DataFrame:
+    """Most logs are in this order already, and Polars would copy them all the same."""
+    return rows.set_sorted(time) if rows[time].is_sorted() else rows.sort(time, maintain_order=True)
 
 
 class Timeline:
@@ -117,8 +122,10 @@ class CounterTimeline(Timeline):
 
 def by_second(events: pl.DataFrame) -> pl.DataFrame:
     """Add up a counter's events of all keys for each second, in the order of time."""
-    ordered = events.select(TIME, _SUMS).sort(TIME, maintain_order=True)
-    return ordered.group_by(TIME, maintain_order=True).sum()
+    ordered = _by_time(events.select(TIME, _SUMS), TIME)
+    starts = ordered.select(_is_first(TIME).arg_true()).to_series().to_numpy().astype(np.intp)
+    sums = {name: np.add.reduceat(ordered[name].to_numpy(), starts) for name in (COUNT, VALUE)}
+    return pl.DataFrame({TIME: ordered[TIME].gather(starts), **sums})
 
 
 def overall_sums(seconds: pl.DataFrame, derivation: Derivation) -> pl.DataFrame:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.locks import locked
-from xcrossnet_rec.storage import replacing
+from xcrossnet_rec.storage import link_or_copy, replacing
 
 
 def copies_folder() -> Path:
@@ -120,9 +120,9 @@ class Workspace:
     def write_table(self, name: str, table: pa.Table) -> None:
         self.write_batches(name, [_one_batch(table)])
 
-    def copy_to(self, target: "Workspace", name: str) -> None:
-        with target.write(name) as path:
-            shutil.copyfile(self.read(name), path)
+    def copy_to(self, target: "Workspace", name: str, new_name: str | None = None) -> None:
+        with target.write(new_name or name) as path:
+            link_or_copy(self.read(name), path)
 
     def exists(self, name: str) -> bool:
         if not self.is_remote:

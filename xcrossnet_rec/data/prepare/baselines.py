@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 
 from xcrossnet_rec.columns.vocabulary import total_counts
 from xcrossnet_rec.data.encoder import EncoderSpec
@@ -46,7 +47,7 @@ def _rows(chunks: Sequence[Chunk], split: str) -> Iterator[Any]:
 def _sums(
     spec: EncoderSpec, chunks: Sequence[Chunk], parent: StoredEncoder | None
 ) -> Iterator[Any]:
-    """Yield `[B]` keys with `[B, T, 2]` sums: the parent's, and then each training row's."""
+    """Yield `[B]` keys with `[B, T, 2]` sums: the parent's, and then each chunk's."""
     schema = spec.reading
     if parent and parent.spec.reading.item == schema.item and parent.folder.exists(POPULARITY_FILE):
         folder = parent.folder.read(POPULARITY_FILE).parent
@@ -58,4 +59,7 @@ def _sums(
         amounts = np.dstack([np.nan_to_num(rows.targets), ~np.isnan(rows.targets)]).astype(float)
         amounts[rows.targets[:, 0] == 0] /= spec.negative_keep  # each stands for those left out
         amounts *= 1 if rows.weights is None else rows.weights[:, None, None]
-        yield rows.items.view(np.uint64), amounts
+        items = pc.dictionary_encode(rows.items.view(np.uint64))
+        codes, keys = items.indices.to_numpy(), items.dictionary.to_numpy()
+        sums = np.stack([np.bincount(codes, x) for x in amounts.reshape(rows.size, -1).T], axis=1)
+        yield keys, sums.reshape(len(keys), -1, 2)

@@ -7,7 +7,7 @@ items, and is spelled out only in the state. What the partitions end on becomes 
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial, reduce
+from functools import lru_cache, partial
 from itertools import product
 from typing import Any
 
@@ -150,8 +150,6 @@ class _DerivedColumn:
     def answer(self, part: int, runs: Callable[[], Iterator[pl.DataFrame]]) -> None:
         """Answer one partition's rows, and keep its share of the state."""
         one, events = self.derivation, self._events(part, runs())
-        if one.has_prior:
-            self.work.write_table(f"{_TOTALS}-{part}", to_arrow(timeline.by_second(events)))
         known = self._kind(events, one)
         del events  # a hot key's are large
 
@@ -179,6 +177,9 @@ class _DerivedColumn:
         for name, table in {EVENTS: kept, **states}.items():
             self.work.write_table(f"{name}-{part}", table)
 
+    def events_of(self, rows: pl.DataFrame) -> pl.DataFrame:
+        return self._kind.events_of(rows, str(self.position)).filter(pl.col(KEY) != NO_KEY)
+
     def _events(self, part: int, runs: Iterator[pl.DataFrame]) -> pl.DataFrame:
         kind = self._kind
         carried, held = self.watermark.carried_events(part, self.partitions), list[pl.DataFrame]()
@@ -186,19 +187,25 @@ class _DerivedColumn:
             if carried is not None:
                 carried = self.watermark.without_repeats(carried, rows)
             held = [kind.condensed(pl.concat(held), self.watermark.horizon)] if held else []
-            held.append(kind.events_of(rows, str(self.position)).filter(pl.col(KEY) != NO_KEY))
+            held.append(self.events_of(rows))
         if carried is not None and self.derivation.item:
             keys = text_keys(as_array(to_arrow(carried)[VALUE]))
             carried = carried.with_columns(pl.Series(VALUE, keys))
+        if carried is not None:
+            self.add_to_prior(f"carried-{part}", carried)
         held = held if carried is None else [carried, *held]
         return timeline.in_order(pl.concat(held), TIME) if held[1:] else held[0]
+
+    def add_to_prior(self, name: str, events: pl.DataFrame) -> None:
+        if self.derivation.has_prior:
+            (self.work / "prior").write_table(name, to_arrow(timeline.by_second(events)))
 
     def store_state(self, encoder: Workspace) -> None:
         """Join the partitions' shares into the column's three side tables."""
         one = self.derivation
         if one.has_prior:
-            shares = map(pl.DataFrame, self._shares(_TOTALS))
-            seconds = reduce(lambda a, b: timeline.by_second(a.merge_sorted(b, TIME)), shares)
+            shares = map((self.work / "prior").read_table, (self.work / "prior").names())
+            seconds = timeline.by_second(pl.DataFrame(pa.concat_tables(shares)))
             self.work.write_table(_TOTALS, to_arrow(timeline.overall_sums(seconds, one)))
         header = Header(keys=one.by, notes=self.watermark.notes)
         with encoder.write(part_name(EVENTS, self.position)) as path:
@@ -312,7 +319,9 @@ def _send_rows(
             old |= (known := times < column.watermark.counted_before)
             new = ~known & (chunk.file in counted_files)
             table[str(column.position)] = column.derivation.cells(rows.columns, rows.targets, new)
-        sharing[0].rows.send(number, [pa.table(table)])
+        sharing[0].rows.send(number, [sent := pa.table(table)])
+        for column in (column for column in sharing if column.derivation.has_prior):
+            column.add_to_prior(str(number), column.events_of(pl.DataFrame(sent)))
     return [int(one.sum()) for one in (~held_out & (times > columns[0].cutoff), ~held_out, old)]
 
 

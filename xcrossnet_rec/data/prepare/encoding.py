@@ -109,9 +109,11 @@ class ShardEncoding:
                         counts.update(_count_unknown(parent, rows, "parent"))
                     if split in SPLITS[1:] and (sample := self._sample(rows, numbers, split)).size:
                         samples.setdefault(split, []).append(f"{split}-{chunk.name}.arrow")
-                        write_rows(self.entry / "samples", samples[split][-1], sample)
+                        write_rows(
+                            kept := self.entry / "samples", name := samples[split][-1], sample
+                        )
                         if chunk.source == "train":  # a file of its own stays held out for good
-                            write_rows(self.encoder.folder, HELD_BACK + samples[split][-1], sample)
+                            kept.copy_to(self.encoder.folder, name, HELD_BACK + name)
         shards = {split: writer.shard.model_dump() for split, writer in writers.items()}
         return {"shards": shards, "samples": samples, "counts": counts}
 

@@ -1,6 +1,6 @@
 """Fit the encoder to the training rows: the vocabularies first, and then each column's transforms.
 
-Polars counts a table's values. A table with many is counted in partitions by key, each of which
+A table with many values is counted in partitions by key, each of which
 passes on only the values that could get a row or wait for one.
 """
 
@@ -158,13 +158,15 @@ class _CountedTable:
 
 def _totals(counted: Iterable[pa.Table]) -> pa.Table:
     """Add up the counts of each key, in the order of the keys."""
-    import polars as pl
-
     table = pa.concat_tables(counted)
-    rows = pl.DataFrame(table.select(["key", "count"])).with_row_index()  # texts would slow it
-    totals = rows.sort("key").group_by("key", maintain_order=True)
-    keys, counts, first = (x.to_numpy() for x in totals.agg(pl.sum("count"), pl.first("index")))
-    return pa.table({"key": keys, "count": counts, "text": table["text"].take(first)})
+    keys = table["key"].to_numpy()
+    order = np.argsort(keys, kind="stable")  # a merge, since each part ascends
+    keys = keys[order]
+    starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1])[: len(keys)])
+    counts = np.add.reduceat(table["count"].to_numpy()[order], starts)
+    return pa.table(
+        {"key": keys[starts], "count": counts, "text": table["text"].take(order[starts])}
+    )
 
 
 def fit_encoder(
