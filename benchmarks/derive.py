@@ -55,7 +55,7 @@ def write(folder, rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[5_000_000, 20_000_000])
-    parser.add_argument("--folder", help="needs 1,500 bytes a row; default: the temporary folder")
+    parser.add_argument("--folder", help="needs 800 bytes a row; default: the temporary folder")
     options = parser.parse_args()
     print(f"{len(os.sched_getaffinity(0))} cores, synthetic rows\n{HEADING}")
     for rows in options.rows:
