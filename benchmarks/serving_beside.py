@@ -36,7 +36,7 @@ def requests(bundle: Path) -> dict[str, tuple[str, list[bytes], int]]:
     single = [json.dumps({"rows": [row]}).encode() for row in rows]
     return {
         "`/predict`, one row": ("/predict", single, 1000),
-        "`/predict`, 256 rows": ("/predict", [json.dumps({"rows": rows}).encode()], 30),
+        "`/predict`, 256 rows": ("/predict", [json.dumps({"rows": rows}).encode()], 100),
     }
 
 

@@ -1,5 +1,6 @@
 """Store named arrays in one memory-mapped Arrow file, and gather from ragged arrays."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -123,15 +124,14 @@ class SortedIndex:
 
 
 def find_in_each(indexes: Sequence[SortedIndex], keys: NDArray[np.uint64]) -> NDArray[np.int32]:
-    """Find each row of `[n, B]` keys in its own index, in half the calls that `find` takes."""
-    nearest, rows = [], []
-    for index, own in zip(indexes, keys, strict=True):
-        if not len(known := index.keys):
-            return np.array([x.find(some) for x, some in zip(indexes, keys, strict=True)])
-        at = known.searchsorted(own)
-        nearest.append(known.take(at, None, None, "clip"))
-        rows.append(index.rows.take(at, None, None, "clip"))
-    return (np.concatenate(rows) * (np.concatenate(nearest) == keys.ravel())).reshape(keys.shape)
+    """Find each row of `[n, B]` keys in its own index."""
+    if keys.shape[1] != 1:
+        return np.array([index.find(own) for index, own in zip(indexes, keys, strict=True)])
+    rows = []  # for a single key, NumPy's calls cost several times what the search does
+    for index, key in zip(indexes, keys.ravel().tolist(), strict=True):
+        at = bisect_left(known := index.keys.data, key)
+        rows.append(index.rows.item(at) if at < len(known) and known[at] == key else 0)
+    return np.array(rows, np.int32)[:, None]
 
 
 def find_latest(

@@ -4,9 +4,11 @@
 `murmur3` identifies nothing. It picks a hashed column's row, as ONNX Runtime can do too.
 """
 
-from collections.abc import Callable, Iterator
+import struct
+from collections.abc import Callable, Iterable, Iterator
 from functools import wraps
 from hashlib import sha256
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,9 @@ _MASKS = {
 }
 _LONG_BYTES, _MOST_REMEMBERED = 4096, 2**16
 _IN_CACHE = 2**13  # numbers, whose temporary arrays stay in the processor's cache
+_FEW_TEXTS, _FEW_BYTES = 256, 640  # up to here, Python's integers are quicker than NumPy's calls
+_RUN_WORDS = 16, 1024  # the fewest and the most that are hashed side by side in one go
+_LOW_64 = 2**64 - 1
 
 Hash = Callable[[pa.Array], NDArray[Any]]
 
@@ -37,6 +42,14 @@ def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     values ^= values >> _27
     values *= _SECOND_ODD
     return values ^ (values >> _31)
+
+
+def _mix_lanes(value: int, golden: int, low: int) -> int:
+    """Compute `_mix` of each lane, given `_GOLDEN` and 64 set bits in each."""
+    value = value + golden & low
+    value = ((value ^ value >> 30) & low) * 0xBF58476D1CE4E5B9 & low
+    value = ((value ^ value >> 27) & low) * 0x94D049BB133111EB & low
+    return (value ^ value >> 31) & low
 
 
 def _salt(*seeds: int) -> NDArray[np.uint64]:
@@ -110,11 +123,38 @@ def _remembering_long_texts(hash: Hash) -> Hash:
 @_remembering_long_texts
 def text_keys(texts: pa.Array) -> NDArray[np.uint64]:
     """Give each text a 64-bit identity. Among 20M, the odds of any clash are 1 in 100,000."""
+    if 0 < len(texts) <= _FEW_TEXTS and texts.get_total_buffer_size() <= _FEW_BYTES:
+        return _keys_of_few(texts)
     lengths, words = _words(texts, np.uint64)
     keys = _mix(lengths.astype(np.uint64))
     for rows, word, _ in words:
-        keys[rows] = _mix(keys[rows] ^ word)
+        if word.ndim == 1:
+            keys[rows] = _mix(keys[rows] ^ word)
+            continue
+        golden, low = _in_lanes(int(_GOLDEN), len(rows)), _in_lanes(_LOW_64, len(rows))
+        lanes, *run = _packed(np.vstack([keys[rows], word]))
+        for each in run:
+            lanes = _mix_lanes(lanes ^ each, golden, low)
+        keys[rows] = _unpacked(lanes, len(rows))
     return keys
+
+
+def _keys_of_few(texts: pa.Array) -> NDArray[np.uint64]:
+    """Hash a request's few short texts side by side, in the lanes of one integer."""
+    offsets, data = _buffers(texts)
+    whole, count = data.to_pybytes(), len(texts)
+    rests = [whole[start:end] for start, end in pairwise(offsets.tolist())]
+    golden, low = _in_lanes(int(_GOLDEN), count), _in_lanes(_LOW_64, count)
+
+    def packed(form: str, values: Iterable[Any]) -> int:
+        return int.from_bytes(struct.pack("<" + f"{form}8x" * count, *values), "little")
+
+    lanes = _mix_lanes(packed("Q", map(len, rests)), golden, low)
+    while any(rests):
+        unfinished = packed("Q", map(bool, rests)) * _LOW_64
+        lanes ^= (_mix_lanes(lanes ^ packed("8s", rests), golden, low) ^ lanes) & unfinished
+        rests = [rest[8:] for rest in rests]
+    return _unpacked(lanes, count).copy()
 
 
 @_remembering_long_texts
@@ -130,13 +170,40 @@ def murmur3(texts: pa.Array) -> NDArray[np.uint32]:
     lengths, words = _words(texts, np.uint32)
     state = np.zeros(len(texts), np.uint32)
     for rows, word, left in words:
-        mixed = state[rows] ^ (rotate(word * np.uint32(0xCC9E2D51), 15) * np.uint32(0x1B873593))
-        stirred = rotate(mixed, 13) * np.uint32(5) + np.uint32(0xE6546B64)
-        state[rows] = np.where(left >= 4, stirred, mixed)
+        word = rotate(word * np.uint32(0xCC9E2D51), 15) * np.uint32(0x1B873593)
+        if word.ndim == 1:
+            mixed = state[rows] ^ word
+            stirred = rotate(mixed, 13) * np.uint32(5) + np.uint32(0xE6546B64)
+            state[rows] = np.where(left >= 4, stirred, mixed)
+            continue
+        added, low = _in_lanes(0xE6546B64, len(rows), 8), _in_lanes(2**32 - 1, len(rows), 8)
+        lanes, *run = _packed(np.vstack([state[rows], word]))
+        for each in run:
+            lanes ^= each
+            lanes = ((lanes << 13 | lanes >> 19) & low) * 5 + added & low
+        state[rows] = _unpacked(lanes, len(rows), 8)
     state ^= lengths.astype(np.uint32)
     state = (state ^ (state >> np.uint32(16))) * np.uint32(0x85EBCA6B)
     state = (state ^ (state >> np.uint32(13))) * np.uint32(0xC2B2AE35)
     return state ^ (state >> np.uint32(16))
+
+
+def _packed(words: NDArray[np.unsignedinteger]) -> list[int]:
+    """Turn each row into one integer, with a lane of twice its width for each word.
+
+    The spare half takes the carries, so one operation of Python's then works on all the lanes.
+    """
+    lanes = np.stack([words, np.zeros_like(words)], axis=2).reshape(len(words), -1)
+    rows = lanes.view(f"V{lanes[0].nbytes}").ravel().tolist()
+    return [int.from_bytes(row, "little") for row in rows]
+
+
+def _unpacked(lanes: int, count: int, width: int = 16) -> NDArray[Any]:
+    return np.frombuffer(lanes.to_bytes(count * width, "little"), f"u{width // 2}")[::2]
+
+
+def _in_lanes(value: int, count: int, width: int = 16) -> int:
+    return int.from_bytes(value.to_bytes(width, "little") * count, "little")
 
 
 def _buffers(texts: pa.Array) -> tuple[NDArray[np.int64], pa.Buffer]:
@@ -153,6 +220,7 @@ def _words(texts: pa.Array, dtype: Any) -> tuple[NDArray[np.int64], Iterator[tup
     """Return the texts' byte lengths, and their first words, second words and so on.
 
     Each step gives the rows that reach so far, their zero-padded word, and their bytes from it on.
+    Where only a few long texts are left, a step gives a run of whole words, `[words, rows]`.
     """
     width = np.dtype(dtype).itemsize
     if len(texts) == 0:
@@ -166,9 +234,16 @@ def _words(texts: pa.Array, dtype: Any) -> tuple[NDArray[np.int64], Iterator[tup
         rows = lengths.nonzero()[0]
         starts, left = offsets[rows] - offsets[0], lengths[rows]
         while len(rows):
-            yield rows, word_at[starts] & _MASKS[width].take(left, mode="clip"), left
-            if not len(longer := (left > width).nonzero()[0]):
-                return
-            rows, starts, left = rows[longer], starts[longer] + width, left[longer] - width
+            run = min(left.min() // width, _RUN_WORDS[1]) if len(rows) <= _FEW_TEXTS else 0
+            if run >= _RUN_WORDS[0]:
+                yield (
+                    rows,
+                    word_at[starts + np.arange(0, step := run * width, width)[:, None]],
+                    left,
+                )
+            else:
+                yield rows, word_at[starts] & _MASKS[step := width].take(left, mode="clip"), left
+            longer = (left > step).nonzero()[0]
+            rows, starts, left = rows[longer], starts[longer] + step, left[longer] - step
 
     return lengths, steps()

@@ -322,6 +322,15 @@ def test_hashes(texts):
     assert len(set(keys)) == len(set(texts))
 
 
+def test_a_hash_does_not_depend_on_how_many_texts_there_are_or_how_long():
+    """Few short texts, few long ones and many take three ways to the same value."""
+    texts = ["", "a", "12345678", "é" * 9, *(f"{n}é" * n for n in (30, 31, 64, 400, 800))]
+    for hash in (text_keys, murmur3):
+        among_many = hash(pa.array(texts * 300))[: len(texts)].tolist()
+        assert hash(pa.array(texts)).tolist() == among_many
+        assert [hash(pa.array([text]))[0] for text in texts] == among_many
+
+
 @given(st.integers(1, 3000), st.integers(0, 2**70))
 def test_permute_is_a_permutation(size, seed):
     assert sorted(permute(np.arange(size), size, seed)) == list(range(size))

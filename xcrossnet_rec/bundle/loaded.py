@@ -49,10 +49,9 @@ class Bundle(RawScorer):
             if folder == self._identity():
                 return
 
-    def standalone_graph(self) -> Scoring:
-        """Load `model.onnx`, which takes what `cell_encoder` gives."""
-        session = self._session(GRAPH, TABLES, VOCABULARY, WEIGHTS, *self.manifest.tables)
-        return StandaloneGraph(session, self.manifest.reading)
+    def open_graph(self, name: str) -> tuple[FeatureEncoder, Scoring]:
+        """Load either of its graphs, with the encoder that feeds it."""
+        return {NETWORK: self._network, GRAPH: self._standalone}[name]()
 
     def _load(self) -> None:
         self.manifest = manifest = Manifest.read(self.path)
@@ -64,11 +63,8 @@ class Bundle(RawScorer):
         }
         files = {name: features_file(at) for at, name in enumerate(manifest.side_tables)}
         encoded = {name: self._read(file) for name, file in files.items() if file in manifest.files}
-        if manifest.network:
-            encoder, network = read_encoder(self.path, self._read), self._network()
-        else:
-            encoder, network = cell_encoder(manifest.reading), self.standalone_graph()
-        self.copies_context = not manifest.network
+        encoder, network = self.open_graph(manifest.graph)
+        self.copies_context = isinstance(network, StandaloneGraph)
         reader = RowReader(manifest.reading, side)
         popularity = None
         if POPULARITY_FILE in manifest.files:
@@ -77,13 +73,17 @@ class Bundle(RawScorer):
             manifest.id, reader, encoder, network, manifest.oov_columns, popularity, encoded
         )
 
-    def _network(self) -> Scoring:
+    def _network(self) -> tuple[FeatureEncoder, Scoring]:
         manifest = self.manifest
         stores = {x: MappedEmbeddingStore(one, self._read(x)) for x, one in manifest.tables.items()}
         oov_keys, tasks = list(map(field_key, manifest.oov_columns)), len(manifest.reading.tasks)
-        return OnnxNetwork(
+        return read_encoder(self.path, self._read), OnnxNetwork(
             self._session(NETWORK, WEIGHTS), manifest.network, stores, oov_keys, tasks
         )
+
+    def _standalone(self) -> tuple[FeatureEncoder, Scoring]:
+        session = self._session(GRAPH, TABLES, VOCABULARY, WEIGHTS, *self.manifest.tables)
+        return cell_encoder(self.manifest.reading), StandaloneGraph(session, self.manifest.reading)
 
     def _session(self, graph: str, *data: str) -> onnxruntime.InferenceSession:
         names = [graph, *self.manifest.files.keys() & set(data)]

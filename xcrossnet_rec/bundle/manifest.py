@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from xcrossnet_rec.bundle.embedding_store import Precision, TablesFile
 from xcrossnet_rec.bundle.network import NetworkInput
@@ -59,8 +59,10 @@ class Manifest(Settings):
     precision: Precision
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    graph: Literal["network.onnx", "model.onnx"] = "network.onnx"
+    """The one that scores."""
     network: tuple[NetworkInput, ...]
-    """The inputs of `network.onnx`. With none, `model.onnx` both encodes and scores."""
+    """The inputs of `network.onnx`."""
     tables: dict[str, TablesFile]
     reading: Schema
     """The columns, and how files and cells are read."""
@@ -101,8 +103,7 @@ class Manifest(Settings):
                 raise damaged(folder, f"{MANIFEST} was changed")
 
         manifest = cls.parse(read_manifest(path, check), f"{path} is damaged, at manifest")
-        needed = {NETWORK, SPEC_FILE, *manifest.tables} if manifest.network else {GRAPH}
-        needed |= set(manifest.side_files.values())
+        needed = {manifest.graph, *manifest.tables, *manifest.side_files.values()}
         if not all(map(is_bundle_file, manifest.files)) or needed - manifest.files.keys():
             raise damaged(folder, f"{MANIFEST} lists the wrong files")
         return manifest

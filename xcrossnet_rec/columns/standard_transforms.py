@@ -192,8 +192,9 @@ class Lookup(FieldTransform):
                 if len(names) == 1:
                     rows[names[0]] = indexes[names[0]].find(first.keys).take(first.codes)
                     continue
-                keys = first.keys[np.array([cells[name].codes for name in names])]
-                found = find_in_each([indexes[name] for name in names], keys)
+                keys = first.keys.take(np.concatenate([cells[name].codes for name in names]))
+                own = [indexes[name] for name in names]
+                found = find_in_each(own, keys.reshape(len(names), len(first.codes)))
                 rows.update(zip(names, found, strict=True))
             return map(rows.__getitem__, indexes)
 

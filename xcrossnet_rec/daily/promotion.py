@@ -1,27 +1,25 @@
 """Take a trained day through its own checks and the gate, and into the bundle."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from xcrossnet_rec.daily import checks
 from xcrossnet_rec.daily.checks import Limits
 from xcrossnet_rec.daily.lineage import shipped_ancestors
 from xcrossnet_rec.daily.record import Day
 from xcrossnet_rec.data.prepare.job import prepare
-from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.export.exporter import export_bundle
-from xcrossnet_rec.gate.promotion import Holdout
+from xcrossnet_rec.gate.promotion import Holdout, compare
 from xcrossnet_rec.gate.verdict import GateRefused, Margins, Verdict
 from xcrossnet_rec.learners.registry import load_run
+from xcrossnet_rec.migrations.prepared import with_samples
 from xcrossnet_rec.runs import recalibration
 from xcrossnet_rec.runs.folder import RunFolder
-from xcrossnet_rec.tasks.base import Metrics
+from xcrossnet_rec.tasks.base import Floats, Metrics
 from xcrossnet_rec.tasks.held_out import HeldOut
 from xcrossnet_rec.training.warm_start import parent_report
 
@@ -32,9 +30,9 @@ class Promotion:
     def __init__(self, run: RunFolder, day: Day, margins: Margins) -> None:
         self._run, self._margins = run, margins
         self._config = run.config()
-        self._data = prepare(config := run.self_contained(self._config))
-        if day.parent and next(self._data.parsed_rows("valid"), None) is None:  # as in version 1
-            self._data = prepare(config, {"data.cache": str(run.scratch)})
+        config = run.self_contained(self._config)
+        elsewhere = partial(prepare, config, {"data.cache": str(run.scratch)})
+        self._data = with_samples(prepare(config), elsewhere)
         self._ancestors = shipped_ancestors(day)
         recalibration.forget(run.path)  # of an earlier attempt
         rows = next(self._data.splits["valid"].batches(_PROFILED_ROWS, seed=0))
@@ -96,37 +94,31 @@ class Promotion:
         if (champion := bundle or next(iter(runs), None)) is None:
             return None
         older = runs[-1] if runs[1:] else None
-        contest = self._run.path, champion, self._margins, self._config
+        rows = partial(self._data.parsed_rows, "valid")
+        holdout = Holdout("The validation split", lambda _: rows(), self._data.layout.tasks)
+        new, old = holdout.score(self._run.path), holdout.score(champion)
+        week_old = holdout.score(older) if older else None
         origins = {"baseline": [*runs, champion][0], "older": older}
-        verdict = replace(self._validation_rows().judge(*contest, older), origins=origins)
+        verdict = replace(compare(new, old, self._margins, self._config, week_old), origins=origins)
         if not self._may_recalibrate(verdict):
             return verdict
-        valid = self._data.parsed_rows("valid")
-        times = np.concatenate([np.zeros(r.size) if r.times is None else r.times for r in valid])
+        times = np.concatenate([np.zeros(r.size) if r.times is None else r.times for r in rows()])
         earlier, later = np.array_split(np.argsort(times, kind="stable"), 2)
-        recalibrated = self._recalibrate(verdict, earlier).take(later)
-        if recalibrated.metrics()[recalibrated.tasks[0].ordering] is None:
+        predictions, is_later = self._recalibrate(verdict, earlier), np.zeros(len(times), bool)
+        is_later[later] = True
+        new, old = new.with_predictions(predictions).within(is_later), old.within(is_later)
+        if new.metrics[new.sample.tasks[0].ordering] is None:
             return verdict
-        again = self._validation_rows(left_out=earlier).judge(*contest)
+        again = compare(new, old, self._margins, self._config)
         # Its order of the rows has passed already, on twice as many.
         faults = tuple(fault for fault in again.faults if fault.is_of_scale)
         return replace(again, faults=faults, origins=origins)
-
-    def _validation_rows(self, left_out: NDArray[np.intp] | tuple[()] = ()) -> Holdout:
-        def rows(_reader: object) -> Iterator[ParsedRows]:
-            first = 0
-            for part in self._data.parsed_rows("valid"):
-                if len(kept := np.setdiff1d(np.arange(first, first + part.size), left_out)):
-                    yield part.take(kept - first)
-                first += part.size
-
-        return Holdout("The validation split", rows, self._data.layout.tasks)
 
     def _may_recalibrate(self, verdict: Verdict) -> bool:
         is_scale_alone = all(fault.is_of_scale for fault in verdict.faults)
         return bool(verdict.faults) and is_scale_alone and self._margins.calibration is None
 
-    def _recalibrate(self, verdict: Verdict, rows: np.ndarray | slice = slice(None)) -> HeldOut:
+    def _recalibrate(self, verdict: Verdict, rows: np.ndarray | slice = slice(None)) -> Floats:
         """Refit the tasks at fault on these validation `rows`, and predict for all of them."""
         run = load_run(self._run.path)
         raw = HeldOut.joined(
@@ -136,4 +128,4 @@ class Promotion:
         names = {fault.task for fault in verdict.faults}
         outcomes = recalibration.fit(run.layout.outcomes, raw.take(rows), names)
         recalibration.write(self._run.path, outcomes)
-        return replace(raw, predictions=outcomes.predict(raw.predictions))
+        return outcomes.predict(raw.predictions)

@@ -15,7 +15,6 @@ from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.manifest import GRAPH, TABLES
 from xcrossnet_rec.bundle.request import ScoringRequest
 from xcrossnet_rec.bundle.rows import RowReader
-from xcrossnet_rec.bundle.tensors import cell_encoder
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.data.read.files import Source, source_name
@@ -79,8 +78,8 @@ def check(run: Predictor, bundle: Bundle, sample: CheckedRows) -> Check:
         raise UserError(f"{run.folder.path} gives NaN, so it was not exported. Train it again.")
     found = [bundle.predictions(rows)]
     if GRAPH in manifest.files:
-        cells = cell_encoder(manifest.reading).transform(rows.columns)
-        found.append(bundle.standalone_graph()(cells, rows.size).predictions)
+        encoder, graph = bundle.open_graph(GRAPH)
+        found.append(graph(encoder.transform(rows.columns), rows.size).predictions)
     # A number's difference counts as a share of its size, or of its mean size if that is larger.
     sizes = np.maximum(np.abs(expected), np.abs(expected).mean(axis=0)).clip(min=1)
     difference = float(np.abs((np.array(found) - expected) / sizes).max())

@@ -12,7 +12,7 @@ from xcrossnet_rec.bundle.loaded import map_file, read_encoder
 from xcrossnet_rec.bundle.manifest import MANIFEST, Manifest, features_file, side_file
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.data.derive.state import state_name
-from xcrossnet_rec.data.encoder import open_side_table, write_side_table
+from xcrossnet_rec.data.encoder import SPEC_FILE, open_side_table, write_side_table
 from xcrossnet_rec.errors import UserError
 
 
@@ -47,7 +47,7 @@ def describe_again(folder: Path, names: Sequence[str], *, encoded: bool = True) 
         path.unlink()
     changed = {file(at) for at in range(len(names)) for file in (side_file, features_file)}
     unchanged = {name: file for name, file in manifest.files.items() if name not in changed}
-    if encoded and names and manifest.network:
+    if encoded and names and SPEC_FILE in manifest.files:
         tables = {name: open_side_table(folder / side_file(at)) for at, name in enumerate(names)}
         encoder = read_encoder(folder, lambda name: map_file(folder / name))
         features = FeatureStore(RowReader(manifest.reading, tables), encoder, {})

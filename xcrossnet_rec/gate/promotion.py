@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
+from numpy.typing import NDArray
+
 from xcrossnet_rec.bundle.blocks import rows_within_state
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.config import Config
@@ -14,12 +17,30 @@ from xcrossnet_rec.data.scoring_input import read_parsed
 from xcrossnet_rec.gate.comparison import judge
 from xcrossnet_rec.gate.verdict import Margins, Verdict
 from xcrossnet_rec.scoring import open_model
-from xcrossnet_rec.tasks.base import Metrics, Task
+from xcrossnet_rec.tasks.base import Floats, Metrics, Task
 from xcrossnet_rec.tasks.collector import Collector
 from xcrossnet_rec.tasks.held_out import HeldOut, Thinned
 from xcrossnet_rec.tasks.metric import Metric
 
 _MOST_TESTED = 4_000_000  # predictions. Of more, every k-th row is tested
+
+
+@dataclass(frozen=True)
+class ScoredRows:
+    """One model's metrics on all of a holdout, and its predictions for one row in `stride`."""
+
+    sample: HeldOut
+    metrics: Metrics
+    stride: int = 1
+
+    def with_predictions(self, predictions: Floats) -> "ScoredRows":
+        """Take other predictions `[B, T]` for all the rows."""
+        sample = replace(self.sample, predictions=predictions[:: self.stride])
+        return ScoredRows(sample, sample.metrics(), self.stride)
+
+    def within(self, rows: NDArray[np.bool_]) -> "ScoredRows":
+        sample = self.sample.take(rows[:: self.stride])
+        return ScoredRows(sample, sample.metrics())
 
 
 @dataclass(frozen=True)
@@ -41,25 +62,13 @@ class Holdout:
         return cls(source, rows)
 
     def judge(
-        self,
-        challenger: Path,
-        champion: str | Path,
-        margins: Margins,
-        config: Config,
-        older: Path | None = None,
+        self, challenger: Path, champion: str | Path, margins: Margins, config: Config
     ) -> Verdict:
-        """Judge one run or bundle against another, and against an `older` one that was deployed.
+        """Judge one run or bundle against another. `config` is the challenger's."""
+        verdict = compare(self.score(challenger), self.score(champion), margins, config)
+        return replace(verdict, origins={"baseline": champion})
 
-        `config` is the challenger's. The metric that it stopped on is judged too.
-        """
-        (new, ours), (old, theirs) = self._score(challenger), self._score(champion)
-        also = [Metric.of(config.train.monitor, config.data)]
-        week_old = self._score(older)[0] if older else None
-        verdict = judge(new, old, margins, also, (ours, theirs), week_old)
-        return replace(verdict, origins={"baseline": champion, "older": older})
-
-    def _score(self, path: str | Path) -> tuple[HeldOut, Metrics]:
-        """Return a bounded sample of the rows with their predictions, and the metrics of all."""
+    def score(self, path: str | Path) -> ScoredRows:
         model, sample = open_model(path), Thinned(_MOST_TESTED)
         labelled = self.tasks or model.tasks
         places = {task.name: at for at, task in enumerate(labelled)}
@@ -80,4 +89,19 @@ class Holdout:
                 )
                 part.add_to(collector)
                 sample.add(part)
-            return sample.whole(self.name), collector.summary()
+            return ScoredRows(sample.whole(self.name), collector.summary(), sample.stride)
+
+
+def compare(
+    new: ScoredRows,
+    old: ScoredRows,
+    margins: Margins,
+    config: Config,
+    older: ScoredRows | None = None,
+) -> Verdict:
+    """Judge `new` against `old`, and against an `older` model that was deployed.
+
+    `config` is the new model's. The metric that it stopped on is judged too.
+    """
+    also, metrics = [Metric.of(config.train.monitor, config.data)], (new.metrics, old.metrics)
+    return judge(new.sample, old.sample, margins, also, metrics, older.sample if older else None)

@@ -1,5 +1,7 @@
 """Migrate an entry of the cache."""
 
+from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 from xcrossnet_rec.storage import Header, StoredFormat
@@ -31,6 +33,21 @@ def _from_version_2(manifest: Header) -> Header:
 
 
 FORMAT = StoredFormat(_from_version_1, _from_version_2, checksum_from=3)
+
+
+def with_samples(data: Any, prepare_elsewhere: Callable[[], Any]) -> Any:
+    """Return prepared data that keeps a parsed sample of its held-out rows, as version 1 didn't."""
+    return data if next(data.parsed_rows("valid"), None) else prepare_elsewhere()
+
+
+def or_first_rows(sample: list[Any], split: Any) -> tuple[list[Any], bool]:
+    """Return a split's encoded sample, and whether that is how the split begins.
+
+    Version 1 kept no sample, so there the first rows stand in.
+    """
+    if sample:
+        return sample, sum(map(len, sample)) == split.rows
+    return list(islice(split.batches(10_000), 50)), True
 
 
 def read_leaks(entry: Any) -> dict[str, str]:

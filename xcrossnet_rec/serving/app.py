@@ -14,6 +14,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from xcrossnet_rec import __version__
 from xcrossnet_rec.bundle.loaded import Bundle
@@ -129,7 +130,8 @@ class Service:
 
     def _count(self, bundle: Bundle, scores: Scores) -> None:
         self.monitor.rows.inc(len(scores.oov))
-        for column, cells in zip(bundle.oov_columns, scores.oov.sum(axis=0).tolist(), strict=True):
+        totals = scores.oov[0] if len(scores.oov) == 1 else scores.oov.sum(axis=0)
+        for column, cells in zip(bundle.oov_columns, totals.tolist(), strict=True):
             if cells:
                 self.monitor.oov(column).inc(cells)
 
@@ -174,7 +176,7 @@ def create_app(settings: ServerSettings) -> ASGIApp:
     app.openapi = lambda: openapi.document(  # type: ignore[method-assign]
         app, settings, service.bundles.current
     )
-    return _Front(app, settings, service)
+    return _Front(ProxyHeadersMiddleware(app), settings, service)  # type: ignore[arg-type]
 
 
 def _add_routes(router: APIRouter, service: Service) -> None:

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 from fastapi import Request, Response
 from pydantic import ValidationError
 from pydantic_core import from_json
-from starlette.requests import ClientDisconnect
 from uvicorn.protocols.http.httptools_impl import (
     STATUS_LINE,
     HttpToolsProtocol,
@@ -131,12 +130,16 @@ class RequestQueue:
 
     async def answer(self, request: Request, work: Callable[[bytes], Response]) -> Response:
         """Return what `work` makes of the request's body."""
-        if request.headers.get("content-encoding", "identity") != "identity":
+        headers = dict(request.scope["headers"])
+        if headers.get(b"content-encoding", b"identity") != b"identity":
             raise Refusal(415, "Compressed bodies are not read. Send it uncompressed.")
-        self._limit_body(int(request.headers.get("content-length", 0)))
-        chunks, size = [], 0
+        self._limit_body(int(headers.get(b"content-length", 0)))
+        chunks, size, has_more = [], 0, True
         try:
-            async for chunk in request.stream():
+            while has_more:
+                if (message := await request.receive())["type"] != "http.request":
+                    raise Refusal(400, "The client left before it had sent the body.")
+                chunk, has_more = message.get("body", b""), message.get("more_body", False)
                 chunks.append(chunk)
                 size += len(chunk)
                 self._bytes_held += len(chunk)
@@ -147,8 +150,6 @@ class RequestQueue:
                     raise _busy()
             chunks = [b"".join(chunks)]
             return await self._in_turn(work, chunks[0])
-        except ClientDisconnect:
-            raise Refusal(400, "The client left before it had sent the body.") from None
         finally:
             self._bytes_held -= size
 

@@ -61,6 +61,7 @@ def serve(
         access_log=False,
         http=partial(TimedConnection, seconds=client_seconds),  # type: ignore[arg-type]
         ws="none",
+        proxy_headers=False,  # `create_app` reads them, for the routes that redirect
         timeout_graceful_shutdown=_STOP_SECONDS,
         timeout_worker_healthcheck=_SILENT_WORKER_SECONDS,
     )

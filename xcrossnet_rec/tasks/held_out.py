@@ -78,15 +78,15 @@ class Thinned:
     """Keeps every k-th row of a stream, and doubles k whenever it has over `most` predictions."""
 
     def __init__(self, most: int) -> None:
-        self._most, self._stride, self._seen = most, 1, 0
+        self._most, self.stride, self._seen = most, 1, 0
         self._parts: list[HeldOut] = []
 
     def add(self, part: HeldOut) -> None:
-        kept = np.arange(-self._seen % self._stride, len(part), self._stride)
+        kept = np.arange(-self._seen % self.stride, len(part), self.stride)
         self._parts.append(part.take(kept))
         self._seen += len(part)
-        while self._seen * len(part.tasks) > self._stride * self._most:
-            whole, self._stride = HeldOut.joined(self._parts), 2 * self._stride
+        while self._seen * len(part.tasks) > self.stride * self._most:
+            whole, self.stride = HeldOut.joined(self._parts), 2 * self.stride
             self._parts = [whole.take(np.arange(0, len(whole), 2))]
 
     def whole(self, source: object) -> HeldOut:

@@ -11,15 +11,16 @@ from pydantic import Field
 
 from xcrossnet_rec.checksums import verify
 from xcrossnet_rec.columns.vocabulary import IdStatistics
-from xcrossnet_rec.data.encoder import EncoderSpec, part_path
+from xcrossnet_rec.data.encoder import Encoder, EncoderSpec, part_path
 from xcrossnet_rec.data.executors.workspace import Workspace
+from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.data.store.cache import Lease
 from xcrossnet_rec.data.store.columns import read_rows
 from xcrossnet_rec.data.store.records import RecordFormat, Shard
 from xcrossnet_rec.data.store.shards import Split
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.migrations.prepared import FORMAT, read_leaks
+from xcrossnet_rec.migrations.prepared import FORMAT, or_first_rows, read_leaks
 from xcrossnet_rec.settings import Settings
 from xcrossnet_rec.storage import RESTORE
 from xcrossnet_rec.tasks.base import Metrics
@@ -203,6 +204,11 @@ class Prepared:
             own = {x: digest for x, digest in self._manifest.checksums.items() if x == name}
             verify(samples.read(name).parent, own, RESTORE)
             yield read_rows(samples, name, [one.name for one in self._spec.reading.inputs])
+
+    def encoded_rows(self, split: str) -> tuple[list[Rows], bool]:
+        """Return `parsed_rows` encoded, and whether the split begins with those rows."""
+        sample = map(Encoder.load(self.encoder_path).transform, self.parsed_rows(split))
+        return or_first_rows(list(sample), self.splits[split])
 
     def fresh_rows(self, table: str) -> NDArray[np.int64]:
         """With `train.init_from`: the table's rows, ascending, that stand for a new value.

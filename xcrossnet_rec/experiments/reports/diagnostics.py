@@ -23,7 +23,6 @@ from xcrossnet_rec.tasks.slices import Mask, slices_of
 
 MAX_SEGMENTED_COLUMNS = 60
 _MOST_PLOTTED_TASKS = 6
-_BLOCK_ROWS, _MOST_BLOCKS = 10_000, 50
 _LEAST_ROWS = 30  # in a segment
 _CALIBRATION_BINS = 10
 _ROC_POINTS = 200
@@ -41,18 +40,15 @@ def sample_of(run: RunFolder) -> ScoredSample:
     data = held_out.data_of(run)
     name = held_out.final_split(data)
     parts, split_rows = list(data.parsed_rows(name)), data.splits[name].rows
-    # Data that version 1 prepared has only encoded rows, which give no segments.
-    blocks = [] if parts else list(islice(data.splits[name].batches(_BLOCK_ROWS), _MOST_BLOCKS))
-    labelled: list[Any] = parts or blocks
-    unscored = (HeldOut.of(data.layout.tasks, one, one.targets[:, :0]) for one in labelled)
+    encoded, is_start = data.encoded_rows(name)
+    unscored = (HeldOut.of(data.layout.tasks, one, np.zeros((len(one), 0))) for one in encoded)
     scored = HeldOut.joined(unscored)
     stored = run.stored_predictions(name)
-    if stored and (blocks or len(scored) == split_rows) and not recalibration.read(run.path):
+    if stored and is_start and not recalibration.read(run.path):
         every = np.load(stored, mmap_mode="r").reshape(split_rows, -1)
         predictions = np.array(every[: len(scored)])
     else:
         model = load_run(run.path)
-        encoded = blocks or map(model.encoder.transform, parts)
         predictions = np.concatenate([model.predictions(rows) for rows in encoded])
     share = f"{len(scored):,} of the" if len(scored) < split_rows else "all"
     description = f"{share} {split_rows:,} {'test' if name == 'test' else 'validation'} rows"
