@@ -1,0 +1,86 @@
+"""Hold the ids that `forget` was given, as hashes, and find them among stored keys."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xcrossnet_rec.cells import BadCells
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.data.derive.side_table import NO_KEY, Hashes, hash_cells
+from xcrossnet_rec.data.read.blocks import plain_name
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.storage import StoredFormat
+
+FORGOTTEN_FILE = "forgotten.json"
+"""In an encoder's folder, it names the ids of which that folder holds no row."""
+_FORMAT = StoredFormat(checksum_from=1)
+
+
+class Forgotten:
+    """Ids by column. A column's name may be in any letter case."""
+
+    def __init__(self, hashes: Mapping[str, Iterable[int]] = {}) -> None:
+        self._hashes = {
+            plain_name(x): np.unique(np.array([*y], np.uint64)) for x, y in hashes.items()
+        }
+        self.found: set[int] = set()
+        """The hashes that `marks` has met."""
+
+    @classmethod
+    def parse(cls, stored: Mapping[str, Iterable[str]]) -> Self:
+        return cls({column: (int(x, 16) for x in each) for column, each in stored.items()})
+
+    def stored(self) -> dict[str, list[str]]:
+        """Return what `parse` takes."""
+        return {name: [f"{x:016x}" for x in each.tolist()] for name, each in self._hashes.items()}
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / FORGOTTEN_FILE
+        return cls.parse(_FORMAT.read(path)["ids"] if path.exists() else {})
+
+    def write(self, folder: Path) -> None:
+        _FORMAT.write(folder / FORGOTTEN_FILE, {"ids": self.stored()})
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Return their plain names."""
+        return tuple(self._hashes)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._hashes.values()))
+
+    def __contains__(self, column: str) -> bool:
+        return plain_name(column) in self._hashes
+
+    def __or__(self, other: "Forgotten") -> "Forgotten":
+        names = dict.fromkeys([*self.columns, *other.columns])
+        return Forgotten({name: [*self.hashes(name), *other.hashes(name)] for name in names})
+
+    def __sub__(self, other: "Forgotten") -> "Forgotten":
+        left = {name: np.setdiff1d(own, other.hashes(name)) for name, own in self._hashes.items()}
+        return Forgotten({name: own for name, own in left.items() if len(own)})
+
+    def hashes(self, column: str) -> Hashes:
+        return self._hashes.get(plain_name(column), np.zeros(0, np.uint64))
+
+    def marks(self, column: str, hashes: Hashes) -> NDArray[np.bool_]:
+        """Mark the forgotten ones among the hashes of a column's cells."""
+        marked = np.isin(hashes, self.hashes(column))
+        self.found.update(np.unique(hashes[marked]).tolist())
+        return marked
+
+
+def id_hashes(ids: list[Any]) -> Hashes:
+    """Return `[B, 2]`: each id's hash, and its hash in a model that reads ids verbatim."""
+    formats = [FormatConfig(missing=(), verbatim_ids=one) for one in (False, True)]
+    try:
+        hashes = np.stack([hash_cells(ids, format) for format in formats], axis=1)
+    except BadCells as fault:
+        raise UserError(f"Id number {fault.rows.argmax() + 1} {fault.reason}.") from None
+    if (hashes == NO_KEY).any():
+        raise UserError("One of the ids is empty. Give the value that the log has for that user.")
+    return hashes
