@@ -2,6 +2,7 @@ from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from functools import partial
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pyarrow as pa
@@ -292,7 +293,88 @@ def test_a_value_that_is_no_cell_is_refused(cell):
 )
 def test_spellings_of_times(cell, pattern):
     parsed = parse_times(pa.array([cell, None]), FORMAT, pattern)
-    np.testing.assert_equal(parsed, [MOMENT.timestamp(), np.nan])
+    np.testing.assert_equal(np.floor(parsed), [MOMENT.timestamp(), np.nan])
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "2024-03-17T14:05:00.250001",
+        "2024-03-17 14:05:00.250001999Z",
+        "17.03.2024 15:05:00,250001 +01:00",
+        "3/17/2024 2:05:00.250001 PM",
+        "1710684300.250001",
+        1710684300250001,
+        1710684300250001999,
+        MOMENT + timedelta(microseconds=250_001),
+        np.datetime64("2024-03-17T14:05:00.250001999"),
+    ],
+)
+def test_a_time_keeps_its_microseconds(cell):
+    column = pa.array([cell])
+    assert parse_times(column, FORMAT, None) == [1710684300.250001]
+    assert parse_times(column, FormatConfig(whole_seconds=True), None) == [1710684300]
+
+
+@pytest.mark.parametrize(
+    ("text", "pattern"),
+    [
+        ("2024-10-27 02:30:00 CEST", None),
+        ("2024-10-27 02:30:00 CEST", "%Y-%m-%d %H:%M:%S %Z"),
+        ("27/10/2024 01:30 CET", "%d/%m/%Y %H:%M"),
+        ("2024-10-27T00:30:00Z", "%Y-%m-%dT%H:%M:%SZ"),
+        ("2024-10-27T01:30:00+01:00[Europe/Zurich]", None),
+        ("2024-10-27T06:00[Asia/Kolkata]", None),
+        ("2024-10-26 20:30:00.000 America/New_York", None),
+        ("2024-10-27 02:30:00 +0200 CEST", None),
+        ("2024-10-27 02:30:00 +0200 CEST", "%F %T %z %Z"),
+        ("2024-10-26 21:00:00-0330", "%F %T%z"),
+        ("2024-10-26 5:30 PM PDT", None),
+        ("2024-10-27 06:00 UTC+5:30", None),
+        ("Sun Oct 27 02:30:00 CEST 2024", None),
+        ("Sun Oct 27 00:30:00 +0000 2024", None),
+        ("Sun Oct 27 2024 02:30:00 GMT+0200 (Central European Summer Time)", None),
+        ("20241027T023000+02", None),
+        ("1729989000", None),
+    ],
+)
+def test_a_stated_zone_counts_whatever_the_config_says(text, pattern):
+    moment = datetime(2024, 10, 27, 0, 30, tzinfo=UTC).timestamp()
+    for zone in (None, "Asia/Tokyo"):
+        assert parse_times([text], FORMAT, pattern, zone) == [moment]
+
+
+def test_a_time_with_no_zone_is_read_in_the_configs():
+    readings = [datetime(2024, 3, 30) + timedelta(minutes=50 * at) for at in range(7000)]
+    for zone in ("Europe/Zurich", "Australia/Lord_Howe", "UTC"):
+        expected = [one.replace(tzinfo=ZoneInfo(zone)).timestamp() for one in readings]
+        for column in (pa.array(readings), [*map(str, readings)]):
+            assert parse_times(column, FORMAT, None, zone).tolist() == expected
+        assert parse_times([str(readings[0])], FORMAT, None, zone) == expected[:1]
+
+
+def test_an_abbreviation_of_several_zones_needs_the_configs():
+    text = ["2024-01-17 08:05 CST"]
+    with pytest.raises(BadCells, match="used in several places"):
+        parse_times(text, FORMAT, None)
+    chicago, shanghai = (parse_times(text, FORMAT, None, x) for x in ("US/Central", "PRC"))
+    assert chicago - shanghai == [14 * 3600]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "0000-00-00 00:00:00",
+        "0001-01-01T00:00:00Z",
+        "31/12/9999",
+        "infinity",
+        0,
+        date.max,
+        253402300799,
+    ],
+)
+def test_a_placeholder_is_no_time(cell):
+    assert np.isnan(parse_times(pa.array([cell]), FORMAT, None)).all()
 
 
 def test_dates_and_hours():
@@ -345,7 +427,7 @@ def test_permute_is_a_permutation(size, seed):
 def test_the_usual_times_are_read_as_among_any_others(text, pattern):
     def read(texts):
         try:
-            return parse_times(texts, FORMAT, pattern)[0]
+            return str(parse_times(texts, FORMAT, pattern)[0])
         except cells.BadCells:
             return None
 

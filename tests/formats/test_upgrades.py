@@ -48,6 +48,7 @@ def test_runs_lineages_and_studies_keep_the_spelling_of_their_ids(runs):
         data = RunFolder(run).config().data
         assert data.format == EncoderSpec.load(Path(run, "encoder")).reading.format
         assert (data.oov_frequency == "counted") == data.format.verbatim_ids
+        assert data.format.whole_seconds == data.format.verbatim_ids
         return data.format.verbatim_ids
 
     xc.train("config.yaml", "new")

@@ -64,7 +64,7 @@ class ScoringRequest:
         cls, reader: RowReader, context: Row | None, candidates: Any, budget: Budget | None = None
     ) -> Self:
         """Read ids, dicts or a table. The time is now unless given, and `serve_as` is fixed."""
-        now = {reader.time: time.strftime("%FT%T", time.gmtime())} if reader.time else {}
+        now = {reader.time: time.strftime("%FT%TZ", time.gmtime())} if reader.time else {}
         shared = now | _read_context(reader, context) | reader.fixed
         size, own = _read_candidates(reader, candidates, context, shared)
         own = {name: cells for name, cells in own.items() if name not in reader.fixed}

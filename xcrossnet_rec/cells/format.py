@@ -13,6 +13,8 @@ MAX_LIST_LENGTH = 10_000
 MAX_NESTING = 100
 MAX_CELL_BYTES = 1_000_000
 MAX_ROW_BYTES = 16 * 2**20
+OF_THE_MODEL = {"verbatim_ids", "whole_seconds"}
+"""The keys that say what cells mean to a model, and so hold for all its files."""
 _MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "None", "\\N")
 
 
@@ -42,6 +44,8 @@ class FormatConfig(Settings):
     verbatim_ids: bool = False
     """Take ids and labels as written: `1.2345678E7` is not `12345678`, an accent's two Unicode
     forms differ, and so do JSON's `2.50` and `2.5`."""
+    whole_seconds: bool = False
+    """Cut times to the second, and let a pattern's `%Z` pass over a zone's name."""
 
     _upgraded = model_validator(mode="before")(upgrade_format)
 

@@ -1,6 +1,7 @@
-"""Parse the many spellings of a moment into seconds since 1970.
+"""Parse the many spellings of a moment into seconds since 1970 in UTC, to the microsecond.
 
-A time with a zone is moved to UTC. One without is taken as it stands.
+The work is done in whole microseconds, which a float holds exactly, so one moment gives the same
+bits however it was written. A "reading" is what a clock showed, before its zone is taken off.
 """
 
 import re
@@ -15,102 +16,211 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from xcrossnet_rec.cells import as_array, distinct_categories, refuse
+from xcrossnet_rec.cells.faults import remark
 from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.cells.zones import (
+    EARLIEST,
+    LATEST,
+    Seconds,
+    abbreviations,
+    offsets_of_clock,
+    zone_names,
+)
 from xcrossnet_rec.errors import UserError
 
-Seconds = NDArray[np.float64]
+Micros = NDArray[np.float64]
 
+SECOND = 1e6
 _DATES = ("%Y-%m-%d", "%d.%m.%Y", "%d.%m.%y", "%d %B %Y", "%B %d %Y", "%d-%B-%y")
-_CLOCKS = ("%H:%M:%S%.f", "%H:%M", "%H:%M:%S%.f%#z", "%H:%M%#z", "%I:%M:%S%p", "%I:%M%p")
-_UNCLEAR = np.inf
+_CLOCKS = ("%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f%p", "%I:%M%p")
 _COMPACT = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _COMPACT |= {17: "%Y%m%d%H%M%S%3f"}
-_EARLIEST, _LATEST = -2_208_988_800, 7_258_118_400  # the years 1900 and 2200
 _ISO = re.compile(r"(19|20)\d\d-\d\d-\d\d[ T]\d\d:\d\d(:\d\d(\.\d{1,9})?Z?)?", re.ASCII)
 _EPOCH = re.compile(r"1[0-8]\d{8}(\d{3})?", re.ASCII)  # seconds or milliseconds, and no date
+# What follows a clock: `+02:00[Europe/Zurich]`, `GMT+0200 (...)` or `CEST`, and in C a year.
+_ZONE = (
+    r"(?P<clock>\d:\d\d(?:[.,]\d+)?(?: ?[AaPp][Mm]\b)?|(?:T|\d{6})\d{6}(?:\.\d+)?)"
+    r"(?: ?(?:UTC|GMT)?(?P<offset>[-+]\d\d?(?::?\d\d)?))?"
+    r"(?: ?(?P<name>\([\w ]+\)|\[[\w/+-]+\]|[A-Z]{1,5}|[A-Z]\w+/[\w/+-]+))?(?P<year> \d{4})?$"
+)
+_NAMED_ZONE_FIELD, _OFFSET_FIELD = r" ?[\[(]?%Z[\])]?| ?(Z|UTC|GMT)$", r" ?(UTC|GMT)?%[:#]*z"
+# What databases write for "always" and "never". The long ones are the year 9999 since 1970.
+_LONG_AGO = r"^(-infinity|0|-1|00000000)$|^(000[01]|1[0-8]\d\d)[-/]\d|\d[-/.]000[01]\b"
+_NEVER = r"^infinity$|^9999(1231$|[-/]\d)|\d[-/.]9999\b|^(2[2-9]|[3-9]\d)\d\d-\d\d-"
+_NEVER += r"|^253402[23]\d{5}"
+_UNCLEAR_ORDER, _UNCLEAR_ZONE = 1e200, 2e200  # stand for times, and adding to them changes nothing
 _FEW, _REMEMBERED_CHARACTERS = 1024, 128
-_FIX = (
-    "Set the column's `format` (or data.split.time_format) to its pattern, such as "
+PATTERN_FIX = (
+    "Fix it, or set the column's `format` (or data.split.time_format) to its pattern, such as "
     "'%d/%m/%Y %H:%M', or to `epoch` for seconds since 1970."
 )
+UNCLEAR_ZONE = "has a zone whose abbreviation is unknown, or is used in several places"
 
 
-def parse_times(column: Any, format: FormatConfig, pattern: str | None) -> Seconds:
-    """Return whole seconds, or NaN. `pattern` is tried first, then every unambiguous form."""
+def parse_times(
+    column: Any, format: FormatConfig, pattern: str | None, zone: str | None = None
+) -> Seconds:
+    """Return seconds, or NaN. `pattern` is tried first, then every unambiguous form.
+
+    A time that states no zone is read in `zone`, or else in UTC.
+    """
+    seconds = parse_bounds(column, format, pattern, zone)
+    if (is_placeholder := np.isinf(seconds)).any():
+        remark(is_placeholder.sum(), "times are placeholders, such as 9999-12-31, and so missing")
+        seconds[is_placeholder] = np.nan
+    return seconds
+
+
+def parse_bounds(
+    column: Any, format: FormatConfig, pattern: str | None, zone: str | None = None
+) -> Seconds:
+    """Parse as `parse_times` does, but give placeholders such as 9999-12-31 as infinities."""
     if not isinstance(column, list):
         column = as_array(column)
-        if pa.types.is_date(column.type):
-            column = column.cast(pa.timestamp("ms"))
-        if pa.types.is_timestamp(column.type):
-            ticks = 1000 ** ["s", "ms", "us", "ns"].index(column.type.unit)
-            whole = np.asarray(column.cast(pa.int64()).fill_null(0)) // ticks
-            return np.where(np.asarray(column.is_null()), np.nan, whole)
+    if not isinstance(column, list) and _is_typed(column.type):
+        micros = _typed(column, zone, format.whole_seconds)
+    else:
+        micros = _written(column, format, pattern, zone)
+    return np.floor(micros / SECOND) if format.whole_seconds else micros / SECOND
+
+
+def _is_typed(type: pa.DataType) -> bool:
+    return bool(pa.types.is_date(type) or pa.types.is_timestamp(type))
+
+
+def _typed(column: pa.Array, zone: str | None, any_year: bool) -> Micros:
+    if pa.types.is_date(column.type):
+        column = column.cast(pa.timestamp("ms"))
+    ticks, unit = np.asarray(column.cast(pa.int64()).fill_null(0)), column.type.unit
+    micros = ticks // 1000 if unit == "ns" else ticks * {"s": 1e6, "ms": 1e3, "us": 1.0}[unit]
+    micros = np.where(np.asarray(column.is_null()), np.nan, micros)
+    if not any_year:
+        micros[micros < EARLIEST * SECOND], micros[micros >= LATEST * SECOND] = -np.inf, np.inf
+    return micros if column.type.tz else _in_utc(micros, zone)
+
+
+def _written(column: Any, format: FormatConfig, pattern: str | None, zone: str | None) -> Micros:
     spelled, codes = distinct_categories(column, format)
     few = tuple(spelled.to_pylist()) if len(spelled) <= _FEW else None
-    if few is not None and (seconds := _usual(few, pattern)) is not None:
-        return seconds.take(codes)
+    if few is not None and (micros := _usual(few, pattern, zone)) is not None:
+        return micros.take(codes)
     if few is not None and sum(map(len, few)) <= _REMEMBERED_CHARACTERS:
-        seconds = _remembered(few, pattern)
+        micros = _remembered(few, pattern, zone, format.whole_seconds)
     else:
-        seconds = _in_any_form(spelled, pattern)
-    refuse(
-        (seconds == _UNCLEAR)[codes], "may have the day or the month first", _FIX, skippable=False
-    )
-    unread = np.isnan(seconds) & (np.asarray(pc.binary_length(spelled)) > 0)
-    refuse(unread[codes], "is not a time in a known form", _FIX)
-    return seconds.take(codes)
+        micros = _in_any_form(spelled, pattern, zone, format.whole_seconds)
+    reason = "may have the day or the month first"
+    refuse((micros == _UNCLEAR_ORDER)[codes], reason, PATTERN_FIX, skippable=False)
+    fix = "Set data.timezone to the zone that is meant, such as America/Los_Angeles for PST."
+    refuse((micros == _UNCLEAR_ZONE)[codes], UNCLEAR_ZONE, fix, skippable=False)
+    unread = np.isnan(micros) & (np.asarray(pc.binary_length(spelled)) > 0)
+    refuse(unread[codes], "is not a time in a known form", PATTERN_FIX)
+    return micros.take(codes)
 
 
-def _usual(texts: tuple[str, ...], pattern: str | None) -> Seconds | None:
-    """Return the seconds of texts that are all plain ISO 8601, or all recent epoch times.
+def _in_utc(readings: Micros, zone: str | None) -> Micros:
+    return readings - SECOND * offsets_of_clock(readings / SECOND, zone) if zone else readings
+
+
+def _usual(texts: tuple[str, ...], pattern: str | None, zone: str | None) -> Micros | None:
+    """Read texts that are all plain ISO 8601, or all recent epoch times.
 
     Trying every form takes milliseconds, however few the texts are.
     """
     if pattern not in (None, "epoch"):
         return None
     if all(map(_EPOCH.fullmatch, texts)):
-        return np.array([text[:10] for text in texts], np.float64)
+        return np.array([text.ljust(16, "0") for text in texts], np.float64)
     if all(map(_ISO.fullmatch, texts)):
         with suppress(ValueError):  # such as the 30th of February
-            return np.array([text[:19] for text in texts], "datetime64[s]").astype(np.float64)
+            bare = [text.removesuffix("Z")[:26] for text in texts]
+            readings = np.array(bare, "datetime64[us]").astype(np.float64)
+            return np.where([x[-1] == "Z" for x in texts], readings, _in_utc(readings, zone))
     return None
 
 
 @lru_cache(1024)
-def _remembered(texts: tuple[str, ...], pattern: str | None) -> Seconds:
+def _remembered(texts: tuple[str, ...], *settings: Any) -> Micros:
     """Cache the result, since an hour such as 14102100 comes in request after request."""
-    return _in_any_form(pa.array(texts, pa.string()), pattern)
+    return _in_any_form(pa.array(texts, pa.string()), *settings)
 
 
-def _in_any_form(texts: pa.Array, pattern: str | None) -> Seconds:
+def _in_any_form(texts: pa.Array, pattern: str | None, zone: str | None, as_cut: bool) -> Micros:
+    """With `as_cut`, a pattern's `%Z` passes over a zone's name."""
     import polars as pl
 
-    own = [_epoch if pattern == "epoch" else pattern] if pattern else []
-    return _first_of(pl.Series(texts), [*own, _digits, _date_and_clock])
+    def as_written(texts: Any, pattern: str) -> Micros:
+        readings = _by_pattern(texts, pattern)
+        return readings if re.search(r"%[:#]*z|%[s+]", pattern) else _in_utc(readings, zone)
+
+    def with_zones(texts: Any) -> Micros:
+        bare, stated = _without_zones(texts)
+        own = re.sub(f"{_NAMED_ZONE_FIELD}|{_OFFSET_FIELD}|^epoch$", "", pattern or "")
+        readings = _first_of(bare, [*filter(None, [own]), _compact, _date_and_clock])
+        zones = stated.to_arrow().dictionary_encode()
+        names, places = zones.dictionary.to_pylist(), np.asarray(zones.indices)
+        for at in np.unique(places[np.abs(readings) < _UNCLEAR_ORDER]):
+            rows = (places == at) & (np.abs(readings) < _UNCLEAR_ORDER)
+            readings[rows] = _from_stated_zone(readings[rows], names[at], zone)
+        return readings
+
+    first: list[Callable[[Any], Micros]] = []
+    if pattern == "epoch":
+        first = [_epoch]
+    elif pattern is None:  # the commonest forms, which need no search for a zone
+        first = [partial(as_written, pattern=f"%F{mark}%T%.f") for mark in " T"]
+    elif as_cut or not re.search(_NAMED_ZONE_FIELD, pattern):
+        first = [partial(as_written, pattern=pattern)]
+    forms = [*first, with_zones, partial(_epoch, earliest=1e8), _placeholders]
+    return _first_of(pl.Series(texts), forms)
 
 
-def _first_of(texts: Any, forms: Iterable[str | Callable[[Any], Seconds]]) -> Seconds:
+def _first_of(texts: Any, forms: Iterable[str | Callable[[Any], Micros]]) -> Micros:
     """Read each text by the first pattern or function that reads it."""
-    seconds, filled = np.full(len(texts), np.nan), (texts != "").to_numpy()
+    micros, filled = np.full(len(texts), np.nan), (texts != "").to_numpy()
     for form in forms:
-        if (unread := filled & np.isnan(seconds)).any():
+        if (unread := filled & np.isnan(micros)).any():
             read = partial(_by_pattern, pattern=form) if isinstance(form, str) else form
-            seconds[unread] = read(texts.filter(unread))
-    return seconds
+            micros[unread] = read(texts.filter(unread))
+    return micros
 
 
-def _date_and_clock(texts: Any) -> Seconds:
+def _without_zones(texts: Any) -> tuple[Any, Any]:
+    """Split a Polars series into the readings and the zones that they state, if any."""
+    texts = texts.str.replace(r"^([\d./-]+) ?(Z|UTC|GMT)$", "${1}\n")  # a date, with no clock
+    _, offsets, names, _ = texts.str.extract_groups(_ZONE).struct.unnest()
+    stated = offsets.fill_null(names.str.strip_chars("[]()")).fill_null("")
+    bare = texts.str.replace(_ZONE, "${clock}${year}").str.strip_suffix("\n")
+    return bare, stated.set(texts.str.ends_with("\n"), "Z")
+
+
+def _from_stated_zone(readings: Micros, stated: str, zone: str | None) -> Micros:
+    if found := re.fullmatch(r"([-+])(\d\d?):?(\d\d)?", stated):
+        hours, minutes = int(found[2]), int(found[3] or 0)
+        offset = int(f"{found[1]}1") * (3600 * hours + 60 * minutes)
+        return readings - SECOND * offset if hours < 24 and minutes < 60 else readings * np.nan
+    if not stated or "/" in stated:
+        is_known = not stated or stated in zone_names()
+        return _in_utc(readings, stated or zone) if is_known else readings * np.nan
+    offsets = abbreviations(zone or "UTC").get(stated) or abbreviations(None).get(stated, set())
+    if len(offsets) == 1:
+        return readings - SECOND * min(offsets)
+    # Java has names, such as SGT, that the database of zones lacks.
+    return _in_utc(readings, zone) if zone and not offsets else readings + _UNCLEAR_ZONE
+
+
+def _date_and_clock(texts: Any) -> Micros:
     """Read the two halves apart, so that any form of one may go with any of the other."""
+    texts = texts.str.replace(r" (\d\d?:[\d:.]+)( \d{4})$", "$2 $1")  # C's year comes last
     halves = texts.str.replace(r"(?:T|, +| +|(/\d{4}):)(\d\d?:)", "$1\n$2").str.splitn("\n", 2)
     dates, clocks = halves.struct.unnest().fill_null("0:00")
-    seconds = np.zeros(len(texts))
+    readings = np.zeros(len(texts))
     for half, read in ((dates, _dates), (clocks, _clocks)):
         encoded = half.to_arrow().dictionary_encode()
-        seconds += read(type(half)(encoded.dictionary)).take(encoded.indices)
-    return seconds
+        readings += read(type(half)(encoded.dictionary)).take(encoded.indices)
+    return readings
 
 
-def _dates(texts: Any) -> Seconds:
+def _dates(texts: Any) -> Micros:
     for written, plain in {
         r"^(?i:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +| ?(Z|UTC|GMT)$": "",
         r"(\d)(st|nd|rd|th)\b": "$1",
@@ -123,47 +233,56 @@ def _dates(texts: Any) -> Seconds:
     return _first_of(texts, [*_DATES, _in_either_order])
 
 
-def _in_either_order(texts: Any) -> Seconds:
+def _in_either_order(texts: Any) -> Micros:
     day_first, month_first = (
         _first_of(texts, (f"{order}/%Y", f"{order}/%y")) for order in ("%d/%m", "%m/%d")
     )
-    return np.where(abs(day_first - month_first) > 0, _UNCLEAR, np.fmax(day_first, month_first))
+    differ = abs(day_first - month_first) > 0
+    return np.where(differ, _UNCLEAR_ORDER, np.fmax(day_first, month_first))
 
 
-def _clocks(texts: Any) -> Seconds:
-    texts = texts.str.replace_all(r",? |(Z|UTC|GMT)$", "").str.replace(",", ".")
+def _clocks(texts: Any) -> Micros:
+    texts = texts.str.replace_all(r",? ", "").str.replace(",", ".")
     return _first_of("1970-01-01 " + texts, [f"%F {clock}" for clock in _CLOCKS])
 
 
-def _by_pattern(texts: Any, pattern: str) -> Seconds:
+def _by_pattern(texts: Any, pattern: str) -> Micros:
     import polars as pl
 
     pattern = pattern.replace(".%f", "%.f")  # Python's spelling of a fraction
     if ("%H" in pattern or "%I" in pattern) and "%M" not in pattern:  # Polars wants both or neither
         texts, pattern = texts + " 00", pattern + " %M"
     try:
-        moments = texts.str.to_datetime(pattern, time_unit="ms", strict=False, cache=False)
+        moments = texts.str.to_datetime(pattern, time_unit="us", strict=False, cache=False)
     except pl.exceptions.PolarsError as error:
         raise UserError(f"'{pattern}' is not a time pattern: {error}") from None
-    seconds = moments.dt.epoch("s").cast(pl.Float64).to_numpy()
-    return np.where((seconds >= _EARLIEST) & (seconds < _LATEST), seconds, np.nan)
+    micros = moments.dt.epoch("us").cast(pl.Float64).to_numpy()
+    return np.where((micros >= EARLIEST * SECOND) & (micros < LATEST * SECOND), micros, np.nan)
 
 
-def _epoch(texts: Any, earliest: float = -np.inf) -> Seconds:
+def _epoch(texts: Any, earliest: float = -np.inf) -> Micros:
     """Read seconds, or by their size milliseconds, microseconds or nanoseconds."""
+    texts = texts.str.replace(r" ?(Z|UTC|GMT)$", "")
     numbers = texts.cast(float, strict=False).to_numpy()
-    for _ in range(3):
-        numbers = np.where(numbers >= 1e11, numbers / 1000, numbers)
-    return np.where((numbers > earliest) & (numbers < _LATEST), np.floor(numbers), np.nan)
+    thousands = np.searchsorted([1e11, 1e14, 1e17], numbers, side="right")
+    micros = np.round(numbers * 1000.0 ** (2 - thousands))
+    if (are_nanos := thousands == 3).any():  # which have more digits than a float
+        exact = (texts.cast(int, strict=False) // 1000).cast(float).to_numpy()
+        micros = np.where(are_nanos & ~np.isnan(exact), exact, micros)
+    is_time = (micros > earliest * SECOND) & (micros < LATEST * SECOND)
+    return np.where(is_time & ~texts.str.contains(_NEVER).to_numpy(), micros, np.nan)
 
 
-def _digits(texts: Any) -> Seconds:
-    """Read bare digits as a date from 1990 on, such as 20240131, or an epoch from 1973 on."""
-    texts = texts.str.replace(r" ?(Z|UTC|GMT)$", "").str.replace(r"^(\d{8})T(\d{6})$", "$1$2")
-    seconds = _epoch(texts, earliest=1e8)
+def _compact(texts: Any) -> Micros:
+    """Read bare digits as a date from 1990 on, such as 20240131."""
+    texts = texts.str.replace(r"^(\d{8})T(\d{6})$", "$1$2")
+    readings = np.full(len(texts), np.nan)
     for width, pattern in _COMPACT.items():
-        alike = texts.str.contains(rf"^(199\d|20\d\d)\d{{{width - 4}}}$").to_numpy()
-        if alike.any():
-            dates = _by_pattern(texts.filter(alike), pattern)
-            seconds[alike] = np.where(np.isnan(dates), seconds[alike], dates)
-    return seconds
+        if (alike := texts.str.contains(rf"^(199\d|20\d\d)\d{{{width - 4}}}$").to_numpy()).any():
+            readings[alike] = _by_pattern(texts.filter(alike), pattern)
+    return readings
+
+
+def _placeholders(texts: Any) -> Micros:
+    early, late = (texts.str.contains(f"(?i){one}").to_numpy() for one in (_LONG_AGO, _NEVER))
+    return np.select([early, late], [-np.inf, np.inf], np.nan)

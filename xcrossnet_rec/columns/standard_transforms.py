@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import find_in_each, stacked
+from xcrossnet_rec.cells.zones import Zone, offsets_at
 from xcrossnet_rec.columns.transforms import (
     MISSING,
     FieldTransform,
@@ -261,13 +262,17 @@ class Calendar(FieldTransform):
 
     type: Literal["calendar"] = "calendar"
     part: TimePart
+    timezone: Zone | None = None
 
     def table_rows(self, _: Any) -> int:
         return len(_PART_VALUES[self.part]) + 1
 
     def apply(self, cells: NDArray[np.float64]) -> NDArray[np.integer]:
         known = cells == cells
-        days, clock = np.divmod(np.where(known, cells, 0).astype(np.int64), DAY)
+        seconds = np.floor(np.where(known, cells, 0))
+        if self.timezone:
+            seconds += offsets_at(seconds, self.timezone)
+        days, clock = np.divmod(seconds.astype(np.int64), DAY)
         if self.part == "hour":
             value = clock // 3600
         elif self.part in ("weekday", "weekend"):

@@ -11,6 +11,7 @@ from pydantic import (
 )
 
 from xcrossnet_rec.cells.format import MAX_COLUMNS, FormatConfig
+from xcrossnet_rec.cells.zones import Zone
 from xcrossnet_rec.columns.base import Column
 from xcrossnet_rec.columns.category import HashSize, TableRows
 from xcrossnet_rec.columns.number.kind import Bins, Buckets, Scale
@@ -90,6 +91,9 @@ class DataConfig(DeriveKeys, LabelKeys):
     test: Files | None = None
     """Unset: cut from `data.train`."""
     format: FormatConfig = Field(default_factory=FormatConfig)
+    timezone: Zone | None = None
+    """The zone of times that state none, and of hours and weekdays, such as `Europe/Zurich`.
+    Unset: UTC."""
     adapter: str | None = None
     """A benchmark whose raw files need joins or derived columns."""
     side_files: dict[str, Files] = Field(default_factory=dict)

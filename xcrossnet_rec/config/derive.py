@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.cells.zones import Zone
 from xcrossnet_rec.settings import Duration, Files, Keys, Settings, Text, Texts
 
 
@@ -21,6 +22,8 @@ class JoinConfig(Settings):
     """The column that says from when a row holds. A log row gets the last that held at its time."""
     as_of_format: str | None = None
     """That column's pattern, such as `%d/%m/%Y`. Unset: any unambiguous form."""
+    timezone: Zone | None = None
+    """The zone of that column's times, where they state none. Unset: `data.timezone`."""
     prefix: str = ""
     """Put before the names of this table's columns, to tell them from another's."""
     format: FormatConfig | None = None

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from xcrossnet_rec.cells.format import OF_THE_MODEL
 from xcrossnet_rec.config.loading import Config, load_config
 from xcrossnet_rec.migrations.reading import implied_by_run
 
@@ -12,6 +13,7 @@ CIRCUMSTANCES = frozenset({"threads", "timeout_seconds", "profile", "device", "c
 _ENCODING = (
     *("scale", "fill", "clip", "buckets", "bins", "trend", "frequency_dense", "missing_is_oov"),
     *("min_count", "max_size", "hash_size", "min_oov_share", "max_waiting", "oov_frequency"),
+    "timezone",
 )
 _LENGTH = frozenset({"epochs", "max_steps"})
 # These fit one run's rows, so a child decides them anew.
@@ -65,7 +67,7 @@ def _values(config: Config, stored: Config, left_out: frozenset[str]) -> dict[st
         values["model"] = {}
 
     data = {key: values["data"][key] for key in _ENCODING}
-    data["format"] = {"verbatim_ids": stored.data.format.verbatim_ids}
+    data["format"] = stored.data.format.model_dump(include=OF_THE_MODEL)
     for section, key in (("labels", "weight"), ("columns", "buckets")):
         ours = getattr(config.data, section)
         data[section] = {

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from xcrossnet_rec import cells
 from xcrossnet_rec.cells import BadCells
 from xcrossnet_rec.cells.format import FormatConfig
-from xcrossnet_rec.cells.times import parse_times
 from xcrossnet_rec.columns.base import Column, Parsed, take
 from xcrossnet_rec.columns.encoder import quoted_cell
 from xcrossnet_rec.columns.recognition import ITEM_NAME, is_named
@@ -324,7 +323,8 @@ class RowParser:
         )
 
     def _times(self, column: Any, format: FormatConfig) -> NDArray[np.float64]:
-        times = parse_times(column, format, self.time.format if self.time else None)
+        assert self.time is not None
+        times: NDArray[np.float64] = self.time.parse(column, format)
         if not self.time_is_optional:
             cells.refuse(np.isnan(times), "gives no time to split by", "Fill it in.")
         return np.nan_to_num(times, nan=NO_TIME)

@@ -10,6 +10,7 @@ import pyarrow as pa
 from xcrossnet_rec.bundle.manifest import Manifest
 from xcrossnet_rec.bundle.rows import CATALOGUE, RowReader, quoted
 from xcrossnet_rec.cells import BadCells
+from xcrossnet_rec.cells.format import OF_THE_MODEL
 from xcrossnet_rec.config.derive import JoinConfig
 from xcrossnet_rec.data.derive.joining import write_join
 from xcrossnet_rec.data.derive.side_table import SideTable
@@ -65,7 +66,7 @@ def _read_catalogue(items: Source, key: str, reader: RowReader, beside: Path) ->
         for name in sorted(reader.known - unwanted)
     }
     # The items' file has a header and a separator of its own, and the log's way to spell a cell.
-    own = schema.format.model_dump(include={"missing", "decimal", "verbatim_ids"})
+    own = schema.format.model_dump(include={"missing", "decimal", *OF_THE_MODEL})
     format = type(schema.format)(**own)
     with TemporaryDirectory(dir=beside.parent, prefix=".items-") as scratch:
         path, join = Path(scratch, "items.arrow"), JoinConfig(files="--items", key=(key,))

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from xcrossnet_rec.migrations.encoder import upgrade_schema
+from xcrossnet_rec.migrations.reading import with_whole_seconds
 from xcrossnet_rec.storage import Header, StoredFormat
 
 RETIRED_FILES = ("hasher.onnx", "encoder.onnx")
@@ -20,7 +21,7 @@ def _from_version_1(header: Header) -> Header:
     return header | {"reading": upgrade_schema(header["reading"])}
 
 
-FORMAT = StoredFormat(_from_version_1, dict)
+FORMAT = StoredFormat(_from_version_1, with_whole_seconds)
 
 
 def read_manifest(path: Path, check: Callable[[Header], None]) -> Header:

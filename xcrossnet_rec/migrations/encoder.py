@@ -11,6 +11,7 @@ from xcrossnet_rec.arrays import MappedArrays
 from xcrossnet_rec.checksums import once_if_large
 from xcrossnet_rec.errors import DamagedFile
 from xcrossnet_rec.hashing import text_keys
+from xcrossnet_rec.migrations.reading import with_whole_seconds
 from xcrossnet_rec.storage import RESTORE, Header, StoredFormat
 
 
@@ -28,7 +29,7 @@ def _from_version_1(spec: Header) -> Header:
     return spec | {"reading": reading, "layout": layout | {"tasks": [task]}, "dense": dense}
 
 
-FORMAT = StoredFormat(_from_version_1, dict, checksum_from=3)
+FORMAT = StoredFormat(_from_version_1, with_whole_seconds, checksum_from=3)
 
 
 def validate_parts(paths: Iterable[Path]) -> None:

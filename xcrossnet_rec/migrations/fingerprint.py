@@ -18,12 +18,17 @@ _FIRST_KEYS = {
 }
 
 
-def hashed_settings(data: Header, redundant: Mapping[str, Collection[str]]) -> list[Any]:
+def hashed_settings(
+    data: Header, redundant: Mapping[str, Collection[str]], has_times: bool
+) -> list[Any]:
     """Spell the keys of `data` that are not at their defaults, as they are hashed.
 
     `redundant` holds each column's keys that only repeat what it would take from `data`.
     """
     data, format = dict(data), dict(data.get("format", {}))
+    # Times were once cut to the second, so it is their fractions that make other data.
+    if not format.pop("whole_seconds", False) and has_times:
+        format["fractions"] = True
     is_first = bool(format.get("verbatim_ids")) and data.get("oov_frequency") == "counted"
     if is_first:  # the leading 1 stands for these two, and version 1 counted redundant keys
         del format["verbatim_ids"], data["oov_frequency"]

@@ -1,13 +1,17 @@
-"""Migrate `data.format.rules`, the version of the reading rules that configs once stated.
+"""Migrate how files are read, by the plain settings that keep a stored model's cells the same.
 
-What set version 1 apart, and still matters to a stored model, is now two plain settings.
+Configs once stated a version of the reading rules, as `data.format.rules`. Under version 1, ids
+were taken as written. Under both, times were cut to the second.
 """
 
 from typing import Any
 
 from xcrossnet_rec.storage import Header
 
-FIRST_SETTINGS: Header = {"data": {"format": {"verbatim_ids": True}, "oov_frequency": "counted"}}
+SECOND_SETTINGS: Header = {"data": {"format": {"whole_seconds": True}}}
+FIRST_SETTINGS: Header = {
+    "data": {"format": {"verbatim_ids": True, "whole_seconds": True}, "oov_frequency": "counted"}
+}
 
 
 def upgrade_format(format: Any) -> Any:
@@ -28,6 +32,17 @@ def upgrade_data(data: Any) -> Any:
 def implied_by_run(config: Header) -> Header:
     """Return the settings that a run's stored config implies by lacking them.
 
-    Such a config states every key of its release, and `format.optional` came with the second.
+    Such a config states every key of its release. `format.optional` came with the second, and
+    `format.whole_seconds` with the third.
     """
-    return {} if "optional" in config.get("data", {}).get("format", {}) else FIRST_SETTINGS
+    format = config.get("data", {}).get("format", {})
+    if "optional" not in format:
+        return FIRST_SETTINGS
+    return {} if "whole_seconds" in format else SECOND_SETTINGS
+
+
+def with_whole_seconds(header: Header) -> Header:
+    """Upgrade an encoder or a bundle of version 2."""
+    reading = header["reading"]
+    format = reading["format"] | SECOND_SETTINGS["data"]["format"]
+    return header | {"reading": reading | {"format": format}}

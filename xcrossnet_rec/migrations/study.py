@@ -7,7 +7,7 @@ from itertools import combinations
 from pathlib import Path
 
 from xcrossnet_rec.errors import DamagedFile
-from xcrossnet_rec.migrations.reading import FIRST_SETTINGS
+from xcrossnet_rec.migrations.reading import FIRST_SETTINGS, SECOND_SETTINGS
 from xcrossnet_rec.storage import Header, StoredFormat, read_json
 
 # All that a search of version 1 hashed, beside the model's keys.
@@ -77,7 +77,8 @@ def read_defaults(file: Path) -> Header:
     A study that began without one had fixed defaults, and no leak stopped it.
     """
     has_begun = any(file.with_name(name).exists() for name in ("search.json", "trials"))
-    implied = {"follows_data": not has_begun, "shared": _first_settings(file.parent), "values": {}}
+    shared = _first_settings(file.parent) or (SECOND_SETTINGS if has_begun else {})
+    implied = {"follows_data": not has_begun, "shared": shared, "values": {}}
     return implied | (DEFAULTS_FORMAT.read(file) if file.exists() else {})
 
 

@@ -129,11 +129,10 @@ def _times(tensor: TensorSpec, cells: list[Any]) -> pa.Array:
     for at, cell in enumerate(cells):
         if not (cell is None or type(cell) is float or (type(cell) is int and abs(cell) < 2**63)):
             raise _bad_cell(tensor, tensor.shape[1], at, "is not a number of seconds")
-    seconds = np.floor(np.array(cells, np.float64))
-    is_time = np.abs(seconds) < 2.0**53  # neither NaN nor infinite
-    return pa.array(
-        np.where(is_time, seconds, 0).astype(np.int64), pa.timestamp("s"), mask=~is_time
-    )
+    seconds = np.array(cells, np.float64)
+    is_time = np.abs(seconds) < 2.0**43  # neither NaN nor too large for microseconds
+    micros = np.round(np.where(is_time, seconds, 0) * 1e6).astype(np.int64)
+    return pa.array(micros, pa.timestamp("us", "UTC"), mask=~is_time)
 
 
 def _strings(tensor: TensorSpec, rows: int, width: int, data: bytes) -> list[Any]:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from xcrossnet_rec.cells.times import parse_times
+from xcrossnet_rec.cells.zones import Zone
 from xcrossnet_rec.columns.base import Column, DataSection, Parser, TrainingData, parser_with
 from xcrossnet_rec.columns.standard_transforms import Calendar, TimePart, Trend
 from xcrossnet_rec.columns.timestamp.recognition import recognise_timestamp
@@ -24,6 +25,8 @@ class Timestamp(Column):
     """The fields to make. Unset: hour, weekday and weekend."""
     format: str | None = None
     """A pattern such as `%d/%m/%Y %H:%M`, or `epoch`. Unset: any unambiguous form."""
+    timezone: Zone | None = None
+    """Unset: `data.timezone`."""
     trend: bool | None = None
     """Also make a dense value that rises over the training rows, and stays level after them.
     Unset: `data.trend` for the column in `data.split.time`, and else no."""
@@ -35,7 +38,8 @@ class Timestamp(Column):
 
     def defaults(self, name: str, data: DataSection) -> dict[str, Any]:
         has_trend = data.trend and data.split.time in (name, self.source)
-        return {"source": name, "parts": ("hour", "weekday", "weekend"), "trend": has_trend or None}
+        usual = {"source": name, "parts": ("hour", "weekday", "weekend")}
+        return usual | {"timezone": data.timezone, "trend": has_trend or None}
 
     @property
     def may_date_the_row(self) -> bool:
@@ -43,11 +47,14 @@ class Timestamp(Column):
 
     @property
     def parse(self) -> Parser:
-        return parser_with(parse_times, pattern=self.format)
+        return parser_with(parse_times, pattern=self.format, zone=self.timezone)
 
     def fit(self, training: TrainingData) -> Transforms:
         names = {part: training.free_name(f"{self.name}_{part}") for part in self.parts or ()}
-        fields = (Calendar(name=n, input=self.name, table=n, part=p) for p, n in names.items())
+        fields = (
+            Calendar(name=name, input=self.name, table=name, part=part, timezone=self.timezone)
+            for part, name in names.items()
+        )
         dense = []
         if self.trend:
             name = training.free_name(f"{self.name}_trend")

@@ -161,7 +161,7 @@ def _keyed(
 
     def since(column: Any, format: FormatConfig) -> Any:
         try:
-            times = parse_times(column, format, join.as_of_format)
+            times = parse_times(column, format, join.as_of_format, join.timezone)
         except BadCells as fault:
             fault.fix = "Set the join's `as_of_format` to its pattern, such as '%d/%m/%Y %H:%M'."
             raise

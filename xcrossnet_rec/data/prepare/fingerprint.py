@@ -9,6 +9,7 @@ from pathlib import Path
 from random import SystemRandom
 from typing import Any
 
+from xcrossnet_rec.columns.timestamp.kind import timestamps
 from xcrossnet_rec.config import defaults
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.data.read.blocks import plain_name
@@ -58,4 +59,5 @@ def _settings(data: DataConfig) -> list[Any]:
             keys, usual = settings["columns"][name], column.defaults(name, data)
             keys["kind"] = column.kind
             redundant[name] = [key for key in keys if getattr(column, key) == usual.get(key)]
-    return hashed_settings(settings, redundant)
+    has_times = bool(data.split.time or timestamps(list(data.features.values())))
+    return hashed_settings(settings, redundant, has_times)

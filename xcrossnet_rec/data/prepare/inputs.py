@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.cells.format import OF_THE_MODEL, FormatConfig
 from xcrossnet_rec.columns.base import Column
 from xcrossnet_rec.columns.category import Ids
 from xcrossnet_rec.columns.timestamp.kind import Timestamp
@@ -81,7 +81,10 @@ class InputFiles:
             from xcrossnet_rec.data.derive.adapting import find_side_files  # brings in Polars
 
             self.adapter_files = find_side_files(data, self.sources["train"])
-        self.joins = {f"join/{at}": join for at, join in enumerate(data.joins)}
+        self.joins = {
+            f"join/{at}": join.model_copy(update={"timezone": join.timezone or data.timezone})
+            for at, join in enumerate(data.joins)
+        }
         self.files = self.sources | {f"side/{x}": files for x, files in self.adapter_files.items()}
         for at, (name, join) in enumerate(self.joins.items()):
             self.files[name] = _listed(join.files, self.format_of(join), f"data.joins[{at}].files")
@@ -148,7 +151,10 @@ class InputFiles:
         self._time = None
         if (reasons or by == "time") and source:
             pattern = split.time_format or (declared[0].format if declared else None)
-            self._time = Timestamp(name=source, source=source, kind="timestamp", format=pattern)
+            zone = declared[0].timezone if declared else data.timezone
+            self._time = Timestamp(
+                name=source, source=source, kind="timestamp", format=pattern, timezone=zone
+            )
         self.schema = schema.model_copy(update={"time": self._time if derived + as_of else None})
 
     def row_parser(self, source: str) -> RowParser:
@@ -166,7 +172,7 @@ class InputFiles:
 
     def format_of(self, join: JoinConfig) -> FormatConfig:
         format = join.format or self.data.format.model_copy(update={"type": "auto", "names": ()})
-        return format.model_copy(update={"verbatim_ids": self.data.format.verbatim_ids})
+        return format.model_copy(update=self.data.format.model_dump(include=OF_THE_MODEL))
 
     @cached_property
     def columns(self) -> list[str]:

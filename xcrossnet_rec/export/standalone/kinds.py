@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from xcrossnet_rec.cells.zones import transitions
 from xcrossnet_rec.columns import sequence
 from xcrossnet_rec.columns.base import Column
 from xcrossnet_rec.columns.category import Category
@@ -128,13 +129,25 @@ def _categories(columns: Sequence[Category], raw: str, encoder: GraphEncoder) ->
         encoder.add(frequencies, graph.Gather(encoder.stored(map(np.asarray, by_row)), places))
 
 
+def _local(graph: Graph, seconds: str, columns: Sequence[Timestamp]) -> str:
+    """Add to each column its zone's offset, by counting the changes that have passed."""
+    local = seconds
+    for zone in dict.fromkeys(filter(None, (one.timezone for one in columns))):
+        starts, offsets = transitions(zone)
+        passed = graph.GreaterOrEqual(graph.Unsqueeze(seconds, [2]), np.append(-np.inf, starts))
+        shifts = graph.MatMul(graph.cast(passed, np.float64), np.diff(offsets, prepend=0))
+        local = graph.Add(local, graph.Mul(shifts, [float(x.timezone == zone) for x in columns]))
+    return local
+
+
 def _timestamps(columns: Sequence[Timestamp], raw: str, encoder: GraphEncoder) -> None:
     """The graph reads a calendar's rows from one tabulated cycle of each part."""
     graph, fields = encoder.graph, encoder.transforms(Calendar, columns)
-    seconds, cycles = _inputs_of(graph, raw, fields, columns), {}
+    seconds, cycles = _inputs_of(graph, _local(graph, raw, columns), fields, columns), {}
     for one in fields:
         period, step = _CYCLES[one.part]
-        cycles[one.part] = one.apply(np.arange(period, dtype=np.float64) * step).astype(np.int8)
+        in_utc = one.model_copy(update={"timezone": None})
+        cycles[one.part] = in_utc.apply(np.arange(period, dtype=np.float64) * step).astype(np.int8)
     starts = dict(zip(cycles, np.cumsum([0, *map(len, cycles.values())]), strict=False))
     periods, steps = np.array([_CYCLES[one.part] for one in fields]).T
     known = graph.Less(graph.Abs(seconds), 2.0**53)  # neither NaN nor infinite
