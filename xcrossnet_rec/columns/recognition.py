@@ -55,6 +55,7 @@ class Holds(Enum):
     NOTHING = auto()  # the column is left out
     ID = auto()
     IDS = auto()
+    WORDS = auto()
     AMOUNT = auto()
     AMOUNTS = auto()
     TIME = auto()

@@ -13,6 +13,7 @@ from xcrossnet_rec.columns.lists import List
 from xcrossnet_rec.columns.number.kind import Number
 from xcrossnet_rec.columns.recognition import Cells, Decision, Holds
 from xcrossnet_rec.columns.sequence import Sequence
+from xcrossnet_rec.columns.text import FreeText
 from xcrossnet_rec.columns.timestamp.kind import Timestamp
 from xcrossnet_rec.columns.vector import Vector
 
@@ -23,6 +24,7 @@ KINDS: dict[str, type[Column]] = {
     "counter": Counter,
     "timestamp": Timestamp,
     "list": List,
+    "text": FreeText,
     "sequence": Sequence,
     "vector": Vector,
     "cross": Cross,
@@ -43,6 +45,8 @@ def holds(decision: Decision) -> Holds:
     if decision.settings is None:
         return Holds.NOTHING
     column = KINDS[decision.settings["kind"]].model_validate(decision.settings)
+    if isinstance(column, FreeText):
+        return Holds.WORDS
     if column.datatype == "BYTES":
         return Holds.IDS if column.is_jagged else Holds.ID
     if column.datatype == "FP64":

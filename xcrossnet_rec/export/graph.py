@@ -14,6 +14,7 @@ from onnx import helper, numpy_helper
 OPSET = 20  # the first with string operators
 _IR_VERSION = 10
 _DOMAINS = {
+    "LabelEncoder": "ai.onnx.ml",
     "MurmurHash3": "com.microsoft",
     "Tokenizer": "com.microsoft",
     "TreeEnsemble": "ai.onnx.ml",

@@ -29,11 +29,13 @@ from xcrossnet_rec.columns.standard_transforms import (
     Scaled,
     Trend,
 )
+from xcrossnet_rec.columns.text import FreeText
 from xcrossnet_rec.columns.timestamp.kind import Timestamp
 from xcrossnet_rec.columns.transforms import FieldTransform, field_key
 from xcrossnet_rec.columns.vector import CLIP, Centred, Vector
 from xcrossnet_rec.export.graph import Graph, texts
 from xcrossnet_rec.export.standalone.encoder import GraphEncoder
+from xcrossnet_rec.export.standalone.words import words
 
 _LARGEST = np.finfo(np.float32).max
 _NUMBER = r"[-+]?([0-9]{1,39}\.?[0-9]{0,39}|\.[0-9]{1,39})([eE][-+]?[0-9]{1,2})?"
@@ -181,7 +183,7 @@ def _add_list(field: FieldTransform, ids: str, mask: str, encoder: GraphEncoder)
     encoder.add_unknown([field], graph.Div(unknown, graph.Max(present, np.float32(1))))
 
 
-def _list(columns: Sequence[List], raw: str, encoder: GraphEncoder) -> None:
+def _list(columns: Sequence[List | FreeText], raw: str, encoder: GraphEncoder) -> None:
     graph, keys = encoder.graph, encoder.fingerprints(raw)
     (column,), (field,) = columns, encoder.transforms(FieldTransform, columns)
     mask = graph.Not(encoder.is_text(keys, pa.array([""])))
@@ -189,6 +191,11 @@ def _list(columns: Sequence[List], raw: str, encoder: GraphEncoder) -> None:
         so_far = graph.CumSum(graph.cast(mask, np.int64), 1)
         mask = graph.And(mask, graph.LessOrEqual(so_far, column.max_length))
     _add_list(field, encoder.rows(keys, [field]), mask, encoder)
+
+
+def _text(columns: Sequence[FreeText], raw: str, encoder: GraphEncoder) -> None:
+    is_missing = encoder.is_text(encoder.fingerprints(raw), pa.array([""]))
+    _list(columns, words(encoder.graph, encoder.graph.Where(is_missing, texts(""), raw)), encoder)
 
 
 def _sequence(columns: Sequence[sequence.Sequence], raw: str, encoder: GraphEncoder) -> None:
@@ -252,5 +259,6 @@ FORMS: dict[type[Column], Callable[[Any, str, GraphEncoder], None]] = {
     Timestamp: _timestamps,
     Vector: _vector,
     List: _list,
+    FreeText: _text,
     sequence.Sequence: _sequence,
 }

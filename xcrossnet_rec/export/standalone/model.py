@@ -11,7 +11,7 @@ from xcrossnet_rec.bundle.embedding_store import INT8_LEVELS, VALUE_TYPES, Table
 from xcrossnet_rec.bundle.manifest import GRAPH, VOCABULARY
 from xcrossnet_rec.bundle.network import NetworkInput, one_thread_session
 from xcrossnet_rec.bundle.tensors import OOV
-from xcrossnet_rec.cells import as_array, as_lists, distinct_categories
+from xcrossnet_rec.cells import as_array, as_lists, distinct_categories, holds_lists
 from xcrossnet_rec.cells.texts import is_text
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.row_parser import Schema
@@ -122,7 +122,7 @@ def misread_columns(schema: Schema, raw: pa.Table) -> Iterator[str]:
         ):
             continue
         column = as_array(raw[one.source])
-        if one.is_jagged:
+        if hasattr(one, "separator") or holds_lists(column):
             column = as_lists(column, verbatim, getattr(one, "separator", "|")).flatten()
         if not is_text(column) or not len(written := column.drop_null().unique()):
             continue
