@@ -4,9 +4,15 @@ import torch
 
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.data.layout import Layout, SparseField
-from xcrossnet_rec.models.registry import LEARNERS, build_model, model_names, settings_class
+from xcrossnet_rec.models.registry import (
+    LEARNERS,
+    RETRIEVERS,
+    build_model,
+    model_names,
+    settings_class,
+)
 
-NEURAL = [name for name in model_names() if name not in LEARNERS]
+NEURAL = [name for name in model_names() if name not in LEARNERS | RETRIEVERS]
 
 _SMALL = {
     "hidden": (8, 8),

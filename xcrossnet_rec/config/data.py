@@ -1,6 +1,6 @@
 """Define the `data` section of a config."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -13,7 +13,7 @@ from pydantic import (
 from xcrossnet_rec.cells.format import MAX_COLUMNS, FormatConfig
 from xcrossnet_rec.cells.zones import Zone
 from xcrossnet_rec.columns.base import Column
-from xcrossnet_rec.columns.category import HashSize, TableRows
+from xcrossnet_rec.columns.category import Category, HashSize, TableRows
 from xcrossnet_rec.columns.number.kind import Bins, Buckets, Scale
 from xcrossnet_rec.columns.registry import AnyColumn
 from xcrossnet_rec.config.derive import DeriveKeys
@@ -27,9 +27,10 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 class SplitConfig(Settings):
     """Says how the splits that have no files of their own are cut from `data.train`."""
 
-    by: Literal["stratified", "time", "order"] = "stratified"
-    """At random within each class, the latest rows, or the last rows of the files. Unset: by
-    time where the rows have times that differ, and else at random."""
+    by: Literal["stratified", "time", "order", "leave_one_out"] = "stratified"
+    """At random within each class, the latest rows, or the last rows of the files. For `next_item`,
+    `leave_one_out` tests each user's last event and validates the one before. Unset: by time where
+    the rows have times that differ, and else at random or by `leave_one_out`."""
     valid: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The share of the rows that validates."""
     test: Share = 0.1
@@ -41,6 +42,9 @@ class SplitConfig(Settings):
     name is not that of another moment, such as a birth or a sign-up."""
     time_format: str | None = None
     """That column's pattern, or `epoch` for any number. Unset: as in `data.columns`."""
+    max_queries: PositiveInt | None = None
+    """`next_item`: judge on a random sample of at most this many events of each held-out split.
+    Unset: 50,000, falling to 2,000 for a catalogue of millions."""
 
     @model_validator(mode="after")
     def _leave_training_rows(self) -> Self:
@@ -161,6 +165,44 @@ class DataConfig(DeriveKeys, LabelKeys):
     """The most of a file that a thread parses at a time."""
 
     _upgraded = model_validator(mode="before")(upgrade_data)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _imply_the_item(cls, values: Any) -> Any:
+        """A `next_item` label names `data.item`, whose id is a feature."""
+        labels = values.get("labels") if isinstance(values, dict) else None
+        columns = values.get("columns") or {} if labels else None
+        if not (isinstance(labels, dict) and isinstance(columns, dict)):
+            return values
+        for name, label in labels.items():
+            if (label.get("kind") if isinstance(label, dict) else label) == "next_item":
+                columns = {**columns, name: columns.get(name) or "category"}
+                return {**values, "item": values.get("item") or name, "columns": columns}
+        return values
+
+    @model_validator(mode="after")
+    def _suit_the_task(self) -> Self:
+        if not self.recommends:
+            if self.split.by == "leave_one_out":
+                raise ValueError("split.by=leave_one_out needs a label of kind next_item")
+            return self
+        item = next(name for name, label in self.labels.items() if label)
+        sampling, column = self.negative_sampling, self.columns.get(item)
+        is_id = isinstance(column, Category) and column.source in ("", item)
+        faults = {
+            "takes no other label. To count only some rows, give it `where: COLUMN`": self.tasks[
+                1:
+            ],
+            "needs the user's column. Name it in data.group": self.group in (None, item),
+            f"recommends '{item}'. Remove data.item": self.item != item,
+            f"needs '{item}' as a category. Remove it from data.columns": not is_id,
+            "takes no data.weight. Remove it": self.weight,
+            "draws its own negatives. Remove data.negative_sampling": sampling.keep
+            or sampling.positive_rate,
+        }
+        for fault in filter(faults.get, faults):
+            raise ValueError(f"next_item {fault}")
+        return self
 
     @property
     def features(self) -> dict[str, Column]:

@@ -6,7 +6,7 @@ larger data are a starting point. Raise `VERSION` with any change to `encoding_d
 
 from collections.abc import Mapping
 from math import ceil, log2
-from typing import Any
+from typing import Any, NamedTuple
 
 from xcrossnet_rec.columns.timestamp.kind import timestamps
 from xcrossnet_rec.config.data import DataConfig
@@ -46,6 +46,7 @@ def with_column_defaults(data: DataConfig) -> DataConfig:
         if column.own_defaults
     }
     values: Values = {"buckets": "quantile", "bins": 64, "columns": columns}
+    values |= {"frequency_dense": False} if data.recommends else {}
     times = [column for column in timestamps(list(features.values())) if column.may_date_the_row]
     return with_defaults(data, values | ({"split": {"time": times[0].name}} if times else {}))
 
@@ -56,6 +57,9 @@ def with_defaults(data: DataConfig, values: Values) -> DataConfig:
 
 def encoding_defaults(data: DataConfig, rows: int, can_split_by_time: bool) -> Values:
     """Choose the keys of `data` that follow from the number of `rows` in `data.train`."""
+    if data.recommends:  # every item that is recommended needs a row
+        split = {"by": "time" if can_split_by_time else "leave_one_out"}
+        return {"min_count": 1, "min_oov_share": 0.01, "split": split, "trend": False}
     # A model is used on later rows than it learnt from, and a random split flatters it.
     by = "time" if can_split_by_time else "stratified"
     return {
@@ -99,6 +103,35 @@ def training_defaults(
         "blend": {"trees": suits_trees and "name" not in config.model.model_fields_set},
         "train": _optimisation(config, rows, table_rows, has_history),
     }
+
+
+class SequenceSizes(NamedTuple):
+    """What a recommender's defaults follow."""
+
+    events: int  # that are trained on
+    users: int
+    items: int
+
+
+def retriever_defaults(config: Config, sizes: SequenceSizes, table_rows: int) -> Values:
+    """Choose a retriever and its training."""
+    train, events = config.train, max(sizes.events, 1)
+    is_dense = events >= 50 * sizes.items
+    model: Values = {"name": config.model.name, "embedding_dim": 64}
+    model |= {"dropout": 0.2 if is_dense else 0.5}
+    model |= {"max_length": 200 if events > 50 * sizes.users else 50}
+    batch = min(max(2 ** round(log2(2 * events**0.5)), 64), 4096)
+    batch = train.batch_size if "batch_size" in train.model_fields_set else batch
+    steps = ceil(events / batch)
+    values: Values = {"batch_size": batch, "dense_lr": 0.003, "table_lr": train.table_rate}
+    if train.table_optimizer.endswith("adagrad"):
+        values |= {"table_lr": 0.03, "table_eps": _rounded(1 / batch)}
+    if table_rows <= _MOST_SWEPT_ROWS // 10:
+        values["table_decay"] = 0.0 if train.table_l2 else _rounded(min(0.1 / steps, 0.01))
+        values["average_steps"] = min(2 * steps, 300)
+    if train.max_steps is None:
+        values["epochs"] = _MOST_EPOCHS
+    return {"model": model, "train": values | {"validate_every": 2 * steps}}
 
 
 def _width(rows: int, table_rows: int, has_history: bool) -> int:

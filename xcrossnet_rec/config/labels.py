@@ -18,7 +18,7 @@ class LabelConfig(Settings):
     """Describes one outcome. A bare kind, such as `number`, is short for `{kind: number}`."""
 
     kind: str = "binary"
-    """`binary` or `number`."""
+    """`binary`, `number`, or `next_item` for the column of the items that are to be recommended."""
     weight: NonNegativeFloat = 1.0
     """What its loss is multiplied by. Unset: 1 for the main task, up to 8 for a rarer event, and
     0.3 for a number."""
@@ -30,6 +30,12 @@ class LabelConfig(Settings):
     """Binary labels: like `data.positive`."""
     negative: Texts = ()
     """Binary labels: like `data.negative`."""
+    where: Text | None = None
+    """`next_item`: a binary column that says which rows count, such as the click. `positive` and
+    `negative` are its values. Unset: all rows."""
+    repeats: bool | None = None
+    """`next_item`: whether a user is recommended what they have had before. Unset: yes, if over 5%
+    of the training events are repeats."""
 
     @model_validator(mode="before")
     @classmethod
@@ -37,12 +43,9 @@ class LabelConfig(Settings):
         return {"kind": values} if isinstance(values, str) else values
 
     def task(self, name: str, top_k: tuple[int, ...]) -> Task:
-        kind = task_class(self.kind)
         keys = self.model_dump(exclude={"kind", "weight", "delay"}, exclude_defaults=True)
-        for key in keys.keys() - kind.model_fields.keys():
-            raise ValueError(f"'{key}' does not apply to '{name}', a {self.kind}. Remove it")
         delay = seconds(self.delay) if self.delay else None
-        return kind(name=name, delay=delay, optional=True, top_k=top_k, **keys)
+        return task_class(self.kind).declared(name, delay=delay, optional=True, top_k=top_k, **keys)
 
 
 class LabelKeys(Settings):
@@ -51,7 +54,12 @@ class LabelKeys(Settings):
     )
     """Several outcomes by column, in place of `label`. The first is the main task."""
     top_k: Annotated[tuple[CutOff, ...], BeforeValidator(as_several)] = (10,)
-    """The cut-offs of NDCG and recall within `data.group`."""
+    """The cut-offs of NDCG and recall within `data.group`, or over the whole catalogue."""
+
+    @property
+    def recommends(self) -> bool:
+        """Tell whether the task is to find each user's next item."""
+        return any(task_class(one.kind).recommends for one in self.labels.values() if one)
 
     @property
     def tasks(self) -> tuple[Task, ...]:

@@ -16,7 +16,7 @@ from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.experiments import CompareConfig, TuneConfig, anchor_paths
 from xcrossnet_rec.config.history import HistoryConfig
 from xcrossnet_rec.config.labels import LabelConfig
-from xcrossnet_rec.config.model import ModelConfig
+from xcrossnet_rec.config.model import DEFAULT_RETRIEVER, ModelConfig
 from xcrossnet_rec.config.tasks import TasksConfig
 from xcrossnet_rec.config.tracking import TrackingConfig
 from xcrossnet_rec.config.training import CheckpointConfig, ShardingConfig, TrainConfig
@@ -54,6 +54,14 @@ class Config(Settings):
     def _monitor_is_a_metric(self) -> Self:
         if self.data.train is not None:  # a config with no data is only a part of one
             Metric.of(self.train.monitor, self.data)
+        return self
+
+    @model_validator(mode="after")
+    def _default_model_suits_the_task(self) -> Self:
+        """The name stays unset, so that a stored run's or a parent's can still take its place."""
+        if self.data.recommends and "name" not in self.model.model_fields_set:
+            vars(self)["model"] = self.model.model_copy()
+            vars(self.model)["name"] = DEFAULT_RETRIEVER
         return self
 
     def given(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from xcrossnet_rec.config.training import Fraction
 from xcrossnet_rec.settings import Settings
 
 Norm = Literal["none", "batch", "layer"]
+DEFAULT_RETRIEVER = "sasrec"
 
 
 class ModelConfig(Settings):
@@ -16,7 +17,8 @@ class ModelConfig(Settings):
     model_config = ConfigDict(extra="allow")
 
     name: str = "xcrossnet"
-    """A registry name, or `package.module:Class` for a model of your own."""
+    """A registry name, or `package.module:Class` for a model of your own. Under `next_item`,
+    `sasrec` is the default."""
     embedding_dim: PositiveInt = 16
     """K, the width of a field's vector. Unset: 8 to 32."""
     dropout: Fraction = 0.0

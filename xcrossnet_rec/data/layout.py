@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 from xcrossnet_rec.arrays import spans, starts_of
 from xcrossnet_rec.columns.transforms import Transforms
 from xcrossnet_rec.columns.vocabulary import Vocabulary
+from xcrossnet_rec.retrieval.packing import Packed
 from xcrossnet_rec.settings import Settings
 from xcrossnet_rec.tasks.outcomes import Outcomes
 from xcrossnet_rec.tasks.registry import AnyTask
@@ -122,6 +123,7 @@ class Rows:
     groups: NDArray[np.int64] | None = None  # [B], equal where the group column is equal
     vectors: NDArray[np.float32] | None = None  # [B, V], side by side; zeros where missing
     candidates: NDArray[np.int32] | None = None  # [C], each 1 or more. None: one a context
+    packed: Packed | None = None  # for a recommender, whose rows are items and users
 
     def __len__(self) -> int:
         return len(self.dense)

@@ -50,6 +50,7 @@ class Batch(Pipelineable):
         ]
         ids = {x: _padded_ids(rows, layout, x) for task in layout.tasks for x in task.id_fields}
         labels = rows.targets, rows.weights, rows.groups, rows.candidates
+        packed = rows.packed and rows.packed._make(map(_tensor, rows.packed))
         return cls(
             _tensor(rows.dense),
             _tensor(rows.vectors),
@@ -59,7 +60,7 @@ class Batch(Pipelineable):
             _tensor(rows.holders(layout)),
             [_tensor(mask) for mask in masks],
             [_tensor(np.flatnonzero(mask)) for mask in masks],
-            Labels._make([*map(_tensor, labels), ids]),
+            Labels._make([*map(_tensor, labels), ids, packed]),
         )
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
@@ -79,8 +80,8 @@ class Batch(Pipelineable):
                 return {name: changed(one) for name, one in part.items()}
             if isinstance(part, list):
                 return list(map(changed, part))
-            if isinstance(part, Labels):
-                return Labels(*map(changed, part))
+            if isinstance(part, tuple):  # a named one
+                return type(part)(*map(changed, part))
             return None if part is None else change(part)
 
         return Batch(**changed(vars(self)))

@@ -52,7 +52,8 @@ class Regroup:
             values = values.gather(0, batch.holders[: self._fields].T[:, :, None].expand_as(values))
         sequences = {one.name: self._history(found, at) for at, one in enumerate(layout.sequences)}
         vectors = {} if batch.vectors is None else split_named(batch.vectors, layout.vectors)
-        return Inputs(batch.dense, split_named(values, tables.groups), sequences, vectors)
+        embeddings = split_named(values, tables.groups)
+        return Inputs(batch.dense, embeddings, sequences, vectors, packed=batch.labels.packed)
 
     def _in_order(self, found: LookupResult) -> Tensor:
         """Put the fields' sums in the layout's order, as B rows of N * padded_width values."""

@@ -10,6 +10,10 @@ from xcrossnet_rec.runs.predictor import Predictor
 def load_run(path: str | Path) -> Predictor:
     """Open a run, importing only what it needs: no torch for trees, and never TorchRec."""
     config = RunFolder(path).config()
+    if config.data.recommends:
+        from xcrossnet_rec.runs.retriever import TrainedRetriever
+
+        return TrainedRetriever(path)
     if (tabular := learner_class(config.model.name)) is not None:
         from xcrossnet_rec.learners.tabular import FittedRun
 

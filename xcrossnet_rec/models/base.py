@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from xcrossnet_rec.config.model import ModelConfig
+from xcrossnet_rec.retrieval.packing import Packed
 from xcrossnet_rec.settings import Settings as BaseSettings
 
 Embeddings = Mapping[str, Tensor]
@@ -58,6 +59,7 @@ class Inputs(NamedTuple):
     sequences: Mapping[str, History] = MappingProxyType({})
     vectors: Mapping[str, Tensor] = MappingProxyType({})  # each [B, length]
     field_names: tuple[str, ...] = ()
+    packed: Packed | None = None  # a retriever's sequences
 
     def field(self, name: str, group: str = "vectors") -> Tensor:
         """One field's `[B, width]`."""
@@ -115,6 +117,10 @@ class Model(nn.Module):
     def loss(self, output: Output, labels: Tensor, mean: BatchMean) -> Tensor:
         """The scalar to minimise. Reduce over rows with `mean` alone, so that ranks agree."""
         return mean(cross_entropy(output.logits, labels))
+
+    def task_loss(self, outputs: Outputs, task: int, labels: Tensor, mean: BatchMean) -> Tensor:
+        """`loss` for one of several tasks, whose logits are `[B, T]`."""
+        return self.loss(Output(outputs["logits"][:, task], outputs), labels, mean)
 
     def parameter_groups(self) -> list[ParameterGroup]:
         return [ParameterGroup(list(self.parameters()))]

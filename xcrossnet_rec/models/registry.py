@@ -13,7 +13,6 @@ from xcrossnet_rec.data.layout import Layout
 from xcrossnet_rec.errors import UserError
 
 if TYPE_CHECKING:
-    from xcrossnet_rec.models.base import Model
     from xcrossnet_rec.models.configured import ConfiguredModel
 
 # What learns without a network, in one process. name: (its class in `learners`, what it is)
@@ -64,10 +63,21 @@ _NEURAL = {
     "rfm": ("rfm:RFM", "Fields as rotations, combined by self-attention"),
 }
 
+# What finds a user's next item. name: (its user tower in this package, what it is)
+RETRIEVERS = {
+    "sasrec": ("sasrec:SASRec", "Next item: causal self-attention over the user's items"),
+    "hstu": ("hstu:HSTU", "Next item: gated attention, biased by the time between events"),
+    "two_tower": ("two_tower:TwoTower", "Next item: an MLP on the user's columns and mean item"),
+    "popular": ("", "Next item: what is popular lately"),
+    "covisitation": ("", "Next item: what most often followed the user's last one"),
+}
+BASELINE_MODELS = {"popular": "popularity", "covisitation": "covisitation"}
+"""The retrievers that only count, with their names among a run's baselines."""
+
 
 def model_summaries() -> dict[str, str]:
     """A line about each built-in model, by name."""
-    return {name: summary for name, (_, summary) in (_NEURAL | LEARNERS).items()}
+    return {name: summary for name, (_, summary) in (_NEURAL | LEARNERS | RETRIEVERS).items()}
 
 
 def model_names() -> list[str]:
@@ -83,7 +93,27 @@ def display_name(config: Config) -> str:
 
 def settings_class(name: str) -> type[Settings]:
     """The keys that a model adds to the `model` section."""
-    return (learner_class(name) or _model_class(name)).Settings
+    if name in BASELINE_MODELS:
+        return Settings
+    return (learner_class(name) or network_class(name)).Settings
+
+
+def check_task(config: Config) -> None:
+    """Refuse a model of another kind than the labels call for."""
+    name = config.model.name
+    recommends = name in RETRIEVERS or (
+        ":" in name and hasattr(network_class(name), "reads_user_id")
+    )
+    if config.data.recommends and not recommends:
+        raise UserError(
+            f"{name} scores rows, and cannot find a next_item. Set model.name to one of "
+            f"{', '.join(RETRIEVERS)}."
+        )
+    if recommends and not config.data.recommends:
+        raise UserError(
+            f"{name} recommends items. Give the config `labels: {{ITEM: next_item}}` under data, "
+            "or choose another model.name."
+        )
 
 
 def learner_class(name: str) -> Any:
@@ -121,15 +151,16 @@ def describe(name: str) -> str:
 def build_model(config: Config, layout: Layout) -> "ConfiguredModel":
     """The dense part of a model, with weights drawn from torch's global generator."""
     from xcrossnet_rec.models.configured import ConfiguredModel
+    from xcrossnet_rec.models.retriever import Retriever
 
-    if config.model.name in LEARNERS:
+    check_task(config)
+    if config.model.name in LEARNERS | BASELINE_MODELS:
         raise UserError(
             f"{config.model.name} is not a network, so it has no tables to plan or explain. "
             "Choose another model.name; `xcrossnet models` lists them."
         )
-    return ConfiguredModel(
-        _model_class(config.model.name), _own_settings(config.model), config, layout
-    )
+    wrapper: Any = Retriever if config.data.recommends else ConfiguredModel
+    return wrapper(network_class(config.model.name), _own_settings(config.model), config, layout)
 
 
 def _own_settings(config: ModelConfig) -> Settings:
@@ -148,9 +179,10 @@ def _own_settings(config: ModelConfig) -> Settings:
     return settings.parse(config.own_settings, "model")
 
 
-def _model_class(name: str) -> type["Model"]:
-    if name in _NEURAL:
-        return pkgutil.resolve_name(f"{__package__}.{_NEURAL[name][0]}")
+def network_class(name: str) -> Any:
+    """Import a network's `Model`, or a retriever's `UserTower`."""
+    if known := (_NEURAL | RETRIEVERS).get(name):
+        return pkgutil.resolve_name(f"{__package__}.{known[0]}")
     if ":" not in name:
         raise UserError(
             f"model.name: there is no model '{name}'. {_suggest(name, model_names())} "
@@ -159,8 +191,9 @@ def _model_class(name: str) -> type["Model"]:
     return _users_class(name)
 
 
-def _users_class(name: str) -> type["Model"]:
+def _users_class(name: str) -> type:
     from xcrossnet_rec.models.base import Model
+    from xcrossnet_rec.models.retriever import UserTower
 
     # `python -m` and torchrun search the working directory; a console script does not.
     if str(Path.cwd()) not in sys.path:
@@ -172,7 +205,7 @@ def _users_class(name: str) -> type["Model"]:
             f"model.name: cannot load '{name}': {error}. Write package.module:Class, with the "
             "module installed, on PYTHONPATH or in the working directory."
         ) from None
-    if not (isinstance(found, type) and issubclass(found, Model)):
+    if not (isinstance(found, type) and issubclass(found, Model | UserTower)):
         raise UserError(f"model.name: '{name}' is not a model. Subclass xcrossnet_rec.Model.")
     return found
 

@@ -5,11 +5,15 @@ from contextlib import suppress
 from typing import Any
 
 from xcrossnet_rec.config import Config
-from xcrossnet_rec.config.defaults import training_defaults, with_column_defaults
+from xcrossnet_rec.config.defaults import (
+    retriever_defaults,
+    training_defaults,
+    with_column_defaults,
+)
 from xcrossnet_rec.data.layout import Layout
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.models.registry import resolve
+from xcrossnet_rec.models.registry import BASELINE_MODELS, resolve
 
 MODEL_SECTIONS = ("model", "history", "tasks", "blend")
 """Together they say what the weights are."""
@@ -19,15 +23,18 @@ def resolved(config: Config, layout: Layout, rows: int) -> Config:
     """Set every key, choosing the unset ones to suit `rows` training rows of this layout."""
     config = config.model_copy(update={"data": with_column_defaults(config.data)})
     rates = {task.name: task.mean for task in layout.tasks if task.is_event}
-    config = config.with_defaults(
-        training_defaults(config, rows, sum(layout.tables.values()), rates)
-    )
+    if not config.data.recommends:
+        table_rows = sum(layout.tables.values())
+        config = config.with_defaults(training_defaults(config, rows, table_rows, rates))
     return config.model_copy(update={"model": resolve(config.model)}).spelled_out()
 
 
 def resolved_for(config: Config, data: Prepared) -> Config:
     """Return the config that trains on `data`, which `config` prepared."""
     config = config.with_defaults({"data": data.defaults})
+    if config.data.recommends and config.model.name not in BASELINE_MODELS:
+        table_rows = sum(data.layout.tables.values())
+        config = config.with_defaults(retriever_defaults(config, data.sequences.sizes, table_rows))
     return resolved(config, data.layout, data.splits["train"].rows)
 
 

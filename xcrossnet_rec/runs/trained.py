@@ -12,6 +12,7 @@ from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.errors import DamagedFile, UserError
 from xcrossnet_rec.models.base import History, Inputs, split_named
 from xcrossnet_rec.models.registry import build_model
+from xcrossnet_rec.retrieval.packing import Packed
 from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
 from xcrossnet_rec.runs.predictor import Predictor
 
@@ -60,7 +61,12 @@ class TrainedRun(Predictor):
         if layout.vectors:
             vectors = split_named(torch.tensor(rows.vectors), layout.vectors)
         embeddings = split_named(pooled, self.model.groups)
-        return Inputs(torch.tensor(rows.dense), embeddings, histories, vectors)
+        packed = rows.packed and Packed(*(x if x is None else torch.tensor(x) for x in rows.packed))
+        return Inputs(torch.tensor(rows.dense), embeddings, histories, vectors, packed=packed)
+
+    @torch.no_grad()
+    def named_outputs(self, rows: Rows) -> dict[str, NDArray[np.float32]]:
+        return {k: v.numpy() for k, v in self.model.named_outputs(self.inputs(rows)).items()}
 
     @torch.no_grad()
     def raw_outputs(self, rows: Rows) -> NDArray[np.float32]:

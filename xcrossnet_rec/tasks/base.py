@@ -45,6 +45,7 @@ class TaskBatch(NamedTuple):
     model_loss: Callable[..., "Tensor"]  # the model's own loss of logits, given labels and mean
     ids: Mapping[str, "Tensor"]  # each of `id_fields` as [B, L], right-aligned after -1s
     candidates: "Tensor | None"  # [C], as in `Rows`
+    packed: Any = None  # a recommender's `Packed` sequences
 
 
 class Task(Record):
@@ -58,6 +59,8 @@ class Task(Record):
     """The metric of pair order, for which guessing gives 0.5. `group_` before it: by group."""
     is_event: ClassVar[bool] = False
     """Whether it happens or not, so that another task can come `after` it."""
+    recommends: ClassVar[bool] = False
+    """Whether it ranks the whole catalogue after a user's sequence, and does not score rows."""
 
     name: str
     kind: str
@@ -73,6 +76,14 @@ class Task(Record):
     """Fitted: of the rows where the `after` event happened, the share that have this label."""
     recalibration: tuple[float, float] = (1.0, 0.0)
     """What a raw output is multiplied by, and what is then added, outside training."""
+
+    @classmethod
+    def declared(cls, name: str, **keys: Any) -> Self:
+        """Make the task that `data.labels` lists under `name`, or raise `ValueError`."""
+        for key in keys.keys() - cls.model_fields.keys():
+            kind = cls.model_fields["kind"].default
+            raise ValueError(f"'{key}' does not apply to '{name}', a {kind}. Remove it")
+        return cls(name=name, **keys)
 
     @property
     def has_logit(self) -> bool:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from xcrossnet_rec.retrieval.packing import Packed
 from xcrossnet_rec.tasks.base import TaskBatch
 from xcrossnet_rec.tasks.binary import log_sigmoid
 from xcrossnet_rec.tasks.outcomes import Outcomes
@@ -23,6 +24,7 @@ class Labels(NamedTuple):
     groups: Tensor | None  # [B]
     candidates: Tensor | None  # [C], as in `Rows`
     ids: dict[str, Tensor]  # those that the tasks name in `id_fields`
+    packed: Packed | None = None
 
 
 def training_loss(
@@ -62,7 +64,9 @@ def training_loss(
 
         happened, given = (None, None) if event is None else (targets[:, event], log_chances[event])
         own_loss = partial(model_loss, outputs, at)
-        seen = TaskBatch(labels, mean, happened, given, own_loss, batch.ids, batch.candidates)
+        seen = TaskBatch(
+            labels, mean, happened, given, own_loss, batch.ids, batch.candidates, batch.packed
+        )
         loss = task.loss({**outputs, "logits": own}, seen)
         losses.append(loss if task_weights[at] == 1 else loss * task_weights[at])
     return sum(losses[1:], losses[0])

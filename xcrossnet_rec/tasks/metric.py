@@ -12,9 +12,14 @@ _TITLES = {
     "group_xauc": "grouped XAUC",
     "normalised_entropy": "norm. entropy",
 }
-BASELINES = {"random": "random order", "popularity": "popularity", "item_mean": "item mean"}
+BASELINES = {
+    "random": "random order",
+    "popularity": "popularity",
+    "item_mean": "item mean",
+    "covisitation": "covisitation",
+}
 """Their keys and their titles."""
-ITEM_BASELINES = tuple(BASELINES)[1:]
+ITEM_BASELINES = ("popularity", "item_mean")
 _INITIALS = ("auc", "xauc", "rmse", "mae", "mrr", "ndcg")
 
 
@@ -97,7 +102,8 @@ class Metric:
 def leading(data: Labelled, monitor: str) -> list[Metric]:
     """List what models are compared by: the main task's usual metrics, and one of each other's."""
     main, *others = data.tasks
-    names = [*list(main.signs(False))[:2], *[f"group_{main.ordering}"] * bool(data.group), monitor]
+    grouped = {f"group_{main.ordering}"} & main.signs(bool(data.group)).keys()
+    names = [*list(main.signs(False))[:2], *grouped, monitor]
     names += [f"{task.name}.{next(iter(task.signs(False)))}" for task in others]
     return list({one.name: one for one in (Metric.of(name, data) for name in names)}.values())
 

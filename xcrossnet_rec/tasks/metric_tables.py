@@ -30,7 +30,7 @@ class TrainingSummary(Result):
 def splits_of(run: Metrics) -> dict[str, Metrics]:
     """Take each split's metrics from `metrics.json`, and those of a blend's parts."""
     parts = {"": run} | {
-        f", {k} alone": run["blend"][k] for k in ("network", "trees") if "blend" in run
+        f", {k} alone": run["blend"][k] for k in ("network", "trees") if k in run.get("blend", ())
     }
     splits = [split for split in ("valid", "test") if split in run]
     return {split + part: own[split] for split in splits for part, own in parts.items()}
@@ -62,6 +62,7 @@ def _by_task(
         own = [(name, metrics) for name, metrics in found if metrics]
         keys = dict.fromkeys(key for _, metrics in own for key in metrics if key not in hidden)
         tops = [key for key in keys if is_top_metric(key) or key.startswith("group_")]
+        tops = [] if "coverage" in keys else tops  # which are then over the whole catalogue
         others = [key for key in dict.fromkeys([*_ORDER, *keys]) if key in keys and key not in tops]
         name = ": ".join(filter(None, (heading, task)))
         sections[name] = _table(own, others + tops * bool(heading))

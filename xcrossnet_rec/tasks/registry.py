@@ -6,9 +6,14 @@ from pydantic import BeforeValidator, SerializeAsAny
 
 from xcrossnet_rec.tasks.base import Task
 from xcrossnet_rec.tasks.binary import BinaryTask
+from xcrossnet_rec.tasks.next_item import NextItemTask
 from xcrossnet_rec.tasks.number import NumberTask
 
-KINDS: dict[str, type[Task]] = {"binary": BinaryTask, "number": NumberTask}
+KINDS: dict[str, type[Task]] = {
+    "binary": BinaryTask,
+    "number": NumberTask,
+    "next_item": NextItemTask,
+}
 
 
 def task_class(kind: Any) -> type[Task]:

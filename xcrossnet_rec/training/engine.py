@@ -18,6 +18,7 @@ from xcrossnet_rec.embedding.backends import build_store
 from xcrossnet_rec.embedding.memory import dense_bytes
 from xcrossnet_rec.embedding.regroup import LookupResult
 from xcrossnet_rec.embedding.table_layout import TableLayout
+from xcrossnet_rec.models.base import Outputs
 from xcrossnet_rec.models.registry import build_model
 from xcrossnet_rec.runs.checkpoint import transfer
 from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint, table_key
@@ -113,13 +114,16 @@ class Engine:
         return StepResult(loss.detach().clone(), logits, ends_period and self.ema is not None)
 
     @torch.no_grad()
-    def score(self, rows: Iterator[Rows]) -> Iterator[tuple[Tensor, Labels]]:
-        """Yield each batch's logits `[B, T]` and labels. It is too short to repay compiling."""
+    def outputs(self, rows: Iterator[Rows]) -> Iterator[tuple[Outputs, Labels]]:
+        """Yield each batch's named outputs and labels. It is too short to repay compiling."""
         self.model.eval()
         with closing(self.store.batches(rows)) as batches:
             for found in self.store.look_up(batches, training=False):
-                outputs = self.model.named_outputs(self.store.inputs(found))
-                yield outputs["logits"], found.batch.labels
+                yield self.model.named_outputs(self.store.inputs(found)), found.batch.labels
+
+    def score(self, rows: Iterator[Rows]) -> Iterator[tuple[Tensor, Labels]]:
+        """Yield each batch's logits `[B, T]` and labels."""
+        return ((outputs["logits"], labels) for outputs, labels in self.outputs(rows))
 
     @contextmanager
     def averaged(self, in_use: bool) -> Iterator[None]:

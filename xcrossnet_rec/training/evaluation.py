@@ -7,11 +7,43 @@ from typing import Any
 import numpy as np
 
 from xcrossnet_rec.cluster.world import World
+from xcrossnet_rec.config import Config
 from xcrossnet_rec.data.store.shards import Split
+from xcrossnet_rec.learners.base import FitJob
 from xcrossnet_rec.runs.progress import Progress
 from xcrossnet_rec.storage import remove_folder
+from xcrossnet_rec.tasks.base import Metrics
 from xcrossnet_rec.tasks.collector import Collector, summarise, with_popularity
+from xcrossnet_rec.training.acceleration import matmul_precision
 from xcrossnet_rec.training.engine import Engine
+
+
+class Evaluator:
+    """Judges an engine's weights on a job's held-out splits. Call it on every rank."""
+
+    def __init__(self, config: Config, job: FitJob) -> None:
+        self._config, self._job = config, job
+
+    def validate(
+        self, engine: Engine, progress: Progress, after_batch: Callable[[], None] = lambda: None
+    ) -> Metrics:
+        """Compute the metrics by which the best weights are chosen."""
+        return self._evaluate(engine, "valid", progress, after_batch)
+
+    def results(self, engine: Engine, best: Progress, valid: Metrics) -> Metrics:
+        """Report on the best weights, which are loaded, and which `validate` gave `valid`."""
+        has_test = "test" in self._job.data.splits
+        return {"valid": valid} | (
+            {"test": self._evaluate(engine, "test", best)} if has_test else {}
+        )
+
+    def _evaluate(
+        self, engine: Engine, split: str, progress: Progress, *after_batch: Callable[[], None]
+    ) -> Metrics:
+        job, size = self._job, self._config.train.batch_size
+        rows, scratch = job.data.splits[split], job.run.scratch
+        with matmul_precision("fp32"):  # so that reported metrics are those of the shipped model
+            return evaluate_split(engine, rows, size, progress, scratch, job.world, *after_batch)
 
 
 def evaluate_split(

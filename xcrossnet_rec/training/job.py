@@ -15,7 +15,7 @@ from xcrossnet_rec.data.prepare.leaks import leak_warnings
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.learners.base import FitJob, Learner, OnValidation
-from xcrossnet_rec.models.registry import learner_class, resolve
+from xcrossnet_rec.models.registry import BASELINE_MODELS, check_task, learner_class, resolve
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.settings import resolved_for
 from xcrossnet_rec.runs.tracking import Tracker, import_mlflow
@@ -24,6 +24,7 @@ from xcrossnet_rec.storage import explained_os_errors, write_json
 from xcrossnet_rec.tasks.metric_tables import TrainingSummary
 from xcrossnet_rec.training.library_logs import quiet_libraries
 from xcrossnet_rec.training.network_learner import NetworkLearner
+from xcrossnet_rec.training.retriever_learner import BaselineLearner, RetrieverLearner
 
 
 @explained_os_errors()
@@ -90,6 +91,10 @@ def train(
 
 
 def learner_of(config: Config) -> Learner:
+    check_task(config)
+    if config.data.recommends:
+        is_baseline = config.model.name in BASELINE_MODELS
+        return BaselineLearner(config) if is_baseline else RetrieverLearner(config)
     return (learner_class(config.model.name) or NetworkLearner)(config)
 
 

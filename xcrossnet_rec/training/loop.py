@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
@@ -24,7 +24,7 @@ from xcrossnet_rec.tasks.metric import Metric
 from xcrossnet_rec.training.acceleration import matmul_precision
 from xcrossnet_rec.training.allocator import keeping_freed_memory
 from xcrossnet_rec.training.engine import Engine
-from xcrossnet_rec.training.evaluation import evaluate_split
+from xcrossnet_rec.training.evaluation import Evaluator
 from xcrossnet_rec.training.profiling import tracing
 
 _STEPS_BETWEEN_LOOKS = {"cpu": 10, "cuda": 100}  # reading the loss makes the host wait for the GPU
@@ -33,8 +33,11 @@ _STEPS_BETWEEN_LOOKS = {"cpu": 10, "cuda": 100}  # reading the loss makes the ho
 class Trainer:
     """Trains on the batches of `source`, and validates and tests on the job's splits."""
 
-    def __init__(self, config: Config, job: FitJob, source: BatchSource) -> None:
-        self._config, self._source, self._splits = config, source, job.data.splits
+    def __init__(
+        self, config: Config, job: FitJob, source: BatchSource, evaluator: Evaluator | None = None
+    ) -> None:
+        self._config, self._source = config, source
+        self._evaluator = evaluator or Evaluator(config, job)
         self._run, self._world, self._log = job.run, job.world, job.log
         self._on_validation = job.on_validation or (lambda step, metrics: None)
         self._checkpoints = CheckpointManager(job.run, config.checkpoint.keep, job.world)
@@ -67,7 +70,7 @@ class Trainer:
         for entry in (entry for entry in progress.history if entry["step"] == progress.best_step):
             best = StoredCheckpoint(self._run.checkpoint(entry["step"]))
             self.engine.restore(best)
-            entry["valid"] = self._evaluate("valid", best.progress)
+            entry["valid"] = self._evaluator.validate(self.engine, best.progress)
             progress.best_score = Metric.of(config.train.monitor, config.data).score(entry["valid"])
             self.engine.restore(newest)
         progress.is_best_unmeasured = False
@@ -98,9 +101,8 @@ class Trainer:
                 raise self._world.once(checkpoint)
             self.engine.restore(checkpoint)
             best = checkpoint.progress
-        metrics = {"valid": next(x["valid"] for x in progress.history if x["step"] == best.step)}
-        if "test" in self._splits:
-            metrics["test"] = self._evaluate("test", best)
+        valid = next(x["valid"] for x in progress.history if x["step"] == best.step)
+        metrics = self._evaluator.results(self.engine, best, valid)
         tables = self.engine.store.tables
         return metrics | {
             "best_step": best.step,
@@ -191,21 +193,11 @@ class Trainer:
         self._log.trained(progress.step, sum(losses) / len(losses), rows / seconds, scale)
 
     def _validate(self) -> dict[str, Any]:
-        metrics = self._evaluate("valid", self.progress, self._stop.check)
+        metrics = self._evaluator.validate(self.engine, self.progress, self._stop.check)
         self._schedule.record(self.progress, metrics, self._config.data)
         self._save(is_last=self._schedule.is_over(self.progress))
         self._log.validated(self.progress, metrics)
         return metrics
-
-    def _evaluate(
-        self, split: str, progress: Progress, after_batch: Callable[[], None] = lambda: None
-    ) -> dict[str, Any]:
-        rows, batch_size = self._splits[split], self._config.train.batch_size
-        scratch, world = self._run.scratch, self._world
-        with matmul_precision("fp32"):  # so that reported metrics are those of the shipped model
-            return evaluate_split(
-                self.engine, rows, batch_size, progress, scratch, world, after_batch
-            )
 
     def _save(self, is_last: bool = False) -> None:
         in_background = self._config.checkpoint.background and not is_last

@@ -3,7 +3,7 @@
 from typing import Any
 
 from xcrossnet_rec.cluster.world import World
-from xcrossnet_rec.data.batch_source import ShardSource
+from xcrossnet_rec.data.batch_source import BatchSource, ShardSource
 from xcrossnet_rec.embedding.planning import check_kernels
 from xcrossnet_rec.errors import DamagedFile
 from xcrossnet_rec.learners.base import FitJob, Learner, around
@@ -15,6 +15,7 @@ from xcrossnet_rec.runs.trained import TrainedRun
 from xcrossnet_rec.storage import write_json
 from xcrossnet_rec.tasks.base import Metrics
 from xcrossnet_rec.training.allocator import freeing_tables
+from xcrossnet_rec.training.evaluation import Evaluator
 from xcrossnet_rec.training.loop import Trainer
 from xcrossnet_rec.training.warm_start import WarmStart, parent_report
 from xcrossnet_rec.training.warm_start_tables import copy_groups
@@ -64,7 +65,7 @@ class NetworkLearner(Learner):
 
     def _train(self, job: FitJob, pretrained: TrainedRun | None) -> Metrics:
         config, data, run, world = self.config, job.data, job.run, job.world
-        trainer = Trainer(config, job, self._source(job))
+        trainer = Trainer(config, job, self._source(job), self._evaluator(job))
         store = trainer.engine.store
         for table in store.placement:
             if "note" in table:
@@ -88,9 +89,12 @@ class NetworkLearner(Learner):
         trainer.fit()
         return trainer.results()
 
-    def _source(self, job: FitJob) -> ShardSource:
+    def _source(self, job: FitJob) -> BatchSource:
         train, world, split = self.config.train, job.world, job.data.splits["train"]
         return ShardSource(split, train.batch_size, train.seed, world.rank, world.size)
+
+    def _evaluator(self, job: FitJob) -> Evaluator:
+        return Evaluator(self.config, job)
 
     def search_space(self) -> dict[str, Any]:
         train = self.config.train

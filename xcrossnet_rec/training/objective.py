@@ -36,8 +36,8 @@ class Objective(nn.Module):
         self._sum_in_loss: Reduction | None = None
         layers = [layer for layer in model.modules() if isinstance(layer, GlobalBatchLayer)]
         if world.size > 1:
-            is_plain_mean = type(model.network).loss is Model.loss
-            is_plain_mean &= all(type(task).loss is Task.loss for task in layout.tasks)
+            is_plain_mean = all(type(task).loss is Task.loss for task in layout.tasks)
+            is_plain_mean = is_plain_mean and type(model.network).loss is Model.loss
             self._sum_in_loss = self._sum_of_losses if is_plain_mean else global_sum
             for layer in layers:
                 layer.global_sum = global_sum

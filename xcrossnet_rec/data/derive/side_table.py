@@ -93,6 +93,11 @@ class SideTable:
         self._keys = [batch[KEY].to_numpy() for batch in self._batches]
         self._firsts = np.array([keys[0] for keys in self._keys], np.uint64)
 
+    @classmethod
+    def of(cls, header: Header, table: pa.Table) -> Self:
+        """Make one in memory, of rows whose keys ascend."""
+        return cls(table.replace_schema_metadata({_HEADER: header.model_dump_json()}))
+
     @staticmethod
     def describes(table: pa.Table) -> bool:
         """Tell whether this is a side table, and not an adapter's."""

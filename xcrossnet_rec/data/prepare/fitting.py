@@ -6,7 +6,7 @@ passes on only the values that could get a row or wait for one.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from math import log
 from typing import Any
 
@@ -22,6 +22,7 @@ from xcrossnet_rec.data.encoder import EncoderSpec, part_name
 from xcrossnet_rec.data.executors.engines import Executor, until_cancelled
 from xcrossnet_rec.data.executors.workspace import Shuffle, Workspace
 from xcrossnet_rec.data.layout import Layout
+from xcrossnet_rec.data.prepare.attributes import attribute_sides
 from xcrossnet_rec.data.prepare.inputs import (
     InputFiles,
     StoredEncoder,
@@ -220,7 +221,7 @@ def fit_encoder(
         logit_offset=log(training.corrected_keep),
         sides=feature_sides(fitted, data, schema.item, join_keys),
     )
-    return EncoderSpec(
+    spec = EncoderSpec(
         **dict(fitted),
         reading=schema.model_copy(update={"tasks": outcomes.tasks}),  # for a bundle's metrics
         layout=layout,
@@ -232,3 +233,9 @@ def fit_encoder(
         negative_keep=training.negative_keep,
         missing_rates=training.missing_rates,
     )
+    if not data.recommends:
+        return spec
+    (sides,) = executor.map(
+        partial(attribute_sides, training.chunks, parent), [spec], stage="sides"
+    )
+    return spec.model_copy(update={"layout": layout.model_copy(update={"sides": sides})})

@@ -130,6 +130,13 @@ class InputFiles:
             by = "time" if source else "order"
         elif "by" not in split.model_fields_set:
             by = "time" if split.time or self.derivations else by  # until the rows say otherwise
+        if data.recommends and by == "stratified":
+            if "by" in split.model_fields_set:
+                raise UserError(
+                    "A split at random would show next_item its users' futures. Set data.split.by "
+                    "to time or leave_one_out."
+                )
+            by = "leave_one_out"
         valid = 0 if "valid" in self.sources else split.valid
         test = 0 if "test" in self.sources or continued else split.test
         self.cut = Cut(by, valid, test, split.seed, SAMPLE_ROWS if continued else None)
@@ -139,6 +146,7 @@ class InputFiles:
         ]
         as_of = [f"data.joins[{at}] has as_of" for at, join in enumerate(data.joins) if join.as_of]
         delayed = [f"data.labels.{task.name} has a delay" for task in data.tasks if task.delay]
+        delayed += ["next_item orders each user's events"] * (data.recommends and bool(source))
         self._all_need_times = bool(derived + as_of + delayed)
         reasons = derived + as_of + delayed + ["data.split.by is time"] * self.cut.is_by_time
         if reasons and source is None:
@@ -211,7 +219,7 @@ def checked_features(data: DataConfig) -> dict[str, Column]:
         raise UserError(
             "data.columns names no feature. List them, or let `xcrossnet init FILE` write a config."
         )
-    labels = {plain_name(task.name) for task in data.tasks}
+    labels = {plain_name(task.name) for task in data.tasks if not task.recommends}
     for name, column in features.items():
         if plain_name(column.source) in labels:
             raise UserError(f"data.columns.{name} is the label. Remove it from the features.")

@@ -23,6 +23,7 @@ from xcrossnet_rec.data.prepare.fitting import fit_encoder, fit_vocabularies
 from xcrossnet_rec.data.prepare.held_back import HeldBack
 from xcrossnet_rec.data.prepare.inputs import InputFiles, StoredEncoder
 from xcrossnet_rec.data.prepare.leaks import refuse_leaks, store_leaks
+from xcrossnet_rec.data.prepare.sequences import write_sequences
 from xcrossnet_rec.data.prepare.splitting import Splitter, assign_splits, decide_defaults
 from xcrossnet_rec.data.prepare.staging import Staged, Staging
 from xcrossnet_rec.data.store.cache import Lease, add_alias, find_entry, open_cache
@@ -131,6 +132,8 @@ def _build(
     splits, counts = encoding.run(executor, chunks)
     if inputs.schema.item:
         fit = partial(fit_popularity, chunks, parent)
+        if inputs.data.recommends:
+            fit = partial(write_sequences, inputs.data, chunks, parent)
         (scored,) = executor.map(fit, [encoder], stage="popularity")
         scored[PARENT_VALID] = scored["valid"]
         splits = {

@@ -23,7 +23,8 @@ def store_leaks(
         [task.name for task in inputs.schema.tasks],
         group=inputs.schema.group,
     )
-    found = search.run(executor.map).leaks
+    # A recommender reads only what describes an item or a user, and never the row to be predicted.
+    found = {} if inputs.data.recommends else search.run(executor.map).leaks
     with entry.write(LEAKS_FILE) as path:
         LEAKS_FORMAT.write(path, {"columns": found})
 

@@ -7,20 +7,23 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from xcrossnet_rec.cells import Tokens
 from xcrossnet_rec.columns.base import is_missing
 from xcrossnet_rec.config.defaults import encoding_defaults
+from xcrossnet_rec.data.derive.side_table import NO_KEY
 from xcrossnet_rec.data.executors.engines import Executor, scan
 from xcrossnet_rec.data.prepare.inputs import SPLITS, Cut, InputFiles
 from xcrossnet_rec.data.prepare.staging import Chunk, Staged
 from xcrossnet_rec.data.row_parser import NO_TIME, Schema
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.hashing import permute, uniform
+from xcrossnet_rec.hashing import permute, text_keys, uniform
 from xcrossnet_rec.tasks.outcomes import Outcomes
 
 _CUT, _SAMPLE = 1, 2  # keep the two uses of the seed apart
+_NO_ID = np.append(text_keys(pa.array([""])), NO_KEY)
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,16 @@ class Splitter:
     rows: int
     positives: int
     moments: Sequence[tuple[float, int]]
+    left_out: Sequence[NDArray[np.int64]] = ()  # the rows that validate, and those that test
 
     @classmethod
     def of(cls, executor: Executor, chunks: Sequence[Chunk], cut: Cut) -> Self:
         own = [chunk for chunk in chunks if chunk.source == "train"]
         found = executor.map(partial(_time_borders, own), [cut] * cut.is_by_time, stage="order")
         rows, positives = sum(chunk.rows for chunk in own), sum(chunk.positives for chunk in own)
+        if cut.by == "leave_one_out":
+            (last,) = executor.map(partial(_last_events, own), [cut], stage="order")
+            return cls(cut, rows, positives, (), [np.array(x, np.int64) for x in last])
         return cls(cut, rows, positives, found[0] if found else ())
 
     def splits(self, chunk: Chunk) -> NDArray[np.int8]:
@@ -48,6 +55,9 @@ class Splitter:
             times = chunk.extra("times")
             for moment, tied_from in self.moments:
                 splits += (times > moment) | ((times == moment) & (chunk.row_numbers >= tied_from))
+        elif cut.by == "leave_one_out":
+            for split, rows in enumerate(self.left_out, 1):
+                splits[np.isin(chunk.row_numbers, rows)] = split
         elif cut.by == "order":
             splits[:] = np.searchsorted(cut.borders(self.rows), chunk.row_numbers, side="right")
         else:
@@ -202,6 +212,28 @@ def _time_borders(chunks: Sequence[Chunk], cut: Cut) -> list[tuple[float, int]]:
         tied = rows().filter(time=moment).collect(engine="streaming")["row"]
         borders.append((moment, tied[int(place - ends[at]) + count] if place < total else total))
     return borders
+
+
+def is_event(chunk: Chunk) -> NDArray[np.bool_]:
+    """Mark the rows of a recommender's log that are positive, and have a user and an item."""
+    keys = np.stack([chunk.extra("groups"), chunk.extra("items")]).view(np.uint64)
+    return np.asarray((chunk.extra("positive") > 0) & ~np.isin(keys, _NO_ID).any(axis=0))
+
+
+def _last_events(chunks: Sequence[Chunk], cut: Cut) -> list[list[int]]:
+    """Number the rows that validate and that test, of each user who has an earlier one too."""
+
+    def events(chunk: Chunk) -> tuple[Any, ...]:
+        rows, at = chunk.read([]), np.flatnonzero(is_event(chunk))
+        times = np.zeros(len(at)) if rows.times is None else rows.times[at]
+        return chunk.row_numbers[at], times, chunk.extra("groups")[at]
+
+    rows, times, users = map(np.concatenate, zip(*map(events, chunks), strict=True))
+    order = np.lexsort((times, users))
+    _, firsts, counts = np.unique(users[order], return_index=True, return_counts=True)
+    tests, validates = bool(cut.test), bool(cut.valid)
+    lasts = (firsts + counts - 1)[counts > tests + validates]
+    return [rows[order[at]].tolist() * n for at, n in ((lasts - tests, validates), (lasts, tests))]
 
 
 def _refuse_useless_splits(totals: Counter[str], splitter: Splitter, schema: Schema) -> None:

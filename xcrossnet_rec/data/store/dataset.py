@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from xcrossnet_rec.data.encoder import Encoder, EncoderSpec, part_path
 from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.data.row_parser import ParsedRows
+from xcrossnet_rec.data.sequences.stored import SequenceLog
 from xcrossnet_rec.data.store.cache import Lease
 from xcrossnet_rec.data.store.columns import read_rows
 from xcrossnet_rec.data.store.records import RecordFormat, Shard
@@ -133,7 +135,7 @@ class StoredSplit(Settings):
     samples: tuple[str, ...]
     """The files of `Prepared.parsed_rows`."""
     popularity: Metrics | None = None
-    """The metrics of each of `ITEM_BASELINES`, on a held-out split that has items."""
+    """The metrics of each baseline, on a held-out split that has items."""
 
 
 class DatasetManifest(Settings):
@@ -191,6 +193,11 @@ class Prepared:
         """Copy every split now. Within a loop of batches, other ranks would not wait for that."""
         for split in filter(None, (*self.splits.values(), self.parent_valid)):
             split.download()
+
+    @cached_property
+    def sequences(self) -> SequenceLog:
+        """Open what a recommender trains on."""
+        return SequenceLog(self.encoder_path, self._spec)
 
     @property
     def leaks(self) -> dict[str, str]:

@@ -1,0 +1,200 @@
+"""Turn a recommender's rows into a catalogue, users' sequences, their counts and the baselines."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from xcrossnet_rec.arrays import Ragged
+from xcrossnet_rec.cells import as_array
+from xcrossnet_rec.columns.transforms import Transform
+from xcrossnet_rec.config.data import DataConfig
+from xcrossnet_rec.data.derive.feature_lookup import SideTables
+from xcrossnet_rec.data.derive.side_table import KEY, SPELLED, Hashes, Header, SideTable
+from xcrossnet_rec.data.encoder import Encoder, is_part
+from xcrossnet_rec.data.prepare import attributes
+from xcrossnet_rec.data.prepare.inputs import SPLITS, StoredEncoder
+from xcrossnet_rec.data.prepare.splitting import is_event
+from xcrossnet_rec.data.prepare.staging import Chunk
+from xcrossnet_rec.data.sequences import stored
+from xcrossnet_rec.data.sequences.attributes import list_array, ragged
+from xcrossnet_rec.data.sequences.embedding import without_network
+from xcrossnet_rec.data.sequences.stored import LEARNT, TRAIN, VALID, SequenceLog
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.retrieval.counts import Counts
+from xcrossnet_rec.retrieval.metrics import gains, summary
+from xcrossnet_rec.retrieval.pairs import pair_keys
+from xcrossnet_rec.retrieval.scoring import BASELINE_WEIGHTS
+from xcrossnet_rec.tasks.base import Metrics
+
+_MANY_REPEATS = 0.05  # of the events. With fewer, a seen item is a wasted place on the page
+_QUERIES, _SCORES = (2000, 50_000), 2**33
+_HALF_LIVES = (np.inf, *0.5 ** np.arange(1, 13))  # as shares of the time that the log spans
+
+
+class _Events(NamedTuple):
+    users: Hashes
+    items: Hashes
+    times: NDArray[np.float64]
+    roles: NDArray[np.int8]
+
+
+def write_sequences(
+    data: DataConfig, chunks: Sequence[Chunk], parent: StoredEncoder | None, encoder: StoredEncoder
+) -> dict[str, Metrics]:
+    """Store them in the `encoder`, and return the baselines' metrics by held-out split and name."""
+    return _Writer(data, [x for x in chunks if not x.is_held_back], encoder, parent).run()
+
+
+@dataclass(frozen=True)
+class _Writer:
+    data: DataConfig
+    chunks: Sequence[Chunk]
+    encoder: StoredEncoder
+    parent: StoredEncoder | None
+
+    def run(self) -> dict[str, Metrics]:
+        folder = self.encoder.folder
+        for name in filter(is_part, folder.names()):
+            folder.read(name)  # which downloads it
+        encoder = Encoder(self.encoder.spec, folder.folder)
+        self._write_users(encoder, self._write_catalogue(encoder))
+        log = SequenceLog(folder.folder, encoder.spec)
+        self._write_counts(log)
+        return {x: _baselines(log, x, self.data.top_k) for x in SPLITS[1:]}
+
+    def _features(self, side: str) -> list[Transform]:
+        spec = self.encoder.spec
+        return [one for one in attributes.usable(spec) if spec.layout.side(one.name) == side]
+
+    def _former(self, name: str) -> list[pa.Table]:
+        """Return the parent's table, if there is a parent."""
+        return [SideTable.open(self.parent.folder.read(name)).table] if self.parent else []
+
+    def _pieces(self, encoder: Encoder, side: str, file: str) -> list[attributes.Piece]:
+        former = [
+            (table[KEY].to_numpy(), dict(zip(table.column_names, table.columns, strict=True)))
+            for table in self._former(file)
+        ]
+        chunks = sorted(self.chunks, key=lambda chunk: chunk.last)
+        return [*former, *attributes.logged_pieces(encoder, self._features(side), chunks, side)]
+
+    def _write_catalogue(self, encoder: Encoder) -> Hashes:
+        """It holds every item of the log, of the joins by item, and of the parent's catalogue."""
+        schema, item = encoder.spec.reading, str(encoder.spec.reading.item)
+        name = next(one.name for one in schema.inputs if one.source == item)
+        found = [(x[KEY].to_numpy(), x[stored.ID]) for x in self._former(stored.CATALOGUE_FILE)]
+        tokens: Any
+        for tokens in (chunk.column(name) for chunk in self.chunks):
+            found.append((tokens.keys[~tokens.is_blank], tokens.values.filter(~tokens.is_blank)))
+        for join in SideTables(encoder.side_tables, schema.format).tables.values():
+            if join.keys == (item,) and SPELLED in join.table.column_names:
+                found.append((join.table[KEY].to_numpy(), join.table[SPELLED]))
+        keys, firsts = np.unique(np.concatenate([keys for keys, _ in found]), return_index=True)
+        ids = pa.concat_arrays([as_array(x).cast(pa.large_string()) for _, x in found]).take(firsts)
+
+        features = self._features("item")
+        joined = attributes.encoded_items(encoder, features, pa.table({item: ids}))
+        pieces = [*self._pieces(encoder, "item", stored.CATALOGUE_FILE), (keys, joined)]
+        columns = {KEY: keys, stored.ID: ids, **attributes.latest_values(features, pieces, keys)}
+        self._write(stored.CATALOGUE_FILE, Header(keys=(item,)), columns)
+        return keys
+
+    def _write_users(self, encoder: Encoder, catalogue: Hashes) -> None:
+        events = self._events()
+        keys, lengths = np.unique(events.users, return_counts=True)
+        if not (events.roles == VALID).any():
+            raise UserError(
+                "No validation row is an event with a user and an item, so nothing could judge "
+                "the model. Check data.group, or raise data.split.valid."
+            )
+        lists = {stored.ITEMS: events.items, stored.TIMES: events.times, stored.ROLES: events.roles}
+        columns = {name: list_array(Ragged.of(values, lengths)) for name, values in lists.items()}
+        pieces = self._pieces(encoder, "context", stored.USERS_FILE)
+        columns |= attributes.latest_values(self._features("context"), pieces, keys)
+
+        repeats = encoder.spec.reading.tasks[0].repeats  # type: ignore[attr-defined]
+        if repeats is None:
+            users, is_known = np.arange(len(keys)).repeat(lengths), events.roles < VALID
+            pairs = pair_keys(users, catalogue.searchsorted(events.items))[is_known]
+            repeats = len(np.unique(pairs)) < (1 - _MANY_REPEATS) * len(pairs)
+        most = self.data.split.max_queries or np.clip(_SCORES // len(catalogue), *_QUERIES)
+        notes = {"drops_seen": float(not repeats), "max_queries": float(most)}
+        header = Header(keys=(str(self.data.group),), notes=notes)
+        self._write(stored.USERS_FILE, header, {KEY: keys, **columns})
+
+    def _events(self) -> _Events:
+        """Order all events by user and time. Those of one moment stay in the files' order."""
+        parts = []
+        for chunk in self.chunks:
+            rows, roles = chunk.read([]), np.full(chunk.rows, LEARNT, np.int8)
+            for role, split in enumerate(SPLITS):
+                roles[chunk.rows_of(split)] = role
+            times = np.zeros(chunk.rows) if rows.times is None else rows.times
+            users, items = (np.asarray(x).view(np.uint64) for x in (rows.groups, rows.items))
+            kept = is_event(chunk) & (roles != LEARNT)
+            parts.append(_Events(users[kept], items[kept], times[kept], roles[kept]))
+        events = _Events(*map(np.concatenate, zip(*parts, strict=True)))
+        for table in self._former(stored.USERS_FILE):
+            events = _after(table, events)
+        order = np.lexsort((events.times, np.maximum(events.roles, TRAIN), events.users))
+        return _Events(*(column[order] for column in events))
+
+    def _write_counts(self, log: SequenceLog) -> None:
+        """Under `leave_one_out` no moment lies between the splits, so only training counts."""
+        by_user = self.data.split.by == "leave_one_out"
+        half_life = np.inf if by_user else _best_half_life(log)
+        for split, role in stored.BORDERS.items():
+            if role == VALID or (not by_user and (log.roles.items == role - 1).any()):
+                histories = replace(log.items, lengths=log.lengths_before(role))
+                recency = _recency(replace(histories, items=log.times.items).flat(), half_life)
+                with self.encoder.folder.write(stored.counts_file(split)) as path:
+                    Counts.of(histories, recency, log.size).save(path)
+
+    def _write(self, name: str, header: Header, columns: dict[str, Any]) -> None:
+        table = pa.table(columns)
+        with self.encoder.folder.write(name) as path:
+            SideTable.write(path, header, table.schema, [table])
+
+
+def _after(former: pa.Table, new: _Events) -> _Events:
+    """Put a parent's events before the `new` ones. What it held out is now trained on."""
+    items, times, roles = (ragged(former[x]) for x in (stored.ITEMS, stored.TIMES, stored.ROLES))
+    users = former[KEY].to_numpy().repeat(items.lengths)
+    roles = np.where(roles.flat() > TRAIN, TRAIN, LEARNT).astype(np.int8)
+    old = _Events(users, items.flat(), times.flat(), roles)
+    return _Events(*map(np.concatenate, zip(old, new, strict=True)))
+
+
+def _recency(times: NDArray[np.float64], half_life: float) -> NDArray[np.float64]:
+    """Fade events by their age. A few times far in the future do not move the present."""
+    now = np.quantile(times, 0.999) if len(times) else 0.0
+    return np.exp2(-np.maximum(now - times, 0) / half_life)
+
+
+def _best_half_life(log: SequenceLog) -> float:
+    """Choose the one with which popularity best predicts the validation events."""
+    is_known = log.roles.items < VALID
+    items, times = log.items.items[is_known], log.times.items[is_known]
+    if not len(times) or not (span := float(np.diff(np.quantile(times, [0.001, 0.999]))[0])):
+        return np.inf
+    targets = log.items.items[log.roles.items == VALID]
+
+    def merit(share: float) -> float:
+        counts = np.bincount(items, _recency(times, share * span), log.size)
+        ranks = log.size - np.sort(counts).searchsorted(counts[targets])
+        return float(gains("ndcg@50", ranks.astype(float)).mean())
+
+    return float(max(_HALF_LIVES, key=merit) * span)
+
+
+def _baselines(log: SequenceLog, split: str, top_k: Sequence[int]) -> Metrics:
+    embedded = without_network(log.queries(split), log.size)
+    return {
+        name: summary(embedded.ranking(log.rule(weights, split), max(top_k)), top_k, log.size)
+        for name, weights in BASELINE_WEIGHTS.items()
+        if len(embedded.users)
+    }

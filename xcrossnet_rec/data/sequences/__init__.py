@@ -1,0 +1,1 @@
+"""Users' sequences of items, as they are stored, trained on and evaluated."""

@@ -1,0 +1,95 @@
+"""Open a recommender's catalogue, users' sequences and counts, in its encoder's folder."""
+
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from xcrossnet_rec.arrays import Ragged
+from xcrossnet_rec.cells import as_array
+from xcrossnet_rec.config.defaults import SequenceSizes
+from xcrossnet_rec.data.derive.side_table import KEY, SideTable
+from xcrossnet_rec.data.encoder import EncoderSpec
+from xcrossnet_rec.data.sequences.attributes import Attributes, ragged
+from xcrossnet_rec.hashing import uniform
+from xcrossnet_rec.retrieval.counts import Counts
+from xcrossnet_rec.retrieval.metrics import Queries
+from xcrossnet_rec.retrieval.scoring import ScoreRule, Weights
+
+CATALOGUE_FILE, USERS_FILE = "catalogue-rows.arrow", "users.arrow"
+ID, ITEMS, TIMES, ROLES = "id", "items", "times", "__roles__"
+LEARNT, TRAIN, VALID, TEST = -1, 0, 1, 2
+"""An event's role. `LEARNT` ones were trained on by an earlier run, and are only context."""
+BORDERS = {"valid": VALID, "test": TEST, "latest": TEST + 1}
+"""Each split knows the events of lower roles, which come first in a user's sequence."""
+_SAMPLE = 7  # keeps these draws apart from the others of a split
+
+
+class Catalogue(NamedTuple):
+    """All items, whose positions here are what a recommender knows them by."""
+
+    keys: NDArray[np.uint64]  # ascending
+    ids: pa.Array
+
+
+def counts_file(split: str) -> str:
+    return f"counts-{split}.arrow"
+
+
+class SequenceLog:
+    """U users' E events, user after user and each user's oldest first. Its files are mapped."""
+
+    def __init__(self, folder: Path, spec: EncoderSpec | None = None) -> None:
+        self.folder, self.spec = folder, spec or EncoderSpec.load(folder)
+        items, users = (SideTable.open(folder / name) for name in (CATALOGUE_FILE, USERS_FILE))
+        self.header = users.header
+        self.drops_seen = bool(users.header.notes["drops_seen"])
+        self.catalogue = Catalogue(items.table[KEY].to_numpy(), as_array(items.table[ID]))
+        self.user_keys: NDArray[np.uint64] = users.table[KEY].to_numpy()
+        self.item_keys, self.times, self.roles = (
+            ragged(users.table[name]) for name in (ITEMS, TIMES, ROLES)
+        )
+        self.item_attributes = Attributes.of(self.spec, items.table)
+        self.user_attributes = Attributes.of(self.spec, users.table)
+
+    @property
+    def size(self) -> int:
+        """Count the catalogue's items."""
+        return len(self.catalogue.keys)
+
+    @cached_property
+    def items(self) -> Ragged:
+        """Each user's items, as positions in the catalogue."""
+        positions = self.catalogue.keys.searchsorted(self.item_keys.items).astype(np.int32)
+        return replace(self.item_keys, items=positions)
+
+    @property
+    def sizes(self) -> SequenceSizes:
+        events = self.lengths_before(VALID) - self.lengths_before(TRAIN)
+        users = int(np.count_nonzero(events))
+        return SequenceSizes(int(events.sum()), users, self.size)
+
+    def lengths_before(self, role: int) -> NDArray[np.int64]:
+        """Count each user's events of lower roles."""
+        sums = np.cumulative_sum(self.roles.items < role, include_initial=True)
+        return np.asarray(sums[self.roles.starts + self.roles.lengths] - sums[self.roles.starts])
+
+    def queries(self, split: str) -> Queries:
+        """Draw a held-out split's events in a fixed order, so that the first are a fair sample."""
+        events = np.flatnonzero(self.roles.items == BORDERS[split])
+        users = self.roles.starts.searchsorted(events, "right") - 1
+        lengths = events - self.roles.starts[users]
+        draws = uniform(self.user_keys[users].view(np.int64) ^ lengths, _SAMPLE)
+        at = np.argsort(draws, kind="stable")[: int(self.header.notes["max_queries"])]
+        histories = Ragged(self.items.items, self.roles.starts[users[at]], lengths[at])
+        return Queries(users[at], histories, self.items.items[events[at]])
+
+    def rule(self, weights: Weights, split: str) -> ScoreRule:
+        """Score with what had been counted when `valid` or `test` began, or with the `latest`."""
+        names = list(BORDERS)[: list(BORDERS).index(split) + 1]
+        *_, path = filter(Path.exists, (self.folder / counts_file(name) for name in names))
+        return ScoreRule(weights, Counts.load(path), self.drops_seen)

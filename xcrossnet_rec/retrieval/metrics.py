@@ -1,0 +1,134 @@
+"""Rank each query's target among all items, in bounded memory and with the items split by rank."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xcrossnet_rec.arrays import Ragged
+from xcrossnet_rec.retrieval.counts import seen_items
+from xcrossnet_rec.retrieval.pairs import Pairs, contenders
+from xcrossnet_rec.retrieval.scoring import ScoreRule, Vectors
+
+Each = Callable[[Callable[[], Any]], list[Any]]
+"""Runs a function on every rank, and gathers the results."""
+
+_QUERIES_AT_A_TIME, _ITEMS_AT_A_TIME = 128, 16_384  # their scores stay in the processor's cache
+_PAIRS_AT_A_TIME = 4096
+
+
+def alone(work: Callable[[], Any]) -> list[Any]:
+    return [work()]
+
+
+class Queries(NamedTuple):
+    """Q held-out events, each with all that its user did before."""
+
+    users: NDArray[np.int64]  # [Q]
+    histories: Ragged
+    targets: NDArray[np.integer]  # [Q]
+
+    def take(self, at: Any) -> "Queries":
+        return Queries(self.users[at], self.histories[at], self.targets[at])
+
+
+class Ranking(NamedTuple):
+    ranks: NDArray[np.float64]  # [Q]: 1 is first, and infinity is a target that was dropped
+    best: Pairs  # each query's first items, in order
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """All queries with their vectors, and this rank's run of the catalogue with its own."""
+
+    queries: Queries
+    users: Vectors  # [Q, D]
+    items: Vectors  # [items here, D]
+    start: int = 0
+    each: Each = alone
+
+    def ranking(self, rule: ScoreRule, count: int) -> Ranking:
+        """Rank the targets, and find the `count` first items. Call it on every rank."""
+        matrix, targets = rule.item_matrix(self.items, self.start), self.queries.targets
+        vectors, rows = rule.queries(self.users, self.queries.histories), np.arange(len(targets))
+        own = self._products(vectors, matrix, rows, targets)
+        found = self.each(lambda: self._scan(rule, vectors, matrix, own, count))
+        best = Pairs.joined(pairs for _, pairs in found).best(count)
+        ranks = np.maximum(1 + sum(ahead for ahead, _ in found), count + 1)
+        # A product taken alone may round otherwise, so the list itself places those in it.
+        is_target = best.items == targets[best.rows]
+        ranks[best.rows[is_target]] = best.places()[is_target] + 1
+        return Ranking(ranks, best)
+
+    def products(self, rows: NDArray[np.integer], items: NDArray[np.integer]) -> Vectors:
+        """Multiply the network's vectors of some pairs. Call it on every rank."""
+        return self._products(self.users, self.items, rows, items)
+
+    def _products(self, left: Vectors, right: Vectors, rows: Any, items: Any) -> Vectors:
+        def share() -> Vectors:
+            values = np.zeros(len(rows), np.float32)
+            held = np.flatnonzero((items >= self.start) & (items < self.start + len(right)))
+            for at in np.array_split(held, len(held) // _PAIRS_AT_A_TIME + 1):
+                values[at] = np.einsum("pd,pd->p", left[rows[at]], right[items[at] - self.start])
+            return values
+
+        return np.sum(self.each(share), axis=0)
+
+    def _scan(
+        self, rule: ScoreRule, vectors: Vectors, matrix: Vectors, own: Vectors, count: int
+    ) -> tuple[NDArray[np.float64], Pairs]:
+        """Count the items here that come before each target, and list each query's best."""
+        none = np.zeros(0, np.int64)
+        ahead, best = np.zeros(len(vectors)), [Pairs(none, none, np.zeros(0, np.float32))]
+        for first in range(0, len(vectors), _QUERIES_AT_A_TIME):
+            block = slice(first, first + _QUERIES_AT_A_TIME)
+            _, histories, targets = self.queries.take(block)
+            changes = [rule.boosts(histories)]
+            if rule.drops_seen:
+                seen = seen_items(histories)
+                changes.append(seen._replace(values=seen.values * -np.inf))
+            needed = own[block].copy()
+            for rows, _, values in (x.take(x.items == targets[x.rows]) for x in changes):
+                needed[rows] += values
+            ahead[block][needed == -np.inf] = np.inf
+            found = [best[0]]
+            for low in range(0, len(matrix), _ITEMS_AT_A_TIME):
+                scores, start = vectors[block] @ matrix[low : low + _ITEMS_AT_A_TIME].T, self.start
+                start, end = start + low, start + low + scores.shape[1]
+                for pairs in (x.take((x.items >= start) & (x.items < end)) for x in changes):
+                    scores[pairs.rows, pairs.items - start] += pairs.values
+                ahead[block] += _count_ahead(scores, needed, targets - start)
+                rows, items, values = contenders(scores, count)
+                found.append(Pairs(rows + first, items + start, values))
+            best.append(Pairs.joined(found).best(count))
+        return ahead, Pairs.joined(best)
+
+
+def _count_ahead(scores: Vectors, needed: Vectors, targets: NDArray[np.integer]) -> list[int]:
+    """Count in each row of `[B, I]` the higher scores, and the equal ones of lower items."""
+    return [
+        np.count_nonzero(row[: max(at, 0)] >= score)
+        + np.count_nonzero(row[max(at + 1, 0) :] > score)
+        for row, score, at in zip(scores, needed, targets.tolist(), strict=True)
+    ]
+
+
+def gains(metric: str, ranks: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return what each query scores in `ndcg@K`, `recall@K` or `mrr`, which is their mean."""
+    name, _, cut_off = metric.partition("@")
+    worth = {"ndcg": 1 / np.log2(1 + ranks), "recall": np.ones(len(ranks)), "mrr": 1 / ranks}[name]
+    return np.asarray(worth * (ranks <= float(cut_off or "inf")))
+
+
+def metric_names(top_k: Sequence[int]) -> list[str]:
+    """List the metrics that are means over queries, the usual one first."""
+    return [*(f"{name}@{k}" for k in top_k for name in ("ndcg", "recall")), "mrr"]
+
+
+def summary(ranking: Ranking, top_k: Sequence[int], items: int) -> dict[str, Any]:
+    """Compute the metrics. `coverage` is the share of all `items` in anyone's first `top_k[0]`."""
+    means = {name: float(gains(name, ranking.ranks).mean()) for name in metric_names(top_k)}
+    shown = np.unique(ranking.best.items[ranking.best.places() < top_k[0]])
+    return means | {"coverage": len(shown) / items, "rows": len(ranking.ranks)}

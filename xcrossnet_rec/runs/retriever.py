@@ -1,0 +1,151 @@
+"""A finished recommender in one process: its catalogue, vectors, counts and users' sequences."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from xcrossnet_rec.arrays import Ragged
+from xcrossnet_rec.config import Config
+from xcrossnet_rec.data.derive.side_table import KEY, Hashes, Header, SideTable
+from xcrossnet_rec.data.layout import Rows
+from xcrossnet_rec.data.prepare import attributes
+from xcrossnet_rec.data.sequences.attributes import Attributes, list_array
+from xcrossnet_rec.data.sequences.batches import SequenceReader
+from xcrossnet_rec.data.sequences.embedding import Embedder, without_network
+from xcrossnet_rec.data.sequences.stored import BORDERS, ITEMS, TIMES, Catalogue, SequenceLog
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.models.registry import BASELINE_MODELS, network_class
+from xcrossnet_rec.retrieval.scoring import ScoreRule, Vectors, Weights
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.predictor import Predictor
+from xcrossnet_rec.storage import replacing
+
+if TYPE_CHECKING:
+    from xcrossnet_rec.runs.trained import TrainedRun
+
+Ranks = tuple[Hashes, NDArray[np.float64]]
+"""Each query's user, and its target's rank: 1 is first, and infinity is dropped as seen."""
+
+
+def reader_of(config: Config, log: SequenceLog) -> SequenceReader:
+    longest = config.model.own_settings["max_length"]
+    return SequenceReader.of(log, longest, network_class(config.model.name).reads_user_id)
+
+
+def save_ranks(run: RunFolder, split: str, log: SequenceLog, ranks: NDArray[np.float64]) -> None:
+    """Users are stored by number, which names no one but tells whose queries go together."""
+    with replacing(run.predictions_file(split)) as scratch, scratch.open("wb") as file:
+        np.save(file, np.stack([log.queries(split).users, ranks], axis=1))
+
+
+class TrainedRetriever(Predictor):
+    """A baseline has no network, and vectors of width 0."""
+
+    def __init__(self, path: str | Path) -> None:
+        super().__init__(path)
+        self.weights = Weights.parse(self.folder.final_metrics()["weights"], "weights")
+        self.max_length: int = self.config.model.own_settings.get("max_length", 1)
+
+    @cached_property
+    def log(self) -> SequenceLog:
+        return SequenceLog(self.folder.encoder, self.encoder.spec)
+
+    @property
+    def catalogue(self) -> Catalogue:
+        return self.log.catalogue
+
+    @cached_property
+    def network(self) -> "TrainedRun | None":
+        if self.config.model.name in BASELINE_MODELS:
+            return None
+        from xcrossnet_rec.runs.trained import TrainedRun  # brings in torch
+
+        return TrainedRun(self.folder.path)
+
+    @property
+    def tower(self) -> Any:
+        """The `UserTower`, or None."""
+        return self.network and self.network.model.tower
+
+    @property
+    def id(self) -> str:
+        parts = [
+            self.network and self.network.id,
+            self.weights,
+            self.folder.header()["data_fingerprint"],
+        ]
+        return hashlib.sha256(str(parts).encode()).hexdigest()[:16]
+
+    def rule(self, split: str = "latest") -> ScoreRule:
+        return self.log.rule(self.weights, split)
+
+    def item_vectors(self) -> Vectors:
+        """Compute the catalogue's, `[I, D]`."""
+        return self._vectors(self.log.item_attributes, self.log.size)
+
+    def vectors_of(self, items: pa.Table) -> Vectors:
+        """Compute `[n, D]` for a raw table of items, from whichever of their columns it has."""
+        spec = self.encoder.spec
+        features = [x for x in attributes.usable(spec) if spec.layout.side(x.name) == "item"]
+        columns = attributes.encoded_items(self.encoder, features, items)
+        return self._vectors(Attributes.of(spec, pa.table(columns)), len(items))
+
+    def users(self, split: str = "latest") -> SideTable:
+        """Return each user's item keys and times from before `split`, with any `profile`."""
+        log, lengths = self.log, self.log.lengths_before(BORDERS[split])
+        columns = {KEY: log.user_keys}
+        for name, lists in {ITEMS: log.item_keys, TIMES: log.times}.items():
+            columns[name] = list_array(replace(lists, lengths=lengths))
+        if self.network and (own := reader_of(self.config, log).users).lists:
+            profiles = self._vectors(own, len(lengths))
+            widths = np.full(len(profiles), profiles.shape[1])
+            columns["profile"] = list_array(Ragged.of(profiles.ravel(), widths))
+        return SideTable.of(Header(keys=log.header.keys), pa.table(columns))
+
+    def ranks(self, split: str) -> Ranks:
+        """Read what training found for a held-out split. Its users are numbered."""
+        users, ranks = np.load(self.folder.predictions_file(split)).T
+        return users.astype(np.uint64), ranks
+
+    def ranks_on(self, other: "TrainedRetriever", split: str) -> Ranks:
+        """Rank another run's queries in its catalogue and with its counts, but by this model."""
+        log, queries = other.log, other.log.queries(split)
+        embedded = without_network(queries, log.size)
+        if self.network:
+            own = reader_of(self.config, self.log)
+            ids = pa.table({str(self.encoder.spec.reading.item): log.catalogue.ids})
+            features = [
+                x for x in attributes.usable(own.log.spec) if self.layout.side(x.name) == "item"
+            ]
+            new = Attributes.of(
+                own.log.spec, pa.table(attributes.encoded_items(self.encoder, features, ids))
+            )
+            items = own.items.by_key(self.catalogue.keys, log.catalogue.keys)
+            items = replace(items, lists={**items.lists, **new.lists})
+            users = own.users.by_key(self.log.user_keys, log.user_keys)
+            reader = replace(own, log=log, items=items, users=users)
+            embedded = Embedder(self._outputs).embed(reader, queries)
+        ranking = embedded.ranking(log.rule(self.weights, split), max(self.layout.tasks[0].top_k))
+        return queries.users.astype(np.uint64), ranking.ranks
+
+    def raw_outputs(self, rows: Rows) -> NoReturn:
+        raise UserError(
+            f"{self.folder.path} is a recommender, which finds items and does not score rows. "
+            "Export it, and use `xcrossnet recommend`."
+        )
+
+    def _vectors(self, attributes: Attributes, count: int) -> Vectors:
+        if not self.network:
+            return np.zeros((count, 0), np.float32)
+        return Embedder(self._outputs).row_vectors(attributes, count)[1]
+
+    def _outputs(self, batches: Iterator[Rows]) -> Iterator[dict[str, Vectors]]:
+        assert self.network is not None
+        return map(self.network.named_outputs, batches)

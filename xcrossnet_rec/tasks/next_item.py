@@ -1,0 +1,80 @@
+"""Define the task of finding a user's next item in the whole catalogue."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xcrossnet_rec import cells
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.retrieval.metrics import metric_names
+from xcrossnet_rec.tasks.base import Sums, TaskBatch
+from xcrossnet_rec.tasks.binary import BinaryTask
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class NextItemTask(BinaryTask):
+    """Its label says whether a row is an event at all. `name` is the column that tells.
+
+    That is the item's own column, in a log that holds only positives.
+    """
+
+    error = "mrr"
+    ordering = "mrr"
+    recommends = True
+
+    kind: str = "next_item"
+    item: str
+    repeats: bool | None = None
+
+    @classmethod
+    def declared(cls, name: str, **keys: Any) -> Self:
+        where = keys.pop("where", None)
+        if not where and ("positive" in keys or "negative" in keys):
+            raise ValueError(f"name the column that holds those values in labels.{name}.where")
+        for key in (key for key in ("after", "delay") if keys.get(key)):
+            raise ValueError(f"'{key}' does not apply to '{name}', a next_item. Remove it")
+        return super().declared(where or name, item=name, **keys)
+
+    @property
+    def has_logit(self) -> bool:
+        return False
+
+    @property
+    def _keys(self) -> str:
+        return f"data.labels.{self.item}"
+
+    def parse(self, column: Any, format: FormatConfig) -> tuple[NDArray[np.float32], set[str]]:
+        if self.name == self.item:
+            return (~cells.parse_categories(column, format).missing).astype(np.float32), set()
+        targets, spellings = super().parse(column, format)
+        return np.nan_to_num(targets), spellings
+
+    def fitted(self, sums: Sums, earlier: Self | None) -> Self:
+        if not sums.total:
+            raise UserError(
+                f"No training row is positive in '{self.name}'. Check that column, and "
+                f"{self._keys}.positive."
+            )
+        return self.model_copy(update={"mean": sums.total / sums.rows})
+
+    def loss(self, outputs: Mapping[str, "Tensor"], batch: TaskBatch) -> "Tensor":
+        """Compute the sampled softmax of each query's next item against the shared negatives."""
+        from xcrossnet_rec.tasks.sampled_softmax import sampled_softmax
+
+        packed, items = batch.packed, outputs["items"].float()
+        losses = sampled_softmax(
+            outputs["queries"].float(),
+            outputs["logits"] - packed.log_q[packed.positives],
+            items.index_select(0, packed.negatives),
+            packed.log_q[packed.negatives],
+            packed.hits,
+        )
+        return batch.mean(losses)
+
+    def signs(self, grouped: bool) -> dict[str, int]:
+        return dict.fromkeys(metric_names(self.top_k), 1)

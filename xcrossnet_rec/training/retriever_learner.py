@@ -1,0 +1,60 @@
+"""The learners of a recommender: a retriever on sharded tables, and the baselines."""
+
+import time
+from typing import Any
+
+from xcrossnet_rec.data.sequences.batches import Sampling, SequenceSource
+from xcrossnet_rec.data.sequences.embedding import without_network
+from xcrossnet_rec.learners.base import FitJob, Learner, around
+from xcrossnet_rec.models.registry import BASELINE_MODELS
+from xcrossnet_rec.retrieval.scoring import BASELINE_WEIGHTS, Weights
+from xcrossnet_rec.runs.retriever import reader_of
+from xcrossnet_rec.tasks.base import Metrics
+from xcrossnet_rec.training.network_learner import NetworkLearner
+from xcrossnet_rec.training.retriever_evaluation import Judgement, RetrieverEvaluator, judge, report
+
+
+class RetrieverLearner(NetworkLearner):
+    def _source(self, job: FitJob) -> SequenceSource:
+        config, own, world = self.config, self.config.model.own_settings, job.world
+        sampling = Sampling(own["negatives"], own["popular_negatives"], config.data.min_oov_share)
+        reader, train = reader_of(config, job.data.sequences), config.train
+        return SequenceSource(
+            reader, sampling, train.batch_size, train.seed, world.rank, world.size
+        )
+
+    def _evaluator(self, job: FitJob) -> RetrieverEvaluator:
+        return RetrieverEvaluator(self.config, job)
+
+    def search_space(self) -> dict[str, Any]:
+        train = self.config.train
+        return {
+            "train.dense_lr": around(train.dense_lr, 3),
+            "train.table_lr": around(train.table_rate, 3),
+            "train.table_decay": around(train.table_decay or 1e-5, 5),
+            "model.embedding_dim": [32, 64, 128],
+            "model.dropout": {"low": 0.0, "high": 0.6},
+            "model.layers": {"low": 1, "high": 3},
+            "model.popular_negatives": [0.0, 0.5],
+        }
+
+
+class BaselineLearner(Learner):
+    """Recommends from the counts alone, which were made when the data was prepared."""
+
+    def require_continuable(self) -> None:
+        pass
+
+    def fit(self, job: FitJob) -> Metrics:
+        job.world.first(lambda: job.run.begin(self.config, job.data))
+        log, start = job.data.sequences, time.perf_counter()
+
+        def judged(split: str, weights: Weights) -> Judgement:
+            return judge(job, without_network(log.queries(split), log.size), split, weights)
+
+        metrics = report(job, BASELINE_WEIGHTS[BASELINE_MODELS[self.config.model.name]], judged)
+        seconds = job.world.first(lambda: time.perf_counter() - start)
+        return metrics | {"train_seconds": seconds, "rows_per_second": log.sizes.events / seconds}
+
+    def search_space(self) -> dict[str, Any]:
+        return {}
