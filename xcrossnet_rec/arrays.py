@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from time import time
 from typing import Any, Self
 
 import numpy as np
@@ -135,12 +136,19 @@ def find_in_each(indexes: Sequence[SortedIndex], keys: NDArray[np.uint64]) -> ND
 
 
 def find_latest(
-    known: NDArray[np.uint64], keys: NDArray[np.uint64], since: Any = None, times: Any = None
+    known: NDArray[np.uint64],
+    keys: NDArray[np.uint64],
+    times: Any = None,
+    since: Any = None,
+    until: Any = None,
 ) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
     """Return each key's last place among the ascending `known` ones, and whether it has one.
 
-    With `times`, only places whose `since` is no later count. A NaN is later than all.
+    With `times`, only places whose `since` is no later count. A NaN is later than all. With
+    `until`, a place that has ended by then is not found, and no time means now.
     """
+    if until is not None:
+        times = np.nan_to_num(np.full(len(keys), np.nan) if times is None else times, nan=time())
     if not len(known):
         return np.zeros(len(keys), np.intp), np.zeros(len(keys), bool)
     end = known.searchsorted(keys, "right")
@@ -150,4 +158,5 @@ def find_latest(
             middle = (low[open] + end[open]) // 2
             later = since[middle] > times[open]
             end[open[later]], low[open[~later]] = middle[later], middle[~later] + 1
-    return end - 1, (end > 0) & (known[end - 1] == keys)
+    found = (end > 0) & (known[end - 1] == keys)
+    return end - 1, found if until is None else found & (times < until[end - 1])

@@ -247,3 +247,7 @@ def _words(texts: pa.Array, dtype: Any) -> tuple[NDArray[np.int64], Iterator[tup
             rows, starts, left = rows[longer], starts[longer] + step, left[longer] - step
 
     return lengths, steps()
+
+
+MISSING_KEY = text_keys(pa.array([""]))[0]
+"""The key of a missing category."""

@@ -152,7 +152,7 @@ def test_what_cannot_be_a_feature_is_left_out(tmp_path):
     maps = pa.array([[("a", at % 3)] for at in range(ROWS)], pa.map_(pa.string(), pa.int8()))
     table = pa.table(LOG).append_column("extras", maps)
     orc.write_table(table, tmp_path / "a.orc")
-    assert kinds(drafted(tmp_path / "a.orc", tmp_path)) == KINDS | {"extras": "left out"}
+    assert kinds(drafted(tmp_path / "a.orc", tmp_path)) == KINDS | {"extras.a": "category"}
     twice = table.append_column("item", table["item"])
     assert drafted(twice, tmp_path).warnings == ["2 columns are named 'item': left out."]
     rows = LOG.assign(seen=[[{"id": at % 5}] * (at % 2) for at in range(ROWS)]).to_dict("records")

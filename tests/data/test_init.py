@@ -171,7 +171,7 @@ def test_integers_with_no_telling_name_are_judged_by_their_counts(tmp_path):
 
 
 def test_avazus_hours_are_times(tmp_path):
-    report = run(tmp_path, log().assign(hour=14102100 + np.arange(ROWS) % 24))
+    report = run(tmp_path, log().drop(columns="when").assign(hour=14102100 + np.arange(ROWS) % 24))
     assert report.config.data.columns["hour"].format == "%y%m%d%H"
 
 

@@ -56,9 +56,9 @@ def test_the_user_the_time_and_the_position(draft):
 def test_roles_give_way_to_the_user_and_to_doubt(draft):
     data = draft(FEED, "data.group=video_id", "data.split.by=stratified").config.data
     assert (data.group, data.split.by) == ("video_id", "stratified")
-    gap = FEED.time_ms.where(FEED.index != 5)
-    data = draft(FEED.assign(customer=FEED.user_id, time_ms=gap)).config.data
-    assert (data.group, data.split.by) == (None, "stratified")
+    report = draft(FEED.assign(customer=FEED.user_id))
+    assert report.config.data.group == "user_id"
+    assert "If the user is 'customer', set data.group" in report.findings["Group"]
     early = draft(FEED.assign(click=FEED.click * (FEED.index < 1500)))
     assert early.config.data.split.by == "stratified"
 
@@ -261,7 +261,8 @@ def test_wider_keys_and_values_that_change(draft):
 
 def test_a_key_that_no_name_gives_away_can_be_given(draft, tmp_path):
     USERS.rename(columns={"id": "person"}).to_csv(tmp_path / "a.csv", index=False)
-    with pytest.raises(UserError, match=r"No column of .*data\.joins="):
+    advice = r"No column of .*data\.joins\.0\.key=\w+ data\.joins\.0\.file_key=person"
+    with pytest.raises(UserError, match=advice):
         draft(FEED, join=tmp_path / "a.csv")
     join = f"data.joins=[{{files: {tmp_path}/a.csv, key: user_id, file_key: person}}]"
     assert draft(FEED, join).columns["age"][0] == "number"

@@ -5,6 +5,7 @@ The encoded one is for requests, and holds end to end:
 
     keys     uint64 [R], ascending
     since    float64 [R], only if the table has `as_of`
+    until    float64 [R], only if it has `until`
     records  [R + 1], each with all of a row's features; the last is for an unknown key
     items    int32, the ids of the lists, whose starts and lengths the records hold
 """
@@ -23,12 +24,12 @@ from numpy.typing import NDArray
 from xcrossnet_rec.arrays import Ragged, find_latest, starts_of
 from xcrossnet_rec.bundle.request import Budget
 from xcrossnet_rec.bundle.rows import RowReader
-from xcrossnet_rec.cells import Tokens, is_empty
+from xcrossnet_rec.cells import Tokens, lacks_value
 from xcrossnet_rec.columns.base import Column
 from xcrossnet_rec.columns.category import Category
 from xcrossnet_rec.columns.encoder import FeatureEncoder, Features, RawColumns
 from xcrossnet_rec.columns.transforms import Transform
-from xcrossnet_rec.data.derive.side_table import KEY, SINCE, SideTable, key_columns
+from xcrossnet_rec.data.derive.side_table import KEY, SideTable, key_columns
 
 # Beside a model's features, rows carry what it takes to look more up. No column has these names.
 _TIME, _KEY, _BLANK, _FOUND = "\0time", "\0key/", "\0blank/", "\0found/"
@@ -63,7 +64,7 @@ class FeatureStore:
             extra.append(reader.schema.time.model_copy(update={"name": _TIME}))
         keys = [_LookupKey(type="key", name=one.name, input=one.name) for one in extra]
         self.encoder = encoder.with_columns([*encoder.columns, *extra], keys)
-        self._stored = reader.keys.keys() & reader.known
+        self._stored, self._format = reader.keys.keys() & reader.known, reader.schema.format
         self.tables: dict[str, FeatureTable] = {}
         """In the order in which they are asked."""
         for name, table in side.tables.items():
@@ -78,7 +79,7 @@ class FeatureStore:
         """Encode raw columns, and note which of their cells a stored value may fill."""
         features = self.encoder.encode(raw, place)
         for name in self._stored.intersection(raw):
-            features[_BLANK + name] = is_empty(raw[name])
+            features[_BLANK + name] = lacks_value(raw[name], self._format)
         return features
 
     def fill(self, features: Features, budget: Budget) -> None:
@@ -101,7 +102,7 @@ class FeatureStore:
         for name, table in self.tables.items():
             if table.keys == (column,) and table.is_listing:
                 if _FOUND + name in features:
-                    return np.broadcast_to(features[_FOUND + name], len(cells))
+                    return np.asarray(features[_FOUND + name])
                 keys = self.encoder.encode({column: cells}, "rows[{}]")[_KEY + column]
                 return table.raw.lookup([keys], ())[1]
         return None
@@ -134,7 +135,7 @@ class FeatureTable:
         table, unknown = self.raw.table, self._unknown()
         record, items_so_far = _record_type(unknown), 0
         with path.open("wb") as file, TemporaryFile(dir=path.parent) as items:
-            for name in (KEY, SINCE) if self.raw.is_as_of else (KEY,):
+            for name in (KEY, *self.raw.period):
                 file.writelines(chunk.to_numpy().data for chunk in table[name].chunks)
             batches = filter(len, table.to_batches(_ROWS_AT_A_TIME))
             for size, features in chain(
@@ -175,17 +176,18 @@ class MappedFeatureTable(FeatureTable):
         unknown, rows = self._unknown(), len(raw)
         self._is_list = {key: isinstance(values, Ragged) for key, values in unknown.items()}
         self._keys = np.frombuffer(file, np.uint64, rows)
-        self._since = np.frombuffer(file, np.float64, rows, 8 * rows) if raw.is_as_of else None
-        start = 8 * rows * (1 + raw.is_as_of)
+        self._period = np.frombuffer(file, np.float64, rows * len(raw.period), 8 * rows)
+        self._period = self._period.reshape(len(raw.period), rows)
+        start = 8 * rows * (1 + len(raw.period))
         self._records = np.frombuffer(file, _record_type(unknown), rows + 1, start)
         self._items = np.frombuffer(file[start + self._records.nbytes :], np.int32)
 
     def lookup(self, keys: Sequence[Any], times: Any, budget: Budget) -> tuple[Features, Any]:
         key = keys[0] if len(keys) == 1 else key_columns(np.broadcast_arrays(*keys))[KEY]
-        if self._since is not None and times is not None:
+        if self.raw.is_as_of and times is not None:
             key, times = np.broadcast_arrays(key, times)
         budget.spend(len(key) * self._records.itemsize // _ENCODED_BYTES)
-        rows, found = find_latest(self._keys, key, self._since, times)
+        rows, found = find_latest(self._keys, key, times, *self._period)
         records = self._records.take(np.where(found, rows, -1))
         features: Features = {}
         for name, is_list in self._is_list.items():

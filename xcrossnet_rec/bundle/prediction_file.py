@@ -47,7 +47,8 @@ def as_frame(source: Any, tables: Iterator[pa.Table], empty: pa.Table) -> Any:
         raise UserError(f"A kept column changes its type: {error}. Write a CSV file.") from None
     libraries = {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
     if "pandas" in libraries:
-        return table.to_pandas().set_axis(source.index)
+        frame = table.to_pandas()  # with `data.explode`, it has a row for each event
+        return frame.set_axis(source.index) if len(frame) == len(source) else frame
     return import_module("polars").from_arrow(table) if "polars" in libraries else table
 
 

@@ -10,7 +10,8 @@ from typing import Any, Self
 
 from xcrossnet_rec.bundle.rows import BadRows, RowReader, blamed_on_rows, quoted
 from xcrossnet_rec.bundle.spelling import Row
-from xcrossnet_rec.data.read.blocks import table_block
+from xcrossnet_rec.data.read.blocks import ReadRequest
+from xcrossnet_rec.data.read.nesting import pivoted_table
 from xcrossnet_rec.frames import is_frame, to_arrow
 
 _CHARACTERS_A_VALUE = 8
@@ -49,6 +50,8 @@ class ScoringRequest:
     budget: Budget = field(default_factory=Budget)
     place: str = "rows[{}]"
     """How a message names a row."""
+    item: str | None = None
+    """The column that says which item a candidate is. What the candidates hold has no say in it."""
 
     @classmethod
     def of_rows(
@@ -66,9 +69,10 @@ class ScoringRequest:
         """Read ids, dicts or a table. The time is now unless given, and `serve_as` is fixed."""
         now = {reader.time: time.strftime("%FT%TZ", time.gmtime())} if reader.time else {}
         shared = now | _read_context(reader, context) | reader.fixed
+        item = _ranked_column(reader, shared)
         size, own = _read_candidates(reader, candidates, context, shared)
         own = {name: cells for name, cells in own.items() if name not in reader.fixed}
-        return cls(size, own, shared, budget or Budget(), _CANDIDATE)._admitted(reader)
+        return cls(size, own, shared, budget or Budget(), _CANDIDATE, item)._admitted(reader)
 
     def whole_rows(self) -> dict[str, Any]:
         """Return all the columns, with the context's copied to every row."""
@@ -131,7 +135,8 @@ def _read_rows(
 
     with blamed_on_rows():
         whole = to_arrow(rows, choose)
-        block = table_block(whole, list(reader.known), "The table")
+        wanted = ReadRequest(reader.schema.format, reader.ordered, pivot=reader.schema.pivot)
+        block = pivoted_table(whole, wanted, "The table")
     _refuse_slips(reader, [dict.fromkeys(block.header)], context, "The table")
     own = dict(zip(block.table.column_names, block.table.columns, strict=True))
     if absent := reader.lacking(frozenset([*own, *shared])):
@@ -201,6 +206,13 @@ def _as_list(candidates: Any) -> list[Any]:
     if not isinstance(candidates, tuple | range):
         raise BadRows("Give the candidates as a list of ids or dicts, or as a table.")
     return list(candidates)
+
+
+def _ranked_column(reader: RowReader, context: Row) -> str | None:
+    """Return the item's column if the context lacks it, or else the only one that it lacks."""
+    lacking, items = reader.lacking(frozenset(context)), (reader.item_key, reader.schema.item)
+    only = lacking if len(lacking) == 1 else ()
+    return next(filter(None, [*(x for x in items if x and x not in context), *only, *items]), None)
 
 
 def _item_key(reader: RowReader, context: Row) -> str:

@@ -64,7 +64,7 @@ class RowReader:
         """What a row of these columns must still be given."""
         self.columns = self.lacking(frozenset(self.fixed))
         """The raw columns that a row must have."""
-        self.spelling = Spelling(self.known, schema.log_columns)
+        self.spelling = Spelling(self.known, schema.log_columns, schema.pivot)
 
     def row_parser(self, labelled: bool) -> RowParser:
         return RowParser(self.schema, self.side_tables, labelled)

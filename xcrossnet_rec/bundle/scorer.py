@@ -167,11 +167,11 @@ class RawScorer:
         self, request: ScoringRequest, features: Features, scores: Scores
     ) -> NDArray[np.bool_]:
         """Return the ids that no side table lists or, where none does, that training never kept."""
-        own, key = request.own, self.reader.item_key
-        key = key if key in own else next(iter(own)) if len(own) == 1 else None
-        if key is not None and (listed := self.store.listed(key, own[key], features)) is not None:
-            return ~listed
-        return self.unseen(scores).get(key or "", np.zeros(request.size, bool))
+        key = request.item or ""
+        cells = request.own.get(key, [request.context.get(key)])
+        found = self.store.listed(key, cells, features)
+        unknown = self.unseen(scores).get(key, False) if found is None else ~found
+        return np.broadcast_to(unknown, request.size)
 
     def _mixture(self, weights: Mapping[str, float] | None) -> NDArray[np.float64]:
         tasks = self.task_names

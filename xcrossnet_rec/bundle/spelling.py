@@ -10,6 +10,7 @@ from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
 
+from xcrossnet_rec.config.derive import PivotConfig
 from xcrossnet_rec.data.read.blocks import match_columns, plain_name
 from xcrossnet_rec.errors import UserError
 
@@ -20,9 +21,15 @@ _LONGEST_KEY = 300
 
 
 class Spelling:
-    def __init__(self, read: Collection[str], log_columns: Collection[str] | None) -> None:
+    def __init__(
+        self,
+        read: Collection[str],
+        log_columns: Collection[str] | None,
+        pivots: Sequence[PivotConfig] = (),
+    ) -> None:
         """Without the log's columns, any key may be one of them, so none counts as a slip."""
         self._read, self._plain = read, set(map(plain_name, read))
+        self._pivots = {plain_name(pivot.record): pivot for pivot in pivots}
         self._records: dict[str, set[str]] = {}  # the keys within each that dotted columns lie in
         for parts in (name.split(".") for name in self._plain):
             for depth in range(1, len(parts)):
@@ -94,6 +101,8 @@ class Spelling:
         for key, cell in record.items():
             name = f"{prefix}{key}"
             inner = self._records.get(plain_name(name))
+            if isinstance(cell, list) and (pivot := self._pivots.get(plain_name(name))):
+                cell = _named_values(cell, pivot)
             if inner and isinstance(cell, list) and all(isinstance(one, Mapping) for one in cell):
                 items = [dict(self._flattened({key: one}, prefix)) for one in cell or [{}]]
                 leaves = {plain_name(leaf): leaf for leaf in items[0]}
@@ -115,6 +124,23 @@ class Spelling:
             # `feature_2` is another column than `feature_1`.
             if digits == its_digits and _is_slip(letters, its_letters, name.rpartition(".")[2])
         ]
+
+
+def _named_values(pairs: Sequence[Any], pivot: PivotConfig) -> dict[str, Any]:
+    """Turn a list of names and values into a record, as reading a file does."""
+
+    def field(pair: Any, column: str) -> Any:
+        for part in plain_name(column).split(".")[pivot.record.count(".") + 1 :]:
+            fields = pair.items() if isinstance(pair, Mapping) else ()
+            pair = next((cell for key, cell in fields if plain_name(str(key)) == part), None)
+        return pair
+
+    record: dict[str, Any] = {}
+    for pair in pairs:
+        values = (field(pair, column) for column in pivot.values)
+        value = next((one for one in values if one not in (None, "")), None)
+        record.setdefault(plain_name(str(field(pair, pivot.names))), value)
+    return record
 
 
 def _given_names(keys: Iterable[str]) -> set[str]:

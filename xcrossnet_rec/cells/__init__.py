@@ -10,6 +10,7 @@ from xcrossnet_rec.cells.categories import (
     canonical,
     distinct_categories,
     holds_lists,
+    lacks_value,
     parse_categories,
     parse_lists,
 )
@@ -29,6 +30,7 @@ __all__ = [
     "distinct_texts",
     "holds_lists",
     "is_empty",
+    "lacks_value",
     "matches",
     "parse_categories",
     "parse_lists",

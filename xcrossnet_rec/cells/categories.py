@@ -18,17 +18,17 @@ from xcrossnet_rec.cells.texts import (
     as_array,
     blank_markers,
     distinct_texts,
+    is_empty,
     is_text,
     matches,
     may_hold,
     respell,
     spell_floats,
 )
-from xcrossnet_rec.hashing import text_keys
+from xcrossnet_rec.hashing import MISSING_KEY, text_keys
 
 LOST_DIGITS = "ids were saved as floats too short for them, so different ids may have become one"
 
-_MISSING_KEY = text_keys(pa.array([""]))[0]
 # Only with a decimal mark, or R's sign as in 1e+05, since 12e45678 and 1e5 may be hexadecimal.
 _SCIENTIFIC = r"\d(?:[.,]\d+[eE]\+?|[eE]\+)\d\d?"
 _SIX_DIGITS = r"^-?\d[.,]\d{1,5}E\+(1[1-9]|[2-9]\d)$"  # as spreadsheets save 12 digits and more
@@ -79,7 +79,7 @@ class Tokens:
     @property
     def is_blank(self) -> NDArray[np.bool_]:
         """Mark which of `values` is the missing one, if any."""
-        return np.asarray(self.keys == _MISSING_KEY)
+        return np.asarray(self.keys == MISSING_KEY)
 
     @property
     def missing(self) -> NDArray[np.bool_]:
@@ -106,6 +106,22 @@ def distinct_categories(column: Any, format: FormatConfig) -> tuple[pa.Array, ND
     """Return `distinct_texts` in canonical form, where the marker `-1` makes `-1.0` missing too."""
     texts, codes = distinct_texts(column, format)
     return _respelled(texts, format), codes
+
+
+def lacks_value(column: Any, format: FormatConfig) -> NDArray[np.bool_]:
+    """Mark the cells that are null, blank or a marker such as `\\N`. An empty list is a value."""
+    if isinstance(column, list):
+        column = ["[]" if isinstance(x, list | tuple | np.ndarray) else x for x in column]
+    elif (column := as_array(column)).type == TEXT_OR_ITEMS:
+        lone, items = column.flatten()
+        return lacks_value(lone, format) & np.asarray(items.is_null())
+    elif pa.types.is_nested(column.type):
+        return np.asarray(column.is_null())
+    try:
+        texts, codes = distinct_categories(column, format)
+    except BadCells:  # which parsing the column traces to its row
+        return is_empty(column)
+    return (np.asarray(pc.binary_length(texts)) == 0).take(codes)
 
 
 def parse_categories(column: Any, format: FormatConfig) -> Tokens:

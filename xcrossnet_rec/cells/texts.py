@@ -180,6 +180,13 @@ def _spell(values: pa.Array, codes: NDArray[np.int32], format: FormatConfig) -> 
         raise BadCells(np.ones(len(codes), bool), reason, "Store it as UTF-8 text.") from None
 
 
+def with_zone(column: pa.Array) -> pa.Array:
+    """Spell times that are stored with a zone as text that states one. Others stay as they are."""
+    if not (pa.types.is_timestamp(column.type) and column.type.tz):
+        return column
+    return column.cast(pa.timestamp(column.type.unit, "UTC")).cast(pa.string())
+
+
 def _uuid_or_text(value: bytes | None) -> str | None:
     if value is None:
         return None

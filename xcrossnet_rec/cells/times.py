@@ -170,7 +170,7 @@ def _in_any_form(texts: pa.Array, pattern: str | None, zone: str | None, as_cut:
         first = [partial(as_written, pattern=f"%F{mark}%T%.f") for mark in " T"]
     elif as_cut or not re.search(_NAMED_ZONE_FIELD, pattern):
         first = [partial(as_written, pattern=pattern)]
-    forms = [*first, with_zones, partial(_epoch, earliest=1e8), _placeholders]
+    forms: list[Any] = [*first, with_zones, partial(_epoch, earliest=1e8), _placeholders]
     return _first_of(pl.Series(texts), forms)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
 from typing import Any, Self
@@ -26,17 +26,27 @@ from xcrossnet_rec.cells import (
 )
 from xcrossnet_rec.cells.categories import count_rounded
 from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.cells.texts import with_zone
 
 _TIME_NAME = re.compile(
-    r"(.*_)?(\w*(time|timestamp|date)|ts|dt|at|day|hour|when|epoch|created|updated)"
-    r"(_(stamp|in|unix|epoch|utc|gmt|local|s|sec|secs|seconds|ms|millis|milliseconds|us|micros|ns))*"
+    r"(.*_)?(\w*(time|timestamp|tstamp|date)|ts|dt|dttm|at|day|hour|when|epoch|created|updated"
+    r"|modified|since|until|expires|(valid|effective|active|date|time)_?(from|to|start|end))"
+    r"(_(stamp|on|in|unix|epoch|utc|gmt|local|s|sec|secs|seconds|ms|msec|millis|milliseconds|us"
+    r"|usec|micros|ns|nanos))*"
 )
 
 ID_SUFFIX = r"(_?(id|uuid|guid|key|hash|idx|no))?"
 ITEM_NAME = re.compile(
     r"(item|product|video|movie|film|song|track|article|news|ad|adgroup|creative|listing|offer|post|book|game|content|doc|recipe|hotel)"
-    rf"{ID_SUFFIX}|sku|asin|iid"
+    rf"{ID_SUFFIX}|sku|asin|iid|aid"
 )
+USER_NAME = re.compile(
+    r"(\w+_)?uid|(user_|full_)?(user|customer|member|visitor|viewer|buyer|account|reviewer|listener"
+    rf"|player)(_(pseudo|unique|anon|anonymous|hashed))?{ID_SUFFIX}"
+)
+VISIT_NAME = re.compile(rf"(session|cookie){ID_SUFFIX}|(client|anonymous|distinct)_?id")
+"""What stands for the user where a log has none."""
+_ID_NAME = re.compile(r"(.*_)?(id|uuid|guid)|(item|product|device|article|video)id")
 
 
 def is_named(pattern: re.Pattern[str], name: str) -> bool:
@@ -87,11 +97,11 @@ class Cells:
         arrays = []
         try:
             for part in parts:
-                written = _written(part, format) if holds_lists(part) else part
+                written = _written(part, format) if holds_lists(part) else with_zone(part)
                 texts, codes = distinct_categories(written, format)
                 arrays.append(texts.cast(pa.large_string()).take(codes))
         except BadCells as bad:
-            fault = "holds maps or lists of lists" if pa.types.is_nested(part.type) else bad.reason
+            fault = "holds lists of lists" if pa.types.is_nested(part.type) else bad.reason
             return cls(name, pa.array([""]), np.zeros(sum(map(len, parts)), np.int32), fault=fault)
         encoded = pa.concat_arrays(arrays).dictionary_encode()
         return cls(
@@ -111,6 +121,19 @@ class Cells:
                 return parse(texts, self.own(format))
             except BadCells as fault:
                 texts = pc.if_else(fault.rows, "", texts)
+
+    def take(self, rows: NDArray[np.integer]) -> Self:
+        """Return these rows. A row of -1 is missing."""
+        texts = pa.concat_arrays([self.texts, pa.array([""], self.texts.type)]).dictionary_encode()
+        codes = texts.indices.to_numpy()[np.append(self.codes, -1)[rows]]
+        used, codes = np.unique(codes, return_inverse=True)
+        return replace(self, texts=texts.dictionary.take(used), codes=codes.astype(np.int32))
+
+    def describes(self, owner: "Cells") -> bool:
+        """Tell whether each of the owner's values keeps one of these, as a book does its author."""
+        pairs = np.unique(owner.codes.astype(np.int64) * len(self.texts) + self.codes)
+        repeats = len(owner.codes) - len(owner.texts)
+        return len(self.present) > 1 and len(pairs) - len(owner.texts) <= 0.01 * repeats
 
     def own(self, format: FormatConfig) -> FormatConfig:
         return format.model_copy(update={"decimal": "."}) if self.typed else format
@@ -140,6 +163,21 @@ class Cells:
         if not self.named:
             return False if self.rounded else None
         return bool(_TIME_NAME.fullmatch("_".join(self.words)))
+
+    @property
+    def is_named_as_id(self) -> bool:
+        return self.named and any(is_named(x, self.name) for x in (_ID_NAME, USER_NAME, VISIT_NAME))
+
+    @property
+    def is_one_id(self) -> bool:
+        """Tell whether it is named as an id and is no list, though it may look like `auth0|17`."""
+        if not self.is_named_as_id or self.stored_as_lists or self.share(r"^\[") > 0.5:
+            return False
+        marks = [pc.count_substring(self.present, mark).to_numpy() for mark in "|^\x02;, "]
+        is_a_person = any(is_named(x, self.name) for x in (USER_NAME, VISIT_NAME))
+        counts = self.counts[self.counts > 0]
+        unusual = (counts @ ((x != np.median(x)) | (x > 2)) / counts.sum() for x in marks)
+        return is_a_person or max(unusual) <= 0.05
 
     @property
     def is_unique(self) -> bool:

@@ -37,6 +37,8 @@ def decide(cells: Cells, format: FormatConfig) -> Decision:
         return Decision(None, cells.fault)
     if len(cells.texts) == 1:
         return Decision(None, "constant" if len(cells.present) else "always missing")
+    if cells.is_one_id:
+        return cells.as_category("named as ids")
     return next(filter(None, (kind.recognise(cells, format) for kind in reversed(KINDS.values()))))
 
 

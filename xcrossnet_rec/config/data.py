@@ -38,8 +38,8 @@ class SplitConfig(Settings):
     seed: NonNegativeInt = 0
     """Fixes the cut and the down-sampling, whatever `train.seed` is."""
     time: Text | None = None
-    """The column that orders rows in time. Unset: the first timestamp in `data.columns` whose
-    name is not that of another moment, such as a birth or a sign-up."""
+    """The column that orders rows in time. Unset: the timestamp in `data.columns` whose name is
+    likeliest to be the event's, and never a birth's or a sign-up's."""
     time_format: str | None = None
     """That column's pattern, or `epoch` for any number. Unset: as in `data.columns`."""
     max_queries: PositiveInt | None = None

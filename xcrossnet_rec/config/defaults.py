@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from math import ceil, log2
 from typing import Any, NamedTuple
 
-from xcrossnet_rec.columns.timestamp.kind import timestamps
+from xcrossnet_rec.columns.timestamp.kind import own_time
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.loading import Config
 from xcrossnet_rec.config.model import ModelConfig
@@ -47,8 +47,8 @@ def with_column_defaults(data: DataConfig) -> DataConfig:
     }
     values: Values = {"buckets": "quantile", "bins": 64, "columns": columns}
     values |= {"frequency_dense": False} if data.recommends else {}
-    times = [column for column in timestamps(list(features.values())) if column.may_date_the_row]
-    return with_defaults(data, values | ({"split": {"time": times[0].name}} if times else {}))
+    time = own_time(list(features.values()))
+    return with_defaults(data, values | ({"split": {"time": time.name}} if time else {}))
 
 
 def with_defaults(data: DataConfig, values: Values) -> DataConfig:

@@ -2,11 +2,25 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.cells.zones import Zone
-from xcrossnet_rec.settings import Duration, Files, Keys, Settings, Text, Texts
+from xcrossnet_rec.settings import Duration, Files, Keys, Settings, Text, Texts, as_several
+
+
+class PivotConfig(Settings):
+    """Turns pairs of a name and a value into a column for each name."""
+
+    names: Text
+    """The column that says which property a value belongs to."""
+    values: Keys
+    """The column of the values. Of several, such as one for each type, the first that is filled."""
+
+    @property
+    def record(self) -> str:
+        """Return the list of records whose field `names` is."""
+        return self.names.rpartition(".")[0]
 
 
 class JoinConfig(Settings):
@@ -20,10 +34,16 @@ class JoinConfig(Settings):
     """The key's columns in these files, where their names differ."""
     as_of: Text | None = None
     """The column that says from when a row holds. A log row gets the last that held at its time."""
+    until: Text | None = None
+    """The column that says when a row stops holding. An empty cell or `9999-12-31` means never."""
+    until_plus: Duration = "0"
+    """Added to `until`: `1d` where that names the last day on which a row holds."""
     as_of_format: str | None = None
-    """That column's pattern, such as `%d/%m/%Y`. Unset: any unambiguous form."""
+    """Those columns' pattern, such as `%d/%m/%Y`. Unset: any unambiguous form."""
     timezone: Zone | None = None
-    """The zone of that column's times, where they state none. Unset: `data.timezone`."""
+    """The zone of their times, where they state none. Unset: `data.timezone`."""
+    pivot: PivotConfig | None = None
+    """For a table with a row for each key and property. It supplies a column for each property."""
     prefix: str = ""
     """Put before the names of this table's columns, to tell them from another's."""
     format: FormatConfig | None = None
@@ -33,10 +53,18 @@ class JoinConfig(Settings):
     def _keys_pair_up(self) -> Self:
         if self.file_key and len(self.file_key) != len(self.key):
             raise ValueError("file_key must name as many columns as key")
+        if self.until and not self.as_of:
+            raise ValueError("until needs as_of, the column that says from when a row holds")
         return self
 
 
 class DeriveKeys(Settings):
+    explode: Texts = ()
+    """The list of records that holds a line's events, or several lists of one length. Each event
+    becomes a row."""
+    pivot: Annotated[tuple[PivotConfig, ...], BeforeValidator(as_several)] = ()
+    """Lists of named values, such as `{names: params.key, values: params.value}`. Each gives a
+    column for each name, such as `params.page`."""
     joins: Annotated[tuple[JoinConfig, ...], Field(max_length=100)] = ()
     """Side tables, in order."""
     lag: Duration = "1d"
@@ -52,3 +80,9 @@ class DeriveKeys(Settings):
         if isinstance(values, dict) and isinstance(values.get("joins"), dict):
             raise ValueError("joins is a list. Write it as [{files: users.csv, key: user_id}]")
         return values
+
+    @model_validator(mode="after")
+    def _pivots_are_lists(self) -> Self:
+        if not all(pivot.record for pivot in self.pivot):
+            raise ValueError("pivot.names must be a field of a list, such as params.key")
+        return self

@@ -32,7 +32,7 @@ MAX_BYTES, MAX_VALUES = 8 * 2**20, 500_000
 MAX_FILES = 32  # that a config extends, directly or not
 _TOO_DEEP = f"nested past the limit of {MAX_NESTING} levels"
 
-Overrides = Iterable[str] | Mapping[str, Any]
+Overrides = Iterable[str | tuple[str, Any]] | Mapping[str, Any]
 
 
 class Config(Settings):
@@ -97,17 +97,29 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
         values = dict(source)
     else:
         values = _read(Path(source), count())
-    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides)
+    values = overridden(values, overrides)
+    if isinstance(data := values.get("data"), dict):
+        values = values | {"data": _with_frames_stored(data)}
+    return Config.parse(values)
+
+
+def override_pairs(overrides: Overrides) -> list[tuple[str, Any]]:
+    """Return each override's dotted key and value. `data.joins[0]` is `data.joins.0`."""
+    given = overrides.items() if isinstance(overrides, Mapping) else overrides
+    pairs = (one if isinstance(one, tuple) else _split(one) for one in given)
+    return [(re.sub(r"^(data\.joins)\[(\d+)\]", r"\1.\2", key), value) for key, value in pairs]
+
+
+def overridden(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
+    """Apply overrides to a config's values, and check none of them."""
     # The name goes first, so that it drops the former model's settings and not the new one's.
-    for key, value in sorted(pairs, key=lambda pair: pair[0] != "model.name"):
+    for key, value in sorted(override_pairs(overrides), key=lambda pair: pair[0] != "model.name"):
         if key.count(".") >= MAX_NESTING:
             raise UserError(f"The override {key[:40]}... is {_TOO_DEEP}. Shorten its key.")
         for part in reversed(_path(key, value, values)):
             value = {part: value}
         values = _overlay(values, value)
-    if isinstance(data := values.get("data"), dict):
-        values = values | {"data": _with_frames_stored(data)}
-    return Config.parse(values)
+    return values
 
 
 def _with_frames_stored(data: dict[str, Any]) -> dict[str, Any]:
@@ -281,6 +293,11 @@ def _overlay(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
 def _merge(base: Any, top: Any, at: tuple[str, ...] = ()) -> Any:
     if len(at) == 3 and at[1] in _BY_COLUMN and isinstance(base, str) and isinstance(top, dict):
         base = {"kind": base}
+    if at == ("data", "joins") and isinstance(base, list | tuple) and isinstance(top, dict):
+        joins = {str(place): join for place, join in enumerate(base)}
+        for key in top.keys() - joins.keys():
+            raise UserError(f"There is no data.joins.{key}: the {len(base)} joins count from 0.")
+        return list(_merge(joins, top, at).values())
     if isinstance(base, dict) and isinstance(top, dict):
         return base | {key: _merge(base.get(key), value, (*at, key)) for key, value in top.items()}
     return top

@@ -20,7 +20,7 @@ from xcrossnet_rec.columns.encoder import FeatureEncoder, Features
 from xcrossnet_rec.columns.transforms import Transforms, Vocabularies
 from xcrossnet_rec.columns.vocabulary import IdStatistics, Vocabulary
 from xcrossnet_rec.data.layout import Layout, Rows
-from xcrossnet_rec.data.read.blocks import table_block
+from xcrossnet_rec.data.read.nesting import pivoted_table
 from xcrossnet_rec.data.row_parser import ParsedRows, RowParser, Schema
 from xcrossnet_rec.errors import DamagedFile, UserError
 from xcrossnet_rec.hashing import uniform
@@ -168,8 +168,7 @@ class Encoder:
             table = pa.table(table)
         except (pa.ArrowException, OverflowError) as error:
             raise UserError(f"Give each column of the table one type: {error}") from error
-        wanted = self._table_parser.request(0).columns
-        block = table_block(table, wanted, "The table")
+        block = pivoted_table(table, self._table_parser.request(0), "The table")
         return self._table_parser.parse(block, every_row=True).rows
 
     def encode(self, table: Any) -> Rows:

@@ -18,8 +18,9 @@ from xcrossnet_rec.columns.recognition import ITEM_NAME, is_named
 from xcrossnet_rec.columns.registry import AnyColumn
 from xcrossnet_rec.columns.timestamp.kind import Timestamp, timestamps
 from xcrossnet_rec.config.data import DataConfig
+from xcrossnet_rec.config.derive import PivotConfig
 from xcrossnet_rec.data.derive.feature_lookup import SideTables
-from xcrossnet_rec.data.read.blocks import MAX_COLUMNS, Block, ReadRequest, runs_of_rows
+from xcrossnet_rec.data.read.blocks import MAX_COLUMNS, Block, ReadRequest, lies_in, runs_of_rows
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.settings import Settings
 from xcrossnet_rec.tasks.outcomes import Outcomes
@@ -44,12 +45,15 @@ class Schema(Settings):
     item: str | None = None
     time: Timestamp | None = None
     """A row's own time, where side tables depend on it."""
+    explode: tuple[str, ...] = ()
+    pivot: tuple[PivotConfig, ...] = ()
     log_columns: tuple[str, ...] | None = None
     """All columns of the training files and of their joins, read or not. None: not known."""
 
     @classmethod
     def of(cls, data: DataConfig) -> Self:
         shared = {x: getattr(data, x) for x in ("format", "adapter", "tasks", "weight", "group")}
+        shared |= {"explode": data.explode, "pivot": data.pivot}
         features = (one for one in data.features.values() if one.source)
         inputs = tuple(one.model_copy(update={"trusted": None}) for one in features)
         return cls(inputs=inputs, item=data.item or _likely_item(inputs, data.group), **shared)
@@ -174,7 +178,9 @@ class RowParser:
         names += (schema.item if self.labelled else None,)
         names += (*self.tables.keys, schema.time.source if schema.time else None)
         wanted = [name for name in dict.fromkeys(names) if name is not None]
-        return ReadRequest(format, wanted, layouts, block_bytes)
+        return ReadRequest(
+            format, wanted, layouts, block_bytes, explode=schema.explode, pivot=schema.pivot
+        )
 
     def parts(self, block: Block, block_bytes: int) -> list[Block]:
         """Return the block, cut short if joins would repeat long values over many of its rows."""
@@ -248,6 +254,8 @@ class RowParser:
                     break
                 except BadCells as fault:
                     readable[readable] = ~fault.rows
+            if self.training:  # the latest values would lie in an undated row's future
+                times = np.nan_to_num(times, nan=NO_TIME)
         return self.tables.fill(
             table, self._required, times, lambda row: f"{block.origin}, {block.locate(row)}"
         )
@@ -275,7 +283,10 @@ class RowParser:
         names = [name for name in self._label_columns if name in table.column_names]
         telling = names and (self.labelled or not cells.is_empty(table[names[0]]).all())
         empty = np.arange(table.num_rows if telling else 0)
-        for name in (*names, *table.column_names):
+        others = table.column_names
+        if self.labelled and lies_in(self.schema.label, self.schema.explode):  # a line of no events
+            others = [name for name in others if lies_in(name, self.schema.explode)]
+        for name in (*names, *others):
             if len(empty):
                 column = table[name] if len(empty) == table.num_rows else table[name].take(empty)
                 empty = empty[cells.is_empty(column)]

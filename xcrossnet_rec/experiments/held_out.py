@@ -12,6 +12,7 @@ from xcrossnet_rec.learners.registry import load_run
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import replacing
 from xcrossnet_rec.tasks.held_out import HeldOut
+from xcrossnet_rec.tasks.influence import or_alone
 
 _ROWS_AT_A_TIME = 16_384
 
@@ -56,7 +57,7 @@ def read_labels(data: Prepared, split: str, stride: int = 1) -> tuple[NDArray[np
     numbers, parts, start = [], [], 0
     for rows in data.splits[split].batches(_ROWS_AT_A_TIME):
         places = start + np.arange(len(rows))
-        kept = (places if rows.groups is None else rows.groups) % stride == 0
+        kept = (places if rows.groups is None else or_alone(rows.groups, places)) % stride == 0
         parts.append(HeldOut.of(data.layout.tasks, rows, np.zeros((len(rows), 0))).take(kept))
         numbers.append(places[kept])
         start += len(rows)

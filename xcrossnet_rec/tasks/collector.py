@@ -10,6 +10,7 @@ from xcrossnet_rec.storage import read_json, write_json
 from xcrossnet_rec.tasks import external_sort
 from xcrossnet_rec.tasks.base import Floats, Metrics, Task, judged_weights
 from xcrossnet_rec.tasks.external_sort import Columns, Each, Merge, Run, Sorter
+from xcrossnet_rec.tasks.influence import NO_GROUP
 from xcrossnet_rec.tasks.metric import ITEM_BASELINES, of_task
 
 _INDEX = "scores.json"
@@ -89,6 +90,8 @@ class Collector:
             rows = targets[counts, at], predictions[counts, at], own[counts]
             self._store(f"pooled/{at}", task.tallied(*rows, grouped=False))
             if groups:
+                counts &= groups[0] != NO_GROUP
+                rows = targets[counts, at], predictions[counts, at], own[counts]
                 columns = {"group": groups[0][counts], **task.tallied(*rows, grouped=True)}
                 self._store(f"grouped/{at}", columns)
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.tasks.base import Floats, Metrics, Task, judged_weights
 from xcrossnet_rec.tasks.collector import Collector
-from xcrossnet_rec.tasks.influence import Influence, Judged
+from xcrossnet_rec.tasks.influence import Influence, Judged, or_alone
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,7 @@ class HeldOut:
     def judged(self, at: int) -> Judged:
         rows = self.counted(at)
         groups = np.zeros(rows.sum(), np.int64) if self.groups is None else self.groups[rows]
+        groups = or_alone(groups, np.arange(len(groups)))
         parts = self.targets[rows, at], self.predictions[rows, at], self.only(at).weights[rows]
         targets, predictions, weights = (part.astype(np.float64) for part in parts)
         return Judged(targets, predictions, weights, np.unique(groups, return_inverse=True)[1])

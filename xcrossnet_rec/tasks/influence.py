@@ -9,8 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from xcrossnet_rec.hashing import MISSING_KEY
 from xcrossnet_rec.tasks.external_sort import Floats, starts_of
 from xcrossnet_rec.tasks.pair_order import greater_before
+
+NO_GROUP = MISSING_KEY.view(np.int64)
+"""The group of rows that name none, such as those of visitors who are not signed in."""
+
+
+def or_alone(groups: NDArray[np.int64], numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Make each row that has no group one of its own, by its number."""
+    return np.where(groups == NO_GROUP, NO_GROUP + numbers, groups)
 
 
 class Judged(NamedTuple):

@@ -19,6 +19,7 @@ _THING_WORDS = re.compile(
 _QUANTITY_WORDS = re.compile(
     r"n|num|count|cnt|total|sum|age|price|bid|cost|amount|spend|revenue|income|score|rate|size"
     r"|length|duration|clicks|views|visits|impressions|days|hours|minutes|seconds|ms|weight"
+    r"|percent|pct"
 )
 _WITH_UNIT = r"^(-?\p{Sc} ?-?[\d.,]+|-?[\d.,]+( ?[%\p{Sc}]| \pL{1,10}|ms|s|px|kg|km))$"
 _FEW_VALUES = 12
@@ -72,7 +73,9 @@ def _spoiled_numbers(cells: Cells, unreadable: NDArray[np.bool_]) -> str | None:
     """Return a warning, if the column would be numbers but for a stray word or a unit."""
     example = repr(cells.present[unreadable.argmax()].as_py()[:30])
     counts = cells.counts[cells.counts > 0]
-    if counts @ unreadable < 0.02 * counts.sum() and (~unreadable).sum() > _FEW_VALUES:
+    are_codes = cells.share(r"^0\d") > 0.01  # such as postal ones, which may have letters too
+    is_rare = counts @ unreadable < 0.02 * counts.sum()
+    if is_rare and (~unreadable).sum() > _FEW_VALUES and not are_codes:
         return (
             f"holds numbers, but also {example}. "
             "If that means missing, add it to data.format.missing and make the column a number."

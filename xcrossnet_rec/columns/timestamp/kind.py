@@ -1,6 +1,5 @@
 """Define `kind: timestamp`."""
 
-import re
 from collections.abc import Sequence
 from datetime import date, timedelta
 from typing import Annotated, Any, ClassVar
@@ -11,13 +10,8 @@ from xcrossnet_rec.cells.times import parse_times
 from xcrossnet_rec.cells.zones import Zone
 from xcrossnet_rec.columns.base import Column, DataSection, Parser, TrainingData, parser_with
 from xcrossnet_rec.columns.standard_transforms import Calendar, TimePart, Trend
-from xcrossnet_rec.columns.timestamp.recognition import recognise_timestamp
+from xcrossnet_rec.columns.timestamp.recognition import Meaning, meaning_of, recognise_timestamp
 from xcrossnet_rec.columns.transforms import Transforms
-
-ANOTHER_MOMENT = re.compile(
-    r"birth|born|sign|regist|join|upload|publish|release|expir|first|last|valid"
-)
-"""What stands in the names of times that are not the row's own."""
 
 
 class Timestamp(Column):
@@ -42,10 +36,6 @@ class Timestamp(Column):
         return usual | {"timezone": data.timezone, "trend": has_trend or None}
 
     @property
-    def may_date_the_row(self) -> bool:
-        return not ANOTHER_MOMENT.search(self.source.lower())
-
-    @property
     def parse(self) -> Parser:
         return parser_with(parse_times, pattern=self.format, zone=self.timezone)
 
@@ -67,3 +57,9 @@ class Timestamp(Column):
 
 def timestamps(columns: Sequence[Column]) -> list[Timestamp]:
     return [one for one in columns if isinstance(one, Timestamp)]
+
+
+def own_time(columns: Sequence[Column]) -> Timestamp | None:
+    """Return the timestamp whose name is likeliest to say when a row happened, if any may."""
+    times = [one for one in timestamps(columns) if meaning_of(one.source) < Meaning.OTHER]
+    return min(times, key=lambda one: meaning_of(one.source), default=None)

@@ -1,90 +1,120 @@
-"""Tell whether a column holds times, and find the pattern that an ambiguous form needs."""
+"""Tell whether a column holds times, in which pattern, and what its name says of them.
 
-import json
+Each verdict goes by most of the rows, so that no single bad cell decides for a column.
+"""
+
 import re
-import shlex
-from typing import Any
+from enum import IntEnum, auto
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from xcrossnet_rec.cells import BadCells, matches
+from xcrossnet_rec.cells import BadCells
 from xcrossnet_rec.cells.format import FormatConfig
-from xcrossnet_rec.cells.times import parse_times
-from xcrossnet_rec.columns.recognition import Cells, Decision
-from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.cells.times import UNCLEAR_ZONE, parse_bounds
+from xcrossnet_rec.columns.recognition import Cells, Decision, words_of
 
-_EITHER_FIRST = re.compile(r"(\d\d?)([-/])(\d\d?)[-/](\d{4}|\d\d)\b")
-_CLOCK_FIELDS = {
-    r"\d\d?:\d\d": "%H:%M",
-    r"(?<=%M):\d\d([.,]\d+)?": ":%S%.f",
-    r"[-+]\d\d:?\d\d$": "%#z",
-    r"(?i)[AP]M": "%p",
+_EITHER_FIRST = r"^(?P<first>\d\d?)(?P<mark>[-/])(?P<second>\d\d?)[-/](?P<year>\d{4}|\d\d)\b"
+_CLOCK = re.compile(r"([ ,T]+)\d\d?:\d\d(:\d\d([.,]\d+)?)?( ?(?=[AaPp][Mm]\b))?")
+_UNIX_TIME = r"^(6[3-9]\d{7}|[7-9]\d{8}|1\d{9})(\d{3}|\d{6}|\.\d+)?$"  # from 1990 to 2033
+_GLANCE = 50  # texts. Most columns fail on these, at little cost
+
+
+class Meaning(IntEnum):
+    """What a time's name says of it, with the likeliest to be the row's own time first."""
+
+    EVENT = auto()
+    PLAIN = auto()
+    UNKNOWN = auto()
+    LATER = auto()  # when the row was stored, or something followed from it
+    OTHER = auto()  # a moment of the user's or the item's
+
+
+_NAMES = {
+    Meaning.OTHER: r".*\b(birth|born|dob\b|sign|regist|join|upload|pub(lish|\b)|release|launch"
+    r"|expir|first|last|prev|next|valid|effective|since|listed|due\b|deadline).*"
+    r"|.*\b(user|account|customer|member|item|product|video|article) (creat|updat|modif|add).*",
+    Meaning.LATER: r".*\b(load|ingest|etl\b|process|sync|insert|updat|modif|receiv|collect|export"
+    r"|extract|batch|partition|ship|deliver|return|refund|cancel|conver|attributed|end(ed)?\b).*",
+    Meaning.EVENT: r".*\b(event|impression|imp\b|shown|show\b|request|served|occur|happen|display"
+    r"|expos|interaction|action).*",
+    Meaning.PLAIN: r"((unix|epoch|utc|local|log) ?)?(time ?stamp|date ?time|time|date|ts|dt|day"
+    r"|hour|when|epoch)( (in|utc|gmt|local|unix|s|sec|seconds|ms|millis|us|micros|ns))*",
 }
 
 
+def meaning_of(name: str) -> Meaning:
+    words = " ".join(words_of(name))
+    return next((one for one in _NAMES if re.fullmatch(_NAMES[one], words)), Meaning.UNKNOWN)
+
+
 def recognise_timestamp(cells: Cells, format: FormatConfig) -> Decision | None:
-    settings = _time_settings(cells.name, cells.present, format, cells.is_named_as_time)
-    return Decision(settings, f"such as {cells.example}") if settings else None
-
-
-def _time_settings(
-    name: str, texts: pa.Array, format: FormatConfig, digits_may_be_time: bool | None
-) -> dict[str, Any] | None:
-    """The settings of a timestamp column with these distinct values, or None if it is not one.
-
-    Bare digits are more often ids, so they need a name that suggests a time. In a file with no
-    names (None), they must be Unix times from 1998 to 2033.
-    """
-    patterns: list[str | None] = [None]
-    if matches(texts, r"^\d+(\.\d+)?$").all():
-        recent = matches(texts, r"^(9\d{8}|1\d{9})(\d{3})?$").all()
-        if not (recent if digits_may_be_time is None else digits_may_be_time):
-            return None
-        patterns += ["%y%m%d%H"] * bool(matches(texts, r"^\d{8}$").all())  # as in Avazu's logs
-    elif not matches(texts, r"\d.*[-/. ].*\d\d").all():
-        return None
-    elif matches(texts, r"^\d\d?\.\d\d?\.\d\d$").all() and not digits_may_be_time:
-        return None  # version numbers
-    elif all(found := [_EITHER_FIRST.match(text) for text in texts.to_pylist()]):
-        return _with_day_or_month_first(name, texts, format, [one for one in found if one])
-    for pattern in patterns:
-        if _reads(texts, format, pattern):
-            return _settings(pattern)
+    for pattern in time_patterns(cells, format)[:1]:
+        settings = {"kind": "timestamp"} | ({"format": pattern} if pattern else {})
+        return Decision(settings, f"such as {cells.example}")
     return None
 
 
-def _with_day_or_month_first(
-    name: str, texts: pa.Array, format: FormatConfig, dates: list[re.Match[str]]
-) -> dict[str, Any] | None:
-    mark, year = dates[0][2], "%Y" if len(dates[0][4]) == 4 else "%y"
-    clock = dates[0].string[dates[0].end() :].replace("%", "%%")
-    for written, field in _CLOCK_FIELDS.items():
-        clock = re.sub(written, field, clock, count=1)
-    clock = clock.replace("%H", "%I") if "%p" in clock else clock
-    fitting = [
-        mark.join((*order, year)) + clock
-        for order, month in ((("%d", "%m"), 3), (("%m", "%d"), 1))
-        if all(int(date[month]) <= 12 for date in dates)
-    ]
-    fitting = [pattern for pattern in fitting if _reads(texts, format, pattern)]
-    if len(fitting) == 2:
-        override = "data.columns=" + json.dumps({name: _settings(fitting[0])})
-        raise UserError(
-            f"The column {name!r} holds dates such as {dates[0].string!r}, which may have the day "
-            f"or the month first. Add {shlex.quote(override)} to the command, or the same with "
-            f"the format {fitting[1]!r}."
-        )
-    return _settings(fitting[0]) if fitting else None
+def time_patterns(cells: Cells, format: FormatConfig) -> list[str | None]:
+    """Return no pattern unless these are times, and two if the day or the month may be first.
+
+    The pattern None stands for any unambiguous form. Bare digits are more often ids, so they need
+    a name that suggests a time or, in a file with no names, must be recent Unix times.
+    """
+    is_named, least = cells.is_named_as_time, 0.9
+    patterns: list[str | None] = [None]
+    if cells.share(r"^-?\d+(\.\d+)?$") > 0.5:
+        if not (cells.share(_UNIX_TIME) > 0.98 if is_named is None else is_named):
+            return []
+        patterns += ["%y%m%d%H"] * (cells.share(r"^\d{8}$") > 0.5)  # as in Avazu's logs
+    elif cells.share(r"\d.*[-/. T].*\d\d|^-?infinity$") <= 0.5:
+        return []
+    elif cells.share(r"^\d\d?\.\d\d?\.\d\d$") > 0.5 and not is_named:
+        return []  # version numbers
+    elif cells.share(_EITHER_FIRST) > 0.5:
+        return [x for x in _day_and_month_orders(cells) if _share_read(cells, format, x) >= least]
+    elif is_named:
+        least = 0.5
+    return next(([one] for one in patterns if _share_read(cells, format, one) >= least), [])
 
 
-def _reads(texts: pa.Array, format: FormatConfig, pattern: str | None) -> bool:
-    try:
-        parse_times(texts[:20], format, pattern)  # most columns fail here, at little cost
-        parse_times(texts, format, pattern)
-    except BadCells:
-        return False
-    return True
+def _day_and_month_orders(cells: Cells) -> list[str]:
+    """Return the orders against which hardly any row speaks."""
+    dates = pc.extract_regex(cells.texts, _EITHER_FIRST)
+    at = int((cells.counts * np.asarray(dates.is_valid())).argmax())
+    example, text = dates[at].as_py(), cells.texts[at].as_py()
+    clock = ""
+    if found := _CLOCK.search(text):
+        has_half = found[4] is not None
+        clock = found[1] + ("%I:%M" if has_half else "%H:%M") + ":%S%.f" * bool(found[2])
+        clock += f"{found[4]}%p" * has_half
+    year, orders = "%Y" if len(example["year"]) == 4 else "%y", []
+    for order, month in ((("%d", "%m"), "second"), (("%m", "%d"), "first")):
+        months = np.asarray(pc.struct_field(dates, month).fill_null("1").cast(pa.int8()))
+        if cells.counts @ (months > 12) <= max(1, 0.01 * cells.counts.sum()):
+            orders.append(example["mark"].join((*order, year)) + clock)
+    return orders
 
 
-def _settings(pattern: str | None) -> dict[str, Any]:
-    return {"kind": "timestamp"} | ({"format": pattern} if pattern else {})
+def _share_read(cells: Cells, format: FormatConfig, pattern: str | None) -> float:
+    """Return the share of times among the rows that hold neither nothing nor a placeholder."""
+    some = cells.present[:: len(cells.present) // _GLANCE + 1]
+    if not _times_among(some, format, pattern)[0].any():
+        return 0.0
+    read, unread = (int(cells.counts @ x) for x in _times_among(cells.texts, format, pattern))
+    return read / max(read + unread, 1)
+
+
+def _times_among(
+    texts: pa.Array, format: FormatConfig, pattern: str | None
+) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Mark the times and the unreadable texts. A zone that needs a setting spoils no time."""
+    read, unread = np.zeros((2, len(texts)), bool)
+    while True:
+        try:
+            seconds = parse_bounds(pc.if_else(read | unread, "", texts), format, pattern)
+            return read | np.isfinite(seconds), unread
+        except BadCells as fault:
+            (read if fault.reason == UNCLEAR_ZONE else unread)[fault.rows] = True

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from xcrossnet_rec.cells import BadCells, as_array, distinct_texts, is_empty
+from xcrossnet_rec.cells import BadCells, as_array, distinct_texts, lacks_value
 from xcrossnet_rec.cells.format import FormatConfig
-from xcrossnet_rec.cells.texts import TEXT_OR_ITEMS
+from xcrossnet_rec.cells.texts import TEXT_OR_ITEMS, with_zone
 from xcrossnet_rec.data.derive.side_table import BYTES, Hashes, SideTable, hash_cells
 from xcrossnet_rec.errors import UserError
 
@@ -58,7 +58,7 @@ class SideTables:
     ) -> tuple[pa.Table, dict[str, NDArray[np.bool_]]]:
         """The rows with each stored value that they lack, and by table the rows that matched.
 
-        A row's own value comes first, unless it is null or blank. A table whose key the rows lack
+        A row's own value comes first, unless it is missing. A table whose key the rows lack
         is passed over. With no `times`, values that change are the latest.
         """
         needed = set(self.needs if wanted is None else wanted)
@@ -101,7 +101,7 @@ class SideTables:
             raise UserError(f"{place}: the key {fault.reason}. Give one short value.") from None
 
     def _overlay(self, own: Any, stored: Any) -> pa.Array:
-        own, stored, lacking = as_array(own), as_array(stored), is_empty(own)
+        own, stored, lacking = as_array(own), as_array(stored), lacks_value(own, self._format)
         if lacking.all() or not lacking.any():
             return stored if lacking.any() else own
         own, stored = of_one_type([own, stored], self._format)
@@ -124,7 +124,7 @@ def as_text(column: pa.Array, format: FormatConfig, *, flat: bool) -> pa.Array:
         lone, items = column.flatten()
         return pc.coalesce(lone, as_text(items, format, flat=True))
     if not hasattr(column, "value_lengths"):
-        texts, codes = distinct_texts(column, format.model_copy(update={"missing": ()}))
+        texts, codes = distinct_texts(with_zone(column), format.model_copy(update={"missing": ()}))
         if pa.types.is_floating(column.type) and format.decimal == ",":
             texts = pc.replace_substring(texts, ".", ",")
         return texts.cast(text).take(codes)

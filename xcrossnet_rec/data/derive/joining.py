@@ -1,6 +1,8 @@
 """Turn a join's files into a side table. They are sorted in partitions, so may exceed memory."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,15 +18,20 @@ from xcrossnet_rec import cells
 from xcrossnet_rec.cells import BadCells, as_array, distinct_categories
 from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.cells.texts import is_text
-from xcrossnet_rec.cells.times import parse_times
-from xcrossnet_rec.config.derive import JoinConfig
+from xcrossnet_rec.cells.times import PATTERN_FIX, parse_bounds
+from xcrossnet_rec.cells.zones import Seconds
+from xcrossnet_rec.columns.encoder import quoted_cell
+from xcrossnet_rec.columns.standard_transforms import DAY
+from xcrossnet_rec.config.derive import JoinConfig, PivotConfig
 from xcrossnet_rec.data.derive.feature_lookup import as_text
+from xcrossnet_rec.data.derive.periods import PROPERTY, settled
 from xcrossnet_rec.data.derive.side_table import (
     BYTES,
     KEY,
     NO_KEY,
     SINCE,
     SPELLED,
+    UNTIL,
     Header,
     SideTable,
     hash_cells,
@@ -35,8 +42,10 @@ from xcrossnet_rec.data.read.blocks import Block, ReadRequest, refuse_absent
 from xcrossnet_rec.data.read.expansion import row_bytes
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.read.formats import read_blocks
+from xcrossnet_rec.data.read.nesting import Properties, first_filled
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.hashing import key_starts
+from xcrossnet_rec.settings import seconds
 
 Parser = Callable[[Any, FormatConfig], Any]
 
@@ -56,24 +65,49 @@ def write_join(
 
     Each column's parsers are tried on it here, where a bad cell's line is known.
     """
-    keys = join.file_key or join.key
-    names = {
-        name.removeprefix(join.prefix): name
-        for name in wanted
-        if name.startswith(join.prefix) and name not in join.key
-    }
-    required = [*keys, *filter(None, [join.as_of])]
-    request = ReadRequest(format, list(dict.fromkeys([*required, *names])))
+    request = join_request(join, format, wanted)
+    blocks = (pending() for file in files for pending in read_blocks(file, request))
+    origin = files[0].name if len(files) == 1 else str(join.files)
+    stored, header = store_join(path, join, blocks, format, wanted, origin)
+    return stored, sorted({*header, *(join.prefix + x for file in files for x in file.partitions)})
+
+
+def join_request(join: JoinConfig, format: FormatConfig, wanted: Iterable[str]) -> ReadRequest:
+    supplied = () if join.pivot else _supplied(join, wanted)
+    return ReadRequest(format, list(dict.fromkeys([*_required(join), *supplied])))
+
+
+def _required(join: JoinConfig) -> list[str]:
+    pivot = (join.pivot.names, *join.pivot.values) if join.pivot else ()
+    return [*(join.file_key or join.key), *filter(None, [join.as_of, join.until]), *pivot]
+
+
+def _supplied(join: JoinConfig, wanted: Iterable[str]) -> dict[str, str]:
+    """Map the files' names to the log's, for the columns that the join may supply."""
+    own = (name for name in wanted if name.startswith(join.prefix) and name not in join.key)
+    return {name.removeprefix(join.prefix): name for name in own}
+
+
+def store_join(
+    path: Path,
+    join: JoinConfig,
+    blocks: Iterable[Block],
+    format: FormatConfig,
+    wanted: Mapping[str, Sequence[Parser]],
+    origin: str,
+) -> tuple[list[str], set[str]]:
+    """Do as `write_join` does, with the blocks of a `join_request`."""
+    names, required, header = _supplied(join, wanted), _required(join), set[str]()
+    # JSON leaves out a field that is always null, such as the end of rows that all still hold.
+    vital = {*required} - {join.until, *(join.pivot.values[1:] if join.pivot else ())}
     absent: list[list[str]] = []
-    header = {join.prefix + name for file in files for name in file.partitions}
 
     def tables() -> Iterator[pa.Table]:
         first: Block | None = None
-        for pending in (one for file in files for one in read_blocks(file, request)):
-            block = pending()
+        for block in blocks:
             if not (block.table.num_rows or block.header):
                 continue
-            absent.append([name for name in required if name not in block.table.column_names])
+            absent.append([name for name in vital if name not in block.table.column_names])
             header.update(join.prefix + name for name in block.header)
             block = block.filled(required)
             block.require(required)
@@ -81,15 +115,29 @@ def write_join(
                 first = first or replace(block, table=block.table[:0])
                 block.require(first.table.column_names)
                 first.require(block.table.column_names)
-            yield _keyed(block, join, names, wanted, format)
+            yield _SideBlock(block, join, format).keyed(names, wanted)
 
-    origin = files[0].name if len(files) == 1 else str(join.files)
-    distinct = partial(_without_repeats, join=join, origin=origin)
+    distinct = partial(settled, join=join, columns=list(names.values()), origin=origin)
     stored = write_sorted(path, join.key, tables(), format, distinct)
     refuse_absent(absent, origin)
-    if not stored:
-        raise UserError(f"{origin} holds no row that has {', '.join(keys)}. Check the file.")
-    return [name for name in wanted if name in stored], sorted(header)
+    if not (stored or (join.pivot and absent)):
+        keys = ", ".join(join.file_key or join.key)
+        raise UserError(f"{origin} holds no row that has {keys}. Check the file.")
+    return [name for name in wanted if name in stored], header
+
+
+def for_join(advice: str, at: int) -> str:
+    """Make advice on how to read a file name the keys of `data.joins.AT`, and not the log's."""
+    advice = re.sub(r"data\.(format\.\w)", rf"data.joins.{at}.\1", advice)
+    return re.sub(r"the join's `(\w+)`(?! \()", rf"\g<0> (data.joins.{at}.\1)", advice)
+
+
+@contextmanager
+def advising_join(at: int) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(for_join(str(error), at)) from None
 
 
 def write_sorted(
@@ -127,83 +175,103 @@ def write_sorted(
     return schema.names if count else []
 
 
-def _keyed(
-    block: Block,
-    join: JoinConfig,
-    names: Mapping[str, str],
-    wanted: Mapping[str, Sequence[Parser]],
-    format: FormatConfig,
-) -> pa.Table:
-    """Return the block's rows that have a key, under the log's names for their columns."""
-    if block.sparse and format.decimal == ",":  # JSON's numbers have a point in any country
-        format = format.model_copy(update={"decimal": None})
+class _SideBlock:
+    """Parses one block of a join's files, and traces a bad cell to its line."""
 
-    notes = cells.Notes()
+    def __init__(self, block: Block, join: JoinConfig, format: FormatConfig) -> None:
+        if block.sparse and format.decimal == ",":  # JSON's numbers have a point in any country
+            format = format.model_copy(update={"decimal": None})
+        self._block, self._join, self._format, self._notes = block, join, format, cells.Notes()
+        self._seen: dict[str, Any] = {}
 
-    def refusal(name: str, fault: BadCells) -> UserError:
-        row = int(fault.rows.argmax())
-        place = f"{block.origin}, {block.locate(row)}, column '{name}'"
-        shown = repr(str(block.table[name][row].as_py() or "")[:60])
-        return UserError(f"{place}: {shown} {fault.reason}. {fault.fix}")
+    def keyed(self, names: Mapping[str, str], wanted: Mapping[str, Sequence[Parser]]) -> pa.Table:
+        """Return the rows that have a key and ever hold, with the log's names for columns."""
+        join, stored = self._join, self._block.table
+        keys = join.file_key or join.key
+        columns: dict[str, Any] = key_columns([self._read(key, hash_cells) for key in keys])
+        kept = columns[KEY] != NO_KEY
+        spelled = (self._read(key, distinct_categories) for key in keys)
+        parts = (texts.take(codes).cast("string") for texts, codes in spelled)
+        columns[SPELLED] = pc.binary_join_element_wise(*parts, ", ")
+        if join.as_of:
+            columns[SINCE] = since = self._read(join.as_of, partial(self._since, kept))
+            if join.until:
+                columns[UNTIL] = self._read(join.until, partial(self._until, kept, since))
+                kept &= columns[UNTIL] > since
+        if join.pivot:
+            columns[PROPERTY], own = self._by_property(join.pivot, names)
+            kept &= columns[PROPERTY] >= 0
+        else:
+            present = set(stored.column_names) - set(self._block.lacking)
+            own = {name: stored[name] for name in names if name in present}
+        columns |= {names[x]: self._settled(x, own[x], wanted[names[x]]) for x in own}
+        for name, fault in self._notes.conflicts():
+            raise self._refusal(name, fault)
+        table = pa.table(columns)
+        varying = [names[x] for x in own if not is_primitive(table[names[x]].type)]
+        if (sizes := row_bytes(table.select(varying))).max(initial=0) > _SHORT_ROW_BYTES:
+            table = table.append_column(BYTES, pa.array(sizes))
+        return table.filter(kept)
 
-    def read(name: str, parse: Parser) -> Any:
+    def _by_property(self, pivot: PivotConfig, names: Iterable[str]) -> tuple[Any, dict[str, Any]]:
+        """Return each row's position in `names` or -1, and for each a column of its own values."""
+        properties = self._read(pivot.names, Properties)
+        columns = [self._block.table[name] for name in pivot.values]
+        values = self._read(pivot.values[0], lambda *_: first_filled(columns))
+        positions, own = np.full(len(values), -1, np.int32), {}
+        for at, name in enumerate(names):
+            if (rows := properties.rows_of(name) & (positions < 0)).any():
+                positions[rows] = at
+                own[name] = values.take(pa.array(np.arange(len(rows)), mask=~rows))
+        return positions, own
+
+    def _settled(self, name: str, column: Any, parsers: Sequence[Parser]) -> pa.Array:
+        """Settle this file's decimal mark and missing markers, which may not be the log's."""
+        parsed, column = [self._read(name, parse, column) for parse in parsers], as_array(column)
+        if parsed and all(getattr(one, "dtype", 0) == "f4" and one.ndim == 1 for one in parsed):
+            return pa.array(parsed[0], from_pandas=True)
+        if not is_text(column):
+            return column
+        texts, codes = self._read(name, cells.distinct_texts, column)
+        return texts.take(codes)
+
+    def _times(self, column: Any, format: FormatConfig) -> Seconds:
         try:
-            with notes.column(name):
-                return parse(block.table[name], format)
+            return parse_bounds(column, format, self._join.as_of_format, self._join.timezone)
         except BadCells as fault:
-            raise refusal(name, fault) from None
-
-    keys = join.file_key or join.key
-    columns: dict[str, Any] = key_columns([read(key, hash_cells) for key in keys])
-    has_key = columns[KEY] != NO_KEY
-    texts = [texts.take(codes) for texts, codes in (read(key, distinct_categories) for key in keys)]
-    columns[SPELLED] = pc.binary_join_element_wise(*(x.cast("string") for x in texts), ", ")
-
-    def since(column: Any, format: FormatConfig) -> Any:
-        try:
-            times = parse_times(column, format, join.as_of_format, join.timezone)
-        except BadCells as fault:
-            fault.fix = "Set the join's `as_of_format` to its pattern, such as '%d/%m/%Y %H:%M'."
+            if fault.fix == PATTERN_FIX:
+                fault.fix = "Fix it, or set the join's `as_of_format` to its pattern."
             raise
+
+    def _since(self, has_key: Any, column: Any, format: FormatConfig) -> Seconds:
+        times = self._times(column, format)
         cells.refuse(np.isnan(times) & has_key, "gives no time for as_of", "Fill it in.")
         return times
 
-    if join.as_of:
-        columns[SINCE] = read(join.as_of, since)
-    for theirs, name in names.items():
-        if theirs not in block.table.column_names or theirs in block.lacking:
-            continue
-        # This file's decimal mark and missing markers may not be the log's: settle them here.
-        parsed, column = (
-            [read(theirs, parse) for parse in wanted[name]],
-            as_array(block.table[theirs]),
+    def _until(self, has_key: Any, since: Seconds, column: Any, format: FormatConfig) -> Seconds:
+        """Any placeholder means that a row has not ended, the start of 1970 too."""
+        times = self._times(column, format)
+        times = np.where(
+            np.isfinite(times) & ((abs(times) > DAY) | (since <= times)), times, np.inf
         )
-        if parsed and all(getattr(one, "dtype", 0) == "f4" and one.ndim == 1 for one in parsed):
-            column = pa.array(parsed[0], from_pandas=True)
-        elif is_text(column):
-            distinct, codes = read(theirs, cells.distinct_texts)
-            column = distinct.take(codes)
-        columns[name] = column
-    for conflict in notes.conflicts():
-        raise refusal(*conflict)
-    table = pa.table(columns)
-    varying = [x for x in names.values() if x in columns and not is_primitive(table[x].type)]
-    if (sizes := row_bytes(table.select(varying))).max(initial=0) > _SHORT_ROW_BYTES:
-        table = table.append_column(BYTES, pa.array(sizes))
-    return table.filter(has_key)
+        times += seconds(self._join.until_plus)
+        reason = f"is earlier than the row's {self._join.as_of}"
+        cells.refuse((times < since) & has_key, reason, "Fix it.")
+        return times
 
+    def _read(self, name: str, parse: Parser, column: Any = None) -> Any:
+        self._seen[name] = self._block.table[name] if column is None else column
+        try:
+            with self._notes.column(name):
+                return parse(self._seen[name], self._format)
+        except BadCells as fault:
+            raise self._refusal(name, fault) from None
 
-def _without_repeats(table: pa.Table, join: JoinConfig, origin: str) -> pa.Table:
-    repeated = np.diff(table[KEY].to_numpy()) == 0
-    if join.as_of:
-        repeated &= np.diff(table[SINCE].to_numpy()) == 0
-    if repeated.any():
-        keys, cell = ", ".join(join.file_key or join.key), str(table[SPELLED][repeated.argmax()])
-        fix = f" with the same {join.as_of}. Keep one of them."
-        if not join.as_of:
-            fix = ". Keep one, widen the key, or name in `as_of` the time from which each holds."
-        raise UserError(f"{origin} has repeated keys: several rows for {keys} {cell[:80]!r}{fix}")
-    return table
+    def _refusal(self, name: str, fault: BadCells) -> UserError:
+        row = int(fault.rows.argmax())
+        place = f"{self._block.origin}, {self._block.locate(row)}, column '{name}'"
+        cell = quoted_cell(self._seen[name][row])
+        return UserError(f"{place}: {cell} {fault.reason}. {fault.fix}")
 
 
 def _conformed(table: pa.Table, schema: pa.Schema, format: FormatConfig) -> pa.Table:

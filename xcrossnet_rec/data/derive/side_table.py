@@ -22,7 +22,7 @@ from xcrossnet_rec.storage import replacing
 
 Hashes = NDArray[np.uint64]
 
-KEY, SINCE, SPELLED = "__key__", "__since__", "__spelled__"
+KEY, SINCE, UNTIL, SPELLED = "__key__", "__since__", "__until__", "__spelled__"
 BYTES = "__bytes__"
 """The size of each row's text and lists, in a join where some are long."""
 NO_KEY = np.uint64(0)
@@ -87,7 +87,9 @@ class SideTable:
             )
         self.keys = self.header.keys
         self.columns = tuple(name for name in table.column_names if not name.startswith("__"))
-        self.is_as_of = SINCE in table.column_names
+        self.period = tuple(name for name in (SINCE, UNTIL) if name in table.column_names)
+        """The columns that say when a row holds."""
+        self.is_as_of = bool(self.period)
         # Rows are taken from one batch at a time, since Arrow would first copy all into one.
         self._batches = [batch for batch in table.to_batches() if len(batch)]
         self._keys = [batch[KEY].to_numpy() for batch in self._batches]
@@ -138,6 +140,7 @@ class SideTable:
         """The columns at each key, given as `hash_cells` of its parts, and which keys were found.
 
         An `as_of` table gives the row that held at each of `times`, or its last where that is NaN.
+        If its rows end, NaN means now.
         """
         names = list(self.columns if columns is None else columns)
         keys = key_columns(parts)[KEY]
@@ -160,8 +163,8 @@ class SideTable:
         return pa.record_batch(cells, schema=schema)
 
     def _find(self, batch: int, keys: Hashes, times: Any) -> tuple[Any, NDArray[np.bool_]]:
-        since = self._batches[batch][SINCE].to_numpy() if self.is_as_of else None
-        return find_latest(self._keys[batch], keys, since, times)
+        period = (self._batches[batch][name].to_numpy() for name in self.period)
+        return find_latest(self._keys[batch], keys, times, *period)
 
     def between(self, low: int, high: int) -> Iterator[pa.RecordBatch]:
         """Return the rows whose key is from `low` to `high`, both included."""

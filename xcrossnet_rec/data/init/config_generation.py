@@ -1,13 +1,13 @@
-"""Run the steps of `init`: sample, labels, columns, joins, roles, histories and leaks."""
+"""Run the steps of `init`: sample, labels, columns, time, joins, roles, histories and leaks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from xcrossnet_rec.columns.recognition import Decision
+from xcrossnet_rec.columns.recognition import Decision, Holds
 from xcrossnet_rec.config import Config, Overrides, load_config
 from xcrossnet_rec.config.data import DataConfig
-from xcrossnet_rec.data.init import roles
+from xcrossnet_rec.config.loading import override_pairs
+from xcrossnet_rec.data.init import roles, times
 from xcrossnet_rec.data.init.draft import Draft, decide_alone, spelled_columns
 from xcrossnet_rec.data.init.header_detection import CRITEO_NAMES, column_named
 from xcrossnet_rec.data.init.histories import find_histories
@@ -19,17 +19,26 @@ from xcrossnet_rec.data.init.labels import (
     sampled_targets,
 )
 from xcrossnet_rec.data.init.leaks import leave_out_leaks, left_out_warnings
+from xcrossnet_rec.data.init.nesting import unnested
+from xcrossnet_rec.data.init.overrides import (
+    given_data,
+    located,
+    several,
+    stated_joins,
+    without_joins,
+)
 from xcrossnet_rec.data.init.report import InitReport
 from xcrossnet_rec.data.init.sampling import Sample, read_sample
+from xcrossnet_rec.data.init.times import Time
+from xcrossnet_rec.data.init.trial import try_config, try_labels
 from xcrossnet_rec.data.init.writing import config_text, write_keeping_former
 from xcrossnet_rec.data.leaks.search import as_events
-from xcrossnet_rec.data.prepare.inputs import checked_features
-from xcrossnet_rec.data.read.blocks import plain_name
+from xcrossnet_rec.data.read.blocks import lies_in, plain_name
 from xcrossnet_rec.data.read.files import Source, list_files
-from xcrossnet_rec.data.row_parser import RowParser, Schema
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.frames import is_frame, store_frame
 from xcrossnet_rec.storage import explained_os_errors
+
+_COMPLETED = {"format", "joins", "positive", "group", "item", "weight", "split"}
 
 
 @explained_os_errors()
@@ -51,43 +60,50 @@ def init(
     leave out, and `join` side tables, whose keys are found. A column that leaks the label is left
     out, unless `trust` names it. Overrides are followed, and written into the config.
     """
-    overrides = overrides if isinstance(overrides, Mapping) else list(overrides)
-    given = _given(overrides)
-    train, sides = ([_located(one, given) for one in _several(x)] for x in (source, join))
+    pairs = override_pairs(overrides)
+    given = given_data(pairs)
+    train, sides = (located(several(one), given) for one in (source, join))
+    joins, overrides = stated_joins(pairs, sides, given), without_joins(pairs)
     files = list_files(train, given.format)
-    inputs = (Path(one).resolve() for one in (*sides, *(file.name for file in files)))
+    inputs = (
+        Path(one).resolve()
+        for one in [*(str(one["files"]) for one in joins), *(file.name for file in files)]
+    )
     if out is not None and Path(out).resolve() in inputs:
         raise UserError(f"{out} is one of the data files. Choose another --out.")
-    asked = [str(one) for one in _several(label)]
+    asked = [str(one) for one in several(label)]
     if not asked:
         raise UserError("Name the column to predict, with --label.")
-    sample = read_sample(files, given.format, asked)
+    sample = unnested(read_sample(files, given.format, asked), asked, given)
     names = sample.header.names if asked[0].isdecimal() and sample.header.names else sample.names
     labels = list(dict.fromkeys(_label_named(one, names, sample) for one in asked))
 
-    ignored = [str(one) for one in _several(ignore)]
+    ignored = [str(one) for one in several(ignore)]
     # Before any is judged, since one whose dates or marks are unclear would be refused.
     unjudged = [name for one in ignored for name in (one, *_meant(one, sample.names))]
     given = given.model_copy(update={"columns": given.columns | dict.fromkeys(unjudged)})
     draft = _log_columns(sample, labels, given)
     draft.data["train"] = train[0] if len(train) == 1 else train
-    positive = [*map(str, _several(positive)), *given.positive]
+    positive = [*map(str, several(positive)), *given.positive]
     draft.data |= label_settings(sample, labels, positive, given, draft.format)
-    for one in given.joins:
-        add_join(draft, one.files, one)
-    for files_of_side in sides:
-        add_join(draft, files_of_side)
+    _name_roles(draft)
+    time = times.find_time(draft)
+    times.report_unread_times(draft, time and time[0])
+    for stated in joins:
+        add_join(draft, stated, time)
+    if not sample.is_whole:
+        roles.keep_rare_ids(draft)
     _leave_out(draft, ignored, labels, sample)
-    _trust(draft, [str(one) for one in _several(trust)], sample)
+    _trust(draft, [str(one) for one in several(trust)], sample)
     _require_a_feature(draft, files[0].name)
     _note_later_columns(draft, sample, labels)
 
     data = _config_of(draft, overrides).data
-    _read_as_prepare_would(sample, data, draft)
-    _look_across_columns(draft, sample, data)
+    try_labels(sample, data)
+    _look_across_columns(draft, sample, data, time)
     _require_a_feature(draft, files[0].name)
     config = _config_of(draft, overrides)
-    checked_features(config.data)
+    try_config(sample, draft.side_samples, config.data)
     return _written(config, draft, sample, None if out is None else Path(out))
 
 
@@ -95,7 +111,7 @@ def _config_of(draft: Draft, overrides: Overrides) -> Config:
     columns = {name: decision.settings for name, decision in draft.decisions.items()}
     config = load_config({"data": draft.data | {"columns": columns}}, overrides)
     # What was found of these includes what was given, so they go on top of the overrides.
-    whole = {key: draft.data[key] for key in draft.data.keys() & {"joins", "positive"}}
+    whole = {key: draft.data[key] for key in draft.data.keys() & _COMPLETED}
     whole["columns"] = {x: {"trusted": True} for x in draft.trusted if draft.settings(x)}
     return load_config(config, {"data": whole})
 
@@ -115,35 +131,6 @@ def _written(config: Config, draft: Draft, sample: Sample, path: Path | None) ->
     return InitReport(path, config, findings, columns, warnings)
 
 
-def _several(values: Any) -> list[Any]:
-    return list(values) if isinstance(values, list | tuple | set) else [values]
-
-
-def _located(source: Any, given: DataConfig) -> Any:
-    """Name a source as the config will, so that it holds from any folder."""
-    if is_frame(source):
-        return store_frame(source, given.cache)
-    if not isinstance(source, str | Path) or "://" in str(source):
-        return source
-    return str(Path(source).expanduser().absolute())
-
-
-def _given(overrides: Overrides) -> DataConfig:
-    """Load the overrides by themselves. A column's key must wait until its kind is known."""
-
-    def stands_alone(key: str, override: Overrides) -> bool:
-        try:
-            return not key.startswith(("data.columns", "data.labels")) or bool(
-                load_config({}, override)
-            )
-        except UserError:
-            return False
-
-    if isinstance(overrides, Mapping):
-        return load_config({}, {k: v for k, v in overrides.items() if stands_alone(k, {k: v})}).data
-    return load_config({}, [one for one in overrides if stands_alone(one, [one])]).data
-
-
 def _label_named(asked: str, names: Sequence[str], sample: Sample) -> str:
     origin = sample.files[0].name
     if sample.header.names.count(asked) > 1:
@@ -153,9 +140,10 @@ def _label_named(asked: str, names: Sequence[str], sample: Sample) -> str:
 
 def _log_columns(sample: Sample, labels: Sequence[str], given: DataConfig) -> Draft:
     columns, layout = spelled_columns(sample, given.format, given)
-    draft = Draft(
-        given, given.format.model_copy(update=layout), data={"train": None, "format": layout}
-    )
+    draft = Draft(given, given.format.model_copy(update=layout))
+    draft.data = {"train": None, "format": layout, **sample.settings}
+    draft.header = [name for name in sample.header.names if name in columns] or sample.names
+    draft.findings |= _of_nesting(sample)
     is_criteo = {*map(plain_name, columns)} == {*map(plain_name, CRITEO_NAMES)}
     for name, cells in columns.items():
         if name in labels or name in given.labels:
@@ -171,9 +159,24 @@ def _log_columns(sample: Sample, labels: Sequence[str], given: DataConfig) -> Dr
     return draft
 
 
+def _name_roles(draft: Draft) -> None:
+    """Name the columns that the user gave a role by position. A group and an item are ids."""
+    for key in ("group", "item", "weight"):
+        if (given := getattr(draft.given, key) or "").isdecimal():
+            draft.data[key] = name = draft.log_column(given, f"data.{key}")
+            draft.given = draft.given.model_copy(update={key: name})
+            if key == "weight":
+                draft.revise(name, None, "the sample weight")
+    for key in ("group", "item"):
+        wanted = plain_name(getattr(draft.given, key) or "")
+        for cells in draft.holding(Holds.AMOUNT, Holds.TIME):
+            if plain_name(cells.name) == wanted:
+                draft.revise(cells.name, {"kind": "category"}, f"named in data.{key}")
+
+
 def _meant(given: str, names: Sequence[str]) -> list[str]:
     """Find the columns of this name. A record's name stands for all its fields."""
-    return [name for name in names if f"{plain_name(name)}.".startswith(f"{plain_name(given)}.")]
+    return [name for name in names if lies_in(name, [given])]
 
 
 def _named_by(option: str, given: str, draft: Draft, sample: Sample) -> list[str]:
@@ -223,25 +226,10 @@ def _note_later_columns(draft: Draft, sample: Sample, labels: Sequence[str]) -> 
                 "There it counts as missing."
             )
     if optional and not sample.blocks[0].sparse:
-        draft.data["format"]["optional"] = optional
+        draft.data["format"]["optional"] = list(dict.fromkeys([*draft.format.optional, *optional]))
 
 
-def _read_as_prepare_would(sample: Sample, data: DataConfig, draft: Draft) -> None:
-    """Raise any fault in the log's sample now, with its line, and not once training starts."""
-    schema = Schema.of(data)
-    own = [x for x in schema.inputs if x.source not in draft.joined_by and not x.derivation]
-    group = None if schema.group in draft.joined_by else schema.group
-    of_log = schema.model_copy(update={"inputs": own, "group": group, "item": None})
-    row_parser = RowParser(of_log, labelled=True, training=True)
-    wanted = row_parser.request(0).columns
-    parsed = [row_parser.parse(one) for one in sample.as_requested(wanted, data.format.optional)]
-    origin = sample.blocks[0].origin
-    schema.check_spellings([part.label_spellings for part in parsed], origin)
-    if not any(part.rows.size for part in parsed):
-        raise UserError(f"Every sampled row of {origin} is bad, first {parsed[0].first_fault}")
-
-
-def _look_across_columns(draft: Draft, sample: Sample, data: DataConfig) -> None:
+def _look_across_columns(draft: Draft, sample: Sample, data: DataConfig, time: Time) -> None:
     tasks, labels, described = data.tasks, {}, {}
     for task in tasks:
         labels[task.name] = targets = sampled_targets(sample, task, draft.format)
@@ -252,16 +240,27 @@ def _look_across_columns(draft: Draft, sample: Sample, data: DataConfig) -> None
     main = labels[tasks[0].name] if tasks[0].is_event else as_events(labels[tasks[0].name])
     user = roles.find_user(draft)
     draft.trusted |= {name for name, one in data.features.items() if one.trusted}
-    time = roles.find_time(draft)
     leave_out_leaks(draft, data, labels, time, sample.total_rows)
     find_histories(draft, user, main, time[1] if time else None)
     roles.propose_fixed_position(draft)
     if item := roles.find_item(draft, user):
         draft.data["item"] = item
-    if time := roles.find_time(draft):  # again, since the first may have leaked
-        roles.cut_by_time(draft, *time, main)
-        if user and item:
-            roles.propose_derived(draft, user, item, time[1], tasks)
+    if time and time[0] in draft.leaks:
+        time = times.find_time(draft)
+    times.leave_out_other_times(draft, time and time[0])
+    if time:
+        times.cut_by_time(draft, *time, main)
+    if user and item and time:
+        roles.propose_derived(draft, user, item, time[1], tasks)
+    else:
+        roles.explain_no_derived(draft, user, item, time and time[0])
+
+
+def _of_nesting(sample: Sample) -> dict[str, str]:
+    lists, pivots = (sample.settings.get(key, ()) for key in ("explode", "pivot"))
+    found = {"Events": ("a row for each item of", lists)}
+    found["Named values"] = "a column for each name in", [one["names"] for one in pivots]
+    return {x: f"{how} {', '.join(map(repr, names))}" for x, (how, names) in found.items() if names}
 
 
 def _of_files(sample: Sample) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Hold the sampled columns, and what has been decided about each so far."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,8 +9,10 @@ from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.columns.recognition import Cells, Decision, Holds
 from xcrossnet_rec.columns.registry import decide, holds
 from xcrossnet_rec.config.data import DataConfig
+from xcrossnet_rec.data.init.header_detection import column_named
 from xcrossnet_rec.data.init.sampling import Sample
 from xcrossnet_rec.data.init.spelling import spelling_settings
+from xcrossnet_rec.errors import UserError
 
 
 @dataclass
@@ -22,6 +24,9 @@ class Draft:
     joined_by: dict[str, str] = field(default_factory=dict)  # the key that brings a joined column
     data: dict[str, Any] = field(default_factory=dict)  # the keys of `data`, but for `columns`
     formats: dict[str, FormatConfig] = field(default_factory=dict)  # of the joined columns
+    header: Sequence[str] = ()  # the log's columns in their order, the labels included
+    tables: dict[str, str] = field(default_factory=dict)  # the side table that each key leads to
+    side_samples: list[Sample] = field(default_factory=list)
     trusted: set[str] = field(default_factory=set)
     leaks: dict[str, str] = field(default_factory=dict)  # why each column that was left out is one
     findings: dict[str, str] = field(default_factory=dict)
@@ -29,6 +34,15 @@ class Draft:
 
     def holding(self, *contents: Holds) -> list[Cells]:
         return [one for name, one in self.cells.items() if holds(self.decisions[name]) in contents]
+
+    def log_column(self, given: str, option: str) -> str:
+        """Find the column that a user means by a name, or by its position in the log."""
+        name = column_named(
+            given, list(dict.fromkeys([*self.header, *self.cells])), option, "The log"
+        )
+        if name not in self.cells:
+            raise UserError(f"{option} names {name!r}, which is a label. Name another column.")
+        return name
 
     def settings(self, name: str) -> dict[str, Any]:
         return self.decisions[name].settings or {}

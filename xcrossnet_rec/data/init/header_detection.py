@@ -63,8 +63,9 @@ def _detected(
     if found.names:
         return DetectedHeader([name.strip() for name in found.names], settings, found.types)
     rows = [row for row in rows if len(row) == width]
+    rows = rows[next((at for at, row in enumerate(rows) if 2 * sum(map(bool, row)) >= width), 0) :]
     position = int(known[0]) if known and known[0].isdecimal() else width
-    if position >= width or _begins_with_header(rows, position):
+    if _begins_with_header(rows, position):
         types = header_types(rows[0])
         return DetectedHeader(list(types) or rows[0], settings, types)
     names = tuple("label" if at == position else f"c{at}" for at in range(width))
@@ -90,13 +91,28 @@ def column_named(given: str, names: Sequence[str], option: str, origin: str) -> 
 
 def _begins_with_header(rows: list[list[str]], label: int) -> bool:
     """Tell whether the first row holds a data frame's column numbers, or no likely label."""
-    first, later = rows[0][label].lower(), {row[label].lower() for row in rows[1:]}
     if rows[0] == [str(at) for at in range(len(rows[0]))] and len(rows[0]) > 2:
         return True
+    if label >= len(rows[0]):
+        return _first_row_stands_out(rows)
+    first, later = rows[0][label].lower(), {row[label].lower() for row in rows[1:]}
     known = {*POSITIVE_LABELS, *NEGATIVE_LABELS}
     if first in later or first in ("0", "1", "-1"):
         return False
     return len(later) > 1 or (later <= known and first not in known)
+
+
+def _first_row_stands_out(rows: list[list[str]]) -> bool:
+    """Tell whether it has a name above numbers, or else no cell that is like those below it."""
+    is_alike = False
+    for first, *later in zip(*rows, strict=True):
+        shapes = [re.sub(r"[-+]?\d[\d.,]*", "0", cell) for cell in (first, *filter(None, later))]
+        usual = mode(shapes[1:] or [""])
+        is_regular = "0" in usual and shapes[1:].count(usual) > 0.8 * len(shapes[1:])
+        if is_regular and re.search(r"^\D+$", first) and first not in FormatConfig().missing:
+            return True
+        is_alike |= (is_regular and shapes[0] == usual) or (bool(first) and first in later)
+    return not is_alike
 
 
 def _is_criteo(rows: list[list[str]]) -> bool:

@@ -1,9 +1,10 @@
-"""Find the key by which a side table joins the log, and decide its columns' kinds."""
+"""Work out a join: its key and times, the row that each of the log's gets, and its columns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import combinations
-from pathlib import PurePosixPath
+from datetime import UTC, datetime
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -11,162 +12,301 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from xcrossnet_rec.columns.recognition import Cells, Holds, words_of
+from xcrossnet_rec.cells.zones import Seconds
+from xcrossnet_rec.columns.recognition import Cells, Holds, is_named
 from xcrossnet_rec.columns.registry import holds
-from xcrossnet_rec.config.derive import JoinConfig
-from xcrossnet_rec.data.init.draft import Draft, decide_alone, spelled_columns
-from xcrossnet_rec.data.init.header_detection import column_named
-from xcrossnet_rec.data.init.sampling import read_sample
+from xcrossnet_rec.columns.timestamp.recognition import time_patterns
+from xcrossnet_rec.config.derive import JoinConfig, PivotConfig
+from xcrossnet_rec.data.derive.joining import advising_join, for_join, join_request, store_join
+from xcrossnet_rec.data.derive.side_table import SideTable, hash_cells
+from xcrossnet_rec.data.init.draft import Draft, decide_alone
+from xcrossnet_rec.data.init.join_keys import (
+    Key,
+    keys_by_name,
+    keys_by_value,
+    matched,
+    tells_apart,
+)
+from xcrossnet_rec.data.init.sampling import MOST_PROPERTIES
+from xcrossnet_rec.data.init.side_sample import WRITTEN, SideSample
+from xcrossnet_rec.data.init.times import Time, span_of
 from xcrossnet_rec.data.read.blocks import plain_name
-from xcrossnet_rec.data.read.files import list_files
+from xcrossnet_rec.data.read.nesting import Properties, first_filled
+from xcrossnet_rec.data.row_parser import NO_TIME
 from xcrossnet_rec.errors import UserError
 
-Key = list[tuple[Cells, Cells]]
-"""The log's columns, each with the side table's that it must equal."""
+Rows = NDArray[np.int64]
+"""For each sampled row of the log, the side table's that it gets, or -1."""
 
-_WIDEST_KEY, _MOST_SHARED = 3, 8
+_ROW = "\0row"
+_LOCAL_ZONE = r":\d\d(\.\d+)? ?(GMT|UTC)?([-+](0?[1-9]|1\d)|\[?\w+/|([A-FH-TV-Y][A-Z]{1,3}T)\b)"
+_ANY_ZONE = r":\d\d(\.\d+)? ?([-+]\d|\[|Z|[A-Z]{3}|\w+/)"
 
 
-def add_join(draft: Draft, files: Any, given: JoinConfig | None = None) -> None:
-    """Add the table to `data.joins`, and its columns to the draft. A `given` one has its key."""
-    inherited = {"type": "auto", "names": ()}
-    format = (given and given.format) or draft.given.format.model_copy(update=inherited)
-    listed = list_files(files, format)
-    sample = read_sample(listed, format, [*(given.file_key if given else ()), *draft.cells])
-    side, spelling = spelled_columns(sample, format, draft.given)
-    format, origin = format.model_copy(update=spelling), listed[0].name
-    stem = "_".join(words_of(PurePosixPath(str(files)).name.partition(".")[0]))
-    decisions = {
-        name: decide_alone(cells, format, draft.given, sample.header.types)
-        for name, cells in side.items()
-    }
-    if given:
-        ours = [
-            draft.cells[column_named(one, list(draft.cells), "key", "The log")] for one in given.key
-        ]
-        theirs = [
-            side[column_named(one, list(side), "file_key", origin)]
-            for one in given.file_key or given.key
-        ]
-        key, as_of = list(zip(ours, theirs, strict=True)), given.as_of
-    else:
-        times = [side[name] for name, one in decisions.items() if holds(one) is Holds.TIME]
-        key, as_of = _find_key(draft, list(side.values()), times, stem, origin)
-    rows = _matches(key)
-    used = {as_of, *(theirs.name for _, theirs in key)}
-    brought = [_by_log_row(cells, rows) for name, cells in side.items() if name not in used]
-    known = {plain_name(name): cells for name, cells in draft.cells.items()}
-    brought = [one for one in brought if not _repeats(one, known.get(plain_name(one.name)), rows)]
-    clashes = any(plain_name(cells.name) in known for cells in brought)
-    prefix = given.prefix if given else f"{stem or 'side'}_" * clashes
-    for cells in brought:
-        if plain_name(name := prefix + cells.name) in known:
-            continue
-        draft.cells[name], draft.joined_by[name] = replace(cells, name=name), key[0][0].name
-        draft.formats[name], draft.decisions[name] = format, decisions[cells.name]
-        if name in draft.given.columns:
-            draft.decisions[name] = decide_alone(draft.cells[name], format, draft.given, {})
+def add_join(draft: Draft, stated: Mapping[str, Any], time: Time) -> None:
+    """Add a table to `data.joins`, and its columns to the draft. `stated` are the user's keys."""
+    at = len(draft.data.setdefault("joins", []))
+    given = JoinConfig.parse({"key": stated.get("file_key") or "?", **stated}, f"data.joins.{at}")
+    with advising_join(at):
+        side = SideSample.read(draft, at, given)
+        side, key, start = _find_key(draft, side, stated)
+        join = _settings(draft, side, key, start)
+        if start and not time:
+            raise UserError(
+                f"{side.origin} has values that change with {start.name!r}, and no column of the "
+                "log was found to say when a row happened. Name it in data.split.time, or keep "
+                "one row for each key and add " + side.override("as_of", "null") + "."
+            )
+        columns, rows = _looked_up(draft, side, key, JoinConfig(**join), time)
+        prefix = _add_columns(draft, side, key, columns, "prefix" in stated)
+    draft.data["joins"].append(join | ({"prefix": prefix} if prefix else {}))
+    draft.side_samples.append(side.sample)
     for cells, _ in key:
+        draft.tables.setdefault(cells.name, side.stem)
         if holds(draft.decisions[cells.name]) is Holds.AMOUNT:
             reason = f"{len(cells.present):,} values, a join's key"
             draft.revise(cells.name, {"kind": "category"}, reason)
+    _report(draft, side, key, join, rows, time)
 
-    names, file_names = ([cells.name for cells in one] for one in zip(*key, strict=True))
-    join = {"files": files, "key": names, "as_of": as_of, "prefix": prefix}
-    if [*map(plain_name, names)] != [*map(plain_name, file_names)]:
-        join["file_key"] = file_names
-    marks = spelling.keys() & {"decimal", "missing"}
-    differs = any(getattr(draft.format, mark) != getattr(format, mark) for mark in marks)
-    if differs or draft.format.decimal == ",":
-        join["format"] = format.model_dump(mode="json", exclude_defaults=True)
-    stated = given.model_dump(mode="json", exclude_unset=True) if given else {}
-    draft.data.setdefault("joins", []).append(
-        {k: v for k, v in join.items() if v or k == "format"} | stated
+
+def _candidates(draft: Draft, side: SideSample, stated: Mapping[str, Any]) -> Iterator[list[Key]]:
+    """Yield groups of keys that may be meant, with the likeliest group first."""
+    given, option = side.given, f"data.joins.{side.at}.key"
+    ours = [draft.cells[draft.log_column(x, option)] for x in given.key if "key" in stated]
+    theirs = [side.column(name, "file_key") for name in given.file_key]
+    if (
+        ours
+        and not theirs
+        and (ours[1:] or plain_name(ours[0].name) in map(plain_name, side.cells))
+    ):
+        theirs = [side.column(one.name, "file_key") for one in ours]
+    if ours and theirs:
+        yield [list(zip(ours, theirs, strict=True))]
+        return
+    is_narrowed = bool(ours or theirs)
+    ours = ours or [
+        one
+        for name, one in draft.cells.items()
+        if holds(draft.decisions[name]) is Holds.ID or one.share(r"^\[|^-?\d*\.\d") < 0.5
+    ]
+    theirs = theirs or list(side.cells.values())
+    by_name = list(keys_by_name(ours, theirs, side.stem))
+    yield from by_name
+    if any(by_name):
+        return
+    keys = keys_by_value(ours, theirs)
+    unused = [key for key in keys if key[0][0].name not in draft.tables]
+    keys = unused or keys
+    if len(keys) == 1 and (is_narrowed or not all(one.named for one in keys[0][0])):
+        yield keys
+        return
+    log, own = (one.name for one in keys[0][0]) if keys else ("LOG_COLUMN", "ITS_COLUMN")
+    raise UserError(
+        f"No column of {side.origin} has the name and the values of one in the log: its own are "
+        f"{', '.join(repr(name[:30]) for name in list(side.cells)[:20])}. Name the key on both "
+        f"sides, as in {side.override('key', log)} {side.override('file_key', own)}."
     )
-    share = f"{'at least ' * bool(sample.extent)}{(rows >= 0).mean():.1%}"
-    draft.findings[f"Join {len(draft.data['joins'])}"] = (
-        f"{origin} by {', '.join(map(repr, names))}{f' as of {as_of!r}' * bool(as_of)}, which "
-        f"matches {share} of the sampled rows"
-    )
-    if not sample.extent and (rows >= 0).mean() < 0.5:
-        draft.warnings.append(f"{origin} matches only {share} of the log's rows. Check its key.")
 
 
 def _find_key(
-    draft: Draft, side: list[Cells], times: list[Cells], stem: str, origin: str
-) -> tuple[Key, str | None]:
-    """Find the narrowest unique key, if need be with a time, that matches the most rows."""
-    # Fractions and lists are no keys.
-    filled = (one for one in draft.cells.values() if len(one.present))
-    columns = [one for one in filled if one.share(r"^\[|^-?\d*\.\d") < 0.5]
-    pairs = [(a, b) for a in columns for b in side if plain_name(a.name) == plain_name(b.name)]
-    pairs += [(a, b) for a in columns for b in side if (a, b) not in pairs and _are_kin(a, b, stem)]
-    repeated = None
-    for as_of in (None, *times):
-        usable = [pair for pair in pairs if pair[1] is not as_of][:_MOST_SHARED]
-        for width in range(1, _WIDEST_KEY + 1):
-            keys = [
-                list(key) for key in combinations(usable, width) if (_matches(list(key)) >= 0).any()
-            ]
-            repeated = repeated or next(iter(keys), None)
-            unique = [key for key in keys if _is_unique([theirs for _, theirs in key], as_of)]
-            if unique:
-                best = max(unique, key=lambda key: (_matches(key) >= 0).mean())
-                return best, as_of.name if as_of else None
-    example = "'data.joins=[{files: FILE, key: LOG_COLUMN, file_key: ITS_COLUMN}]'"
-    if repeated:
-        raise UserError(
-            f"{origin} has several rows for some values of {repeated[0][1].name!r}. Keep one row "
-            "for each, or add a column with the time from which each row holds."
-        )
-    raise UserError(
-        f"No column of {origin} has the name and the values of one in the log: its own are "
-        f"{', '.join(repr(one.name[:30]) for one in side[:20])}. In place of --join, add {example}."
+    draft: Draft, side: SideSample, stated: Mapping[str, Any]
+) -> tuple[SideSample, Key, Cells | None]:
+    """Find the narrowest key that tells the rows apart, if need be with a time or a property."""
+    groups, rows = list(_candidates(draft, side, stated)), np.unique(side.first_copies)
+    is_plain = any(tells_apart([b for _, b in key], [], rows) for key in groups[0])
+    if is_plain and side.pivot and "pivot" not in stated:  # such as a `name` and its `value`
+        side = side.as_plain()
+    names = [side.cells[side.pivot.names]] if side.pivot else []
+    tiers: list[Any] = side.starts if side.has_periods() else [[None], *side.starts]
+    for starts, keys in ((starts, keys) for starts in tiers for keys in groups):
+        fitting = [
+            (key, start)
+            for key in keys
+            for start in starts
+            if (own := [theirs for _, theirs in key]) and start not in own
+            if tells_apart(own, [*names, *filter(None, [start])], _lasting(side, start, rows))
+        ]
+        if not fitting:
+            continue
+        key, start = max(fitting, key=lambda pair: matched(pair[0]))
+        if len(times := [one.name for own, one in fitting if own is key and one]) > 1:
+            raise UserError(
+                f"It is unclear which of {', '.join(map(repr, times))} says from when a row of "
+                f"{side.origin} holds. Name it, as in {side.override('as_of', times[0])}."
+            )
+        return side, key, start
+    raise _repeated_keys(side, next(key for keys in groups for key in keys), rows)
+
+
+def _lasting(side: SideSample, start: Cells | None, rows: Rows) -> Rows:
+    """Leave out the rows that end as they begin, which a later one replaced at once."""
+    if not (end := start and side.end_for(start)):
+        return rows
+    assert start is not None
+    first, last = (one.texts.take(one.codes[rows]) for one in (start, end))
+    return rows[~np.asarray(pc.equal(first, last))]
+
+
+def _repeated_keys(side: SideSample, key: Key, rows: Rows) -> UserError:
+    own = [theirs for _, theirs in key]
+    start = [one for starts in side.starts[:1] for one in starts[:1]]
+    others = [one for one in side.cells.values() if one not in (*own, *side.times)]
+    same = f" with the same {start[0].name!r}" if start else ""
+    fix = "Keep one row for each"
+    fix += "." if start else ", or add a column with the time from which each row holds."
+    for names in sorted(others, key=lambda x: len(x.present))[:1] if len(others) == 2 else ():
+        if not side.pivot and tells_apart(own, [names, *start], rows):
+            (values,) = (one.name for one in others if one is not names)
+            pivot = side.override("pivot.names", names.name), side.override("pivot.values", values)
+            fix += f" For a column for each {names.name!r}, add {' '.join(pivot)}."
+    which = f" and {side.pivot.names!r}" if side.pivot else ""
+    return UserError(
+        f"{side.origin} has several rows for some values of {own[0].name!r}{which}{same}. {fix}"
     )
 
 
-def _are_kin(ours: Cells, theirs: Cells, stem: str) -> bool:
-    """Match names as `user_id` matches `UserID`, `user`, and the `id` of users.csv."""
+def _settings(draft: Draft, side: SideSample, key: Key, start: Cells | None) -> dict[str, Any]:
+    """Return all that the config must say of the join, but for its prefix."""
+    names, file_names = ([cells.name for cells in one] for one in zip(*key, strict=True))
+    join = side.given.model_dump(mode="json", exclude_unset=True) | {"key": names}
+    is_renamed = [*map(plain_name, names)] != [*map(plain_name, file_names)]
+    join["file_key"] = file_names * is_renamed
+    join |= side.period_keys([theirs for _, theirs in key], start) if start else {}
+    join["pivot"] = side.pivot and side.pivot.model_dump(mode="json")
+    own = side.format.model_dump(mode="json", exclude_defaults=True)
+    inherited = draft.format.model_copy(update={"type": "auto", "names": ()})
+    # A reader finds the usual separators by itself.
+    is_alike = side.format.model_copy(update={"separator": inherited.separator}) == inherited
+    is_inherited = is_alike and not side.given.format and draft.format.decimal != ","
+    join = {name: value for name, value in join.items() if value and name != "format"}
+    return join if is_inherited else join | {"format": own}
 
-    def bare(name: str) -> str:
-        return "".join(words_of(name)).removesuffix("id").removesuffix("s")
 
-    is_id = theirs.words == ["id"]
-    names = [*map(bare, [stem, *stem.split("_")])] if is_id else [bare(theirs.name)]
-    return bool(bare(ours.name)) and bare(ours.name) in names
+def _looked_up(
+    draft: Draft, side: SideSample, key: Key, join: JoinConfig, time: Time
+) -> tuple[list[tuple[Cells, Rows]], Rows]:
+    """Join the sample as `prepare` will. Returns the columns, and the row that any of them gets.
+
+    The table that is stored has its rows' numbers in place of their values.
+    """
+    numbered = side.sample.with_column(_ROW, side.first_copies)
+    wanted = [_ROW]
+    join = join.model_copy(update={"prefix": "", "timezone": side.zone})
+    if pivot := side.pivot:
+        names = side.cells[pivot.names]
+        properties = Properties(names.texts.take(names.codes), side.format)
+        wanted = [name for name in properties.commonest() if name not in join.key][:MOST_PROPERTIES]
+        join = join.model_copy(update={"pivot": PivotConfig(names=pivot.names, values=(_ROW,))})
+    parsers: dict[str, Any] = dict.fromkeys(wanted, ())
+    blocks = numbered.as_requested(join_request(join, side.format, parsers).columns, ())
+    with TemporaryDirectory() as folder:
+        store_join(Path(folder, "side"), join, blocks, side.format, parsers, side.origin)
+        table = SideTable.open(Path(folder, "side"))
+        hashes = [hash_cells(ours.texts, draft.format).take(ours.codes) for ours, _ in key]
+        times = time and np.nan_to_num(time[1], nan=NO_TIME)
+        found, _ = table.lookup(hashes, times=times if join.as_of else None)
+        rows = {x: np.array(found[x].cast(pa.int64()).fill_null(-1)) for x in table.columns}
+    any_row = np.max([np.full(len(hashes[0]), -1), *rows.values()], axis=0)
+    if not pivot:
+        used = {join.as_of, join.until, *(theirs.name for _, theirs in key)}
+        return [(one, any_row) for name, one in side.cells.items() if name not in used], any_row
+    parts = zip(*map(side.sample.column, pivot.values), strict=True)
+    values = Cells.of("", list(map(first_filled, parts)), side.format)
+    columns = []
+    for name in (name for name in wanted if name in rows):
+        own = np.flatnonzero(properties.rows_of(name))
+        places = np.where(rows[name] < 0, -1, own.searchsorted(rows[name]))
+        columns.append((replace(values.take(own), name=name), places))
+    return columns, any_row
 
 
-def _spelled(columns: Sequence[Cells]) -> pa.Array:
-    """Spell each row's key as one text, or null if a part of it is missing."""
-    parts = [
-        pc.if_else(one.counts > 0, one.texts.cast(pa.string()), None).take(one.codes)
-        for one in columns
+def _add_columns(
+    draft: Draft, side: SideSample, key: Key, columns: list[tuple[Cells, Rows]], is_stated: bool
+) -> str:
+    """Decide each column's kind by the table's own rows. Returns the prefix of their names."""
+    known = {plain_name(x): cells for x, cells in draft.cells.items() if x not in draft.joined_by}
+    columns = [
+        (x, rows) for x, rows in columns if not _repeats(x, known.get(plain_name(x.name)), rows)
     ]
-    return pc.binary_join_element_wise(*parts, "\x1f")
+    taken = set(map(plain_name, [*draft.cells, *draft.header]))
+    clashes = any(plain_name(one.name) in taken or not one.named for one, _ in columns)
+    prefix = side.given.prefix if is_stated else f"{side.stem}_" * clashes
+    types = {prefix + name: type for name, type in side.sample.header.types.items()}
+    for cells, rows in columns:
+        if plain_name(name := prefix + cells.name) not in taken:
+            cells = replace(cells, name=name)
+            decision = decide_alone(cells, side.format, draft.given, types)
+            warning = decision.warning and for_join(decision.warning, side.at)
+            draft.decisions[name] = replace(decision, warning=warning)
+            draft.cells[name], draft.joined_by[name] = cells.take(rows), key[0][0].name
+            draft.formats[name] = side.format
+    return prefix
 
 
-def _is_unique(key: list[Cells], as_of: Cells | None) -> bool:
-    texts = _spelled([*key, as_of] if as_of else key).drop_null()
-    return len(texts.unique()) == len(texts)
-
-
-def _matches(key: Key) -> NDArray[np.int64]:
-    """Find the side table's row for each of the log's, or -1."""
-    ours, theirs = (_spelled(columns) for columns in zip(*key, strict=True))
-    return np.asarray(pc.index_in(ours, theirs, skip_nulls=True).fill_null(-1))
-
-
-def _by_log_row(cells: Cells, rows: NDArray[np.int64]) -> Cells:
-    texts = pa.concat_arrays([cells.texts.take(cells.codes), pa.array([""], cells.texts.type)])
-    encoded = texts.dictionary_encode()
-    return replace(cells, texts=encoded.dictionary, codes=encoded.indices.to_numpy()[rows])
-
-
-def _repeats(cells: Cells, other: Cells | None, rows: NDArray[np.int64]) -> bool:
+def _repeats(cells: Cells, other: Cells | None, rows: Rows) -> bool:
     """Tell whether the log has the same column already."""
-    if other is None or not (rows >= 0).any():
+    if other is None or not (found := rows >= 0).any():
         return False
-    ours, theirs = (
-        one.texts.cast(pa.string()).take(one.codes[rows >= 0]) for one in (cells, other)
-    )
+    ours, theirs = other.texts.take(other.codes[found]), cells.texts.take(cells.codes[rows[found]])
     return bool(np.asarray(pc.equal(ours, theirs)).mean() > 0.99)
+
+
+def _report(
+    draft: Draft, side: SideSample, key: Key, join: dict[str, Any], rows: Rows, time: Time
+) -> None:
+    is_whole, share = side.sample.is_whole, (rows >= 0).mean()
+    how = [f"by {', '.join(map(repr, join['key']))}"]
+    how += [
+        f"{word} {join[x]!r}" for x, word in (("as_of", "as of"), ("until", "until")) if x in join
+    ]
+    how += [f"plus {join['until_plus']}"] if "until_plus" in join else []
+    how += [f"with a column for each {side.pivot.names!r}"] if side.pivot else []
+    how += [f"read as {side.format.encoding}"] * (side.format.encoding != draft.format.encoding)
+    draft.findings[f"Join {side.at + 1}"] = (
+        f"{side.origin} {' '.join(how)}, which matches {'' if is_whole else 'at least '}"
+        f"{share:.1%} of the sampled rows"
+    )
+    if is_whole and matched(key) < 0.5:
+        draft.warnings.append(
+            f"{side.origin} matches only {share:.1%} of the log's rows. Check its key."
+        )
+    elif time:
+        draft.warnings += _doubts_of_times(draft, side, join, rows, time)
+
+
+def _doubts_of_times(
+    draft: Draft, side: SideSample, join: dict[str, Any], rows: Rows, time: tuple[str, Seconds]
+) -> Iterator[str]:
+    if "as_of" not in join:
+        for cells in (one for one in side.times if is_named(WRITTEN, one.name)):
+            written = side.seconds(cells, time_patterns(cells, side.format)[0])
+            if (later := ((written[rows] > time[1]) & (rows >= 0)).mean()) > 0.5:
+                yield (
+                    f"By its {cells.name!r}, {side.origin} was written after {later:.0%} of the "
+                    "rows that it is joined to. Leave out with --ignore any of its columns that "
+                    "changed since, such as a total."
+                )
+        return
+    start, ours = side.cells[join["as_of"]], draft.cells[time[0]]
+    if side.sample.is_whole and (share := (rows >= 0).mean()) < 0.5:
+        theirs = side.seconds(start, join.get("as_of_format"))
+        yield (
+            f"{side.origin} has the log's keys, but a row that holds at the time for only "
+            f"{share:.1%} of the log's rows: its {start.name!r} runs {_period(theirs)}, and the "
+            f"log's {ours.name!r} {_period(time[1])}. Give a table that covers the log's time."
+        )
+    for local, bare in ((ours, start), (start, ours)):
+        if (
+            not side.zone
+            and local.share(_LOCAL_ZONE) > 0.5
+            and bare.share(r"\d:\d") > 0.5 > bare.share(_ANY_ZONE)
+        ):
+            yield (
+                f"{local.name!r} states a local zone and {bare.name!r} none, so that is read as "
+                "UTC. If it is local too, name the zone, as in data.timezone=Europe/Zurich."
+            )
+
+
+def _period(seconds: Seconds) -> str:
+    ends = (datetime.fromtimestamp(one, UTC) for one in np.nan_to_num(span_of(seconds)))
+    return "from {:%F} to {:%F}".format(*ends)

@@ -18,7 +18,7 @@ from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.data.init.draft import Draft
 from xcrossnet_rec.data.leaks.search import GIVEN_AWAY, Judge, Keys, LeakSearch, as_events
 from xcrossnet_rec.data.prepare.job import find_leaks
-from xcrossnet_rec.data.row_parser import ParsedRows
+from xcrossnet_rec.data.row_parser import NO_TIME, ParsedRows
 
 _STRONG, _STRONG_TOGETHER = 0.8, 0.85  # AUC
 _FAR = 1.5  # times the others' gain over chance
@@ -77,7 +77,7 @@ def leave_out_leaks(
         {one.name: parsed(one.source, one.parse) for one in columns},
         np.column_stack(targets),
         groups=groups and groups.keys[groups.codes],
-        times=time[1] if time else None,
+        times=np.nan_to_num(time[1], nan=NO_TIME) if time else None,
     )
     search = LeakSearch([_Parsed(rows)], columns, [*labels], [*outcomes], group)
     found = {x: f"is another outcome of the event: {sign}" for x, sign in outcomes.items()}

@@ -1,47 +1,78 @@
-"""Find the user, item, time and position columns, and set what follows from them."""
+"""Find the user, item and position columns, and set what follows from them."""
 
 import re
+import shlex
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.cells.times import parse_times
-from xcrossnet_rec.columns.recognition import ID_SUFFIX, ITEM_NAME, Cells, Decision, Holds, is_named
-from xcrossnet_rec.columns.timestamp.kind import ANOTHER_MOMENT
+from xcrossnet_rec.columns.recognition import (
+    ITEM_NAME,
+    USER_NAME,
+    VISIT_NAME,
+    Cells,
+    Decision,
+    Holds,
+    is_named,
+)
 from xcrossnet_rec.data.derive.proposals import propose
 from xcrossnet_rec.data.init.draft import Draft
+from xcrossnet_rec.data.init.times import span_of
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.settings import seconds
 from xcrossnet_rec.tasks.base import Task
 
-_USER = re.compile(
-    rf"(\w+_)?uid|(user_)?(user|customer|member|visitor|viewer|buyer|account|reviewer|listener|player){ID_SUFFIX}"
-)
 _POSITION = re.compile(
     r"((display|ad|page|list|feed|slot|banner|result|impression)_)?(position|pos|rank|slot)(_(in|on)_\w+)?"
 )
 
 
-def _named(pattern: re.Pattern[str], columns: Sequence[Cells]) -> list[Cells]:
-    return [one for one in columns if one.named and is_named(pattern, one.name)]
+def _named(draft: Draft, pattern: re.Pattern[str], columns: Sequence[Cells]) -> list[Cells]:
+    """Find the columns by their own names, or else by those of the tables that they lead to."""
+    by_table = (
+        one
+        for one in columns
+        if any(pattern.fullmatch(x.rstrip("s")) for x in draft.tables.get(one.name, "").split("_"))
+    )
+    return [one for one in columns if one.named and is_named(pattern, one.name)] or list(by_table)
 
 
 def _in_the_log(draft: Draft, *contents: Holds) -> list[Cells]:
     return [cells for cells in draft.holding(*contents) if cells.name not in draft.joined_by]
 
 
+def keep_rare_ids(draft: Draft) -> None:
+    """Keep a user or an item that hardly repeats in the sample, since it will in the whole log."""
+    unique = [one for one in _in_the_log(draft, Holds.NOTHING) if one.is_unique]
+    for cells in (*_named(draft, USER_NAME, unique), *_named(draft, ITEM_NAME, unique)):
+        if cells.is_named_as_id or cells.name in draft.tables:
+            draft.revise(
+                cells.name, {"kind": "category"}, "named as ids, though rare in the sample"
+            )
+
+
 def find_user(draft: Draft) -> str | None:
-    """Set `data.group`, if one column is clearly the user."""
+    """Set `data.group` to the user: of several such columns, the one that most rows have."""
     if "group" in draft.given.model_fields_set:
         group = plain_name(draft.given.group or "")
         return next((name for name in draft.cells if plain_name(name) == group), None)
-    users = [one for one in _named(_USER, _in_the_log(draft, Holds.ID)) if len(one.present) >= 5]
-    if len(users) != 1:
+    ids = [one for one in _in_the_log(draft, Holds.ID) if len(one.present) >= 5]
+    if not (users := _named(draft, USER_NAME, ids) or _named(draft, VISIT_NAME, ids)):
         return None
-    draft.data["group"] = user = users[0].name
+    fullest = [one for one in users if one.counts.sum() >= 0.9 * max(x.counts.sum() for x in users)]
+    cells = max(fullest, key=lambda x: (x.words in (["user"], ["user", "id"]), len(x.present)))
+    draft.data["group"] = user = cells.name
     draft.findings["Group"] = f"{user!r}: rankings are also judged within each of its values"
+    for other in [one.name for one in users if one is not cells][:1]:
+        draft.findings["Group"] += f". If the user is {other!r}, set data.group"
+    commonest = cells.texts[int(cells.counts.argmax())].as_py()
+    if commonest in ("0", "-1") and (share := cells.counts.max() / len(cells.codes)) > 0.02:
+        second = np.sort(cells.counts)[-2]
+        draft.warnings += [
+            f"{user!r} is {commonest} in {share:.0%} of the rows, which all count as one user's. "
+            "If that stands for no user, empty those cells."
+        ] * bool(cells.counts.max() > 5 * second)
     return user
 
 
@@ -53,7 +84,7 @@ def find_item(draft: Draft, user: str | None) -> str | None:
     categories = [one for one in _in_the_log(draft, Holds.ID) if one.name != user]
     targets = {draft.settings(one.name).get("target") for one in draft.holding(Holds.IDS)}
     for candidates in (
-        _named(ITEM_NAME, categories),
+        _named(draft, ITEM_NAME, categories),
         [one for one in categories if one.name in targets],
         [one for one in categories if one.name in draft.joined_by.values()],
     ):
@@ -62,47 +93,25 @@ def find_item(draft: Draft, user: str | None) -> str | None:
     return None
 
 
-def find_time(draft: Draft) -> tuple[str, NDArray[np.float64]] | None:
-    """Find the column that says when each row happened, and its sampled seconds."""
-    named = draft.given.split.time
-    candidates = [
-        cells
-        for cells in _in_the_log(draft, Holds.TIME)
-        if (cells.name == named if named else not ANOTHER_MOMENT.search(cells.name.lower()))
-        and cells.counts.sum() == len(cells.codes)
-    ]
-    if not candidates:
-        return None
-    cells = max(candidates, key=lambda cells: len(cells.present))
-    parse = partial(parse_times, pattern=draft.settings(cells.name).get("format"))
-    return cells.name, cells.parsed(parse, draft.format).take(cells.codes)
-
-
-def cut_by_time(
-    draft: Draft, name: str, times: NDArray[np.float64], targets: NDArray[np.float32]
-) -> None:
-    """Split by time if possible, since a model is used on later rows than it learnt from."""
-    split = draft.given.split
-    draft.data["split"] = {"time": name}
-    if "by" in split.model_fields_set:
-        return
-    shares = np.array([1 - split.valid - split.test, 1 - split.test])
-    parts = np.split(targets[np.argsort(times, kind="stable")], (shares * len(times)).astype(int))
-    have_both_labels = (len(np.unique(one[~np.isnan(one)])) > 1 for one in parts if len(one))
-    if draft.given.valid or all(have_both_labels):
-        draft.data["split"] = {"by": "time", "time": name}
-        draft.findings["Split"] = f"by {name!r}: the latest rows validate and test"
-    else:
-        draft.findings["Split"] = f"at random: cut by {name!r}, a split would have one label only"
-
-
 def propose_fixed_position(draft: Draft) -> None:
     """Serve the position as a constant: it explains clicks, but is unknown before ranking."""
-    for cells in _named(_POSITION, _in_the_log(draft, Holds.ID, Holds.AMOUNT)):
+    for cells in _named(draft, _POSITION, _in_the_log(draft, Holds.ID, Holds.AMOUNT)):
         if cells.share(r"^\d{1,3}$") == 1:
             top = min(map(int, cells.present.to_pylist()))
             reason = f"seems to be the place on the page, so candidates are ranked as if at {top}"
             draft.revise(cells.name, draft.settings(cells.name) | {"serve_as": top}, reason)
+
+
+def explain_no_derived(draft: Draft, user: str | None, item: str | None, time: str | None) -> None:
+    """Say what is lacking, to a user who asked for a history and counters."""
+    if not (draft.data.get("joins") or "lag" in draft.given.model_fields_set):
+        return
+    roles = {"data.group": user, "data.item": item, "data.split.time": time}
+    advice = f"none. To have them, set {' and '.join(key for key in roles if not roles[key])}"
+    listed = (x.name for x in _named(draft, ITEM_NAME, _in_the_log(draft, Holds.IDS)))
+    for record in [name.rpartition(".")[0] for name in listed if "." in name and not item][:1]:
+        advice = f"none. For a row for each item, add {shlex.quote(f'data.explode={record}')}"
+    draft.findings["History and counters"] = advice
 
 
 def propose_derived(
@@ -115,23 +124,16 @@ def propose_derived(
         draft.findings[title] = "none. To have them made from the log, add data.lag=1d"
     elif by != "time" and not (given.valid and (given.test or not given.split.test)):
         draft.findings[title] = "none, since they need a split by time"
-    elif np.nanmax(times) - np.nanmin(times) < 2 * seconds(given.lag):
+    elif np.ptp(span_of(times)) < 2 * seconds(given.lag):
         draft.findings[title] = (
             f"none: the log is too short for a lag of {given.lag}. Lower data.lag"
         )
     else:
         attributes = [one for one in draft.holding(Holds.ID) if one.name not in (user, item)]
-        attributes = [one for one in attributes if _describes(one, draft.cells[item])]
+        attributes = [one for one in attributes if one.describes(draft.cells[item])]
         attributes.sort(key=lambda cells: -len(cells.present))
         columns = propose(user, item, [one.name for one in attributes], tasks)
         for name in (name for name in columns if name not in draft.cells):
             draft.decisions[name] = Decision(columns[name], "made from the log's earlier rows")
         draft.data["lag"] = given.lag
         draft.findings[title] = f"by {user!r} and {item!r}, from rows at least {given.lag} old"
-
-
-def _describes(attribute: Cells, item: Cells) -> bool:
-    """Tell whether each item keeps one value of the attribute, as a book does its author."""
-    pairs = np.unique(item.codes.astype(np.int64) * len(attribute.texts) + attribute.codes)
-    repeats = len(item.codes) - len(item.texts)
-    return len(attribute.present) > 1 and len(pairs) - len(item.texts) <= 0.01 * repeats

@@ -3,15 +3,18 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from xcrossnet_rec.cells import is_empty
+from xcrossnet_rec.cells import as_lists, is_empty
 from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.columns.recognition import Cells
+from xcrossnet_rec.config.derive import PivotConfig
 from xcrossnet_rec.data.init.header_detection import DetectedHeader, detect_header
 from xcrossnet_rec.data.read.blocks import (
     Block,
@@ -23,9 +26,12 @@ from xcrossnet_rec.data.read.blocks import (
 from xcrossnet_rec.data.read.columnar import stated_rows
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.read.formats import read_blocks
+from xcrossnet_rec.data.read.nesting import Properties, reshaped
 from xcrossnet_rec.data.read.text import read_head
 from xcrossnet_rec.errors import UserError
 
+MOST_PROPERTIES = 100
+"""The columns that are proposed for one pivot."""
 _BLOCK_BYTES = 2**20
 _MOST_FILES, _BLOCKS_PASSED, _BLOCKS_KEPT = 256, 512, 32
 _STORED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__|Unnamed: \d+(\.\d+)?")
@@ -35,10 +41,18 @@ _STORED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__|Unnamed: \d
 class Sample:
     files: Sequence[InputFile]
     header: DetectedHeader
-    blocks: list[Block]  # in which a column has one name, however each file spells it
-    tables: list[pa.Table]  # the blocks' rows, without a spreadsheet's empty ones
+    blocks: list[Block]  # without empty rows. A column has one name, however each file spells it
     total_rows: int
     extent: str  # how `total_rows` stands to the truth: "", "about" or "at least"
+    settings: dict[str, Any] = field(default_factory=dict)  # the keys of `data` that reshaped it
+
+    @property
+    def tables(self) -> list[pa.Table]:
+        return [block.table for block in self.blocks]
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.extent and self.total_rows <= sum(map(len, self.tables))
 
     @cached_property
     def names(self) -> list[str]:
@@ -52,12 +66,45 @@ class Sample:
             name for name in names if name not in unfilled and not _STORED_INDEX.fullmatch(name)
         ]
 
+    def column(self, name: str) -> list[Any]:
+        """Return its stored cells, block by block."""
+        return [x[name] if name in x.schema.names else pa.nulls(len(x)) for x in self.tables]
+
     def cells(self, name: str, format: FormatConfig) -> Cells:
-        parts = [x[name] if name in x.schema.names else pa.nulls(len(x)) for x in self.tables]
-        cells = Cells.of(name, parts, format)
+        cells = Cells.of(name, self.column(name), format)
         is_json = self.blocks[0].sparse and not cells.share(",")
         named = "names" not in self.header.settings
         return replace(cells, named=named, typed=cells.typed or is_json)
+
+    def with_column(self, name: str, values: NDArray[Any]) -> Self:
+        parts = np.split(values, np.cumsum(list(map(len, self.tables)))[:-1])
+        blocks = [
+            replace(block, table=block.table.append_column(name, pa.array(part)))
+            for block, part in zip(self.blocks, parts, strict=True)
+        ]
+        return replace(self, blocks=blocks)
+
+    def reshaped(
+        self, explode: Sequence[str], pivots: Sequence[PivotConfig], format: FormatConfig
+    ) -> Self:
+        """Return the sample as it is read under `data.explode` and `data.pivot`."""
+        wanted = []
+        for pivot in pivots:
+            lists = (as_lists(part, format, "|").flatten() for part in self.column(pivot.names))
+            names = Cells.of("", list(lists), format)
+            found = Properties(names.texts.take(names.codes), format).commonest()
+            wanted += [f"{pivot.record}.{name}" for name in found[:MOST_PROPERTIES]]
+        request = ReadRequest(format, wanted, explode=explode, pivot=pivots)
+        blocks = [reshaped(block, request) for block in self.blocks]
+        growth = sum(len(block.table) for block in blocks) / sum(map(len, self.tables))
+        settings = {"explode": list(explode), "pivot": [x.model_dump(mode="json") for x in pivots]}
+        return replace(
+            self,
+            blocks=blocks,
+            total_rows=round(self.total_rows * growth),
+            extent=self.extent or "about" * (growth > 1 and not self.is_whole),
+            settings={key: value for key, value in settings.items() if value},
+        )
 
     def as_requested(self, wanted: Sequence[str], optional: Sequence[str]) -> Iterator[Block]:
         """Yield the blocks as a reader that was asked for these columns would."""
@@ -92,7 +139,8 @@ def read_sample(files: Sequence[InputFile], format: FormatConfig, known: Sequenc
     request = ReadRequest(format, unique, block_bytes=_BLOCK_BYTES, everything=True)
     kept, newest, passed, cut_short = _evenly_spaced(chosen, request)
     blocks = _spelled_alike([pending() for pending in (*kept, *newest)])
-    tables = [_without_empty_rows(block.table) for block in blocks]
+    blocks = list(map(_without_empty_rows, blocks))
+    tables = [block.table for block in blocks]
     if not any(map(len, tables)):
         raise UserError(f"{files[0].name} holds no rows.")
 
@@ -104,7 +152,7 @@ def read_sample(files: Sequence[InputFile], format: FormatConfig, known: Sequenc
         total, extent = sum(filter(None, counts)), "about"
     if len(chosen) < len(files):
         total, extent = total * len(files) / len(chosen), extent or "about"
-    return Sample(files, header, blocks, tables, round(total), extent)
+    return Sample(files, header, blocks, round(total), extent)
 
 
 def _evenly_spaced(
@@ -149,9 +197,12 @@ def _spelled_alike(blocks: list[Block]) -> list[Block]:
     return [replace(block, table=renamed(block.table)) for block in blocks]
 
 
-def _without_empty_rows(table: pa.Table) -> pa.Table:
-    empty = np.ones(len(table), bool)
-    for column in table.columns:
+def _without_empty_rows(block: Block) -> Block:
+    empty, locate = np.ones(len(block.table), bool), block.locate
+    for column in block.table.columns:
         if empty.any():
             empty &= is_empty(column)
-    return table.filter(~empty) if empty.any() else table
+    if not empty.any():
+        return block
+    kept = np.flatnonzero(~empty)
+    return replace(block, table=block.table.take(kept), locate=lambda row: locate(kept[row]))

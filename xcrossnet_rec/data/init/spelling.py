@@ -6,11 +6,13 @@ from typing import Any
 from xcrossnet_rec.cells import matches
 from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.cells.numbers import EITHER_POINT, shows_decimal_mark
-from xcrossnet_rec.columns.recognition import Cells
+from xcrossnet_rec.columns.recognition import USER_NAME, Cells, is_named
 from xcrossnet_rec.errors import UserError
 
 _MISSING_WORDS = ("?", "-", "--", ".", "na", "n/a", "nan", "null", "none", "nil", "missing")
+_NOBODY = r"(?i)^(anon|anonymous|guest|unknown|undefined|none|null|\(not set\)|0{8}(-0+){4})$"
 _NUMBER = r"^[-+]?[\d.,]*\d([eE][-+]?\d+)?$"
+_DATE = r"^\d{1,4}[-/.]\d\d?[-/.]\d"
 _GROUPED = r"^[-+]?\d{1,3}((,\d{3})+(\.\d*)?|(\.\d{3})+(,\d*)?)$"
 
 
@@ -18,11 +20,13 @@ def spelling_settings(columns: Sequence[Cells], format: FormatConfig) -> dict[st
     marks = {"?" for cells in columns if cells.share(r"^\?$")}
     numeric = []
     for cells in columns:
-        words = cells.present.filter(~matches(cells.present, _NUMBER))
+        words = cells.present.filter(~matches(cells.present, f"{_NUMBER}|{_DATE}"))
         others = words[: len(_MISSING_WORDS)].to_pylist()
         if len(words) < len(cells.present) and all(one.lower() in _MISSING_WORDS for one in others):
-            numeric += [cells] * (not cells.typed)
+            numeric += [cells] * (not cells.typed and cells.share(_NUMBER) > 0)
             marks.update(others)
+        if cells.named and is_named(USER_NAME, cells.name):
+            marks.update(cells.present.filter(matches(cells.present, _NOBODY)).to_pylist())
     settings: dict[str, Any] = {"missing": (*format.missing, *sorted(marks))} if marks else {}
     if format.decimal is None and any(cells.share(",") for cells in numeric):
         settings |= {"decimal": mark} if (mark := _decimal_mark(numeric)) else {}

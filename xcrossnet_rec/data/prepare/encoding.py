@@ -30,6 +30,7 @@ from xcrossnet_rec.data.store.dataset import (
 from xcrossnet_rec.data.store.records import RecordFormat, Shard, ShardWriter
 from xcrossnet_rec.data.store.shards import MAX_SHARDS
 from xcrossnet_rec.hashing import uniform
+from xcrossnet_rec.tasks.influence import or_alone
 
 _SHUFFLE, _SAMPLE = 4, 5  # keep these uses of the seed apart from the others
 
@@ -120,7 +121,8 @@ class ShardEncoding:
     def _sample(self, rows: ParsedRows, numbers: NDArray[np.int64], split: str) -> ParsedRows:
         """Draw the rows that are kept parsed: whole groups, where there are many."""
         by_group = rows.groups is not None and len(np.unique(rows.groups)) > 1000
-        draws = uniform(np.asarray(rows.groups if by_group else numbers), self.seed, _SAMPLE)
+        units = or_alone(np.asarray(rows.groups), numbers) if by_group else numbers
+        draws = uniform(units, self.seed, _SAMPLE)
         rows = rows.take(np.flatnonzero(draws < SAMPLE_ROWS / self.sizes[split]))
         timestamps = [
             np.asarray(rows.columns[one.name]) for one in self.encoder.spec.reading.timestamps

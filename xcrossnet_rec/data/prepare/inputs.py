@@ -148,6 +148,7 @@ class InputFiles:
         delayed = [f"data.labels.{task.name} has a delay" for task in data.tasks if task.delay]
         delayed += ["next_item orders each user's events"] * (data.recommends and bool(source))
         self._all_need_times = bool(derived + as_of + delayed)
+        self._time_is_optional = not (derived or delayed)
         reasons = derived + as_of + delayed + ["data.split.by is time"] * self.cut.is_by_time
         if reasons and source is None:
             raise UserError(f"{reasons[0]}, so name the time's column in data.split.time.")
@@ -175,7 +176,7 @@ class InputFiles:
             labelled=True,
             training=True,
             time=self._time if self._all_need_times or source == "train" else None,
-            time_is_optional=not self._all_need_times,
+            time_is_optional=self._time_is_optional,
         )
 
     def format_of(self, join: JoinConfig) -> FormatConfig:

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from xcrossnet_rec.cells import Tokens
@@ -19,11 +18,11 @@ from xcrossnet_rec.data.prepare.inputs import SPLITS, Cut, InputFiles
 from xcrossnet_rec.data.prepare.staging import Chunk, Staged
 from xcrossnet_rec.data.row_parser import NO_TIME, Schema
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.hashing import permute, text_keys, uniform
+from xcrossnet_rec.hashing import MISSING_KEY, permute, uniform
 from xcrossnet_rec.tasks.outcomes import Outcomes
 
 _CUT, _SAMPLE = 1, 2  # keep the two uses of the seed apart
-_NO_ID = np.append(text_keys(pa.array([""])), NO_KEY)
+_NO_ID = np.append(MISSING_KEY, NO_KEY)
 
 
 @dataclass(frozen=True)
@@ -98,9 +97,14 @@ def _suits_time_split(executor: Executor, chunks: Sequence[Chunk], cut: Cut) -> 
     splitter = Splitter.of(executor, chunks, cut)
 
     def classes(chunk: Chunk) -> list[int]:
-        return np.bincount(2 * splitter.splits(chunk) + chunk.extra("positive"), None, 6).tolist()
+        times, kinds = chunk.extra("times"), 2 * splitter.splits(chunk) + chunk.extra("positive")
+        tied = sum(int((times == moment).sum()) for moment, _ in splitter.moments[:1])
+        return [tied, *np.bincount(kinds, None, 6).tolist()]
 
-    counts = np.sum(executor.map(classes, own, stage="classes"), axis=0).reshape(len(SPLITS), 2)
+    totals = np.sum(executor.map(classes, own, stage="classes"), axis=0)
+    if totals[0] > 0.98 * sum(known):  # all but some strays have one time
+        return False
+    counts = totals[1:].reshape(len(SPLITS), 2)
     # An amount has no classes, and a split that has its own files has none of these rows.
     return bool(counts[counts.any(axis=1)][:, counts.any(axis=0)].all())
 

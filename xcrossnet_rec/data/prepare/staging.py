@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.cells import Tokens
 from xcrossnet_rec.columns.base import Parsed
-from xcrossnet_rec.data.derive.joining import Parser, write_join
+from xcrossnet_rec.data.derive.joining import Parser, advising_join, write_join
 from xcrossnet_rec.data.encoder import open_side_table, part_name
 from xcrossnet_rec.data.executors.engines import Executor, spread
 from xcrossnet_rec.data.executors.workspace import Workspace
@@ -168,7 +168,8 @@ class Staging:
         files = inputs.files[name] if name in inputs.joins else inputs.adapter_files[name]
         with self._side_tables.write(part_name("side", inputs.side_tables.index(name))) as path:
             if join := inputs.joins.get(name):
-                columns = write_join(path, join, files, inputs.format_of(join), lacking)
+                with advising_join(list(inputs.joins).index(name)):
+                    columns = write_join(path, join, files, inputs.format_of(join), lacking)
             else:
                 from xcrossnet_rec.data.derive.adapting import write_side_file  # brings in Polars
 

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from xcrossnet_rec.arrays import starts_of
 from xcrossnet_rec.cells.format import MAX_COLUMNS, MAX_NESTING, FormatConfig
 from xcrossnet_rec.cells.texts import TEXT_OR_ITEMS, as_array
+from xcrossnet_rec.config.derive import PivotConfig
 from xcrossnet_rec.errors import UserError
 
 LIST_OVERHEAD = 7
@@ -34,13 +35,18 @@ class ReadRequest:
     block_bytes: int = 16 * 2**20
     everything: bool = False
     """Then any other column is wanted too, if it has a name of its own."""
+    explode: Sequence[str] = ()
+    pivot: Sequence[PivotConfig] = ()
 
     def wanted(self, header: Sequence[str]) -> Sequence[str]:
+        """Return the stored columns to read, which include those that a pivot is made of."""
+        pairs = (name for one in self.pivot for name in (one.names, *one.values))
+        columns = list(dict.fromkeys([*self.columns, *pairs]))
         if not self.everything:
-            return self.columns
-        asked = set(map(plain_name, self.columns))
+            return columns
+        asked = set(map(plain_name, columns))
         others = Counter(name.strip() for name in header if plain_name(name) not in asked)
-        return [*self.columns, *(name for name, times in others.items() if name and times == 1)]
+        return [*columns, *(name for name, times in others.items() if name and times == 1)]
 
 
 @dataclass(frozen=True)
@@ -124,6 +130,11 @@ def plain_name(name: str) -> str:
     return name if name.isascii() else unicodedata.normalize("NFC", name)
 
 
+def lies_in(name: str, records: Sequence[str]) -> bool:
+    """Tell whether a column is one of these, or a field of one."""
+    return any(f"{plain_name(name)}.".startswith(f"{plain_name(one)}.") for one in records)
+
+
 def match_columns(header: Sequence[str], wanted: Sequence[str], origin: str) -> dict[str, int]:
     """Find each wanted column's position, by its exact name or else ignoring case and spaces."""
     if len(header) > MAX_COLUMNS:
@@ -178,6 +189,9 @@ def _leaves(name: str, column: Any, depth: int = 0) -> Iterator[tuple[str, Any]]
     if pa.types.is_struct(type) and type != TEXT_OR_ITEMS:
         for key, child in zip(type.names, column.flatten(), strict=True):
             yield from _leaves(f"{name}.{key}", child, depth + 1)
+    elif pa.types.is_map(type):
+        pairs = pa.list_(pa.struct({"key": type.key_type, "value": type.item_type}))
+        yield from _leaves(name, column.cast(pairs), depth)
     elif _is_list(type) and pa.types.is_struct(type.value_type):
         lists = as_array(column)
         offsets = starts_of(np.append(lists.value_lengths().fill_null(0), 0))

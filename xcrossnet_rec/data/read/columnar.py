@@ -15,9 +15,9 @@ from xcrossnet_rec.data.read.blocks import (
     PendingBlock,
     ReadRequest,
     leaf_names,
+    lies_in,
     match_columns,
     most_bytes,
-    plain_name,
     runs_of_rows,
     table_block,
 )
@@ -195,12 +195,8 @@ def _validated(batch: pa.RecordBatch) -> pa.RecordBatch:
 class _Frame(_Stored):
     def __init__(self, file: InputFile, request: ReadRequest) -> None:
         def needed(names: Sequence[str]) -> list[int]:
-            wanted = [plain_name(name) for name in request.wanted(names)]
-            return [
-                at
-                for at, name in enumerate(names)
-                if any(f"{one}.".startswith(f"{plain_name(name)}.") for one in wanted)
-            ]
+            wanted = request.wanted(names)
+            return [at for at, x in enumerate(names) if any(lies_in(one, [x]) for one in wanted)]
 
         self._table = to_arrow(file.frame, needed)
         self.schema = self._table.schema

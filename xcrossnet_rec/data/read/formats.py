@@ -20,6 +20,7 @@ from xcrossnet_rec.data.read.columnar import group_spans, read_columnar
 from xcrossnet_rec.data.read.delimited import find_dialect, read_delimited
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.read.jsonl import read_jsonl
+from xcrossnet_rec.data.read.nesting import reshaped
 from xcrossnet_rec.data.read.text import read_head
 
 _OF_LINES = {"text": read_delimited, "jsonl": read_jsonl}
@@ -33,8 +34,8 @@ def read_blocks(file: InputFile, request: ReadRequest) -> Iterator[PendingBlock]
 
 
 def _completed(pending: PendingBlock, file: InputFile, request: ReadRequest) -> Block:
-    """Add the columns that the file's folders stand for, and nulls for optional ones."""
-    block = pending()
+    """Reshape the block, and add its folders' columns and nulls for optional ones."""
+    block = reshaped(pending(), request)
     table, keys, values = block.table, list(file.partitions), list(file.partitions.values())
     for name, at in match_columns(keys, request.wanted(keys), file.name).items():
         if name not in table.column_names:

@@ -1,6 +1,7 @@
 """Decode a text file, and hand it out in blocks of whole rows that threads can parse apart."""
 
 import codecs
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,6 +18,13 @@ from xcrossnet_rec.errors import UserError
 _HEAD_BYTES, _SAMPLE_BYTES = 2**20, 2**18
 _PLAIN_CELL_BYTES = 16  # text beyond this, on average, is taken for lists
 _LEAST_ROW_BYTES = 128  # a shorter row counts as this long
+
+
+class WrongEncoding(UserError):
+    """Bytes that are no text in the encoding that was set."""
+
+    likely: str | None = None
+    """The encoding that they seem to have, if they show one."""
 
 
 class TextStream:
@@ -67,11 +75,14 @@ class TextStream:
                 self._held += text.encode()
         except UnicodeError as error:
             valid = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
-            raise UserError(
+            fault = WrongEncoding(
                 f"{self.origin}, line {self._line + _count_lines(self._held + valid)}, is not "
                 f"{self._encoding} text. Set data.format.encoding to the file's encoding, such as "
                 "latin-1 or utf-16."
-            ) from None
+            )
+            if isinstance(error, UnicodeDecodeError) and self._held.isascii() and valid.isascii():
+                fault.likely = _likely_encoding(error.object)
+            raise fault from None
         return len(self._held) > size
 
 
@@ -98,6 +109,16 @@ def read_head(file: InputFile, encoding: str) -> bytes:
     """Return the first megabyte of the whole file, of which `file` may be a piece."""
     with open_text(replace(file, span=None), encoding) as text:
         return text.head
+
+
+def _likely_encoding(stored: bytes) -> str | None:
+    """Western text has accents among plain letters, where other scripts have runs of such bytes."""
+    if stored.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    runs = re.findall(rb"[\x80-\xff]+", stored)
+    if sum(map(len, runs)) > 1.3 * len(runs):
+        return None
+    return "cp1252" if re.search(rb"[\x80-\x9f]", stored) else "latin-1"
 
 
 def _fitted_size(size: int, sample: bytearray, cells: int) -> int:

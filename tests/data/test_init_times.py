@@ -1,0 +1,166 @@
+"""Which column is a row's time and which its user, however they are spelled and whatever is off."""
+
+from datetime import timedelta
+
+import numpy as np
+import polars as pl
+import pytest
+
+from tests.data.shop_log import LOG, ROWS, TIME, advice, as_read, day, drafted, write
+from xcrossnet_rec import UserError, prepare
+from xcrossnet_rec.data.init import sampling
+from xcrossnet_rec.tasks.held_out import HeldOut
+
+SECONDS = (LOG["time"].dt.epoch("ms") / 1000).to_list()
+ROW = pl.int_range(pl.len())
+SOON = TIME + pl.duration(milliseconds=ROW * 7919 % 900_000)
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def with_cell(log, name, cell, row=300):
+    texts = pl.col(name).cast(pl.String)
+    return log.with_columns(pl.when(row == ROW).then(pl.lit(cell)).otherwise(texts).alias(name))
+
+
+AUTUMN = LOG.with_columns(TIME + timedelta(days=233))  # in which the clocks go back
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["%F %T%.3f %Z", "%FT%T%.3f%:z[Europe/Zurich]", "%a %b %d %T%.3f %Z %Y", "%d/%m/%Y %T%.3f %Z"],
+)
+def test_times_with_named_zones_split_the_rows(pattern):
+    local = AUTUMN.with_columns(TIME.dt.replace_time_zone("UTC").dt.convert_time_zone("CET"))
+    split = drafted(write("log.csv", local, datetime_format=pattern)).config.data.split
+    assert (split.by, split.time) == ("time", "time")
+    assert as_read() == pytest.approx((AUTUMN["time"].dt.epoch("ms") / 1000).to_list(), abs=1e-6)
+
+
+def test_the_zone_that_init_asks_for_settles_an_abbreviation():
+    log = LOG.with_columns((TIME - timedelta(hours=8)).dt.strftime("%F %T%.3f PST"))
+    with pytest.raises(UserError, match=r"'time' holds .* PST', .* Set data\.timezone"):
+        drafted(log)
+    drafted(log, "data.timezone=America/Los_Angeles")
+    assert as_read() == pytest.approx(SECONDS, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("columns", "own"),
+    [
+        ({"ingested_at": SOON, "event_time": TIME.dt.truncate("1h")}, "event_time"),
+        ({"event_date": TIME.dt.date(), "ts": TIME, "updated_at": SOON}, "ts"),
+        ({"time_local": TIME + timedelta(hours=2), "time_utc": TIME}, "time_utc"),
+        (
+            {"created_at": day(-9) + pl.duration(hours="user_id"), "logged": TIME.dt.date()},
+            "logged",
+        ),
+        ({"answered": pl.when(ROW % 3 > 0).then(SOON), "asked": TIME.dt.truncate("1h")}, "asked"),
+    ],
+)
+def test_the_rows_own_time_is_chosen_by_meaning_and_the_rest_are_no_features(columns, own):
+    data = drafted(LOG.with_columns(**columns).drop("time")).config.data
+    assert (data.split.by, data.split.time) == ("time", own)
+    assert data.features.keys() & columns.keys() == {own}
+
+
+def test_init_asks_where_two_times_are_alike():
+    log = LOG.with_columns(client_time=TIME, server_time=SOON).drop("time")
+    chosen = advice(log, match="unclear which of 'client_time', 'server_time'")
+    assert list(drafted(log, *chosen).config.data.features)[-1:] == ["client_time"]
+
+
+def test_the_order_of_day_and_month_is_not_asked_of_a_time_that_is_no_feature():
+    born = pl.format("0{}/02/1990", pl.col("user_id") % 9 + 1)
+    assert drafted(LOG.with_columns(born=born)).columns["born"][0] == "left out"
+
+
+@pytest.mark.parametrize("cell", ["", "-", "0000-00-00 00:00:00", "1970-01-01", "2099-01-01"])
+def test_one_missing_or_stray_time_leaves_the_split_as_it_is(cell):
+    data = drafted(with_cell(LOG, "time", cell)).config.data
+    assert (data.split.by, data.split.time) == ("time", "time")
+    held_out = prepare("c.yaml").parsed_rows("valid")
+    times = np.concatenate([rows.times for rows in held_out])
+    assert SECONDS[479] <= times.min() < times.max() <= SECONDS[540]
+
+
+@pytest.mark.parametrize("times", [TIME, TIME.dt.epoch("s")])
+def test_one_unreadable_time_is_named_by_its_line(times):
+    log = with_cell(LOG.with_columns(times), "time", "17h")
+    with pytest.raises(UserError, match="line 302, column 'time': '17h' is not a time"):
+        drafted(log)
+    assert drafted(log, "data.format.bad_rows=skip").config.data.split.by == "time"
+
+
+def test_one_date_does_not_settle_whether_the_day_is_first():
+    log = with_cell(LOG.with_columns(TIME.dt.strftime("%m/%d/%Y")), "time", "13/03/2024")
+    with pytest.raises(UserError, match="may have the day or the month first"):
+        drafted(log)
+
+
+def test_one_stray_time_makes_no_log_long_enough_for_a_lag_or_for_a_split_by_time():
+    short = with_cell(LOG.filter(day(1.5) > TIME), "time", "2024-06-01", row=9)
+    assert "too short" in drafted(short, "data.lag=1d").findings["History and counters"]
+    write("log.csv", with_cell(LOG.with_columns(time=day(0)), "time", "2024-06-01"))
+    data = {"train": "log.csv", "label": "clicked", "cache": "cache"}
+    columns = {"item_id": "category", "time": "timestamp"}
+    assert prepare({"data": data | {"columns": columns}}).defaults["split"]["by"] == "stratified"
+
+
+def test_a_time_in_an_unknown_form_does_not_become_another_kind():
+    log = LOG.with_columns(TIME.dt.strftime("%Y_%m_%d %Hh%M"))
+    [override] = advice(log, match="'time' is named as a time, but '2024_03_01 00h.*' is in no")
+    drafted(log, override.replace("%d/%m/%Y %H:%M", "%Y_%m_%d %Hh%M"))
+    assert as_read() == [one // 60 * 60 for one in SECONDS]
+
+
+def test_seconds_since_the_logs_start_are_reported():
+    log = LOG.with_columns((TIME - day(0)).dt.total_seconds())
+    [warning] = drafted(log).warnings
+    override = warning.partition(", add ")[2].strip("'.")
+    assert drafted(log, override).config.data.split.time == "time"
+
+
+@pytest.mark.parametrize(
+    ("name", "spelled"),
+    [
+        ("user_pseudo_id", "{}12345.1700000001"),
+        ("userId", "auth0|{}"),
+        ("customer", "2024-03-01 10:00:00.{}"),
+        ("session_id", "{}.5"),
+    ],
+)
+def test_an_id_that_looks_like_another_kind_is_the_group_and_has_a_history(name, spelled):
+    ids = pl.format(spelled, "user_id").alias(name)
+    users = LOG.select(ids, tier=pl.format("t{}", pl.col("user_id") % 3)).unique()
+    data = drafted(LOG.with_columns(ids).drop("user_id"), join=write("u.csv", users)).config.data
+    assert (data.group, data.columns[name].kind, data.joins[0].key) == (name, "category", (name,))
+    assert data.columns["item_id_history"].from_log.by == (name,)
+
+
+def test_a_user_who_is_rare_in_the_sample_stays(monkeypatch):
+    monkeypatch.setattr(sampling, "_BLOCK_BYTES", 4000)
+    monkeypatch.setattr(sampling, "_BLOCKS_PASSED", 4)
+    assert drafted(LOG.with_columns(user_id=ROW % 300)).config.data.group == "user_id"
+
+
+@pytest.mark.parametrize("nobody", ["", "\\N", "anonymous"])
+def test_rows_with_no_user_are_no_group(nobody):
+    named = pl.when(ROW % 2 == 0).then(pl.format("u{}", "user_id")).otherwise(pl.lit(nobody))
+    drafted(LOG.with_columns(user_id=named), "data.split.valid=0.5")
+    prepared = prepare("c.yaml")
+    [rows] = prepared.splits["valid"].batches(ROWS)
+    scores = np.random.default_rng(0).random((len(rows), 1))
+    every = HeldOut.of(prepared.layout.tasks, rows, scores)
+    signed_in = every.take(np.arange(0, len(rows), 2))
+    for metric in ("group_auc", "mrr"):
+        assert every.metrics()[metric] == signed_in.metrics()[metric]
+        assert every.influence(0, metric).value == pytest.approx(signed_in.metrics()[metric])
+
+
+def test_a_zero_that_may_stand_for_no_user_is_reported():
+    [warning] = drafted(LOG.with_columns(pl.col("user_id") * (ROW % 2))).warnings
+    assert warning.startswith("'user_id' is 0 in 50% of the rows")

@@ -1,0 +1,46 @@
+"""Read the sample as `prepare` will read the files, so that a config which is written runs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from xcrossnet_rec.config.data import DataConfig
+from xcrossnet_rec.data.derive.joining import advising_join, join_request, store_join
+from xcrossnet_rec.data.encoder import open_side_table
+from xcrossnet_rec.data.init.sampling import Sample
+from xcrossnet_rec.data.prepare.inputs import InputFiles
+from xcrossnet_rec.data.row_parser import RowParser, Schema
+from xcrossnet_rec.errors import UserError
+
+
+def try_labels(sample: Sample, data: DataConfig) -> None:
+    """Raise any fault in the labels, before other columns are judged by them."""
+    schema = Schema.of(data).model_copy(update={"inputs": (), "group": None, "item": None})
+    _parse(sample, RowParser(schema, labelled=True, training=True))
+
+
+def try_config(sample: Sample, side_samples: Sequence[Sample], data: DataConfig) -> None:
+    """Raise any fault of the config or in the samples now, with its line."""
+    inputs, tables = InputFiles(data, None), {}
+    lacking = inputs.lacking_columns() if inputs.joins or inputs.derivations else {}
+    with TemporaryDirectory() as folder:
+        for at, (name, join) in enumerate(inputs.joins.items()):
+            path, format, side = Path(folder, str(at)), inputs.format_of(join), side_samples[at]
+            blocks = side.as_requested(join_request(join, format, lacking).columns, format.optional)
+            with advising_join(at):
+                store_join(path, join, blocks, format, lacking, side.files[0].name)
+            tables[name] = open_side_table(path)
+        _parse(sample, replace(inputs.row_parser("train"), side=tables))
+
+
+def _parse(sample: Sample, row_parser: RowParser) -> None:
+    schema, origin = row_parser.schema, sample.blocks[0].origin
+    blocks = sample.as_requested(row_parser.request(0).columns, schema.format.optional)
+    parsed = list(map(row_parser.parse, blocks))
+    schema.check_spellings([part.label_spellings for part in parsed], origin)
+    if not any(part.rows.size for part in parsed):
+        raise UserError(f"Every sampled row of {origin} is bad, first {parsed[0].first_fault}")
+    sparse = [set(part.absent) for part in parsed if part.rows.size]
+    for name in sorted(set.intersection(*sparse)):
+        raise UserError(f"No sampled row of {origin} has the column {name!r}. Correct the name.")
