@@ -108,9 +108,10 @@ def offers(never):
 def test_a_row_ends_at_its_until(names, never, spelled):
     table = pl.DataFrame(offers(never), ["item_id", *names, "price"], orient="row")
     table = table.with_columns(spelled(pl.col(names)), dbt_updated_at=pl.col(names[0]))
+    table = table.with_columns(is_current=pl.int_range(pl.len()) % 3 == 2)
     data = drafted(LOG, join=write("offers.csv", table)).config.data
     assert (data.joins[0].as_of, data.joins[0].until) == names
-    assert not [x for x in data.features if names[1] in x or x == "dbt_updated_at"]
+    assert not [x for x in data.features if names[1] in x or x in ("dbt_updated_at", "is_current")]
     assert as_read(column="price") == held(offers(datetime.max))
 
 
@@ -240,6 +241,12 @@ def test_a_bad_event_is_named_by_its_line_and_place():
     lines[4]["views"][6]["y"] = "maybe"
     with pytest.raises(UserError, match=r"line 5, event 7, column 'views\.y'"):
         drafted(write("log.jsonl", lines), label="views.y")
+
+
+def test_a_label_in_a_list_within_a_list_is_refused_as_one():
+    lines = [{"u": at, "visits": [{"views": [{"y": "cart"}, {"y": "no"}]}]} for at in range(9)]
+    with pytest.raises(UserError, match=r"holds lists, .* Save a row for each event"):
+        drafted(write("log.jsonl", lines), label="visits.views.y", positive=["cart"])
 
 
 def parameters(at):

@@ -117,6 +117,15 @@ def test_a_time_in_an_unknown_form_does_not_become_another_kind():
     assert as_read() == [one // 60 * 60 for one in SECONDS]
 
 
+def test_a_time_of_day_is_reported_and_what_only_ends_like_a_time_is_not():
+    others = {
+        "candidate": pl.format("c20{}", ROW % 90 + 10),
+        "runtime": pl.format("1h {}m", ROW % 50),
+    }
+    [warning] = drafted(LOG.with_columns(TIME.dt.strftime("%T"), **others)).warnings
+    assert warning.startswith("'time' is named as a time, but holds no date")
+
+
 def test_seconds_since_the_logs_start_are_reported():
     log = LOG.with_columns((TIME - day(0)).dt.total_seconds())
     [warning] = drafted(log).warnings

@@ -35,7 +35,8 @@ _DATES = ("%Y-%m-%d", "%d.%m.%Y", "%d.%m.%y", "%d %B %Y", "%B %d %Y", "%d-%B-%y"
 _CLOCKS = ("%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f%p", "%I:%M%p")
 _COMPACT = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _COMPACT |= {17: "%Y%m%d%H%M%S%3f"}
-_ISO = re.compile(r"(19|20)\d\d-\d\d-\d\d[ T]\d\d:\d\d(:\d\d(\.\d{1,9})?Z?)?", re.ASCII)
+_ISO_CLOCK = r"(19|20)\d\d-\d\d-\d\d[ T]\d\d:\d\d(:\d\d(\.\d{1,9})?)?"
+_ISO = re.compile(rf"{_ISO_CLOCK}Z?", re.ASCII)
 _EPOCH = re.compile(r"1[0-8]\d{8}(\d{3})?", re.ASCII)  # seconds or milliseconds, and no date
 # What follows a clock: `+02:00[Europe/Zurich]`, `GMT+0200 (...)` or `CEST`, and in C a year.
 _ZONE = (
@@ -144,8 +145,8 @@ def _remembered(texts: tuple[str, ...], *settings: Any) -> Micros:
     return _in_any_form(pa.array(texts, pa.string()), *settings)
 
 
-def _in_any_form(texts: pa.Array, pattern: str | None, zone: str | None, as_cut: bool) -> Micros:
-    """With `as_cut`, a pattern's `%Z` passes over a zone's name."""
+def _in_any_form(texts: pa.Array, pattern: str | None, zone: str | None, any_zone: bool) -> Micros:
+    """With `any_zone`, a pattern's `%Z` passes over a zone's name."""
     import polars as pl
 
     def as_written(texts: Any, pattern: str) -> Micros:
@@ -154,8 +155,8 @@ def _in_any_form(texts: pa.Array, pattern: str | None, zone: str | None, as_cut:
 
     def with_zones(texts: Any) -> Micros:
         bare, stated = _without_zones(texts)
-        own = re.sub(f"{_NAMED_ZONE_FIELD}|{_OFFSET_FIELD}|^epoch$", "", pattern or "")
-        readings = _first_of(bare, [*filter(None, [own]), _compact, _date_and_clock])
+        bare_pattern = re.sub(f"{_NAMED_ZONE_FIELD}|{_OFFSET_FIELD}|^epoch$", "", pattern or "")
+        readings = _first_of(bare, [*filter(None, [bare_pattern]), _compact, _date_and_clock])
         zones = stated.to_arrow().dictionary_encode()
         names, places = zones.dictionary.to_pylist(), np.asarray(zones.indices)
         for at in np.unique(places[np.abs(readings) < _UNCLEAR_ORDER]):
@@ -163,15 +164,42 @@ def _in_any_form(texts: pa.Array, pattern: str | None, zone: str | None, as_cut:
             readings[rows] = _from_stated_zone(readings[rows], names[at], zone)
         return readings
 
-    first: list[Callable[[Any], Micros]] = []
+    def digits(texts: Any) -> Micros:
+        return _first_of(
+            texts, [lambda x: _in_utc(_compact(x), zone), partial(_epoch, earliest=1e8)]
+        )
+
+    own: list[Callable[[Any], Micros]] = []
     if pattern == "epoch":
-        first = [_epoch]
-    elif pattern is None:  # the commonest forms, which need no search for a zone
-        first = [partial(as_written, pattern=f"%F{mark}%T%.f") for mark in " T"]
-    elif as_cut or not re.search(_NAMED_ZONE_FIELD, pattern):
-        first = [partial(as_written, pattern=pattern)]
-    forms: list[Any] = [*first, with_zones, partial(_epoch, earliest=1e8), _placeholders]
+        own = [_epoch]
+    elif pattern and (any_zone or not re.search(_NAMED_ZONE_FIELD, pattern)):
+        own = [partial(as_written, pattern=pattern)]
+    # The commonest forms need no search for a zone.
+    plain = {
+        r"^[\d.]+$": digits,
+        rf"^{_ISO_CLOCK}$": lambda texts: _in_utc(_iso(texts, None), zone),
+        rf"^{_ISO_CLOCK}(Z|[-+]\d\d:?\d\d)$": partial(_iso, zone="UTC"),
+    }
+    usual = [
+        partial(_matching, form, read) for form, read in plain.items() if pattern in (None, "epoch")
+    ]
+    forms: list[Any] = [*own, *usual, with_zones, partial(_epoch, earliest=1e8), _placeholders]
     return _first_of(pl.Series(texts), forms)
+
+
+def _matching(form: str, read: Callable[[Any], Micros], texts: Any) -> Micros:
+    micros, alike = np.full(len(texts), np.nan), texts.str.contains(form).to_numpy()
+    if alike.any():
+        micros[alike] = read(texts.filter(alike))
+    return micros
+
+
+def _iso(texts: Any, zone: str | None) -> Micros:
+    try:
+        moments = texts.to_arrow().cast(pa.large_string()).cast(pa.timestamp("ns", zone))
+    except pa.ArrowInvalid:  # such as the 30th of February, which the other forms single out
+        return np.full(len(texts), np.nan)
+    return (np.asarray(moments.cast(pa.int64())) // 1000).astype(np.float64)
 
 
 def _first_of(texts: Any, forms: Iterable[str | Callable[[Any], Micros]]) -> Micros:
@@ -278,8 +306,8 @@ def _compact(texts: Any) -> Micros:
     texts = texts.str.replace(r"^(\d{8})T(\d{6})$", "$1$2")
     readings = np.full(len(texts), np.nan)
     for width, pattern in _COMPACT.items():
-        if (alike := texts.str.contains(rf"^(199\d|20\d\d)\d{{{width - 4}}}$").to_numpy()).any():
-            readings[alike] = _by_pattern(texts.filter(alike), pattern)
+        form, read = rf"^(199\d|20\d\d)\d{{{width - 4}}}$", partial(_by_pattern, pattern=pattern)
+        readings = np.fmax(readings, _matching(form, read, texts))
     return readings
 
 

@@ -30,12 +30,12 @@ from xcrossnet_rec.cells.texts import with_zone
 
 _TIME_NAME = re.compile(
     r"(.*_)?(\w*(time|timestamp|tstamp|date)|ts|dt|dttm|at|day|hour|when|epoch|created|updated"
-    r"|modified|since|until|expires|(valid|effective|active|date|time)_?(from|to|start|end))"
+    r"|modified|since|until|expires|start|end|(valid|effective|active|date|time)_?(from|to))"
     r"(_(stamp|on|in|unix|epoch|utc|gmt|local|s|sec|secs|seconds|ms|msec|millis|milliseconds|us"
     r"|usec|micros|ns|nanos))*"
 )
 
-ID_SUFFIX = r"(_?(id|uuid|guid|key|hash|idx|no))?"
+ID_SUFFIX = r"(_?(id|uuid|guid|key|hash|idx|no))?(_oid)?"
 ITEM_NAME = re.compile(
     r"(item|product|video|movie|film|song|track|article|news|ad|adgroup|creative|listing|offer|post|book|game|content|doc|recipe|hotel)"
     rf"{ID_SUFFIX}|sku|asin|iid|aid"

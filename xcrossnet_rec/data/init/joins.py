@@ -1,5 +1,6 @@
 """Work out a join: its key and times, the row that each of the log's gets, and its columns."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -13,7 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from xcrossnet_rec.cells.zones import Seconds
-from xcrossnet_rec.columns.recognition import Cells, Holds, is_named
+from xcrossnet_rec.columns.recognition import Cells, Decision, Holds, is_named
 from xcrossnet_rec.columns.registry import holds
 from xcrossnet_rec.columns.timestamp.recognition import time_patterns
 from xcrossnet_rec.config.derive import JoinConfig, PivotConfig
@@ -38,6 +39,7 @@ from xcrossnet_rec.errors import UserError
 Rows = NDArray[np.int64]
 """For each sampled row of the log, the side table's that it gets, or -1."""
 
+_IS_LAST = re.compile(r"(\w+_)?is_(current|latest)\w*|(current|latest)(_(flag|ind\w*|row|record))?")
 _ROW = "\0row"
 _LOCAL_ZONE = r":\d\d(\.\d+)? ?(GMT|UTC)?([-+](0?[1-9]|1\d)|\[?\w+/|([A-FH-TV-Y][A-Z]{1,3}T)\b)"
 _ANY_ZONE = r":\d\d(\.\d+)? ?([-+]\d|\[|Z|[A-Z]{3}|\w+/)"
@@ -58,7 +60,7 @@ def add_join(draft: Draft, stated: Mapping[str, Any], time: Time) -> None:
                 "one row for each key and add " + side.override("as_of", "null") + "."
             )
         columns, rows = _looked_up(draft, side, key, JoinConfig(**join), time)
-        prefix = _add_columns(draft, side, key, columns, "prefix" in stated)
+        prefix = _add_columns(draft, side, key, columns, "prefix" in stated, start is not None)
     draft.data["joins"].append(join | ({"prefix": prefix} if prefix else {}))
     draft.side_samples.append(side.sample)
     for cells, _ in key:
@@ -221,7 +223,12 @@ def _looked_up(
 
 
 def _add_columns(
-    draft: Draft, side: SideSample, key: Key, columns: list[tuple[Cells, Rows]], is_stated: bool
+    draft: Draft,
+    side: SideSample,
+    key: Key,
+    columns: list[tuple[Cells, Rows]],
+    has_prefix: bool,
+    has_versions: bool,
 ) -> str:
     """Decide each column's kind by the table's own rows. Returns the prefix of their names."""
     known = {plain_name(x): cells for x, cells in draft.cells.items() if x not in draft.joined_by}
@@ -230,12 +237,14 @@ def _add_columns(
     ]
     taken = set(map(plain_name, [*draft.cells, *draft.header]))
     clashes = any(plain_name(one.name) in taken or not one.named for one, _ in columns)
-    prefix = side.given.prefix if is_stated else f"{side.stem}_" * clashes
+    prefix = side.given.prefix if has_prefix else f"{side.stem}_" * clashes
     types = {prefix + name: type for name, type in side.sample.header.types.items()}
     for cells, rows in columns:
         if plain_name(name := prefix + cells.name) not in taken:
-            cells = replace(cells, name=name)
+            own, cells = cells.name, replace(cells, name=name)
             decision = decide_alone(cells, side.format, draft.given, types)
+            if has_versions and is_named(_IS_LAST, own) and name not in draft.given.columns:
+                decision = Decision(None, "says whether a later row follows, which is the future")
             warning = decision.warning and for_join(decision.warning, side.at)
             draft.decisions[name] = replace(decision, warning=warning)
             draft.cells[name], draft.joined_by[name] = cells.take(rows), key[0][0].name

@@ -84,6 +84,13 @@ def _classes(cells: Cells, positive: Sequence[str], settled: bool) -> dict[str, 
     seen, wanted = _commonest(cells), _spelled(positive)
     values = [text[:30] for text in seen.values()]
     shown = ", ".join(map(repr, values[:8])) + ", ..." * (len(values) > 8) or "nothing"
+    is_listed = cells.share(r"^\[") > 0.5 or (len(seen) > 50 and cells.share(r"\d \S") > 0.3)
+    if is_listed and not set(wanted) & set(seen):
+        raise UserError(
+            f"The label {cells.name!r} holds lists, such as {cells.example}, and a row needs one "
+            "label. Save a row for each event, or give each line one list of events, in which "
+            "the label is a field of its own."
+        )
     if positive and not set(wanted) & set(seen):
         raise UserError(f"The label {cells.name!r} is never {positive[0]!r}. It holds {shown}.")
     if positive:

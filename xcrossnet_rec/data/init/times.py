@@ -23,6 +23,8 @@ Time = tuple[str, Seconds] | None
 
 _STEPS = (86_400, 3_600, 60, 1)  # to which a coarse time may be cut
 _WIDEST_ZONE = 14 * 3_600
+_TIME_WORDS = {"time", "timestamp", "date", "datetime", "ts", "dt", "at"}
+_DATED = r"(19|20)\d\d|\d\d?[-/._]\d\d?[-/._]\d\d"
 _FEW_VALUES = 31  # as hours and days of the month have
 
 
@@ -102,8 +104,9 @@ def find_time(draft: Draft) -> Time:
             f"It is unclear which of {', '.join(map(repr, names))} says when a row happened. Name "
             f"it, as in {shlex.quote(f'data.split.time={names[0]}')}."
         )
-    cells = min(finest, key=lambda one: (one.step, "local" in one.cells.words)).cells
-    return cells.name, _sampled(draft, cells, is_chosen=True).seconds
+    chosen = min(finest, key=lambda one: (one.step, "local" in one.cells.words))
+    settled = _sampled(draft, chosen.cells, is_chosen=True)
+    return chosen.cells.name, (chosen if settled == chosen else settled).seconds
 
 
 def _sampled(draft: Draft, cells: Cells, *, is_chosen: bool = False) -> SampledTimes:
@@ -145,21 +148,21 @@ def leave_out_other_times(draft: Draft, own: str | None) -> None:
 def report_unread_times(draft: Draft, own: str | None) -> None:
     """Say so where a column that is named as the row's time would become something else."""
     for name, cells in draft.cells.items():
-        decision, meaning = draft.decisions[name], meaning_of(name)
-        is_settled = name in (own, *draft.given.columns, *draft.joined_by) or decision.warning
-        if is_settled or not cells.is_named_as_time or meaning > Meaning.UNKNOWN:
+        meaning, is_varied = meaning_of(name), len(cells.present) > _FEW_VALUES
+        is_named = meaning == Meaning.PLAIN or not _TIME_WORDS.isdisjoint(cells.words)
+        is_settled = name in (own, *draft.given.columns) or draft.decisions[name].warning
+        if is_settled or not (is_named and cells.is_named_as_time) or meaning > Meaning.UNKNOWN:
             continue
         if len(cells.present) < 2 or cells.stored_as_lists or time_patterns(cells, draft.format):
             continue
-        is_varied = len(cells.present) > _FEW_VALUES
         if cells.share(r"^[-+]?[\d.,]+$") > 0.5:
-            is_a_moment = meaning == Meaning.PLAIN or cells.words[-1] in ("at", "ts", "timestamp")
+            is_a_moment = meaning == Meaning.PLAIN or cells.words[-1] != "time"  # not `play_time`
             if is_varied and is_a_moment and not own:
                 draft.warnings.append(
                     f"{name!r} holds numbers such as {cells.example}, which are no dates, so the "
                     f"log has no time. If they count seconds, add {_as_time(name, 'epoch')}."
                 )
-        elif cells.share(r"\d\D+\d|\d{4}") > 0.5:
+        elif cells.share(_DATED) > 0.5:
             message = (
                 f"{name!r} is named as a time, but {_unread(cells, draft.format)!r} is in no known "
                 f"form. Give its pattern, as in {_as_time(name, '%d/%m/%Y %H:%M')}, or else add "
@@ -168,6 +171,11 @@ def report_unread_times(draft: Draft, own: str | None) -> None:
             if is_varied and (not own or meaning < meaning_of(own)):
                 raise UserError(message)
             draft.warnings.append(message)
+        elif meaning <= Meaning.PLAIN and cells.share(r"\d") > 0.5:
+            draft.warnings.append(
+                f"{name!r} is named as a time, but holds no date, as in {cells.example}, so it "
+                "orders no rows. Save the date and the time of day in one column."
+            )
 
 
 def _unread(cells: Cells, format: FormatConfig) -> str:
