@@ -85,7 +85,7 @@ def test_a_forgotten_user_is_gone_from_the_held_back_rows(run_on):
     run = run_on("run", day(0), None, columns | {"data.split.time": "when"})
 
     def stored():
-        return b"".join(path.read_bytes() for path in run.glob("encoder/held-back-*"))
+        return b"".join(path.read_bytes() for path in run.glob("encoder/events/*"))
 
     assert b"user17" in stored()
     forget(run, "user", ["user17"])

@@ -98,8 +98,8 @@ def contents(prepared):
 
 
 def encoder_bytes(prepared):
-    """Without the held-back rows, whose files follow the chunks that they were read in."""
-    paths = (path for path in prepared.encoder_path.iterdir() if "held-back" not in path.name)
+    """Without the event log, whose files follow the chunks that its rows were read in."""
+    paths = (path for path in prepared.encoder_path.iterdir() if path.is_file())
     found = {path.name: path.read_bytes() for path in paths}
     spec = json.loads(found["encoder.json"])
     return found | {"encoder.json": spec | {"checksums": None, "checksum": None}}

@@ -14,14 +14,13 @@ from tests.data.logs import config, contents, save, scored
 from xcrossnet_rec import UserError, prepare
 from xcrossnet_rec.cells import Tokens
 from xcrossnet_rec.data.derive import timeline
-from xcrossnet_rec.data.derive.side_table import SideTable
-from xcrossnet_rec.data.derive.state import forget, shipped_tables
+from xcrossnet_rec.data.derive.state import shipped_tables
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.prepare import deriving
 from xcrossnet_rec.data.read.blocks import table_block
 from xcrossnet_rec.data.row_parser import RowParser
 
-START, HOUR, DAY = 1_700_006_400, 3_600, 86_400
+START, HOUR, DAY, TICK = 1_700_006_400, 3_600, 86_400, 1e-6
 LIKED = {"by": "user", "item": "item", "where": "label"}
 DERIVED = {
     "liked": {"kind": "sequence", "target": "item", "max_length": 3, "from_log": LIKED},
@@ -101,8 +100,8 @@ def derive(folder, files, partition_rows=10**6, **data):
     """The prepared data, and each row's derived values in the order of the files."""
     folder, found, run = Path(mkdtemp(dir=folder)), [], deriving.derive_columns
 
-    def watched(executor, inputs, chunks, *others):
-        result = run(executor, inputs, chunks, *others)
+    def watched(executor, merge, *others):
+        result, chunks = run(executor, merge, *others), merge.chunks["split"]
         found.extend(row for x in chunks for row in as_dicts(x.read(list(DERIVED)).columns))
         return result
 
@@ -125,7 +124,7 @@ def split_rows(log):
     """Which rows a cut by time holds out, and the cut-off."""
     order = np.argsort([row["time"] for row in log], kind="stable")
     border = len(log) - 2 * round(len(log) / 10)
-    cutoff = min(log[order[border - 1]]["time"] + 1, log[order[border]]["time"])
+    cutoff = min(log[order[border - 1]]["time"] + TICK, log[order[border]]["time"])
     return np.isin(np.arange(len(log)), order[border:]), cutoff
 
 
@@ -141,21 +140,23 @@ def test_values_equal_a_row_by_row_reference(tmp_path_factory, seed, lag, partit
     folder = tmp_path_factory.mktemp("log")
     prepared, found = derive(folder, [log[:50], log[50:]], partition_rows, lag=f"{lag}s")
     held_out, cutoff = split_rows(log)
-    moments = np.where(held_out, cutoff, [min(x["time"] - max(lag, 1) + 1, cutoff) for x in log])
+    moments = np.where(
+        held_out, cutoff, [min(x["time"] - lag + TICK * (lag > 0), cutoff) for x in log]
+    )
     assert_same(found, [expected(log, *pair) for pair in zip(log, moments, strict=True)])
     asked = [*log[:20], {"time": START, "user": "new", "item": 99}]
-    end = max(row["time"] for row in log) + 1
+    end = max(row["time"] for row in log) + TICK
     assert (prepared.statistics.state.cutoff, prepared.statistics.state.end) == (cutoff, end)
     for latest, moment in ((False, cutoff), (True, end)):
         assert_same(served(prepared, asked, latest), [expected(log, row, moment) for row in asked])
 
 
-def test_a_hot_key_is_read_in_runs_and_merged_by_second(tmp_path, monkeypatch):
+def test_a_hot_key_is_read_in_runs_and_merged_by_time(tmp_path, monkeypatch):
     log = [row | {"item": 1} for row in make_log(1, days=30, rows=300)]
     merged, condensed = [], timeline.CounterTimeline.condensed
 
-    def watched(events, horizon):
-        fewer = condensed(events, horizon)
+    def watched(events):
+        fewer = condensed(events)
         merged.append(len(events) - len(fewer))
         return fewer
 
@@ -207,24 +208,28 @@ def as_run(prepared):
     return shutil.copytree(prepared.encoder_path, prepared.path.parent / "run/encoder").parent
 
 
-def test_state_is_carried_from_day_to_day_and_a_day_counts_once(tmp_path):
+def test_a_continued_day_sees_what_the_whole_log_would_show_it(tmp_path):
     log = make_log(3, days=10, rows=300)
     days = [[row for row in log if (row["time"] - START) // DAY == day] for day in range(10)]
-    prepared = derive(tmp_path, [[row for day in days[:8] for row in day]])[0]
-    for day in (8, 8, 9):
-        prepared, found = derive(tmp_path, [days[day]], 25, init_from=as_run(prepared))
+    prepared = derive(tmp_path, [[row for day in (*days[:5], *days[6:8]) for row in day]])[0]
+    for day in (5, 8, 9):
+        prepared, found = derive(tmp_path, [days[day]], 100, init_from=as_run(prepared))
         training = [row for row in days[day] if row["time"] < prepared.statistics.state.cutoff]
-        wanted = [expected(log, row, row["time"] - DAY + 1) for row in training]
+        wanted = [expected(log, row, row["time"] - DAY + TICK) for row in training]
         assert_same(found[: len(training)], wanted)
         assert not prepared.statistics.warnings()
-    final = [expected(log, row, log[-1]["time"] + 1) for row in log[::9]]
-    parent = as_run(prepared)
-    old = derive(tmp_path, [days[1]], init_from=parent)[0]
-    assert f"{len(days[1])} rows are days older" in old.statistics.warnings()[0]
-    assert_same(served(old, log[::9]), final)
-    rebuilt = derive(tmp_path, [log], init_from=as_run(derive(tmp_path, [log[:200]])[0]))
-    assert not rebuilt[0].statistics.warnings()
-    assert_same(rebuilt[1][50:60], [expected(log, x, x["time"] - DAY + 1) for x in log[50:60]])
+    final = [expected(log, row, log[-1]["time"] + TICK) for row in log[::9]]
+    assert_same(served(prepared, log[::9]), final)
+
+
+def test_one_early_row_among_the_validation_rows_does_not_move_the_cut_off(tmp_path):
+    log = make_log(8, rows=200)
+    later = [row for row in log if row["time"] >= START + 6 * DAY]
+    valid = save(tmp_path / "valid.csv", [log[0] | {"time": START - 400 * DAY}, *later])
+    training = log[: -len(later)]
+    prepared, found = derive(tmp_path, [training], valid=valid, split={"by": "time", "test": 0})
+    assert prepared.statistics.state.cutoff == training[-1]["time"] + TICK
+    assert found[len(training)]["shown"] == 0
 
 
 def test_a_delayed_label_counts_only_once_it_is_known(tmp_path):
@@ -232,7 +237,7 @@ def test_a_delayed_label_counts_only_once_it_is_known(tmp_path):
     labels = {"click": "binary", "label": {"kind": "binary", "delay": "2d"}}
     prepared, found = derive(tmp_path, [log], labels=labels, lag="0")
     training, last = log[:80], log[-1]["time"]
-    wanted = [expected(log, row, row["time"] - 2 * DAY + 1)["rate"] for row in training]
+    wanted = [expected(log, row, row["time"] - 2 * DAY + TICK)["rate"] for row in training]
     assert [row["rate"] for row in found[:80]] == pytest.approx(wanted, nan_ok=True)
     targets = np.concatenate([next(x.batches(999)).targets for x in prepared.splits.values()])
     assert np.isnan(targets).sum(axis=0).tolist() == [
@@ -259,22 +264,6 @@ def test_a_given_value_overrides_the_stored_one(shop):
     (stored,), found = served(prepared, [row]), served(prepared, given)
     assert stored["liked"]
     assert_same(found, [stored | {"liked": ["x"], "shown": 7}, stored, stored | {"liked": []}])
-
-
-def test_a_user_can_be_forgotten(shop, tmp_path):
-    prepared, log = shop
-    folder = shutil.copytree(prepared.encoder_path, tmp_path / "encoder")
-    format = Encoder.load(folder).spec.reading.format
-    removed = forget(folder, {"user": ["u1"]}, format)
-    assert len(removed) == 9 and removed["events-0.arrow"] and removed["events-3.arrow"]
-    assert not any(forget(folder, {"user": ["u1"]}, format).values())
-    assert len(SideTable.open(folder / "latest-0.arrow")) == 4
-    Encoder.load(prepared.encoder_path).spec.save(folder / "encoder.json", folder.glob("*.arrow"))
-    rows = [log[0] | {"user": user} for user in ("u1", "u2")]
-    after = served(type("Run", (), {"encoder_path": folder}), rows)
-    assert_same(after, served(prepared, [rows[0] | {"user": "nobody"}, rows[1]]))
-    with pytest.raises(UserError, match=r"Nothing in .* is stored by 'usr'. .* user, item"):
-        forget(folder, {"usr": ["u1"]}, format)
 
 
 @pytest.mark.parametrize(

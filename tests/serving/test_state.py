@@ -134,7 +134,7 @@ def test_shipping_advances_the_state_and_a_request_overrides_it(shipped):
     assert {one["index"] for one in ranked if "unknown" in one} == {1}
 
 
-def test_rows_that_the_state_holds_are_refused_or_warned_of(shipped, folder, caplog):
+def test_rows_that_the_state_holds_are_refused(shipped, folder, caplog):
     assert evaluate(folder / "days/0", folder / "test.csv")["rows"] == 250
     slices = evaluate(folder / "days/0", folder / "test.csv", by="genre")["slices"]["genre"]
     assert {one["value"] for one in slices} >= {"g0", "g1", "g2", "g3"}  # which a join supplies
@@ -144,8 +144,10 @@ def test_rows_that_the_state_holds_are_refused_or_warned_of(shipped, folder, cap
     with caplog.at_level(logging.WARNING):
         assert evaluate(shipped, pd.DataFrame(log([7])))["auc"] > 0.7
         assert not caplog.text
-        predict(shipped, pd.DataFrame(log([5, 7])))
-    assert "250 rows are older than the model's cut-off" in caplog.text
+    rows = pd.DataFrame(log([7, 5]))
+    with pytest.raises(UserError, match=r"one of 2024-03-06 .* older than the model's cut-off"):
+        predict(shipped, rows)
+    assert len(predict(shipped, rows.assign(liked="3|4", rate=0.5, habit=0.2))) == 500
 
 
 def test_a_bundle_without_state_asks_for_it_and_stays_so(shipped, own):

@@ -1,9 +1,7 @@
 """Score files block by block, on this machine's cores or on a cluster's."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -14,6 +12,8 @@ import pyarrow as pa
 from xcrossnet_rec.bundle.network import Scores
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.bundle.scorer import RawScorer
+from xcrossnet_rec.cells import is_empty
+from xcrossnet_rec.data.derive.clock import SECOND, spelled
 from xcrossnet_rec.data.executors.engines import Executor
 from xcrossnet_rec.data.read.blocks import Block
 from xcrossnet_rec.data.read.files import Source
@@ -71,10 +71,13 @@ class BlockScorer:
         names += reader.known.intersection(block.table.column_names).difference(block.lacking)
         reader.spelling.refuse_slips([dict.fromkeys(names)], None, "The input")
         pending = lambda: self._with_stored_columns(block), every_row
-        return [
-            (ScoredBlock(replace(rows, columns={}), kept, self._model.score_parsed(rows)), notes)
-            for rows, kept, notes in parse_block(self._row_parser, self._keep, pending)
-        ]
+        results, takes_state = [], _takes_state(reader, block.table)
+        for rows, kept, notes in parse_block(self._row_parser, self._keep, pending):
+            if takes_state:
+                refuse_rows_within_state(reader, rows)
+            scores = self._model.score_parsed(rows)
+            results.append((ScoredBlock(replace(rows, columns={}), kept, scores), notes))
+        return results
 
     def _with_stored_columns(self, block: Block) -> Block:
         """Add the stored columns that are to be kept, unless one changes with time."""
@@ -86,37 +89,35 @@ class BlockScorer:
         return replace(block, table=table)
 
     def blocks(self, source: Source, executor: Executor) -> Iterator[ScoredBlock]:
-        """Yield the scored blocks in order."""
+        """Return the scored blocks in order."""
         pending = pending_blocks(self._row_parser, source, self._keep, _BLOCK_BYTES)
-        early = 0
         parts = chain.from_iterable(executor.stream(self, pending))
-        for block in checked(self._row_parser.schema, source, parts):
-            early += rows_within_state(self._model.reader, block.rows, refuse=self._labelled)
-            yield block
-        if early:
-            logging.getLogger("xcrossnet_rec").warning(
-                f"Warning: {early:,} rows {_within(self._model.reader)}"
-            )
+        return checked(self._row_parser.schema, source, parts)
 
 
-def rows_within_state(reader: RowReader, rows: ParsedRows, *, refuse: bool) -> int:
-    """How many rows are older than the model's histories and counters, which know their outcome."""
+def _takes_state(reader: RowReader, rows: pa.Table) -> bool:
+    """Tell whether any row leaves a history or a counter to the model."""
+    derived = (one.source for one in reader.schema.inputs if one.derivation)
+    return any(name not in rows.column_names or is_empty(rows[name]).any() for name in derived)
+
+
+def refuse_rows_within_state(reader: RowReader, rows: ParsedRows) -> None:
+    """Refuse rows that are older than the model's histories and counters, which know their outcome.
+
+    A row with no time is taken to be of the present, unless it has a label.
+    """
     if (cutoff := reader.tables.cutoff) is None:
-        return 0
+        return
     times = np.full(rows.size, np.nan) if rows.times is None else rows.times
-    if refuse and not (times >= cutoff).all():
-        undated = f"Some rows have no '{reader.time}', and so count as ones that"
-        subject = "Some rows" if (times < cutoff).any() else undated
-        raise UserError(
-            f"{subject} {_within(reader)} Give later rows. A run's cut-off is the end of its "
-            "training rows, and a bundle's the end of all its rows."
-        )
-    return int((times < cutoff).sum())
-
-
-def _within(reader: RowReader) -> str:
-    cutoff = datetime.fromtimestamp(reader.tables.cutoff or 0, UTC)
-    return (
-        f"are older than the model's cut-off, {cutoff:%Y-%m-%d %H:%M:%S}. Its histories and "
-        "counters hold those rows' outcomes, which flatters their scores."
+    if (is_early := times < cutoff).any():
+        subject = f"Some rows, such as one of {spelled(int(times[is_early][0] * SECOND))},"
+    elif rows.targets is not None and np.isnan(times).any():
+        subject = f"Some rows have no '{reader.time}', and so count as ones that"
+    else:
+        return
+    raise UserError(
+        f"{subject} are older than the model's cut-off, {spelled(int(cutoff * SECOND))}. Its "
+        "histories and counters hold those rows' outcomes, which would flatter their scores. Give "
+        "later rows. A run's cut-off is the end of its training rows, and a bundle's the end of "
+        "all its rows."
     )

@@ -67,12 +67,24 @@ class DeriveKeys(Settings):
     column for each name, such as `params.page`."""
     joins: Annotated[tuple[JoinConfig, ...], Field(max_length=100)] = ()
     """Side tables, in order."""
+    event_id: Text | None = None
+    """The column that tells a repeated row from a second event. Unset: a row is known by its time
+    and all its cells but the labels."""
+    repeats: Literal["merge", "keep"] = "merge"
+    """`merge` counts and learns an event once, however often it is given. With `keep`, every row
+    is an event of its own."""
     lag: Duration = "1d"
     """How old a row must be before histories and counters know of it: as stale as when served."""
     engine: Literal["local", "ray"] = "local"
     """Where `prepare` runs: on threads, or on Ray (at `RAY_ADDRESS`, or else started here)."""
     local_cache: Text | None = None
     """Where each machine copies a `cache` that is in an object store. Unset: under `TMPDIR`."""
+
+    @model_validator(mode="after")
+    def _ids_are_used(self) -> Self:
+        if self.event_id and self.repeats == "keep":
+            raise ValueError("event_id serves to merge repeats. Remove it, or set repeats=merge")
+        return self
 
     @model_validator(mode="before")
     @classmethod

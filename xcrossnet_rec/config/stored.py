@@ -18,7 +18,7 @@ _ENCODING = (
 _LENGTH = frozenset({"epochs", "max_steps"})
 # These fit one run's rows, so a child decides them anew.
 _SCHEDULE = _LENGTH | {
-    *("seed", "init_from", "validate_every", "patience", "warmup_steps", "schedule"),
+    *("seed", "init_from", "events_from", "validate_every", "patience", "warmup_steps", "schedule"),
     *("final_rate", "plateau_patience", "plateau_factor"),
 }
 
@@ -34,7 +34,9 @@ def resumed_values(config: Config, stored: Config) -> dict[str, Any]:
     # Either limit replaces both, so that giving the other one can lengthen a run.
     has_length = bool(config.train.model_fields_set & _LENGTH)
     values = _values(config, stored, _LENGTH if has_length else frozenset())
-    values["data"] |= stored.data.model_dump(mode="json", include={"split", "negative_sampling"})
+    values["data"] |= stored.data.model_dump(
+        mode="json", include={"split", "negative_sampling", "repeats"}
+    )
     if config.data.negative_sampling.model_fields_set:  # whose keys exclude one another
         del values["data"]["negative_sampling"]
     return values

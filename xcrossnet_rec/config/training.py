@@ -32,6 +32,8 @@ class TrainConfig(Settings):
     batch_size: PositiveInt = 2000
     """Rows a step, over all ranks together. Unset: about twice the root of the training rows, from
     32 to 4,096."""
+    events_from: str | None = None
+    """The run whose event log to continue. Unset: that of `init_from`."""
     init_from: str | None = None
     """An earlier run to continue on new data."""
 

@@ -71,7 +71,9 @@ def retrain(
         # A test split would only keep rows from training.
         changes = {"train.init_from": parent, "data.split.test": 0}
         check = partial(preflight.check_data, bundle=bundle, holdout=holdout)
-        metrics = train(given, run.path, changes | length, quiet=quiet, on_prepared=check)
+        metrics = train(
+            given, run.path, changes | length, quiet=quiet, on_prepared=check, only_new=True
+        )
     if world.rank > 0:  # the group is closed, so no rank waits while the bundle is built
         return None
 

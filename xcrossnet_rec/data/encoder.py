@@ -25,11 +25,11 @@ from xcrossnet_rec.data.row_parser import ParsedRows, RowParser, Schema
 from xcrossnet_rec.errors import DamagedFile, UserError
 from xcrossnet_rec.hashing import uniform
 from xcrossnet_rec.migrations.encoder import FORMAT, validate_parts
-from xcrossnet_rec.storage import RESTORE, replacing
+from xcrossnet_rec.storage import RESTORE, link_or_copy, remove_folder, replacing
 
 SPEC_FILE = "encoder.json"
-HELD_BACK = "held-back-"  # begins the names of the files of rows that a continued run learns
-_HISTORY = ("history-", "events-", HELD_BACK)  # the files that only a later fit reads
+EVENT_LOG = "events"  # a folder, whose files have checksums of their own
+_HISTORY = ("history-", "events-")  # the files that only a later fit reads
 _HIDE = 6  # keeps these draws apart from those of the split's seed
 
 
@@ -96,6 +96,16 @@ def part_path(folder: Path, kind: str, position: int) -> Path:
     return folder / part_name(kind, position)
 
 
+def copy_encoder(folder: Path, target: Path) -> None:
+    """Copy an encoder's folder. The event log's files never change, so the two share them."""
+
+    def copy(source: str, to: str) -> None:
+        is_shared = Path(source).parent.name == EVENT_LOG and source.endswith(".arrow")
+        link_or_copy(Path(source), Path(to)) if is_shared else shutil.copyfile(source, to)
+
+    shutil.copytree(folder, target, copy_function=copy)
+
+
 def write_side_table(path: Path, table: pa.Table) -> None:
     with replacing(path) as scratch, pa.ipc.new_file(str(scratch), table.schema) as writer:
         writer.write_table(table)
@@ -149,6 +159,9 @@ class Encoder:
         for path in parts:
             with replacing(folder / path.name) as scratch:
                 shutil.copyfile(path, scratch)
+        if history and (self.folder / EVENT_LOG).exists():
+            remove_folder(folder / EVENT_LOG)
+            copy_encoder(self.folder / EVENT_LOG, folder / EVENT_LOG)
         self.spec.save(folder / SPEC_FILE, parts)
 
     def history(self, table: str) -> IdStatistics:

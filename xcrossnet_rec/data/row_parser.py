@@ -152,7 +152,7 @@ class RowParser:
         return tuple(task.name for task in self.schema.tasks)
 
     @property
-    def _label_columns(self) -> tuple[str, ...]:
+    def label_columns(self) -> tuple[str, ...]:
         return self._adapting.adapter.label_inputs if self._adapting else self._task_names
 
     @property
@@ -172,7 +172,7 @@ class RowParser:
         layouts: list[Sequence[str]] = list(adapting.adapter.other_layouts) if adapting else []
         if not self.labelled:
             format = format.model_copy(update={"bad_rows": "refuse"})
-            for unknown in (self._label_columns, (*self._label_columns, schema.weight)):
+            for unknown in (self.label_columns, (*self.label_columns, schema.weight)):
                 layouts.append([name for name in format.names if name not in unknown])
         names = (*raw, *self._task_names, *self._required, schema.weight, schema.group, *keep)
         names += (schema.item if self.labelled else None,)
@@ -280,7 +280,7 @@ class RowParser:
         Only its empty label among filled ones tells such a row from one whose features are all
         missing, which needs a prediction like any other.
         """
-        names = [name for name in self._label_columns if name in table.column_names]
+        names = [name for name in self.label_columns if name in table.column_names]
         telling = names and (self.labelled or not cells.is_empty(table[names[0]]).all())
         empty = np.arange(table.num_rows if telling else 0)
         others = table.column_names

@@ -8,10 +8,10 @@ from typing import Any
 
 from xcrossnet_rec.bundle import replacement
 from xcrossnet_rec.bundle.manifest import MANIFEST, Manifest
-from xcrossnet_rec.data.derive import state
 from xcrossnet_rec.data.derive.feature_lookup import SideTables
 from xcrossnet_rec.data.encoder import SPEC_FILE, Encoder, EncoderSpec, is_part
-from xcrossnet_rec.data.prepare.held_back import forget_rows
+from xcrossnet_rec.data.forgotten import Forgotten, id_hashes
+from xcrossnet_rec.data.store.removal import remove_keys, remove_rows
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export import side_tables
 from xcrossnet_rec.runs.folder import RunFolder
@@ -49,6 +49,10 @@ def forget(model: str | Path, key: str, ids: Iterable[Any]) -> int:
         return sum(_rewrite(one, staged / one.name, keys) for one in holders)
 
 
+def _hashed(keys: dict[str, list[Any]]) -> Forgotten:
+    return Forgotten({key: id_hashes(list(map(str, ids))).ravel() for key, ids in keys.items()})
+
+
 def _keys_of(bundle: Path) -> tuple[str, ...]:
     manifest = Manifest.read(bundle)
     return SideTables(side_tables.read_side_tables(bundle, manifest), manifest.reading.format).keys
@@ -61,8 +65,7 @@ def _rewrite_encoder(folder: Path, keys: dict[str, list[Any]]) -> int:
     remove_folder(staged)
     try:
         shutil.copytree(folder, staged, copy_function=os.link)
-        removed = sum(state.forget(staged, keys, spec.reading.format).values())
-        removed += sum(forget_rows(staged, spec.reading, *pair) for pair in keys.items())
+        removed = remove_rows(staged, spec, _hashed(keys))
         if removed:
             RunFolder(folder.parent).tree_rows.unlink(missing_ok=True)  # encoded, so with no keys
             spec.save(staged / SPEC_FILE, [x for x in staged.iterdir() if is_part(x.name)])
@@ -79,7 +82,7 @@ def _rewrite(bundle: Path, staged: Path, keys: dict[str, list[Any]]) -> int:
     staged.mkdir()
     for name in (MANIFEST, *manifest.files):
         os.link(bundle / name, staged / name)  # the old folder goes, so nothing stays shared
-    removed = sum(state.forget(staged, keys, manifest.reading.format).values())
+    removed = sum(remove_keys(x, x, _hashed(keys)) for x in staged.glob("side-*.arrow"))
     if removed:
         side_tables.describe_again(staged, manifest.side_tables)
         for path in (*staged.iterdir(), staged):

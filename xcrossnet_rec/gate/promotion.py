@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.bundle.blocks import rows_within_state
+from xcrossnet_rec.bundle.blocks import refuse_rows_within_state
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.data.read.files import Source
@@ -56,7 +56,7 @@ class Holdout:
     def of_files(cls, source: Source) -> "Holdout":
         def rows(reader: RowReader) -> Iterator[ParsedRows]:
             for parsed, _ in read_parsed(reader.row_parser(labelled=True), source):
-                rows_within_state(reader, parsed, refuse=True)
+                refuse_rows_within_state(reader, parsed)
                 yield parsed
 
         return cls(source, rows)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from xcrossnet_rec.config import Config
+from xcrossnet_rec.config.training import TrainConfig
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.tasks.base import Metrics
 
@@ -26,6 +27,10 @@ class FitJob:
     world: "World"
     log: "TrainingLog"
     on_validation: OnValidation | None = None
+    takes_no_step: bool = False  # since its parent has learnt the rows
+
+    def limited(self, train: TrainConfig) -> TrainConfig:
+        return train.model_copy(update={"max_steps": 0}) if self.takes_no_step else train
 
 
 class Learner:

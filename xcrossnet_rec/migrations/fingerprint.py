@@ -19,7 +19,7 @@ _FIRST_KEYS = {
 
 
 def hashed_settings(
-    data: Header, redundant: Mapping[str, Collection[str]], has_times: bool
+    data: Header, redundant: Mapping[str, Collection[str]], has_times: bool, has_parent: bool
 ) -> list[Any]:
     """Spell the keys of `data` that are not at their defaults, as they are hashed.
 
@@ -29,6 +29,8 @@ def hashed_settings(
     # Times were once cut to the second, so it is their fractions that make other data.
     if not format.pop("whole_seconds", False) and has_times:
         format["fractions"] = True
+    if data.pop("repeats", "merge") == "merge" and (has_times or has_parent):  # likewise
+        data["distinct"] = True
     is_first = bool(format.get("verbatim_ids")) and data.get("oov_frequency") == "counted"
     if is_first:  # the leading 1 stands for these two, and version 1 counted redundant keys
         del format["verbatim_ids"], data["oov_frequency"]

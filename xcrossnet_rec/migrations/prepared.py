@@ -29,6 +29,7 @@ def _from_version_1(manifest: Header) -> Header:
 def _from_version_2(manifest: Header) -> Header:
     for split in manifest["splits"].values():
         split["record"].pop("checked", None)
+    (manifest["statistics"].get("state") or {}).pop("old_rows", None)
     return manifest | {"checksums": {}}
 
 

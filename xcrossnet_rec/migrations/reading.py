@@ -1,16 +1,20 @@
 """Migrate how files are read, by the plain settings that keep a stored model's cells the same.
 
 Configs once stated a version of the reading rules, as `data.format.rules`. Under version 1, ids
-were taken as written. Under both, times were cut to the second.
+were taken as written. Under both, times were cut to the second, and repeated rows were kept.
 """
 
 from typing import Any
 
 from xcrossnet_rec.storage import Header
 
-SECOND_SETTINGS: Header = {"data": {"format": {"whole_seconds": True}}}
+SECOND_SETTINGS: Header = {"data": {"format": {"whole_seconds": True}, "repeats": "keep"}}
 FIRST_SETTINGS: Header = {
-    "data": {"format": {"verbatim_ids": True, "whole_seconds": True}, "oov_frequency": "counted"}
+    "data": {
+        "format": {"verbatim_ids": True, "whole_seconds": True},
+        "oov_frequency": "counted",
+        "repeats": "keep",
+    }
 }
 
 

@@ -1,7 +1,6 @@
 """Lay out and lock a run folder, and decide which configs may continue in it."""
 
 import platform
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
@@ -12,6 +11,7 @@ from typing import Any
 from xcrossnet_rec import __version__
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.config.stored import as_child, resumed_values, stored_config
+from xcrossnet_rec.data.encoder import copy_encoder
 from xcrossnet_rec.data.prepare.leaks import trusting
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
@@ -30,6 +30,7 @@ _FIXED = (
     "train.average_steps",
     "train.monitor",
     "train.init_from",
+    "train.events_from",
 )
 # These say how long and where a run trains, not what it learns. The data has its fingerprint.
 _FREE = (
@@ -54,6 +55,7 @@ class RunFolder:
         self.metrics_file = self.path / "metrics.json"  # written last: the mark of a finished run
         self.encoder = self.path / "encoder"
         self.parent = self.path / "parent"  # all that is kept of the run in `train.init_from`
+        self.events_from = self.parent / "events_from"  # and of that in `train.events_from`
         self.tree_rows = self.path / "tree-rows.npz"  # what a blend's trees were fitted to
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
@@ -116,7 +118,10 @@ class RunFolder:
         config = trusting(config) if self.has_results() else config
         if not (config.train.init_from and self.has_results() and self.parent.exists()):
             return config
-        train = config.train.model_copy(update={"init_from": str(self.parent)})
+        events = config.train.events_from and str(self.events_from)
+        train = config.train.model_copy(
+            update={"init_from": str(self.parent), "events_from": events}
+        )
         return config.model_copy(update={"train": train})
 
     @contextmanager
@@ -178,7 +183,7 @@ class RunFolder:
         if is_new:
             for leftover in (self.encoder, self.tensorboard, self.parent):
                 remove_folder(leftover)
-            shutil.copytree(prepared.encoder_path, self.encoder)
+            copy_encoder(prepared.encoder_path, self.encoder)
 
 
 def library_versions() -> dict[str, str]:

@@ -131,8 +131,8 @@ class Task(Record):
             return batch.model_loss(labels, mean)
         if batch.happened is not None and self.labelled < 1:
             # Only rows with the event can lack the label, so through the product their outcomes
-            # would seem rarer than they are.
-            return mean(self.losses(raw, labels, raw.new_zeros(())) * (batch.happened == 1))
+            # would seem rarer than they are. A label that matured comes without its event's.
+            return mean(self.losses(raw, labels, raw.new_zeros(())) * (batch.happened != 0))
         given = raw.new_zeros(()) if batch.log_chance is None else batch.log_chance
         return mean(self.losses(raw, labels, given))
 

@@ -58,6 +58,14 @@ class Outcomes:
 
         return sorted(enumerate(events), key=lambda pair: depth(pair[0]))
 
+    @cached_property
+    def delays(self) -> Floats:
+        """Return `[T]` seconds for which a label is pending, and minus infinity if it never is."""
+        delays = np.array([task.delay or -np.inf for task in self.tasks])
+        for at, event in self.order:  # what follows a pending event is pending too
+            delays[at] = delays[at] if event is None else max(delays[at], delays[event])
+        return delays
+
     def implied(self, targets: Targets) -> Targets:
         """Fill in 0 after an event that did not happen, where logs often leave a label empty."""
         targets = targets.copy()
@@ -71,10 +79,7 @@ class Outcomes:
 
         Early positives go too: keeping them alone would overstate the rate.
         """
-        delays = np.array([task.delay or -np.inf for task in self.tasks])
-        for at, event in self.order:  # what follows a pending event is pending too
-            delays[at] = delays[at] if event is None else max(delays[at], delays[event])
-        return np.where(ages[:, None] < delays, np.float32("nan"), targets)
+        return np.where(ages[:, None] < self.delays, np.float32("nan"), targets)
 
     def sums(self, targets: Targets, keep: float = 1.0) -> Floats:
         """Compute `[T, 4]` sums for `fitted`, of training rows that hold `keep` of negatives."""
@@ -95,13 +100,14 @@ class Outcomes:
                 counts[at] = len(own), (~np.isnan(own)).sum(), (own == 0).sum()
         return counts
 
-    def with_gaps(self, gaps: ArrayLike) -> Self:
-        """Set each task's `labelled` from the `gaps` of the training rows."""
-        tasks = []
+    def with_gaps(self, gaps: ArrayLike, earlier: Sequence[Task] = ()) -> Self:
+        """Set each task's `labelled` from the training rows' `gaps`, or with none as `earlier`."""
+        tasks, before = [], {task.name: task.labelled for task in earlier}
         for task, (rows, known, zeros) in zip(self.tasks, np.asarray(gaps).tolist(), strict=True):
             # A log that never writes a 0, but for an amount that it mostly gives, leaves 0 empty.
             has_gaps = zeros or (not task.is_event and 2 * known > rows)
-            tasks.append(task.model_copy(update={"labelled": known / rows if has_gaps else 1.0}))
+            share = known / rows if has_gaps else 1.0 if rows else before.get(task.name, 1.0)
+            tasks.append(task.model_copy(update={"labelled": share}))
         return replace(self, tasks=tuple(tasks))
 
     def fitted(self, sums: ArrayLike, earlier: Sequence[Task] = ()) -> tuple[Task, ...]:

@@ -37,12 +37,14 @@ def train(
     on_validation: OnValidation | None = None,
     on_prepared: Callable[[Prepared], None] | None = None,
     test: bool = True,
+    only_new: bool = False,
 ) -> dict[str, Any]:
     """Prepare the data if needed, train or resume in `out`, and return what `metrics.json` holds.
 
     Under torchrun, call it on every rank. `on_validation(step, metrics)` may raise to stop.
     So may `on_prepared(data)`, which rank 0 calls if there is anything to train.
-    Without `test`, the test split is neither scored nor reported.
+    Without `test`, the test split is neither scored nor reported. With `only_new`, rows that the
+    lineage has learnt are not learnt again even if they are all that is given.
     """
     config = load_config(config, overrides)
     resolve(config.model)  # to refuse a wrong key before any work is done
@@ -66,7 +68,8 @@ def train(
         world.first(lambda: run.check_data(config, data.fingerprint))
         if not test:
             data.splits.pop("test", None)
-        job = FitJob(data, run, world, log, on_validation)
+        is_learnt = only_new and data.statistics.events.is_repeat
+        job = FitJob(data, run, world, log, on_validation, takes_no_step=is_learnt)
 
         metrics = world.first(run.metrics)
         is_finished = metrics is not None and learner.is_finished(job, metrics)

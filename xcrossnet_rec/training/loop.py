@@ -41,7 +41,7 @@ class Trainer:
         self._run, self._world, self._log = job.run, job.world, job.log
         self._on_validation = job.on_validation or (lambda step, metrics: None)
         self._checkpoints = CheckpointManager(job.run, config.checkpoint.keep, job.world)
-        self._schedule = Schedule(config.train, source.epoch_steps)
+        self._schedule = Schedule(job.limited(config.train), source.epoch_steps)
         self._stop = StopRequest(job.world)
         self._unread_losses: list[Tensor] = []
         self._clock = time.perf_counter()

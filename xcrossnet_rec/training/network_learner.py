@@ -36,7 +36,7 @@ class NetworkLearner(Learner):
         settings, run, world = self.config.train, job.run, job.world
         patience = world.first(lambda: run.config().train.patience)
         has_stopped = metrics["stopped_early"] and settings.patience == patience
-        last_step = Schedule(settings, self._source(job).epoch_steps).last_step
+        last_step = Schedule(job.limited(settings), self._source(job).epoch_steps).last_step
         if not has_stopped and metrics["steps"] < last_step:
             return False
         # Where the best weights are damaged, resuming is the way to get some back.

@@ -11,7 +11,7 @@ from torch import Tensor
 from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.config.training import TrainConfig
-from xcrossnet_rec.data.encoder import EncoderSpec
+from xcrossnet_rec.data.encoder import EncoderSpec, copy_encoder
 from xcrossnet_rec.data.layout import Layout
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.store.dataset import ColumnDrift, Prepared
@@ -179,7 +179,11 @@ class WarmStart:
         return with_popularity(metrics, outcomes.tasks, split.popularity if split else None)
 
     def _record(self, valid: dict[str, Any], data: Prepared, run: RunFolder) -> None:
-        shutil.copytree(self._run.encoder, RunFolder(run.parent).encoder)
+        copy_encoder(self._run.encoder, RunFolder(run.parent).encoder)
+        if events := self._config.train.events_from:
+            copy_encoder(
+                RunFolder(Path(events).expanduser()).encoder, RunFolder(run.events_from).encoder
+            )
         if self._config.blend.trees and self._run.tree_rows.exists():
             shutil.copyfile(self._run.tree_rows, RunFolder(run.parent).tree_rows)
         report = {

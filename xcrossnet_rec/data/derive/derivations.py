@@ -1,7 +1,7 @@
 """Describe the columns that are made of the log: what each reads, and which rows count for it."""
 
 from collections.abc import Mapping
-from math import ceil
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,13 @@ from xcrossnet_rec.columns.category import Category
 from xcrossnet_rec.columns.number.kind import Number
 from xcrossnet_rec.columns.sequence import FromLog
 from xcrossnet_rec.config.data import DataConfig
+from xcrossnet_rec.data.derive.clock import SECOND, Moments
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.settings import seconds
+from xcrossnet_rec.tasks.outcomes import Outcomes
 
 SMOOTHING = 10.0
-
-Floats = NDArray[np.float64]
 
 
 def id_input(source: str) -> Category:
@@ -26,8 +26,13 @@ def id_input(source: str) -> Category:
     return Category(kind="category", name=f"\0id/{source}", source=source)
 
 
+def tick_of(data: DataConfig) -> int:
+    """Return the least by which two rows' times can differ."""
+    return SECOND if data.format.whole_seconds else 1
+
+
 class Derivation:
-    """A history or a counter. Durations are in seconds, and 0 where they do not apply."""
+    """A history or a counter. Durations are in microseconds, and 0 where they do not apply."""
 
     item: str | None = None
     """The column whose values a history lists."""
@@ -38,33 +43,51 @@ class Derivation:
     window, half_life, smoothing = 0, 0, 0.0
 
     def __init__(self, column: Any, data: DataConfig) -> None:
-        rule = column.derivation
+        rule, leader = column.derivation, data.columns.get(getattr(column, "beside", None) or "")
+        self._tick, self._leading_item = tick_of(data), None
         if isinstance(rule, FromLog):
             outcome, self.item, self.items = rule.where, rule.item, column.max_length
+            # A missing item takes no place in a history, but its attributes stay in step with it.
+            self._leading_item = (leader.derivation if leader and leader.derivation else rule).item
         else:
             outcome, self.has_prior = rule.of, rule.of is not None
-            self.window, self.half_life = (seconds(x or "0") for x in (rule.window, rule.half_life))
+            self.window, self.half_life = (
+                seconds(x or "0") * SECOND for x in (rule.window, rule.half_life)
+            )
             self.smoothing = SMOOTHING if rule.smoothing is None else rule.smoothing
         self.column, self.by = column, tuple(rule.by)
-        self.ids = (*self.by, *filter(None, [self.item]))
+        self.is_feature = column.name in data.columns
+        """If not, no row is given its value, and its events become the encoder's as they are."""
+        self.ids = (*self.by, *filter(None, [self.item, self._leading_item]))
         labels = [plain_name(task.name) for task in data.tasks]
-        name = plain_name(outcome) if outcome else None
+        self._outcome = name = plain_name(outcome) if outcome else None
         self._task = labels.index(name) if name in labels else None
         self.numbers: tuple[Number, ...] = ()
         """What must be read beside the labels and `ids`."""
         if outcome is not None and self._task is None:
             self.numbers = (Number(kind="number", name=f"\0number/{outcome}", source=outcome),)
-        self.delay = 0 if self._task is None else ceil(data.tasks[self._task].delay or 0)
-        self.lag = max(seconds(data.lag), self.delay, 1)  # rows of one second never see each other
+        delay = 0 if self._task is None else Outcomes(data.tasks).delays[self._task]
+        self.delay = round(max(delay, 0) * SECOND)
+        # Rows of one moment never see each other.
+        self.lag = max(seconds(data.lag) * SECOND, self.delay, self._tick)
         for key in (key for key in self.by if plain_name(key) in labels):
             raise UserError(
                 f"data.columns.{column.name} goes by '{key}', a label, which no request will "
                 "hold. Take it out of `by`."
             )
 
-    def moments(self, times: Floats, held_out: NDArray[np.bool_], cutoff: float) -> Floats:
-        """Each row knows the events from before its moment. Held-out rows share the cut-off."""
-        return np.minimum(np.where(held_out, np.inf, times - self.lag + 1), cutoff - self.delay)
+    @cached_property
+    def signature(self) -> str:
+        """Return all that decides what a summary of its events holds."""
+        return repr((self.ids, self._outcome, self.items, self.window, self.half_life))
+
+    def is_followed_in(self, signatures: Mapping[str, str | None]) -> bool:
+        """Tell whether an event log has summaries of this very column. None vouches for any."""
+        return signatures.get(self.column.name, "") in (None, self.signature)
+
+    def moments(self, times: Moments) -> Moments:
+        """Return the moment from before which each training row knows the events."""
+        return times - self.lag + self._tick
 
     def cells(self, columns: Mapping[str, Any], targets: Any, new: NDArray[np.bool_]) -> pa.Array:
         """Return each row's amount or item's key, and null if it does not count or is not `new`."""
@@ -74,7 +97,8 @@ class Derivation:
             outcomes = columns[self.numbers[0].name] if self.numbers else np.ones(len(new))
         if self.item is None:
             return pa.array(np.where(new, outcomes, np.nan).astype(np.float32), from_pandas=True)
-        items, counts = columns[id_input(self.item).name], new & (outcomes > 0)
+        items, leading = (columns[id_input(str(x)).name] for x in (self.item, self._leading_item))
+        counts = new & (outcomes > 0) & ~leading.missing
         return pa.array(items.keys.take(items.codes), mask=~counts)
 
 

@@ -4,7 +4,7 @@ A side table is an Arrow file whose rows ascend by a hash of their key. Its sche
 what the key is, so the file is whole by itself.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -40,7 +40,7 @@ class Header(Settings):
     defaults: dict[str, Any] = Field(default_factory=dict)
     """What an unknown key gets, where that is not a missing value."""
     cutoff: float | None = None
-    """State only: it holds the log's rows from before this second, and no others."""
+    """State only: it holds the log's rows from before this time, and no others."""
     notes: dict[str, float] = Field(default_factory=dict)
 
 
@@ -172,16 +172,15 @@ class SideTable:
             first = int(np.searchsorted(keys, np.uint64(low)))
             yield batch[first : int(np.searchsorted(keys, np.uint64(high), side="right"))]
 
-    def write_without(self, path: Path, unwanted: Mapping[str, Hashes]) -> int:
-        """Store a copy less the rows whose key has one of these values, and count them."""
-        names = dict(zip(key_part_names(len(self.keys)) or [KEY], self.keys, strict=True))
-        kept = [np.ones(len(batch), bool) for batch in self._batches]
-        for batch, keep in zip(self._batches, kept, strict=True):
-            for name, key in names.items():
-                if key in unwanted:
-                    keep &= ~np.isin(batch[name].to_numpy(), unwanted[key])
-        parts = (
-            pa.table(batch.filter(keep)) for batch, keep in zip(self._batches, kept, strict=True)
-        )
-        self.write(path, self.header, self.table.schema, parts)
-        return sum(int((~keep).sum()) for keep in kept)
+    def write_without(self, path: Path, unwanted: Mapping[str, Callable[[Hashes], Any]]) -> int:
+        """Store a copy less the rows that a key's function marks, if any, and count those."""
+        names = dict(zip(self.keys, key_part_names(len(self.keys)) or [KEY], strict=True))
+        gone = [
+            np.any([marks(batch[names[key]].to_numpy()) for key, marks in unwanted.items()], axis=0)
+            for batch in self._batches
+        ]
+        if count := sum(int(rows.sum()) for rows in gone):
+            pairs = zip(self._batches, gone, strict=True)
+            parts = (pa.table(batch.filter(~rows)) for batch, rows in pairs)
+            self.write(path, self.header, self.table.schema, parts)
+        return count

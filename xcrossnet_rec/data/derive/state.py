@@ -1,21 +1,19 @@
-"""Find the state of histories and counters in an encoder's folder, and remove keys from it.
+"""Find the state of histories and counters in an encoder's folder.
 
-Each derived column has three side tables: its values at the training cut-off, which validation
-and every check use; its values after the last row, which a bundle ships; and the events from which
-the next day carries on.
+Each derived column has two side tables: its values at the training cut-off, which validation and
+every check use, and its values at the end of the event log, which a bundle ships.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 
-from xcrossnet_rec.cells.format import FormatConfig
-from xcrossnet_rec.data.derive.side_table import NO_KEY, SideTable, hash_cells
-from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.data.derive.side_table import SideTable
 
-AT_CUTOFF, LATEST, EVENTS = "side", "latest", "events"
+AT_CUTOFF, LATEST = "side", "latest"
+SEQUENCE = "sequence"
+"""A history that is no feature is stored as its events, each with its time."""
 
 
 def state_name(column: str) -> str:
@@ -34,29 +32,3 @@ def shipped_tables(
         elif state:
             tables[name] = SideTable.open(folder / f"{LATEST}-{position}.arrow").table
     return tables
-
-
-def forget(folder: Path, keys: Mapping[str, Iterable[Any]], format: FormatConfig) -> dict[str, int]:
-    """Remove, from each side table in `folder`, the rows keyed by one of a column's values.
-
-    Returns the count by file. Each file is replaced whole, so a reader that has it open keeps it.
-    """
-    unwanted = {}
-    for column, values in keys.items():
-        hashes = hash_cells(pa.array(list(map(str, values)), pa.string()), format)
-        unwanted[column] = hashes[hashes != NO_KEY]
-    paths = [
-        path for part in (AT_CUTOFF, LATEST, EVENTS) for path in folder.glob(f"{part}-*.arrow")
-    ]
-    tables = {path: SideTable.open(path) for path in sorted(paths) if SideTable.is_stored_in(path)}
-    known = list(dict.fromkeys(key for table in tables.values() for key in table.keys))
-    for column in unwanted.keys() - set(known):
-        raise UserError(
-            f"Nothing in this model is stored by '{column}'. Its side tables go by "
-            f"{', '.join(known) or 'no column'}."
-        )
-    return {
-        path.name: table.write_without(path, unwanted)
-        for path, table in tables.items()
-        if unwanted.keys() & set(table.keys)
-    }

@@ -1,26 +1,32 @@
 """Answer what was known of a key at a moment, with Polars' windows and as-of joins.
 
 An event is a row of the log that counts. A question is a key and a moment. It is joined to the
-key's last event from before that moment, so no later row can change its answer.
+key's last event from before that moment, so no later row can change its answer. Times are
+whole microseconds.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from xcrossnet_rec.data.derive.clock import NEVER, Moments
 from xcrossnet_rec.data.derive.derivations import Derivation
 from xcrossnet_rec.data.derive.side_table import KEY
 from xcrossnet_rec.frames import to_arrow
 
-TIME, IDENTITY, VALUE, COUNT = "__time__", "__identity__", "__value__", "__count__"
-MOMENT = "__moment__"
+TIME, VALUE, COUNT, MOMENT = "__time__", "__value__", "__count__", "__moment__"
+TIE_BREAK = "__identity__"
+"""A hash of an event's ids. It orders the events of one moment, whatever files they came in."""
 
 _END, _STAMP = "__end__", "__stamp__"
-_SECONDS = 2**40  # either way from 1970
+_ALL_TIME = 2**62
 _KEY_PARTS = pl.col(r"^__key\d*__$")
 _SUMS = pl.col(COUNT, VALUE)
+
+LastBefore = Callable[[pl.Series], pl.DataFrame]
+"""Gives the running sums, and their time, that were last reached before each moment."""
 
 
 def in_order(rows: pl.DataFrame, time: str) -> pl.DataFrame:
@@ -42,25 +48,26 @@ class Timeline:
     @staticmethod
     def events_of(rows: pl.DataFrame, cells: str) -> pl.DataFrame:
         """Keep the rows that count, which are those with a value in the column `cells`."""
-        return rows.select(_KEY_PARTS, TIME, IDENTITY, pl.col(cells).alias(VALUE)).drop_nulls()
+        return rows.select(_KEY_PARTS, TIME, TIE_BREAK, pl.col(cells).alias(VALUE)).drop_nulls()
 
     @staticmethod
-    def condensed(events: pl.DataFrame, horizon: float) -> pl.DataFrame:
-        """Merge events from before `horizon`, where that changes no answer at any moment."""
+    def condensed(events: pl.DataFrame) -> pl.DataFrame:
+        """Merge events, where that changes no answer at any moment."""
         return events
 
     def answers(self, questions: pl.DataFrame) -> pl.Series:
         """Answer each `KEY` at its `MOMENT`. The questions must be `in_order`."""
         raise NotImplementedError
 
-    def compacted(self, horizon: float) -> pl.DataFrame:
-        """Return fewer events, which give the same answers at every moment from `horizon` on."""
+    def summary(self, moment: int) -> pl.DataFrame:
+        """Return a few events a key that can stand for all those before `moment`, from then on."""
         raise NotImplementedError
 
-    def state(self, moment: float) -> pa.Table:
-        """Answer for each key that has an event before `moment`."""
-        known = self.events.filter(_is_first(KEY), pl.col(TIME) < moment)
-        questions = known.select(_KEY_PARTS).with_columns(pl.lit(float(moment)).alias(MOMENT))
+    def state(self, moment: int) -> pa.Table:
+        """Answer for each key that has an event which counts at `moment`."""
+        times = pl.col(TIME).is_between(moment - (self.derivation.window or -NEVER), moment, "left")
+        known = self.events.select(_KEY_PARTS, TIME).filter(times).filter(_is_first(KEY))
+        questions = known.select(_KEY_PARTS).with_columns(pl.lit(moment, pl.Int64).alias(MOMENT))
         return to_arrow(questions.drop(MOMENT).with_columns(self.answers(questions)))
 
 
@@ -68,8 +75,7 @@ class HistoryTimeline(Timeline):
     """Its answers say where in `events` the key's newest items begin, and how many they are."""
 
     def __init__(self, events: pl.DataFrame, derivation: Derivation) -> None:
-        # The identity orders one second's events, whatever files they came in.
-        super().__init__(in_order(events.sort(IDENTITY), TIME), derivation)
+        super().__init__(in_order(events.sort(TIE_BREAK), TIME), derivation)
         place = pl.int_range(1, pl.len() + 1)
         running = self.events.select(KEY, TIME, place.over(KEY).alias(COUNT), place.alias(_END))
         self._running = running.filter(_is_last(KEY, TIME)).with_columns(_stamp(TIME))
@@ -80,9 +86,9 @@ class HistoryTimeline(Timeline):
         runs = found.select(start=pl.col(_END) - length, length=length.cast(pl.Int32))
         return runs.to_struct(VALUE)
 
-    def compacted(self, horizon: float) -> pl.DataFrame:
-        from_last = (pl.col(TIME) < horizon).cum_sum(reverse=True).over(KEY)
-        return self.events.filter(from_last <= self.derivation.items)
+    def summary(self, moment: int) -> pl.DataFrame:
+        is_newest = pl.col(KEY).ne_missing(pl.col(KEY).shift(-self.derivation.items))
+        return self.events.filter(pl.col(TIME) < moment).filter(is_newest)
 
 
 class CounterTimeline(Timeline):
@@ -99,12 +105,9 @@ class CounterTimeline(Timeline):
         return events.with_columns(pl.col(VALUE).cast(pl.Float64), pl.lit(1.0).alias(COUNT))
 
     @staticmethod
-    def condensed(events: pl.DataFrame, horizon: float) -> pl.DataFrame:
-        """However common a key is, it keeps one event for each of those seconds."""
-        is_old = pl.col(TIME) < horizon
-        seconds = events.filter(is_old).group_by(_KEY_PARTS, TIME)
-        merged = seconds.agg(pl.max(IDENTITY), pl.sum(VALUE, COUNT))
-        return pl.concat([merged, events.filter(~is_old)])
+    def condensed(events: pl.DataFrame) -> pl.DataFrame:
+        """However common a key is, it keeps one event for each distinct time."""
+        return events.group_by(_KEY_PARTS, TIME).agg(pl.max(TIE_BREAK), pl.sum(VALUE, COUNT))
 
     def answers(self, questions: pl.DataFrame) -> pl.Series:
         def last_before(moments: pl.Series) -> pl.DataFrame:
@@ -112,40 +115,39 @@ class CounterTimeline(Timeline):
 
         return _sums_at(questions[MOMENT], last_before, self.derivation).to_struct(VALUE)
 
-    def compacted(self, horizon: float) -> pl.DataFrame:
-        if self.derivation.window:
-            return self.events.filter(pl.col(TIME) >= horizon - self.derivation.window)
-        is_old = pl.col(TIME) < horizon
-        merged = self._running.filter(is_old).filter(_is_last(KEY)).drop(_STAMP)
-        return merged.merge_sorted(self.events.filter(~is_old), KEY, maintain_order=True)
+    def summary(self, moment: int) -> pl.DataFrame:
+        return self._running.filter(pl.col(TIME) < moment).filter(_is_last(KEY)).drop(_STAMP)
 
 
-def by_second(events: pl.DataFrame) -> pl.DataFrame:
-    """Add up a counter's events of all keys for each second, in the order of time."""
+def without_repeats(summary: pl.DataFrame, rows: pl.DataFrame, moment: int) -> pl.DataFrame:
+    """Drop a summary's single events, from `moment` on, as often as `rows` give them again."""
+    given = summary.join(rows.group_by(TIE_BREAK).len(), TIE_BREAK, "left", maintain_order="left")
+    is_left = pl.int_range(pl.len()).over(TIE_BREAK) >= pl.col("len").fill_null(0)
+    return given.filter(is_left | (pl.col(TIME) < moment)).drop("len")
+
+
+def by_moment(events: pl.DataFrame) -> pl.DataFrame:
+    """Add up a counter's events of all keys for each distinct time, in the order of time."""
     ordered = _by_time(events.select(TIME, _SUMS), TIME)
     starts = ordered.select(_is_first(TIME).arg_true()).to_series().to_numpy().astype(np.intp)
     sums = {name: np.add.reduceat(ordered[name].to_numpy(), starts) for name in (COUNT, VALUE)}
     return pl.DataFrame({TIME: ordered[TIME].gather(starts), **sums})
 
 
-def overall_sums(seconds: pl.DataFrame, derivation: Derivation) -> pl.DataFrame:
-    """Turn what `by_second` gave into running sums, after a row of zeros that precedes them all."""
-    running = seconds.select(TIME, _running_sums(derivation))
-    return pl.concat([pl.DataFrame({TIME: -np.inf, COUNT: 0.0, VALUE: 0.0}), running], rechunk=True)
+def overall_sums(last: pl.DataFrame | None, events: pl.DataFrame, one: Derivation) -> pl.DataFrame:
+    """Return the running sums of all keys, from the `last` row of the stretch of time before."""
+    last = pl.DataFrame({TIME: 2 * NEVER, COUNT: 0.0, VALUE: 0.0}) if last is None else last
+    return pl.concat([last, by_moment(events)], rechunk=True).select(TIME, _running_sums(one))
 
 
 def counter_cells(
-    answers: pa.ChunkedArray, moments: Any, overall: pl.DataFrame | None, derivation: Derivation
+    answers: pa.ChunkedArray, moments: Moments, overall: LastBefore, derivation: Derivation
 ) -> pa.Array:
-    """Return the counts, or with `overall_sums` the means that are smoothed towards those."""
+    """Return the counts, or the means that are smoothed towards those of the `overall_sums`."""
     counts, totals = (one.to_numpy() for one in answers.flatten())
-    if overall is None:
+    if not derivation.has_prior:
         return pa.array(counts.astype(np.float32))
-
-    def last_before(moments: pl.Series) -> pl.DataFrame:
-        return overall[np.searchsorted(overall[TIME].to_numpy(), moments.to_numpy()) - 1]
-
-    prior = _sums_at(pl.Series(MOMENT, moments), last_before, derivation)
+    prior = _sums_at(pl.Series(MOMENT, moments), overall, derivation)
     all_counts, all_totals, smoothing = *(x.to_numpy() for x in prior), derivation.smoothing
     with np.errstate(invalid="ignore", divide="ignore"):  # missing while nothing is known
         means = (totals + smoothing * all_totals / all_counts) / (counts + smoothing)
@@ -155,10 +157,10 @@ def counter_cells(
 def _running_sums(derivation: Derivation) -> pl.Expr:
     if not derivation.half_life:
         return _SUMS.cum_sum()
-    return _SUMS.ewm_sum_by(pl.col(TIME).cast(pl.Int64), half_life=f"{derivation.half_life}i")
+    return _SUMS.ewm_sum_by(pl.col(TIME), half_life=f"{derivation.half_life}i")
 
 
-def _sums_at(moments: pl.Series, last_before: Any, derivation: Derivation) -> pl.DataFrame:
+def _sums_at(moments: pl.Series, last_before: LastBefore, derivation: Derivation) -> pl.DataFrame:
     """Bring the running sums up to these moments, by time decay or by a sliding window."""
     sums = _SUMS
     if derivation.half_life:
@@ -172,7 +174,7 @@ def _sums_at(moments: pl.Series, last_before: Any, derivation: Derivation) -> pl
 def _as_of(questions: pl.DataFrame, running: pl.DataFrame) -> pl.DataFrame:
     """Join each question to its key's last row from before its moment, or to nulls."""
     found = questions.select(_stamp(MOMENT), asked=KEY).join_asof(
-        running.drop(IDENTITY, r"^__key\d+__$", strict=False),
+        running.drop(TIE_BREAK, r"^__key\d+__$", strict=False),
         on=_STAMP,
         allow_exact_matches=False,
         check_sortedness=False,
@@ -184,8 +186,7 @@ def _as_of(questions: pl.DataFrame, running: pl.DataFrame) -> pl.DataFrame:
 
 def _stamp(time: str) -> pl.Expr:
     """Make one number of a key and a time. A join `by` key is slow where keys have few rows."""
-    seconds = pl.col(time).clip(1 - _SECONDS, _SECONDS - 1).cast(pl.Int64)
-    return (pl.col(KEY).cast(pl.Int128) * (2 * _SECONDS) + seconds).alias(_STAMP)
+    return (pl.col(KEY).cast(pl.Int128) * _ALL_TIME + pl.col(time)).alias(_STAMP)
 
 
 def _is_first(name: str) -> pl.Expr:

@@ -55,7 +55,7 @@ def _sums(
         assert former is not None
         none = np.zeros((len(former.keys), 2))
         yield former.keys, np.stack([former.sums.get(t.name, none) for t in schema.tasks], axis=1)
-    for rows in _rows(chunks, "train"):
+    for rows in _rows([chunk for chunk in chunks if not chunk.is_learnt], "train"):
         amounts = np.dstack([np.nan_to_num(rows.targets), ~np.isnan(rows.targets)]).astype(float)
         amounts[rows.targets[:, 0] == 0] /= spec.negative_keep  # each stands for those left out
         amounts *= 1 if rows.weights is None else rows.weights[:, None, None]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.cells import Tokens
 from xcrossnet_rec.columns.vocabulary import IdStatistics, Keys, Vocabulary
-from xcrossnet_rec.data.encoder import HELD_BACK, Encoder, EncoderSpec
+from xcrossnet_rec.data.encoder import Encoder, EncoderSpec
 from xcrossnet_rec.data.executors.engines import Executor, until_cancelled
 from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.prepare.inputs import SAMPLE_ROWS, SPLITS, InputFiles, StoredEncoder
@@ -22,11 +22,13 @@ from xcrossnet_rec.data.store.dataset import (
     PARENT_VALID,
     ColumnDrift,
     ColumnStatistics,
+    EventStatistics,
     JoinStatistics,
     StateStatistics,
     Statistics,
     StoredSplit,
 )
+from xcrossnet_rec.data.store.event_log import EventLog, extent_of, trimmed, with_columns
 from xcrossnet_rec.data.store.records import RecordFormat, Shard, ShardWriter
 from xcrossnet_rec.data.store.shards import MAX_SHARDS
 from xcrossnet_rec.hashing import uniform
@@ -42,11 +44,15 @@ class ShardEncoding:
     parent: StoredEncoder | None
     seed: int
     sizes: Mapping[str, int]  # each split's rows
+    columns: Sequence[str]  # that a held-out row keeps
 
     def run(
         self, executor: Executor, chunks: Sequence[Chunk]
-    ) -> tuple[dict[str, StoredSplit], Counter[str]]:
-        """Write the shards. Returns the splits, and the counts that `describe` reads."""
+    ) -> tuple[dict[str, StoredSplit], Counter[str], list[Any]]:
+        """Write the shards, and give the event log the held-out rows that the next run learns.
+
+        Returns the splits, the counts that `describe` reads, and the facts of the log's files.
+        """
         size = -(-len(chunks) // MAX_SHARDS)
         groups = [chunks[first : first + size] for first in range(0, len(chunks), size)]
         results = executor.map(self._write, list(enumerate(groups)), stage="encode")
@@ -57,7 +63,8 @@ class ShardEncoding:
                 splits[split] = StoredSplit(
                     record=self._format(encoder.spec), shards=tuple(shards), samples=samples
                 )
-        return splits, sum((Counter(one["counts"]) for one in results), Counter[str]())
+        counts = sum((Counter(one["counts"]) for one in results), Counter[str]())
+        return splits, counts, [facts for one in results for facts in one["held"]]
 
     @property
     def _encoders(self) -> dict[str, StoredEncoder]:
@@ -86,10 +93,12 @@ class ShardEncoding:
         encoders = dict.fromkeys(SPLITS, encoder) | ({PARENT_VALID: parent} if parent else {})
         writers: dict[str, ShardWriter] = {}
         samples: dict[str, list[str]] = {}
-        counts: Counter[str] = Counter()
+        counts, held, log = Counter[str](), [], EventLog(self.encoder.folder)
         with ExitStack() as files:
             for chunk in until_cancelled(chunks):
-                staged = chunk.read([one.name for one in schema.inputs])
+                staged = chunk.read(self.columns)
+                if parent:  # which may have a column that is gone since
+                    staged = with_columns(staged, parent.spec.reading.inputs, schema.format)
                 for split, one in encoders.items():
                     at = chunk.rows_of("valid" if split == PARENT_VALID else split)
                     if not len(at):
@@ -109,14 +118,14 @@ class ShardEncoding:
                     if parent and split == "train" and not chunk.is_held_back:
                         counts.update(_count_unknown(parent, rows, "parent"))
                     if split in SPLITS[1:] and (sample := self._sample(rows, numbers, split)).size:
-                        samples.setdefault(split, []).append(f"{split}-{chunk.name}.arrow")
-                        write_rows(
-                            kept := self.entry / "samples", name := samples[split][-1], sample
-                        )
-                        if chunk.source == "train":  # a file of its own stays held out for good
-                            kept.copy_to(self.encoder.folder, name, HELD_BACK + name)
+                        name, folder = f"{split}-{chunk.name}.arrow", self.entry / "samples"
+                        samples.setdefault(split, []).append(name)
+                        write_rows(folder, name, sample)
+                        # A file of its own stays held out for good.
+                        if chunk.source == "train" and not chunk.is_learnt:
+                            held.append(extent_of(sample) | {"file": log.add(folder.read(name))})
         shards = {split: writer.shard.model_dump() for split, writer in writers.items()}
-        return {"shards": shards, "samples": samples, "counts": counts}
+        return {"shards": shards, "samples": samples, "counts": counts, "held": held}
 
     def _sample(self, rows: ParsedRows, numbers: NDArray[np.int64], split: str) -> ParsedRows:
         """Draw the rows that are kept parsed: whole groups, where there are many."""
@@ -153,12 +162,6 @@ class _Remembering(Vocabulary):
         return self.recent[-1][1]
 
 
-def trimmed(rows: ParsedRows) -> ParsedRows:
-    """Leave out the values that none of these rows has."""
-    tokens = {name: x.trimmed() for name, x in rows.columns.items() if isinstance(x, Tokens)}
-    return replace(rows, columns=rows.columns | tokens)
-
-
 def _count_unknown(encoder: Encoder, rows: ParsedRows, split: str) -> dict[str, int]:
     """Count each vocabulary's column's values that are not missing, and those with no row."""
     counts = {}
@@ -188,6 +191,7 @@ def describe(
     encoder: StoredEncoder,
     counts: Counter[str],
     state: StateStatistics | None,
+    events: EventStatistics,
 ) -> Statistics:
     """Gather what `prepare` reports."""
     spec, rows = encoder.spec, sum(chunk.rows for chunk in staged.chunks)
@@ -221,6 +225,7 @@ def describe(
         drift=tuple(_drift(encoder, inputs.parent, counts)) if inputs.parent else (),
         joins=tuple(joins),
         state=state,
+        events=events,
         remarks=staged.remarks,
     )
 

@@ -47,10 +47,10 @@ def contents_of(
 def fingerprint(data: DataConfig, contents: dict[str, Any], undecided: Sequence[str] = ()) -> str:
     """Identify prepared data. With `undecided` keys, identify a request that is to decide them."""
     request = [defaults.VERSION, *undecided] if undecided else []
-    return short_hash([*_settings(data), contents, *request])
+    return short_hash([*_settings(data, "parent" in contents), contents, *request])
 
 
-def _settings(data: DataConfig) -> list[Any]:
+def _settings(data: DataConfig, has_parent: bool) -> list[Any]:
     """Resolved settings, less those at the neutral value that a release without the key had."""
     settings = data.model_dump(mode="json", exclude=_WITHOUT_EFFECT, exclude_defaults=True)
     redundant = {}
@@ -60,4 +60,4 @@ def _settings(data: DataConfig) -> list[Any]:
             keys["kind"] = column.kind
             redundant[name] = [key for key in keys if getattr(column, key) == usual.get(key)]
     has_times = bool(data.split.time or timestamps(list(data.features.values())))
-    return hashed_settings(settings, redundant, has_times)
+    return hashed_settings(settings, redundant, has_times, has_parent)

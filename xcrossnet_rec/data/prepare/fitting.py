@@ -132,6 +132,9 @@ class _CountedTable:
                 tokens: Any = chunk.column(column.name)
                 counts = tokens_uses(tokens.take(chunk.rows_of("train")))
                 counts *= ~(tokens.is_blank & self.data.missing_is_oov)
+                counts *= not (
+                    chunk.is_learnt and self.parent and column.name in self.parent.spec.definitions
+                )
                 table = pa.table({"key": tokens.keys, "count": counts, "text": tokens.values})
                 yield table.filter(counts > 0)
 
@@ -200,11 +203,12 @@ def fit_encoder(
         results = executor.map(lambda one: fit(one).model_dump(mode="json"), of, stage=stage)
         return sum(map(Transforms.parse, results), Transforms())
 
-    outcomes = Outcomes(data.tasks).with_gaps(training.gaps)
-    tasks = outcomes.fitted(training.sums, parent.layout.tasks if parent else ())
+    earlier_tasks = parent.layout.tasks if parent else ()
+    outcomes = Outcomes(data.tasks).with_gaps(training.gaps, earlier_tasks)
+    tasks = outcomes.fitted(training.sums, earlier_tasks)
     fitted = Transforms()
     if parent:
-        kept = [features[name] for name in parent.definitions]
+        kept = [features[name] for name in parent.definitions if not training.chunks[0].is_learnt]
         fitted = parent.updated(
             gather("follow", lambda one: one.follow(cells, parent.of_input(one.name)), kept)
         )

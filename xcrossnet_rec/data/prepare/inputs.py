@@ -14,16 +14,19 @@ from xcrossnet_rec.columns.timestamp.kind import Timestamp
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.defaults import undecided_keys, with_column_defaults, with_defaults
 from xcrossnet_rec.config.derive import JoinConfig
-from xcrossnet_rec.data.derive.derivations import derivations_of, id_input
+from xcrossnet_rec.data.derive.derivations import Derivation, derivations_of, id_input, tick_of
+from xcrossnet_rec.data.derive.identity import IdentityRule
 from xcrossnet_rec.data.derive.joining import Parser
 from xcrossnet_rec.data.derive.state import state_name
-from xcrossnet_rec.data.encoder import SPEC_FILE, EncoderSpec, part_name
+from xcrossnet_rec.data.encoder import EVENT_LOG, SPEC_FILE, EncoderSpec, part_name
 from xcrossnet_rec.data.executors.workspace import Workspace
+from xcrossnet_rec.data.forgotten import Forgotten
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.read.files import InputFile, Source, list_files
 from xcrossnet_rec.data.read.formats import read_blocks
 from xcrossnet_rec.data.row_parser import RowParser, Schema
 from xcrossnet_rec.data.store.cache import stamp
+from xcrossnet_rec.data.store.event_log import INDEX_FILE, EventLog
 from xcrossnet_rec.errors import UserError
 
 SPLITS = ("train", "valid", "test")
@@ -40,6 +43,7 @@ class Cut:
     test: float
     seed: int
     most_valid: int | None = None  # rows
+    least_valid: int = 0
 
     @property
     def is_by_time(self) -> bool:
@@ -47,7 +51,7 @@ class Cut:
 
     def borders(self, rows: int) -> tuple[int, int]:
         """Return where, in a line of `rows`, validation begins and where testing does."""
-        test, valid = round(rows * self.test), round(rows * self.valid)
+        test, valid = round(rows * self.test), max(round(rows * self.valid), self.least_valid)
         return rows - test - min(valid, self.most_valid or valid), rows - test
 
 
@@ -66,7 +70,9 @@ class StoredEncoder:
 class InputFiles:
     """The files that a config names at one moment, and how their rows are to be read and split."""
 
-    def __init__(self, data: DataConfig, init_from: str | None) -> None:
+    def __init__(
+        self, data: DataConfig, init_from: str | None, events_from: str | None = None
+    ) -> None:
         if data.train is None:
             raise UserError("data.train is not set. Add data.train=FILE after the config.")
         self.undecided = undecided_keys(data)
@@ -91,20 +97,30 @@ class InputFiles:
         self.side_tables = (*self.adapter_files, *self.joins)
         self.state_tables = tuple(state_name(one.column.name) for one in self.derivations)
 
-        self.parent_folder = (
-            Path(init_from).expanduser().absolute() / "encoder" if init_from else None
-        )
+        self.tick = tick_of(data)
+        self.parent_folder = _encoder_of(init_from, "train.init_from")
         self.parent: EncoderSpec | None = None
+        self.log, self.forgotten, self.honoured = EventLog(Workspace("")), Forgotten(), Forgotten()
         if self.parent_folder:
-            if not (self.parent_folder / SPEC_FILE).exists():
-                raise UserError(
-                    f"train.init_from: {init_from} is not a run folder. Check the path."
-                )
             self.parent = EncoderSpec.load(self.parent_folder)
             self.parent.verify(self.parent_folder)
             _refuse_schema_change(self.features, self.parent)
-            self.files["parent"] = list_files(self.parent_folder, FormatConfig())
+            self._open_log(self.parent_folder, _encoder_of(events_from, "train.events_from"))
+        elif events_from:
+            raise UserError("train.events_from needs train.init_from. Set that too, or neither.")
         self._plan_cut()
+
+    def _open_log(self, parent: Path, other: Path | None) -> None:
+        """The log's index names its files by their checksums, and so stands for them all."""
+        folder = other or parent
+        self.log = EventLog.open(folder)
+        listed = list_files(parent, FormatConfig())
+        self.files["parent"] = [x for x in listed if Path(x.path).parent.name != EVENT_LOG]
+        if (folder / INDEX_FILE).exists() or other:
+            index = folder / (INDEX_FILE if (folder / INDEX_FILE).exists() else SPEC_FILE)
+            self.files["parent events"] = list_files(index, FormatConfig())
+        first, second = Forgotten.read(parent), Forgotten.read(folder)
+        self.forgotten, self.honoured = first | second, first - (first - second)
 
     def decided(self, values: dict[str, Any]) -> Self:
         """Return the same files, with `values` for the keys of `data` that the rows decide."""
@@ -118,6 +134,45 @@ class InputFiles:
         self.features = checked_features(self.data)
         is_derived = any(column.derivation for column in self.features.values())
         self.derivations = derivations_of(self.data) if is_derived else []
+        self.sequences: list[Derivation] = []
+        """Histories that are no features, of which only the state is made."""
+
+    @property
+    def from_log(self) -> list[Derivation]:
+        return self.derivations + self.sequences
+
+    @property
+    def has_state(self) -> bool:
+        """Whether a row that was counted twice would stay so in what is served."""
+        return bool(self.from_log or self.data.recommends)
+
+    @property
+    def event_inputs(self) -> list[Column]:
+        """Return what histories and counters are made of, beside the labels."""
+        inputs = (x for one in self.from_log for x in (*map(id_input, one.ids), *one.numbers))
+        return list({one.name: one for one in inputs}.values())
+
+    @property
+    def staged_inputs(self) -> list[Column]:
+        """Return the columns that are parsed. What derived ones are made of stands for them."""
+        return [*(one for one in self.schema.inputs if not one.derivation), *self.event_inputs]
+
+    @property
+    def kept_inputs(self) -> list[Column]:
+        """Return what a row that is kept for a later run holds: its keys too, for `forget`."""
+        return [*self.schema.inputs, *self.event_inputs]
+
+    @cached_property
+    def identity_rules(self) -> tuple[IdentityRule, ...]:
+        """Return this run's rule, and then any others by which the log knows its events."""
+        data, index = self.data, self.log.index
+        if data.repeats == "keep" or not (data.event_id or self.is_dated):
+            return ()
+        columns = self.row_parser("train").label_columns
+        labels = sorted({plain_name(x) for x in columns if x != self.schema.item})  # see next_item
+        own = IdentityRule(event_id=data.event_id, labels=tuple(labels))
+        earlier = (part.rule for part in (*index.segments, *index.kept) if part.rule)
+        return tuple(dict.fromkeys([own, *earlier]))
 
     def _plan_cut(self) -> None:
         """A continued run validates on its latest rows, no more than the next run can be handed."""
@@ -147,8 +202,9 @@ class InputFiles:
         as_of = [f"data.joins[{at}] has as_of" for at, join in enumerate(data.joins) if join.as_of]
         delayed = [f"data.labels.{task.name} has a delay" for task in data.tasks if task.delay]
         delayed += ["next_item orders each user's events"] * (data.recommends and bool(source))
-        self._all_need_times = bool(derived + as_of + delayed)
-        self._time_is_optional = not (derived or delayed)
+        self.needs_times = bool(derived or as_of or delayed or self.sequences)
+        self.is_dated = self.needs_times or bool(split.time and data.repeats == "merge")
+        """Whether a row's time says when it happened."""
         reasons = derived + as_of + delayed + ["data.split.by is time"] * self.cut.is_by_time
         if reasons and source is None:
             raise UserError(f"{reasons[0]}, so name the time's column in data.split.time.")
@@ -158,7 +214,7 @@ class InputFiles:
                 "into training. Set data.split.by=time."
             )
         self._time = None
-        if (reasons or by == "time") and source:
+        if (reasons or by == "time" or self.is_dated) and source:
             pattern = split.time_format or (declared[0].format if declared else None)
             zone = declared[0].timezone if declared else data.timezone
             self._time = Timestamp(
@@ -167,16 +223,12 @@ class InputFiles:
         self.schema = schema.model_copy(update={"time": self._time if derived + as_of else None})
 
     def row_parser(self, source: str) -> RowParser:
-        """Parse the staged columns. What derived ones are made of stands in their place."""
-        inputs = {one.name: one for one in self.schema.inputs if not one.derivation}
-        for derivation in self.derivations:
-            inputs |= {x.name: x for x in (*map(id_input, derivation.ids), *derivation.numbers)}
         return RowParser(
-            self.schema.model_copy(update={"inputs": tuple(inputs.values())}),
+            self.schema.model_copy(update={"inputs": tuple(self.staged_inputs)}),
             labelled=True,
             training=True,
-            time=self._time if self._all_need_times or source == "train" else None,
-            time_is_optional=self._time_is_optional,
+            time=self._time if self.needs_times or source == "train" else None,
+            time_is_optional=True,
         )
 
     def format_of(self, join: JoinConfig) -> FormatConfig:
@@ -267,6 +319,13 @@ def _refuse_schema_change(features: dict[str, Column], parent: EncoderSpec) -> N
     for table, (column, *_) in vocabulary_columns(features).items():
         if column.max_size and (rows := parent.layout.tables.get(table, 0)) > column.max_size:
             raise refuse(column.name, f"has {rows:,} rows already, more than its new max_size")
+
+
+def _encoder_of(run: str | None, key: str) -> Path | None:
+    folder = Path(run).expanduser().absolute() / "encoder" if run else None
+    if folder and not (folder / SPEC_FILE).exists():
+        raise UserError(f"{key}: {run} is not a run folder. Check the path.")
+    return folder
 
 
 def _listed(source: Source, format: FormatConfig, key: str) -> list[InputFile]:

@@ -1,37 +1,42 @@
-"""Turn raw files into a cache entry: join, parse, derive, split, fit and encode.
+"""Turn raw files into a cache entry: join, parse, merge, derive, split, fit and encode.
 
 Any number of processes may prepare the same entry at once. They share out each stage's tasks
 through the cache folder, and one that starts after a crash finds the finished tasks done.
 """
 
 import shutil
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from xcrossnet_rec.checksums import sha256
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
 from xcrossnet_rec.config.stored import as_child
-from xcrossnet_rec.data.encoder import SPEC_FILE, is_part, part_name
+from xcrossnet_rec.data.encoder import EVENT_LOG, SPEC_FILE, is_part, part_name
 from xcrossnet_rec.data.executors.engines import Executor, Report, open_executor
 from xcrossnet_rec.data.executors.workspace import Workspace
+from xcrossnet_rec.data.forgotten import FORGOTTEN_FILE
 from xcrossnet_rec.data.prepare.baselines import fit_popularity
 from xcrossnet_rec.data.prepare.encoding import ShardEncoding, describe
 from xcrossnet_rec.data.prepare.fingerprint import contents_of, fingerprint
 from xcrossnet_rec.data.prepare.fitting import fit_encoder, fit_vocabularies
-from xcrossnet_rec.data.prepare.held_back import HeldBack
+from xcrossnet_rec.data.prepare.held_back import held_back
 from xcrossnet_rec.data.prepare.inputs import InputFiles, StoredEncoder
 from xcrossnet_rec.data.prepare.leaks import refuse_leaks, store_leaks
+from xcrossnet_rec.data.prepare.merging import SPLIT, Merge
+from xcrossnet_rec.data.prepare.recording import Recording
 from xcrossnet_rec.data.prepare.sequences import write_sequences
 from xcrossnet_rec.data.prepare.splitting import Splitter, assign_splits, decide_defaults
 from xcrossnet_rec.data.prepare.staging import Staged, Staging
-from xcrossnet_rec.data.store.cache import Lease, add_alias, find_entry, open_cache
+from xcrossnet_rec.data.store.cache import Lease, add_alias, find_entry, open_cache, short_hash
 from xcrossnet_rec.data.store.dataset import MANIFEST_FILE, PARENT_VALID, DatasetManifest, Prepared
+from xcrossnet_rec.data.store.event_log import IDENTITY, EventLog
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.locks import locked
 from xcrossnet_rec.migrations.prepared import FORMAT, LEAKS_FILE, read_leaks
-from xcrossnet_rec.tasks.outcomes import Outcomes
 
 _WORK = f"work/{FORMAT.version}"  # only this format's unfinished stages can be continued
 
@@ -50,7 +55,7 @@ def prepare(
 def list_inputs(config: Config) -> InputFiles:
     """Find the files that `config` names at this moment."""
     config = as_child(config)
-    return InputFiles(config.data, config.train.init_from)
+    return InputFiles(config.data, config.train.init_from, config.train.events_from)
 
 
 def prepare_inputs(inputs: InputFiles, report: Report | None = None) -> Prepared:
@@ -87,11 +92,17 @@ def _finish(
     try:
         with open_executor(data.engine, work, data.workers, report) as executor:
             staged = Staging(inputs, work).run(executor)
-            if not entry.exists(LEAKS_FILE):
-                store_leaks(executor, inputs, staged.chunks, entry)
-            refuse_leaks(inputs, entry)
+            merge = None
             if not entry.exists(MANIFEST_FILE):
-                manifest = _build(executor, inputs, contents, staged, entry)
+                log, digests = _shared_log(inputs, work), list(map(short_hash, contents["train"]))
+                merge = Merge.of(executor, inputs, log, staged.chunks, digests, work / "merge")
+            if not entry.exists(LEAKS_FILE):
+                store_leaks(
+                    executor, inputs, merge.chunks[SPLIT] if merge else staged.chunks, entry
+                )
+            refuse_leaks(inputs, entry)
+            if merge:
+                manifest = _build(executor, merge, contents, staged, entry)
                 add_alias(cache, manifest.fingerprint, entry)
                 with entry.write(MANIFEST_FILE) as path:
                     FORMAT.write(path, manifest.model_dump(mode="json"))
@@ -102,34 +113,42 @@ def _finish(
 
 
 def _build(
-    executor: Executor, inputs: InputFiles, contents: Any, staged: Staged, entry: Workspace
+    executor: Executor, merge: Merge, contents: Any, staged: Staged, entry: Workspace
 ) -> DatasetManifest:
     """Run the stages that lead from parsed rows to an encoder and shards."""
-    work, folder = entry / _WORK, entry / "encoder"
+    inputs, work, folder = merge.inputs, entry / _WORK, entry / "encoder"
     parent = _shared_parent(inputs, work)
     if inputs.side_tables:
         names = [part_name("side", at) for at in range(len(inputs.side_tables))]
         executor.map(partial(staged.side_tables.copy_to, folder), names, stage="side tables")
 
-    defaults = decide_defaults(executor, inputs, staged) if inputs.undecided else {}
+    chunks, log = merge.chunks[SPLIT], EventLog(folder)
+    distinct = replace(staged, chunks=chunks)
+    defaults = decide_defaults(executor, inputs, distinct) if inputs.undecided else {}
     inputs = inputs.decided(defaults)
-    derived, outcomes = [one.column.name for one in inputs.derivations], Outcomes(inputs.data.tasks)
-    pending = (outcomes, max(x.last for x in staged.chunks)) if outcomes.has_delay else None
-    chunks = [replace(chunk, derived=derived, pending=pending) for chunk in staged.chunks]
-    splitter, state = Splitter.of(executor, chunks, inputs.cut), None
-    if derived:
+    splitter = Splitter.of(executor, chunks, replace(inputs.cut, least_valid=merge.least_valid))
+    state, summaries, needed_from = None, list[Any](), merge.horizon
+    if inputs.from_log:
         from xcrossnet_rec.data.prepare.deriving import derive_columns  # brings in Polars
 
-        state = derive_columns(executor, inputs, chunks, splitter, parent, work / "derived", entry)
-    if parent:
-        chunks += HeldBack(parent, inputs.schema, chunks, splitter).stage(executor)
+        state, summaries, needed_from = derive_columns(
+            executor, merge, splitter, work / "derived", log
+        )
+    chunks = chunks + held_back(executor, merge, splitter)
     training = assign_splits(executor, inputs, chunks, splitter)
 
     vocabularies = fit_vocabularies(executor, inputs, staged, training, parent, work, folder)
     encoder = StoredEncoder(fit_encoder(executor, inputs, staged, training, vocabularies), folder)
 
-    encoding = ShardEncoding(entry, encoder, parent, inputs.cut.seed, training.sizes)
-    splits, counts = encoding.run(executor, chunks)
+    kept = [IDENTITY, *(one.name for one in inputs.kept_inputs)]
+    encoding = ShardEncoding(entry, encoder, parent, inputs.cut.seed, training.sizes, kept)
+    splits, counts, held = encoding.run(executor, chunks)
+    recording = Recording(merge, log, encoder.spec.layout.outcomes, needed_from)
+    recording.run(executor, held, summaries)
+    if inputs.honoured:
+        with folder.write(FORGOTTEN_FILE) as path, TemporaryDirectory() as scratch:
+            inputs.honoured.write(Path(scratch))
+            shutil.move(Path(scratch, FORGOTTEN_FILE), path)
     if inputs.schema.item:
         fit = partial(fit_popularity, chunks, parent)
         if inputs.data.recommends:
@@ -147,7 +166,7 @@ def _build(
         fingerprint=fingerprint(inputs.data, contents),
         defaults=defaults,
         splits=splits,
-        statistics=describe(inputs, staged, encoder, counts, state),
+        statistics=describe(inputs, staged, encoder, counts, state, merge.statistics),
         checksums={name: sha256((entry / "samples").read(name)) for name in samples},
     )
 
@@ -159,9 +178,21 @@ def _shared_parent(inputs: InputFiles, work: Workspace) -> StoredEncoder | None:
     own, shared = Workspace(str(inputs.parent_folder)), work / "parent"
     if inputs.data.engine == "local":
         return StoredEncoder(inputs.parent, own)
-    for name in (name for name in own.names() if not shared.exists(name)):
-        own.copy_to(shared, name)
+    _copy(own, shared, (name for name in own.names() if not name.startswith(f"{EVENT_LOG}/")))
     return StoredEncoder(inputs.parent, shared)
+
+
+def _shared_log(inputs: InputFiles, work: Workspace) -> EventLog:
+    if inputs.data.engine == "local":
+        return inputs.log
+    _copy(inputs.log.encoder, work / "parent log", inputs.log.index.files)
+    return replace(inputs.log, encoder=work / "parent log")
+
+
+def _copy(folder: Workspace, target: Workspace, names: Iterable[str]) -> None:
+    there = set(target.names())
+    for name in (name for name in names if name not in there):
+        folder.copy_to(target, name)
 
 
 def _is_finished(entry: Workspace) -> bool:

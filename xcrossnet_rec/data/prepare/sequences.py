@@ -13,7 +13,7 @@ from xcrossnet_rec.cells import as_array
 from xcrossnet_rec.columns.transforms import Transform
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.data.derive.feature_lookup import SideTables
-from xcrossnet_rec.data.derive.side_table import KEY, SPELLED, Hashes, Header, SideTable
+from xcrossnet_rec.data.derive.side_table import KEY, SPELLED, Hashes, Header, SideTable, combine
 from xcrossnet_rec.data.encoder import Encoder, is_part
 from xcrossnet_rec.data.prepare import attributes
 from xcrossnet_rec.data.prepare.inputs import SPLITS, StoredEncoder
@@ -139,7 +139,7 @@ class _Writer:
             parts.append(_Events(users[kept], items[kept], times[kept], roles[kept]))
         events = _Events(*map(np.concatenate, zip(*parts, strict=True)))
         for table in self._former(stored.USERS_FILE):
-            events = _after(table, events)
+            events = _after(table, events, self.chunks[0].is_learnt)
         order = np.lexsort((events.times, np.maximum(events.roles, TRAIN), events.users))
         return _Events(*(column[order] for column in events))
 
@@ -160,12 +160,16 @@ class _Writer:
             SideTable.write(path, header, table.schema, [table])
 
 
-def _after(former: pa.Table, new: _Events) -> _Events:
+def _after(former: pa.Table, new: _Events, is_repeat: bool) -> _Events:
     """Put a parent's events before the `new` ones. What it held out is now trained on."""
     items, times, roles = (ragged(former[x]) for x in (stored.ITEMS, stored.TIMES, stored.ROLES))
     users = former[KEY].to_numpy().repeat(items.lengths)
     roles = np.where(roles.flat() > TRAIN, TRAIN, LEARNT).astype(np.int8)
     old = _Events(users, items.flat(), times.flat(), roles)
+    # Only held-out rows can be given again, unless all the new rows are repeats.
+    before, now = (combine([x.users, x.items, x.times.view(np.uint64)]) for x in (old, new))
+    is_kept = ~(np.isin(before, now) & ((roles == TRAIN) | is_repeat))
+    old = _Events(*(column[is_kept] for column in old))
     return _Events(*map(np.concatenate, zip(old, new, strict=True)))
 
 

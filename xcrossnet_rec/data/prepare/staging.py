@@ -1,7 +1,7 @@
 """Store the side tables, and parse each raw file once, into chunks that are read by column."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,17 +9,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.cells import Tokens
+from xcrossnet_rec.cells import Tokens, parse_categories
 from xcrossnet_rec.columns.base import Parsed
+from xcrossnet_rec.data.derive.clock import NEVER
 from xcrossnet_rec.data.derive.joining import Parser, advising_join, write_join
+from xcrossnet_rec.data.derive.side_table import SideTable, hash_cells
 from xcrossnet_rec.data.encoder import open_side_table, part_name
 from xcrossnet_rec.data.executors.engines import Executor, spread
 from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.prepare.inputs import SPLITS, InputFiles
-from xcrossnet_rec.data.read.blocks import MAX_COLUMNS, PendingBlock, refuse_absent
+from xcrossnet_rec.data.read.blocks import (
+    MAX_COLUMNS,
+    Block,
+    PendingBlock,
+    ReadRequest,
+    refuse_absent,
+)
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.read.formats import read_blocks, split_file
-from xcrossnet_rec.data.row_parser import ParsedBlock, ParsedRows, RowParser
+from xcrossnet_rec.data.row_parser import NO_TIME, ParsedRows, RowParser
 from xcrossnet_rec.data.store.columns import (
     column_key,
     read_columns,
@@ -27,8 +35,11 @@ from xcrossnet_rec.data.store.columns import (
     write_columns,
     write_rows,
 )
+from xcrossnet_rec.data.store.event_log import IDENTITY, forgotten_rows, moments_of, trimmed
+from xcrossnet_rec.data.store.removal import remove_keys
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.storage import read_json, write_json
+from xcrossnet_rec.tasks.base import Task
 from xcrossnet_rec.tasks.outcomes import Outcomes
 
 PIECE_BYTES = 256 * 2**20
@@ -46,13 +57,13 @@ class Chunk:
     file: int  # among those of all sources
     rows: int
     positives: int
-    rows_before: int  # within the source
-    positives_before: int
-    first: float  # the earliest time, where times are read
-    last: float
+    last: float  # the latest time, where times are read
+    rows_before: int = 0  # within the source
+    positives_before: int = 0
     derived: Collection[str] = ()  # the columns that a later stage makes
     pending: tuple[Outcomes, float] | None = None  # tasks with a delay, and the log's last time
     is_held_back: bool = False  # by the run that is continued. Such rows are all trained on
+    is_learnt: bool = False  # by that run, so that they teach the encoder nothing
 
     @property
     def row_numbers(self) -> NDArray[np.int64]:
@@ -80,6 +91,10 @@ class Chunk:
             return replace(rows, targets=outcomes.without_pending(rows.targets, now - rows.times))
         return rows
 
+    def store(self, name: str, rows: ParsedRows, task: Task) -> dict[str, Any]:
+        """Write other rows beside these. Returns the fields in which their chunk differs."""
+        return _store_rows(self.folder, name, rows, task)
+
     def assign(self, splits: NDArray[np.int8]) -> None:
         """Take each row's index in `SPLITS`, or -1 to leave it out."""
         rows = {split: np.flatnonzero(splits == at) for at, split in enumerate(SPLITS)}
@@ -87,6 +102,25 @@ class Chunk:
 
     def rows_of(self, split: str) -> Any:
         return read_columns(self.folder, f"{self.name}.splits", [split])[split]
+
+
+def _store_rows(folder: Workspace, name: str, rows: ParsedRows, task: Task) -> dict[str, Any]:
+    assert rows.targets is not None
+    positive = task.is_positive(rows.targets[:, 0])
+    write_rows(folder, f"{name}.rows", rows, positive=positive.astype(np.uint8))
+    last = 0.0 if rows.times is None else float(rows.times.max(initial=NO_TIME))
+    return {"name": name, "rows": rows.size, "positives": int(positive.sum()), "last": last}
+
+
+def numbered(chunks: Iterable[Chunk]) -> list[Chunk]:
+    """Tell each chunk how many rows of its source precede it."""
+    rows, positives, result = Counter[str](), Counter[str](), []
+    for chunk in chunks:
+        source = chunk.source
+        result.append(replace(chunk, rows_before=rows[source], positives_before=positives[source]))
+        rows[source] += chunk.rows
+        positives[source] += chunk.positives
+    return result
 
 
 @dataclass(frozen=True)
@@ -176,6 +210,8 @@ class Staging:
                 write_side_file(path, str(inputs.data.adapter), name, files)
             for file in files:
                 inputs.check_unchanged(file)
+            if inputs.forgotten and SideTable.is_stored_in(path):
+                remove_keys(path, path, inputs.forgotten)
         return columns
 
     def _row_parser(self, source: str) -> RowParser:
@@ -186,7 +222,7 @@ class Staging:
         }
         return replace(self.inputs.row_parser(source), side=side)
 
-    def _chunks(self, source: str, notes: Sequence[Any], fault: str | None) -> Iterator[Chunk]:
+    def _chunks(self, source: str, notes: Sequence[Any], fault: str | None) -> list[Chunk]:
         """Check what only all of a source's blocks show, and number its rows."""
         own = [x for x in notes if x["chunk"]["source"] == source and x["chunk"]["rows"]]
         if not own:
@@ -195,13 +231,16 @@ class Staging:
             raise UserError(f"data.{source} holds no rows ({first}).{why}")
         refuse_absent([note["absent"] for note in own], f"data.{source}")
         self.inputs.schema.check_spellings([note["labels"] for note in own], f"data.{source}")
-        rows = positives = 0
-        for chunk in (note["chunk"] for note in own):
-            yield Chunk(self._folder, **chunk, rows_before=rows, positives_before=positives)
-            rows, positives = rows + chunk["rows"], positives + chunk["positives"]
+        return numbered(Chunk(self._folder, **note["chunk"]) for note in own)
+
+    def _request(self, row_parser: RowParser) -> ReadRequest:
+        """An event is known by all its cells, those that the model does not read included."""
+        inputs, keep = self.inputs, filter(None, [self.inputs.data.event_id])
+        request = row_parser.request(self._block_bytes, [*keep, *inputs.forgotten.columns])
+        return replace(request, everything=bool(inputs.identity_rules and row_parser.time))
 
     def _spans(self, task: tuple[str, InputFile]) -> list[Any]:
-        request = self._row_parser(task[0]).request(self._block_bytes)
+        request = self._request(self._row_parser(task[0]))
         spans = (piece.span for piece in split_file(task[1], request, PIECE_BYTES))
         return [span and (span.start, span.stop) for span in spans]
 
@@ -217,33 +256,38 @@ class Staging:
             if self._folder.is_remote or not note_path.exists():
                 notes = []
                 for at, part in enumerate(row_parser.parts(block[1](), self._block_bytes)):
-                    note = self._store(f"{name}-{at}", row_parser, row_parser.parse(part))
+                    note = self._store(f"{name}-{at}", row_parser, part, file, source)
                     note["header"] = [*part.header[: MAX_COLUMNS + 1], *file.partitions]
-                    note["chunk"] |= {"name": f"{name}-{at}", "source": source, "file": number}
+                    note["chunk"] |= {"source": source, "file": number}
                     notes.append(note)
                 self.inputs.check_unchanged(file)
                 write_json(note_path, notes)
             return read_json(note_path)
 
         try:
-            blocks = enumerate(read_blocks(file, row_parser.request(self._block_bytes)))
+            blocks = enumerate(read_blocks(file, self._request(row_parser)))
             return [note for notes in spread(stage_block, blocks) for note in notes]
         finally:
             self.inputs.check_unchanged(file)
 
-    def _store(self, name: str, row_parser: RowParser, parsed: ParsedBlock) -> dict[str, Any]:
+    def _store(
+        self, name: str, row_parser: RowParser, block: Block, file: InputFile, source: str
+    ) -> dict[str, Any]:
+        inputs, wanted = self.inputs, row_parser.request(0).columns
+        if inputs.data.event_id and source == "train" and not block.sparse and len(block.table):
+            block.require([inputs.data.event_id])
+        own = [name for name in block.table.column_names if name in wanted]
+        parsed = row_parser.parse(replace(block, table=block.table.select(own)))
+        # A folder's name that nothing reads may well be the day of delivery.
+        unread = file.partitions.keys() - {*wanted, *block.header}
+        cells = block.table.drop_columns([x for x in block.table.column_names if x in unread])
+        cells = cells if len(parsed.kept) == len(cells) else cells.take(parsed.kept)
         rows = parsed.rows
-        assert rows.targets is not None
-        positive = row_parser.schema.tasks[0].is_positive(rows.targets[:, 0])
-        write_rows(self._folder, f"{name}.rows", rows, positive=positive.astype(np.uint8))
-        times = np.zeros(1) if rows.times is None or not rows.size else rows.times
+        rows.columns[IDENTITY] = _identities(inputs, row_parser, rows, cells)
+        if (gone := _forgotten(inputs, rows, cells)).any():
+            rows = trimmed(rows.take(np.flatnonzero(~gone)))
         return {
-            "chunk": {
-                "rows": rows.size,
-                "positives": int(positive.sum()),
-                "first": float(times.min()),
-                "last": float(times.max()),
-            },
+            "chunk": _store_rows(self._folder, name, rows, row_parser.schema.tasks[0]),
             "skipped": parsed.skipped,
             "first_fault": parsed.first_fault,
             "absent": parsed.absent,
@@ -252,3 +296,29 @@ class Staging:
             "remarks": parsed.remarks,
             "distinct": {x: len(c.keys) for x, c in rows.columns.items() if isinstance(c, Tokens)},
         }
+
+
+def _identities(inputs: InputFiles, row_parser: RowParser, rows: ParsedRows, cells: Any) -> Any:
+    """Return `[B, R]`, by each rule, or one column that matches nothing."""
+    if not (rules := inputs.identity_rules):
+        return np.zeros((rows.size, 1), np.uint64)
+    moments, time, schema = np.full(rows.size, NEVER), row_parser.time, row_parser.schema
+    if inputs.is_dated and time and time.source in cells.column_names:  # and not from a join
+        moments, cells = moments_of(rows), cells.drop_columns(time.source)
+    parsed: Any = {
+        one.source: rows.columns[one.name]
+        for one in schema.inputs
+        if one.parse is parse_categories
+        and not (schema.adapter or one.source in row_parser.tables.needs)
+    }
+    return np.stack([one.identify(cells, moments, schema.format, parsed) for one in rules], axis=1)
+
+
+def _forgotten(inputs: InputFiles, rows: ParsedRows, cells: Any) -> NDArray[np.bool_]:
+    gone, forgotten, schema = np.zeros(rows.size, bool), inputs.forgotten, inputs.schema
+    for column in forgotten.columns:
+        marked = forgotten_rows(rows, schema, forgotten, column)
+        if marked is None and column in cells.column_names:
+            marked = forgotten.marks(column, hash_cells(cells[column], schema.format))
+        gone |= False if marked is None else marked
+    return gone

@@ -42,12 +42,12 @@ def _as_bytes(array: Any) -> pa.Array:
     return pa.Array.from_buffers(pa.large_binary(), 1, [None, ends, data])
 
 
-def read_columns(folder: Workspace, name: str, keys: Collection[str]) -> dict[str, Any]:
-    """Return those of `keys` that are stored, with no copy."""
+def read_columns(folder: Workspace, name: str, keys: Collection[str] | None) -> dict[str, Any]:
+    """Return those of `keys` that are stored, or all, with no copy."""
     columns: dict[str, Any] = {}
     with folder.open_batches(name) as reader:
         index = _parsed_index(reader.schema.metadata[b"columns"])
-        for key in (key for key in keys if key in index):
+        for key in index if keys is None else (key for key in keys if key in index):
             position, forms = index[key]
             *stored, texts = reader.get_batch(position).columns
             arrays = [
@@ -70,7 +70,9 @@ def write_rows(folder: Workspace, name: str, rows: ParsedRows, **more: Any) -> N
     write_columns(folder, name, columns | {key: getattr(rows, key) for key in EXTRAS} | more)
 
 
-def read_rows(folder: Workspace, name: str, columns: Collection[str]) -> ParsedRows:
-    stored = read_columns(folder, name, [*EXTRAS, *map(column_key, columns)])
-    parsed = {key: stored[column_key(key)] for key in columns}
+def read_rows(folder: Workspace, name: str, columns: Collection[str] | None) -> ParsedRows:
+    """Read those of the `columns` that are stored, or all."""
+    keys = None if columns is None else [*EXTRAS, *map(column_key, columns)]
+    stored, prefix = read_columns(folder, name, keys), column_key("")
+    parsed = {x.removeprefix(prefix): one for x, one in stored.items() if x.startswith(prefix)}
     return ParsedRows(len(stored["targets"]), parsed, *map(stored.get, EXTRAS))

@@ -83,8 +83,40 @@ class StateStatistics(Settings):
     """Validation and test rows know the log's rows from before this."""
     end: float
     """A bundle knows those from before this."""
-    old_rows: int
-    """With `train.init_from`: rows so old that they are taken to be counted already."""
+    added: tuple[str, ...] = ()
+    """The columns that a lineage gains with this run."""
+
+
+class EventStatistics(Settings):
+    """What became of rows that were given more than once."""
+
+    repeats: int = 0
+    """Rows that a later one in the same split's files replaced."""
+    learnt_before: int = 0
+    """Rows of `data.train` that an earlier run of the lineage has learnt."""
+    is_repeat: bool = False
+    """Too few rows are new to learn from and judge by. The splits then hold the rows as given, and
+    the new ones are kept for the next run."""
+    notes: tuple[str, ...] = ()
+    """On rows with stray times."""
+
+    def warnings(self) -> list[str]:
+        lines = list(self.notes)
+        if self.repeats:
+            lines.append(
+                f"{self.repeats:,} rows are given again, and count once. If they are events of "
+                "their own, name what tells them apart in data.event_id, or set data.repeats=keep."
+            )
+        if self.is_repeat:
+            lines.append(
+                "The lineage has learnt these rows, or nearly all. `retrain` only brings the "
+                "histories and counters up to date, and `train` learns the rows once more."
+            )
+        elif self.learnt_before:
+            lines.append(
+                f"{self.learnt_before:,} rows were learnt before, and are not learnt again."
+            )
+        return lines
 
 
 class Statistics(Settings):
@@ -96,6 +128,7 @@ class Statistics(Settings):
     drift: tuple[ColumnDrift, ...] = ()
     joins: tuple[JoinStatistics, ...] = ()
     state: StateStatistics | None = None
+    events: EventStatistics = EventStatistics()
     remarks: dict[str, dict[str, int]] = Field(default_factory=dict)
     """By column, or under no name for whole rows, how often each thing of note was seen."""
 
@@ -117,16 +150,15 @@ class Statistics(Settings):
                 )
         if self.state and self.state.end > time.time() + 2 * 86_400:
             lines.append(
-                f"The log's last row is dated {np.datetime64(int(self.state.end) - 1, 's')}, in "
+                f"The log's last row is dated {np.datetime64(int(self.state.end), 's')}, in "
                 "the future. Windows and half-lives count back from then, so correct its time."
             )
-        if self.state and self.state.old_rows:
+        for name in self.state.added if self.state else ():
             lines.append(
-                f"{self.state.old_rows:,} rows are days older than the earlier run's last. They "
-                "are taken to be counted already, and see only part of their own past. Give "
-                "only the new files, or the whole log."
+                f"data.columns.{name} is new to the lineage. Of the earlier events it counts only "
+                "those that the log still holds, with the columns that it reads."
             )
-        return lines
+        return lines + self.events.warnings()
 
 
 class StoredSplit(Settings):

@@ -1,0 +1,119 @@
+"""Tell the log's own time, which a few wrong clocks cannot move.
+
+Moments are whole microseconds since 1970, so that sums and comparisons of them are exact.
+"""
+
+from base64 import b64decode, b64encode
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Moments = NDArray[np.int64]
+
+SECOND = 1_000_000
+HOUR, DAY, WEEK = 3_600 * SECOND, 86_400 * SECOND, 7 * 86_400 * SECOND
+NEVER = -(2**60)
+"""The moment of a row that has no time. It precedes all others."""
+
+_FEW = 5  # events, which may be strays however short the log is
+_SUSPECTS = 0.05  # the most of a log's events that may be strays
+_QUIET = 0.01  # of the usual rate: a stretch with fewer events than that is not part of the log
+_RESUMED = 0.1  # of a usual day's events carry the log over a pause of any length
+
+
+def as_moments(seconds: NDArray[np.float64]) -> Moments:
+    has_time = seconds > NEVER / SECOND
+    return np.where(has_time, np.rint(np.where(has_time, seconds, 0) * SECOND), NEVER).astype("i8")
+
+
+def spelled(moment: int) -> str:
+    return str(np.datetime64(moment // SECOND, "s")).replace("T", " ")
+
+
+@dataclass(frozen=True)
+class Hours:
+    """For each hour that has events: their number, a checksum of them, and the last one's time."""
+
+    table: NDArray[np.int64] = field(default_factory=lambda: np.zeros((0, 4), np.int64))
+    """`[H, 4]`: the hour since 1970, ascending, and then those three."""
+
+    @classmethod
+    def of(cls, moments: Moments, checksums: NDArray[np.uint64] | None = None) -> Self:
+        """Count the events that have a time."""
+        ones = np.ones(len(moments), np.int64)
+        sums = ones if checksums is None else checksums.view(np.int64)
+        events = np.stack([moments // HOUR, ones, sums, moments], axis=1)
+        return cls.total([cls(events[moments > NEVER])])
+
+    @classmethod
+    def total(cls, parts: Iterable["Hours"]) -> Self:
+        rows = np.concatenate([cls().table, *(part.table for part in parts)])
+        rows = rows.take(np.argsort(rows[:, 0], kind="stable"), axis=0)
+        starts = np.flatnonzero(np.diff(rows[:, 0], prepend=NEVER))
+        totals = rows[starts]
+        totals[:, 1:3] = np.add.reduceat(rows[:, 1:3], starts)
+        totals[:, 3] = np.maximum.reduceat(rows[:, 3], starts)
+        return cls(totals[totals[:, 1] != 0])
+
+    def __add__(self, other: "Hours") -> Self:
+        return self.total([self, other])
+
+    def __sub__(self, other: "Hours") -> Self:
+        return self + Hours(other.table * np.array([1, -1, -1, 1], np.int64))
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        return cls(np.frombuffer(b64decode(text), "<i8").reshape(-1, 4))
+
+    def stored(self) -> str:
+        """Return what `parse` takes."""
+        return b64encode(self.table.astype("<i8").tobytes()).decode()
+
+    @property
+    def hours(self) -> NDArray[np.int64]:
+        return self.table[:, 0]
+
+    @property
+    def events(self) -> int:
+        return int(self.table[:, 1].sum())
+
+    def only(self, chosen: Any) -> Self:
+        return type(self)(self.table[chosen])
+
+    def are_in(self, other: "Hours") -> NDArray[np.bool_]:
+        """Mark the hours that hold the very same events in `other`."""
+        _, ours, theirs = np.intersect1d(self.hours, other.hours, return_indices=True)
+        same = np.zeros(len(self.table), bool)
+        same[ours] = (self.table[ours, 1:3] == other.table[theirs, 1:3]).all(axis=1)
+        return same
+
+    def latest(self) -> int:
+        """Return the time of the last event that is no stray."""
+        if not len(self.table):
+            return NEVER
+        return int(self.table[_last_trusted(self.hours, self.table[:, 1]), 3])
+
+    def earliest_hour(self) -> int:
+        """Return when the hour of the first event that is no stray begins."""
+        return int(self.hours[-1 - _last_trusted(-self.hours[::-1], self.table[::-1, 1])]) * HOUR
+
+
+def _last_trusted(hours: NDArray[np.int64], counts: NDArray[np.int64]) -> int:
+    """Find the hour with which the log ends.
+
+    The log reaches on to later events only if they outnumber a small share of what it would usually
+    hold in the time up to them. So a long gap needs much company, and a short one none.
+    """
+    so_far = np.cumsum(counts)
+    total = int(so_far[-1])
+    suspects = min(max(_FEW, int(_SUSPECTS * total)), total // 4)
+    first = int(np.searchsorted(so_far, total - suspects))
+    sample = min(max(suspects, 10 * _FEW), so_far[first] // 2)
+    span = max(hours[first] - hours[np.searchsorted(so_far, so_far[first] - sample)] + 1, 24)
+    rate = counts[: first + 1][hours[: first + 1] > hours[first] - span].sum() / span
+    gaps = np.minimum(_QUIET * rate * np.diff(hours[first:]), max(_RESUMED * 24 * rate, _FEW + 0.5))
+    last = first + int(np.append(0, np.cumsum(counts[first + 1 :] - gaps)).argmax())
+    return int(np.searchsorted(hours, hours[last] + 1, "right")) - 1  # the next may have just begun
