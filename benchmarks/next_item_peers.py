@@ -22,7 +22,7 @@ SASREC = {
     **{"loss": "softmax", "dropout_rate": 0.4, "lr": 0.002, "batch_size": 128},
 }
 EPOCHS_A_CHECK, PATIENCE, MAX_EPOCHS = 2, 2, 200
-ALS = [(64, 10.0, 30.0), (128, 10.0, 30.0), (128, 100.0, 30.0), (128, 100.0, 100.0)]
+ALS = [(256, 30.0, 30.0), (256, 100.0, 100.0), (512, 100.0, 100.0)]
 
 
 class Log:
