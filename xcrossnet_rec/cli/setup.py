@@ -16,14 +16,18 @@ app = typer.Typer()
 @app.command()
 def init(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A file, folder, glob or URL.")],
+    out: Annotated[Path, typer.Option(help="The config to write.")],
     label: Annotated[
-        list[str],
+        list[str] | None,
         typer.Option(
             help="The label's column: a name, or with no header a position from 0. Repeat it "
-            "for more outcomes, the main one first."
+            "for more outcomes, the main one first. With none, the config recommends items."
         ),
-    ],
-    out: Annotated[Path, typer.Option(help="The config to write.")],
+    ] = None,
+    recommend: Annotated[
+        bool,
+        typer.Option("--recommend", help="Recommend items, from the rows whose label is positive."),
+    ] = False,
     positive: Annotated[
         list[str] | None, typer.Option(help="A positive value of the label. Repeat it for more.")
     ] = None,
@@ -45,9 +49,9 @@ def init(
     ] = None,
     overrides: OverrideList = None,
 ) -> None:
-    """Look at a click log, and write a commented config that trains on it."""
+    """Look at a log of clicks or purchases, and write a commented config that trains on it."""
     lists = {"ignore": ignore or (), "join": join or (), "trust": trust or ()}
-    echo(xc.init(file, label, out, positive or (), overrides or (), **lists))
+    echo(xc.init(file, label, out, positive or (), overrides or (), **lists, recommend=recommend))
     echo(f"Wrote {out}. Next: xcrossnet train {shlex.quote(str(out))} --out runs/first")
 
 

@@ -183,7 +183,7 @@ class DataConfig(DeriveKeys, LabelKeys):
     @model_validator(mode="after")
     def _suit_the_task(self) -> Self:
         if not self.recommends:
-            if self.split.by == "leave_one_out":
+            if self.split.by == "leave_one_out" and self.train:  # `init` has yet to find the label
                 raise ValueError("split.by=leave_one_out needs a label of kind next_item")
             return self
         item = next(name for name, label in self.labels.items() if label)

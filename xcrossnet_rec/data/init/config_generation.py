@@ -11,6 +11,7 @@ from xcrossnet_rec.data.init import roles, times
 from xcrossnet_rec.data.init.draft import Draft, decide_alone, spelled_columns
 from xcrossnet_rec.data.init.header_detection import CRITEO_NAMES, column_named
 from xcrossnet_rec.data.init.histories import find_histories
+from xcrossnet_rec.data.init.interactions import find_order
 from xcrossnet_rec.data.init.joins import add_join
 from xcrossnet_rec.data.init.labels import (
     describe_label,
@@ -27,6 +28,7 @@ from xcrossnet_rec.data.init.overrides import (
     stated_joins,
     without_joins,
 )
+from xcrossnet_rec.data.init.recommender import draft_recommender
 from xcrossnet_rec.data.init.report import InitReport
 from xcrossnet_rec.data.init.sampling import Sample, read_sample
 from xcrossnet_rec.data.init.times import Time
@@ -44,7 +46,7 @@ _COMPLETED = {"format", "joins", "positive", "group", "item", "weight", "split"}
 @explained_os_errors()
 def init(
     source: Source,
-    label: str | int | Sequence[str | int],
+    label: str | int | Sequence[str | int] | None = None,
     out: str | Path | None = None,
     positive: Sequence[str] = (),
     overrides: Overrides = (),
@@ -52,6 +54,7 @@ def init(
     ignore: Sequence[str | int] = (),
     join: Source = (),
     trust: Sequence[str | int] = (),
+    recommend: bool = False,
 ) -> InitReport:
     """Draft a config for `source`: a file, folder, glob, URL or data frame. Write it to any `out`.
 
@@ -59,6 +62,9 @@ def init(
     `positive` lists the positive values where they are not obvious. `ignore` names columns to
     leave out, and `join` side tables, whose keys are found. A column that leaks the label is left
     out, unless `trust` names it. Overrides are followed, and written into the config.
+
+    With no label, the config recommends each user's next item. With `recommend` it does so in any
+    case, and the label says which rows count.
     """
     pairs = override_pairs(overrides)
     given = given_data(pairs)
@@ -71,11 +77,10 @@ def init(
     )
     if out is not None and Path(out).resolve() in inputs:
         raise UserError(f"{out} is one of the data files. Choose another --out.")
-    asked = [str(one) for one in several(label)]
-    if not asked:
-        raise UserError("Name the column to predict, with --label.")
+    asked = [str(one) for one in several(() if label is None else label)]
     sample = unnested(read_sample(files, given.format, asked), asked, given)
-    names = sample.header.names if asked[0].isdecimal() and sample.header.names else sample.names
+    is_by_position = asked and asked[0].isdecimal() and sample.header.names
+    names = sample.header.names if is_by_position else sample.names
     labels = list(dict.fromkeys(_label_named(one, names, sample) for one in asked))
 
     ignored = [str(one) for one in several(ignore)]
@@ -85,9 +90,10 @@ def init(
     draft = _log_columns(sample, labels, given)
     draft.data["train"] = train[0] if len(train) == 1 else train
     positive = [*map(str, several(positive)), *given.positive]
-    draft.data |= label_settings(sample, labels, positive, given, draft.format)
+    if not (recommend := recommend or not labels or given.split.by == "leave_one_out"):
+        draft.data |= label_settings(sample, labels, positive, given, draft.format)
     _name_roles(draft)
-    time = times.find_time(draft)
+    time = times.find_time(draft) or (find_order(draft) if recommend else None)
     times.report_unread_times(draft, time and time[0])
     for stated in joins:
         add_join(draft, stated, time)
@@ -95,13 +101,16 @@ def init(
         roles.keep_rare_ids(draft)
     _leave_out(draft, ignored, labels, sample)
     _trust(draft, [str(one) for one in several(trust)], sample)
+    if recommend:
+        draft_recommender(draft, sample, labels, positive, time)
     _require_a_feature(draft, files[0].name)
     _note_later_columns(draft, sample, labels)
 
     data = _config_of(draft, overrides).data
     try_labels(sample, data)
-    _look_across_columns(draft, sample, data, time)
-    _require_a_feature(draft, files[0].name)
+    if not recommend:
+        _look_across_columns(draft, sample, data, time)
+        _require_a_feature(draft, files[0].name)
     config = _config_of(draft, overrides)
     try_config(sample, draft.side_samples, config.data)
     return _written(config, draft, sample, None if out is None else Path(out))

@@ -64,17 +64,13 @@ def find_user_and_item(draft: Draft, time: Time, origin: str) -> tuple[Cells, Ce
     if user and len(items) == 1:
         return user, items[0]
     if user and items:
-        raise UserError(
-            f"It is unclear which of {_listed(items)} is the item to recommend. Name it, as in "
-            f"{_setting('item', items[0])}.{_or_a_label(draft)}"
-        )
+        question = f"it is unclear which of {_listed(items)} is the item"
+        raise _asking(draft, question, f"Name it, as in {_setting('item', items[0])}")
     others = [one for one in ids if one is not user and one not in items[:1]]
     role, key = ("item", "item") if user else ("user or session", "group")
-    raise UserError(
-        f"With no --label, init writes a recommender, but no column of {origin} is clearly the "
-        f"{role}: it has {_listed(_in_the_log(draft))}. Name it, as in "
-        f"{_setting(key, next(iter(others), None))}.{_or_a_label(draft)}"
-    )
+    likeliest = max(others, key=lambda cells: len(cells.present), default=None)
+    question = f"no column of {origin} is clearly the {role}: it has {_listed(_in_the_log(draft))}"
+    raise _asking(draft, question, f"Name it, as in {_setting(key, likeliest)}")
 
 
 def _in_the_log(draft: Draft) -> list[Cells]:
@@ -99,7 +95,7 @@ def _may_be_ids(draft: Draft, cells: Cells) -> bool:
     if content is Holds.AMOUNT and not cells.named:
         return cells.share(r"^\d+$") == 1 and len(cells.present) > 10
     is_kept = content in (Holds.ID, Holds.WORDS) or (not cells.named and cells.is_unique)
-    return is_kept and content is not Holds.TIME and len(cells.present) >= _FEWEST_IDS
+    return is_kept and len(cells.present) >= _FEWEST_IDS
 
 
 def _user(draft: Draft, ids: Sequence[Cells]) -> Cells | None:
@@ -133,10 +129,9 @@ def _by_position(
         return user, item
     is_plain = len(draft.header) <= _WIDEST_UNNAMED and not binary_columns(draft)
     if len(ids) < (not user) + (not item) or not is_plain:
-        raise UserError(
-            f"With no --label, init writes a recommender, but {origin} has no header to say which "
-            "columns are the user and the item. Give their positions from 0, as in data.group=0 "
-            f"data.item=1.{_or_a_label(draft)}"
+        question = f"{origin} has no header to say which columns are the user and the item"
+        raise _asking(
+            draft, question, "Give their positions from 0, as in data.group=0 data.item=1"
         )
     left = iter(ids)
     user, item = user or next(left), item or next(left)
@@ -149,15 +144,20 @@ def _by_position(
 
 
 def _listed(columns: Sequence[Cells]) -> str:
-    return ", ".join(repr(one.name[:30]) for one in columns[:12]) + ", ..." * (len(columns) > 12)
+    names = ", ".join(repr(one.name[:30]) for one in columns[:12])
+    return names + " and more" * (len(columns) > 12)
 
 
 def _setting(key: str, cells: Cells | None) -> str:
     return shlex.quote(f"data.{key}={cells.name if cells else 'COLUMN'}")
 
 
-def _or_a_label(draft: Draft) -> str:
+def _asking(draft: Draft, question: str, answer: str) -> UserError:
+    """Where a column could be a label, it is likelier that `--label` was forgotten."""
+    start = "To predict a column, name it with --label."
     if label := likeliest_label(draft):
         name = label.name if label.named else str(draft.header.index(label.name))
-        return f" Or, to predict {label.name!r}, add --label {shlex.quote(name)}."
-    return " Or name a column to predict, with --label."
+        start = f"To predict {label.name!r}, add --label {shlex.quote(name)}."
+    if len(draft.cells.keys() & draft.header) < len(draft.header):  # a label was given
+        return UserError(f"For a recommender, {question}. {answer}.")
+    return UserError(f"{start}\nWithout one, init writes a recommender, but {question}. {answer}.")

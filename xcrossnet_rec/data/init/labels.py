@@ -34,7 +34,7 @@ def label_settings(
         if positive or given.negative or not _is_an_amount(cells, format, fewest=10):
             # No word counts as missing here, where `None` may be a class.
             cells = sample.cells(names[0], FormatConfig(missing=()))
-            return {"label": names[0], **_classes(cells, positive, bool(given.negative))}
+            return {"label": names[0], **classes(cells, positive, bool(given.negative))}
     labels: dict[str, Any] = {}
     unused = set(_spelled(positive))
     for name in names:
@@ -48,7 +48,7 @@ def label_settings(
         elif not named and _is_an_amount(cells, format, fewest=2):
             labels[name] = {"kind": "number"}
         else:
-            labels[name] = {"kind": "binary", **_classes(cells, named, settled=False)}
+            labels[name] = {"kind": "binary", **classes(cells, named, settled=False)}
     for value in sorted(unused - set(POSITIVE_LABELS)):
         raise UserError(f"No label is ever {value!r}. Check --positive.")
     return {"labels": labels}
@@ -79,7 +79,7 @@ def _is_an_amount(cells: Cells, format: FormatConfig, fewest: int) -> bool:
     return is_count or (len(seen) > 2 and len(seen.keys() - _OBVIOUS) >= fewest)
 
 
-def _classes(cells: Cells, positive: Sequence[str], settled: bool) -> dict[str, Any]:
+def classes(cells: Cells, positive: Sequence[str], settled: bool) -> dict[str, Any]:
     """Return the keys that say which values are positive, where they are needed."""
     seen, wanted = _commonest(cells), _spelled(positive)
     values = [text[:30] for text in seen.values()]

@@ -33,7 +33,7 @@ def without_joins(overrides: Pairs) -> Pairs:
 
 
 def given_data(overrides: Pairs) -> DataConfig:
-    """Load the overrides by themselves. A column's key must wait until its kind is known."""
+    """Load the overrides alone. A column's key waits for its kind, and a metric for its task."""
 
     def stands_alone(key: str, value: Any) -> bool:
         try:
@@ -42,7 +42,8 @@ def given_data(overrides: Pairs) -> DataConfig:
         except UserError:
             return False
 
-    return load_config({}, [one for one in without_joins(overrides) if stands_alone(*one)]).data
+    usable = (one for one in without_joins(overrides) if not one[0].startswith("train.monitor"))
+    return load_config({}, [one for one in usable if stands_alone(*one)]).data
 
 
 def stated_joins(overrides: Pairs, files: list[Any], given: DataConfig) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Draft a recommender: its user and item, the rows that count, the split and the attributes."""
 
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,13 +28,17 @@ def draft_recommender(
     if positive and not labels:
         raise UserError("--positive names a value of a label. Name its column with --label.")
     user, item = find_user_and_item(draft, time, sample.files[0].name)
+    if lacking := sample.files_lacking().get(user.name):
+        raise UserError(
+            f"{lacking[0]} has no column {user.name!r}, so it is no part of the log. Name only the "
+            f"log's files, and add --join {shlex.quote(lacking[0])} if it describes the items."
+        )
     if labels:
         cells = sample.cells(labels[0], FormatConfig(missing=()))
         chosen = {"where": labels[0], **classes(cells, positive, settled=False)}
     else:
         chosen = find_positives(draft, user, item)
     draft.data |= {"group": user.name, "labels": {item.name: {"kind": "next_item", **chosen}}}
-    draft.data |= {"item": item.name}
 
     rows = _positive_rows(draft, sample, chosen)
     rows &= (user.counts[user.codes] > 0) & (item.counts[item.codes] > 0)
@@ -74,7 +79,9 @@ def _task(draft: Draft, sample: Sample, user: Cells, item: Cells, rows: NDArray[
         )
     for cells in (user, item):
         if (share := 1 - cells.counts.sum() / len(cells.codes)) > 0.01:
-            draft.warnings.append(f"{share:.0%} of the rows have no {cells.name!r}, and are unused.")
+            draft.warnings.append(
+                f"{share:.0%} of the rows have no {cells.name!r}, and are unused."
+            )
     pairs = np.unique(user.codes[rows].astype(np.int64) * len(item.texts) + item.codes[rows])
     if repeats := int(rows.sum()) - len(pairs):
         draft.findings["Repeats"] = (
@@ -123,10 +130,15 @@ def _keep_attributes(draft: Draft, user: Cells, item: Cells) -> None:
         while key in draft.joined_by:
             key = draft.joined_by[key]
         of_log = draft.cells[key]
-        owner = next((x for x in (item, user) if x is of_log or of_log.describes(x)), None)
+        owner = next((x for x in (item, user) if x is of_log or _is_own(of_log, x)), None)
         if owner is None:
             draft.revise(name, None, "belongs to the event, and not to the item or the user")
         elif name not in draft.given.columns:
             decision = draft.decisions[name]
             reason = f"the {'item' if owner is item else 'user'}'s; {decision.reason}"
             draft.decisions[name] = Decision(settings, reason, decision.warning)
+
+
+def _is_own(cells: Cells, owner: Cells) -> bool:
+    """A column that hardly varies keeps one value for each owner by chance."""
+    return cells.describes(owner) and bool(np.bincount(cells.codes).max() < 0.9 * len(cells.codes))

@@ -46,12 +46,19 @@ _COMMENTS: dict[Key, str] = {
     ("data", "format", "optional"): "missing in the files that lack them",
     ("data", "columns"): "each one's kind; null leaves one out",
 }
+_OF_A_RECOMMENDER: dict[Key, str] = {
+    ("data", "labels"): "each user's next item is found in the whole catalogue",
+    ("data", "group"): "the user",
+    ("data", "item"): "what is recommended",
+    ("data", "split", "by"): "time, or leave_one_out as in papers",
+}
 
 
 def config_text(
     config: Config, findings: Mapping[str, str], reasons: Mapping[str, str], warnings: Sequence[str]
 ) -> str:
-    cut = "the latest" if config.data.split.by == "time" else "cut at random"
+    cuts = {"time": "the latest", "order": "the last", "leave_one_out": "each user's last"}
+    cut = cuts.get(config.data.split.by, "cut at random")
     notes = [
         f"Written by `xcrossnet init` for {findings['Rows']} rows.",
         f"Validation and test rows are {cut}, unless data.valid and data.test name files.",
@@ -59,6 +66,7 @@ def config_text(
         *(f"Warning: {warning}" for warning in warnings),
     ]
     comments = _COMMENTS | {("data", "columns", name): reasons[name] for name in reasons}
+    comments |= _OF_A_RECOMMENDER if config.data.recommends else {}
     values = config.given()
     first = [key for key in _FIRST if key in values["data"]]
     values["data"] = {key: values["data"][key] for key in [*first, *values["data"]]}
