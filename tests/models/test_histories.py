@@ -15,7 +15,7 @@ from xcrossnet_rec.layers import history
 from xcrossnet_rec.models.base import History, Inputs, Model, Output
 from xcrossnet_rec.models.registry import build_model
 
-ENCODERS = ["attention", "din", "transformer", "mean"]
+ENCODERS = ["attention", "din", "transformer", "hstu", "mean"]
 LAYOUT = layout().model_copy(
     update={
         "sequences": (
@@ -127,6 +127,31 @@ def test_an_encoder_matches_its_equations(make, scores, encode):
                 wanted = (scores(encoder, real, candidate) + recency).softmax(0)
             assert_close(weights[row, at, mask[row]], wanted)
             assert_close(pooled[row, at], wanted @ real)
+
+
+def test_hstu_reads_each_candidate_as_if_it_alone_followed_the_history():
+    encoder = shaken(history.HstuAttention(5, 3, 4, 2, 2))
+    items, mask, candidates = torch.randn(4, 5, 3), right_aligned(4, 5), torch.randn(4, 3, 3)
+    mask[3] = True
+    pooled, _ = encoder(items, mask, candidates)
+    assert not pooled[0].any()
+    added = pooled - history.TargetAttention.forward(encoder, items, mask, candidates)[0]
+    for row in (1, 2, 3):
+        for at, candidate in enumerate(candidates[row]):
+            values = encoder.embed(torch.cat([items[row, mask[row]], candidate[None]]))
+            count = len(values)
+            distances = (torch.arange(count)[:, None] - torch.arange(count)).clamp(min=0)
+            for block in encoder.blocks:
+                parts = functional.silu(block.project(functional.layer_norm(values, [4])))
+                u, v, q, k = parts.chunk(4, dim=1)
+                bias = block.position_bias[distances] + block.time_bias[0]
+                heads = [
+                    functional.silu(q[:, h] @ k[:, h].T + bias).tril() / 6 @ v[:, h]
+                    for h in (slice(0, 2), slice(2, 4))
+                ]
+                attended = functional.layer_norm(torch.cat(heads, dim=1), [4], eps=1e-6)
+                values = values + block.merge(u * attended)
+            assert_close(added[row, at], encoder.output(values[-1]), atol=1e-4, rtol=1e-4)
 
 
 def test_the_fields_are_the_pooled_items_their_products_and_the_projection():

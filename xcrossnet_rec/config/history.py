@@ -10,20 +10,20 @@ from xcrossnet_rec.settings import Settings
 class HistoryConfig(Settings):
     """Says how sequences become fields."""
 
-    encoder: Literal["attention", "din", "transformer", "mean"] = "attention"
+    encoder: Literal["attention", "din", "transformer", "hstu", "mean"] = "attention"
     """What weighs a sequence's items against its target."""
     match: NonNegativeFloat = 4.0
     """Adds the pooled items' dot product with their target to the main task's output, weighted
     by this at first. It makes items learn from one another at once. 0 leaves it out."""
     size: PositiveInt = 32
-    """The hidden width of `din` and `transformer`."""
+    """The hidden width of `din`, `transformer` and `hstu`."""
     heads: PositiveInt = 2
-    """The transformer's attention heads."""
+    """The attention heads of `transformer` and `hstu`."""
     layers: PositiveInt = 1
-    """The transformer's blocks."""
+    """Their blocks."""
 
     @model_validator(mode="after")
     def _size_divides_into_heads(self) -> Self:
-        if self.encoder == "transformer" and self.size % self.heads:
+        if self.encoder in ("transformer", "hstu") and self.size % self.heads:
             raise ValueError(f"size ({self.size}) must be a multiple of heads ({self.heads}).")
         return self

@@ -11,7 +11,13 @@ from xcrossnet_rec.config import Config, load_config
 from xcrossnet_rec.config.experiments import CompareConfig
 from xcrossnet_rec.config.model import ModelConfig
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.models.registry import display_name, model_names, resolve, settings_class
+from xcrossnet_rec.models.registry import (
+    check_task,
+    display_name,
+    model_names,
+    resolve,
+    settings_class,
+)
 from xcrossnet_rec.runs.settings import dotted
 
 MAX_CANDIDATES = 2000
@@ -129,6 +135,7 @@ def _checked(name: str, start: Config, overrides: dict[str, Any]) -> Config:
     try:
         config = load_config(start, overrides)
         resolve(config.model)
+        check_task(config)
     except UserError as error:
         raise UserError(f"In the candidate '{name}': {error}") from None
     return config

@@ -46,7 +46,12 @@ def explain(
     if not 2 <= rows <= MAX_ROWS or row < 0:
         raise UserError(f"--rows takes 2 to {MAX_ROWS:,}, and --row counts from 0.")
     folder = RunFolder(run)
-    names = [one.name for one in folder.config().data.tasks]
+    if (data := folder.config().data).recommends:
+        raise UserError(
+            f"explain takes a run that scores rows, and {run} is a recommender. Its report.html "
+            "shows the terms of its score, and the users and items that it does well on."
+        )
+    names = [one.name for one in data.tasks]
     if task is not None and task not in names:
         raise UserError(f"--task is '{task}', and this run predicts: {', '.join(names)}.")
     metrics = folder.final_metrics()

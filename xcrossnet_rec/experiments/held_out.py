@@ -1,5 +1,8 @@
 """Read the rows that a run was not trained on, and store its predictions for them."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from math import ceil
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +14,10 @@ from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.learners.registry import load_run
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import replacing
+from xcrossnet_rec.tasks.base import Floats
 from xcrossnet_rec.tasks.held_out import HeldOut
 from xcrossnet_rec.tasks.influence import or_alone
+from xcrossnet_rec.tasks.ranked_events import RankedEvents
 
 _ROWS_AT_A_TIME = 16_384
 
@@ -50,6 +55,16 @@ def save_predictions(run: RunFolder, data: Prepared) -> None:
         np.lib.format.write_array_header_1_0(file, header)
         for rows in data.splits[name].batches(_ROWS_AT_A_TIME):
             file.write(trained.predictions(rows).astype("<f8").tobytes())
+
+
+def scores_reader(data: Prepared, split: str, most: int) -> Callable[[Floats], HeldOut]:
+    """Return what puts a run's stored scores with their labels, about `most` of them at most."""
+    tasks = data.layout.tasks
+    if tasks[0].recommends:  # it stores each event's user and rank
+        return lambda scores: RankedEvents.of_ranks(tasks[0], *scores.T)
+    count = data.splits[split].rows
+    numbers, rows = read_labels(data, split, ceil(count * len(tasks) / most))
+    return lambda scores: replace(rows, predictions=scores.reshape(count, -1)[numbers])
 
 
 def read_labels(data: Prepared, split: str, stride: int = 1) -> tuple[NDArray[np.int64], HeldOut]:

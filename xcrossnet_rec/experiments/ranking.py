@@ -1,9 +1,8 @@
 """Rank a study's candidates, and test how sure each one's distance from its rival is."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import lru_cache
-from math import ceil, inf
+from math import inf
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xcrossnet_rec.experiments.candidates import Candidate
-from xcrossnet_rec.experiments.held_out import final_split, read_labels
+from xcrossnet_rec.experiments.held_out import final_split, scores_reader
 from xcrossnet_rec.experiments.trials import Trial
 from xcrossnet_rec.models.registry import display_name
 from xcrossnet_rec.tasks import significance
@@ -128,14 +127,13 @@ class _Rows(NamedTuple):
 
 
 def _per_row(entry: Entry, metrics: Sequence[Metric]) -> dict[str, _Rows]:
-    names, count = entry.data.layout.outcomes.names, entry.data.splits[entry.split].rows
-    numbers, rows = read_labels(entry.data, entry.split, ceil(count * len(names) / MAX_PAIRED))
-    found = {}
+    names, found = entry.data.layout.outcomes.names, {}
+    with_scores = scores_reader(entry.data, entry.split, MAX_PAIRED)
     for metric in filter(entry.values, metrics):
         at = names.index(metric.task.name) if metric.task.name in names else 0
         total, share = Influence(0.0, np.zeros(1)), 1 / len(entry.trials)
         for trial in entry.trials:
-            scored = replace(rows, predictions=trial.scores().reshape(count, -1)[numbers])
+            scored = with_scores(trial.scores())
             if (own := scored.influence(at, metric.metric)) is None:
                 break
             total = Influence(total.value + share * own.value, total.rows + share * own.rows)

@@ -70,6 +70,8 @@ def tune(
 
     resolved, data = defaults.resolve(blind)
     space = settings.space or search_space.default_space(resolved)
+    if not space:
+        raise UserError(f"{config.model.name} has no settings to tune. Choose another model.name.")
     header = {
         "identity": identity(resolved, data.fingerprint),
         "metric": metric.name,

@@ -4,8 +4,12 @@ Each maps items `[H, L, D]`, their mask `[H, L]` and candidates `[H, C, D]` to t
 `[H, C, D]` and their weights `[H, C, L]`. The newest item is last. An empty history pools to zero.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+
+from xcrossnet_rec.layers.hstu import HstuBlock
 
 
 class MeanPooling(nn.Module):
@@ -71,6 +75,34 @@ class TransformerAttention(TargetAttention):
         for block in self.blocks:
             hidden = block(hidden, mask)
         return super().forward(items + self.output(hidden), mask, candidates)
+
+
+class HstuAttention(TargetAttention):
+    """HSTU (Zhai et al., 2024) reads each candidate as the next event after the history.
+
+    Candidates see the history but not one another, so it is encoded once for all of them. What the
+    blocks make of a candidate is added to the items that it pools.
+    """
+
+    def __init__(self, max_length: int, width: int, size: int, heads: int, layers: int) -> None:
+        super().__init__(max_length)
+        self.embed = nn.Linear(width, size)
+        self.blocks = nn.ModuleList(HstuBlock(size, heads, max_length + 1) for _ in range(layers))
+        self.output = nn.Linear(size, width, bias=False)
+        nn.init.zeros_(self.embed.bias)  # these would swamp the embeddings
+        nn.init.zeros_(self.output.weight)
+
+    def forward(self, items: Tensor, mask: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor]:
+        places = torch.arange(mask.shape[1], device=mask.device)
+        allowed = (places[:, None] >= places) & mask[:, None]
+        history, states = self.embed(items), self.embed(candidates)
+        block: Any
+        for block in self.blocks:
+            states = block.follow(history, mask, states)
+            if block is not self.blocks[-1]:
+                history = block(history, allowed, None)
+        pooled, weights = super().forward(items, mask, candidates)
+        return pooled + self.output(states) * mask[:, -1:, None], weights
 
 
 class _TransformerBlock(nn.Module):

@@ -32,15 +32,36 @@ class HstuBlock(nn.Module):
 
         Without `buckets`, all pairs are in the first.
         """
-        width, places = values.shape[2:], torch.arange(values.shape[1], device=values.device)
-        gate, *parts = silu(self.project(layer_norm(values, width))).chunk(4, dim=2)
-        contents, queries, keys = (x.unflatten(2, (self.heads, -1)).transpose(1, 2) for x in parts)
+        gate, contents, queries, keys = self._parts(values)
+        places = torch.arange(values.shape[1], device=values.device)
         distances = (places[:, None] - places).clamp(0, self.max_length - 1)
         of_time = self.time_bias[:1] if buckets is None else _at(self.time_bias, buckets)[:, None]
         logits = queries @ keys.transpose(2, 3) + (_at(self.position_bias, distances) + of_time)
-        attended = (silu(logits) * allowed[:, None]) @ contents / self.max_length
-        attended = layer_norm(attended.transpose(1, 2).flatten(2), width, eps=1e-6)
-        return values + self.merge(drop(gate * attended))
+        return self._merged(values, gate, (silu(logits) * allowed[:, None]) @ contents, drop)
+
+    def follow(self, history: Tensor, mask: Tensor, candidates: Tensor) -> Tensor:
+        """Transform `[R, C, D]` candidates as `forward` would, were each alone after its history.
+
+        `history` is `[R, L, D]`, and `mask` marks its items. The cost is C L, and not (C + L)².
+        """
+        _, contents, _, keys = self._parts(history)
+        gate, own_contents, queries, own_keys = self._parts(candidates)
+        distances = torch.arange(history.shape[1], 0, -1, device=history.device)
+        biases = self.position_bias + self.time_bias[:1]
+        logits = queries @ keys.transpose(2, 3) + _at(biases, distances.clamp(max=len(biases) - 1))
+        own = silu((queries * own_keys).sum(3, keepdim=True) + biases[:1]) * own_contents
+        attended = (silu(logits) * mask[:, None, None]) @ contents + own
+        return self._merged(candidates, gate, attended, keep_all)
+
+    def _parts(self, values: Tensor) -> list[Tensor]:
+        """Return the gate `[R, L, D]`, and the contents, queries and keys `[R, heads, L, d]`."""
+        gate, *parts = silu(self.project(layer_norm(values, values.shape[2:]))).chunk(4, dim=2)
+        by_head = (self.heads, values.shape[2] // self.heads)
+        return [gate, *(one.unflatten(2, by_head).transpose(1, 2) for one in parts)]
+
+    def _merged(self, values: Tensor, gate: Tensor, attended: Tensor, drop: Drop) -> Tensor:
+        attended = attended.transpose(1, 2).flatten(2) / self.max_length
+        return values + self.merge(drop(gate * layer_norm(attended, values.shape[2:], eps=1e-6)))
 
 
 def _at(table: Tensor, places: Tensor) -> Tensor:

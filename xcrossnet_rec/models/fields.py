@@ -109,6 +109,7 @@ class _Encoder(nn.Module):
 
 
 def _pooling(config: HistoryConfig, max_length: int, width: int) -> nn.Module:
+    sizes = config.size, config.heads, config.layers
     match config.encoder:
         case "mean":
             return history.MeanPooling()
@@ -117,8 +118,9 @@ def _pooling(config: HistoryConfig, max_length: int, width: int) -> nn.Module:
         case "din":
             return history.DinAttention(max_length, width, config.size)
         case "transformer":
-            sizes = config.size, config.heads, config.layers
             return history.TransformerAttention(max_length, width, *sizes)
+        case "hstu":
+            return history.HstuAttention(max_length, width, *sizes)
 
 
 def _parallel_sequences(layout: Layout) -> dict[str, list[SequenceField]]:

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from xcrossnet_rec import cells
 from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.retrieval.metrics import metric_names
+from xcrossnet_rec.retrieval.metrics import gains, metric_names
 from xcrossnet_rec.tasks.base import Sums, TaskBatch
 from xcrossnet_rec.tasks.binary import BinaryTask
+from xcrossnet_rec.tasks.influence import Influence, Judged, of_mean
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,8 +24,6 @@ class NextItemTask(BinaryTask):
     That is the item's own column, in a log that holds only positives.
     """
 
-    error = "mrr"
-    ordering = "mrr"
     recommends = True
 
     kind: str = "next_item"
@@ -39,6 +38,15 @@ class NextItemTask(BinaryTask):
         for key in (key for key in ("after", "delay") if keys.get(key)):
             raise ValueError(f"'{key}' does not apply to '{name}', a next_item. Remove it")
         return super().declared(where or name, item=name, **keys)
+
+    @property
+    def ordering(self) -> str:  # type: ignore[override]
+        return metric_names(self.top_k)[0]
+
+    @property
+    def error(self) -> str:  # type: ignore[override]
+        """It has none, so what is tuned by default is its usual metric."""
+        return self.ordering
 
     @property
     def has_logit(self) -> bool:
@@ -78,3 +86,7 @@ class NextItemTask(BinaryTask):
 
     def signs(self, grouped: bool) -> dict[str, int]:
         return dict.fromkeys(metric_names(self.top_k), 1)
+
+    def influence(self, metric: str, rows: Judged) -> Influence | None:
+        """Its `rows` are `RankedEvents`."""
+        return of_mean(gains(metric, rows.predictions), rows.weights)

@@ -12,6 +12,7 @@ from xcrossnet_rec.display import figure
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.experiments.folders import EXPLANATION
 from xcrossnet_rec.experiments.reports import diagnostics, plots
+from xcrossnet_rec.experiments.reports.recommender import ranking_section
 from xcrossnet_rec.experiments.summaries import places
 from xcrossnet_rec.models.registry import display_name
 from xcrossnet_rec.runs import recalibration
@@ -20,6 +21,8 @@ from xcrossnet_rec.tasks.metric import Metric, flat, title
 from xcrossnet_rec.tasks.metric_tables import metric_tables, splits_of
 
 _WORST_SEGMENTS = 6
+_TILES = {"calibration": "predicted / observed", "coverage": "share of the items recommended"}
+_NO_SECTION = {"absent": None, "plots": [], "segments": {}, "tables": {}}
 
 
 def run_page(run: RunFolder) -> dict[str, Any]:
@@ -35,14 +38,16 @@ def run_page(run: RunFolder) -> dict[str, Any]:
                 f"{name} {title(key)}": figure(value, f",.{places(value or 0)}f")
                 for key, value in list(final.items())[:2]
             },
-            "predicted / observed": figure(final["calibration"], ".3f"),
+            **{name: figure(final[key], ".3f") for key, name in _TILES.items() if key in final},
             "parameters": figure(parameters, ","),
             "training time": f"{metrics['train_seconds']:,.1f} s",
             "rows a second": f"{metrics['rows_per_second']:,.0f}",
         },
         "tables": metric_tables(splits_of(metrics), of_labels=True),
         "recalibration": recalibration.read(run.path),
-        "learning": _learning(metrics["history"], Metric.of(config.train.monitor, config.data)),
+        "learning": _learning(
+            metrics.get("history", ()), Metric.of(config.train.monitor, config.data)
+        ),
         "held_out": held_out_section({display_name(config): run}),
         "explanation": explanation_section(run),
         "config": config.to_yaml().partition("\ncompare:\n")[0],
@@ -54,15 +59,16 @@ def held_out_section(runs: Mapping[str, RunFolder]) -> dict[str, Any]:
     """Gather the curves of all the runs, and the segments of the first."""
     (name, first), *others = runs.items()
     try:
+        if first.config().data.recommends:
+            return _NO_SECTION | ranking_section(runs)
         encoder = Encoder.load(first.encoder)
         sample = diagnostics.sample_of(first)
         samples = {name: sample} | {name: diagnostics.sample_of(run) for name, run in others}
     except UserError as error:
-        return {"absent": str(error), "plots": [], "segments": {}}
+        return _NO_SECTION | {"absent": str(error)}
     segments = diagnostics.segments(sample, encoder)
     lines = [line for some in segments.values() for line in some]
-    return {
-        "absent": None,
+    return _NO_SECTION | {
         "plots": list(diagnostics.curves(samples)),
         "task": sample.scored.tasks[0],
         "rows": sample.description,

@@ -136,7 +136,7 @@ def _learning(leaders: dict[str, Json], metrics: Sequence[str]) -> list[plots.Pl
     found = []
     for metric in metrics:
         series = [
-            validation_curve(name, trial["metrics"]["history"], "epoch", metric)
+            validation_curve(name, trial["metrics"].get("history", ()), "epoch", metric)
             for name, trial in leaders.items()
         ]
         if any(one.x for one in series):
