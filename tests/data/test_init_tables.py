@@ -115,6 +115,14 @@ def test_a_row_ends_at_its_until(names, never, spelled):
     assert as_read(column="price") == held(offers(datetime.max))
 
 
+def test_periods_in_an_unknown_form_are_read_by_the_pattern_that_init_asks_for():
+    table = pl.DataFrame(offers(None), ["item_id", "valid_from", "valid_to", "price"], orient="row")
+    name = write("offers.csv", table, datetime_format="%Y_%j")
+    as_of, pattern = advice(LOG, join=name, match="'valid_from' says .* '2024_031' is no time")
+    drafted(LOG, as_of, pattern.replace("%d/%m/%Y %H:%M", "%Y_%j"), join=name)
+    assert as_read(column="price") == held(offers(datetime.max))
+
+
 def test_an_until_may_name_the_last_day_that_counts():
     table = pl.DataFrame(offers(None), ["item_id", "start_date", "end_date", "price"], orient="row")
     table = table.with_columns(pl.col("end_date") - timedelta(days=1)).cast({pl.Datetime: pl.Date})
@@ -345,6 +353,7 @@ def test_advice_on_a_joins_file_works_when_followed(text, match, value):
     ("override", "message"),
     [
         ("data.columns.colour=category", "no column 'colour'"),
+        ("data.positive=[0, 1]", "same in every row"),
         ("data.item=film", "no column 'film'"),
         ("data.split.time=when", "no column 'when'"),
         ("data.explode=views", "no list 'views'"),

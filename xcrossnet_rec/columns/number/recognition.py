@@ -74,7 +74,7 @@ def _spoiled_numbers(cells: Cells, unreadable: NDArray[np.bool_]) -> str | None:
     example = repr(cells.present[unreadable.argmax()].as_py()[:30])
     counts = cells.counts[cells.counts > 0]
     are_codes = cells.share(r"^0\d") > 0.01  # such as postal ones, which may have letters too
-    is_rare = counts @ unreadable < 0.02 * counts.sum()
+    is_rare = counts @ unreadable < max(2, 0.02 * counts.sum())
     if is_rare and (~unreadable).sum() > _FEW_VALUES and not are_codes:
         return (
             f"holds numbers, but also {example}. "

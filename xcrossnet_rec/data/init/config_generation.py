@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from xcrossnet_rec.columns.recognition import Decision, Holds
 from xcrossnet_rec.config import Config, Overrides, load_config
 from xcrossnet_rec.config.data import DataConfig
@@ -71,11 +73,8 @@ def init(
     train, sides = (located(several(one), given) for one in (source, join))
     joins, overrides = stated_joins(pairs, sides, given), without_joins(pairs)
     files = list_files(train, given.format)
-    inputs = (
-        Path(one).resolve()
-        for one in [*(str(one["files"]) for one in joins), *(file.name for file in files)]
-    )
-    if out is not None and Path(out).resolve() in inputs:
+    inputs = [*(str(one["files"]) for one in joins), *(file.name for file in files)]
+    if out is not None and Path(out).resolve() in (Path(one).resolve() for one in inputs):
         raise UserError(f"{out} is one of the data files. Choose another --out.")
     asked = [str(one) for one in several(() if label is None else label)]
     sample = unnested(read_sample(files, given.format, asked), asked, given)
@@ -245,6 +244,11 @@ def _look_across_columns(draft: Draft, sample: Sample, data: DataConfig, time: T
         title = f"Label {task.name!r}" if len(tasks) > 1 else "Label"
         described[title] = f"{task.name!r}, " * (len(tasks) == 1) + describe_label(task, targets)
         draft.warnings += rarity_warning(task, targets)
+        if sample.is_whole and task.is_event and np.nanmin(targets) == np.nanmax(targets):
+            raise UserError(
+                f"The label {task.name!r} is the same in every row, so nothing can be learnt. "
+                "Check --label and --positive."
+            )
     draft.findings = described | draft.findings
     main = labels[tasks[0].name] if tasks[0].is_event else as_events(labels[tasks[0].name])
     user = roles.find_user(draft)

@@ -142,29 +142,35 @@ def _find_key(
 
 def _lasting(side: SideSample, start: Cells | None, rows: Rows) -> Rows:
     """Leave out the rows that end as they begin, which a later one replaced at once."""
-    if not (end := start and side.end_for(start)):
+    if start is None or not (end := side.end_for(start)):
         return rows
-    assert start is not None
     first, last = (one.texts.take(one.codes[rows]) for one in (start, end))
     return rows[~np.asarray(pc.equal(first, last))]
 
 
 def _repeated_keys(side: SideSample, key: Key, rows: Rows) -> UserError:
     own = [theirs for _, theirs in key]
-    start = [one for starts in side.starts[:1] for one in starts[:1]]
+    start = side.starts[0][:1] if side.starts else []
     others = [one for one in side.cells.values() if one not in (*own, *side.times)]
-    same = f" with the same {start[0].name!r}" if start else ""
-    fix = "Keep one row for each"
-    fix += "." if start else ", or add a column with the time from which each row holds."
-    for names in sorted(others, key=lambda x: len(x.present))[:1] if len(others) == 2 else ():
-        if not side.pivot and tells_apart(own, [names, *start], rows):
-            (values,) = (one.name for one in others if one is not names)
-            pivot = side.override("pivot.names", names.name), side.override("pivot.values", values)
-            fix += f" For a column for each {names.name!r}, add {' '.join(pivot)}."
-    which = f" and {side.pivot.names!r}" if side.pivot else ""
-    return UserError(
-        f"{side.origin} has several rows for some values of {own[0].name!r}{which}{same}. {fix}"
-    )
+    unread = next((x for x in others if x.is_named_as_time and len(x.present) > 1), None)
+    if start:
+        fault = f" with the same {start[0].name!r}. Keep one row for each."
+    elif unread:
+        keys = side.override("as_of", unread.name), side.override("as_of_format", "%d/%m/%Y %H:%M")
+        fault = (
+            f". If {unread.name!r} says from when each holds, {unread.example} is no time in a "
+            f"known form. Save it as one, or give its pattern, as in {' '.join(keys)}."
+        )
+    else:
+        fault = ". Keep one row for each, or add a column with the time from which each row holds."
+    if side.pivot:
+        fault = f" and {side.pivot.names!r}{fault}"
+    elif len(others) == 2:
+        names, values = sorted(others, key=lambda one: len(one.present))
+        keys = side.override("pivot.names", names.name), side.override("pivot.values", values.name)
+        if tells_apart(own, [names, *start], rows):
+            fault += f" For a column for each {names.name!r}, add {' '.join(keys)}."
+    return UserError(f"{side.origin} has several rows for some values of {own[0].name!r}{fault}")
 
 
 def _settings(draft: Draft, side: SideSample, key: Key, start: Cells | None) -> dict[str, Any]:
@@ -288,7 +294,7 @@ def _doubts_of_times(
 ) -> Iterator[str]:
     if "as_of" not in join:
         for cells in (one for one in side.times if is_named(WRITTEN, one.name)):
-            written = side.seconds(cells, time_patterns(cells, side.format)[0])
+            written = side.seconds(cells, next(iter(time_patterns(cells, side.format)), None))
             if (later := ((written[rows] > time[1]) & (rows >= 0)).mean()) > 0.5:
                 yield (
                     f"By its {cells.name!r}, {side.origin} was written after {later:.0%} of the "

@@ -117,7 +117,12 @@ class SideSample:
 
     @cached_property
     def times(self) -> list[Cells]:
-        return [one for one in self.cells.values() if time_patterns(one, self.format)]
+        """Return the columns of times. Those in the user's own pattern go by their names."""
+        return [
+            one
+            for one in self.cells.values()
+            if (self.given.as_of_format and one.is_named_as_time) or time_patterns(one, self.format)
+        ]
 
     @cached_property
     def starts(self) -> list[list[Cells]]:
