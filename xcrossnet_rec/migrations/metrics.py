@@ -11,7 +11,8 @@ REDEFINED = "An earlier release stored these. Its NDCG, recall and MRR count mor
 
 def redefined_metrics(metrics: Header) -> list[str]:
     """Name one task's stored metrics that counted groups whose order cannot matter."""
-    return [] if "groups" in metrics else list(filter(_counted_all_groups, metrics))
+    is_current = "groups" in metrics or "coverage" in metrics  # which is a recommender's
+    return [] if is_current else list(filter(_counted_all_groups, metrics))
 
 
 def has_redefined_values(search_trials: list[Header], metric: str) -> bool:

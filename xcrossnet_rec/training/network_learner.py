@@ -1,6 +1,6 @@
 """The learner of a network on sharded tables, with any trees that are blended with it."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.data.batch_source import BatchSource, ShardSource
@@ -23,11 +23,13 @@ from xcrossnet_rec.training.warm_start_tables import copy_groups
 
 class NetworkLearner(Learner):
     _warm_start: WarmStart | None = None
+    _WarmStart: ClassVar[type[WarmStart]] = WarmStart
+    _Evaluator: ClassVar[type[Evaluator]] = Evaluator
 
     def check(self, run: RunFolder, world: World) -> None:
         world.first(lambda: check_kernels(self.config, world.device.type))
         if self.config.train.init_from and not world.first(run.has_results):
-            self._warm_start = WarmStart(self.config, world)
+            self._warm_start = self._WarmStart(self.config, world)
 
     def require_continuable(self) -> None:
         pass
@@ -65,7 +67,7 @@ class NetworkLearner(Learner):
 
     def _train(self, job: FitJob, pretrained: TrainedRun | None) -> Metrics:
         config, data, run, world = self.config, job.data, job.run, job.world
-        trainer = Trainer(config, job, self._source(job), self._evaluator(job))
+        trainer = Trainer(config, job, self._source(job), self._Evaluator(config, job))
         store = trainer.engine.store
         for table in store.placement:
             if "note" in table:
@@ -92,9 +94,6 @@ class NetworkLearner(Learner):
     def _source(self, job: FitJob) -> BatchSource:
         train, world, split = self.config.train, job.world, job.data.splits["train"]
         return ShardSource(split, train.batch_size, train.seed, world.rank, world.size)
-
-    def _evaluator(self, job: FitJob) -> Evaluator:
-        return Evaluator(self.config, job)
 
     def search_space(self) -> dict[str, Any]:
         train = self.config.train

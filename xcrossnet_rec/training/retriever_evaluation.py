@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xcrossnet_rec.data.layout import Rows
+from xcrossnet_rec.data.sequences.batches import SequenceReader
 from xcrossnet_rec.data.sequences.embedding import Embedder
 from xcrossnet_rec.learners.base import FitJob
 from xcrossnet_rec.retrieval.metrics import Embedded, Queries, summary
@@ -34,16 +35,17 @@ class RetrieverEvaluator(Evaluator):
         self, engine: Engine, progress: Progress, after_batch: Callable[[], None] = lambda: None
     ) -> Metrics:
         log = self._job.data.sequences
-        queries, longest = log.queries("valid"), reader_of(self._config, log).max_length
-        events = np.minimum(queries.histories.lengths, longest).cumsum()
+        queries, reader = log.queries("valid"), reader_of(self._config, log)
+        events = np.minimum(queries.histories.lengths, reader.max_length).cumsum()
         limits = _WATCHED_QUERIES, events.searchsorted(_WATCHED_EVENTS), _WATCHED_SCORES // log.size
         queries = queries.take(slice(max(min(limits), _FEWEST_QUERIES)))
-        embedded = self._embed(engine, queries, progress, after_batch)
+        embedded = self._embed(engine, reader, queries, progress, after_batch)
         return judge(self._job, embedded, "valid", NETWORK_ALONE)[0]
 
     def results(self, engine: Engine, best: Progress, valid: Metrics) -> Metrics:
         job, log = self._job, self._job.data.sequences
-        embedded = {split: self._embed(engine, log.queries(split), best) for split in held_out(job)}
+        reader = reader_of(self._config, log)
+        embedded = {x: self._embed(engine, reader, log.queries(x), best) for x in held_out(job)}
         judged = cache(lambda split, weights: judge(job, embedded[split], split, weights))
         if not self._config.blend.counts:
             return report(job, NETWORK_ALONE, judged)
@@ -57,12 +59,18 @@ class RetrieverEvaluator(Evaluator):
         weights = max(tried, key=lambda weights: monitor.score(tried[weights]) or 0.0)
         if not weights.network:
             job.log.say("The network adds nothing to the counts, so they recommend alone.")
-        alone = {split: judged(split, NETWORK_ALONE)[0] for split in embedded}
+        alone = {x: with_baselines(job, x, judged(x, NETWORK_ALONE)[0]) for x in embedded}
         return report(job, weights, judged) | {"blend": {"network": alone}}
+
+    def of_parent(self, engine: Engine, reader: SequenceReader, weights: Weights) -> Metrics:
+        """Judge a warm start's parent on the new validation queries, with the new counts."""
+        embedded = self._embed(engine, reader, reader.log.queries("valid"), Progress())
+        return with_baselines(self._job, "valid", judge(self._job, embedded, "valid", weights)[0])
 
     def _embed(
         self,
         engine: Engine,
+        reader: SequenceReader,
         queries: Queries,
         progress: Progress,
         after_batch: Callable[[], None] = lambda: None,
@@ -72,7 +80,7 @@ class RetrieverEvaluator(Evaluator):
                 yield {name: values.cpu().numpy() for name, values in outputs.items()}
                 after_batch()
 
-        world, reader = self._job.world, reader_of(self._config, self._job.data.sequences)
+        world = self._job.world
         with engine.averaged(progress.averaged), matmul_precision("fp32"):
             embedded = Embedder(network, world.rank, world.size, world.each).embed(reader, queries)
 
@@ -95,13 +103,17 @@ def judge(job: FitJob, embedded: Embedded, split: str, weights: Weights) -> Judg
     return summary(ranking, top_k, log.size), ranking.ranks
 
 
+def with_baselines(job: FitJob, split: str, metrics: Metrics) -> Metrics:
+    known = job.data.splits[split].popularity or {}
+    baselines = {name: {k: v for k, v in x.items() if k != "rows"} for name, x in known.items()}
+    return metrics | {"baselines": baselines}
+
+
 def report(job: FitJob, weights: Weights, judged: Callable[[str, Weights], Judgement]) -> Metrics:
     """Store the ranks, and return the held-out splits' metrics with their baselines."""
     log, metrics = job.data.sequences, {}
     for split in held_out(job):
         own, ranks = judged(split, weights)
         job.world.first(partial(save_ranks, job.run, split, log, ranks))
-        known = job.data.splits[split].popularity or {}
-        baselines = {name: {k: v for k, v in x.items() if k != "rows"} for name, x in known.items()}
-        metrics[split] = own | {"baselines": baselines}
+        metrics[split] = with_baselines(job, split, own)
     return metrics | {"weights": dict(weights), "items": log.size, "drops_seen": log.drops_seen}

@@ -1,6 +1,7 @@
 """The learners of a recommender: a retriever on sharded tables, and the baselines."""
 
 import time
+from dataclasses import replace
 from typing import Any
 
 from xcrossnet_rec.data.sequences.batches import Sampling, SequenceSource
@@ -10,11 +11,30 @@ from xcrossnet_rec.models.registry import BASELINE_MODELS
 from xcrossnet_rec.retrieval.scoring import BASELINE_WEIGHTS, Weights
 from xcrossnet_rec.runs.retriever import reader_of
 from xcrossnet_rec.tasks.base import Metrics
+from xcrossnet_rec.training.engine import Engine
 from xcrossnet_rec.training.network_learner import NetworkLearner
 from xcrossnet_rec.training.retriever_evaluation import Judgement, RetrieverEvaluator, judge, report
+from xcrossnet_rec.training.warm_start import WarmStart
+
+
+class RetrieverWarmStart(WarmStart):
+    """A retriever's columns have weights of their own, so an added one moves no other."""
+
+    def _take_over(self, engine: Engine, job: FitJob, keeps_state: bool) -> Metrics:
+        data, weights = job.data, engine.model.state_dict() | self._checkpoint.dense_weights()
+        job.world.agree(lambda: self._copy_dense(engine, weights))
+        job.world.agree(engine.store.initialise)
+        job.world.agree(lambda: self._copy_tables(engine, keeps_state))
+        reader, tables = reader_of(self._config, data.sequences), self._layout.tables
+        items, users = (x.as_before(tables, data.fresh_rows) for x in (reader.items, reader.users))
+        evaluator = RetrieverEvaluator(self._config, job)
+        parent = replace(reader, items=items, users=users)
+        return evaluator.of_parent(engine, parent, Weights.parse(self._metrics["weights"]))
 
 
 class RetrieverLearner(NetworkLearner):
+    _WarmStart, _Evaluator = RetrieverWarmStart, RetrieverEvaluator
+
     def _source(self, job: FitJob) -> SequenceSource:
         config, own, world = self.config, self.config.model.own_settings, job.world
         sampling = Sampling(own["negatives"], own["popular_negatives"], config.data.min_oov_share)
@@ -22,9 +42,6 @@ class RetrieverLearner(NetworkLearner):
         return SequenceSource(
             reader, sampling, train.batch_size, train.seed, world.rank, world.size
         )
-
-    def _evaluator(self, job: FitJob) -> RetrieverEvaluator:
-        return RetrieverEvaluator(self.config, job)
 
     def search_space(self) -> dict[str, Any]:
         train = self.config.train

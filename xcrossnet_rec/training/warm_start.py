@@ -38,6 +38,7 @@ REPORT = "report.json"
 
 # No weight's meaning depends on these.
 _FREE = {f"model.{key}" for key in ("dropout", "embedding_dropout", "field_dropout")}
+_FREE |= {"model.negatives", "model.popular_negatives"}
 # `prepare` checks the columns. The last key changes what the OOV row stands for.
 _FIXED = ("model.", "data.missing_is_oov")
 _ADAGRADS = {"adagrad", "rowwise_adagrad"}  # either's state gives the other's
@@ -72,24 +73,27 @@ class WarmStart:
                 f"train.table_optimizer was {self._settings.table_optimizer} and is now "
                 f"{settings.table_optimizer}, so its state starts afresh."
             )
-        assert data.parent_valid is not None
-        if has_grown(self._layout, data.layout):
-            trained = world.agree(lambda: TrainedRun(self._run.path, self._checkpoint))
-            self._grow_into(engine, trained, keeps_state, log)
-            valid = self._evaluate(trained, data, run.scratch)
-        else:
-            world.agree(lambda: self._copy_dense(engine, self._checkpoint.dense_weights()))
-            world.agree(lambda: self._copy_tables(engine, keeps_state))
-            # Until its evicted rows are reset, the engine is the parent, sharded anew.
-            valid = evaluate_split(
-                engine, data.parent_valid, settings.batch_size, Progress(), run.scratch, world
-            )
+        valid = self._take_over(engine, job, keeps_state)
         world.first(lambda: self._record(valid, data, run))
         log.say(self._describe(valid, data))
 
         world.agree(lambda: reset_rows(engine.store, data.fresh_rows))
         with engine.store.reading():  # from this checkpoint on, the parent may be deleted
             CheckpointManager(run, self._config.checkpoint.keep, world).save(engine.state(), start)
+
+    def _take_over(self, engine: Engine, job: FitJob, keeps_state: bool) -> dict[str, Any]:
+        """Copy the parent's weights, and return what it scores on the new validation rows."""
+        world, data, scratch = job.world, job.data, job.run.scratch
+        assert data.parent_valid is not None
+        if has_grown(self._layout, data.layout):
+            trained = world.agree(lambda: TrainedRun(self._run.path, self._checkpoint))
+            self._grow_into(engine, trained, keeps_state, job.log)
+            return self._evaluate(trained, data, scratch)
+        world.agree(lambda: self._copy_dense(engine, self._checkpoint.dense_weights()))
+        world.agree(lambda: self._copy_tables(engine, keeps_state))
+        # Until its evicted rows are reset, the engine is the parent, sharded anew.
+        size = self._config.train.batch_size
+        return evaluate_split(engine, data.parent_valid, size, Progress(), scratch, world)
 
     def _read(self) -> tuple[TrainConfig, dict[str, Any], Layout]:
         path = self._run.path
@@ -116,7 +120,8 @@ class WarmStart:
     @torch.no_grad()
     def _copy_dense(self, engine: Engine, weights: dict[str, Tensor]) -> None:
         # The logits are those of down-sampled rows, so they move with the share that is kept.
-        weights["base_logit"][0] += self._layout.logit_offset - engine.layout.logit_offset
+        if shift := self._layout.logit_offset - engine.layout.logit_offset:
+            weights["base_logit"][0] += shift
         try:
             engine.model.load_state_dict(weights)
         except RuntimeError as error:
@@ -198,7 +203,8 @@ class WarmStart:
 
     def _describe(self, valid: dict[str, Any], data: Prepared) -> str:
         def figures(metrics: dict[str, Any]) -> str:
-            return f"{headline(metrics)}, calibration {shown(metrics.get('calibration'))}"
+            calibration = f", calibration {shown(metrics.get('calibration'))}"
+            return headline(metrics) + calibration * ("calibration" in metrics)
 
         return "\n".join(
             [

@@ -1,6 +1,6 @@
 """Keep the encoded features of items, or of users, as list columns of a table by key."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -58,6 +58,18 @@ class Attributes:
         parts = (*self.spec.fields, *self.spec.dense)
         unwanted = {feature_column(one) for one in parts if one.input in inputs}
         return replace(self, lists={k: v for k, v in self.lists.items() if k not in unwanted})
+
+    def as_before(
+        self, tables: Collection[str], fresh_rows: Callable[[str], NDArray[np.int64]]
+    ) -> Self:
+        """See them as an earlier run did, which had only these `tables` and no `fresh_rows`."""
+        lists = dict(self.lists)
+        for field in (one for one in self.spec.fields if feature_column(one) in self.lists):
+            own = lists.pop(feature_column(field))
+            if field.table in tables:
+                ids = own.items * ~np.isin(own.items, fresh_rows(field.table))
+                lists[feature_column(field)] = replace(own, items=ids)
+        return replace(self, lists=lists)
 
     def by_key(self, own: NDArray[np.uint64], keys: NDArray[np.uint64]) -> Self:
         """Give each of `keys` the features that it has here, where the rows' keys are `own`."""
