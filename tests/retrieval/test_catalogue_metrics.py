@@ -1,6 +1,7 @@
 """Counts, scores and ranks equal plain references, whatever the chunks."""
 
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -68,10 +69,11 @@ def test_gains_follow_their_definitions():
     assert gains("mrr", ranks).tolist() == [1, 1 / 3, 1 / 11, 0]
 
 
-def test_transitions_and_repeats_are_counted_within_users():
+def test_transitions_and_repeats_are_counted_within_users(monkeypatch):
+    monkeypatch.setattr("xcrossnet_rec.retrieval.counts._EVENTS_AT_A_TIME", 20)
     random = np.random.default_rng(0)
     log, asked = histories(random, 60), histories(random, 20)
-    pairs = Counter(pair for own in lists(log) for pair in zip(own, own[1:], strict=False))
+    pairs = Counter(pair for own in lists(log) for pair in pairwise(own))
     counts = Counts.of(log, np.ones(len(log.items)), ITEMS)
 
     def boosts(**weights):

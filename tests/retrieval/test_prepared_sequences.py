@@ -1,6 +1,7 @@
 """What `prepare` makes of a recommender's log, and the batches that training reads from it."""
 
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -111,7 +112,7 @@ def test_an_epoch_trains_every_position_once_against_what_could_be_recommended(r
     (rows,) = (x.items for x in reader.items.lists.values())
     row_of = dict(zip(reader.log.catalogue.ids.to_pylist(), rows, strict=True))
     trained = [[row_of[x] for x in own[:-2] or own] for own in by_user(ROWS).values()]
-    pairs = Counter(pair for own in trained for pair in zip(own, own[1:], strict=False))
+    pairs = Counter(pair for own in trained for pair in pairwise(own))
     first, second = (list(lessons(source, source.epoch_steps)) for _ in range(2))
     for epoch in (first, second):
         assert Counter((window[-1], positive) for window, positive, *_ in epoch) == pairs

@@ -37,7 +37,7 @@ def test_hstu_block_follows_the_papers_equations():
         torch.nn.init.normal_(parameter)
     u, v, q, k = silu(layer_norm(values[0], [8]) @ block.project.weight.T).chunk(4, dim=1)
     weights = torch.zeros(4, 4)
-    for i, j in ((i, j) for i in range(4) for j in range(i + 1)):
+    for i, j in torch.tril_indices(4, 4).T.tolist():
         bucket = int(np.log(max(ages[j] - ages[i], 1)) / 0.301)
         weights[i, j] = silu(q[i] @ k[j] + block.position_bias[i - j] + block.time_bias[bucket]) / 6
     expected = values[0] + block.merge(u * layer_norm(weights @ v, [8], eps=1e-6))

@@ -1,5 +1,6 @@
 """What a log's events say by being counted: popularity, transitions and co-visits."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -13,8 +14,11 @@ from xcrossnet_rec.retrieval.pairs import Pairs, from_keys, pair_keys
 
 NEIGHBOURS = 100
 """The most items that each item keeps counts of."""
-WINDOW = 5
+WINDOW = 10
 """Events up to this many places apart are co-visits, and a query reads this many of its newest."""
+_FADING = 0.7  # what each of those is worth, against the next
+_NEAR_SCALE, _NEAR_SMOOTHING = 20, 2
+_EVENTS_AT_A_TIME = 500_000
 TERMS = ("follows", "near", "repeats")
 
 
@@ -27,11 +31,15 @@ class Neighbours:
     counts: NDArray[np.float32]
 
     @classmethod
-    def of(cls, pairs: Pairs, size: int) -> Self:
-        """Add up the pairs' values, for a catalogue of `size` items."""
-        keys, places = np.unique(pair_keys(pairs.rows, pairs.items), return_inverse=True)
-        sums = np.bincount(places, pairs.values).astype(np.float32)
-        rows, items, counts = from_keys(keys, sums).best(NEIGHBOURS)
+    def of(cls, blocks: Iterable[Pairs], size: int) -> Self:
+        """Add up pairs' values, which come in ascending blocks of the catalogue's `size` items."""
+
+        def most_counted(pairs: Pairs) -> Pairs:
+            keys, places = np.unique(pair_keys(pairs.rows, pairs.items), return_inverse=True)
+            sums = np.bincount(places, pairs.values).astype(np.float32)
+            return from_keys(keys, sums).best(NEIGHBOURS)
+
+        rows, items, counts = Pairs.joined(map(most_counted, blocks))
         return cls(rows.searchsorted(np.arange(size + 1)), items.astype(np.int32), counts)
 
     def around(self, sources: Pairs) -> Pairs:
@@ -46,23 +54,34 @@ class Neighbours:
 class Counts:
     popularity: NDArray[np.float32]  # [I, 2]: the logs of each item's recent events, and of all
     follows: Neighbours  # what came next
-    near: Neighbours  # what came within `WINDOW` places, before or after
+    near: Neighbours  # what came within `WINDOW` places, as a cosine
 
     @classmethod
     def of(cls, histories: Ragged, recency: NDArray[np.float64], size: int) -> Self:
         """Count users' events. `recency` says what each still counts for, from 1 down to 0."""
-        items, users = histories.flat(), np.arange(len(histories)).repeat(histories.lengths)
+        items, ends = histories.flat(), histories.lengths.cumsum().repeat(histories.lengths)
         total, recent = np.bincount(items, None, size), np.bincount(items, recency, size)
-        recent += total / (total.max(initial=0) + 1)  # which orders those with nothing recent
+        recent = recent + total / (total.max(initial=0) + 1)  # to order those with nothing recent
+        norms = (total + _NEAR_SMOOTHING) ** 0.5
+        order = np.argsort(items, kind="stable")  # so that a block holds all of its items' events
+        ordered = items[order]
+        blocks = np.split(
+            order, ordered.searchsorted(ordered[_EVENTS_AT_A_TIME::_EVENTS_AT_A_TIME])
+        )
 
-        def apart(gap: int) -> Pairs:
-            at = np.flatnonzero(users[gap:] == users[:-gap])
-            return Pairs(items[at], items[at + gap], np.full(len(at), gap**-0.5, np.float32))
+        def apart(events: NDArray[np.intp], gap: int) -> Pairs:
+            at = events[events + gap < ends[events]]
+            return Pairs(items[at], items[at + gap], np.full(len(at), 1 / gap, np.float32))
 
-        later = Pairs.joined(map(apart, range(1, WINDOW + 1)))
-        both_ways = Pairs.joined([later, Pairs(later.items, later.rows, later.values)])
-        popularity = np.log1p(np.stack([recent, total], axis=1)).astype(np.float32)
-        return cls(popularity, Neighbours.of(apart(1), size), Neighbours.of(both_ways, size))
+        def near(events: NDArray[np.intp]) -> Pairs:
+            first, then, values = Pairs.joined(apart(events, 1 + gap) for gap in range(WINDOW))
+            return Pairs(first, then, _NEAR_SCALE * values / norms[first] / norms[then])
+
+        return cls(
+            np.log1p(np.stack([recent, total], axis=1)).astype(np.float32),
+            Neighbours.of((apart(events, 1) for events in blocks), size),
+            Neighbours.of(map(near, blocks), size),
+        )
 
     def terms(self, histories: Ragged, wanted: NDArray[np.bool_]) -> Pairs:
         """Compute `[P, TERMS]` for distinct pairs, in order. Only the `wanted` terms are filled."""
@@ -114,7 +133,7 @@ def newest(histories: Ragged, count: int) -> Ragged:
 
 
 def _newest(histories: Ragged, count: int) -> Pairs:
-    """List those events, each worth half of the next."""
+    """List those events, each worth less than the next."""
     rows, items, _ = seen_items(kept := newest(histories, count))
     places_back = (starts_of(kept.lengths) + kept.lengths - 1)[rows] - np.arange(len(rows))
-    return Pairs(rows, items, np.exp2(-places_back).astype(np.float32))
+    return Pairs(rows, items, (_FADING**places_back).astype(np.float32))

@@ -30,7 +30,8 @@ class Pairs(NamedTuple):
 
     def places(self) -> NDArray[np.int64]:
         """Number each pair within its row, from 0. The rows must ascend."""
-        return np.arange(len(self.rows)) - starts_of(np.bincount(self.rows))[self.rows]
+        rows = self.rows - self.rows[:1]
+        return np.arange(len(rows)) - starts_of(np.bincount(rows))[rows]
 
 
 def pair_keys(rows: NDArray[np.integer], items: NDArray[np.integer]) -> NDArray[np.int64]:

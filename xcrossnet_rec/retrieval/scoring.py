@@ -35,7 +35,7 @@ class Weights(Settings):
     follows: NonNegativeFloat = 0.0
     """How often it came next after the user's last item."""
     near: NonNegativeFloat = 0.0
-    """How often it came near the user's last few."""
+    """How often it came soon after the user's last few, against how common they and it are."""
     repeats: NonNegativeFloat = 0.0
     """How often this user has had it."""
 

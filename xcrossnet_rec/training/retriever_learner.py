@@ -35,6 +35,15 @@ class RetrieverWarmStart(WarmStart):
 class RetrieverLearner(NetworkLearner):
     _WarmStart, _Evaluator = RetrieverWarmStart, RetrieverEvaluator
 
+    def fit(self, job: FitJob) -> Metrics:
+        time_column = self.config.data.split.time
+        if unused := [name for name in job.data.sequences.unused_columns if name != time_column]:
+            job.log.warn(
+                f"A retriever reads only what describes an item or a user, so it leaves out "
+                f"{', '.join(unused)}. Remove that from data.columns, or join it by their id."
+            )
+        return super().fit(job)
+
     def _source(self, job: FitJob) -> SequenceSource:
         config, own, world = self.config, self.config.model.own_settings, job.world
         sampling = Sampling(own["negatives"], own["popular_negatives"], config.data.min_oov_share)

@@ -15,10 +15,12 @@ from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.data.derive.feature_lookup import SideTables
 from xcrossnet_rec.data.derive.side_table import KEY, SPELLED, Hashes, Header, SideTable, combine
 from xcrossnet_rec.data.encoder import Encoder, is_part
+from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.prepare import attributes
 from xcrossnet_rec.data.prepare.inputs import SPLITS, StoredEncoder
 from xcrossnet_rec.data.prepare.splitting import is_event
 from xcrossnet_rec.data.prepare.staging import Chunk
+from xcrossnet_rec.data.row_parser import NO_TIME
 from xcrossnet_rec.data.sequences import stored
 from xcrossnet_rec.data.sequences.attributes import list_array, ragged
 from xcrossnet_rec.data.sequences.embedding import without_network
@@ -41,12 +43,28 @@ class _Events(NamedTuple):
     times: NDArray[np.float64]
     roles: NDArray[np.int8]
 
+    @property
+    def identities(self) -> Hashes:
+        return combine([self.users, self.items, self.times.view(np.uint64)])
+
+    def take(self, at: Any) -> "_Events":
+        return _Events(*(column[at] for column in self))
+
 
 def write_sequences(
-    data: DataConfig, chunks: Sequence[Chunk], parent: StoredEncoder | None, encoder: StoredEncoder
+    data: DataConfig,
+    chunks: Sequence[Chunk],
+    parent: StoredEncoder | None,
+    earlier: Workspace,
+    encoder: StoredEncoder,
 ) -> dict[str, Metrics]:
-    """Store them in the `encoder`, and return the baselines' metrics by held-out split and name."""
-    return _Writer(data, [x for x in chunks if not x.is_held_back], encoder, parent).run()
+    """Store them in the `encoder`, and return the baselines' metrics by held-out split and name.
+
+    A continued run takes its attributes from the `parent`, and its events from the `earlier`
+    encoder, which is that of a later day if that day's model was refused.
+    """
+    chunks = sorted(chunks, key=lambda chunk: not chunk.is_held_back)
+    return _Writer(data, chunks, encoder, parent, earlier).run()
 
 
 @dataclass(frozen=True)
@@ -55,6 +73,7 @@ class _Writer:
     chunks: Sequence[Chunk]
     encoder: StoredEncoder
     parent: StoredEncoder | None
+    earlier: Workspace
 
     def run(self) -> dict[str, Metrics]:
         folder = self.encoder.folder
@@ -70,9 +89,11 @@ class _Writer:
         spec = self.encoder.spec
         return [one for one in attributes.usable(spec) if spec.layout.side(one.name) == side]
 
-    def _former(self, name: str) -> list[pa.Table]:
-        """Return the parent's table, if there is a parent."""
-        return [SideTable.open(self.parent.folder.read(name)).table] if self.parent else []
+    def _former(self, name: str, folder: Workspace | None = None) -> list[pa.Table]:
+        """Return the table in `folder`, or else the parent's. A first run has none."""
+        if self.parent is None:
+            return []
+        return [SideTable.open((folder or self.parent.folder).read(name)).table]
 
     def _pieces(self, encoder: Encoder, side: str, file: str) -> list[attributes.Piece]:
         former = [
@@ -86,7 +107,8 @@ class _Writer:
         """It holds every item of the log, of the joins by item, and of the parent's catalogue."""
         schema, item = encoder.spec.reading, str(encoder.spec.reading.item)
         name = next(one.name for one in schema.inputs if one.source == item)
-        found = [(x[KEY].to_numpy(), x[stored.ID]) for x in self._former(stored.CATALOGUE_FILE)]
+        former = self._former(stored.CATALOGUE_FILE, self.earlier)
+        found = [(table[KEY].to_numpy(), table[stored.ID]) for table in former]
         tokens: Any
         for tokens in (chunk.column(name) for chunk in self.chunks):
             found.append((tokens.keys[~tokens.is_blank], tokens.values.filter(~tokens.is_blank)))
@@ -128,20 +150,27 @@ class _Writer:
 
     def _events(self) -> _Events:
         """Order all events by user and time. Those of one moment stay in the files' order."""
-        parts = []
+        parts, given_again = [], [np.zeros(0, np.uint64)]
         for chunk in self.chunks:
             rows, roles = chunk.read([]), np.full(chunk.rows, LEARNT, np.int8)
             for role, split in enumerate(SPLITS):
                 roles[chunk.rows_of(split)] = role
             times = np.zeros(chunk.rows) if rows.times is None else rows.times
+            times = np.where(times > NO_TIME, times, 0)
             users, items = (np.asarray(x).view(np.uint64) for x in (rows.groups, rows.items))
-            kept = is_event(chunk) & (roles != LEARNT)
-            parts.append(_Events(users[kept], items[kept], times[kept], roles[kept]))
+            own = _Events(users, items, times, roles)
+            parts.append(own.take(is_event(chunk) & (roles != LEARNT)))
+            if chunk.is_held_back or chunk.is_learnt:
+                given_again.append(parts[-1].identities)
+            elif rows.times is not None:  # so a row that is no longer positive takes its event back
+                given_again.append(own.identities)
+        for table in self._former(stored.USERS_FILE, self.earlier):
+            items, times = (ragged(table[name]) for name in (stored.ITEMS, stored.TIMES))
+            users = table[KEY].to_numpy().repeat(items.lengths)
+            old = _Events(users, items.flat(), times.flat(), np.full(len(users), LEARNT, np.int8))
+            parts.insert(0, old.take(~_last_copies(old.identities, np.concatenate(given_again))))
         events = _Events(*map(np.concatenate, zip(*parts, strict=True)))
-        for table in self._former(stored.USERS_FILE):
-            events = _after(table, events, self.chunks[0].is_learnt)
-        order = np.lexsort((events.times, np.maximum(events.roles, TRAIN), events.users))
-        return _Events(*(column[order] for column in events))
+        return events.take(np.lexsort((events.times, events.roles.clip(TRAIN), events.users)))
 
     def _write_counts(self, log: SequenceLog) -> None:
         """Under `leave_one_out` no moment lies between the splits, so only training counts."""
@@ -160,22 +189,18 @@ class _Writer:
             SideTable.write(path, header, table.schema, [table])
 
 
-def _after(former: pa.Table, new: _Events, is_repeat: bool) -> _Events:
-    """Put a parent's events before the `new` ones. What it held out is now trained on."""
-    items, times, roles = (ragged(former[x]) for x in (stored.ITEMS, stored.TIMES, stored.ROLES))
-    users = former[KEY].to_numpy().repeat(items.lengths)
-    roles = np.where(roles.flat() > TRAIN, TRAIN, LEARNT).astype(np.int8)
-    old = _Events(users, items.flat(), times.flat(), roles)
-    # Only held-out rows can be given again, unless all the new rows are repeats.
-    before, now = (combine([x.users, x.items, x.times.view(np.uint64)]) for x in (old, new))
-    is_kept = ~(np.isin(before, now) & ((roles == TRAIN) | is_repeat))
-    old = _Events(*(column[is_kept] for column in old))
-    return _Events(*map(np.concatenate, zip(old, new, strict=True)))
+def _last_copies(values: Hashes, others: Hashes) -> NDArray[np.bool_]:
+    """Mark the last copies of each value, as many as `others` has of it."""
+    order, others = np.argsort(values, kind="stable"), np.sort(others)
+    ordered, marks = values[order], np.zeros(len(values), bool)
+    copies = others.searchsorted(ordered, "right") - others.searchsorted(ordered)
+    marks[order] = ordered.searchsorted(ordered, "right") - np.arange(len(values)) <= copies
+    return marks
 
 
 def _recency(times: NDArray[np.float64], half_life: float) -> NDArray[np.float64]:
     """Fade events by their age. A few times far in the future do not move the present."""
-    now = np.quantile(times, 0.999) if len(times) else 0.0
+    now = np.quantile(times, 0.999, method="lower") if len(times) else 0.0
     return np.exp2(-np.maximum(now - times, 0) / half_life)
 
 
@@ -183,7 +208,7 @@ def _best_half_life(log: SequenceLog) -> float:
     """Choose the one with which popularity best predicts the validation events."""
     is_known = log.roles.items < VALID
     items, times = log.items.items[is_known], log.times.items[is_known]
-    if not len(times) or not (span := float(np.diff(np.quantile(times, [0.001, 0.999]))[0])):
+    if not len(times) or not (span := float(np.diff(np.quantile(times, [0.01, 0.99]))[0])):
         return np.inf
     targets = log.items.items[log.roles.items == VALID]
 

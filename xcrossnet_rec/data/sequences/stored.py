@@ -14,7 +14,7 @@ from xcrossnet_rec.cells import as_array
 from xcrossnet_rec.config.defaults import SequenceSizes
 from xcrossnet_rec.data.derive.side_table import KEY, SideTable
 from xcrossnet_rec.data.encoder import EncoderSpec
-from xcrossnet_rec.data.sequences.attributes import Attributes, ragged
+from xcrossnet_rec.data.sequences.attributes import Attributes, feature_column, ragged
 from xcrossnet_rec.hashing import uniform
 from xcrossnet_rec.retrieval.counts import Counts
 from xcrossnet_rec.retrieval.metrics import Queries
@@ -72,6 +72,15 @@ class SequenceLog:
         events = self.lengths_before(VALID) - self.lengths_before(TRAIN)
         users = int(np.count_nonzero(events))
         return SequenceSizes(int(events.sum()), users, self.size)
+
+    @property
+    def unused_columns(self) -> list[str]:
+        """List the columns that gave neither items nor users a feature."""
+        spec, kept = self.spec, {*self.item_attributes.lists, *self.user_attributes.lists}
+        used = {
+            x.input for x in (*spec.fields, *spec.dense, *spec.vectors) if feature_column(x) in kept
+        }
+        return [x.name for x in spec.reading.inputs if x.name not in used]
 
     def lengths_before(self, role: int) -> NDArray[np.int64]:
         """Count each user's events of lower roles."""
