@@ -14,6 +14,7 @@ from torchrec import KeyedJaggedTensor
 from torchrec.streamable import Pipelineable
 
 from xcrossnet_rec.data.layout import Layout, Rows
+from xcrossnet_rec.retrieval.packing import Packed
 from xcrossnet_rec.tasks.loss import Labels
 
 _HAND_OVERS_AHEAD = 3
@@ -50,7 +51,7 @@ class Batch(Pipelineable):
         ]
         ids = {x: _padded_ids(rows, layout, x) for task in layout.tasks for x in task.id_fields}
         labels = rows.targets, rows.weights, rows.groups, rows.candidates
-        packed = rows.packed and rows.packed._make(map(_tensor, rows.packed))
+        packed = rows.packed and Packed(*map(_tensor, rows.packed))
         return cls(
             _tensor(rows.dense),
             _tensor(rows.vectors),

@@ -94,7 +94,7 @@ class Retriever(Model):
     def _row_vectors(self, inputs: Inputs) -> Tensor:
         rows = inputs.embeddings["vectors"].sum(1)
         if self.numbers:
-            rows = rows + inputs.dense @ torch.cat([x.weight.T for x in self.numbers.values()])
+            rows = rows + inputs.dense @ torch.cat(list(self.numbers.parameters()), dim=1).T
         for name, project in self.vectors.pairs():
             rows = rows + project(inputs.vectors[name])
         return rows

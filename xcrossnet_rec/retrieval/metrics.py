@@ -106,7 +106,7 @@ class Embedded:
         return ahead, Pairs.joined(best)
 
 
-def _count_ahead(scores: Vectors, needed: Vectors, targets: NDArray[np.integer]) -> list[int]:
+def _count_ahead(scores: Vectors, needed: Vectors, targets: NDArray[np.integer]) -> list[Any]:
     """Count in each row of `[B, I]` the higher scores, and the equal ones of lower items."""
     return [
         np.count_nonzero(row[: max(at, 0)] >= score)

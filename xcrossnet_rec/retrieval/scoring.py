@@ -83,7 +83,7 @@ class ScoreRule:
         """Return what is added to the scores of distinct pairs, by row and then by item."""
         weights = np.array([getattr(self.weights, term) for term in TERMS], np.float32)
         rows, items, terms = self.counts.terms(histories, weights > 0)
-        return Pairs(rows, items, sum(map(np.multiply, terms.T, weights)))  # type: ignore[arg-type]
+        return Pairs(rows, items, sum(map(np.multiply, terms.T, weights)))
 
     def save(self, folder: Path) -> None:
         self.counts.save(folder / COUNTS_FILE)

@@ -43,6 +43,13 @@ class _Events(NamedTuple):
     times: NDArray[np.float64]
     roles: NDArray[np.int8]
 
+    @classmethod
+    def learnt(cls, users: pa.Table) -> "_Events":
+        """Read the sequences that an earlier run stored."""
+        items, times = (ragged(users[name]) for name in (stored.ITEMS, stored.TIMES))
+        keys = users[KEY].to_numpy().repeat(items.lengths)
+        return cls(keys, items.flat(), times.flat(), np.full(len(keys), LEARNT, np.int8))
+
     @property
     def identities(self) -> Hashes:
         return combine([self.users, self.items, self.times.view(np.uint64)])
@@ -133,8 +140,8 @@ class _Writer:
                 "No validation row is an event with a user and an item, so nothing could judge "
                 "the model. Check data.group, or raise data.split.valid."
             )
-        lists = {stored.ITEMS: events.items, stored.TIMES: events.times, stored.ROLES: events.roles}
-        columns = {name: list_array(Ragged.of(values, lengths)) for name, values in lists.items()}
+        lists = zip((stored.ITEMS, stored.TIMES, stored.ROLES), events[1:], strict=True)
+        columns = {name: list_array(Ragged.of(values, lengths)) for name, values in lists}
         pieces = self._pieces(encoder, "context", stored.USERS_FILE)
         columns |= attributes.latest_values(self._features("context"), pieces, keys)
 
@@ -165,9 +172,7 @@ class _Writer:
             elif rows.times is not None:  # so a row that is no longer positive takes its event back
                 given_again.append(own.identities)
         for table in self._former(stored.USERS_FILE, self.earlier):
-            items, times = (ragged(table[name]) for name in (stored.ITEMS, stored.TIMES))
-            users = table[KEY].to_numpy().repeat(items.lengths)
-            old = _Events(users, items.flat(), times.flat(), np.full(len(users), LEARNT, np.int8))
+            old = _Events.learnt(table)
             parts.insert(0, old.take(~_last_copies(old.identities, np.concatenate(given_again))))
         events = _Events(*map(np.concatenate, zip(*parts, strict=True)))
         return events.take(np.lexsort((events.times, events.roles.clip(TRAIN), events.users)))
