@@ -5,6 +5,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -111,7 +112,11 @@ def remove_folder(path: Path) -> None:
     """
     with suppress(FileNotFoundError):
         path.rename(path.with_name(f"{_TRASH}{uuid.uuid4().hex[:8]}"))
-    for trash in path.parent.glob(f"{_TRASH}*"):
+    empty_trash(path.parent)
+
+
+def empty_trash(folder: Path) -> None:
+    for trash in folder.glob(f"{_TRASH}*"):
         shutil.rmtree(trash, ignore_errors=True)
 
 
@@ -135,6 +140,21 @@ def exchange_folders(first: Path, second: Path) -> None:
     second.rename(aside)
     first.rename(second)
     aside.rename(first)
+
+
+def finish_exchange(second: Path) -> None:
+    """Undo what a process left that was killed within an exchange of more than one step."""
+    if (aside := second.with_name(f".{second.name}.aside")).exists():
+        remove_folder(aside) if second.exists() else aside.rename(second)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Delete what killed jobs left half written or half removed, in a folder that is not in use."""
+    for path in list(folder.glob("**/.*")):
+        if path.name.startswith(_TRASH):
+            shutil.rmtree(path, ignore_errors=True)
+        elif re.match(r"\.[0-9a-f]{8}\.", path.name) and path.is_file():
+            path.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

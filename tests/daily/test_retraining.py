@@ -1,5 +1,7 @@
 """A day's job: its parent, its gate, and what it leaves when it fails or runs twice."""
 
+import errno
+import os
 import re
 import shutil
 from itertools import pairwise
@@ -13,11 +15,12 @@ from benchmarks.week import with_shuffled_labels
 from tests.ranks import Ranks
 from tests.serving.running import running_server, wait_until
 from xcrossnet_rec import UserError, evaluate, export_bundle, load_config, retrain, roll_back, train
+from xcrossnet_rec.bundle.ledger import Ledger
 from xcrossnet_rec.bundle.manifest import Manifest
-from xcrossnet_rec.bundle.replacement import staging
-from xcrossnet_rec.daily.lineage import MOST_UNSHIPPED, find_parent, run_id, serving_run_id
+from xcrossnet_rec.daily.lineage import MOST_UNSHIPPED, run_id, serving_run_id, starting_point
 from xcrossnet_rec.daily.recalibration import recalibrate
 from xcrossnet_rec.daily.record import Day
+from xcrossnet_rec.export import building
 from xcrossnet_rec.gate.verdict import GateRefused
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import read_json
@@ -46,7 +49,16 @@ class Site:
         return serving_run_id(self.bundle) == run_id(RunFolder(self.runs / name))
 
     def shipped_files(self):
-        return {path: path.read_bytes() for path in self.folder.glob("bundle*/*")}
+        return {path: path.read_bytes() for path in self.bundle.iterdir()}
+
+    def next_start(self):
+        return starting_point(Ledger.read(self.bundle), RunFolder(self.runs / "next"), None, False)
+
+    def interrupt(self, name, file):
+        """Train a day, and fail as it is deployed."""
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match="No space"):
+            patch.setattr(building, "build_bundle", full_disk)
+            self.retrain(name, file)
 
     def relabelled(self, change):
         """Day 2, with each label replaced by `change(row number, label)`."""
@@ -54,6 +66,10 @@ class Site:
         path = self.folder / "relabelled.csv"
         path.write_text("".join(f"{change(at, int(line[0]))}{line[1:]}" for at, line in lines))
         return path
+
+
+def full_disk(*_):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def write_day(path, day):
@@ -114,7 +130,7 @@ def test_no_day_ships_twice_even_after_a_rollback(site):
         roll_back(site.bundle)
     with pytest.raises(UserError, match="on other data"):
         site.retrain("1", site.days[2])
-    with pytest.raises(UserError, match=r"has been shipped.*train\.epochs"):
+    with pytest.raises(UserError, match=r"has been deployed.*train\.epochs"):
         site.retrain("1", site.days[1], {"train.epochs": 2})
 
 
@@ -218,7 +234,7 @@ def test_sound_days_that_did_not_ship_are_continued_but_not_for_ever(site):
         day = site.record(name)
         assert (day.sound, day.parent) == (True, str(site.runs / parent))
         assert day.baseline == site.record(names[0]).baseline  # the serving model's, each time
-    assert find_parent(RunFolder(site.runs / "3"), site.bundle, day.replaces) == site.runs / "1"
+    assert site.next_start() == (site.runs / "1", site.runs / names[-1], 0)
     for name in names[1:]:
         shutil.rmtree(site.runs / name)
     assert site.retrain("3", site.days[3]).parent == str(site.runs / names[0])
@@ -230,8 +246,7 @@ def test_a_day_that_lost_a_column_is_refused_and_not_learnt(site, cell, message)
     lost.write_text(re.sub(r"ad\d+", cell, site.days[2].read_text()))
     with pytest.raises(GateRefused, match=message):
         site.retrain("2", lost, drop_margin=1)
-    serving = serving_run_id(site.bundle)
-    assert find_parent(RunFolder(site.runs / "3"), site.bundle, serving) == site.runs / "1"
+    assert site.next_start() == (site.runs / "1", site.runs / "1", 0)
 
 
 def test_pruning_keeps_what_a_rollback_needs_and_every_days_record(site):
@@ -257,8 +272,7 @@ def test_a_failure_at_any_step_leaves_the_bundle_and_the_day_can_be_run_again(si
         site.retrain("2", torn)
     with pytest.raises(UserError, match="not finite"):
         site.retrain("2", site.days[2], {"train.dense_lr": 1e38})
-    with staging(site.bundle), pytest.raises(UserError, match="Another job is replacing"):
-        site.retrain("2", site.days[2])
+    site.interrupt("2", site.days[2])
     assert site.shipped_files() == before
     assert site.record("2").verdict == "pending"
 
@@ -275,8 +289,7 @@ def test_a_day_killed_just_after_the_swap_keeps_the_way_back(site):
 
 
 def test_an_unfinished_day_does_not_displace_a_later_one(site):
-    with staging(site.bundle), pytest.raises(UserError):
-        site.retrain("2", site.days[2])
+    site.interrupt("2", site.days[2])
     site.retrain("3", site.days[3])
     with pytest.raises(UserError, match="has been replaced since"):
         site.retrain("2", site.days[2], holdout=site.days[0])

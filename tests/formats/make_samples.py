@@ -159,7 +159,7 @@ def expectations():
 
 def store(folder, out):
     """Copy it with one cache entry, no page and no trace of where it was made."""
-    left_out = ["cache", "tensorboard", "*.html", "*.lock", "__pycache__", "*.previous"]
+    left_out = ["cache", "tensorboard", "*.html", "*.lock", "__pycache__", ".in-use"]
     shutil.copytree(folder, out, ignore=shutil.ignore_patterns(*left_out))
     prepared = json.loads(Path("runs/finished/run.json").read_text())["prepared_data"]
     prepared = Path(prepared).name

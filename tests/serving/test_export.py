@@ -14,7 +14,16 @@ from typer.testing import CliRunner
 
 from tests.serving.feed import feed_config, feed_rows
 from tests.serving.shop import write_csv
-from xcrossnet_rec import UserError, evaluate, export_bundle, load, roll_back, storage, train
+from xcrossnet_rec import (
+    UserError,
+    evaluate,
+    export_bundle,
+    load,
+    roll_back,
+    storage,
+    train,
+    versions,
+)
 from xcrossnet_rec.bundle import loaded as bundle_module
 from xcrossnet_rec.bundle import replacement
 from xcrossnet_rec.bundle.manifest import Manifest
@@ -105,7 +114,12 @@ def test_a_bundle_that_differs_from_its_run_replaces_nothing(
     with pytest.raises(UserError, match="differ from the run's by up to"):
         export_bundle(shop_run, bundle)
     assert id_of(bundle) == before
-    assert {path.name for path in bundle.parent.iterdir()} == {"bundle", ".bundle.lock"}
+    assert {path.name for path in bundle.parent.iterdir()} == {
+        "bundle",
+        "bundle.ledger",
+        ".bundle.lock",
+    }
+    assert [one.id for one in versions(bundle)] == [before]
 
 
 def reversed_tables(path, chunks, precision):
@@ -164,27 +178,26 @@ def test_the_former_bundle_is_kept_and_one_step_goes_back(
     assert roll_back(bundle) == id_of(bundle) == second.bundle_id
 
 
-def test_a_damaged_bundle_is_neither_gone_back_to_nor_kept(quickly, shop_run, bundle):
-    first = id_of(bundle)
-    export_bundle(shop_run, bundle, quantize="int8")
+def test_damage_to_the_served_bundle_spares_its_kept_copy(quickly, shop_run, bundle):
+    second = export_bundle(shop_run, bundle, quantize="int8").bundle_id
     (bundle / "tables.bin").write_bytes(b"")
     export_bundle(shop_run, bundle, quantize="fp16")
-    assert id_of(bundle.with_name("bundle.previous")) == first
-    (bundle.with_name("bundle.previous") / "model.onnx").unlink()
-    with pytest.raises(UserError, match=r"model\.onnx is missing"):
+    assert roll_back(bundle) == second and load(bundle)
+    (versions(bundle)[-1].path / "model.onnx").unlink()
+    with pytest.raises(UserError, match=r"model\.onnx is missing. Give --to one of 1, 2,"):
         roll_back(bundle)
 
 
-@pytest.mark.parametrize("name", ["bundle/notes.txt", "bundle.previous/model.onnx"])
+@pytest.mark.parametrize("name", ["bundle/notes.txt", "bundle.ledger/model.onnx"])
 def test_export_deletes_nobody_elses_files(name, shop_run, bundle):
     (bundle.parent / name).parent.mkdir(exist_ok=True)
     (bundle.parent / name).write_text("mine")
-    with pytest.raises(UserError, match="is no part of a bundle"):
+    with pytest.raises(UserError, match=r"is no part of a (bundle|ledger)"):
         export_bundle(shop_run, bundle)
 
 
 def test_two_exports_cannot_write_one_bundle(shop_run, bundle):
-    with replacement.staging(bundle), pytest.raises(UserError, match="Another job"):
+    with replacement.writing(bundle), pytest.raises(UserError, match="Another job"):
         export_bundle(shop_run, bundle)
 
 

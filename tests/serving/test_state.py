@@ -25,6 +25,7 @@ from xcrossnet_rec import (
     retrain,
     roll_back,
     train,
+    versions,
 )
 from xcrossnet_rec.cli import app
 from xcrossnet_rec.data.derive.side_table import SideTable, hash_cells
@@ -165,7 +166,7 @@ def test_a_forgotten_user_is_gone_from_the_bundle_its_previous_one_and_the_run(
 ):
     export_bundle(own, own, items=folder / "items.csv", key="item")
     run = shutil.copytree(folder / "days/0", tmp_path / "run")
-    models = [own, own.with_name("bundle.previous"), run]
+    models = [own, versions(own)[0].path, run]
     others = [scores(model, "u2") for model in models]
     for model in (own, run):
         printed = CliRunner().invoke(app, ["forget", str(model), "--key=user", "u1", "nobody"])

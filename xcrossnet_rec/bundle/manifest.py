@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 from xcrossnet_rec.bundle.embedding_store import Precision, TablesFile
 from xcrossnet_rec.bundle.network import NetworkInput
+from xcrossnet_rec.bundle.rows import CATALOGUE
 from xcrossnet_rec.bundle.tensors import TensorSpec
 from xcrossnet_rec.data.encoder import SPEC_FILE
 from xcrossnet_rec.data.popularity import POPULARITY_FILE
@@ -25,6 +26,18 @@ GRAPH, VOCABULARY = "model.onnx", "vocabulary.bin"  # for other programs
 _NAMED = {MANIFEST, EXAMPLE, NETWORK, WEIGHTS, TABLES, EFFECTS, GRAPH, VOCABULARY}
 _NAMED |= {SPEC_FILE, POPULARITY_FILE, *RETIRED_FILES}
 _NUMBERED = re.compile(r"(side|vocabulary)-\d+\.arrow|features-\d+\.bin")
+_DERIVED = ("features-",)
+"""How the names begin of the files that are made from the others."""
+
+Part = Literal["model", "catalogue", "state"]
+PARTS: tuple[Part, ...] = ("model", "catalogue", "state")
+"""What is versioned apart. The state is all that a day brings: joins, histories and counters."""
+
+
+def part_of_table(name: str) -> Part:
+    if name == CATALOGUE:
+        return "catalogue"
+    return "state" if name.startswith(("state/", "join/")) else "model"
 
 
 def side_file(position: int | str) -> str:
@@ -53,6 +66,8 @@ class Manifest(Settings):
     format_version: int = FORMAT.version
     id: str
     """A digest of all the other keys, and so of the whole bundle."""
+    origin: str | None = None
+    """The id that it had before `forget` changed it."""
     run_id: str
     """A digest of the checkpoint that it was made from."""
     model: str
@@ -79,6 +94,27 @@ class Manifest(Settings):
     @property
     def side_files(self) -> dict[str, str]:
         return {name: side_file(at) for at, name in enumerate(self.side_tables)}
+
+    @property
+    def first_id(self) -> str:
+        return self.origin or self.id
+
+    @property
+    def parts(self) -> dict[Part, str]:
+        """Return a digest of each part that it has."""
+        owners = {file: part_of_table(name) for name, file in self.side_files.items()}
+        found: dict[Part, list[str]] = {"model": [self.run_id]}
+        for name, file in self.files.items():
+            if not name.startswith(_DERIVED):
+                found.setdefault(owners.get(name, "model"), []).append(file.sha256)
+        return {part: _digest({"files": sorted(each)}) for part, each in found.items()}
+
+    def has_content_of(self, other: Self) -> bool:
+        return (self.run_id, self.files, self.side_tables) == (
+            other.run_id,
+            other.files,
+            other.side_tables,
+        )
 
     @classmethod
     def write(cls, folder: Path, known: Mapping[str, StoredFile] = {}, **keys: Any) -> Self:

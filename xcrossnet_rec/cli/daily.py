@@ -26,9 +26,7 @@ _UNSET = "Unset: %g, and more than chance explains."
 def retrain(
     context: typer.Context,
     config: ConfigFile,
-    out: Annotated[
-        Path, typer.Option(metavar="RUN", help="The day's run folder, beside the earlier days'.")
-    ],
+    out: Annotated[Path, typer.Option(metavar="RUN", help="A new folder for the day's run.")],
     bundle: Annotated[Path, typer.Option(metavar="DIR", help="The bundle that is served.")],
     overrides: OverrideList = None,
     holdout: Annotated[
@@ -62,17 +60,15 @@ def retrain(
     keep_runs: Annotated[
         int | None,
         typer.Option(
-            min=1, metavar="N", help="Once it ships, prune all but the last N days' runs."
+            min=1, metavar="N", help="Once it is deployed, prune all but the last N days' runs."
         ),
     ] = None,
 ) -> None:
-    """Continue the serving model on a day's rows, and ship it unless it is worse (status 3)."""
+    """Continue the serving model on a day's rows, and deploy it unless it is worse (status 3)."""
     checked = xc.load_config(config, overrides or ())  # before the slow imports
     day = xc.retrain(checked, **options_of(context, "config", "overrides"))
     if day is not None:
-        if figures := {k: v for k, v in {"baseline": day.baseline, "new": day.new}.items() if v}:
-            print_metrics(figures)
-        echo(f"Accepted: {out} was shipped to {bundle}.")
+        echo(day.summary or f"Accepted: {out} was deployed to {bundle}.")
 
 
 @app.command()

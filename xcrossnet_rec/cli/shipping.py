@@ -1,16 +1,17 @@
-"""Define the commands `export`, `rollback`, `forget` and `serve`."""
+"""Define the commands `export`, `versions`, `rollback`, `forget` and `serve`."""
 
+import json
 import os
 import shlex
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from rich.filesize import decimal
 
 import xcrossnet_rec as xc
-from xcrossnet_rec.cli.arguments import Quantize, options_of
+from xcrossnet_rec.cli.arguments import AsJson, Quantize, options_of
 from xcrossnet_rec.terminal import echo
 
 if TYPE_CHECKING:
@@ -78,19 +79,67 @@ def export(
 
 
 @app.command()
-def rollback(bundle: BundleFolder) -> None:
-    """Go back to the bundle that the last export replaced. Run again, it goes forward."""
-    echo(f"{bundle} is bundle {xc.roll_back(bundle)} again.")
+def versions(
+    bundle: BundleFolder,
+    keep: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="From now on, keep the versions of N models."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List a bundle's kept versions."""
+    from xcrossnet_rec.display import NOTHING, from_lines
+
+    found = xc.versions(bundle, keep=keep)
+    if as_json:
+        echo(json.dumps(list(map(vars, found)), indent=2, default=str))
+        return
+    lines = [
+        {
+            "Version": "* " * one.is_serving + str(one.number),
+            "Id": one.id or "damaged",
+            "Made (UTC)": f"{one.made:%Y-%m-%d %H:%M}",
+            "By": one.command,
+            "Model": str(one.model),
+            "Catalogue": str(one.catalogue or NOTHING),
+            "State": str(one.state or NOTHING),
+            "Run": os.path.relpath(one.run) if one.run else NOTHING,
+        }
+        for one in found
+    ]
+    echo(from_lines(lines, "Id", "Made (UTC)", "By", "Run"))
+    echo("* is being served. Each part has the number of the version that it first came with.")
+
+
+@app.command()
+def rollback(
+    bundle: BundleFolder,
+    to: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="A version's number or id. Unset: the one last replaced."),
+    ] = None,
+    only: Annotated[
+        Literal["model", "catalogue", "state"] | None,
+        typer.Option(help="Bring back this part, and keep the others as they are served."),
+    ] = None,
+) -> None:
+    """Serve a kept version again. Without --to, a second call goes forward."""
+    served = xc.roll_back(bundle, to, only=only)
+    number = next(one.number for one in xc.versions(bundle) if one.is_serving)
+    echo(f"{bundle} is now version {number}, bundle {served}.")
 
 
 @app.command()
 def forget(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A run folder or a bundle.")],
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A bundle, or a single run.")],
     ids: Annotated[list[str], typer.Argument(metavar="ID...", help="Values of that column.")],
     key: Annotated[str, typer.Option(metavar="COL", help="Such as the column of user ids.")],
 ) -> None:
-    """Remove some users' stored rows: their joins, histories and counters."""
-    echo(f"Removed {xc.forget(model, key, ids):,} stored rows from {model}.")
+    """Remove some users for good from a bundle, its versions, its runs and their cache."""
+    rows = xc.forget(model, key, ids)
+    echo(f"Removed {rows:,} stored rows." if rows else "The ids are recorded. No row was left.")
+    echo("What the weights have learnt from them stays, and so does their share of others' counts.")
+    echo("Remove them from your own files too, and from any copies of the bundle.")
 
 
 @app.command()
@@ -158,10 +207,15 @@ def print_export(report: "ExportReport") -> None:
     if report.cutoff is not None:
         cutoff = datetime.fromtimestamp(report.cutoff, UTC)
         echo(f"Histories and counters: up to {cutoff:%Y-%m-%d %H:%M:%S}. They are personal data.")
+    if report.ranked_rows:
+        echo(
+            f"With the stored values, {report.ranked_rows:,} candidates ranked as their rows score."
+        )
     if report.lacks_state:
         echo("Histories and counters are left out, so each request must bring them.")
     if report.gate:
         echo(report.gate)
-    echo(f"Wrote bundle {report.bundle_id} to {report.path} ({decimal(report.bytes)}).")
+    size = decimal(report.bytes)
+    echo(f"Wrote bundle {report.bundle_id} to {report.path} ({size}), as version {report.version}.")
     if report.replaced:
         echo(f"To go back to the former one: xcrossnet rollback {shlex.quote(str(report.path))}")

@@ -5,7 +5,7 @@ labels both score 0.5, and where clicks or a column were lost, the model that le
 better.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import hypot, sqrt
 from typing import Any
@@ -40,11 +40,11 @@ class Limits:
             raise UserError("A margin cannot be negative, and --rate-factor must be at least 1.")
 
 
-def commonest_shares(layout: Layout, rows: Rows) -> dict[str, float]:
+def commonest_shares(layout: Layout, parts: Iterable[Rows]) -> dict[str, float]:
     """Find the share of the commonest value in each dense value and field."""
-    ids = rows.ids_by_feature()
-    values: dict[str, Any] = dict(zip(layout.dense, rows.dense.T, strict=True))
-    values |= {field.name: ids[at] for at, field in enumerate(layout.fields)}
+    names = [*layout.dense, *(field.name for field in layout.fields)]
+    each = ([*rows.dense.T, *rows.ids_by_feature()[: len(layout.fields)]] for rows in parts)
+    values = dict(zip(names, map(np.concatenate, zip(*each, strict=True)), strict=True))
     return {
         name: float(np.unique(own, return_counts=True)[1].max() / len(own)) if len(own) else 1.0
         for name, own in values.items()

@@ -1,29 +1,48 @@
 """Prepare, train, gate and export one day, for `retrain`."""
 
 import time
+from contextlib import ExitStack, suppress
 from functools import partial
 from math import inf
 from pathlib import Path
 from typing import Any, Literal
 
-from xcrossnet_rec.bundle.replacement import require_replaceable
-from xcrossnet_rec.cluster.world import join
+from xcrossnet_rec.bundle.ledger import Cache, Ledger
+from xcrossnet_rec.bundle.replacement import require_replaceable, writing
+from xcrossnet_rec.cluster.world import World, join
 from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
+from xcrossnet_rec.config.stored import CIRCUMSTANCES
 from xcrossnet_rec.daily import preflight
 from xcrossnet_rec.daily.checks import Limits
-from xcrossnet_rec.daily.lineage import find_parent, run_id, serving_run_id
+from xcrossnet_rec.daily.lineage import (
+    replaces_a_stranger,
+    run_id,
+    serving_run_id,
+    starting_point,
+    still_serving,
+)
 from xcrossnet_rec.daily.promotion import Promotion
 from xcrossnet_rec.daily.pruning import prune_days
 from xcrossnet_rec.daily.record import DAY_FILE, Day
+from xcrossnet_rec.data.prepare.fingerprint import contents_of
+from xcrossnet_rec.data.prepare.inputs import InputFiles
+from xcrossnet_rec.data.prepare.job import prepare
+from xcrossnet_rec.data.store.cache import open_cache, short_hash
+from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.gate.verdict import GateRefused, Margins, Verdict
-from xcrossnet_rec.runs import recalibration
+from xcrossnet_rec.export.forgetting import catch_up, is_behind
+from xcrossnet_rec.export.forgetting_runs import IN_USE_FILE
+from xcrossnet_rec.export.ledger_runs import enter_cache, enter_run
+from xcrossnet_rec.gate.verdict import Margins
+from xcrossnet_rec.locks import locked
+from xcrossnet_rec.migrations.prepared import with_samples
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.settings import config_changes
+from xcrossnet_rec.runs.tracking import Tracker
 from xcrossnet_rec.runs.training_log import TrainingLog
+from xcrossnet_rec.runs.validation_rows import ValidationRows
 from xcrossnet_rec.storage import explained_os_errors
 from xcrossnet_rec.training.job import learner_of, train
-from xcrossnet_rec.training.warm_start import parent_report
 
 _LENGTH = ("train.epochs", "train.max_steps", "train.patience")
 _ONLY_AT_THE_END = 10**9  # steps between validations
@@ -58,53 +77,84 @@ def retrain(
         raise UserError("--keep-runs must be at least 1.")
     if quantize not in (None, "int8", "fp16"):
         raise UserError(f"--quantize is int8 or fp16, not '{quantize}'.")
-    with join(given) as world:
-        day = world.first(lambda: _begin(given, run, bundle, holdout, afresh))
-        monitor = TrainingLog(world.rank == 0, quiet)
-        parent = given.train.init_from or (None if afresh else day.parent)
-        length = world.first(lambda: _fixed_length(given, run)) if parent else {}
-        if (epochs := given.train.epochs or 1) > length.get("train.epochs", epochs):
-            monitor.say(
-                "A continued day never stops early, so it makes one pass. For all of "
-                f"train.epochs={epochs}, set train.patience=null."
-            )
-        # A test split would only keep rows from training.
-        changes = {"train.init_from": parent, "data.split.test": 0}
-        check = partial(preflight.check_data, bundle=bundle, holdout=holdout)
-        metrics = train(
-            given, run.path, changes | length, quiet=quiet, on_prepared=check, only_new=True
-        )
-    if world.rank > 0:  # the group is closed, so no rank waits while the bundle is built
-        return None
-
-    with run.locked():
-        day = Day.read(run) or day
-        if day.verdict == "accepted":
-            monitor.say(f"{run.path} was shipped before. Nothing was replaced.")
-            return day
-        serving, report = _still_serving(day, run, bundle), parent_report(run)
-        figures = {"new": metrics["valid"], "baseline": report and report["valid"]}
-        day = day.model_copy(update=figures | {"valid": metrics["valid"], "reason": None})
-        if serving == run_id(run):  # exported by hand, or by an attempt that was then killed
-            return day.write(run, verdict="accepted")
-        promotion = Promotion(run, day, margins)
-        facts: dict[str, Any] = {"sound": False, "commonest": promotion.commonest}
-        try:
-            promotion.check_day(metrics["valid"], limits)
-            facts["sound"] = True
-            gate = promotion.deploy(bundle, bool(serving), holdout, quantize)
-        except GateRefused as refusal:
-            day.write(
-                run, verdict="refused", reason=str(refusal), **facts, **_figures(refusal.gate, run)
-            )
-            raise
-        facts["own_margin"] = auc_margin is not None
-        day = day.write(run, verdict="accepted", **facts, **_figures(gate, run))
-    if day.recalibrated:
-        monitor.say("Its calibration was off, so it was recalibrated before it was shipped.")
+    with ExitStack() as held:
+        with join(given) as world:
+            day = world.first(lambda: _begin(given, run, bundle, holdout, afresh, held))
+            log = TrainingLog(world.rank == 0, quiet)
+            _train(given, run, day, holdout, afresh, world, log, quiet)
+        if world.rank > 0:  # the group is closed, so no rank waits while the bundle is built
+            return None
+        with run.locked():
+            day = Day.read(run) or day
+            if day.verdict == "accepted":
+                log.say(f"{run.path} was deployed before. Nothing was replaced.")
+            else:
+                day = Promotion(run, day, bundle, margins).decide(limits, holdout, quantize)
+            ValidationRows(run).remove()
     if keep_runs and (pruned := prune_days(run, bundle, keep_runs)):
-        monitor.say(f"Pruned the runs of {len(pruned)} old day{'s' * (len(pruned) > 1)}.")
+        log.say(f"Pruned the runs of {len(pruned)} old day{'s' * (len(pruned) > 1)}.")
     return day
+
+
+def _train(
+    given: Config,
+    run: RunFolder,
+    day: Day,
+    holdout: str | Path | None,
+    afresh: bool,
+    world: World,
+    log: TrainingLog,
+    quiet: bool,
+) -> None:
+    """Train the day, unless it has finished with these very files and settings."""
+    parent = given.train.init_from or (None if afresh else day.parent)
+    length = world.first(lambda: _fixed_length(given, run)) if parent else {}
+    if (epochs := given.train.epochs or 1) > length.get("train.epochs", epochs):
+        log.say(
+            "A continued day never stops early, so it makes one pass. For all of "
+            f"train.epochs={epochs}, set train.patience=null."
+        )
+    # A test split would only keep rows from training.
+    changes: dict[str, Any] = {"train.init_from": parent, "data.split.test": 0, **length}
+    changes |= {"train.events_from": day.events_from} if parent and day.events_from else {}
+    config, bundle = load_config(given, changes), Path(day.bundle)
+
+    def on_prepared(data: Prepared) -> None:
+        preflight.check_data(data, bundle, holdout)
+        ValidationRows(run).keep(data)
+        day.write(run, inputs=_inputs(config), is_repeat=data.statistics.events.is_repeat)
+
+    def keep_rows() -> None:
+        """Give the gate its rows, if the run had finished before they were kept."""
+        if day.verdict != "accepted" and not (rows := ValidationRows(run)).exist:
+            stored = run.self_contained(run.config())
+            elsewhere = partial(prepare, stored, {"data.cache": str(run.scratch)})
+            data = with_samples(prepare(stored), elsewhere)
+            run.check_data(stored, data.fingerprint)
+            rows.keep(data)
+
+    if world.first(lambda: _has_finished(config, run, day)):
+        if config.tracking.mlflow and world.rank == 0:
+            with Tracker(run, config, log.warn):  # which sends whatever an earlier attempt did not
+                pass
+    else:
+        train(config, run.path, quiet=quiet, on_prepared=on_prepared, only_new=True)
+        world.first(keep_rows)
+
+
+def _inputs(config: Config) -> str:
+    data = config.data
+    inputs, cache = InputFiles(data, None), open_cache(data.cache, data.local_cache)
+    return short_hash(contents_of(inputs.files, inputs.columns, cache.folder))
+
+
+def _has_finished(config: Config, run: RunFolder, day: Day) -> bool:
+    """Its data is not prepared again to tell: `forget` may have changed what that would give."""
+    if run.metrics() is None or day.inputs is None:
+        return False
+    changes = config_changes(run.config(), run.continued(config))
+    free = ("sharding.", "checkpoint.", "tracking.", *(f"train.{x}" for x in CIRCUMSTANCES))
+    return all(key.startswith(free) for key in changes) and day.inputs == _inputs(config)
 
 
 def _fixed_length(config: Config, run: RunFolder) -> dict[str, int]:
@@ -123,94 +173,90 @@ def _fixed_length(config: Config, run: RunFolder) -> dict[str, int]:
 
 
 def _begin(
-    config: Config, run: RunFolder, bundle: Path, holdout: str | Path | None, afresh: bool
+    config: Config,
+    run: RunFolder,
+    bundle: Path,
+    holdout: str | Path | None,
+    afresh: bool,
+    held: ExitStack,
 ) -> Day:
-    """Choose the day's parent, and refuse before training whatever would block its deployment."""
+    """Choose the day's parent, and refuse before training whatever would block its deployment.
+
+    Until `held` closes, `forget` leaves the runs that the day uses alone. Then the day clears them.
+    """
     learner_of(config).require_continuable()
     if afresh and config.train.init_from:
         raise UserError("--afresh continues no run. Leave it out, or unset train.init_from.")
-    if run.path.resolve().is_relative_to(bundle) or bundle.is_relative_to(run.path.resolve()):
+    if (path := run.path.resolve()).is_relative_to(bundle) or bundle.is_relative_to(path):
         raise UserError("--out and --bundle lie one in the other. Give each a folder of its own.")
     preflight.check_config(config, bundle, holdout)
     require_replaceable(bundle)
-    with run.locked():
+    with writing(bundle, wait=True) as writer, ExitStack() as own:
+        catch_up(writer)  # so that the day's parent names the ids to leave out
+        own.enter_context(run.locked())
+        ledger = writer.ledger
         if (earlier := Day.read(run)) and earlier.pruned:
             raise UserError(
                 f"{run.path} was pruned, and only its records, such as {DAY_FILE}, are left. To "
                 "learn that day's rows again, choose another --out."
             )
-        if run.has_results():
-            day = _taken_up(config, run, bundle)
-        else:
-            serving, parent = serving_run_id(bundle), config.train.init_from
-            if not (parent or afresh) and (found := find_parent(run, bundle, serving)):
-                parent = str(found)
+        if is_new := not run.has_results():
+            start = starting_point(ledger, run, config.train.init_from, afresh)
             day = Day(
                 bundle=str(bundle),
-                parent=parent,
-                replaces=serving,
+                parent=config.train.init_from or (start.weights and str(start.weights)),
+                events_from=None if start.events == start.weights else str(start.events),
+                replaces=serving_run_id(bundle),
                 began=time.time(),
-                unshipped_before=_unshipped_days(parent, serving),
+                unshipped_before=start.refused,
             )
+        else:
+            day = _taken_up(config, run, ledger)
         if day.verdict != "accepted":
-            if holdout is None and _replaces_a_stranger(day, run):
+            if holdout is None and replaces_a_stranger(day, run):
                 raise UserError(
                     f"This day does not continue the run that made {bundle}, so only raw rows "
                     "can compare the two. Give --holdout FILE, which neither has trained on."
                 )
             day.write(run)
+        used = [Path(x).expanduser().resolve() for x in (day.parent, day.events_from) if x]
+        if is_new or ledger.run(path) is None:
+            for other in (x for x in used if x.is_dir() and not ledger.run(x)):
+                enter_run(ledger, other, "ancestor")
+            entry = enter_run(ledger, path, "accepted" if day.verdict == "accepted" else "pending")
+            entry.state_from = used[-1] if used else None
+            entry.began_on = ledger.lineage.state
+        cache = open_cache(config.data.cache, config.data.local_cache)
+        url = cache.location if cache.is_remote else None
+        enter_cache(ledger, Cache(folder=cache.folder.resolve(), url=url))
+        writer.save()
+        held.callback(_clear_forgotten, bundle)
+        for folder in (path, *used):
+            with suppress(OSError):  # a parent may be gone, or read-only
+                held.enter_context(locked(folder / IN_USE_FILE, shared=True))
     return day
 
 
-def _unshipped_days(parent: str | None, serving: str | None) -> int:
-    """Count the refused days, up to `parent`, that have followed the serving model."""
-    day = Day.read(RunFolder(Path(parent).expanduser())) if parent and serving else None
-    return day.unshipped_before + 1 if day and day.sound and day.replaces == serving else 0
+def _clear_forgotten(bundle: Path) -> None:
+    if is_behind(Ledger.read(bundle)):
+        with writing(bundle, wait=True) as writer:
+            catch_up(writer)
 
 
-def _taken_up(config: Config, run: RunFolder, bundle: Path) -> Day:
+def _taken_up(config: Config, run: RunFolder, ledger: Ledger) -> Day:
     """Read the day that an earlier attempt began, and check that it can go on."""
     if (day := Day.read(run)) is None:
         raise UserError(
-            f"{run.path} holds a run that `retrain` did not start. Choose another --out, or ship "
+            f"{run.path} holds a run that `retrain` did not start. Choose another --out, or deploy "
             "that run with `xcrossnet export`."
         )
-    if day.bundle != str(bundle):
+    if day.bundle != str(ledger.bundle) and not ledger.run(run.path.resolve()):  # or both moved
         raise run.refusal("for another bundle", [day.bundle])
-    if day.verdict == "accepted" or _still_serving(day, run, bundle) == (run_id(run) or ""):
+    day = day.model_copy(update={"bundle": str(ledger.bundle)})
+    if day.verdict == "accepted" or still_serving(day, run, ledger) == (run_id(run) or ""):
         # Training on would change the weights by which later days recognise their parent.
         asked = load_config(config, _fixed_length(config, run) if day.parent else {})
         changes = config_changes(run.config(), run.continued(asked))
         if longer := [changes[key] for key in _LENGTH if key in changes]:
-            raise run.refusal("that has been shipped, with other settings", longer)
+            raise run.refusal("that has been deployed, with other settings", longer)
     return day
-
-
-def _replaces_a_stranger(day: Day, run: RunFolder) -> bool:
-    """Tell whether the serving model is no ancestor of the day's."""
-    if day.unshipped_before:
-        return False
-    if day.replaces is None or day.parent is None:
-        return day.replaces is not None
-    if run.has_results() and (report := parent_report(run)):
-        return bool(report["run_id"] != day.replaces)
-    # Of a parent that has no id, `train` says what is wrong.
-    return run_id(RunFolder(Path(day.parent).expanduser())) not in (None, day.replaces)
-
-
-def _still_serving(day: Day, run: RunFolder, bundle: Path) -> str | None:
-    """Return the serving bundle's `run_id`, unless a newer day has replaced the bundle since."""
-    serving = serving_run_id(bundle)
-    if serving in (None, day.replaces, run_id(run)):
-        return serving
-    if day.verdict == "refused":
-        raise GateRefused(str(day.reason))
-    raise UserError(
-        f"{bundle} has been replaced since {run.path} began, and stays as it is. To add this "
-        "day's rows to the model that is serving now, choose another --out."
-    )
-
-
-def _figures(gate: Verdict | None, run: RunFolder) -> dict[str, Any]:
-    figures = {"new": gate.new, "baseline": gate.baseline} if gate else {}
-    return figures | {"recalibrated": bool(recalibration.read(run.path))}

@@ -1,18 +1,23 @@
-"""Find the run that a day continues: the serving one, or a valid day that followed it.
+"""Find the runs that a day continues, which the serving version's entry in the ledger names.
 
-A broken day, or one that was rolled back, is no later day's parent.
+So a broken day, or one that was rolled back, is no later day's parent.
 """
 
-from collections.abc import Iterator
+import logging
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
+from xcrossnet_rec.bundle.ledger import Ledger, Lineage
 from xcrossnet_rec.bundle.manifest import Manifest
-from xcrossnet_rec.bundle.replacement import previous_of
-from xcrossnet_rec.daily.record import DAY_FILE, Day
+from xcrossnet_rec.daily.record import Day
 from xcrossnet_rec.errors import DamagedFile, UserError
+from xcrossnet_rec.export.ledger_runs import enter_days, enter_run
+from xcrossnet_rec.gate.verdict import GateRefused
+from xcrossnet_rec.migrations.ledger import refused_since
 from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
 from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.training.warm_start import parent_report
 
 MOST_UNSHIPPED = 3
 """If so many days after a refused one are refused too, what it learnt is the likely cause."""
@@ -33,31 +38,118 @@ def serving_run_id(bundle: Path) -> str | None:
     return Manifest.read(bundle).run_id if is_there else None
 
 
-def previous_run_id(bundle: Path) -> str | None:
-    """Return the run id of the bundle that a rollback would bring back."""
-    with suppress(UserError):
-        return serving_run_id(previous_of(bundle))
-    return None
+class StartingPoint(NamedTuple):
+    weights: Path | None = None
+    events: Path | None = None
+    refused: int = 0
+    """How many refused days lie between the serving model and the day that starts here."""
 
 
-def find_parent(run: RunFolder, bundle: Path, serving: str | None) -> Path | None:
-    """Find the run to continue among those beside `run`. The first day has none."""
-    if serving is None:  # if a bundle was lost, a cold start would replace it with no gate
-        accepted = [other.path for other in _beside(run) if _has_shipped(other, bundle)]
-        return max(accepted, key=lambda path: (path / DAY_FILE).stat().st_mtime, default=None)
-    for other, day in days_beside(run, bundle):
-        if day.replaces == serving and (day.sound or day.verdict == "accepted"):
-            is_usable = run_id(other) not in (None, previous_run_id(bundle))  # or rolled back
-            if day.verdict == "refused" and day.unshipped_before < MOST_UNSHIPPED and is_usable:
-                return other.path
-            if day.verdict != "pending":
-                break
-    for other in _beside(run):
-        if run_id(other) == serving:
-            return other.path
+def starting_point(
+    ledger: Ledger, run: RunFolder, init_from: str | None, afresh: bool
+) -> StartingPoint:
+    """Choose the runs whose weights and events a new day continues. The first day has none."""
+    named = Path(init_from).expanduser().resolve() if init_from else None
+    _find_runs(ledger, run, named)
+    lineage, model = ledger.lineage, _model(ledger)
+    refused = [x for x in lineage.refused if _is_usable(ledger, x)]
+    if afresh or (named and named not in (model, *refused)):
+        return StartingPoint(named, named)
+    if model is None and not refused:
+        if serving_run_id(ledger.bundle) is None:
+            return StartingPoint()
+        raise UserError(
+            f"No run in {run.path.absolute().parent} made the bundle in {ledger.bundle}, or that "
+            "run was pruned. Name its run with train.init_from=RUN, or start cold with --afresh "
+            "--holdout FILE."
+        )
+    starts_over = model is not None and len(refused) > MOST_UNSHIPPED
+    weights = named or (refused[-1] if refused and not starts_over else model)
+    before = lineage.refused.index(weights) + 1 if weights in refused else 0
+    return StartingPoint(weights, _events(ledger) or weights, before)
+
+
+def _model(ledger: Ledger) -> Path | None:
+    """Return the serving model's run. If the ledger has no version, it is the last accepted day."""
+    if version := ledger.current:
+        path = version.lineage.model
+        return path if path and run_id(RunFolder(path)) == version.run_id else None
+    accepted = (x.path for x in reversed(ledger.runs) if x.verdict == "accepted")
+    is_lost = serving_run_id(ledger.bundle) is None
+    return next((path for path in accepted if is_lost and run_id(RunFolder(path))), None)
+
+
+def _events(ledger: Ledger) -> Path | None:
+    """Return the run whose state is being served or, if that is gone, the latest before it."""
+    path = wanted = ledger.lineage.state
+    for _ in ledger.runs:
+        if path is None or RunFolder(path).encoder.is_dir():
+            break
+        path = entry.state_from if (entry := ledger.run(path)) else None
+    if path != wanted:
+        logging.getLogger("xcrossnet_rec").warning(
+            f"Warning: {wanted} is gone, and its day's events with it. To bring them back, give "
+            "its files again."
+        )
+    return path
+
+
+def _is_usable(ledger: Ledger, path: Path) -> bool:
+    """One that was deployed by hand and then rolled back is not."""
+    entry = ledger.run(path)
+    return bool(entry and entry.verdict == "worse" and run_id(RunFolder(path)))
+
+
+def _find_runs(ledger: Ledger, run: RunFolder, named: Path | None) -> None:
+    """Look beside `run` for what the ledger lacks: its bundle was copied, or a run was moved."""
+    if _model(ledger) is not None:
+        return
+    folder = run.path.resolve().parent
+    beside = [path.resolve() for path in sorted(folder.iterdir()) if path.is_dir()]
+    days = enter_days(ledger, beside)
+    by_id = {run_id(RunFolder(path)): path for path in [*beside, *filter(None, [named])]}
+    deployed = {by_id.get(version.run_id) for version in ledger.versions}
+    for version in (one for one in ledger.versions if one.run_id in by_id):
+        model, old = by_id[version.run_id], version.lineage
+        if old.model is None:
+            refused = tuple(x for x in refused_since(days, version.run_id) if x not in deployed)
+            version.lineage = Lineage(model=model, state=(model, *refused)[-1], refused=refused)
+        else:
+            state = model if old.state == old.model else old.state
+            version.lineage = old.model_copy(update={"model": model, "state": state})
+        if ledger.run(model) is None:
+            enter_run(ledger, model, "exported")
+
+
+def replaces_a_stranger(day: Day, run: RunFolder) -> bool:
+    """Tell whether the serving model is no ancestor of the day's."""
+    if day.unshipped_before:
+        return False
+    if day.replaces is None or day.parent is None:
+        return day.replaces is not None
+    if run.has_results() and (report := parent_report(run)):
+        return bool(report["run_id"] != day.replaces)
+    # Of a parent that has no id, `train` says what is wrong.
+    return run_id(RunFolder(Path(day.parent).expanduser())) not in (None, day.replaces)
+
+
+def still_serving(day: Day, run: RunFolder, ledger: Ledger) -> str | None:
+    """Return the serving bundle's `run_id`, unless another day's model or state has come since."""
+    serving, path = serving_run_id(ledger.bundle), run.path.resolve()
+    entry, own = ledger.run(path), run_id(run)
+    if entry and entry.verdict == "accepted" and own:  # by an attempt that was then killed
+        return own
+    began_on = entry.began_on if entry else None
+    has_its_state = not began_on or ledger.lineage.state in (began_on, path)
+    if serving in (None, own) or (
+        serving == day.replaces and (has_its_state or ledger.keeps_state_after(path))
+    ):
+        return serving
+    if day.verdict == "refused":
+        raise GateRefused(str(day.reason))
     raise UserError(
-        f"No run in {run.path.absolute().parent} made the bundle in {bundle}. Name its run with "
-        "train.init_from=RUN, or start cold with --afresh --holdout FILE."
+        f"{ledger.bundle} has been replaced since {run.path} began, and stays as it is. To add "
+        "this day's rows to the model that is serving now, choose another --out."
     )
 
 
@@ -80,24 +172,3 @@ def shipped_ancestors(day: Day) -> list[RunFolder]:
             if current is None or current.verdict != "accepted" or current.own_margin:
                 break
     return found
-
-
-def days_beside(run: RunFolder, bundle: Path) -> list[tuple[RunFolder, Day]]:
-    """List the days of this bundle, the latest first."""
-    days = []
-    for other in _beside(run):
-        with suppress(UserError, OSError):
-            if (day := Day.read(other)) and day.bundle == str(bundle):
-                days.append((other, day))
-    return sorted(days, key=lambda pair: -pair[1].began)
-
-
-def _beside(run: RunFolder) -> Iterator[RunFolder]:
-    """List the neighbouring runs by name in reverse, which puts the latest date first."""
-    folder = run.path.absolute().parent
-    return map(RunFolder, sorted(folder.iterdir() if folder.is_dir() else (), reverse=True))
-
-
-def _has_shipped(run: RunFolder, bundle: Path) -> bool:
-    day = Day.read(run) if run_id(run) else None
-    return day is not None and day.verdict == "accepted" and day.bundle == str(bundle)

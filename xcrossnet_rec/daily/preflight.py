@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from xcrossnet_rec.bundle.ledger import Ledger
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.daily.lineage import serving_run_id
@@ -12,7 +13,7 @@ from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.read.files import Source, list_files
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.export.catalogue import catalogue_of, choose_catalogue
+from xcrossnet_rec.export.catalogue import choose_catalogue
 from xcrossnet_rec.gate.comparison import require_comparable
 from xcrossnet_rec.gate.promotion import Holdout
 from xcrossnet_rec.install import explained_imports
@@ -46,7 +47,7 @@ def check_data(data: Prepared, bundle: Path, holdout: Source | None) -> None:
         return
     serving, encoder = open_model(bundle), Encoder.load(data.encoder_path)
     reader = RowReader(encoder.spec.reading, encoder.side_tables)
-    choose_catalogue(reader, catalogue_of(bundle), None, None, bundle)
+    choose_catalogue(Ledger.read(bundle), reader)
     if holdout is None:
         return
     require_comparable(main := data.layout.tasks[0], serving.tasks)

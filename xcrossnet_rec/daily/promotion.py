@@ -1,42 +1,86 @@
 """Take a trained day through its own checks and the gate, and into the bundle."""
 
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
+from xcrossnet_rec.bundle.ledger import Ledger
+from xcrossnet_rec.bundle.replacement import LedgerWriter, writing
 from xcrossnet_rec.daily import checks
 from xcrossnet_rec.daily.checks import Limits
-from xcrossnet_rec.daily.lineage import shipped_ancestors
+from xcrossnet_rec.daily.lineage import (
+    replaces_a_stranger,
+    run_id,
+    shipped_ancestors,
+    still_serving,
+)
 from xcrossnet_rec.daily.record import Day
-from xcrossnet_rec.data.prepare.job import prepare
-from xcrossnet_rec.export.exporter import export_bundle
+from xcrossnet_rec.data.encoder import Encoder
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.export.exporter import Export
+from xcrossnet_rec.export.ledger_runs import enter_run
+from xcrossnet_rec.export.report import ExportReport
 from xcrossnet_rec.gate.promotion import Holdout, compare
 from xcrossnet_rec.gate.verdict import GateRefused, Margins, Verdict
 from xcrossnet_rec.learners.registry import load_run
-from xcrossnet_rec.migrations.prepared import with_samples
 from xcrossnet_rec.runs import recalibration
 from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.validation_rows import ValidationRows
 from xcrossnet_rec.tasks.base import Floats, Metrics
 from xcrossnet_rec.tasks.held_out import HeldOut
+from xcrossnet_rec.tasks.metric import of_task, shown, title
 from xcrossnet_rec.training.warm_start import parent_report
 
 _PROFILED_ROWS = 50_000
 
 
 class Promotion:
-    def __init__(self, run: RunFolder, day: Day, margins: Margins) -> None:
-        self._run, self._margins = run, margins
-        self._config = run.config()
-        config = run.self_contained(self._config)
-        elsewhere = partial(prepare, config, {"data.cache": str(run.scratch)})
-        self._data = with_samples(prepare(config), elsewhere)
-        self._ancestors = shipped_ancestors(day)
+    def __init__(self, run: RunFolder, day: Day, bundle: Path, margins: Margins) -> None:
+        self._run, self._day, self._bundle, self._margins = run, day, bundle, margins
+        self._config, self._encoder = run.config(), Encoder.load(run.encoder)
+        self._rows, self._ancestors = ValidationRows(run), shipped_ancestors(day)
+
+    def decide(
+        self, limits: Limits, holdout: str | Path | None, quantize: Literal["int8", "fp16"] | None
+    ) -> Day:
+        """Deploy the day's model, or raise `GateRefused`. Either way, the day's record says so."""
+        run, report = self._run, parent_report(self._run)
+        valid = run.final_metrics()["valid"]
+        serving = still_serving(self._day, run, ledger := Ledger.read(self._bundle))
+        if serving == run_id(run):  # exported by hand, or by an attempt that was then killed
+            number = next((x.number for x in ledger.versions if x.run_id == serving), None)
+            figures = {"new": self._day.new or valid, "valid": valid, "version": number}
+            return self._day.write(run, verdict="accepted", reason=None, **figures)
+        if not self._rows.exist:
+            raise UserError(
+                f"`forget` had to remove the validation rows of {run.path}, so it cannot be "
+                "judged. Choose another --out, or deploy it with `xcrossnet export`."
+            )
         recalibration.forget(run.path)  # of an earlier attempt
-        rows = next(self._data.splits["valid"].batches(_PROFILED_ROWS, seed=0))
-        self.commonest = checks.commonest_shares(self._data.layout, rows)
+        self._note(new=valid, valid=valid, baseline=report and report["valid"], sound=False)
+        self._note(commonest=self._commonest(), own_margin=self._margins.auc is not None)
+        try:
+            self.check_day(valid, limits)
+            self._note(sound=True)
+            if holdout is None or not serving:
+                if verdict := self.judge(self._bundle if serving else None):
+                    self._note(new=verdict.new, baseline=verdict.baseline)
+                    verdict.enforce()
+                self._day.write(run)  # for a retry, should it be killed once it is deployed
+            deployed = self._deploy(holdout if serving else None, quantize)
+        except GateRefused as refusal:
+            raise self._refused(refusal) from None
+        if deployed.gate:
+            self._note(new=deployed.gate.new, baseline=deployed.gate.baseline)
+        self._note(recalibrated=bool(recalibration.read(run.path)), version=deployed.version)
+        lines = [f"Accepted: the model of {run.path} is deployed.", *self._figures()]
+        lines += ["Its calibration was off, so it was recalibrated."] * self._day.recalibrated
+        summary = "\n".join([*lines, self._changes(deployed)])
+        return self._day.write(run, verdict="accepted", reason=None, summary=summary)
 
     def check_day(self, valid: Metrics, limits: Limits) -> None:
         """Refuse a broken day. What is usual is the last shipped day's, so that it cannot creep."""
@@ -44,10 +88,10 @@ class Promotion:
         shipped = Day.read(self._ancestors[0]) if self._ancestors else None
         usual = (shipped and shipped.valid) or report.get("own_valid")
         shares = (shipped and shipped.commonest) or {}
-        tasks, parent = self._data.layout.tasks, report.get("run")
+        tasks, parent = self._encoder.layout.tasks, report.get("run")
         faults = [
             *checks.label_faults(tasks, valid, report.get("valid"), usual, limits),
-            *checks.lost_columns(report.get("drift", ()), self.commonest, shares),
+            *checks.lost_columns(report.get("drift", ()), self._day.commonest or {}, shares),
         ]
         runs = {"Its parent": parent}
         runs["The usual day"] = self._ancestors[0].path if shipped else parent
@@ -59,43 +103,14 @@ class Promotion:
                 + "".join(f"\n{name} is {run}." for name, run in runs.items() if run)
             )
 
-    def deploy(
-        self,
-        bundle: Path,
-        is_serving: bool,
-        holdout: str | Path | None,
-        quantize: Literal["int8", "fp16"] | None,
-    ) -> Verdict | None:
-        """Export the run unless the gate refuses it. Return None if there was nothing to beat."""
-        export = partial(export_bundle, self._run.path, bundle, quantize=quantize)
-        if holdout is None or not is_serving:
-            if verdict := self._on_validation_rows(bundle if is_serving else None):
-                verdict.enforce()
-            export()
-            return verdict
-        export = partial(
-            export,
-            baseline=bundle,
-            holdout=holdout,
-            auc_margin=self._margins.auc,
-            calibration_margin=self._margins.calibration,
-        )
-        try:
-            return export().gate
-        except GateRefused as refusal:
-            if refusal.gate is None or not self._may_recalibrate(refusal.gate):
-                raise
-            self._recalibrate(refusal.gate)
-        return export().gate
-
-    def _on_validation_rows(self, bundle: Path | None) -> Verdict | None:
+    def judge(self, bundle: Path | None) -> Verdict | None:
         """Judge the run against the serving `bundle` or, if that was lost, against its run."""
         runs = [run.path for run in self._ancestors]
         if (champion := bundle or next(iter(runs), None)) is None:
             return None
         older = runs[-1] if runs[1:] else None
-        rows = partial(self._data.parsed_rows, "valid")
-        holdout = Holdout("The validation split", lambda _: rows(), self._data.layout.tasks)
+        rows = self._rows.parts
+        holdout = Holdout("The validation split", lambda _: rows(), self._encoder.layout.tasks)
         new, old = holdout.score(self._run.path), holdout.score(champion)
         week_old = holdout.score(older) if older else None
         origins = {"baseline": [*runs, champion][0], "older": older}
@@ -114,6 +129,83 @@ class Promotion:
         faults = tuple(fault for fault in again.faults if fault.is_of_scale)
         return replace(again, faults=faults, origins=origins)
 
+    def _deploy(self, holdout: str | Path | None, quantize: Any) -> ExportReport:
+        with writing(self._bundle, wait=True) as writer:
+            still_serving(self._day, self._run, writer.ledger)  # it may have changed meanwhile
+            baseline = None if holdout is None else self._bundle
+            export = partial(Export(writer, "retrain").of_run, self._run.path, quantize, baseline)
+            try:
+                return export(holdout, self._margins)
+            except GateRefused as refusal:
+                if refusal.gate is None or not self._may_recalibrate(refusal.gate):
+                    raise
+                self._recalibrate(refusal.gate)
+            return export(holdout, self._margins)
+
+    def _refused(self, refusal: GateRefused) -> GateRefused:
+        """Record a refusal. A valid day's events are deployed all the same."""
+        reason, gate = str(refusal), refusal.gate
+        with writing(self._bundle, wait=True) as writer:
+            entry = writer.ledger.run(path := self._run.path.resolve())
+            is_judged_again = entry is not None and entry.verdict == "worse"
+            enter_run(writer.ledger, path, "worse" if self._day.sound else "broken")
+            if self._day.sound and not is_judged_again and (report := self._advance(writer, path)):
+                reason = reason.replace("nothing was replaced", "the serving one stays", 1)
+                reason += f"\nThe day itself is valid, so its events count. {self._changes(report)}"
+                self._note(version=report.version)
+            writer.save()
+        if gate:
+            self._note(new=gate.new, baseline=gate.baseline)
+        self._note(recalibrated=bool(recalibration.read(self._run.path)))
+        self._day.write(self._run, verdict="refused", reason=reason, summary=reason)
+        return GateRefused(reason, gate)
+
+    def _advance(self, writer: LedgerWriter, path: Path) -> ExportReport | None:
+        """Make the day the next one's parent, and give its state to the serving model."""
+        ledger, day = writer.ledger, self._day
+        if ledger.current is None or not day.parent or replaces_a_stranger(day, self._run):
+            return None
+        still_serving(day, self._run, ledger)
+        refused = (*ledger.lineage.refused[: day.unshipped_before], path)
+        lineage = ledger.lineage.model_copy(update={"state": path, "refused": refused})
+        if "state" not in ledger.current.parts:
+            ledger.current.lineage = lineage
+            return None
+        report = Export(writer, "retrain").of_state(self._run.path, lineage)
+        return report if report.changed else None
+
+    def _note(self, **facts: Any) -> None:
+        self._day = self._day.model_copy(update=facts)
+
+    def _commonest(self) -> dict[str, float]:
+        parts = list(self._rows.parts())
+        share = min(1, _PROFILED_ROWS / sum(part.size for part in parts))
+        samples = (x.take(np.arange(0, x.size, round(1 / share))) for x in parts)
+        return checks.commonest_shares(self._encoder.layout, map(self._encoder.transform, samples))
+
+    def _figures(self) -> list[str]:
+        """Return a line for each task."""
+        lines, new, old = [], self._day.new or {}, self._day.baseline or {}
+        for at, task in enumerate(tasks := self._encoder.layout.tasks):
+            ours, theirs = of_task(new, task.name, at), of_task(old, task.name, at)
+            figures = [
+                f"{title(key)} {shown(ours[key])}"
+                + f" (was {shown(theirs.get(key))})" * bool(theirs)
+                for key in dict.fromkeys([task.ordering, task.error, "calibration"])
+                if key in ours
+            ]
+            subject = f" of {task.name}" * (len(tasks) > 1)
+            lines.append(f"On {ours['rows']:,} held-out rows{subject}: {', '.join(figures)}.")
+        return lines
+
+    def _changes(self, report: ExportReport) -> str:
+        parts = [f"a new {part}" if part != "state" else "new state" for part in report.changed]
+        if report.cutoff is not None and "state" in report.changed:
+            until = f"{datetime.fromtimestamp(report.cutoff, UTC):%Y-%m-%d %H:%M:%S} UTC"
+            parts[report.changed.index("state")] = f"state up to {until}"
+        news = " and ".join(parts) or "nothing new"
+        return f"{self._bundle} is now version {report.version}, with {news}."
+
     def _may_recalibrate(self, verdict: Verdict) -> bool:
         is_scale_alone = all(fault.is_of_scale for fault in verdict.faults)
         return bool(verdict.faults) and is_scale_alone and self._margins.calibration is None
@@ -123,7 +215,7 @@ class Promotion:
         run = load_run(self._run.path)
         raw = HeldOut.joined(
             HeldOut.of(run.layout.tasks, part, run.raw_outputs(run.encoder.transform(part)))
-            for part in self._data.parsed_rows("valid")
+            for part in self._rows.parts()
         )
         names = {fault.task for fault in verdict.faults}
         outcomes = recalibration.fit(run.layout.outcomes, raw.take(rows), names)

@@ -1,46 +1,35 @@
 """Free the disk space of old days' runs."""
 
-from contextlib import suppress
 from pathlib import Path
 
-from xcrossnet_rec.daily.lineage import (
-    days_beside,
-    find_parent,
-    previous_run_id,
-    run_id,
-    serving_run_id,
-)
-from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.bundle.replacement import writing
+from xcrossnet_rec.daily.record import Day
+from xcrossnet_rec.export.forgetting_runs import empty_run, unless_in_use
+from xcrossnet_rec.export.ledger_runs import needed_runs
 from xcrossnet_rec.runs.folder import RunFolder
-from xcrossnet_rec.storage import remove_folder
 
 
 def prune_days(run: RunFolder, bundle: Path, keep: int) -> list[Path]:
-    """Empty the runs of `bundle`'s judged days beside `run`, but for the newest `keep`.
+    """Empty the runs of `bundle`'s judged days, but for `run` and the newest `keep`.
 
-    Whatever a later day or a rollback needs stays. So does each day's record, without which an old
-    day that is run again would be learnt and shipped twice.
+    Whatever the next day needs stays, even after a rollback. So does each day's record, without
+    which an old day that is run again would be deployed twice.
     """
-    days = days_beside(run, bundle)
-    serving = serving_run_id(bundle)
-    shipped = {serving, previous_run_id(bundle)} - {None}
-    needed = [run.path, *(other.path for other, _ in days[:keep])]
-    needed += [Path(day.parent) for _, day in days if day.verdict == "pending" and day.parent]
-    with suppress(UserError):  # the serving bundle's run lies elsewhere
-        needed += filter(None, [find_parent(run, bundle, serving)])
-    kept = {path.expanduser().resolve() for path in needed}
-
-    pruned = []
-    for other, day in days:
-        if day.verdict == "pending" or other.path.is_symlink() or other.path.resolve() in kept:
-            continue
-        folders = [other.checkpoints, other.encoder, other.parent, other.pretraining, other.scratch]
-        if run_id(other) in shipped or not any(folder.exists() for folder in folders):
-            continue
-        with suppress(UserError), other.locked():  # a job that holds it is judging it again
-            day.write(other, pruned=True)
-            for folder in folders:
-                remove_folder(folder)
-            other.tree_rows.unlink(missing_ok=True)
-            pruned.append(other.path)
+    with writing(bundle, wait=True) as writer:
+        own = (one.path for one in writer.ledger.runs if one.verdict != "ancestor")
+        days = {path: day for path in own if (day := Day.read(RunFolder(path)))}
+        latest = sorted(days, key=lambda path: days[path].began)[-keep:]
+        needed = {run.path.resolve(), *latest, *needed_runs(writer.ledger)}
+        for path, day in days.items():
+            if day.verdict == "pending":
+                needed |= {path, *(Path(x).resolve() for x in (day.parent, day.events_from) if x)}
+        pruned = []
+        for other in (RunFolder(path) for path in days if path not in needed):
+            if not any(x.exists() for x in (other.checkpoints, other.encoder, other.parent)):
+                continue
+            with unless_in_use(other) as is_free:  # a job that holds it is judging it again
+                if is_free:
+                    days[other.path].write(other, pruned=True)
+                    empty_run(other)
+                    pruned.append(other.path)
     return pruned

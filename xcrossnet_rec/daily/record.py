@@ -15,6 +15,12 @@ class Day(Settings):
     """The folder that it ships to."""
     parent: str | None
     """The run that it continues. None: a cold start."""
+    events_from: str | None = None
+    """The run whose events it continues, where that is not its parent."""
+    inputs: str | None = None
+    """A digest of the files that it was trained on."""
+    is_repeat: bool = False
+    """Whether the lineage had learnt its rows already, so that it trained on nothing."""
     replaces: str | None
     """The `run_id` of the bundle that was there when the day began."""
     began: float = 0.0
@@ -37,6 +43,10 @@ class Day(Settings):
     """Its metrics on its validation rows."""
     commonest: dict[str, float] | None = None
     """For each column, the share of those rows that hold its commonest value."""
+    version: int | None = None
+    """The bundle's version that has its model, or after a refusal its state."""
+    summary: str = ""
+    """What `retrain` prints."""
     pruned: bool = False
     """Whether only this record is left of the run."""
 

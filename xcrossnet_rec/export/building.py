@@ -39,7 +39,7 @@ def build_bundle(
     if (lack := standalone.why_impossible(schema)) is None:
         standalone.write_standalone(folder, encoder, network, inputs.declared, inputs.tables)
     _write_encoder(encoder, folder)
-    write_json(folder / EXAMPLE, {"rows": checking.made_up_rows(encoder, 1)})
+    write_json(folder / EXAMPLE, {"rows": checking.made_up_rows(encoder, 1, {})})
     libraries = {name: version(name) for name in ("torch", "onnx", "onnxruntime")}
     known = [field.name for field in encoder.spec.id_fields if field.vocabulary]
     Manifest.write(

@@ -15,6 +15,7 @@ from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.manifest import GRAPH, TABLES
 from xcrossnet_rec.bundle.request import ScoringRequest
 from xcrossnet_rec.bundle.rows import RowReader
+from xcrossnet_rec.columns.transforms import Vocabularies
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.data.read.files import Source, source_name
@@ -24,11 +25,12 @@ from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.embedding_tables import RoundedTable
 from xcrossnet_rec.export.report import Check, Quantization
+from xcrossnet_rec.export.state_check import TOLERANCE, largest_difference
 from xcrossnet_rec.runs.predictor import Predictor
 from xcrossnet_rec.tasks.collector import Collector
 
-TOLERANCE = 1e-4  # rounding gives about 1e-7, and a mistake far more
 _CHECKED_ROWS = 4096
+_RANKED_ROWS = 64
 _BATCHES_FOR_AUC = 256
 
 
@@ -37,6 +39,11 @@ class CheckedRows:
     rows: ParsedRows
     raw: pa.Table  # the same rows or more, as they are stored
     source: str | None  # None: the run's files are gone, so the rows are made up
+
+    def as_dicts(self) -> list[dict[str, Any]]:
+        """Return a few of the raw rows, from all over the sample."""
+        rows = np.linspace(0, len(self.raw) - 1, min(len(self.raw), _RANKED_ROWS)).astype(int)
+        return list(self.raw.take(rows).to_pylist()) if len(rows) else []
 
 
 def find_rows(run: Predictor, holdout: Source | None) -> CheckedRows:
@@ -58,15 +65,14 @@ def find_rows(run: Predictor, holdout: Source | None) -> CheckedRows:
             f"The holdout {source_name(holdout)} has no rows. Name a file of labelled rows."
         )
     reader = RowReader(encoder.spec.reading, encoder.side_tables)
-    request = ScoringRequest.of_rows(reader, made_up_rows(encoder, 256))
+    request = ScoringRequest.of_rows(reader, made_up_rows(encoder, 256, encoder.vocabularies))
     return CheckedRows(reader.parse(request.whole_rows(), request.place), pa.table({}), None)
 
 
-def made_up_rows(encoder: Encoder, count: int) -> list[dict[str, Any]]:
-    """Return rows of no real event."""
+def made_up_rows(encoder: Encoder, count: int, known: Vocabularies) -> list[dict[str, Any]]:
+    """Return rows of no real event, whose ids are made up too unless they are `known`."""
     # Where features share a column, a number or a time is the form that all of them can read.
     features = sorted(encoder.spec.reading.inputs, key=lambda one: one.datatype != "BYTES")
-    known = encoder.vocabularies
     return [{one.source: one.example(row, known) for one in features} for row in range(count)]
 
 
@@ -80,9 +86,7 @@ def check(run: Predictor, bundle: Bundle, sample: CheckedRows) -> Check:
     if GRAPH in manifest.files:
         encoder, graph = bundle.open_graph(GRAPH)
         found.append(graph(encoder.transform(rows.columns), rows.size).predictions)
-    # A number's difference counts as a share of its size, or of its mean size if that is larger.
-    sizes = np.maximum(np.abs(expected), np.abs(expected).mean(axis=0)).clip(min=1)
-    difference = float(np.abs((np.array(found) - expected) / sizes).max())
+    difference = largest_difference(found, expected)
     if not difference <= TOLERANCE:
         raise UserError(
             f"The bundle's predictions differ from the run's by up to {difference:.2g}, past "
@@ -97,6 +101,7 @@ def check(run: Predictor, bundle: Bundle, sample: CheckedRows) -> Check:
         checked_rows=rows.size,
         checked_source=sample.source,
         quantization=cost,
+        sample=sample.as_dicts(),
     )
 
 

@@ -1,23 +1,32 @@
-"""Stage a bundle beside its place, gate it, and only then put it there."""
+"""Stage a bundle, check and gate it, and only then publish it as the next version."""
 
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from xcrossnet_rec.bundle import replacement
+from xcrossnet_rec.bundle.ledger import Ledger, Lineage
 from xcrossnet_rec.bundle.manifest import MANIFEST, Manifest
+from xcrossnet_rec.bundle.replacement import LedgerWriter, require_replaceable, writing
 from xcrossnet_rec.bundle.rows import CATALOGUE, RowReader
 from xcrossnet_rec.data.derive.feature_lookup import SideTables
 from xcrossnet_rec.data.derive.state import shipped_tables
+from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.read.files import Source
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export import side_tables
-from xcrossnet_rec.export.catalogue import catalogue_of, choose_catalogue
+from xcrossnet_rec.export.catalogue import choose_catalogue, source_of
+from xcrossnet_rec.export.forgetting import catch_up
+from xcrossnet_rec.export.ledger_runs import enter_run
 from xcrossnet_rec.export.report import Catalogue, Check, ExportReport
+from xcrossnet_rec.export.side_tables import Tables
+from xcrossnet_rec.export.state_check import check_state
 from xcrossnet_rec.export.triton import write_triton
 from xcrossnet_rec.gate.promotion import Holdout
-from xcrossnet_rec.gate.verdict import Margins
+from xcrossnet_rec.gate.verdict import Margins, Verdict
 from xcrossnet_rec.install import explained_imports
 from xcrossnet_rec.learners.registry import load_run
+from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import explained_os_errors
 
 
@@ -47,7 +56,7 @@ def export_bundle(
     store histories and counters. Unset, each stays as in the bundle at `out`. `run` may also be a
     bundle, to change only these.
     """
-    place = Path(out).resolve()
+    source, place = Path(run).resolve(), Path(out).resolve()
     if quantize not in (None, "int8", "fp16"):
         raise UserError(f"--quantize is int8 or fp16, not '{quantize}'.")
     if baseline is not None and holdout is None:
@@ -58,50 +67,159 @@ def export_bundle(
             raise UserError(f"{other} lies inside the bundle. Choose a place outside {out}.")
     if key is not None and (items is None or items is False):
         raise UserError("--key names the column of ids in --items. Give both.")
-    replacement.require_replaceable(place)
-    is_bundle = (Path(run) / MANIFEST).exists()
+    require_replaceable(place)
+    is_bundle = (source / MANIFEST).exists() or source == place
     if is_bundle and (quantize or safetensors or baseline or state):
         raise UserError(
             f"{run} is a bundle. --quantize, --safetensors, --baseline and --state need its run."
         )
-    state = not side_tables.leaves_state_out(place) if state is None else state
-
-    with replacement.staging(place) as staged:
+    with writing(place) as writer:
+        export = Export(writer, "export", items, key, state, triton)
         if is_bundle:
-            check, tables = Check(), side_tables.copy_bundle(Path(run), staged)
-            former = tables.pop(CATALOGUE, None)
-            tables = tables if state else shipped_tables(staged, tables, state=False)
+            report = export.of_bundle(source)
         else:
-            with explained_imports():
-                from xcrossnet_rec.export import building, weights
-            trained = load_run(run)
-            if quantize or safetensors:
-                weights.require_network(trained)
-            check = building.build_bundle(trained, quantize or "fp32", holdout, staged)
-            former, encoder = catalogue_of(place), trained.encoder
-            tables = shipped_tables(encoder.folder, encoder.side_tables, state=state)
-        schema, verdict = Manifest.read(staged).reading, None
-        catalogue = choose_catalogue(RowReader(schema, tables), former, items, key, place)
-        first = {} if catalogue is None else {CATALOGUE: catalogue}
+            report = export.of_run(Path(run), quantize, baseline, holdout, margins, safetensors)
+        catch_up(writer)
+    return replace(report, path=Path(out))
+
+
+@dataclass(frozen=True)
+class Export:
+    """Publishes a version with a new model, a new catalogue or a new state."""
+
+    writer: LedgerWriter
+    command: str
+    items: Source | Literal[False] | None = None
+    key: str | None = None
+    state: bool | None = None
+    triton: str | Path | None = None
+
+    def of_run(
+        self,
+        run: Path,
+        quantize: Literal["int8", "fp16"] | None = None,
+        baseline: str | Path | None = None,
+        holdout: Source | None = None,
+        margins: Margins | None = None,
+        safetensors: str | Path | None = None,
+    ) -> ExportReport:
+        with explained_imports():
+            from xcrossnet_rec.export import building, weights
+        ledger, staged, trained = self.writer.ledger, self.writer.scratch(), load_run(run)
+        if quantize or safetensors:
+            weights.require_network(trained)
+        check = building.build_bundle(trained, quantize or "fp32", holdout, staged)
+        run, encoder = run.resolve(), trained.encoder
+        tables = shipped_tables(encoder.folder, encoder.side_tables, state=self._has_state)
+        lineage = Lineage(model=run, state=run)
+        if ledger.keeps_state_after(run) and (later := ledger.lineage.state):
+            with suppress(UserError):  # unless that run is gone
+                tables = _with_state_of(staged, tables, later)
+                refused = ledger.lineage.refused if ledger.lineage.model == run else ()
+                lineage = Lineage(model=run, state=later, refused=refused)
+        catalogue, stored = self._catalogue(staged, tables, lineage.state)
+        verdict = None
         if baseline is not None and holdout is not None:
             # The gate sees state as it was when training ended. Only then does it move on.
-            side_tables.store(staged, first | encoder.side_tables, encoded=False)
-            verdict = Holdout.of_files(holdout).judge(staged, baseline, margins, trained.config)
+            side_tables.store(staged, catalogue | encoder.side_tables, encoded=False)
+            contest = staged, baseline, margins or Margins(), trained.config
+            verdict = Holdout.of_files(holdout).judge(*contest)
             verdict.enforce()
-        manifest = side_tables.store(staged, first | tables)
         if safetensors:
             weights.write_safetensors(trained, Path(safetensors))
-        if triton:
-            write_triton(staged, Path(triton))
-        replaced = replacement.put_in_place(staged, place)
-    return ExportReport(
-        path=Path(out),
-        bundle_id=manifest.id,
-        bytes=sum(file.bytes for file in manifest.files.values()),
-        replaced=replaced,
-        catalogue=None if catalogue is None else Catalogue.of(catalogue, catalogue is former),
-        cutoff=SideTables(tables, schema.format).cutoff,
-        lacks_state=side_tables.leaves_state_out(place),
-        gate=verdict,
-        **vars(check),
-    )
+        enter_run(ledger, run, "accepted" if self.command == "retrain" else "exported")
+        return self._publish(staged, catalogue | tables, lineage, stored, check, verdict)
+
+    def of_bundle(self, source: Path) -> ExportReport:
+        """Keep a bundle's model and state, with another catalogue or without the state."""
+        writer, is_own = self.writer, source == self.writer.bundle
+        staged = writer.copy_serving() if is_own else writer.copy(source)
+        tables = side_tables.read_side_tables(staged)
+        tables = tables if self._has_state else side_tables.without_state(tables)
+        former = {CATALOGUE: tables.pop(CATALOGUE)} if CATALOGUE in tables else {}
+        catalogue, stored = self._catalogue(staged, tables, None, former)
+        lineage = _lineage_of(source, writer)
+        for run in {lineage.model, lineage.state} - {None}:
+            if run and not writer.ledger.run(run):
+                enter_run(writer.ledger, run, "ancestor")
+        return self._publish(staged, catalogue | tables, lineage, stored, Check())
+
+    def of_state(self, run: Path, lineage: Lineage) -> ExportReport:
+        """Give the serving model the joins, histories and counters of another run."""
+        from xcrossnet_rec.export import checking
+
+        staged = self.writer.copy_serving()
+        tables = side_tables.read_side_tables(staged, "model", "state")
+        tables = _with_state_of(staged, tables, run)
+        catalogue, stored = self._catalogue(staged, tables, run)
+        check = Check(sample=checking.find_rows(load_run(run), None).as_dicts())
+        return self._publish(staged, catalogue | tables, lineage, stored, check, only_state=True)
+
+    @property
+    def _has_state(self) -> bool:
+        if self.state is None:
+            return not side_tables.leaves_state_out(*self.writer.ledger.copies())
+        return self.state
+
+    def _catalogue(
+        self, staged: Path, tables: Tables, run: Path | None, former: Tables | None = None
+    ) -> tuple[Tables, Catalogue | None]:
+        reader = RowReader(Manifest.read(staged).reading, tables)
+        table = choose_catalogue(self.writer.ledger, reader, run, self.items, self.key, former)
+        if table is None:
+            return {}, None
+        return {CATALOGUE: table}, Catalogue.of(table, reader, is_carried=self.items is None)
+
+    def _publish(
+        self,
+        staged: Path,
+        tables: Tables,
+        lineage: Lineage,
+        catalogue: Catalogue | None,
+        check: Check,
+        verdict: Verdict | None = None,
+        *,
+        only_state: bool = False,
+    ) -> ExportReport:
+        writer, ledger = self.writer, self.writer.ledger
+        schema = side_tables.store(staged, tables, ledger.forgotten_ids()).reading
+        ranked = check_state(staged, check.sample)
+        if self.triton:
+            write_triton(staged, Path(self.triton))
+        before, items = ledger.current, ledger.lineage.items
+        items = items if self.items is None else source_of(self.items)
+        lineage = lineage.model_copy(update={"items": items})
+        version = writer.publish(staged, self.command, lineage, keep_previous=only_state)
+        parts, manifest = before.parts if before else {}, Manifest.read(writer.bundle)
+        return ExportReport(
+            path=writer.bundle,
+            bundle_id=manifest.id,
+            version=version.number,
+            changed=tuple(x for x in version.parts | parts if version.parts.get(x) != parts.get(x)),
+            bytes=sum(file.bytes for file in manifest.files.values()),
+            replaced=before is not None and before is not version,
+            catalogue=catalogue,
+            cutoff=SideTables(tables, schema.format).cutoff,
+            lacks_state=side_tables.leaves_state_out(writer.bundle),
+            gate=verdict,
+            **vars(replace(check, sample=(), ranked_rows=ranked)),
+        )
+
+
+def _with_state_of(staged: Path, tables: Tables, run: Path) -> Tables:
+    encoder = Encoder.load(RunFolder(run).encoder)
+    theirs = shipped_tables(encoder.folder, encoder.side_tables)
+    schema = Manifest.read(staged).reading
+    return side_tables.with_state_of(schema, tables, encoder.spec.reading, theirs)
+
+
+def _lineage_of(source: Path, writer: LedgerWriter) -> Lineage:
+    """Return the runs of a bundle that this ledger or its own has a record of."""
+    if source == writer.bundle:
+        return writer.ledger.lineage
+    first_id = Manifest.read(source).first_id
+    with suppress(UserError):
+        for ledger in (writer.ledger, Ledger.read(source)):
+            for version in (one for one in reversed(ledger.versions) if one.id == first_id):
+                return version.lineage
+    return Lineage()

@@ -1,92 +1,252 @@
-"""Remove what a run or a bundle stores about some users."""
+"""Remove what a bundle, its versions, its runs and their cache store about some users."""
 
-import os
-import shutil
+import gc
+import logging
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from xcrossnet_rec.bundle import replacement
-from xcrossnet_rec.bundle.manifest import MANIFEST, Manifest
+from xcrossnet_rec.bundle.ledger import Ledger, LedgerRun, Version, ledger_folder
+from xcrossnet_rec.bundle.manifest import Manifest
+from xcrossnet_rec.bundle.replacement import LedgerWriter, writing
 from xcrossnet_rec.data.derive.feature_lookup import SideTables
-from xcrossnet_rec.data.encoder import SPEC_FILE, Encoder, EncoderSpec, is_part
+from xcrossnet_rec.data.encoder import EncoderSpec
 from xcrossnet_rec.data.forgotten import Forgotten, id_hashes
-from xcrossnet_rec.data.store.removal import remove_keys, remove_rows
-from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.export import side_tables
+from xcrossnet_rec.data.read.blocks import plain_name
+from xcrossnet_rec.errors import DamagedFile, UserError
+from xcrossnet_rec.export import forgetting_runs as runs
+from xcrossnet_rec.export.forgetting_ids import forget_in_bundle, id_columns
+from xcrossnet_rec.export.ledger_runs import enter_unrecorded_days, needed_runs
+from xcrossnet_rec.export.side_tables import describe_again, read_side_tables
 from xcrossnet_rec.runs.folder import RunFolder
-from xcrossnet_rec.storage import (
-    exchange_folders,
-    explained_os_errors,
-    flush_to_disk,
-    remove_folder,
-)
+from xcrossnet_rec.storage import explained_os_errors
+
+_log = logging.getLogger("xcrossnet_rec")
+
+
+@dataclass
+class Erasure:
+    """Removes ids from one place after another. A fault in one never keeps it from the next."""
+
+    ids: Forgotten
+    rows: int = 0
+    remarks: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+    is_deferred: bool = False
+    """Whether a job is using something that it has to clear."""
+
+    def everywhere(self, writer: LedgerWriter) -> None:
+        """Clear all that the ledger knows of, and that has not been cleared of these ids."""
+        ledger = writer.ledger
+        for version in sorted(ledger.versions, key=lambda one: one is not ledger.current):
+            try:
+                self.in_version(writer, version)
+            except DamagedFile:
+                self._drop(writer, version)
+            except (UserError, OSError) as error:
+                self.faults.append(f"Version {version.number}: {error}")
+        self._in_caches(ledger)
+        shared = writer.scratch()
+        for entry in ledger.runs:
+            try:
+                self._in_run(ledger, entry, shared)
+            except (UserError, OSError) as error:
+                self.faults.append(f"{entry.path}: {error}")
+        writer.save()
+
+    def in_version(self, writer: LedgerWriter, version: Version) -> None:
+        ledger = writer.ledger
+        is_serving = version is ledger.current
+        if version.forgotten != len(self.ids):
+            self._rewrite(writer, version, is_serving)
+        if is_serving and ledger.bundle.exists():  # an older copy may have been put there
+            writer.serve(version)
+        version.forgotten = len(self.ids)
+
+    def _rewrite(self, writer: LedgerWriter, version: Version, is_serving: bool) -> None:
+        ledger = writer.ledger
+        source = ledger.folder_of(version)
+        try:
+            staged, is_damaged = writer.copy(source), False
+        except UserError:
+            if not (is_serving and ledger.is_true()):
+                raise DamagedFile(f"Version {version.number} is damaged.") from None
+            staged, is_damaged = writer.copy(ledger.bundle), True
+        manifest = Manifest.read(staged)
+        rows, files = forget_in_bundle(staged, self.ids)
+        if files:
+            describe_again(staged, manifest.model_copy(update={"origin": version.id}), files)
+        if files or is_damaged:
+            writer.replace(version, staged)
+        self.rows += rows
+
+    def _drop(self, writer: LedgerWriter, version: Version) -> None:
+        ledger = writer.ledger
+        if version is ledger.current and ledger.bundle.exists():
+            self.faults.append(
+                f"{ledger.bundle} is damaged, and so is its kept copy. Export its run again, or "
+                "roll it back."
+            )
+            return
+        ledger.versions.remove(version)
+        self.remarks.append(f"Version {version.number} was damaged, so it was deleted.")
+
+    def _in_caches(self, ledger: Ledger) -> None:
+        if ledger.forgotten_in_caches == len(self.ids):
+            return
+        gc.collect()  # data that this process has finished with would count as in use
+        try:
+            in_use = [x for one in ledger.caches for x in runs.forget_in_cache(one, self.ids)]
+        except (UserError, OSError) as error:
+            self.faults.append(f"The cache: {error}")
+            return
+        for entry in in_use:
+            self.defer(entry)
+        if not in_use:
+            ledger.forgotten_in_caches = len(self.ids)
+
+    def _in_run(self, ledger: Ledger, entry: LedgerRun, shared: Path) -> None:
+        run = RunFolder(entry.path)
+        if entry.forgotten == len(self.ids):
+            return
+        if not run.path.is_dir():
+            if entry.path in needed_runs(ledger):
+                self.remarks.append(f"{run.path} is gone. If it was moved, give it to `forget`.")
+            return
+        with runs.unless_in_use(run) as is_free:
+            if not is_free:
+                self.defer(run.path)
+                return
+            is_behind = bool(self.ids - Forgotten.read(run.encoder))
+            if is_behind and run.header_file.exists():
+                gc.collect()
+                own = Path(run.header()["prepared_data"]).name
+                if in_use := runs.forget_in_cache(runs.cache_of(run), self.ids, own):
+                    ledger.forgotten_in_caches = 0
+                    self.defer(*in_use)
+            if is_behind and entry.verdict == "pending" and not run.metrics_file.exists():
+                runs.empty_run(run)  # its prepared rows are gone, so the day starts again
+            try:
+                self.rows += runs.forget_in_run(run, self.ids, shared)
+            except DamagedFile:
+                if entry.path in needed_runs(ledger):
+                    raise
+                runs.empty_run(run)
+                self.remarks.append(f"{run.path} was damaged, so only its records were kept.")
+        entry.forgotten = len(self.ids)
+
+    def defer(self, path: Path) -> None:
+        self.is_deferred = True
+        self.remarks.append(
+            f"A job is using {path}. A `retrain` clears it as it ends. After any other job, run "
+            "this command again."
+        )
+
+
+def is_behind(ledger: Ledger) -> bool:
+    """Tell whether anything that the ledger knows of may still hold a forgotten id."""
+    count = sum(map(len, ledger.forgotten.values()))
+    present = [one for one in ledger.runs if one.forgotten != count and one.path.is_dir()]
+    counts = [ledger.forgotten_in_caches, *(one.forgotten for one in ledger.versions)]
+    return bool(present) or any(one != count for one in counts)
+
+
+def catch_up(writer: LedgerWriter) -> None:
+    """Finish what an earlier `forget` could not, because it was killed or a job was running."""
+    if is_behind(writer.ledger):
+        (erasure := Erasure(writer.ledger.forgotten_ids())).everywhere(writer)
+        for fault in erasure.faults:
+            _log.warning(f"Warning: forgotten ids could not be removed. {fault}")
 
 
 @explained_os_errors()
 def forget(model: str | Path, key: str, ids: Iterable[Any]) -> int:
-    """Remove the rows that a run or a bundle stores under these values of the column `key`.
+    """Remove what is stored under these values of the column `key`, and return how many rows.
 
-    They go from its joins, histories and counters, and from a bundle's previous one too. Returns
-    how many there were. What training learnt from them stays in the weights.
+    Given a bundle, it records the ids in its ledger, and clears the kept versions, the runs and
+    their cache. Later days, exports and rollbacks leave the ids out. Given a run, it clears that
+    run and its cache. What training learnt from the ids stays in the weights.
+
+    Ids that are stored nowhere are named in a warning. If that is all of them, it is an error.
     """
-    path, keys = Path(model).resolve(), {key: [ids] if isinstance(ids, str | int) else list(ids)}
-    if (run := RunFolder(path)).header_file.exists():
-        with run.locked():
-            format = EncoderSpec.load(run.encoder).reading.format
-            removed = _rewrite_encoder(run.encoder, keys)
-            for copy in list(run.path.glob(f"*/**/{run.encoder.name}")):  # its parent's, for one
-                if key in SideTables(Encoder.load(copy).side_tables, format).keys:
-                    removed += _rewrite_encoder(copy, keys)
-            return removed
-    Manifest.read(path)
-    with replacement.staging(path) as staged:
-        bundles = [path, *filter(Path.is_dir, [replacement.previous_of(path)])]
-        holders = [one for one in bundles if key in _keys_of(one)]
-        if not holders:
-            known = ", ".join(_keys_of(path)) or "no column"
-            raise UserError(f"{model} stores nothing by '{key}'. Its side tables go by {known}.")
-        return sum(_rewrite(one, staged / one.name, keys) for one in holders)
+    path, given = Path(model).resolve(), [ids] if isinstance(ids, str | int) else list(ids)
+    if not given:
+        raise UserError("Give at least one id to forget.")
+    hashes = id_hashes(given)
+    wanted = Forgotten({key: hashes.ravel()})
+    clear = _in_a_run if RunFolder(path).header_file.exists() else _in_a_bundle
+    erasure, before = clear(path, key, wanted)
+    for remark in erasure.remarks:
+        _log.warning(remark)
+    if erasure.faults:
+        raise UserError(
+            "The ids are recorded, but these could not be cleared of them. Fix or delete them, "
+            "and run this command again." + "".join(f"\n  {one}" for one in erasure.faults)
+        )
+    known = erasure.ids.found | set(before.hashes(key).tolist())
+    absent = [x for x, own in zip(given, hashes.tolist(), strict=True) if known.isdisjoint(own)]
+    if absent:
+        shown = ", ".join(repr(str(x)[:80]) for x in absent[:10]) + " and more" * (len(absent) > 10)
+        message = (
+            f"Nothing in {model} was stored under {key} {shown}. Check the spelling and --key. "
+            "Later days leave out such rows all the same."
+        )
+        if len(absent) == len(given) and not erasure.is_deferred:
+            raise UserError(message)
+        _log.warning(f"Warning: {message}")
+    return erasure.rows
 
 
-def _hashed(keys: dict[str, list[Any]]) -> Forgotten:
-    return Forgotten({key: id_hashes(list(map(str, ids))).ravel() for key, ids in keys.items()})
+def _in_a_bundle(bundle: Path, key: str, wanted: Forgotten) -> tuple[Erasure, Forgotten]:
+    """Return what was done, and the ids that had been forgotten before."""
+    if not ledger_folder(bundle).exists():
+        Manifest.read(bundle)  # before the lock makes a folder of a mistyped name
+    with writing(bundle, wait=True) as writer:
+        ledger = writer.ledger
+        enter_unrecorded_days(ledger)
+        _require_column(bundle, key, _columns(ledger))
+        before = ledger.forgotten_ids()
+        erasure = Erasure(before | wanted)
+        ledger.forgotten = erasure.ids.stored()
+        writer.save()
+        erasure.everywhere(writer)
+        if bundle.exists() and not (ledger.is_true() or erasure.faults):
+            erasure.faults.append(f"{bundle} is damaged. Export its run again, or roll it back.")
+        if ledger.current and not any(one.path.is_dir() for one in ledger.runs):
+            erasure.remarks.append(f"No run of {bundle} is known. Give each one to `forget` too.")
+    return erasure, before
 
 
-def _keys_of(bundle: Path) -> tuple[str, ...]:
-    manifest = Manifest.read(bundle)
-    return SideTables(side_tables.read_side_tables(bundle, manifest), manifest.reading.format).keys
+def _in_a_run(path: Path, key: str, wanted: Forgotten) -> tuple[Erasure, Forgotten]:
+    run = RunFolder(path)
+    with runs.unless_in_use(run) as is_free:
+        if not is_free:
+            raise UserError(f"A job is using {path}. Wait for it, or give its bundle to `forget`.")
+        runs.forget_in_run(run, Forgotten())  # which only finishes what a killed one left
+        EncoderSpec.load(run.encoder).verify(run.encoder)
+        _require_column(path, key, runs.columns_of(run.encoder))
+        before, erasure = Forgotten.read(run.encoder), Erasure(wanted)
+        gc.collect()
+        for entry in runs.forget_in_cache(runs.cache_of(run), wanted):
+            erasure.defer(entry)
+        erasure.rows = runs.forget_in_run(run, wanted)
+    return erasure, before
 
 
-def _rewrite_encoder(folder: Path, keys: dict[str, list[Any]]) -> int:
-    """Its files and their checksums change in one step, so that a crash leaves them true."""
-    spec, staged = EncoderSpec.load(folder), folder.with_name(f".{folder.name}.forgetting")
-    spec.verify(folder)  # or new checksums would vouch for old damage
-    remove_folder(staged)
-    try:
-        shutil.copytree(folder, staged, copy_function=os.link)
-        removed = remove_rows(staged, spec, _hashed(keys))
-        if removed:
-            RunFolder(folder.parent).tree_rows.unlink(missing_ok=True)  # encoded, so with no keys
-            spec.save(staged / SPEC_FILE, [x for x in staged.iterdir() if is_part(x.name)])
-            flush_to_disk(staged)
-            exchange_folders(staged, folder)
-            flush_to_disk(folder.parent)
-        return removed
-    finally:
-        remove_folder(staged)
+def _columns(ledger: Ledger) -> list[str]:
+    """List the columns by which any version stores something."""
+    found: list[str] = []
+    for folder in [ledger.bundle, *map(ledger.folder_of, ledger.versions)]:
+        with suppress(UserError):
+            found += id_columns(schema := Manifest.read(folder).reading)
+            found += SideTables(read_side_tables(folder), schema.format).keys
+    return list(dict.fromkeys(found))
 
 
-def _rewrite(bundle: Path, staged: Path, keys: dict[str, list[Any]]) -> int:
-    manifest = Manifest.read(bundle)
-    staged.mkdir()
-    for name in (MANIFEST, *manifest.files):
-        os.link(bundle / name, staged / name)  # the old folder goes, so nothing stays shared
-    removed = sum(remove_keys(x, x, _hashed(keys)) for x in staged.glob("side-*.arrow"))
-    if removed:
-        side_tables.describe_again(staged, manifest.side_tables)
-        for path in (*staged.iterdir(), staged):
-            flush_to_disk(path)
-        exchange_folders(staged, bundle)
-        flush_to_disk(bundle.parent)
-    return removed
+def _require_column(model: Path, key: str, columns: list[str]) -> None:
+    if columns and plain_name(key) not in map(plain_name, columns):
+        raise UserError(
+            f"{model} stores nothing by '{key}'. Give --key one of {', '.join(columns[:50])}."
+        )

@@ -1,11 +1,13 @@
 """Describe what an export did."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
 
+from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.data.derive.side_table import SideTable
 from xcrossnet_rec.gate.verdict import Verdict
 
@@ -38,13 +40,15 @@ class Catalogue:
     key: str
     items: int
     columns: tuple[str, ...]
+    """Those that the model reads."""
     is_carried: bool
     """Whether it comes from the bundle that was replaced."""
 
     @classmethod
-    def of(cls, table: pa.Table, is_carried: bool) -> Self:
+    def of(cls, table: pa.Table, reader: RowReader, *, is_carried: bool) -> Self:
         stored = SideTable(table)
-        return cls(stored.keys[0], len(stored), stored.columns, is_carried)
+        read = tuple(name for name in stored.columns if name in reader.known)
+        return cls(stored.keys[0], len(stored), read, is_carried)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +64,10 @@ class Check:
     quantization: Quantization | None = None
     graph_limits: tuple[str, ...] = ()
     """Where `model.onnx` cannot equal the bundle, a sentence each."""
+    ranked_rows: int = 0
+    """How many candidates were ranked to check the stored state and items."""
+    sample: Sequence[dict[str, Any]] = field(default=(), repr=False)
+    """Raw rows for that check. A report holds none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,9 +76,13 @@ class ExportReport(Check):
 
     path: Path
     bundle_id: str
+    version: int
+    """Its number in the ledger."""
+    changed: tuple[str, ...]
+    """Which of the model, the catalogue and the state are not those that were served before."""
     bytes: int
     replaced: bool
-    """Whether another bundle was there, which is now the previous one."""
+    """Whether another bundle was there, which `roll_back` brings back."""
     catalogue: Catalogue | None
     cutoff: float | None
     """Its histories and counters hold the rows from before this second."""

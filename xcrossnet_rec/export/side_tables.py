@@ -1,66 +1,130 @@
 """Change a bundle's side tables, which needs neither its run nor torch."""
 
-import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
 
 from xcrossnet_rec.bundle.feature_store import FeatureStore
+from xcrossnet_rec.bundle.ledger import Ledger
 from xcrossnet_rec.bundle.loaded import map_file, read_encoder
-from xcrossnet_rec.bundle.manifest import MANIFEST, Manifest, features_file, side_file
+from xcrossnet_rec.bundle.manifest import (
+    MANIFEST,
+    Manifest,
+    features_file,
+    part_of_table,
+    side_file,
+)
 from xcrossnet_rec.bundle.rows import RowReader
+from xcrossnet_rec.data.derive.side_table import SideTable
 from xcrossnet_rec.data.derive.state import state_name
 from xcrossnet_rec.data.encoder import SPEC_FILE, open_side_table, write_side_table
+from xcrossnet_rec.data.forgotten import Forgotten
+from xcrossnet_rec.data.row_parser import Schema
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.export.forgetting_ids import forget_in_bundle
+
+Tables = dict[str, pa.Table]
 
 
-def read_side_tables(folder: Path, manifest: Manifest) -> dict[str, pa.Table]:
-    """Return them checked and memory-mapped."""
-    manifest.verify(folder, manifest.side_files.values())
-    return {name: open_side_table(folder / file) for name, file in manifest.side_files.items()}
+def read_side_tables(folder: Path, *parts: str) -> Tables:
+    """Return those of these parts, or all, checked and memory-mapped."""
+    manifest = Manifest.read(folder)
+    files = {k: v for k, v in manifest.side_files.items() if not parts or part_of_table(k) in parts}
+    manifest.verify(folder, files.values())
+    return {name: open_side_table(folder / file) for name, file in files.items()}
 
 
-def copy_bundle(bundle: Path, folder: Path) -> dict[str, pa.Table]:
-    """Copy a bundle to an empty folder, and return the copy's side tables."""
-    manifest = Manifest.read(bundle)
-    manifest.verify(bundle)
-    for name in (MANIFEST, *manifest.files):
-        shutil.copyfile(bundle / name, folder / name)
-    return read_side_tables(folder, manifest)
+def served_tables(ledger: Ledger, part: str) -> Tables:
+    """Return one part of what is being served, from whichever copy of it is not damaged."""
+    faults = []
+    for folder in ledger.copies():
+        if (folder / MANIFEST).exists() or any(folder.glob(side_file("*"))):
+            try:
+                return read_side_tables(folder, part)
+            except UserError as error:
+                faults.append(error)
+    if faults and any(any(folder.glob(side_file("*"))) for folder in ledger.copies()):
+        raise faults[0]
+    return {}
 
 
-def store(folder: Path, tables: Mapping[str, pa.Table], *, encoded: bool = True) -> Manifest:
-    """Give a bundle that is not yet in its place these side tables, in place of its own."""
+def store(
+    folder: Path,
+    tables: Mapping[str, pa.Table],
+    forgotten: Forgotten | None = None,
+    *,
+    encoded: bool = True,
+) -> Manifest:
+    """Make a new version of a staged bundle, with these side tables less the forgotten ids."""
+    names, manifest = list(tables), Manifest.read(folder)
     for path in folder.glob(side_file("*")):
         path.unlink()  # it stays readable where it is mapped
     for position, table in enumerate(tables.values()):
         write_side_table(folder / side_file(position), table)
-    return describe_again(folder, list(tables), encoded=encoded)
+    changed = [side_file(position) for position in range(len(names))]
+    changed += forget_in_bundle(folder, forgotten).files if forgotten else []
+    manifest = manifest.model_copy(update={"side_tables": tuple(names), "origin": None})
+    return describe_again(folder, manifest, changed, encoded=encoded)
 
 
-def describe_again(folder: Path, names: Sequence[str], *, encoded: bool = True) -> Manifest:
-    """Encode the side tables and write the manifest anew, once those tables have changed."""
-    manifest = Manifest.read(folder)
+def describe_again(
+    folder: Path, manifest: Manifest, changed: list[str], *, encoded: bool = True
+) -> Manifest:
+    """Write anew all that is derived from the `changed` files of a staged bundle."""
     for path in folder.glob(features_file("*")):
         path.unlink()
-    changed = {file(at) for at in range(len(names)) for file in (side_file, features_file)}
-    unchanged = {name: file for name, file in manifest.files.items() if name not in changed}
+    names = list(manifest.side_tables)
+    changed = [*changed, *map(features_file, range(len(names)))]
     if encoded and names and SPEC_FILE in manifest.files:
-        tables = {name: open_side_table(folder / side_file(at)) for at, name in enumerate(names)}
+        tables = {
+            name: open_side_table(folder / file) for name, file in manifest.side_files.items()
+        }
         encoder = read_encoder(folder, lambda name: map_file(folder / name))
         features = FeatureStore(RowReader(manifest.reading, tables), encoder, {})
         for name, table in features.tables.items():
             table.write(folder / features_file(names.index(name)))
+    unchanged = {name: file for name, file in manifest.files.items() if name not in changed}
     keys = {key: value for key, value in manifest if key not in ("id", "files")}
-    return Manifest.write(folder, unchanged, **keys | {"side_tables": names})
+    return Manifest.write(folder, unchanged, **keys)
 
 
-def leaves_state_out(bundle: Path) -> bool:
-    """Whether the folder holds a bundle that was exported without its histories and counters."""
-    with suppress(UserError):
-        manifest = Manifest.read(bundle)
-        has_state = any(name.startswith(state_name("")) for name in manifest.side_tables)
-        return any(one.derivation for one in manifest.reading.inputs) and not has_state
+def with_state_of(schema: Schema, tables: Tables, other: Schema, theirs: Tables) -> Tables:
+    """Give one model's tables another's joins, histories and counters, where they mean the same."""
+    if schema.format.verbatim_ids != other.format.verbatim_ids:
+        return tables
+    same = {state_name(x.name) for x in schema.inputs if x.derivation and x in other.inputs}
+    joins = [SideTable(x) for name, x in theirs.items() if _is_join(name)]
+
+    def taken(name: str, table: pa.Table) -> pa.Table:
+        if not _is_join(name):
+            return theirs.get(name, table) if name in same else table
+        own = SideTable(table)
+        for join in joins:
+            unread = set(join.columns) - set(own.columns)
+            if (join.keys, join.period) == (own.keys, own.period) and set(own.columns) <= set(
+                join.columns
+            ):
+                return join.table.drop_columns(sorted(unread)) if unread else join.table
+        return table
+
+    return {name: taken(name, table) for name, table in tables.items()}
+
+
+def without_state(tables: Tables) -> Tables:
+    return {name: table for name, table in tables.items() if not name.startswith(state_name(""))}
+
+
+def leaves_state_out(*copies: Path) -> bool:
+    """Tell whether a bundle was exported without its histories and counters."""
+    for folder in copies:
+        with suppress(UserError):
+            manifest = Manifest.read(folder)
+            has_state = any(name.startswith(state_name("")) for name in manifest.side_tables)
+            return any(one.derivation for one in manifest.reading.inputs) and not has_state
     return False
+
+
+def _is_join(name: str) -> bool:
+    return part_of_table(name) == "state" and not name.startswith(state_name(""))

@@ -43,7 +43,7 @@ _FREE |= {"model.negatives", "model.popular_negatives"}
 _FIXED = ("model.", "data.missing_is_oov")
 _ADAGRADS = {"adagrad", "rowwise_adagrad"}  # either's state gives the other's
 _RUNS_REMEMBERED = 7  # by Adagrad's sums
-_COLUMNS_SHOWN = 50
+_COLUMNS_SHOWN = 5
 _ROWS_A_RANK = 4096
 
 

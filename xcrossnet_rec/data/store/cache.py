@@ -151,11 +151,8 @@ def prune(
     folder = open_cache(str(cache or DataConfig().cache)).folder
     if not folder.is_dir():
         raise UserError(f"There is no cache at {folder}. Give the folder that data.cache names.")
-    entries = []
     try:
-        for path in sorted(folder.iterdir()):
-            if _ENTRY_NAME.fullmatch(path.name) and (path / _LEASE_FILE).exists():
-                entries.append(_prune_entry(path, days, dry_run))
+        entries = [_prune_entry(path, days, dry_run) for path in entries_of(folder)]
         for alias in () if dry_run else folder.glob(f"{_ALIASES}/[!.]*"):
             if not (folder / alias.read_text()).exists():
                 alias.unlink(missing_ok=True)
@@ -166,6 +163,20 @@ def prune(
     except OSError as error:
         raise UserError(f"Cannot prune {folder}: {error}") from error
     return entries
+
+
+def entries_of(cache: Path) -> list[Path]:
+    named = (path for path in sorted(cache.iterdir()) if _ENTRY_NAME.fullmatch(path.name))
+    return [x for x in named if (x / _LEASE_FILE).exists() or (x / "encoder").is_dir()]
+
+
+def is_free(entry: Path) -> bool:
+    return _prune_entry(entry, 0, dry_run=True).outcome == "removed"
+
+
+def remove_entry(entry: Path) -> bool:
+    """Delete an entry, and return whether that was possible because nothing has it open."""
+    return _prune_entry(entry, 0, dry_run=False).outcome == "removed"
 
 
 def _idle_days(path: Path) -> float:

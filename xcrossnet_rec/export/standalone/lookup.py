@@ -14,10 +14,9 @@ from xcrossnet_rec.columns.vocabulary import Vocabulary
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.embedding_tables import first_rows
 from xcrossnet_rec.export.graph import Graph
+from xcrossnet_rec.export.standalone.slots import CHOICES, part_sizes
 from xcrossnet_rec.export.standalone.texts import fingerprints_of
 
-_CHOICES = 3  # a value sits in one of so many slots, each in its own part of the table
-_LOAD = 0.8  # three choices can fill up to 0.91 of the slots
 _ROUNDS = 2000
 _SALTS = "abcdefgh"
 _VALUES_AT_A_TIME = 1 << 19
@@ -27,7 +26,7 @@ class Lookups:
     def __init__(self, graph: Graph, vocabularies: Mapping[str, Vocabulary], file: Path) -> None:
         self._graph = graph
         self.salt, slots = _first_that_fits(vocabularies)
-        self._sizes = {table: _part_sizes(len(one)) for table, one in vocabularies.items()}
+        self._sizes = {table: part_sizes(len(one)) for table, one in vocabularies.items()}
         self._starts = first_rows({table: len(rows) for table, (_, rows) in slots.items()})
         if slots:
             self._keys = graph.stored(file, (keys for keys, _ in slots.values()))
@@ -64,11 +63,6 @@ def _first_that_fits(vocabularies: Mapping[str, Vocabulary]) -> tuple[str, dict[
     raise UserError(f"The vocabulary of '{table}' holds values that no hash tells apart.")
 
 
-def _part_sizes(rows: int) -> NDArray[np.int64]:
-    """Coprime, so that a fingerprint's three remainders are independent."""
-    return ((int(rows / _LOAD / _CHOICES) + 32) | 1) + np.arange(_CHOICES)
-
-
 def _fill(vocabulary: Vocabulary, salt: str) -> Slots | None:
     """None in the rare case that two values share a fingerprint, or some find no slot."""
     keys = np.zeros(len(vocabulary), np.int64)
@@ -77,13 +71,13 @@ def _fill(vocabulary: Vocabulary, salt: str) -> Slots | None:
         keys[some] = fingerprints_of(vocabulary.values[some], salt)
     if not np.diff(np.sort(keys[1:])).all():
         return None
-    sizes = _part_sizes(len(keys))
+    sizes = part_sizes(len(keys))
     starts, rows = sizes.cumsum() - sizes, np.zeros(sizes.sum(), np.int32)
     homeless, random = np.arange(1, len(keys), dtype=np.int32), np.random.default_rng(0)
     for _ in range(_ROUNDS):
         if not len(homeless):
             return keys[rows], rows
-        choices = random.integers(_CHOICES, size=len(homeless), dtype=np.int8)
+        choices = random.integers(CHOICES, size=len(homeless), dtype=np.int8)
         slots = keys[homeless] % sizes[choices] + starts[choices]
         evicted = rows[slots]
         rows[slots] = homeless

@@ -1,0 +1,112 @@
+"""Remove forgotten ids from a staged bundle, and from the vocabularies of any encoder."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from xcrossnet_rec.bundle.manifest import EXAMPLE, VOCABULARY, side_file
+from xcrossnet_rec.columns.vocabulary import IdStatistics, Vocabulary
+from xcrossnet_rec.data.derive.side_table import SideTable
+from xcrossnet_rec.data.encoder import SPEC_FILE, EncoderSpec, part_path
+from xcrossnet_rec.data.forgotten import Forgotten
+from xcrossnet_rec.data.row_parser import Schema
+from xcrossnet_rec.data.store.removal import remove_keys
+from xcrossnet_rec.export.standalone.slots import empty_slots
+from xcrossnet_rec.hashing import text_keys
+from xcrossnet_rec.storage import read_json, write_json
+
+
+class Removed(NamedTuple):
+    rows: int
+    files: list[str]
+    """Those that were replaced."""
+
+
+def id_columns(schema: Schema) -> list[str]:
+    """List the raw columns, beside the keys of joins, by which a model may store something."""
+    ids = [one.source for one in schema.inputs if one.table_name and not one.derivation]
+    keys = [key for one in schema.inputs if one.derivation for key in one.derivation.by]
+    return list(dict.fromkeys(filter(None, [schema.group, *keys, *ids])))
+
+
+def forget_in_bundle(folder: Path, forgotten: Forgotten) -> Removed:
+    """Replace the files that hold a forgotten id. What is derived from them is left to do."""
+    tables = filter(SideTable.is_stored_in, sorted(folder.glob(side_file("*"))))
+    counts = {path.name: remove_keys(path, path, forgotten) for path in tables}
+    files = [name for name, count in counts.items() if count]
+    if (folder / SPEC_FILE).exists():
+        spec = EncoderSpec.load(folder)
+        if rows := forget_in_vocabularies(folder, spec, forgotten):
+            parts = [part_path(folder, "vocabulary", at) for at in range(len(spec.vocabularies))]
+            spec.save(folder / SPEC_FILE, parts)
+            counts |= {parts[at].name: len(own) for at, own in rows.items()}
+            files += [SPEC_FILE, *(parts[at].name for at in rows)]
+        if rows and (folder / VOCABULARY).exists():
+            empty_slots(
+                folder / VOCABULARY, [spec.layout.tables[x] for x in spec.vocabularies], rows
+            )
+            files.append(VOCABULARY)
+    if _forget_in_example(folder / EXAMPLE, forgotten):
+        files.append(EXAMPLE)
+    return Removed(sum(counts.values()), files)
+
+
+def forget_in_vocabularies(
+    folder: Path, spec: EncoderSpec, forgotten: Forgotten
+) -> dict[int, NDArray[np.integer]]:
+    """Give each forgotten id's row to a made-up value, so that the id is from now on unknown.
+
+    Returns those rows, by the position of each vocabulary that has changed.
+    """
+    changed: dict[int, NDArray[np.integer]] = {}
+    for at, table in enumerate(spec.vocabularies):
+        sources = {x.source for x in spec.reading.inputs if x.table_name == table}
+        if not (columns := [source for source in sources if source in forgotten]):
+            continue
+        old = Vocabulary.load(path := part_path(folder, "vocabulary", at))
+        marked = np.any([forgotten.marks(column, old.keys) for column in columns], axis=0)
+        rows = np.sort(old.rows[marked])
+        texts = pa.array([f"(forgotten {row})" for row in rows], pa.large_string())
+        keys = np.append(old.keys[~marked], text_keys(texts))
+        if len(rows):
+            order, values = keys.argsort(), old.values
+            if values.null_count < len(values):  # a bundle keeps no texts
+                is_forgotten = pa.array(np.isin(np.arange(len(old)), rows))
+                values = pc.replace_with_mask(values, is_forgotten, texts.cast(values.type))
+            by_key = np.append(old.rows[~marked], rows)[order]
+            Vocabulary(values, old.frequency, keys[order], by_key).save(path)
+            changed[at] = rows
+        if (path := part_path(folder, "history", at)).exists():
+            counted = IdStatistics.load(path)
+            marked = np.any([forgotten.marks(column, counted.keys) for column in columns], axis=0)
+            if marked.any():
+                _with_stand_ins(counted, ~marked, text_keys(texts)).save(path)
+                changed[at] = rows
+    return changed
+
+
+def _with_stand_ins(counted: IdStatistics, kept: NDArray[np.bool_], keys: Any) -> IdStatistics:
+    """Count each made-up value as seen once and long ago, so that it is the first to be evicted."""
+    order = (every := np.append(counted.keys[kept], keys)).argsort()
+    counts = np.append(counted.counts[kept], np.ones(len(keys), np.int64))
+    seen = np.append(counted.seen[kept], np.zeros(len(keys), np.int32))
+    return replace(counted, keys=every[order], counts=counts[order], seen=seen[order])
+
+
+def _forget_in_example(path: Path, forgotten: Forgotten) -> bool:
+    """A bundle that was exported before examples were made up holds a real id there."""
+
+    def without(column: str, cell: Any) -> Any:
+        is_id = isinstance(cell, str) and column in forgotten
+        return "id0" if is_id and forgotten.marks(column, text_keys(pa.array([cell])))[0] else cell
+
+    rows = read_json(path)["rows"]
+    cleared = [{column: without(column, cell) for column, cell in row.items()} for row in rows]
+    if cleared != rows:
+        write_json(path, {"rows": cleared})
+    return bool(cleared != rows)

@@ -1,0 +1,169 @@
+"""Remove forgotten ids from a run's folder, and from a cache."""
+
+import html
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import pyarrow as pa
+
+from xcrossnet_rec.bundle.ledger import Cache
+from xcrossnet_rec.cells import BadCells
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.data.derive.side_table import SideTable, hash_cells
+from xcrossnet_rec.data.encoder import SPEC_FILE, EncoderSpec, is_part
+from xcrossnet_rec.data.executors.workspace import Workspace
+from xcrossnet_rec.data.forgotten import Forgotten
+from xcrossnet_rec.data.store import cache
+from xcrossnet_rec.data.store.removal import remove_rows
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.export.forgetting_ids import forget_in_vocabularies, id_columns
+from xcrossnet_rec.frames import FRAMES_FOLDER
+from xcrossnet_rec.hashing import text_keys
+from xcrossnet_rec.locks import locked
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.validation_rows import ValidationRows
+from xcrossnet_rec.storage import (
+    empty_trash,
+    exchange_folders,
+    finish_exchange,
+    flush_to_disk,
+    link_or_copy,
+    remove_folder,
+    remove_leftovers,
+)
+
+IN_USE_FILE = ".in-use"
+"""A day holds this lock, shared, on its own run and on those that it continues."""
+_STAGED = ".encoder.forgetting"
+_PAGES = ("report.html", "explanation.json")
+
+
+@contextmanager
+def unless_in_use(run: RunFolder) -> Iterator[bool]:
+    """Lock a run, and yield whether that was possible."""
+    with ExitStack() as held:
+        is_free = bool(held.enter_context(locked(run.path / IN_USE_FILE, wait=False)))
+        try:
+            if is_free:
+                held.enter_context(run.locked())
+        except UserError:
+            is_free = False
+        yield is_free
+
+
+def columns_of(encoder: Path) -> list[str]:
+    """List the raw columns by which an encoder's folder may store something."""
+    tables = (SideTable.open(x) for x in _parts(encoder) if SideTable.is_stored_in(x))
+    keys = [key for table in tables for key in table.keys]
+    return list(dict.fromkeys([*id_columns(EncoderSpec.load(encoder).reading), *keys]))
+
+
+def cache_of(run: RunFolder) -> Cache:
+    location = run.config().data.cache.removeprefix("file://")
+    folder = Path(run.header()["prepared_data"]).parent
+    return Cache(folder=folder, url=location if "://" in location else None)
+
+
+def forget_in_run(run: RunFolder, forgotten: Forgotten, shared: Path | None = None) -> int:
+    """Return how many rows went. Runs that get one `shared` scratch folder keep sharing files."""
+    for aside in list(run.path.glob("**/.*.aside")):
+        finish_exchange(aside.with_name(aside.name[1:].removesuffix(".aside")))
+    for staged in list(run.path.glob(f"**/{_STAGED}")):
+        remove_folder(staged)
+    remove_leftovers(run.path)
+    if not forgotten - Forgotten.read(run.encoder):
+        return 0
+    for folder in (run.scratch, run.predictions):
+        remove_folder(folder)
+    for page in (run.path / name for name in _PAGES):
+        if page.is_file() and _names_one(page, forgotten):
+            page.unlink()
+    for rows in list(run.path.glob(f"**/{run.tree_rows.name}")):  # encoded, so with no keys
+        rows.unlink()
+    removed = ValidationRows(run).forget(forgotten)
+    # Its own encoder comes last, since that one's list of ids marks the run as done.
+    for spec in sorted(run.path.glob(f"**/{SPEC_FILE}"), key=lambda path: -len(path.parts)):
+        removed += _forget_in_encoder(spec.parent, forgotten, shared)
+    if (run.encoder / SPEC_FILE).exists():
+        (forgotten | Forgotten.read(run.encoder)).write(run.encoder)
+    return removed
+
+
+def empty_run(run: RunFolder) -> None:
+    """Leave only a run's records: its settings, its metrics and its report."""
+    for folder in (run.checkpoints, run.encoder, run.parent, run.pretraining, run.scratch):
+        remove_folder(folder)
+    ValidationRows(run).remove()
+    run.tree_rows.unlink(missing_ok=True)
+
+
+def forget_in_cache(place: Cache, forgotten: Forgotten, only: str | None = None) -> list[Path]:
+    """Delete each entry that may hold one of the ids. Return those that a job is using."""
+    if not place.folder.is_dir():
+        return []
+    in_use = []
+    for entry in cache.entries_of(place.folder):
+        if only in (None, entry.name) and _may_hold(entry / "encoder", forgotten):
+            if place.url and cache.is_free(entry):  # or it would be fetched again
+                Workspace(f"{place.url.rstrip('/')}/{entry.name}").remove()
+            in_use += [] if cache.remove_entry(entry) else [entry]
+    for frame in (place.folder / FRAMES_FOLDER).glob("*.parquet"):
+        if _frame_holds(frame, forgotten):
+            frame.unlink()
+    empty_trash(place.folder)
+    return in_use
+
+
+def _parts(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if is_part(path.name))
+
+
+def _forget_in_encoder(folder: Path, forgotten: Forgotten, shared: Path | None) -> int:
+    """Its files and their checksums change in one step, so that a crash leaves them true."""
+    spec, staged = EncoderSpec.load(folder), folder.with_name(_STAGED)
+    spec.verify(folder)  # or new checksums would vouch for old damage
+    try:
+        shutil.copytree(folder, staged, copy_function=lambda a, b: link_or_copy(Path(a), Path(b)))
+        removed = remove_rows(staged, spec, forgotten, shared)
+        rows = forget_in_vocabularies(staged, spec, forgotten)
+        if removed or rows:
+            spec.save(staged / SPEC_FILE, _parts(staged))
+            flush_to_disk(staged)
+            exchange_folders(staged, folder)
+            flush_to_disk(folder.parent)
+        return removed + sum(map(len, rows.values()))
+    finally:
+        remove_folder(staged)
+
+
+def _may_hold(encoder: Path, forgotten: Forgotten) -> bool:
+    """Shards hold no keys, so the columns decide. An unfinished entry may hold anything."""
+    with suppress(UserError, OSError, pa.ArrowException):
+        left = forgotten - Forgotten.read(encoder)
+        return bool(left) and any(column in left for column in columns_of(encoder))
+    return True
+
+
+def _frame_holds(path: Path, forgotten: Forgotten) -> bool:
+    from pyarrow import parquet
+
+    with suppress(BadCells, pa.ArrowException), parquet.ParquetFile(path) as file:
+        names = [name for name in file.schema_arrow.names if name in forgotten]
+        return any(
+            forgotten.marks(name, hash_cells(batch[name], FormatConfig(missing=()))).any()
+            for batch in (file.iter_batches(columns=names) if names else ())
+            for name in names
+        )
+    return True
+
+
+def _names_one(page: Path, forgotten: Forgotten) -> bool:
+    """A page may show a column's commonest ids. Any match will do, since it can be made again."""
+    pieces = {html.unescape(x).strip() for x in re.findall(r'[^<>"]+', page.read_text("utf-8"))}
+    pieces = {piece for piece in pieces if len(piece) < 1000}
+    pieces |= {word for piece in pieces for word in re.split(r"[\s,;=]+", piece)}
+    keys, probe = text_keys(pa.array(pieces, pa.string())), forgotten | Forgotten()
+    return any(probe.marks(column, keys).any() for column in probe.columns)
