@@ -41,11 +41,12 @@ def run(tmp_path, monkeypatch):
 
 
 def test_every_file_of_an_encoder_is_checked_even_after_forget(run):
-    (entry,) = (path.parent for path in Path("new").glob("*/prepared.json"))
     child = {"model.name": "lr", "train.init_from": "run", "data.train": "day-2.csv"}
     shutil.copytree(run / "encoder", run / "parent/encoder")
     key = Encoder.load(run / "encoder").spec.reading.group
     assert xc.forget(run, key, pd.read_csv("rows.csv")[key][:1])
+    (run / "encoder/forgotten.json").unlink()  # which an entry of the cache need not have
+    entry = xc.prepare("config.yaml", {"model.name": "lr", "data.cache": "new"}).path
     xc.export_bundle(run, "bundle")
     xc.prepare("config.yaml", child | {"train.init_from": "run/parent"})
     assert not list(run.rglob(".*encoder*"))
