@@ -12,11 +12,10 @@ from xcrossnet_rec.checksums import sha256, verify
 from xcrossnet_rec.data.encoder import EncoderSpec
 from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.forgotten import Forgotten
-from xcrossnet_rec.data.prepare.encoding import trimmed
 from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.data.store.columns import read_rows, write_rows
 from xcrossnet_rec.data.store.dataset import Prepared
-from xcrossnet_rec.data.store.event_log import forgotten_rows
+from xcrossnet_rec.data.store.event_log import forgotten_rows, trimmed
 from xcrossnet_rec.errors import DamagedFile
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import StoredFormat, remove_folder
