@@ -20,7 +20,7 @@ HEADING = f"{'':<24}{'rows':>12}{'wall s':>10}{'CPU s':>10}{'rows/s':>14}{'peak 
 
 
 def measure(name, rows, *command):
-    """Run a command, and print its wall time, CPU time and peak resident memory."""
+    """Run a command, print what it took, and return its CPU time and peak resident memory."""
     started = time.perf_counter()
     process = subprocess.Popen([str(part) for part in command], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
@@ -33,6 +33,7 @@ def measure(name, rows, *command):
         f"{rows / seconds:>14,.0f}{usage.ru_maxrss * 1024 / 1e9:>10.2f}",
         flush=True,
     )
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss
 
 
 def main():

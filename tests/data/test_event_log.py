@@ -11,7 +11,9 @@ import pytest
 
 from tests.data.logs import config, save
 from xcrossnet_rec import UserError, prepare
-from xcrossnet_rec.data.derive.clock import SECOND, Hours
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.data.derive.clock import NEVER, SECOND, Hours
+from xcrossnet_rec.data.derive.identity import IdentityRule
 from xcrossnet_rec.data.derive.state import shipped_tables
 from xcrossnet_rec.data.encoder import Encoder, copy_encoder
 from xcrossnet_rec.data.forgotten import Forgotten, id_hashes
@@ -57,13 +59,16 @@ class Lineage:
         self.data |= data
         self.learnt = []
 
-    def give(self, *files, suffix=".csv", **data):
+    def give(self, *files, suffix=".parquet", parents=None, **data):
         place = self.folder / str(next(NUMBERS))
         genres = [{"item": item, "genre": genre} for item, genre in self.genres.items()]
-        joins = [{"files": save(place / "items.csv", genres), "key": "item"}]
+        joins = [{"files": save(place / "items.parquet", genres), "key": "item"}]
         paths = [save(place / f"log-{at}{suffix}", rows) for at, rows in enumerate(files)]
         settings = self.data | {"joins": joins * ("lately" in self.data["columns"])} | data
-        self.prepared = prepare(config(place, paths, init_from=self.run, **settings))
+        self.prepared = prepare(
+            config(place, paths, init_from=self.run, **settings),
+            {f"train.{key}": str(run) for key, run in (parents or {}).items()},
+        )
         self.events = self.prepared.statistics.events
         if not self.events.is_repeat:
             rows = next(self.prepared.splits["train"].batches(10**5))
@@ -126,7 +131,7 @@ def assert_state(lineage, events, end=None):
             assert Counter(last) <= items
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("XCROSSNET_SEEDS", 4))))
+@pytest.mark.parametrize("seed", range(40) if os.environ.get("XCROSSNET_SLOW_TESTS") else (1, 3))
 def test_any_deliveries_give_the_state_of_their_distinct_events(tmp_path, monkeypatch, seed):
     random, has_ids = np.random.default_rng(seed), seed % 4 == 3
     for module in (deriving, matching):
@@ -173,11 +178,11 @@ def test_what_lies_past_the_retention_is_refused_unless_it_is_known_or_stray(tmp
     assert min(part.first for part in lineage.log.index.segments) > (START + 3 * DAY) * SECOND
     for unknown in (days[1], [row | {"label": 0} for row in days[0]]):
         with pytest.raises(
-            UserError, match=r"rows, such as one of 2023-11-1. .*log-1.csv, lie past"
+            UserError, match=r"rows, such as one of 2023-11-1. .*log-1.parquet, lie past"
         ):
             lineage.give(days[46], unknown)
     events = [row for day in (0, 2, 44, 45, 46) for row in days[day]]
-    assert_state(lineage.give(events, suffix=".parquet"), events)
+    assert_state(lineage.give(events, suffix=".csv"), events)
     assert lineage.times_learnt() == Counter(row["n"] for row in events)
     lineage.give([*days[47], days[47][0] | {"time": 1e9}])
     assert "1 rows, such as one of 2001-09-09" in lineage.warnings
@@ -192,6 +197,66 @@ def test_a_row_dated_weeks_ahead_waits_and_the_corrected_log_counts_once(tmp_pat
     assert "1 rows are dated well after the rest" in lineage.warnings
     assert_state(lineage.give(week), week)
     assert_state(lineage.give(make_day(7)), week + make_day(7))
+
+
+def test_a_burst_within_one_second_keeps_its_order(tmp_path):
+    rows = make_day(0)
+    burst = [
+        rows[1] | {"time": START + DAY + at * gap, "user": user, "item": ITEMS[at], "n": at}
+        for user, gap in (("u0", 0.1), ("u1", 1e-6))
+        for at in range(6)
+    ]
+    assert Lineage(tmp_path).give(burst[::-1] + rows).state()["liked"][:2] == [ITEMS[2:]] * 2
+
+
+def test_a_row_is_the_same_event_however_it_was_saved():
+    typed = {
+        "price": [1.5, 2.0, None],
+        "tags": [["a", "b"], [], ["c"]],
+        "seen": pa.array([0, 1_500, None], pa.timestamp("ms")),
+        "label": [0, 0, 0],
+    }
+    written = {
+        "Unnamed: 0": ["7", "8", "9"],
+        "Seen": ["1970-01-01T00:00:00Z", "1970-01-01T00:00:01.500Z", ""],
+        "label": ["1", "1", "1"],
+        "tags": ["a|b", "", "c"],
+        "price": ["1,50", " 2", "NULL"],
+        "added": ["", "", ""],
+    }
+
+    def identities(cells, moments=(5, 5, 5)):
+        rule = IdentityRule(labels=("label",))
+        return rule.identify(pa.table(cells), np.array(moments), FormatConfig()).tolist()
+
+    assert identities(typed) == identities(written) and len({*identities(typed)}) == 3
+    assert not {*identities(typed)} & {*identities(typed, (6, 6, NEVER))} - {0}
+    maps = pa.array([[("a", 1)], [("a", 2)], None], pa.map_(pa.string(), pa.int8()))
+    for odd in (maps, [[0.1, 0.2], [0.1, 0.3], None], [b"\xff", b"\xfe", None], [[[1]], [[2]], []]):
+        assert len({*identities({"odd": odd})}) == 3
+
+
+def test_a_lineage_may_gain_a_label_and_a_counter(tmp_path):
+    days = [[row | {"bought": at // 2 % 2} for at, row in enumerate(make_day(d))] for d in range(3)]
+    lineage = Lineage(tmp_path).give(days[0] + days[1])
+    labels = {"label": "binary", "bought": "binary"}
+    columns = PLAIN | DERIVED | {"often": {"kind": "counter", "by": "item"}}
+    lineage.give(days[1] + days[2], labels=labels, columns=columns)
+    events = [row for day in days for row in day]
+    assert_state(lineage, events)
+    assert lineage.state()["often"] == [sum(x["item"] == one for x in events) for one in ITEMS]
+    assert "often is new to the lineage" in lineage.warnings
+    assert lineage.times_learnt() == Counter(row["n"] for row in events)
+
+
+def test_the_events_may_come_from_another_run_than_the_encoder(tmp_path):
+    lineage = Lineage(tmp_path).give(make_day(0))
+    first = shutil.copytree(lineage.run, tmp_path / "first")
+    lineage.give(make_day(1)).give(
+        make_day(2), parents={"init_from": first, "events_from": lineage.run}
+    )
+    assert_state(lineage, make_day(0) + make_day(1) + make_day(2))
+    assert Encoder.load(lineage.run / "encoder").spec.generation == 1
 
 
 def test_with_ids_a_corrected_time_moves_the_event(tmp_path):
@@ -311,7 +376,7 @@ def test_a_missing_item_takes_no_place_and_its_attributes_stay_in_step(tmp_path)
         x | {"item": x["item"] or ["\\N", "NULL"][at % 4 // 2]}
         for at, x in enumerate(make_day(0, 90))
     ]
-    assert_state(lineage.give(marked), make_day(0, 90))
+    assert_state(lineage.give(marked, suffix=".csv"), make_day(0, 90))
     state = lineage.state()
     assert state["kinds"] == [[lineage.genres.get(x, "") for x in one] for one in state["liked"]]
     assert any("" in one for one in state["kinds"])

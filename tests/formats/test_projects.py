@@ -9,6 +9,8 @@ import pytest
 
 import xcrossnet_rec as xc
 from tests.formats.make_samples import HOME, MARGINS, SEARCH, STUDY, ranked, scores
+from xcrossnet_rec.data.derive.state import shipped_tables
+from xcrossnet_rec.data.encoder import Encoder
 
 SAMPLES = Path(__file__).parent
 EXPECTED = {
@@ -98,3 +100,14 @@ def test_a_search_goes_on(expected):
     before = json.loads(Path("search/search.json").read_text())["trials"]
     trials = xc.tune("config.yaml", "search", [*SEARCH, "tune.trials=3"])["trials"]
     assert trials[:2] == before and trials[2]["status"] == "finished"
+
+
+def test_a_stored_lineage_counts_a_day_that_is_given_again_once(tmp_path, monkeypatch):
+    def state(*overrides):
+        encoder = Encoder.load(xc.prepare("config.yaml", overrides).encoder_path)
+        tables = shipped_tables(encoder.folder, encoder.side_tables)
+        return [tables[f"state/{name}"].to_pydict() for name in ("liked", "item_rate")]
+
+    open_project("project-v2", tmp_path, monkeypatch)
+    whole = state("data.train=[rows.csv, day-2.csv, day-3.csv]")
+    assert state("data.train=[day-2.csv, day-3.csv]", "train.init_from=days/2") == whole

@@ -76,6 +76,7 @@ def _in_layout(old: Rows, before: Layout, data: Prepared) -> Rows:
 def _identities(rows: Rows, dense: list[int], data: Prepared) -> NDArray[np.uint64]:
     """Hash each row, as far as the parent would have encoded it alike."""
     parts: list[NDArray[Any]] = [rows.dense[:, at] for at in dense]
+    parts.append(np.isnan(np.asarray(rows.labels)))  # it may come back with a label that matured
     for field, (ids, lengths) in zip(data.layout.fields, _fields(rows), strict=True):
         owners = np.repeat(np.arange(len(rows)), lengths)
         parts.append(np.bincount(owners, _without_fresh(ids, field.table, data), len(rows)))

@@ -25,8 +25,9 @@ _RESUMED = 0.1  # of a usual day's events carry the log over a pause of any leng
 
 
 def as_moments(seconds: NDArray[np.float64]) -> Moments:
-    has_time = seconds > NEVER / SECOND
-    return np.where(has_time, np.rint(np.where(has_time, seconds, 0) * SECOND), NEVER).astype("i8")
+    """Convert times, which may be NaN or `NO_TIME`."""
+    moments = seconds * SECOND
+    return np.fmax(np.rint(moments, out=moments), NEVER, out=moments).astype(np.int64)
 
 
 def spelled(moment: int) -> str:
@@ -45,18 +46,22 @@ class Hours:
         """Count the events that have a time."""
         ones = np.ones(len(moments), np.int64)
         sums = ones if checksums is None else checksums.view(np.int64)
-        events = np.stack([moments // HOUR, ones, sums, moments], axis=1)
-        return cls.total([cls(events[moments > NEVER])])
+        found = cls._added_up(moments // HOUR, ones, sums, moments)
+        return found.only(found.table[:, 3] > NEVER)
 
     @classmethod
     def total(cls, parts: Iterable["Hours"]) -> Self:
-        rows = np.concatenate([cls().table, *(part.table for part in parts)])
-        rows = rows.take(np.argsort(rows[:, 0], kind="stable"), axis=0)
-        starts = np.flatnonzero(np.diff(rows[:, 0], prepend=NEVER))
-        totals = rows[starts]
-        totals[:, 1:3] = np.add.reduceat(rows[:, 1:3], starts)
-        totals[:, 3] = np.maximum.reduceat(rows[:, 3], starts)
-        return cls(totals[totals[:, 1] != 0])
+        return cls._added_up(*np.concatenate([cls().table, *(part.table for part in parts)]).T)
+
+    @classmethod
+    def _added_up(cls, *columns: NDArray[np.int64]) -> Self:
+        is_ordered = (columns[0][1:] >= columns[0][:-1]).all()
+        order = slice(None) if is_ordered else np.argsort(columns[0])
+        hours, counts, sums, lasts = (column[order] for column in columns)
+        starts = np.flatnonzero(np.diff(hours, prepend=NEVER))
+        totals = (np.add.reduceat(one, starts) for one in (counts, sums))
+        table = np.stack([hours[starts], *totals, np.maximum.reduceat(lasts, starts)], axis=1)
+        return cls(table[table[:, 1] != 0])
 
     def __add__(self, other: "Hours") -> Self:
         return self.total([self, other])

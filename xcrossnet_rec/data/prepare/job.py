@@ -21,6 +21,7 @@ from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.forgotten import FORGOTTEN_FILE
 from xcrossnet_rec.data.prepare.baselines import fit_popularity
 from xcrossnet_rec.data.prepare.encoding import ShardEncoding, describe
+from xcrossnet_rec.data.prepare.fates import with_fates
 from xcrossnet_rec.data.prepare.fingerprint import contents_of, fingerprint
 from xcrossnet_rec.data.prepare.fitting import fit_encoder, fit_vocabularies
 from xcrossnet_rec.data.prepare.held_back import held_back
@@ -97,6 +98,7 @@ def _finish(
             if not entry.exists(MANIFEST_FILE):
                 log, digests = _shared_log(inputs, work), list(map(short_hash, contents["train"]))
                 merge = Merge.of(executor, inputs, log, staged.chunks, digests, work / "merge")
+                merge = with_fates(executor, merge)
             if not entry.exists(LEAKS_FILE):
                 store_leaks(
                     executor, inputs, merge.chunks[SPLIT] if merge else staged.chunks, entry

@@ -21,12 +21,13 @@ from xcrossnet_rec.data.executors.engines import Executor
 from xcrossnet_rec.data.executors.workspace import Shuffle, Workspace
 from xcrossnet_rec.data.prepare.inputs import SPLITS
 from xcrossnet_rec.data.prepare.staging import Chunk
-from xcrossnet_rec.data.row_parser import ParsedRows, Schema
+from xcrossnet_rec.data.row_parser import Schema
 from xcrossnet_rec.data.store.event_log import (
     IDENTITY,
     OFFERED,
     EventLog,
     Part,
+    has_labels,
     identities_of,
     moments_of,
 )
@@ -65,6 +66,9 @@ class Matcher:
     @cached_property
     def parts(self) -> tuple[Part, ...]:
         return (*self.log.index.segments, *self.log.index.kept)
+
+    def part(self, source: int) -> Part:
+        return self.parts[source - len(self.chunks)]
 
     @cached_property
     def _starts(self) -> NDArray[np.int64]:
@@ -116,7 +120,7 @@ class Matcher:
             rows, origin, split = chunk.read([IDENTITY]), chunk.file, SPLITS.index(chunk.source)
             identities, horizon = identities_of(rows, rule), NEVER
         else:
-            part = self.parts[source - len(self.chunks)]
+            part = self.part(source)
             rows, split = self.log.read(part, self.schema), _LOG
             origin = _LOG if OFFERED in rows.columns else _HELD if part.due is None else _WAITING
             identities, horizon = identities_of(rows), self.log.index.horizon
@@ -124,7 +128,7 @@ class Matcher:
         may_match = np.isin(moments // HOUR, shared) | (identities & BY_ID).astype(bool)
         may_match &= (identities != NO_KEY) & ((moments >= horizon) | (moments == NEVER))
         at = np.flatnonzero(may_match)
-        labels = np.asarray(rows.columns.get(OFFERED, _has_labels(rows)))[at]
+        labels = np.asarray(rows.columns.get(OFFERED, has_labels(rows)))[at]
         table = {
             KEY: identities[at],
             _ROW: self._starts[source] + at,
@@ -183,7 +187,3 @@ class Matcher:
 
 def _hours_in(chunk: Chunk) -> list[int]:
     return Hours.of(moments_of(chunk.read(()))).hours.tolist()
-
-
-def _has_labels(rows: ParsedRows) -> Flags:
-    return ~np.isnan(np.asarray(rows.targets))

@@ -1,12 +1,9 @@
-"""Merge the new files' rows with the lineage's event log, and sort out which are to be learnt.
-
-Each label of an event is learnt once, as soon as it is known and older than its task's delay.
-"""
+"""Merge the new files' rows with the lineage's event log, and find where that log now ends."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -16,7 +13,7 @@ from xcrossnet_rec.data.executors.engines import Executor
 from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.prepare.inputs import InputFiles
 from xcrossnet_rec.data.prepare.matching import Flags, Matcher
-from xcrossnet_rec.data.prepare.staging import Chunk, numbered
+from xcrossnet_rec.data.prepare.staging import Chunk
 from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.data.store.dataset import EventStatistics
 from xcrossnet_rec.data.store.event_log import (
@@ -32,7 +29,6 @@ from xcrossnet_rec.tasks.outcomes import Outcomes
 
 RETENTION = 30 * DAY
 _FEW_ROWS, _FEW_SHARE = 5, 0.01  # past the horizon, so few are wrong clocks and not a late day
-_JUDGED_ROWS = 2_000  # validate, if the files had enough, however many of theirs were learnt
 
 # What becomes of a row.
 EVENTS = "events"  # it counts for histories and counters
@@ -54,7 +50,7 @@ class Status(NamedTuple):
 
 @dataclass(frozen=True)
 class Merge:
-    """The new rows and the log, once each row's fate is known."""
+    """The new rows and the log, once their repeats are known."""
 
     inputs: InputFiles
     log: EventLog
@@ -65,6 +61,7 @@ class Merge:
     end: int = NEVER
     changed: int = NEVER  # the start of the first hour whose events changed
     statistics: EventStatistics = field(default_factory=EventStatistics)
+    # `with_fates` fills in the rest.
     least_valid: int = 0
     chunks: dict[str, list[Chunk]] = field(default_factory=dict)  # by what becomes of their rows
     untouched: Sequence[Part] = ()  # of the log's kept rows, which go on waiting as they are
@@ -80,8 +77,7 @@ class Merge:
         work: Workspace,
     ) -> Self:
         matcher = Matcher(chunks, log, inputs.schema, work).run(executor, inputs.identity_rules)
-        merge = cls(inputs, log, matcher, digests)
-        return merge._with_clock(executor)._with_fates(executor)
+        return cls(inputs, log, matcher, digests)._with_clock(executor)
 
     @cached_property
     def outcomes(self) -> Outcomes:
@@ -93,10 +89,6 @@ class Merge:
         delay = round(max(0, *self.outcomes.delays) * SECOND)
         retention = max(RETENTION, delay + WEEK, *(one.window for one in self.inputs.from_log))
         return max(self.log.index.horizon, (self.end - retention) // HOUR * HOUR)
-
-    @property
-    def _now(self) -> float:
-        return (self.end - self.inputs.tick) / SECOND
 
     def status(self, number: int, rows: ParsedRows) -> Status:
         chunk, matches = self.matcher.chunks[number], self.matcher.matches(number)
@@ -153,7 +145,7 @@ class Merge:
     def _count_hours(self, source: int) -> list[str]:
         """Return the hours of the events that a source adds, has past the horizon, and loses."""
         if source >= len(self.matcher.chunks):
-            part = self.matcher.parts[source - len(self.matcher.chunks)]
+            part = self.matcher.part(source)
             lost = self.matcher.matches(source).is_replaced
             return ["", "", hours_of(self.log.read(part, self.inputs.schema), lost).stored()]
         rows = self.matcher.chunks[source].read([IDENTITY])
@@ -177,131 +169,9 @@ class Merge:
             "without train.init_from, or with `retrain --afresh`."
         )
 
-    def _with_fates(self, executor: Executor) -> Self:
-        """Rewrite the chunks that lose rows, and stage the kept rows that are due."""
-        chunks, index = self.matcher.chunks, self.log.index
-        first_kept = len(chunks) + len(index.segments)
-        kept = dict(enumerate(index.kept, first_kept))
-        is_due = {at: part.due is None or part.due < self.end for at, part in kept.items()}
-        sources = [
-            *range(len(chunks)),
-            *(x for x in kept if is_due[x] or self.matcher.is_touched(x)),
-        ]
-        found = executor.map(self._count_fates, sources, stage="count repeats")
-        repeats, given, judgeable, seen, fresh, dropped, split = np.sum(found, axis=0).tolist()
-
-        share = self.inputs.cut.valid
-        least = min(round(share * judgeable), _JUDGED_ROWS) if seen else 0
-        is_repeat = bool(seen and judgeable and (not fresh or split <= least))
-        counts = {"repeats": repeats, "learnt_before": given if is_repeat else dropped}
-        statistics = self.statistics.model_copy(update=counts | {"is_repeat": is_repeat})
-        merge = replace(self, statistics=statistics, least_valid=0 if is_repeat else least)
-        if is_repeat:
-            sources = [x for x in sources if x not in kept or self.matcher.is_touched(x)]
-
-        fates: dict[str, list[Chunk]] = {EVENTS: [], SPLIT: [], TRAINED: [], WAITING: []}
-        derived = [one.column.name for one in self.inputs.derivations]
-        pending = (self.outcomes, self._now) if self.outcomes.has_delay else None
-        results = executor.map(merge._rewrite, sources, stage="drop repeats")
-        # Kept rows are the older ones, so they come first in a split by order.
-        for source, result in sorted(
-            zip(sources, results, strict=True), key=lambda x: x[0] not in kept
-        ):
-            like = (
-                replace(chunks[0], derived=())
-                if source in kept
-                else replace(chunks[source], derived=derived)
-            )
-            for fate, facts in result.items():
-                chunk = replace(like, **facts, pending=pending, is_learnt=is_repeat)
-                fates[fate].append(replace(chunk, is_held_back=fate == TRAINED))
-        fates[SPLIT] = numbered(fates[SPLIT])
-        if not any(chunk.source == "train" for chunk in fates[SPLIT]):
-            raise UserError(
-                f"No row of data.train has a label in '{self.inputs.schema.label}' that is old "
-                "enough for its delay. Give rows that reach further back than that."
-            )
-        untouched = [part for at, part in kept.items() if at not in sources]
-        return replace(merge, chunks=fates, untouched=untouched)
-
-    def _read(self, source: int, whole: bool) -> ParsedRows:
-        if source < len(self.matcher.chunks):
-            names = [one.name for one in self.inputs.staged_inputs] * whole
-            return self.matcher.chunks[source].read([IDENTITY, *names])
-        part = self.matcher.parts[source - len(self.matcher.chunks)]
-        return self.log.read(part, self.inputs.schema, self.inputs.kept_inputs if whole else ())
-
-    def _fates(self, source: int, rows: ParsedRows) -> tuple[dict[str, Flags], Flags]:
-        """Mark the rows of each fate, and the `[B, T]` labels that must not be learnt again."""
-        has_label = ~np.isnan(np.asarray(rows.targets))
-        is_pending = self._is_pending(rows)
-        if source >= len(self.matcher.chunks):
-            is_left, learnt = ~self.matcher.matches(source).is_replaced, np.zeros_like(has_label)
-            is_due = is_left & (has_label & ~is_pending).any(axis=1)
-            is_due &= ~(has_label & is_pending)[:, 0]
-            # If the main label has a delay, only rows that have waited can judge the model.
-            to_split = is_due & has_label[:, 0] & (self.outcomes.delays[0] > 0)
-            fates = {SPLIT: to_split, TRAINED: is_due & ~to_split, WAITING: is_left & ~is_due}
-            return {WAITING: is_left} if self.statistics.is_repeat else fates, learnt
-        status = self.status(source, rows)
-        fates = {EVENTS: status.is_event & bool(self.inputs.from_log)}
-        if self.matcher.chunks[source].source != "train":
-            return fates | {SPLIT: status.is_distinct}, np.zeros_like(has_label)
-        is_owed = has_label & ~status.is_learnt
-        is_useful = status.is_distinct & (~status.is_seen | is_owed.any(axis=1))
-        if self.statistics.is_repeat:
-            to_split = status.is_distinct & ~is_pending[:, 0]
-            return fates | {SPLIT: to_split, WAITING: is_useful}, status.is_learnt
-        to_split = is_useful & ~is_pending[:, 0] & ~status.is_learnt[:, 0]
-        is_due = is_useful & status.is_learnt[:, 0] & (is_owed & ~is_pending).any(axis=1)
-        fates |= {SPLIT: to_split, TRAINED: is_due, WAITING: is_useful & ~to_split & ~is_due}
-        return fates, status.is_learnt
-
-    def _is_pending(self, rows: ParsedRows) -> Flags:
-        ages = np.full(rows.size, np.inf) if rows.times is None else self._now - rows.times
-        return np.asarray(ages[:, None] < self.outcomes.delays)
-
-    def _count_fates(self, source: int) -> list[int]:
-        rows = self._read(source, whole=False)
-        fates, _ = self._fates(source, rows)
-        if source >= len(self.matcher.chunks):
-            return [0] * 6 + [int(fates[SPLIT].sum())]
-        status = self.status(source, rows)
-        given = status.is_distinct & (self.matcher.chunks[source].source == "train")
-        is_new = (~np.isnan(np.asarray(rows.targets)) & ~status.was_offered).any(axis=1)
-        is_used = np.any([marks for fate, marks in fates.items() if fate != EVENTS], axis=0)
-        counted = (
-            ~status.is_distinct,
-            given,
-            given & ~self._is_pending(rows)[:, 0],
-            given & status.is_seen,
-            given & (is_new | ~status.is_seen),
-            given & ~is_used,
-            given & fates[SPLIT],
-        )
-        return [int(np.count_nonzero(one)) for one in counted]
-
-    def _rewrite(self, source: int) -> dict[str, dict[str, Any]]:
-        """Store the rows of each fate, unless they are the chunk as it is."""
-        rows, is_new = self._read(source, whole=True), source < len(self.matcher.chunks)
-        fates, is_learnt = self._fates(source, rows)
-        like, stored = self.matcher.chunks[source if is_new else 0], dict[str, Any]()
-        for fate, marks in ((fate, marks) for fate, marks in fates.items() if marks.any()):
-            as_given = fate == EVENTS or (fate == SPLIT and self.statistics.is_repeat)
-            hidden = is_learnt & (not as_given)
-            if is_new and marks.all() and not hidden.any() and fate != WAITING:
-                stored[fate] = {}
-                continue
-            own = replace(
-                rows, targets=np.where(hidden, np.float32("nan"), np.asarray(rows.targets))
-            )
-            name, task = f"{fate}-{source}", self.inputs.schema.tasks[0]
-            stored[fate] = like.store(name, own.take(np.flatnonzero(marks)), task)
-        return stored
-
     def read_segment(self, source: int) -> ParsedRows:
         """Read one of the log's segments, less the events that new rows replace."""
-        part = self.matcher.parts[source - len(self.matcher.chunks)]
+        part = self.matcher.part(source)
         rows = self.log.read(part, self.inputs.schema, self.inputs.event_inputs)
         if not self.matcher.is_touched(source):
             return rows

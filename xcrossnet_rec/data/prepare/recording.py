@@ -19,6 +19,7 @@ from xcrossnet_rec.data.store.event_log import (
     EventLog,
     LogIndex,
     Part,
+    has_labels,
     identities_of,
     moments_of,
 )
@@ -90,12 +91,12 @@ class Recording:
         """Store a new chunk's events, or what is left of a segment."""
         merge, chunks = self.merge, self.merge.matcher.chunks
         if source >= len(chunks):
-            rows, part = merge.read_segment(source), merge.matcher.parts[source - len(chunks)]
+            rows, part = merge.read_segment(source), merge.matcher.part(source)
             origin = part.model_dump(mode="json", include={"rule", "generation"})
             return [self.log.write_rows(self._bare(rows)) | origin] if rows.size else []
         rows = chunks[source].read([IDENTITY, *(one.name for one in merge.inputs.event_inputs)])
         status, moments = merge.status(source, rows), moments_of(rows)
-        is_offered = ~np.isnan(np.asarray(rows.targets)) & (chunks[source].source == "train")
+        is_offered = has_labels(rows) & (chunks[source].source == "train")
         rows.columns[OFFERED] = status.is_learnt | is_offered
         has_identity, is_timed = identities_of(rows) != NO_KEY, moments >= self._floor
         is_needed = np.where(

@@ -163,6 +163,10 @@ def moments_of(rows: ParsedRows) -> Moments:
     return np.full(rows.size, NEVER) if rows.times is None else as_moments(rows.times)
 
 
+def has_labels(rows: ParsedRows) -> NDArray[np.bool_]:
+    return ~np.isnan(np.asarray(rows.targets))
+
+
 def identities_of(rows: ParsedRows, rule: int = 0) -> Hashes:
     return np.asarray(rows.columns[IDENTITY])[:, rule]
 
@@ -174,7 +178,7 @@ def extent_of(rows: ParsedRows) -> dict[str, Any]:
 
 def hours_of(rows: ParsedRows, chosen: NDArray[np.bool_]) -> Hours:
     """Count the chosen events, with checksums that their labels are part of."""
-    at = np.flatnonzero(chosen)
+    at = slice(None) if chosen.all() else np.flatnonzero(chosen)
     labels = np.nan_to_num(np.asarray(rows.targets)[at].T, nan=-1e30).view(np.uint32)
     identities, moments = identities_of(rows)[at], moments_of(rows)[at]
     return Hours.of(moments, combine([identities, *labels, moments.view(np.uint64), identities]))
