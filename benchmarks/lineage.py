@@ -2,7 +2,7 @@
 
 The days are synthetic, with `benchmarks.derive`'s joins, history and four counters, and a user for
 every five of a day's rows. Each day's file also repeats the last hour of the day before, and holds
-one row with a wrong clock. The days between run in this process, and the measured ones as whole
+one row with a wrong clock. The days between run in a worker, and the measured ones as whole
 commands. `prepare` is the part that reads the event log. With `--retrain`, every day also trains,
 is judged and ships.
 """
@@ -10,6 +10,7 @@ is judged and ships.
 import argparse
 import shutil
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -24,7 +25,7 @@ from benchmarks.prepare import HEADING, XCROSSNET, measure
 from xcrossnet_rec.data.encoder import copy_encoder
 from xcrossnet_rec.data.synth_log import Shop
 
-MARGINS = {"auc_margin": 1, "calibration_margin": 1, "drop_margin": 1}
+OPTIONS = {"auc_margin": 1, "calibration_margin": 1, "drop_margin": 1, "keep_runs": 8}
 
 
 def write_config(folder, shop):
@@ -53,24 +54,28 @@ def write_day(folder, shop, rows, day):
     parquet.write_table(pa.concat_tables(parts), folder / "day.parquet")
 
 
-def prepare_day(config, rows, day, is_measured):
-    runs = config.parent / "runs"
-    overrides = [f"train.init_from={runs / str(day - 1)}"] * (day > 1)
-    command = (*XCROSSNET, "prepare", config, *overrides)
-    cost = measure(f"prepare, day {day}", rows, *command) if is_measured else None
-    copy_encoder(xc.prepare(config, overrides).encoder_path, runs / f"{day}/encoder")
-    shutil.rmtree(runs / str(day - 1), ignore_errors=True)
-    return cost
+def overrides_of(folder, day):
+    return [f"train.init_from={folder}/runs/{day - 1}"] * (day > 1)
 
 
-def retrain_day(config, rows, day, is_measured):
-    run, bundle = config.parent / f"runs/{day}", config.parent / "bundle"
-    if not is_measured:
-        xc.retrain(config, run, bundle, keep_runs=8, quiet=True, **MARGINS)
-        return None
-    options = [f"--{key.replace('_', '-')}={value}" for key, value in MARGINS.items()]
-    options += [f"--out={run}", f"--bundle={bundle}", "--keep-runs=8"]
-    return measure(f"retrain, day {day}", rows, *XCROSSNET, "retrain", config, *options)
+def command_of(config, day, retrains):
+    if not retrains:
+        return "prepare", config, *overrides_of(config.parent, day)
+    options = [f"--{key.replace('_', '-')}={value}" for key, value in OPTIONS.items()]
+    places = f"--out={config.parent}/runs/{day}", f"--bundle={config.parent}/bundle"
+    return "retrain", config, *places, *options
+
+
+def take_day(config, day, retrains):
+    """After the day's command, this finds its work done."""
+    folder = config.parent
+    if retrains:
+        xc.retrain(config, folder / f"runs/{day}", folder / "bundle", quiet=True, **OPTIONS)
+    else:
+        prepared = xc.prepare(config, overrides_of(folder, day))
+        copy_encoder(prepared.encoder_path, folder / f"runs/{day}/encoder")
+        shutil.rmtree(folder / f"runs/{day - 1}", ignore_errors=True)
+    shutil.rmtree(folder / "cache")
 
 
 def main():
@@ -81,18 +86,22 @@ def main():
     parser.add_argument("--folder", help="default: the temporary folder")
     options = parser.parse_args()
     shop, costs = Shop(users=options.rows // 5, items=options.rows // 50), []
-    take = retrain_day if options.retrain else prepare_day
     print(HEADING)
-    with TemporaryDirectory(dir=options.folder) as scratch:
-        config = write_config(folder := Path(scratch), shop)
+    # A command's peak memory includes that of the process that starts it, so this one stays small.
+    with TemporaryDirectory(dir=options.folder) as scratch, ProcessPoolExecutor(1) as worker:
+        config = worker.submit(write_config, folder := Path(scratch), shop).result()
         for day in range(1, options.days[1] + 1):
-            write_day(folder, shop, options.rows, day)
-            costs.append(take(config, options.rows, day, day in options.days))
-            shutil.rmtree(folder / "cache")
+            worker.submit(write_day, folder, shop, options.rows, day).result()
+            if day in options.days:
+                command = command_of(config, day, options.retrain)
+                costs.append(
+                    measure(f"{command[0]}, day {day}", options.rows, *XCROSSNET, *command)
+                )
+            worker.submit(take_day, config, day, options.retrain).result()
             if day in options.days:
                 size = sum(x.stat().st_size for x in folder.glob(f"runs/{day}/encoder/events/*"))
                 print(f"{'':<24}its event log holds {size / 1e6:,.0f} MB")
-    seconds, memory = np.divide(*(costs[day - 1] for day in reversed(options.days)))
+    seconds, memory = np.divide(costs[1], costs[0])
     print(
         f"The later day takes {seconds:.2f} times the CPU time and {memory:.2f} times the memory."
     )

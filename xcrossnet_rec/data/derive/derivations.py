@@ -56,8 +56,6 @@ class Derivation:
             )
             self.smoothing = SMOOTHING if rule.smoothing is None else rule.smoothing
         self.column, self.by = column, tuple(rule.by)
-        self.is_feature = column.name in data.columns
-        """If not, no row is given its value, and its events become the encoder's as they are."""
         self.ids = (*self.by, *filter(None, [self.item, self._leading_item]))
         labels = [plain_name(task.name) for task in data.tasks]
         self._outcome = name = plain_name(outcome) if outcome else None

@@ -12,8 +12,6 @@ import pyarrow as pa
 from xcrossnet_rec.data.derive.side_table import SideTable
 
 AT_CUTOFF, LATEST = "side", "latest"
-SEQUENCE = "sequence"
-"""A history that is no feature is stored as its events, each with its time."""
 
 
 def state_name(column: str) -> str:

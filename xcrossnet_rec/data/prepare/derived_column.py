@@ -16,9 +16,9 @@ from xcrossnet_rec.data.derive import timeline
 from xcrossnet_rec.data.derive.clock import SECOND, Moments, as_moments
 from xcrossnet_rec.data.derive.derivations import Derivation
 from xcrossnet_rec.data.derive.side_table import KEY, NO_KEY, Header, SideTable
-from xcrossnet_rec.data.derive.state import AT_CUTOFF, LATEST, SEQUENCE
+from xcrossnet_rec.data.derive.state import AT_CUTOFF, LATEST
 from xcrossnet_rec.data.derive.summaries import Replay, Summary
-from xcrossnet_rec.data.derive.timeline import COUNT, MOMENT, TIE_BREAK, TIME, VALUE
+from xcrossnet_rec.data.derive.timeline import COUNT, MOMENT, TIME, VALUE
 from xcrossnet_rec.data.encoder import part_name
 from xcrossnet_rec.data.executors.engines import scan
 from xcrossnet_rec.data.executors.workspace import Shuffle, Workspace
@@ -38,7 +38,7 @@ Runs = Callable[[], Iterator[pl.DataFrame]]
 @dataclass(frozen=True)
 class DerivedColumn:
     derivation: Derivation
-    position: int  # among the encoder's side tables, or else among its sequences
+    position: int  # among the encoder's side tables
     replay: Replay
     log: EventLog  # which holds the summary that it starts from
     cutoff: int
@@ -64,7 +64,7 @@ class DerivedColumn:
 
     @property
     def _cutoffs(self) -> dict[str, int]:
-        return {AT_CUTOFF: self.cutoff, LATEST: self.end} if self.derivation.is_feature else {}
+        return {AT_CUTOFF: self.cutoff, LATEST: self.end}
 
     def moments(self, times: Moments, role: Any) -> Moments:
         """Return the moment from before which each row knows the events."""
@@ -111,16 +111,12 @@ class DerivedColumn:
                     moments = pl.Series(MOMENT, self.moments(rows[TIME].to_numpy(), role))
                     yield to_arrow(rows.select(ROW, known.answers(rows.select(KEY, moments))))
 
-        tables = {str(moment): known.summary(moment) for moment in self.replay.moments}
-        tables = {
-            x: y.with_columns(pl.Series(TIME, y[TIME].to_numpy() / SECOND))
-            for x, y in tables.items()
-        }
-        if one.is_feature:
-            self.answers.send(part, answers())
-        else:
-            tables[SEQUENCE] = known.summary(self.end - one.delay).drop(TIE_BREAK)
-        shares = {name: to_arrow(table) for name, table in tables.items()}
+        self.answers.send(part, answers())
+        shares = {}
+        for moment in self.replay.moments:
+            summary = known.summary(moment)
+            seconds = pl.Series(TIME, summary[TIME].to_numpy() / SECOND)  # as side tables have them
+            shares[str(moment)] = to_arrow(summary.with_columns(seconds))
         states = {name: known.state(cutoff - one.delay) for name, cutoff in self._cutoffs.items()}
         if one.item:
             items: Tokens = self._stored(_ITEMS)
@@ -173,8 +169,6 @@ class DerivedColumn:
             with folder.write(name) as path:
                 SideTable.write(path, header, next(self._shares(share)).schema, self._shares(share))
 
-        if not one.is_feature:
-            store(SEQUENCE, log.encoder, part_name(SEQUENCE, self.position))
         for name, cutoff in self._cutoffs.items():
             served = partial(self._served, cutoff - one.delay)
             none = next(self._shares(name))[:0]

@@ -73,9 +73,9 @@ def derive_columns(
     main_delay = round(max(0, merge.outcomes.delays[0]) * SECOND)
     first = int(merge.hours.hours[0]) * HOUR
     span = Span(first, merge.horizon, merge.changed, first_asked, merge.end - main_delay)
-    followed = {one.column.name for one in inputs.from_log if one.is_followed_in(before.columns)}
+    followed = {one.column.name for one in inputs.derivations if one.is_followed_in(before.columns)}
     stored = [one for one in before.summaries if one.column in followed]
-    replays = [Replay.of(one, stored, span) for one in inputs.from_log]
+    replays = [Replay.of(one, stored, span) for one in inputs.derivations]
     sources = _sources(merge, min(replay.since for replay in replays))
 
     # Reading each summary here checks it once for all the partitions.
@@ -87,11 +87,11 @@ def derive_columns(
     parts = min((rows + max(sizes, default=0)) // PARTITION_ROWS + 1, MAX_PARTITIONS)
     asking = [source for source in sources if source.asks]
     row_starts = np.cumsum([0, *(source.rows for source in asking[:-1])])
-    keys = [one.by for one in inputs.from_log]  # columns of the same key share one shuffle
+    keys = [one.by for one in inputs.derivations]  # columns of the same key share one shuffle
     columns = [
         DerivedColumn(
             one,
-            position=at + (len(inputs.side_tables) if one.is_feature else -len(inputs.derivations)),
+            position=len(inputs.side_tables) + at,
             replay=replay,
             log=merge.log,
             cutoff=cutoff,
@@ -102,7 +102,7 @@ def derive_columns(
             sources=len(sources),
             work=work / f"state-{at}",
         )
-        for at, (one, replay) in enumerate(zip(inputs.from_log, replays, strict=True))
+        for at, (one, replay) in enumerate(zip(inputs.derivations, replays, strict=True))
     ]
 
     send = partial(_send_rows, merge, columns, splitter)
@@ -112,16 +112,14 @@ def derive_columns(
     tasks = list(product(dict.fromkeys(keys), range(parts)))
     executor.map(lambda task: _answer(columns, *task), tasks, stage="derive")
     written = executor.map(lambda column: column.store_state(log), columns, stage="state")
-    gather = partial(_gather, columns[: len(inputs.derivations)], splitter, inputs.data.format)
+    gather = partial(_gather, columns, splitter, inputs.data.format)
     executor.map(gather, list(enumerate(asking)), stage="gather")
 
     kept = [
         x.kept([Summary(**one) for one in new]) for x, new in zip(replays, written, strict=True)
     ]
-    is_added = bool(before.generation)
-    added = tuple(
-        x.column.name for x in inputs.derivations if is_added and x.column.name not in followed
-    )
+    names = [one.column.name for one in inputs.derivations]
+    added = tuple(name for name in names if before.generation and name not in followed)
     return Derived(
         StateStatistics(cutoff=cutoff / SECOND, end=merge.end / SECOND, added=added),
         [summary for some in kept for summary in some],
@@ -157,7 +155,7 @@ def _cutoff(executor: Executor, merge: Merge, splitter: Splitter) -> tuple[int, 
 
         cutoff = min(executor.map(first_held_out, chunks, stage="first held out"))
         late = sum(executor.map(count_late, chunks, stage="overlap")) / max(training.events, 1)
-        if late > _OVERLAP and merge.inputs.derivations:
+        if late > _OVERLAP:
             raise UserError(
                 f"Histories and counters need a split by time, but {late:.0%} of the training "
                 "rows are later than the first validation or test row. Give those splits the "

@@ -90,7 +90,7 @@ class _Sorter:
         return {SPLIT: to_split, TRAINED: is_due & ~to_split, WAITING: is_left & ~is_due}
 
     def _of_new_rows(self, chunk: Chunk, rows: ParsedRows, status: Status) -> dict[str, Flags]:
-        fates = {EVENTS: status.is_event & bool(self.merge.inputs.from_log)}
+        fates = {EVENTS: status.is_event & bool(self.merge.inputs.derivations)}
         if chunk.source != "train":
             return fates | {SPLIT: status.is_distinct}
         is_owed, is_pending = has_labels(rows) & ~status.is_learnt, self._is_pending(rows)

@@ -14,7 +14,7 @@ from xcrossnet_rec.columns.timestamp.kind import Timestamp
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.defaults import undecided_keys, with_column_defaults, with_defaults
 from xcrossnet_rec.config.derive import JoinConfig
-from xcrossnet_rec.data.derive.derivations import Derivation, derivations_of, id_input, tick_of
+from xcrossnet_rec.data.derive.derivations import derivations_of, id_input, tick_of
 from xcrossnet_rec.data.derive.identity import IdentityRule
 from xcrossnet_rec.data.derive.joining import Parser
 from xcrossnet_rec.data.derive.state import state_name
@@ -134,22 +134,16 @@ class InputFiles:
         self.features = checked_features(self.data)
         is_derived = any(column.derivation for column in self.features.values())
         self.derivations = derivations_of(self.data) if is_derived else []
-        self.sequences: list[Derivation] = []
-        """Histories that are no features, of which only the state is made."""
-
-    @property
-    def from_log(self) -> list[Derivation]:
-        return self.derivations + self.sequences
 
     @property
     def has_state(self) -> bool:
         """Whether a row that was counted twice would stay so in what is served."""
-        return bool(self.from_log or self.data.recommends)
+        return bool(self.derivations or self.data.recommends)
 
     @property
     def event_inputs(self) -> list[Column]:
         """Return what histories and counters are made of, beside the labels."""
-        inputs = (x for one in self.from_log for x in (*map(id_input, one.ids), *one.numbers))
+        inputs = (x for one in self.derivations for x in (*map(id_input, one.ids), *one.numbers))
         return list({one.name: one for one in inputs}.values())
 
     @property
@@ -202,7 +196,7 @@ class InputFiles:
         as_of = [f"data.joins[{at}] has as_of" for at, join in enumerate(data.joins) if join.as_of]
         delayed = [f"data.labels.{task.name} has a delay" for task in data.tasks if task.delay]
         delayed += ["next_item orders each user's events"] * (data.recommends and bool(source))
-        self.needs_times = bool(derived or as_of or delayed or self.sequences)
+        self.needs_times = bool(derived or as_of or delayed)
         self.is_dated = self.needs_times or bool(split.time and data.repeats == "merge")
         """Whether a row's time says when it happened."""
         reasons = derived + as_of + delayed + ["data.split.by is time"] * self.cut.is_by_time

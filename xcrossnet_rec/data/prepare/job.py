@@ -131,7 +131,7 @@ def _build(
     inputs = inputs.decided(defaults)
     splitter = Splitter.of(executor, chunks, replace(inputs.cut, least_valid=merge.least_valid))
     state, summaries, needed_from = None, list[Any](), merge.horizon
-    if inputs.from_log:
+    if inputs.derivations:
         from xcrossnet_rec.data.prepare.deriving import derive_columns  # brings in Polars
 
         state, summaries, needed_from = derive_columns(

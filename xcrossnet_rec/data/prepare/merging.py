@@ -87,7 +87,7 @@ class Merge:
     def horizon(self) -> int:
         """Return the moment before which later runs take no more events."""
         delay = round(max(0, *self.outcomes.delays) * SECOND)
-        retention = max(RETENTION, delay + WEEK, *(one.window for one in self.inputs.from_log))
+        retention = max(RETENTION, delay + WEEK, *(one.window for one in self.inputs.derivations))
         return max(self.log.index.horizon, (self.end - retention) // HOUR * HOUR)
 
     def status(self, number: int, rows: ParsedRows) -> Status:

@@ -39,7 +39,7 @@ class Recording:
     def run(self, executor: Executor, held: Sequence[Any], summaries: Sequence[Summary]) -> None:
         """`held` describes the files of held-out rows, which the log has been given already."""
         merge, before, inputs = self.merge, self.merge.log.index, self.merge.inputs
-        given = range(len(merge.matcher.chunks) * bool(inputs.identity_rules or inputs.from_log))
+        given = range(len(merge.matcher.chunks) * bool(inputs.identity_rules or inputs.derivations))
         earlier = {
             at: part
             for at, part in enumerate(before.segments, len(merge.matcher.chunks))
@@ -68,7 +68,7 @@ class Recording:
             summaries=tuple(
                 x.model_copy(update={"file": names.get(x.file, x.file)}) for x in summaries
             ),
-            columns={one.column.name: one.signature for one in inputs.from_log},
+            columns={one.column.name: one.signature for one in inputs.derivations},
             learnt_files=tuple(dict.fromkeys([*before.learnt_files, *merge.digests]))[
                 -_MOST_FILES:
             ],
@@ -100,7 +100,7 @@ class Recording:
         rows.columns[OFFERED] = status.is_learnt | is_offered
         has_identity, is_timed = identities_of(rows) != NO_KEY, moments >= self._floor
         is_needed = np.where(
-            has_identity, is_timed | (moments == NEVER), is_timed & bool(merge.inputs.from_log)
+            has_identity, is_timed | (moments == NEVER), is_timed & bool(merge.inputs.derivations)
         )
         at = np.flatnonzero(status.is_event & is_needed)
         at = at[np.argsort(moments[at], kind="stable")]
@@ -110,7 +110,7 @@ class Recording:
 
     def _bare(self, rows: ParsedRows) -> ParsedRows:
         """Leave out what no history or counter is made of."""
-        groups = rows.groups if self.merge.inputs.from_log else None
+        groups = rows.groups if self.merge.inputs.derivations else None
         return replace(rows, weights=None, items=None, groups=groups)
 
     def _write_waiting(self, task: tuple[Chunk, bool]) -> dict[str, Any] | None:
