@@ -137,7 +137,7 @@ def test_any_deliveries_give_the_state_of_their_distinct_events(tmp_path, monkey
     for module in (deriving, matching):
         monkeypatch.setattr(module, "PARTITION_ROWS", [10**6, 150][seed % 2])
     lineage = Lineage(tmp_path, lag=["1d", "0"][seed // 2 % 2], event_id="n" if has_ids else None)
-    step, days, events, newest = [0.25, 6 * HOUR, DAY][seed % 3], {}, {}, 20
+    step, days, events, newest = [0.25, 6 * HOUR, DAY][seed % 3], {}, {}, 30
 
     def rows_of(day):
         if day not in days:
@@ -289,6 +289,15 @@ def test_repeats_count_once_in_a_plain_run_unless_they_have_no_time_or_are_kept(
     merged, warning = total(split={"by": "stratified", "time": "time"})
     assert merged == 30 + 2 + 2 and "30 rows are given again, and count once" in warning
     assert total(event_id="n")[0] == 30 and total(repeats="keep") == (64, "")
+
+
+def test_a_few_late_rows_in_a_day_that_is_given_again_wait_for_the_next(tmp_path):
+    days = [make_day(day) for day in range(3)]
+    late = [row for row in days[0][:16] if not row["label"]]
+    lineage = Lineage(tmp_path).give([row for row in days[0] + days[1] if row not in late])
+    assert lineage.give(days[0]).events.is_repeat
+    assert_state(lineage, days[0] + days[1])
+    assert {row["n"] for row in late} <= {n for n, _ in lineage.give(days[2]).learnt}
 
 
 def test_rows_with_no_time_see_nothing_and_add_nothing(tmp_path):

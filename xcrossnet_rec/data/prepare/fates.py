@@ -20,6 +20,7 @@ from xcrossnet_rec.data.store.event_log import IDENTITY, has_labels
 from xcrossnet_rec.errors import UserError
 
 _JUDGED_ROWS = 2_000  # validate, if the files had enough, however many of theirs were learnt
+_FEW_ROWS = 10
 
 
 def with_fates(executor: Executor, merge: Merge) -> Merge:
@@ -32,6 +33,10 @@ def with_fates(executor: Executor, merge: Merge) -> Merge:
 
     least_valid = min(round(merge.inputs.cut.valid * counts["mature"]), _JUDGED_ROWS)
     is_too_few = not counts["fresh"] or counts[SPLIT] <= 1.5 * least_valid
+    if not merge.outcomes.tasks[0].optional:  # then a day must teach both classes
+        is_too_few |= any(
+            counts[f"new {x}"] < min(counts[f"all {x}"] / 4, _FEW_ROWS) for x in (0, 1)
+        )
     is_repeat = bool(counts["seen"] and counts["mature"] and is_too_few)
     due = list(filter(is_touched, due)) if is_repeat else due
     # Kept rows are the older ones, so they come first in a split by order.
@@ -117,6 +122,9 @@ class _Sorter:
                 "fresh": own & (has_new_label | ~status.is_seen),
                 "learnt": own & ~(fates[SPLIT] | fates[TRAINED] | fates[WAITING]),
             }
+            for label in (0, 1):
+                marked[f"all {label}"] = marked["mature"] & (np.asarray(rows.labels) == label)
+                marked[f"new {label}"] = marked[f"all {label}"] & fates[SPLIT]
         return {name: int(np.count_nonzero(marks)) for name, marks in marked.items()}
 
     def chunks(self, executor: Executor, sources: Sequence[int]) -> dict[str, list[Chunk]]:
