@@ -178,14 +178,14 @@ def test_what_lies_past_the_retention_is_refused_unless_it_is_known_or_stray(tmp
     assert min(part.first for part in lineage.log.index.segments) > (START + 3 * DAY) * SECOND
     for unknown in (days[1], [row | {"label": 0} for row in days[0]]):
         with pytest.raises(
-            UserError, match=r"rows, such as one of 2023-11-1. .*log-1.parquet, lie past"
+            UserError, match=r"retention begins .* one of 2023-11-1. .*log-1.parquet"
         ):
             lineage.give(days[46], unknown)
     events = [row for day in (0, 2, 44, 45, 46) for row in days[day]]
     assert_state(lineage.give(events, suffix=".csv"), events)
     assert lineage.times_learnt() == Counter(row["n"] for row in events)
     lineage.give([*days[47], days[47][0] | {"time": 1e9}])
-    assert "1 rows, such as one of 2001-09-09" in lineage.warnings
+    assert "after 1 of the rows, such as one of 2001-09-09" in lineage.warnings
     assert_state(lineage, events + days[47])
 
 
@@ -194,7 +194,7 @@ def test_a_row_dated_weeks_ahead_waits_and_the_corrected_log_counts_once(tmp_pat
     wrong = [*week[:-1], week[-1] | {"time": START + 50.0 * DAY}]
     lineage = Lineage(tmp_path).give(wrong)
     assert_state(lineage, week[:-1])
-    assert "1 rows are dated well after the rest" in lineage.warnings
+    assert "well before 1 of the new rows" in lineage.warnings
     assert_state(lineage.give(week), week)
     assert_state(lineage.give(make_day(7)), week + make_day(7))
 

@@ -128,9 +128,9 @@ class Merge:
             notes.append(self._past_horizon(unknown, added.events, self.matcher.chunks[at]))
         if (strays := added.only(added.table[:, 3] >= end)).events and inputs.needs_times:
             notes.append(
-                f"{strays.events:,} rows are dated well after the rest of the log, which ends at "
-                f"{spelled(end)}. The latest is at {spelled(int(strays.table[-1, 3]))}. They count "
-                "for no history or counter until the log reaches them."
+                f"The log ends at {spelled(end)}, well before {strays.events:,} of the new rows, "
+                f"whose times reach {spelled(int(strays.table[-1, 3]))}. They count for no "
+                "history or counter until the log reaches them."
             )
         changed = min((*added.hours[:1] * HOUR, *replaced.hours[:1] * HOUR), default=end)
         return replace(
@@ -156,9 +156,9 @@ class Merge:
         """Refuse rows that could be repeats or late, or word the warning of a few."""
         files = [file for source in self.inputs.sources.values() for file in source]
         what = (
-            f"{old.events:,} rows, such as one of {spelled(int(old.table[0, 3]))} in "
-            f"{files[chunk.file].name}, lie past the event log's retention, which begins at "
-            f"{spelled(self.log.index.horizon)}. Nothing tells whether they were given before."
+            f"The event log's retention begins at {spelled(self.log.index.horizon)}, after "
+            f"{old.events:,} of the rows, such as one of {spelled(int(old.table[0, 3]))} in "
+            f"{files[chunk.file].name}. Nothing tells whether they were given before."
         )
         if not self.inputs.has_state:
             return f"{what} They are learnt."
