@@ -36,6 +36,7 @@ def write_config(folder, shop):
         "cache": str(folder / "cache"),
         "label": "clicked",
         "split": {"by": "time"},
+        "trend": True,  # which a child would otherwise read from its parent's run
         "joins": [{"files": str(folder / f"{x}s.csv"), "key": f"{x}_id"} for x in ("user", "item")],
         "columns": COLUMNS,
     }

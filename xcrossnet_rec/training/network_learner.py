@@ -83,8 +83,9 @@ class NetworkLearner(Learner):
             if pretrained is not None:
                 world.agree(lambda: copy_groups(store, pretrained))
         kinds = ", ".join(sorted({table["type"] for table in store.placement})) or "debug mode"
+        rows = 0 if job.takes_no_step else data.splits["train"].rows
         job.log.say(
-            f"Training {config.model.name} on {data.splits['train'].rows:,} rows: "
+            f"Training {config.model.name} on {rows:,} rows: "
             f"{sum(data.layout.tables.values()):,} table rows, {kinds}, "
             f"{world.size} {world.device.type} rank{'s' * (world.size > 1)}."
         )
