@@ -152,6 +152,7 @@ def test_log_q_is_the_chance_of_being_drawn(reader):
         ({"model.name": "dcnv2"}, "sasrec, hstu"),
         ({"model.heads": 5}, "multiple of model.heads"),
         ({"data.group": "time"}, "two events"),
+        ({"train.compile": True}, "train.compile=false"),
         ({"train.monitor": "ndcg@7"}, "data.top_k"),
     ],
 )

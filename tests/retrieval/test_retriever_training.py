@@ -10,6 +10,7 @@ from tests.retrieval.walks import ITEMS, START, by_user, config_of, walks
 from tests.training.runs import COMPARABLE, assert_same_state
 from xcrossnet_rec import load_config, train
 from xcrossnet_rec.arrays import Ragged
+from xcrossnet_rec.data.sequences.stored import TRAIN
 from xcrossnet_rec.learners.registry import load_run
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.training.warm_start import parent_report
@@ -117,7 +118,7 @@ def test_a_warm_start_keeps_the_sequences_and_learns_only_what_is_new(tmp_path):
     kept = [[ids[key] for key in own] for own in child.users().table["items"].to_pylist()]
     assert sorted(kept) == sorted(by_user([*ROWS, *later]).values())
     held_out = before["valid"]["rows"] + before["test"]["rows"]
-    assert child.log.sizes.events == held_out + len(later) - after["valid"]["rows"]
+    assert (child.log.roles.items == TRAIN).sum() == held_out + len(later) - after["valid"]["rows"]
     # The sharded parent that training judged is the one that the gate opens.
     found = parent_report(RunFolder(tmp_path / "second"))["valid"]["mrr"]
     assert found == pytest.approx(np.mean(1 / parent.ranks_on(child, "valid")[1]), abs=1e-3)

@@ -31,6 +31,7 @@ them is only what a stored config means by leaving it out."""
 _FEW_ROWS, _MANY_ROWS = 5_000, 1_600_000
 _MOST_SWEPT_ROWS = 10_000_000
 _MOST_EPOCHS = 100
+_MOST_SWEPT_ITEMS, _EVENTS_TO_TRAIN = 1_000_000, 16_000_000
 _USES_FOR_WIDTH = 30  # training rows for each table row
 _HEAVIEST_WEIGHT, _AMOUNT_WEIGHT = 8, 0.3
 
@@ -106,32 +107,45 @@ def training_defaults(
 
 
 class SequenceSizes(NamedTuple):
-    """What a recommender's defaults follow."""
+    """What a retriever's defaults follow."""
 
-    events: int  # that are trained on
-    users: int
+    events: int  # that it learns to predict
+    users: int  # who have any
     items: int
 
 
 def retriever_defaults(config: Config, sizes: SequenceSizes, table_rows: int) -> Values:
     """Choose a retriever and its training."""
-    train, events = config.train, max(sizes.events, 1)
-    is_dense = events >= 50 * sizes.items
-    model: Values = {"name": config.model.name, "embedding_dim": 64}
-    model |= {"dropout": 0.2 if is_dense else 0.5}
-    model |= {"max_length": 200 if events > 50 * sizes.users else 50}
-    batch = min(max(2 ** round(log2(2 * events**0.5)), 64), 4096)
+    train, events, is_swept = config.train, max(sizes.events, 1), table_rows <= _MOST_SWEPT_ITEMS
+    # With few events an item, the rows hold what is learnt and soon overfit. With many, the
+    # network does. This goes from 1 at 16 events an item to 0 at 256.
+    sparsity = min(max(2 - log2(events / sizes.items) / 4, 0), 1)
+    is_wide = sparsity > 0.5 and is_swept
+    model: Values = {"name": config.model.name, "embedding_dim": 128 if is_wide else 64}
+    model |= {"layers": 1} if is_wide and config.model.name in ("sasrec", "hstu") else {}
+    model["dropout"] = _rounded(0.1 + 0.5 * sparsity)
+    model["max_length"] = 100 if events > 30 * sizes.users else 50
+
+    batch = min(max(2 ** round(log2(3 * events**0.5)), 128), 1024)
+    batch = 4096 if events > _EVENTS_TO_TRAIN else batch
     batch = train.batch_size if "batch_size" in train.model_fields_set else batch
-    steps = ceil(events / batch)
-    values: Values = {"batch_size": batch, "dense_lr": 0.003, "table_lr": train.table_rate}
+    steps = ceil(events / batch)  # in an epoch
+    values: Values = {"batch_size": batch, "table_lr": train.table_rate}
+    values["dense_lr"] = 0.002 if is_wide else 0.003
     if train.table_optimizer.endswith("adagrad"):
-        values |= {"table_lr": 0.03, "table_eps": _rounded(1 / batch)}
-    if table_rows <= _MOST_SWEPT_ROWS // 10:
-        values["table_decay"] = 0.0 if train.table_l2 else _rounded(min(0.1 / steps, 0.01))
-        values["average_steps"] = min(2 * steps, 300)
-    if train.max_steps is None:
-        values["epochs"] = _MOST_EPOCHS
-    return {"model": model, "train": values | {"validate_every": 2 * steps}}
+        values |= {"table_lr": 0.06 if is_wide else 0.1, "table_eps": _rounded(0.7 / batch)}
+    if is_swept:
+        decay = min(0.1 * (1 + sparsity) / steps, 0.002)
+        values["table_decay"] = 0.0 if train.table_l2 else float(f"{decay:.2g}")
+        values["average_steps"] = min(3 * steps, 400)
+
+    # Beside the counts, a network gains little from more, unless those are very few steps.
+    most = 10 if train.init_from else min(max(18, 2000 // steps), _MOST_EPOCHS)
+    epochs = min(max(round(_EVENTS_TO_TRAIN / events), 4), most)
+    values |= {} if train.max_steps is not None else {"epochs": epochs}
+    if not train.init_from:  # whose epochs also read earlier events, and are validated one by one
+        values["validate_every"] = steps * ceil(min(epochs / 8, max(3, 100 / steps)))
+    return {"model": model, "train": values}
 
 
 def _width(rows: int, table_rows: int, has_history: bool) -> int:

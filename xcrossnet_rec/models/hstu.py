@@ -11,7 +11,7 @@ from xcrossnet_rec.models.retriever import UserTower
 class HSTU(UserTower):
     class Settings(UserTower.Settings):
         layers: PositiveInt = 2
-        """The blocks."""
+        """The blocks. Unset: 1 where items have few events."""
         heads: PositiveInt = 1
         """The attention's heads."""
 

@@ -27,7 +27,7 @@ class UserTower(nn.Module):
         """How many of a user's newest events the network reads. Unset: by the users' lengths."""
         negatives: Annotated[PositiveInt, Field(le=MAX_NEGATIVES)] = 512
         """The items drawn in each step, which all of its events share as negatives."""
-        popular_negatives: Annotated[float, Field(ge=0, lt=1)] = 0.0
+        popular_negatives: Annotated[float, Field(ge=0, lt=1)] = 0.5
         """The share of them that is drawn by popularity, with log-Q correction. The rest are
         uniform."""
 

@@ -11,8 +11,8 @@ from xcrossnet_rec.models.retriever import UserTower
 class SASRec(UserTower):
     class Settings(UserTower.Settings):
         layers: PositiveInt = 2
-        """The transformer's blocks."""
-        heads: PositiveInt = 2
+        """The transformer's blocks. Unset: 1 where items have few events."""
+        heads: PositiveInt = 1
         """The attention's heads."""
 
     def __init__(self, settings: Settings, width: int) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.config.defaults import (
+    SequenceSizes,
     retriever_defaults,
     training_defaults,
     with_column_defaults,
@@ -19,23 +20,29 @@ MODEL_SECTIONS = ("model", "history", "tasks", "blend")
 """Together they say what the weights are."""
 
 
-def resolved(config: Config, layout: Layout, rows: int) -> Config:
-    """Set every key, choosing the unset ones to suit `rows` training rows of this layout."""
+def resolved(
+    config: Config, layout: Layout, rows: int, sizes: SequenceSizes | None = None
+) -> Config:
+    """Set every key, choosing the unset ones to suit `rows` training rows of this layout.
+
+    A retriever follows its `sizes`, which are assumed if they are not known.
+    """
     config = config.model_copy(update={"data": with_column_defaults(config.data)})
     rates = {task.name: task.mean for task in layout.tasks if task.is_event}
+    table_rows = sum(layout.tables.values())
     if not config.data.recommends:
-        table_rows = sum(layout.tables.values())
         config = config.with_defaults(training_defaults(config, rows, table_rows, rates))
+    elif config.model.name not in BASELINE_MODELS:
+        sizes = sizes or SequenceSizes(rows, rows, table_rows)
+        config = config.with_defaults(retriever_defaults(config, sizes, table_rows))
     return config.model_copy(update={"model": resolve(config.model)}).spelled_out()
 
 
 def resolved_for(config: Config, data: Prepared) -> Config:
     """Return the config that trains on `data`, which `config` prepared."""
     config = config.with_defaults({"data": data.defaults})
-    if config.data.recommends and config.model.name not in BASELINE_MODELS:
-        table_rows = sum(data.layout.tables.values())
-        config = config.with_defaults(retriever_defaults(config, data.sequences.sizes, table_rows))
-    return resolved(config, data.layout, data.splits["train"].rows)
+    sizes = data.sequences.sizes if config.data.recommends else None
+    return resolved(config, data.layout, data.splits["train"].rows, sizes)
 
 
 def meaning(config: Config) -> dict[str, Any]:

@@ -4,11 +4,14 @@ import time
 from dataclasses import replace
 from typing import Any
 
+from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.data.sequences.batches import Sampling, SequenceSource
 from xcrossnet_rec.data.sequences.embedding import without_network
+from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.learners.base import FitJob, Learner, around
 from xcrossnet_rec.models.registry import BASELINE_MODELS
 from xcrossnet_rec.retrieval.scoring import BASELINE_WEIGHTS, Weights
+from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.retriever import reader_of
 from xcrossnet_rec.tasks.base import Metrics
 from xcrossnet_rec.training.engine import Engine
@@ -34,6 +37,12 @@ class RetrieverWarmStart(WarmStart):
 
 class RetrieverLearner(NetworkLearner):
     _WarmStart, _Evaluator = RetrieverWarmStart, RetrieverEvaluator
+
+    def check(self, run: RunFolder, world: World) -> None:
+        if self.config.train.compile:
+            message = "A retriever's batches differ in shape, so it cannot be compiled."
+            raise world.once(UserError(f"{message} Set train.compile=false."))
+        super().check(run, world)
 
     def fit(self, job: FitJob) -> Metrics:
         time_column = self.config.data.split.time
@@ -61,7 +70,7 @@ class RetrieverLearner(NetworkLearner):
             "model.embedding_dim": [32, 64, 128],
             "model.dropout": {"low": 0.0, "high": 0.6},
             "model.layers": {"low": 1, "high": 3},
-            "model.popular_negatives": [0.0, 0.5],
+            "model.popular_negatives": [0.0, 0.5, 0.8],
         }
 
 

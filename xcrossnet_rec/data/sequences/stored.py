@@ -69,7 +69,9 @@ class SequenceLog:
 
     @property
     def sizes(self) -> SequenceSizes:
-        events = self.lengths_before(VALID) - self.lengths_before(TRAIN)
+        is_trained = self.roles.items == TRAIN
+        is_trained[self.roles.starts] = False  # nothing comes before a user's first event
+        events = self._count_by_user(is_trained)
         users = int(np.count_nonzero(events))
         return SequenceSizes(int(events.sum()), users, self.size)
 
@@ -84,7 +86,10 @@ class SequenceLog:
 
     def lengths_before(self, role: int) -> NDArray[np.int64]:
         """Count each user's events of lower roles."""
-        sums = np.cumulative_sum(self.roles.items < role, include_initial=True)
+        return self._count_by_user(self.roles.items < role)
+
+    def _count_by_user(self, marks: NDArray[np.bool_]) -> NDArray[np.int64]:
+        sums = np.cumulative_sum(marks, include_initial=True)
         return np.asarray(sums[self.roles.starts + self.roles.lengths] - sums[self.roles.starts])
 
     def queries(self, split: str) -> Queries:
