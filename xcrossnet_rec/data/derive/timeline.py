@@ -40,7 +40,7 @@ def _by_time(rows: pl.DataFrame, time: str) -> pl.DataFrame:
 
 
 class Timeline:
-    """One derived column's events, for some of the keys. They must be `in_order`."""
+    """One derived column's events, for some of the keys. They must be `ordered`."""
 
     def __init__(self, events: pl.DataFrame, derivation: Derivation) -> None:
         self.events, self.derivation = events, derivation
@@ -49,6 +49,10 @@ class Timeline:
     def events_of(rows: pl.DataFrame, cells: str) -> pl.DataFrame:
         """Keep the rows that count, which are those with a value in the column `cells`."""
         return rows.select(_KEY_PARTS, TIME, TIE_BREAK, pl.col(cells).alias(VALUE)).drop_nulls()
+
+    @staticmethod
+    def ordered(events: pl.DataFrame, are_in_order: bool) -> pl.DataFrame:
+        return events if are_in_order else in_order(events, TIME)
 
     @staticmethod
     def condensed(events: pl.DataFrame) -> pl.DataFrame:
@@ -75,10 +79,14 @@ class HistoryTimeline(Timeline):
     """Its answers say where in `events` the key's newest items begin, and how many they are."""
 
     def __init__(self, events: pl.DataFrame, derivation: Derivation) -> None:
-        super().__init__(in_order(events.sort(TIE_BREAK), TIME), derivation)
+        super().__init__(events, derivation)
         place = pl.int_range(1, pl.len() + 1)
         running = self.events.select(KEY, TIME, place.over(KEY).alias(COUNT), place.alias(_END))
         self._running = running.filter(_is_last(KEY, TIME)).with_columns(_stamp(TIME))
+
+    @staticmethod
+    def ordered(events: pl.DataFrame, are_in_order: bool) -> pl.DataFrame:
+        return in_order(events.sort(TIE_BREAK), TIME)
 
     def answers(self, questions: pl.DataFrame) -> pl.Series:
         found = _as_of(questions, self._running).fill_null(0)

@@ -134,25 +134,32 @@ class DerivedColumn:
             self.work.write_table(f"{name}-{part}", table)
 
     def _events(self, part: int, runs: Iterator[pl.DataFrame]) -> pl.DataFrame:
-        start, held, carried = self.replay.start, list[pl.DataFrame](), None
-        if start:
-            summary = self._summary()
-            batches = summary.between(*key_range(part, self.partitions))
-            stored = pa.Table.from_batches(batches, summary.table.schema)
-            carried = pl.DataFrame(stored).with_columns(
-                pl.Series(TIME, as_moments(stored[TIME].to_numpy()))
-            )
-            if self.derivation.item:
-                carried = carried.with_columns(pl.Series(VALUE, text_keys(as_array(stored[VALUE]))))
+        """Return a partition's share of the summary, and then its single events."""
+        start, kind, held = self.replay.start, self._kind, list[pl.DataFrame]()
+        summary = self._summary_share(part) if start else pl.DataFrame()
+        overlaps = start is not None and start.through > start.moment
         for rows in runs:
-            if start and carried is not None and start.through > start.moment:
-                carried = timeline.without_repeats(carried, rows, start.moment)
-            held = [self._kind.condensed(pl.concat(held))] if held else []
+            if start and overlaps:
+                summary = timeline.without_repeats(summary, rows, start.moment)
+            held = [kind.condensed(pl.concat(held))] if held else []
             held.append(self.events_of(rows))
+        events = pl.concat(held)
+        summary = summary.select(events.columns) if start else events.clear()
         if self.derivation.has_prior:
-            self.send_to_prior(self.sources + part, held[0].clear() if carried is None else carried)
-        held = held if carried is None else [carried.select(held[0].columns), *held]
-        return timeline.in_order(pl.concat(held), TIME) if held[1:] else held[0]
+            self.send_to_prior(self.sources + part, summary)
+        if overlaps:
+            return kind.ordered(pl.concat([summary, events]), are_in_order=False)
+        events = kind.ordered(events, are_in_order=len(held) == 1)
+        return summary.merge_sorted(events, KEY, maintain_order=True) if start else events
+
+    def _summary_share(self, part: int) -> pl.DataFrame:
+        summary = self._summary()
+        batches = summary.between(*key_range(part, self.partitions))
+        stored = pa.Table.from_batches(batches, summary.table.schema)
+        if self.derivation.item:
+            stored = _with_values(stored, pa.array(text_keys(as_array(stored[VALUE]))))
+        moments = pl.Series(TIME, as_moments(stored[TIME].to_numpy()))
+        return pl.DataFrame(stored).with_columns(moments)
 
     def store_state(self, log: EventLog) -> list[dict[str, Any]]:
         """Join the partitions' shares, as the state of the new `log`'s encoder and summaries."""

@@ -176,7 +176,8 @@ def _sources(merge: Merge, since: int) -> list[_Source]:
     ]
     sources += [_Source(chunk, chunk.rows, False, True) for chunk in events.values()]
     segments = enumerate(merge.log.index.segments, len(merge.matcher.chunks))
-    return sources + [_Source(at, x.rows, False, True) for at, x in segments if x.last >= since]
+    read = {at: x.rows for at, x in segments if x.last >= since and x.first < merge.end}
+    return sources + [_Source(at, rows, False, True) for at, rows in read.items()]
 
 
 def _time_starts(hours: Hours, since: int) -> Any:

@@ -58,6 +58,7 @@ class Recording:
 
         named = {x.file for x in (*whole, *merge.untouched)} | {x.file for x in summaries}
         (names,) = executor.map(self._share, [sorted(named & {*before.files})], stage="link events")
+        files = list(dict.fromkeys([*before.learnt_files, *merge.digests]))
         index = LogIndex(
             generation=before.generation + 1,
             end=merge.end,
@@ -69,9 +70,7 @@ class Recording:
                 x.model_copy(update={"file": names.get(x.file, x.file)}) for x in summaries
             ),
             columns={one.column.name: one.signature for one in inputs.derivations},
-            learnt_files=tuple(dict.fromkeys([*before.learnt_files, *merge.digests]))[
-                -_MOST_FILES:
-            ],
+            learnt_files=tuple(files[-_MOST_FILES:]),
         )
         replace(self.log, index=index).save()
 
