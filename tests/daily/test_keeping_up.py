@@ -107,6 +107,34 @@ def test_a_holdout_that_the_counters_know_is_refused_before_training(run_on, tmp
         assert not RunFolder(tmp_path / "second").has_results()
 
 
+def test_a_day_that_is_given_again_changes_no_weight(run_on, tmp_path):
+    def ship(config, out, **options):
+        retrain(config, out, tmp_path / "bundle", **options)
+
+    timed = {"data.split.time": "when"}
+    first, again = (run_on(name, day(0), None, timed, ship) for name in ("first", "again"))
+    assert RunFolder(again).metrics()["steps"] == 0 < RunFolder(first).metrics()["steps"]
+    assert load(again).predict(day(1)) == pytest.approx(load(first).predict(day(1)), abs=1e-6)
+
+
+def test_a_delayed_conversion_is_learnt_from_the_days_files_alone(run_on):
+    def with_purchases(number):
+        rows, draws = day(number), np.random.default_rng(number).random((2, ROWS))
+        chance = 0.8 if number > 1 else 0.2
+        bought = 1.0 * rows.label * (draws[0] < chance)
+        return rows.assign(bought=bought.mask(draws[1] < 0.3))  # so it is learnt among clicks
+
+    labels = {"label": "binary", "bought": {"after": "label", "delay": "1d"}}
+    settings, rates = {"data.labels": labels, "data.split.time": "when"}, []
+    run = run_on("0", pd.concat([with_purchases(0), with_purchases(1)]), None, settings)
+    settings |= {"train.epochs": 4, "train.validate_every": 10**6, "train.average_steps": 0}
+    for number in (2, 3):
+        run = run_on(str(number), with_purchases(number), run, settings)
+        found = load(run).predict_tasks(day(9))
+        rates.append(np.mean(found["bought"] / found["label"]))
+    assert rates == pytest.approx([0.2, 0.8], abs=0.1)
+
+
 def test_a_blends_trees_see_the_earlier_days_and_keep_their_share(run_on):
     def parts(run):
         with np.load(RunFolder(run).tree_rows) as stored:
