@@ -8,9 +8,11 @@ command must end as it does when nothing kills it. The rows are synthetic.
 """
 
 import argparse
+import gc
 import logging
 import os
 import random
+import re
 import shutil
 import signal
 import sys
@@ -36,7 +38,7 @@ from xcrossnet_rec.gate.verdict import GateRefused
 USERS, ITEMS, ROWS = [f"person-{at:02}" for at in range(20)], list(range(12)), 600
 USER = USERS[7]
 LOOSE = {"auc_margin": 1, "calibration_margin": 9, "drop_margin": 1, "rate_factor": 9}
-_OPERATIONS = {"open", "os.rename", "os.remove", "os.link", "os.mkdir", "os.rmdir"}
+_SCRATCH = re.compile(r"/scratch/|\.forgetting/|-removed-\w+/|\.pruned-\w+/")
 
 
 def day_rows(day: int, *, is_worse: bool = False) -> pd.DataFrame:
@@ -152,22 +154,38 @@ COMMANDS: dict[str, Callable[[Shop], Any]] = {
 }
 
 
-def killed(work: Callable[[], Any], at: int, within: Path) -> bool:
-    """Run `work` in a forked process that dies at its `at`-th operation. False if it ends first."""
+def _target(event: str, arguments: tuple[Any, ...]) -> str | None:
+    """Return the path that an audited event is about to change, if it changes one."""
+    if event == "ctypes.dlsym":
+        return "an exchange of folders" if arguments[1] == "renameat2" else None
+    if event == "open":
+        is_written = arguments[2] & (os.O_WRONLY | os.O_RDWR) and not isinstance(arguments[0], int)
+        return str(arguments[0]) if is_written else None
+    if event in ("os.rename", "os.link"):
+        return " ".join(map(str, arguments[:2])) if event == "os.rename" else str(arguments[1])
+    if event not in ("os.mkdir", "os.remove", "os.rmdir"):
+        return None
+    folder = "" if arguments[-1] in (None, -1) else os.readlink(f"/proc/self/fd/{arguments[-1]}")
+    path = os.path.join(folder, arguments[0])
+    return path if os.path.lexists(path) != (event == "os.mkdir") else None
+
+
+def killed(work: Callable[[], Any], at: int, in_scratch: int = 1) -> bool:
+    """Run `work` in a forked process that dies at its `at`-th operation. False if it ends first.
+
+    Of the operations within a scratch folder, only one in `in_scratch` counts.
+    """
     if pid := os.fork():
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         assert status in (0, -signal.SIGKILL), f"The command failed with status {status}."
         return status != 0
-    numbers = count()
+    numbers, scratch_numbers = count(), count(1)
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open":  # a file is opened to be written, or by `os.open` to be flushed
-            path, mode, flags = arguments
-            is_flush = mode is None and isinstance(path, Path | str) and str(within) in str(path)
-            if not (is_flush or flags & (os.O_WRONLY | os.O_RDWR)):
-                return
-        is_exchange = event == "ctypes.dlsym" and arguments[1] == "renameat2"
-        if (event in _OPERATIONS or is_exchange) and next(numbers) == at:
+        if (target := _target(event, arguments)) is None:
+            return
+        is_scratch = all(map(_SCRATCH.search, target.split(" ")))
+        if not (is_scratch and next(scratch_numbers) % in_scratch) and next(numbers) == at:
             os.kill(os.getpid(), signal.SIGKILL)
 
     try:
@@ -207,7 +225,7 @@ def translating_once() -> Iterator[None]:
         yield
 
 
-def trials(shop: Shop, name: str, stride: int = 1, first: int = 0) -> int:
+def trials(shop: Shop, name: str, stride: int = 1, first: int = 0, in_scratch: int = 1) -> int:
     """Kill a command at every `stride`-th operation, and return how many kills there were."""
     command, start = COMMANDS[name], shop.folder.with_name("start")
     if name.startswith("retrain"):
@@ -221,7 +239,7 @@ def trials(shop: Shop, name: str, stride: int = 1, first: int = 0) -> int:
         for kills in count():
             shutil.rmtree(shop.folder)
             shutil.copytree(start, shop.folder)
-            if not killed(lambda: command(shop), at := first + kills * stride, shop.folder):
+            if not killed(lambda: command(shop), at := first + kills * stride, in_scratch):
                 return kills
             now = outcome(shop)
             assert now in (before, after), f"{name}, killed at {at}: {now}"
@@ -238,16 +256,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commands", nargs="*", default=list(COMMANDS))
     parser.add_argument("--stride", type=int, default=1, help="try every n-th operation")
+    parser.add_argument("--in-scratch", type=int, default=1, help="the same, in scratch folders")
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     with TemporaryDirectory() as scratch, translating_once():
         (shop := Shop(Path(scratch, "shop").resolve())).begin()
         fresh = shutil.copytree(shop.folder, Path(scratch, "fresh"))
+        gc.freeze()  # or each forked process would walk through all of torch's objects
         print("| Command | Kills, all survived |\n| --- | --- |")
         for name in options.commands:
             shutil.rmtree(shop.folder)
             shutil.copytree(fresh, shop.folder)
-            print(f"| {name} | {trials(shop, name, options.stride)} |", flush=True)
+            print(
+                f"| {name} | {trials(shop, name, options.stride, 0, options.in_scratch)} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

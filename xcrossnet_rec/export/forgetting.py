@@ -1,6 +1,5 @@
 """Remove what a bundle, its versions, its runs and their cache store about some users."""
 
-import gc
 import logging
 from collections.abc import Iterable
 from contextlib import suppress
@@ -96,7 +95,6 @@ class Erasure:
     def _in_caches(self, ledger: Ledger) -> None:
         if ledger.forgotten_in_caches == len(self.ids):
             return
-        gc.collect()  # data that this process has finished with would count as in use
         try:
             in_use = [x for one in ledger.caches for x in runs.forget_in_cache(one, self.ids)]
         except (UserError, OSError) as error:
@@ -121,7 +119,6 @@ class Erasure:
                 return
             is_behind = bool(self.ids - Forgotten.read(run.encoder))
             if is_behind and run.header_file.exists():
-                gc.collect()
                 own = Path(run.header()["prepared_data"]).name
                 if in_use := runs.forget_in_cache(runs.cache_of(run), self.ids, own):
                     ledger.forgotten_in_caches = 0
@@ -228,7 +225,6 @@ def _in_a_run(path: Path, key: str, wanted: Forgotten) -> tuple[Erasure, Forgott
         EncoderSpec.load(run.encoder).verify(run.encoder)
         _require_column(path, key, runs.columns_of(run.encoder))
         before, erasure = Forgotten.read(run.encoder), Erasure(wanted)
-        gc.collect()
         for entry in runs.forget_in_cache(runs.cache_of(run), wanted):
             erasure.defer(entry)
         erasure.rows = runs.forget_in_run(run, wanted)

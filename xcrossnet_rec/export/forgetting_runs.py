@@ -1,5 +1,6 @@
 """Remove forgotten ids from a run's folder, and from a cache."""
 
+import gc
 import html
 import re
 import shutil
@@ -107,6 +108,8 @@ def forget_in_cache(place: Cache, forgotten: Forgotten, only: str | None = None)
     in_use = []
     for entry in cache.entries_of(place.folder):
         if only in (None, entry.name) and _may_hold(entry / "encoder", forgotten):
+            if not cache.is_free(entry):
+                gc.collect()  # it may only be data that this process has finished with
             if place.url and cache.is_free(entry):  # or it would be fetched again
                 Workspace(f"{place.url.rstrip('/')}/{entry.name}").remove()
             in_use += [] if cache.remove_entry(entry) else [entry]
