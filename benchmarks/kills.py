@@ -165,8 +165,9 @@ def _target(event: str, arguments: tuple[Any, ...]) -> str | None:
         return " ".join(map(str, arguments[:2])) if event == "os.rename" else str(arguments[1])
     if event not in ("os.mkdir", "os.remove", "os.rmdir"):
         return None
-    folder = "" if arguments[-1] in (None, -1) else os.readlink(f"/proc/self/fd/{arguments[-1]}")
-    path = os.path.join(folder, arguments[0])
+    descriptor = arguments[-1]
+    folder = Path() if descriptor in (None, -1) else Path(f"/proc/self/fd/{descriptor}").readlink()
+    path = str(folder / arguments[0])
     return path if os.path.lexists(path) != (event == "os.mkdir") else None
 
 
@@ -211,9 +212,9 @@ def outcome(shop: Shop) -> dict[str, Any]:
 
 
 @contextmanager
-def translating_once() -> Iterator[None]:
+def translating_once(graphs: dict[bytes, Any]) -> Iterator[None]:
     """Reuse a model's ONNX graph between trials. Making it is slow, and writes no file here."""
-    graphs, translate = {}, network_inputs.translate
+    translate = network_inputs.translate
 
     def remembered(model: Any, *others: Any) -> Any:
         key = b"".join(one.numpy().tobytes() for one in model.state_dict().values())
@@ -259,7 +260,7 @@ def main() -> None:
     parser.add_argument("--in-scratch", type=int, default=1, help="the same, in scratch folders")
     options = parser.parse_args()
     logging.disable(logging.WARNING)
-    with TemporaryDirectory() as scratch, translating_once():
+    with TemporaryDirectory() as scratch, translating_once({}):
         (shop := Shop(Path(scratch, "shop").resolve())).begin()
         fresh = shutil.copytree(shop.folder, Path(scratch, "fresh"))
         gc.freeze()  # or each forked process would walk through all of torch's objects

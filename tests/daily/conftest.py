@@ -1,5 +1,8 @@
+import shutil
+
 import pytest
 
+from benchmarks.kills import Shop, translating_once
 from xcrossnet_rec import load_config, synth
 
 
@@ -26,3 +29,21 @@ def day_config(tiny_config, days):
     settings = {"data.train": str(days[0]), "data.split.valid": 0.25, "train.dense_lr": 0.01}
     kept = {f"data.columns.{name}": column for name, column in columns.items()}
     return load_config(tiny_config, dropped | kept | settings)
+
+
+@pytest.fixture(scope="session")
+def two_deployed_days(tmp_path_factory):
+    shop, graphs = Shop(tmp_path_factory.mktemp("ledger").resolve() / "shop"), {}
+    with translating_once(graphs):
+        shop.begin()
+    return shop, shutil.copytree(shop.folder, shop.folder.with_name("fresh")), graphs
+
+
+@pytest.fixture
+def shop(two_deployed_days):
+    """Days 0 and 1 are versions 1 and 2 of its bundle."""
+    shop, fresh, graphs = two_deployed_days
+    shutil.rmtree(shop.folder, ignore_errors=True)
+    shutil.copytree(fresh, shop.folder)
+    with translating_once(graphs):
+        yield shop

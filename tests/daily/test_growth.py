@@ -1,5 +1,7 @@
 """`train.init_from` with more columns or tasks than the parent had."""
 
+from functools import partial
+
 import pandas as pd
 import pytest
 import torch
@@ -14,7 +16,7 @@ from xcrossnet_rec.models.base import History, Inputs
 from xcrossnet_rec.models.registry import build_model
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.training.warm_start import parent_report
-from xcrossnet_rec.training.warm_start_dense import grow
+from xcrossnet_rec.training.warm_start_dense import grow, shrink
 
 # In these every input meets a weight of its own first, so a new one can be kept silent.
 EXACT = ["xcrossnet", "dnn", "dcn", "dcnv2", "ipnn", "fnn", "dlrm"]
@@ -69,6 +71,24 @@ def test_every_model_takes_new_columns(name):
     if name in EXACT:
         assert not lost
         torch.testing.assert_close(now, then, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["xcrossnet", "dnn", "dcnv2", "fm", "deepfm", "fcn"])
+def test_a_model_loses_columns_and_keeps_what_it_knows_of_the_others(name):
+    torch.manual_seed(0)
+    build = partial(build_model, load_config({"model": {"name": name, "embedding_dim": 4}}))
+    before, after = layout("xyz", "fghi", vectors="v"), layout("xz", "fhi")
+    parent, child = build(before).eval(), build(after).eval()
+    assert not grow(*shrink(parent.state_dict(), before, after, build), child, after).lost
+    now = child.forward_inputs(inputs(child, after)).logits
+    assert now.isfinite().all()
+    if name in ("dnn", "fm"):  # in which an input of zero is the same as none
+        silenced = inputs(parent, before)
+        for values in (silenced.dense, *silenced.embeddings.values()):
+            values[:, 1] = 0
+        silenced.vectors["v"].zero_()
+        gap = now - parent.forward_inputs(silenced).logits
+        assert now.std() > 100 * gap.std()
 
 
 def test_new_columns_may_land_between_old_ones_and_can_all_be_learnt():

@@ -100,7 +100,6 @@ def test_transforms_are_frozen_and_the_latest_rows_validate(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"city": None}, "'city' is gone"),
         ({"user": "number"}, "'user' had kind category and now has number"),
         ({"user": {"kind": "category", "hash_size": 9}}, "'user' had hash_size 0 and now has 9"),
         ({"user": {"kind": "category", "max_size": 2}}, "'user' has .* rows already"),

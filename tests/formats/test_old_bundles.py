@@ -1,6 +1,7 @@
 """Bundles that hold no encoder can still be changed and served, with no torch and no `onnx`."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,9 +10,10 @@ import pandas as pd
 import pytest
 
 import xcrossnet_rec as xc
-from tests.formats.make_samples import ranked
+from tests.formats.make_samples import ranked, scores
 from tests.formats.test_projects import EXPECTED, open_project
 from tests.serving.running import running_server, wait_until
+from xcrossnet_rec.data.forgotten import id_hashes
 
 
 def without_torch(statement):
@@ -44,3 +46,19 @@ def test_it_forgets_a_user(tmp_path, monkeypatch):
     without_torch(f"assert xc.forget('bundle', 'user', {users!r})")
     assert ranked("bundle") != pytest.approx(before, abs=1e-6)
     assert not xc.forget("bundle", "user", users)
+
+
+def test_its_previous_bundle_and_its_days_enter_the_ledger(tmp_path, monkeypatch):
+    before = open_project("project-v2", tmp_path, monkeypatch)["scores"]
+    shutil.copytree("bundle", "serving.previous")
+    shutil.copytree("bundle", ".serving.staged")  # as a killed job left it
+    assert [one.is_serving for one in xc.versions("serving")] == [False, True]
+    assert not list(Path().glob("*serving.[ps]*"))
+    xc.roll_back("serving")
+    assert scores("serving") == pytest.approx(before["bundle"], abs=1e-6)
+
+    xc.forget("serving", "user", ["u3"])
+    key = id_hashes(["u3"])[0, 0].tobytes()
+    files = [x for name in ("days", "serving", "serving.ledger") for x in Path(name).rglob("*.*")]
+    assert not [path for path in files if path.is_file() and key in path.read_bytes()]
+    assert any(key in path.read_bytes() for path in Path("bundle").iterdir())

@@ -127,9 +127,12 @@ class Transforms(Settings):
         """Return all that are looked up in a table, in the order of `Rows.lengths`."""
         return self.fields + self.sequences
 
-    def of_input(self, name: str) -> "Transforms":
+    def of_input(self, *names: str) -> "Transforms":
         parts = {part: getattr(self, part) for part in Transforms.model_fields}
-        return Transforms(**{k: tuple(x for x in xs if x.input == name) for k, xs in parts.items()})
+        wanted = set(names)
+        return Transforms(
+            **{k: tuple(x for x in xs if x.input in wanted) for k, xs in parts.items()}
+        )
 
     def updated(self, other: "Transforms") -> "Transforms":
         """With each of `other`'s in the place of its namesake."""

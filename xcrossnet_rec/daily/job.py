@@ -24,6 +24,7 @@ from xcrossnet_rec.daily.lineage import (
 from xcrossnet_rec.daily.promotion import Promotion
 from xcrossnet_rec.daily.pruning import prune_days
 from xcrossnet_rec.daily.record import DAY_FILE, Day
+from xcrossnet_rec.daily.removed_columns import rows_to_judge
 from xcrossnet_rec.data.prepare.fingerprint import contents_of
 from xcrossnet_rec.data.prepare.inputs import InputFiles
 from xcrossnet_rec.data.prepare.job import prepare
@@ -121,7 +122,7 @@ def _train(
 
     def on_prepared(data: Prepared) -> None:
         preflight.check_data(data, bundle, holdout)
-        ValidationRows(run).keep(data)
+        ValidationRows(run).keep(rows_to_judge(data, config, bundle))
         day.write(run, inputs=_inputs(config), is_repeat=data.statistics.events.is_repeat)
 
     def keep_rows() -> None:
@@ -131,7 +132,7 @@ def _train(
             elsewhere = partial(prepare, stored, {"data.cache": str(run.scratch)})
             data = with_samples(prepare(stored), elsewhere)
             run.check_data(stored, data.fingerprint)
-            rows.keep(data)
+            rows.keep(data.parsed_rows("valid"))
 
     if world.first(lambda: _has_finished(config, run, day)):
         if config.tracking.mlflow and world.rank == 0:

@@ -55,7 +55,7 @@ def check_data(data: Prepared, bundle: Path, holdout: Source | None) -> None:
     for whose, own in readers.items():
         labels: set[float] = set()
         try:
-            for rows in Holdout.of_files(holdout).rows(own):
+            for rows in Holdout.of_files(holdout, reader.schema).rows(own):
                 if len(labels) < 2 and rows.labels is not None:
                     labels |= set(rows.labels[~np.isnan(rows.labels)].tolist())
         except UserError as error:

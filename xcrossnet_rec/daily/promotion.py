@@ -1,5 +1,6 @@
 """Take a trained day through its own checks and the gate, and into the bundle."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -10,6 +11,7 @@ import numpy as np
 
 from xcrossnet_rec.bundle.ledger import Ledger
 from xcrossnet_rec.bundle.replacement import LedgerWriter, writing
+from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.daily import checks
 from xcrossnet_rec.daily.checks import Limits
 from xcrossnet_rec.daily.lineage import (
@@ -20,6 +22,8 @@ from xcrossnet_rec.daily.lineage import (
 )
 from xcrossnet_rec.daily.record import Day
 from xcrossnet_rec.data.encoder import Encoder
+from xcrossnet_rec.data.row_parser import ParsedRows
+from xcrossnet_rec.data.store.event_log import with_columns
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.exporter import Export
 from xcrossnet_rec.export.ledger_runs import enter_run
@@ -79,13 +83,16 @@ class Promotion:
         self._note(recalibrated=bool(recalibration.read(run.path)), version=deployed.version)
         lines = [f"Accepted: the model of {run.path} is deployed.", *self._figures()]
         lines += ["Its calibration was off, so it was recalibrated."] * self._day.recalibrated
+        lines += ["Its rows had been learnt already, and were not again."] * self._day.is_repeat
         summary = "\n".join([*lines, self._changes(deployed)])
         return self._day.write(run, verdict="accepted", reason=None, summary=summary)
 
     def check_day(self, valid: Metrics, limits: Limits) -> None:
         """Refuse a broken day. What is usual is the last shipped day's, so that it cannot creep."""
         report = parent_report(self._run) or {}
-        shipped = Day.read(self._ancestors[0]) if self._ancestors else None
+        # A repeated day's figures may be of rows that its model had learnt.
+        days = ((run, Day.read(run)) for run in self._ancestors)
+        last, shipped = next((x for x in days if not (x[1] and x[1].is_repeat)), (None, None))
         usual = (shipped and shipped.valid) or report.get("own_valid")
         shares = (shipped and shipped.commonest) or {}
         tasks, parent = self._encoder.layout.tasks, report.get("run")
@@ -94,7 +101,7 @@ class Promotion:
             *checks.lost_columns(report.get("drift", ()), self._day.commonest or {}, shares),
         ]
         runs = {"Its parent": parent}
-        runs["The usual day"] = self._ancestors[0].path if shipped else parent
+        runs["The usual day"] = last.path if last and shipped else parent
         if faults:
             raise GateRefused(
                 "The day is refused, and nothing was replaced. Check its labels and features. "
@@ -110,7 +117,7 @@ class Promotion:
             return None
         older = runs[-1] if runs[1:] else None
         rows = self._rows.parts
-        holdout = Holdout("The validation split", lambda _: rows(), self._encoder.layout.tasks)
+        holdout = Holdout("The validation split", self._rows_for, self._encoder.layout.tasks)
         new, old = holdout.score(self._run.path), holdout.score(champion)
         week_old = holdout.score(older) if older else None
         origins = {"baseline": [*runs, champion][0], "older": older}
@@ -128,6 +135,15 @@ class Promotion:
         # Its order of the rows has passed already, on twice as many.
         faults = tuple(fault for fault in again.faults if fault.is_of_scale)
         return replace(again, faults=faults, origins=origins)
+
+    def _rows_for(self, reader: RowReader) -> Iterator[ParsedRows]:
+        """A model's columns that the rows lack, or hold as another kind, are missing."""
+        kinds = {one.name: one.kind for one in self._encoder.spec.reading.inputs}
+        inputs = reader.schema.inputs
+        usable = {one.name for one in inputs if kinds.get(one.name, one.kind) == one.kind}
+        for rows in self._rows.parts():
+            own = replace(rows, columns={k: v for k, v in rows.columns.items() if k in usable})
+            yield with_columns(own, inputs, reader.schema.format)
 
     def _deploy(self, holdout: str | Path | None, quantize: Any) -> ExportReport:
         with writing(self._bundle, wait=True) as writer:

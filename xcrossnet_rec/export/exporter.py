@@ -123,7 +123,7 @@ class Export:
             # The gate sees state as it was when training ended. Only then does it move on.
             side_tables.store(staged, catalogue | encoder.side_tables, encoded=False)
             contest = staged, baseline, margins or Margins(), trained.config
-            verdict = Holdout.of_files(holdout).judge(*contest)
+            verdict = Holdout.of_files(holdout, encoder.spec.reading).judge(*contest)
             verdict.enforce()
         if safetensors:
             weights.write_safetensors(trained, Path(safetensors))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ from xcrossnet_rec.bundle.blocks import refuse_rows_within_state
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.data.read.files import Source
-from xcrossnet_rec.data.row_parser import ParsedRows
+from xcrossnet_rec.data.row_parser import ParsedRows, RowParser, Schema
 from xcrossnet_rec.data.scoring_input import read_parsed
 from xcrossnet_rec.gate.comparison import judge
 from xcrossnet_rec.gate.verdict import Margins, Verdict
@@ -53,9 +54,11 @@ class Holdout:
     """Those whose labels the rows hold. None: each model's own."""
 
     @classmethod
-    def of_files(cls, source: Source) -> "Holdout":
+    def of_files(cls, source: Source, challenger: Schema) -> "Holdout":
+        """The files need not have the columns that only other models than the challenger read."""
+
         def rows(reader: RowReader) -> Iterator[ParsedRows]:
-            for parsed, _ in read_parsed(reader.row_parser(labelled=True), source):
+            for parsed, _ in read_parsed(lenient_parser(reader, challenger), source):
                 refuse_rows_within_state(reader, parsed)
                 yield parsed
 
@@ -90,6 +93,17 @@ class Holdout:
                 part.add_to(collector)
                 sample.add(part)
             return ScoredRows(sample.whole(self.name), collector.summary(), sample.stride)
+
+
+def lenient_parser(reader: RowReader, challenger: Schema) -> RowParser:
+    """Return a model's parser, for files that may have lost what the challenger does not read."""
+    schema, read = reader.schema, {one.source for one in challenger.inputs}
+    gone = [x.source for x in schema.inputs if x.source not in read and x.source not in reader.keys]
+    changes: dict[str, Any] = {"optional": (*schema.format.optional, *gone)}
+    if challenger.format.names and set(challenger.format.names) < set(schema.format.names):
+        changes["names"] = challenger.format.names
+    schema = schema.model_copy(update={"format": schema.format.model_copy(update=changes)})
+    return RowParser(schema, reader.side_tables, labelled=True)
 
 
 def compare(

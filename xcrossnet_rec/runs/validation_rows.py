@@ -3,7 +3,7 @@
 Neither the day's files nor the cache can be relied on for that: both may change at any time.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,6 @@ from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.forgotten import Forgotten
 from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.data.store.columns import read_rows, write_rows
-from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.data.store.event_log import forgotten_rows, trimmed
 from xcrossnet_rec.errors import DamagedFile
 from xcrossnet_rec.runs.folder import RunFolder
@@ -31,14 +30,21 @@ class ValidationRows:
     def exist(self) -> bool:
         return (self.folder / _INDEX).exists()
 
-    def keep(self, data: Prepared) -> None:
-        self._write(data.parsed_rows("valid"))
+    def keep(self, parts: Iterable[ParsedRows]) -> None:
+        """The index is replaced in one step, and only then do the files that it named go."""
+        old, digests = set(self.folder.glob("*")), {}
+        first = 1 + max((int(x.stem) for x in old if x.stem.isdecimal()), default=0)
+        for number, rows in enumerate((one for one in parts if one.size), first):
+            write_rows(Workspace(str(self.folder)), name := f"{number}.arrow", rows)
+            digests[name] = sha256(self.folder / name)
+        _FORMAT.write(self.folder / _INDEX, {"sha256": digests})
+        for path in old - {self.folder / _INDEX}:
+            path.unlink()
 
     def parts(self) -> Iterator[ParsedRows]:
-        columns = [one.name for one in EncoderSpec.load(self._run.encoder).reading.inputs]
         for name, digest in _FORMAT.read(self.folder / _INDEX)["sha256"].items():
             verify(self.folder, {name: digest}, "Run the day again with another --out.")
-            yield read_rows(Workspace(str(self.folder)), Path(name).name, columns)
+            yield read_rows(Workspace(str(self.folder)), Path(name).name, None)
 
     def forget(self, forgotten: Forgotten) -> int:
         """Remove the rows of these ids, or all if they cannot be told apart. Return how many."""
@@ -56,19 +62,8 @@ class ValidationRows:
             self.remove()
             return 0
         if removed := sum(rows.size for rows in parts) - sum(rows.size for rows in kept):
-            self._write(iter(kept))
+            self.keep(kept)
         return removed
 
     def remove(self) -> None:
         remove_folder(self.folder)
-
-    def _write(self, parts: Iterator[ParsedRows]) -> None:
-        """The index is replaced in one step, and only then do the files that it named go."""
-        old, digests = set(self.folder.glob("*")), {}
-        first = 1 + max((int(x.stem) for x in old if x.stem.isdecimal()), default=0)
-        for number, rows in enumerate((one for one in parts if one.size), first):
-            write_rows(Workspace(str(self.folder)), name := f"{number}.arrow", rows)
-            digests[name] = sha256(self.folder / name)
-        _FORMAT.write(self.folder / _INDEX, {"sha256": digests})
-        for path in old - {self.folder / _INDEX}:
-            path.unlink()

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ from xcrossnet_rec.tasks.collector import Collector, summarise, with_popularity
 from xcrossnet_rec.tasks.metric import headline, shown
 from xcrossnet_rec.training.engine import Engine
 from xcrossnet_rec.training.evaluation import evaluate_split
-from xcrossnet_rec.training.warm_start_dense import grow, has_grown
+from xcrossnet_rec.training.warm_start_dense import Grown, grow, has_grown, shrink
 from xcrossnet_rec.training.warm_start_tables import copy_groups, copy_rows, reset_rows
 
 REPORT = "report.json"
@@ -147,13 +148,16 @@ class WarmStart:
         self, engine: Engine, trained: TrainedRun, with_state: bool, log: TrainingLog
     ) -> None:
         config, layout, world = self._config, engine.layout, self._world
-        before = trained.model.state_dict()
-        weights, lost = world.first(  # on one rank, so that all get the same
-            lambda: grow(before, self._layout, build_model(config, layout), layout)
-        )
+        build = partial(build_model, config)
+
+        def resize() -> Grown:
+            weights, left = shrink(trained.model.state_dict(), self._layout, layout, build)
+            return grow(weights, left, build(layout), layout)
+
+        weights, lost = world.first(resize)  # on one rank, so that all get the same
         if lost:
             log.warn(
-                f"With more columns or tasks these weights start afresh: {', '.join(lost[:6])}"
+                f"With other columns or tasks these weights start afresh: {', '.join(lost[:6])}"
                 f"{' and others' * (len(lost) > 6)}. This run may need more rows to catch up."
             )
         world.agree(lambda: self._copy_dense(engine, weights))

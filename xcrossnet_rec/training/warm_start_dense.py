@@ -1,10 +1,10 @@
-"""Warm-start a model that has gained columns or tasks from a trained dense part's weights.
+"""Warm-start a model that has gained or lost columns, or gained tasks, from trained weights.
 
 No model says how it lays its inputs out along a weight's axes, and a user's own could not be asked
 to. Gradients show it: a weight that meets only new inputs gets none while those are zero.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -30,6 +30,30 @@ def has_grown(before: Layout, after: Layout) -> bool:
         return [layout.dense, list(layout.vectors), named, layout.outcomes.names]
 
     return names(before) != names(after)
+
+
+def shrink(
+    trained: Mapping[str, Tensor],
+    before: Layout,
+    after: Layout,
+    build: Callable[[Layout], ConfiguredModel],
+) -> tuple[Mapping[str, Tensor], Layout]:
+    """Cut out of `trained` what meets only columns that `after` lacks. Return the layout left."""
+    kept = {one.name for one in after.id_fields}
+    parts = {
+        "dense": tuple(name for name in before.dense if name in after.dense),
+        "fields": tuple(one for one in before.fields if one.name in kept),
+        "sequences": tuple(one for one in before.sequences if one.name in kept),
+        "vectors": {name: size for name, size in before.vectors.items() if name in after.vectors},
+    }
+    if not has_grown(left := before.model_copy(update=parts), before):
+        return trained, before
+    whole, small = build(before).eval(), build(left).state_dict()
+    resized = {key: one for key, one in small.items() if one.shape != trained.get(key, one).shape}
+    places = _old_places(resized, whole, *_probes(whole, left, before))
+    return {
+        k: trained[k][places[k]] if k in places else trained[k] for k in small if k in trained
+    }, left
 
 
 def grow(

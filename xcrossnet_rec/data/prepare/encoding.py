@@ -74,7 +74,7 @@ class ShardEncoding:
     def _format(self, spec: EncoderSpec) -> RecordFormat:
         """Lay out rows that were read by the new schema, and are encoded by `spec`."""
         schema, fields = self.encoder.spec.reading, spec.id_fields
-        jagged = {one.name for one in schema.inputs if one.is_jagged}
+        jagged = {one.name for one in spec.reading.inputs if one.is_jagged}
         ids = [np.min_scalar_type(spec.layout.tables[one.table] - 1).str for one in fields]
         lists = [at for at, one in enumerate(fields) if one.input in jagged]
         return RecordFormat(

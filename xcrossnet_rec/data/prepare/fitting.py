@@ -70,9 +70,10 @@ def fit_vocabularies(
     work: Workspace,
     encoder: Workspace,
 ) -> StoredVocabularies:
-    """Write each table's vocabulary and history into `encoder`. A parent's keep their places."""
+    """Write each table's vocabulary and history into `encoder`. A parent's keep their order."""
     columns = vocabulary_columns(inputs.features)
-    names = list(dict.fromkeys([*(parent.spec.vocabularies if parent else ()), *columns]))
+    earlier = [x for x in (parent.spec.vocabularies if parent else ()) if x in columns]
+    names = list(dict.fromkeys([*earlier, *columns]))
     tables = []
     for at, name in enumerate(names):
         parts = sum(staged.distinct[one.name] for one in columns[name]) // PARTITION_KEYS + 1
@@ -208,8 +209,9 @@ def fit_encoder(
     tasks = outcomes.fitted(training.sums, earlier_tasks)
     fitted = Transforms()
     if parent:
-        kept = [features[name] for name in parent.definitions if not training.chunks[0].is_learnt]
-        fitted = parent.updated(
+        names = [name for name in parent.definitions if name in features]
+        kept = [features[name] for name in names if not training.chunks[0].is_learnt]
+        fitted = parent.of_input(*names).updated(
             gather("follow", lambda one: one.follow(cells, parent.of_input(one.name)), kept)
         )
     fitted += gather("fit", lambda column: column.fit(cells))
