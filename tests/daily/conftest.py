@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from benchmarks.kills import Shop, translating_once
+from benchmarks.ledger_kills import Shop, translating_once
 from xcrossnet_rec import load_config, synth
 
 

@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 import xcrossnet_rec as xc
-from benchmarks.kills import USER, USERS, day_rows
+from benchmarks.ledger_kills import USER, USERS, day_rows
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.manifest import GRAPH
 from xcrossnet_rec.bundle.request import ScoringRequest
@@ -36,6 +36,7 @@ def test_others_score_as_before_and_the_graph_for_other_programs_forgets_too(sho
     others, backup = shop.scores(USERS[0]), shutil.copytree(shop.bundle, shop.folder.parent / "old")
     printed = CliRunner().invoke(app, ["forget", str(shop.bundle), "--key=USER", USER]).output
     assert printed.startswith("Removed") and "weights have learnt from them stays" in printed
+    assert "which `forget` deleted" in xc.report(shop.runs / "0").read_text()
     assert shop.scores(USERS[0]) == others and shop.holders() == []
 
     bundle = Bundle(shop.bundle)

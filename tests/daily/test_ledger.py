@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 import xcrossnet_rec as xc
-from benchmarks.kills import COMMANDS, ITEMS, USER, day_rows, stop_once_trained, trials
+from benchmarks.ledger_kills import COMMANDS, ITEMS, USER, day_rows, stop_once_trained, trials
 from xcrossnet_rec.bundle.feature_store import FeatureTable
 from xcrossnet_rec.bundle.ledger import KEPT_A_MODEL, Ledger
 from xcrossnet_rec.bundle.rows import RowReader
@@ -205,5 +205,5 @@ def test_a_project_is_moved_whole_and_a_lost_ledger_is_found_again(shop, tmp_pat
     [("rollback", 1, 3), ("refresh", 9, 99), ("forget", 12, 999), ("retrain, refused", 14, 99)],
 )
 def test_a_kill_leaves_a_true_ledger_and_the_command_then_finishes(shop, command, first, stride):
-    """`benchmarks.kills` tries every operation of every command."""
+    """`benchmarks.ledger_kills` tries every operation of every command."""
     assert command in COMMANDS and trials(shop, command, stride, first, in_scratch=1000)

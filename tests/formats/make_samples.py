@@ -121,6 +121,11 @@ def make():
     data = CONFIG["data"] | WIDER | {"columns": CONFIG["data"]["columns"] | WIDER["columns"]}
     config = CONFIG | {"data": data, "train": CONFIG["train"] | {"table_lr": 0.05}}
     Path("config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    xc.retrain("config.yaml", "days/1", "serving", **MARGINS)
+    xc.forget("serving", "user", ["u10"])  # first, since it empties the cache
+    xc.retrain("config.yaml", "days/2", "serving", ["data.train=day-2.csv"], **MARGINS)
+    with suppress(xc.UserError):  # a refused day keeps its validation rows
+        xc.retrain("config.yaml", "days/broken", "serving", ["data.train=day-3.csv"], rate_factor=1)
     for name, overrides in RUNS.items():
         ending = stop if name == "unfinished" else None
         with suppress(InterruptedError):
@@ -128,8 +133,6 @@ def make():
     xc.recalibrate("runs/finished", "day-2.csv")
     xc.explain("runs/finished")
     xc.export_bundle("runs/finished", "bundle", items="items.csv", key="item")
-    for day, rows in enumerate(["rows.csv", "day-2.csv"], 1):
-        xc.retrain("config.yaml", f"days/{day}", "serving", [f"data.train={rows}"], **MARGINS)
     xc.compare("config.yaml", "study", STUDY)
     xc.tune("config.yaml", "search", SEARCH)
 

@@ -17,11 +17,12 @@ from xcrossnet_rec.daily.checks import Limits
 from xcrossnet_rec.daily.lineage import (
     replaces_a_stranger,
     run_id,
+    serving_run_id,
     shipped_ancestors,
     still_serving,
 )
 from xcrossnet_rec.daily.record import Day
-from xcrossnet_rec.data.encoder import Encoder
+from xcrossnet_rec.data.encoder import Encoder, EncoderSpec
 from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.data.store.event_log import with_columns
 from xcrossnet_rec.errors import UserError
@@ -97,7 +98,7 @@ class Promotion:
         shares = (shipped and shipped.commonest) or {}
         tasks, parent = self._encoder.layout.tasks, report.get("run")
         faults = [
-            *checks.label_faults(tasks, valid, report.get("valid"), usual, limits),
+            *checks.label_faults(tasks, valid, self._parents_figures(report), usual, limits),
             *checks.lost_columns(report.get("drift", ()), self._day.commonest or {}, shares),
         ]
         runs = {"Its parent": parent}
@@ -117,7 +118,7 @@ class Promotion:
             return None
         older = runs[-1] if runs[1:] else None
         rows = self._rows.parts
-        holdout = Holdout("The validation split", self._rows_for, self._encoder.layout.tasks)
+        holdout = self._holdout
         new, old = holdout.score(self._run.path), holdout.score(champion)
         week_old = holdout.score(older) if older else None
         origins = {"baseline": [*runs, champion][0], "older": older}
@@ -135,6 +136,18 @@ class Promotion:
         # Its order of the rows has passed already, on twice as many.
         faults = tuple(fault for fault in again.faults if fault.is_of_scale)
         return replace(again, faults=faults, origins=origins)
+
+    @property
+    def _holdout(self) -> Holdout:
+        return Holdout("The validation split", self._rows_for, self._encoder.layout.tasks)
+
+    def _parents_figures(self, report: dict[str, Any]) -> Metrics | None:
+        """A parent was scored without any columns that the day removes, which says little."""
+        if report and serving_run_id(self._bundle):
+            before = EncoderSpec.load(RunFolder(self._run.parent).encoder).definitions
+            if before.keys() - self._encoder.spec.definitions.keys():
+                return self._holdout.score(self._bundle).metrics
+        return report.get("valid")
 
     def _rows_for(self, reader: RowReader) -> Iterator[ParsedRows]:
         """A model's columns that the rows lack, or hold as another kind, are missing."""

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from xcrossnet_rec.data.forgotten import Forgotten
 from xcrossnet_rec.data.prepare.job import prepare
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
@@ -29,6 +30,8 @@ def final_split(data: Prepared) -> str:
 def data_of(run: RunFolder) -> Prepared:
     """Open the run's prepared data, or make it again from the raw files if the cache lost it."""
     header = run.header()
+    if Forgotten.read(run.encoder) - Forgotten.read(RunFolder(run.parent).encoder):
+        raise UserError(f"This needs the prepared data of {run.path}, which `forget` deleted.")
     try:
         if Path(header["prepared_data"]).is_dir():
             data = Prepared.open(header["prepared_data"])
