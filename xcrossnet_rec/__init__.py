@@ -40,6 +40,7 @@ _PUBLIC = {
     "load": "scoring",
     "evaluate": "scoring",
     "predict": "scoring",
+    "recommend": "scoring",
     "export_bundle": "export.exporter",
     "versions": "export.versions",
     "roll_back": "export.versions",

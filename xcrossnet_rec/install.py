@@ -26,7 +26,12 @@ _STACK = ("torch", _CUDA_FBGEMM, _CPU_FBGEMM, "torchrec")
 _PROJECT = "xcrossnet-rec"
 _EXTRAS = ("train", "s3", "kubernetes", "ray", "delta", "mlflow")
 # Where the module's name differs.
-_DISTRIBUTIONS = {"yaml": "pyyaml", "sklearn": "scikit-learn", "mlflow": "mlflow-skinny"}
+_DISTRIBUTIONS = {
+    "yaml": "pyyaml",
+    "sklearn": "scikit-learn",
+    "mlflow": "mlflow-skinny",
+    "faiss": "faiss-cpu",
+}
 
 
 class InstallError(UserError, ImportError):
@@ -83,7 +88,7 @@ def diagnose(installed: Mapping[str, str], driver: bool) -> Diagnosis:
     elif builds == [_CPU_FBGEMM] and cuda:
         found.problems.append(f"{_CPU_FBGEMM} cannot use this machine's GPUs.")
     if found.problems:
-        found.commands.append(_pip("uninstall", "-y", *builds))
+        found.commands.append(pip("uninstall", "-y", *builds))
         installed = {name: installed[name] for name in installed if name not in builds}
     swapped = [name for name in wanted if name.startswith(_CUDA_FBGEMM) and found.problems]
 
@@ -116,8 +121,8 @@ def diagnose(installed: Mapping[str, str], driver: bool) -> Diagnosis:
         found.problems.append(f"Not installed: {', '.join(missing)}.")
     # With its dependencies, torchrec would bring the CUDA build of FBGEMM to any machine.
     torchrec = unmet.pop("torchrec", None)
-    found.commands += [_pip("install", *unmet.values())] if unmet else []
-    found.commands += [_pip("install", "--no-deps", torchrec)] if torchrec else []
+    found.commands += [pip("install", *unmet.values())] if unmet else []
+    found.commands += [pip("install", "--no-deps", torchrec)] if torchrec else []
     return found
 
 
@@ -150,7 +155,7 @@ def explained_imports() -> Iterator[None]:
             raise
         found = diagnose(installed, _has_driver())
         if name not in {*installed, *_requirements("train"), *_STACK}:
-            found = Diagnosis({}, [f"Not installed: {name}."], [_pip("install", name)])
+            found = Diagnosis({}, [f"Not installed: {name}."], [pip("install", name)])
         elif not found.problems or (found.ok and name in installed):
             found = damaged(error, _STACK if name in _STACK else [name])
         raise InstallError(found.advice()) from error
@@ -178,7 +183,7 @@ def damaged(error: Exception, suspects: Iterable[str] = _STACK) -> Diagnosis:
     pins = [f"{name}=={Version(installed[name]).public}" for name in suspects if name in installed]
     return Diagnosis(
         problems=[f"A library is installed but fails to load: {error!r}"],
-        commands=[_pip("install", "--force-reinstall", "--no-deps", *pins)],
+        commands=[pip("install", "--force-reinstall", "--no-deps", *pins)],
     )
 
 
@@ -217,5 +222,5 @@ def _has_driver() -> bool:
     return True
 
 
-def _pip(*arguments: str) -> str:
+def pip(*arguments: str) -> str:
     return shlex.join([sys.executable, "-m", "pip", *arguments])

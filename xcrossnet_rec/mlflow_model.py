@@ -59,6 +59,8 @@ def _signature(bundle: Bundle) -> Any:
     from mlflow.models import ModelSignature
     from mlflow.types.schema import AnyType, ColSpec, Schema
 
+    if not bundle.has_ranker:
+        raise UserError(f"{bundle.path} is a recommender, and only a ranker is logged to MLflow.")
     reader = bundle.reader
     names = {*reader.known, *filter(reader.spelling.may_spell, reader.schema.log_columns or ())}
     names |= {name.partition(".")[0] for name in names}  # the records that columns lie in

@@ -1,8 +1,8 @@
 """Score raw rows with a run folder or a bundle, in bounded memory."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,12 +17,16 @@ from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.manifest import GRAPH, MANIFEST
 from xcrossnet_rec.bundle.network import Scores, oov_shares
 from xcrossnet_rec.bundle.prediction_file import as_frame, write_predictions
+from xcrossnet_rec.bundle.recommending.batch import BatchRecommender
+from xcrossnet_rec.bundle.recommending.evaluation import evaluate_events
+from xcrossnet_rec.bundle.recommending.recommender import Recommender
+from xcrossnet_rec.bundle.recommending.rules import PageRules
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.bundle.scorer import RawScorer
 from xcrossnet_rec.bundle.spelling import Row
 from xcrossnet_rec.cluster.limits import cores
 from xcrossnet_rec.columns.encoder import Features
-from xcrossnet_rec.data.executors.engines import open_executor
+from xcrossnet_rec.data.executors.engines import Executor, open_executor
 from xcrossnet_rec.data.popularity import Popularity
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.read.files import Source, list_files
@@ -30,6 +34,8 @@ from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.install import explained_imports
 from xcrossnet_rec.learners.registry import load_run
 from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.recommending import open_recommender
+from xcrossnet_rec.runs.retriever import TrainedRetriever
 from xcrossnet_rec.storage import explained_os_errors
 from xcrossnet_rec.tasks.collector import Collector
 from xcrossnet_rec.tasks.held_out import HeldOut
@@ -40,7 +46,7 @@ from xcrossnet_rec.tasks.slices import Slices
 class Scorer:
     """A trained model that takes raw rows. Threads may share one."""
 
-    def __init__(self, model: RawScorer) -> None:
+    def __init__(self, model: Recommender) -> None:
         self._model = model
 
     @property
@@ -77,13 +83,50 @@ class Scorer:
         top_k: int | None = None,
         weights: Mapping[str, float] | None = None,
     ) -> list[dict[str, Any]]:
-        """The best `top_k` candidates, each with its `index`, `score` and `tasks`, best first.
+        """The best `top_k` candidates, best first, each with `index`, `item`, `score` and `tasks`.
 
         A candidate is an item's id or a dict, or they are a data frame's rows. The score is the
         main task's prediction, or the sum of the tasks' by `weights`. An id that the model does not
         know is scored as a new item, and has `unknown` as well.
         """
         return self._model.rank(context, candidates, top_k, weights).ranked
+
+    def recommend(
+        self,
+        context: Row | None,
+        top_k: int = 10,
+        *,
+        filter: Mapping[str, Any] | None = None,
+        exclude: Any = None,
+        max_per: Mapping[str, int] | None = None,
+        drop_seen: bool | None = None,
+        weights: Mapping[str, float] | None = None,
+        retriever_weight: float = 1.0,
+    ) -> list[dict[str, Any]]:
+        """Return a page from the whole catalogue, best first: each `item`, `score` and `source`.
+
+        `context` names the user, as in `{"user_id": 17}`. `filter` gives the values or the range
+        that a catalogue column must have, and `max_per` how many items may share one of its values.
+        `exclude` lists ids to leave out. Seen items are dropped as in training, or by `drop_seen`.
+
+        With a ranker, `weights` are as for `rank`, and `retriever_weight` is the retriever's say in
+        which items get a place.
+        """
+        rules = top_k, filter, exclude, max_per, drop_seen, weights, retriever_weight
+        return self._model.recommend(context, PageRules.read(self._model.items, *rules)).items
+
+    def similar(
+        self,
+        item: Any,
+        top_k: int = 10,
+        *,
+        filter: Mapping[str, Any] | None = None,
+        exclude: Any = None,
+        max_per: Mapping[str, int] | None = None,
+    ) -> list[dict[str, Any]]:
+        """Return a page of the items most like this one, under the same rules as `recommend`."""
+        rules = PageRules.read(self._model.items, top_k, filter, exclude, max_per)
+        return self._model.similar(item, rules)
 
 
 @explained_os_errors()
@@ -100,8 +143,12 @@ def evaluate(
 
     Its `slices` holds the metrics within the values of each column in `by`.
     """
-    by = _names(by)
-    with _scoring(model, engine) as (opened, blocks), TemporaryDirectory() as scratch:
+    by, (opened, reopen) = _names(by), _opened(model)
+    if opened.retriever and not opened.has_ranker:
+        if by or engine != "local":
+            raise UserError("--by and --engine do not apply to a recommender. Leave them out.")
+        return Evaluation(evaluate_events(opened.retriever, source))
+    with _scoring(opened, reopen, engine) as blocks, TemporaryDirectory() as scratch:
         collector = Collector(opened.tasks, Path(scratch, "all"))
         slices = Slices(Path(scratch), opened.reader.schema.format)
         for block in blocks(source, True, by):
@@ -129,8 +176,8 @@ def predict(
     returned. With no `out` they are returned: in the library of a pandas or Polars `source`, or
     else as an Arrow table.
     """
-    keep = _names(keep)
-    with _scoring(model, engine) as (opened, blocks):
+    keep, (opened, reopen) = _names(keep), _opened(model)
+    with _scoring(opened, reopen, engine) as blocks:
         for name in keep:
             if plain_name(name) in map(plain_name, opened.outputs):
                 raise UserError(f"--keep cannot copy '{name}': the output has its own. Rename it.")
@@ -141,30 +188,70 @@ def predict(
         )
         empty = pa.schema((name, pa.string() if name in keep else pa.float64()) for name in names)
         if out is None:
-            return as_frame(source, tables, empty.empty_table())
-        for file in list_files(source, opened.reader.schema.format) if Path(out).is_file() else ():
-            if file.is_local and Path(out).samefile(file.path):
-                raise UserError(
-                    f"{out} is an input, and would be overwritten. Choose another --out."
-                )
+            return as_frame(source, tables, empty.empty_table(), aligned=True)
+        _refuse_overwriting(Path(out), source, opened)
         return write_predictions(Path(out), tables, empty.empty_table())
 
 
-@contextmanager
-def _scoring(model: str | Path, engine: str) -> Iterator[tuple[RawScorer, Any]]:
-    """Return the model, and what gives a source's scored blocks.
+@explained_os_errors()
+def recommend(
+    model: str | Path,
+    users: Source,
+    out: str | Path | None = None,
+    top_k: int = 10,
+    *,
+    filter: Mapping[str, Any] | None = None,
+    exclude: Any = None,
+    max_per: Mapping[str, int] | None = None,
+    drop_seen: bool | None = None,
+    weights: Mapping[str, float] | None = None,
+    retriever_weight: float = 1.0,
+    keep: Sequence[str] = (),
+    engine: str = "local",
+) -> Any:
+    """Return a page for each row of `users`, in order, as one row for each item.
 
-    A core scores a block at a time.
+    The columns are the user's id, those in `keep`, and then `rank`, `item`, `score` and `source`.
+    They go to `out` or are returned, as by `predict`. The rules are those of `load().recommend`.
     """
-    opened, reopen = open_model(model, threads=1), partial(open_model, Path(model).absolute(), 1)
-    # torch spreads one block over the cores by itself.
-    workers = _thread_limit() or cores() if isinstance(opened, Bundle) else 1
-    with open_executor(engine, workers=workers if engine == "local" else None) as executor:
+    opened, reopen = _opened(model)
+    rules = {"top_k": top_k, "filter": filter, "exclude": exclude, "max_per": max_per}
+    rules |= {"drop_seen": drop_seen, "weights": weights, "retriever_weight": retriever_weight}
+    pages = BatchRecommender(opened, reopen, _names(keep), rules)
+    with _executor(opened, engine) as executor:
+        if out is None:
+            return as_frame(users, pages.tables(users, executor), pages.empty(), aligned=False)
+        _refuse_overwriting(Path(out), users, opened)
+        return write_predictions(Path(out), pages.tables(users, executor), pages.empty())
+
+
+def _refuse_overwriting(out: Path, source: Source, model: RawScorer) -> None:
+    for file in list_files(source, model.reader.schema.format) if out.is_file() else ():
+        if file.is_local and out.samefile(file.path):
+            raise UserError(f"{out} is an input, and would be overwritten. Choose another --out.")
+
+
+def _opened(model: str | Path) -> tuple[Recommender, Callable[[], Recommender]]:
+    """Return the model on one thread, and what opens it again in another process."""
+    return open_model(model, threads=1), partial(open_model, Path(model).absolute(), 1)
+
+
+def _executor(model: RawScorer, engine: str) -> AbstractContextManager[Executor]:
+    """A core works on a block at a time, though torch spreads one over the cores by itself."""
+    workers = _thread_limit() or cores() if isinstance(model, Bundle) else 1
+    return open_executor(engine, workers=workers if engine == "local" else None)
+
+
+@contextmanager
+def _scoring(opened: RawScorer, reopen: Callable[[], RawScorer], engine: str) -> Iterator[Any]:
+    """Return what gives a source's scored blocks."""
+    opened.require_ranker()
+    with _executor(opened, engine) as executor:
 
         def blocks(source: Source, labelled: bool, keep: list[str]) -> Iterator[ScoredBlock]:
             return BlockScorer(opened, reopen, labelled, keep).blocks(source, executor)
 
-        yield opened, blocks
+        yield blocks
 
 
 def _names(columns: Sequence[str]) -> list[str]:
@@ -176,9 +263,11 @@ def _thread_limit() -> int | None:
     return int(limit) if limit.isdecimal() else None
 
 
-def _open_run(path: Path) -> RawScorer:
+def _open_run(path: Path) -> Recommender:
     with explained_imports():
         run = load_run(path)
+        if isinstance(run, TrainedRetriever):
+            return open_recommender(run)
     encoder, schema = run.encoder, run.encoder.spec.reading
     known = {field.name: field.key for field in encoder.spec.id_fields if field.vocabulary}
 
@@ -190,10 +279,10 @@ def _open_run(path: Path) -> RawScorer:
         RowReader(schema, encoder.side_tables),
         Popularity.load(encoder.folder, schema.tasks),
     )
-    return RawScorer(run.id, reader, encoder.features, score, list(known), popularity, {})
+    return Recommender(run.id, reader, encoder.features, score, list(known), popularity, {})
 
 
-def open_model(model: str | Path, threads: int | None = None) -> RawScorer:
+def open_model(model: str | Path, threads: int | None = None) -> Recommender:
     path = Path(model)
     if RunFolder(path).header_file.exists():
         return _open_run(path)

@@ -2,13 +2,23 @@
 
 import os
 
+import pandas as pd
 import ray
 
 from tests.data.logs import contents, encoder_bytes
 from tests.data.test_object_store import bucket  # noqa: F401
 from tests.executors.ray_cluster import ray_cluster
 from tests.ranks import run_ranks
-from xcrossnet_rec import evaluate, export_bundle, load_config, predict, prepare, synth, train
+from xcrossnet_rec import (
+    evaluate,
+    export_bundle,
+    load_config,
+    predict,
+    prepare,
+    recommend,
+    synth,
+    train,
+)
 
 HISTORY = {"by": "user_id", "item": "item_id", "where": "clicked"}
 SETTINGS = {
@@ -89,3 +99,9 @@ def test_the_result_is_the_local_engines_though_a_node_is_killed(
             predict(bundle, rows, tmp_path / f"{engine}.csv", ["user_id"], engine=engine)
         assert (tmp_path / "ray.csv").read_text() == (tmp_path / "local.csv").read_text()
         assert evaluate(bundle, rows, engine="ray") == evaluate(bundle, rows)
+        users, rules = pd.read_csv(next(rows.iterdir()))[:5], {"max_per": {"category": 1}}
+        pages = [
+            recommend(bundle, users, engine=x, keep="user_id", **rules) for x in ("local", "ray")
+        ]
+        assert len(pages[0]) == 5 * 8  # one item of each category
+        assert pages[0].equals(pages[1])

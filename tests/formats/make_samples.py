@@ -78,6 +78,18 @@ RUNS = {
     "blend": {"blend.trees": True},
     "gbdt": {"model.name": "gbdt", "model.trees": 5, "model.leaf_rows": 5},
 }
+RECOMMENDER = {
+    "data": {
+        **{key: CONFIG["data"][key] for key in ("train", "cache", "group")},
+        "labels": {"item": {"kind": "next_item", "where": "clicked"}},
+        "joins": [{"files": "items.csv", "key": "item", "prefix": "item_"}],
+        "columns": {"item_price": "number", "item_tags": "list"},
+        "split": {"time": "time"},
+    },
+    "model": {"name": "sasrec", "embedding_dim": 4, "max_length": 3, "layers": 1},
+    "train": {"max_steps": 4, "device": "cpu", "threads": 1},
+    "checkpoint": {"keep": 1},
+}
 CONTEXT = {"user": "u3", "time": "2024-03-04 12:00:00", "seen": ["3", "4"]}
 STUDY = ["compare.models=[fm, gbdt]", "compare.seeds=1"]
 SEARCH = ["tune.trials=2"]
@@ -133,6 +145,8 @@ def make():
     xc.recalibrate("runs/finished", "day-2.csv")
     xc.explain("runs/finished")
     xc.export_bundle("runs/finished", "bundle", items="items.csv", key="item")
+    xc.train(RECOMMENDER, "recommender", quiet=True)
+    xc.export_bundle("recommender", "pages", items="items.csv")
     xc.compare("config.yaml", "study", STUDY)
     xc.tune("config.yaml", "search", SEARCH)
 
@@ -150,11 +164,16 @@ def ranked(model):
     }
 
 
+def recommended(model):
+    return {str(one["item"]): one["score"] for one in xc.load(model).recommend({"user": "u3"})}
+
+
 def expectations():
     """What this release makes of the project, which it leaves changed."""
     models = [*(f"runs/{name}" for name in RUNS), "bundle", "days/2", "serving"]
     expected = {"runs": RUNS, "scores": {model: scores(model) for model in models}}
     expected["ranked"] = {"bundle": ranked("bundle")}
+    expected["recommended"] = {model: recommended(model) for model in ("recommender", "pages")}
     xc.train("config.yaml", "runs/unfinished", RUNS["unfinished"], quiet=True)
     xc.retrain("config.yaml", "days/3", "serving", ["data.train=day-3.csv"], **MARGINS)
     return expected | {"later": {model: scores(model) for model in ("runs/unfinished", "serving")}}

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import xcrossnet_rec as xc
-from tests.formats.make_samples import HOME, MARGINS, SEARCH, STUDY, ranked, scores
+from tests.formats.make_samples import HOME, MARGINS, SEARCH, STUDY, ranked, recommended, scores
 from xcrossnet_rec.data.derive.state import shipped_tables
 from xcrossnet_rec.data.encoder import Encoder
 
@@ -44,6 +44,8 @@ def test_runs_and_bundles_score_as_they_did(expected):
         assert scores(model) == pytest.approx(then, abs=1e-6), model
     for model, then in expected.get("ranked", {}).items():
         assert ranked(model) == pytest.approx(then, abs=1e-6), model
+    for model, then in expected.get("recommended", {}).items():
+        assert recommended(model) == pytest.approx(then, abs=1e-5), model
 
 
 def test_a_finished_run_is_not_trained_again_and_has_a_report(expected):

@@ -62,7 +62,8 @@ def test_ids_rank_as_their_whole_rows_score(ranker, run):
         ranked = ranker.rank(USER, ids)
         assert by_index(ranked) == pytest.approx(expected, **CLOSE)
         assert [one["index"] for one in ranked] == np.argsort(-expected[:, 0]).tolist()
-        assert all(one.keys() == {"index", "score", "tasks"} for one in ranked)
+        assert all(one.keys() == {"index", "item", "score", "tasks"} for one in ranked)
+        assert all(one["item"] == ids[one["index"]] for one in ranked)
     assert ranker.rank(USER, IDS, 3) == ranked[:3]
     assert ranker.rank(USER, []) == ranker.rank(USER, IDS, 0) == []
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +27,8 @@ from xcrossnet_rec.data.scoring_input import (
 )
 from xcrossnet_rec.errors import UserError
 
+M = TypeVar("M", bound=RawScorer)
+
 _BLOCK_BYTES = 2**21
 
 
@@ -37,28 +39,34 @@ class ScoredBlock:
     scores: Scores
 
 
-class BlockScorer:
-    """Scores the blocks of files. In another process it opens the model again, with `reopen`."""
+class ModelWorker(Generic[M]):
+    """Works with a model. In another process it opens that again, with `reopen`."""
 
-    def __init__(
-        self, model: RawScorer, reopen: Callable[[], RawScorer], labelled: bool, keep: Sequence[str]
-    ) -> None:
+    def __init__(self, model: M, reopen: Callable[[], M]) -> None:
         self._model, self._reopen, self._id = model, reopen, model.id
-        self._labelled, self._keep = labelled, keep
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            key: value for key, value in vars(self).items() if key not in ("_model", "_row_parser")
-        }
+        """Leave out the cached properties, which hold the model or parts of it."""
+        return {key: value for key, value in vars(self).items() if not hasattr(type(self), key)}
 
     @cached_property
-    def _model(self) -> RawScorer:
+    def _model(self) -> M:
         if (model := self._reopen()).id != self._id:
             raise UserError(
                 "A worker found another model at that path. Keep the model on storage that all "
                 "nodes share, and do not replace it while it scores."
             )
         return model
+
+
+class BlockScorer(ModelWorker[RawScorer]):
+    """Scores the blocks of files."""
+
+    def __init__(
+        self, model: RawScorer, reopen: Callable[[], RawScorer], labelled: bool, keep: Sequence[str]
+    ) -> None:
+        super().__init__(model, reopen)
+        self._labelled, self._keep = labelled, keep
 
     @cached_property
     def _row_parser(self) -> RowParser:

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnxruntime
 import pyarrow as pa
 
@@ -18,8 +20,10 @@ from xcrossnet_rec.bundle.manifest import (
     features_file,
 )
 from xcrossnet_rec.bundle.network import OnnxNetwork, Scoring, open_session
+from xcrossnet_rec.bundle.recommending.activity import Past
+from xcrossnet_rec.bundle.recommending.recommender import Recommender
+from xcrossnet_rec.bundle.recommending.stored import INDEX_SPEC, open_retriever
 from xcrossnet_rec.bundle.rows import RowReader
-from xcrossnet_rec.bundle.scorer import RawScorer
 from xcrossnet_rec.bundle.tensors import StandaloneGraph, cell_encoder
 from xcrossnet_rec.columns.encoder import FeatureEncoder
 from xcrossnet_rec.columns.transforms import field_key
@@ -33,7 +37,7 @@ from xcrossnet_rec.storage import parse_json
 MAPPED_FROM_BYTES = 1 << 28
 
 
-class Bundle(RawScorer):
+class Bundle(Recommender):
     """A bundle, loaded and ready to score."""
 
     def __init__(self, path: str | Path, threads: int | None = None) -> None:
@@ -53,17 +57,28 @@ class Bundle(RawScorer):
         """Load either of its graphs, with the encoder that feeds it."""
         return {NETWORK: self._network, GRAPH: self._standalone}[name]()
 
+    def try_out(self) -> None:
+        """Refuse it unless its example scores, and a click on its first item finds others."""
+        found: list[Any] = []
+        if self.has_ranker:
+            found.append(self.score_rows(self.example, None).predictions)
+        if self.retriever:
+            query = self.retriever.query_of(Past(self.items.keys[:1], np.zeros(1)))
+            found.append(self.retriever.retrieve(query, 10, self.items.listed).scores)
+        if not all(np.isfinite(scores).all() for scores in found):
+            raise UserError(f"{self.path} gives no prediction for its own example.")
+
     def _load(self) -> None:
         self.manifest = manifest = Manifest.read(self.path)
         manifest.verify(self.path)
         self._is_mapped = sum(file.bytes for file in manifest.files.values()) >= MAPPED_FROM_BYTES
-        self.example = parse_json(manifest.contents(self.path, EXAMPLE))["rows"]
+        self.example = parse_json(manifest.contents(self.path, EXAMPLE)).get("rows", [])
         side = {
             x: pa.ipc.open_file(self._read(f)).read_all() for x, f in manifest.side_files.items()
         }
         files = {name: features_file(at) for at, name in enumerate(manifest.side_tables)}
         encoded = {name: self._read(file) for name, file in files.items() if file in manifest.files}
-        encoder, network = self.open_graph(manifest.graph)
+        encoder, network = self.open_graph(manifest.graph) if manifest.graph else (None, None)
         self.copies_context = isinstance(network, StandaloneGraph)
         reader = RowReader(manifest.reading, side)
         popularity = None
@@ -72,6 +87,10 @@ class Bundle(RawScorer):
         super().__init__(
             manifest.id, reader, encoder, network, manifest.oov_columns, popularity, encoded
         )
+        if manifest.retriever and INDEX_SPEC in manifest.files:  # the gate's copy has no index
+            self.retriever = open_retriever(
+                manifest.retriever, self.path, self._read, side, self._threads
+            )
 
     def _network(self) -> tuple[FeatureEncoder, Scoring]:
         manifest = self.manifest
@@ -107,8 +126,10 @@ def map_file(path: Path) -> pa.Buffer:
         return file.read_buffer()
 
 
-def read_encoder(folder: Path, read: Callable[[str], pa.Buffer]) -> FeatureEncoder:
+def read_encoder(
+    folder: Path, read: Callable[[str], pa.Buffer], prefix: str = ""
+) -> FeatureEncoder:
     """Open the encoder of a bundle whose files have been checked. `read` gives one by name."""
-    spec = EncoderSpec.load(folder)
-    paths = {x: part_path(folder, "vocabulary", at) for at, x in enumerate(spec.vocabularies)}
+    spec, kind = EncoderSpec.load(folder, prefix), f"{prefix}vocabulary"
+    paths = {x: part_path(folder, kind, at) for at, x in enumerate(spec.vocabularies)}
     return spec.feature_encoder({x: Vocabulary.load(p, read(p.name)) for x, p in paths.items()})

@@ -9,6 +9,8 @@ from typing import Any, Literal, Self
 
 from xcrossnet_rec.bundle.embedding_store import Precision, TablesFile
 from xcrossnet_rec.bundle.network import NetworkInput
+from xcrossnet_rec.bundle.recommending.retriever import RetrieverSpec
+from xcrossnet_rec.bundle.recommending.stored import FILE_NAME, INDEX
 from xcrossnet_rec.bundle.rows import CATALOGUE
 from xcrossnet_rec.bundle.tensors import TensorSpec
 from xcrossnet_rec.data.encoder import SPEC_FILE
@@ -26,7 +28,7 @@ GRAPH, VOCABULARY = "model.onnx", "vocabulary.bin"  # for other programs
 _NAMED = {MANIFEST, EXAMPLE, NETWORK, WEIGHTS, TABLES, EFFECTS, GRAPH, VOCABULARY}
 _NAMED |= {SPEC_FILE, POPULARITY_FILE, *RETIRED_FILES}
 _NUMBERED = re.compile(r"(side|vocabulary)-\d+\.arrow|features-\d+\.bin")
-_DERIVED = ("features-",)
+_DERIVED = ("features-", INDEX)
 """How the names begin of the files that are made from the others."""
 
 Part = Literal["model", "catalogue", "state"]
@@ -49,7 +51,7 @@ def features_file(position: int | str) -> str:
 
 
 def is_bundle_file(name: str) -> bool:
-    return name in _NAMED or _NUMBERED.fullmatch(name) is not None
+    return name in _NAMED or any(form.fullmatch(name) for form in (_NUMBERED, FILE_NAME))
 
 
 class StoredFile(Settings):
@@ -74,8 +76,8 @@ class Manifest(Settings):
     precision: Precision
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
-    graph: Literal["network.onnx", "model.onnx"] = "network.onnx"
-    """The one that scores."""
+    graph: Literal["network.onnx", "model.onnx"] | None = "network.onnx"
+    """The one that scores rows. A recommender with no ranker has none."""
     network: tuple[NetworkInput, ...]
     """The inputs of `network.onnx`."""
     tables: dict[str, TablesFile]
@@ -84,12 +86,13 @@ class Manifest(Settings):
     side_tables: tuple[str, ...]
     metrics: dict[str, Any]
     """The run's, by split."""
+    retriever: RetrieverSpec | None = None
     versions: dict[str, str]
     files: dict[str, StoredFile]
 
     @property
     def oov_columns(self) -> tuple[str, ...]:
-        return self.outputs[-1].columns
+        return self.outputs[-1].columns if self.outputs else ()
 
     @property
     def side_files(self) -> dict[str, str]:
@@ -139,7 +142,7 @@ class Manifest(Settings):
                 raise damaged(folder, f"{MANIFEST} was changed")
 
         manifest = cls.parse(read_manifest(path, check), f"{path} is damaged, at manifest")
-        needed = {manifest.graph, *manifest.tables, *manifest.side_files.values()}
+        needed = {manifest.graph, *manifest.tables, *manifest.side_files.values()} - {None}
         if not all(map(is_bundle_file, manifest.files)) or needed - manifest.files.keys():
             raise damaged(folder, f"{MANIFEST} lists the wrong files")
         return manifest

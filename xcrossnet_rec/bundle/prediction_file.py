@@ -39,8 +39,11 @@ def write_predictions(out: Path, tables: Iterator[pa.Table], empty: pa.Table) ->
         return rows
 
 
-def as_frame(source: Any, tables: Iterator[pa.Table], empty: pa.Table) -> Any:
-    """Return the tables as one, in the library of `source` if that is a pandas or Polars frame."""
+def as_frame(source: Any, tables: Iterator[pa.Table], empty: pa.Table, *, aligned: bool) -> Any:
+    """Return the tables as one, in the library of `source` if that is a pandas or Polars frame.
+
+    If they are `aligned` with its rows, a pandas frame keeps its index.
+    """
     try:
         table = pa.concat_tables(list(tables) or [empty], promote_options="permissive")
     except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
@@ -48,7 +51,7 @@ def as_frame(source: Any, tables: Iterator[pa.Table], empty: pa.Table) -> Any:
     libraries = {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
     if "pandas" in libraries:
         frame = table.to_pandas()  # with `data.explode`, it has a row for each event
-        return frame.set_axis(source.index) if len(frame) == len(source) else frame
+        return frame.set_axis(source.index) if aligned and len(frame) == len(source) else frame
     return import_module("polars").from_arrow(table) if "polars" in libraries else table
 
 

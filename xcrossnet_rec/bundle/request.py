@@ -60,19 +60,19 @@ class ScoringRequest:
         """Read a list of dicts or a table. A column that nothing gives is refused."""
         shared = reader.fixed | _read_context(reader, context)
         size, own = _read_rows(reader, rows, context, shared, cls.place)
-        return cls(size, own, shared, budget or Budget())._admitted(reader)
+        return cls(size, own, shared, budget or Budget()).admitted(reader)
 
     @classmethod
     def of_candidates(
         cls, reader: RowReader, context: Row | None, candidates: Any, budget: Budget | None = None
     ) -> Self:
         """Read ids, dicts or a table. The time is now unless given, and `serve_as` is fixed."""
-        now = {reader.time: time.strftime("%FT%TZ", time.gmtime())} if reader.time else {}
+        now = {reader.time: present_time()} if reader.time else {}
         shared = now | _read_context(reader, context) | reader.fixed
         item = _ranked_column(reader, shared)
         size, own = _read_candidates(reader, candidates, context, shared)
         own = {name: cells for name, cells in own.items() if name not in reader.fixed}
-        return cls(size, own, shared, budget or Budget(), _CANDIDATE, item)._admitted(reader)
+        return cls(size, own, shared, budget or Budget(), _CANDIDATE, item).admitted(reader)
 
     def whole_rows(self) -> dict[str, Any]:
         """Return all the columns, with the context's copied to every row."""
@@ -81,7 +81,7 @@ class ScoringRequest:
             self._spend_on_copies(cell, self.size - 1)
         return self.own | {name: [cell] * self.size for name, cell in self.context.items()}
 
-    def _admitted(self, reader: RowReader) -> Self:
+    def admitted(self, reader: RowReader) -> Self:
         """Drop what the rows override from the context, and count the work against the budget."""
         for name in self.own.keys() & self.context.keys():
             cell, cells = self.context.pop(name), self.own[name]
@@ -97,6 +97,10 @@ class ScoringRequest:
     def _spend_on_copies(self, cell: Any, copies: int) -> None:
         if copies > 0 and self.budget.limit < inf:
             self.budget.spend(copies * (len(str(cell)) // _CHARACTERS_A_VALUE))
+
+
+def present_time() -> str:
+    return time.strftime("%FT%TZ", time.gmtime())
 
 
 def _most_items(cells: Sequence[Any], separator: str) -> int:
@@ -187,7 +191,8 @@ def _read_candidates(
         is_column = hasattr(type(candidates), "dtype") or hasattr(type(candidates), "type")
         if is_frame(candidates) and not is_column:
             return _read_rows(reader, candidates, context, shared, _CANDIDATE)
-        candidates = _as_list(candidates)
+        if (candidates := as_list(candidates)) is None:
+            raise BadRows("Give the candidates as a list of ids or dicts, or as a table.")
     is_id = [not issubclass(kind, Mapping) for kind in set(map(type, candidates))]
     if any(is_id):
         key = _item_key(reader, shared)
@@ -199,13 +204,12 @@ def _read_candidates(
     return _read_rows(reader, candidates, context, shared, _CANDIDATE)
 
 
-def _as_list(candidates: Any) -> list[Any]:
+def as_list(values: Any) -> list[Any] | None:
+    """Return the values of a list, an array, a series or the like. None for anything else."""
     for method in ("to_pylist", "to_list", "tolist"):
-        if hasattr(candidates, method):
-            return list(getattr(candidates, method)())
-    if not isinstance(candidates, tuple | range):
-        raise BadRows("Give the candidates as a list of ids or dicts, or as a table.")
-    return list(candidates)
+        if hasattr(values, method):
+            values = getattr(values, method)()
+    return list(values) if isinstance(values, list | tuple | range | set | frozenset) else None
 
 
 def _ranked_column(reader: RowReader, context: Row) -> str | None:

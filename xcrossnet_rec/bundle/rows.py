@@ -47,6 +47,8 @@ class RowReader:
         """The column that says when a row happened, if side tables depend on that."""
         catalogue = self.tables.tables.get(CATALOGUE)
         self.item_key = None if catalogue is None else catalogue.keys[0]
+        self.item = self.item_key or schema.item
+        """The column of the ids that are ranked, where the model or its catalogue says."""
 
         self.keys: dict[str, list[tuple[str, ...]]] = {}
         """For each stored column, the key of each side table that has it."""

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from xcrossnet_rec.arrays import Ragged
 from xcrossnet_rec.bundle.feature_store import FeatureStore
 from xcrossnet_rec.bundle.network import Scores, Scoring
-from xcrossnet_rec.bundle.request import Budget, ScoringRequest
+from xcrossnet_rec.bundle.request import Budget, ScoringRequest, as_list
 from xcrossnet_rec.bundle.rows import BadRows, RowReader, quoted
 from xcrossnet_rec.bundle.spelling import Row
 from xcrossnet_rec.columns.encoder import FeatureEncoder, Features, RawColumns
@@ -42,13 +42,16 @@ class RawScorer:
         self,
         id: str,
         reader: RowReader,
-        encoder: FeatureEncoder,
-        network: Scoring,
+        encoder: FeatureEncoder | None,
+        network: Scoring | None,
         oov_columns: Sequence[str],
         popularity: Popularity | None,
         encoded_tables: Mapping[str, pa.Buffer],
     ) -> None:
-        self.id, self.reader, self.encoder, self.network = id, reader, encoder, network
+        """A recommender with no ranker has no `encoder` and no `network`."""
+        encoder = encoder or FeatureEncoder((), (), {}, reader.schema.format)
+        self.id, self.reader, self.encoder, self._scoring = id, reader, encoder, network
+        self.has_ranker = network is not None
         self.oov_columns, self.popularity = oov_columns, popularity
         self.store = FeatureStore(reader, encoder, encoded_tables)
         self.tasks = reader.schema.tasks
@@ -69,6 +72,18 @@ class RawScorer:
             if one.settled_with[1:]
         ]
 
+    @property
+    def network(self) -> Scoring:
+        self.require_ranker()
+        return cast(Scoring, self._scoring)
+
+    def require_ranker(self) -> None:
+        if not self.has_ranker:
+            raise BadRows(
+                "This model is a recommender, and predicts no label. Use `recommend`, `similar` "
+                "or `rank`, or put it before a ranker: xcrossnet export RANKER --retriever RUN."
+            )
+
     def score_parsed(self, rows: ParsedRows) -> Scores:
         """Score a file's rows."""
         return self.network(self.encoder.combine(self.encoder.transform(rows.columns)), rows.size)
@@ -83,6 +98,7 @@ class RawScorer:
 
     def score_rows(self, rows: Any, context: Row | None, budget: Budget | None = None) -> Scores:
         """Score a list of dicts, or a table."""
+        self.require_ranker()
         return self._score(ScoringRequest.of_rows(self.reader, rows, context, budget))[1]
 
     def score_inputs(self, cells: RawColumns) -> Scores:
@@ -101,21 +117,19 @@ class RawScorer:
         weights: Mapping[str, float] | None = None,
         budget: Budget | None = None,
     ) -> Ranking:
-        if top_k is not None and (not isinstance(top_k, Integral) or top_k < 0):
-            raise BadRows(f"top_k must be a whole number of 0 or more, not {top_k!r}.")
+        require_top_k(top_k)
         mixture = self._mixture(weights)
         request = ScoringRequest.of_candidates(self.reader, context, candidates, budget)
         features, scores = self._score(request)
-        with np.errstate(over="ignore", invalid="ignore"):
-            totals = scores.predictions @ mixture
-        if not np.isfinite(totals).all():
-            raise BadRows("A score is not a finite number. Give smaller weights.")
+        totals = self._totals(scores, mixture)
         best = np.argsort(-totals, kind="stable")[:top_k]
         columns = best.tolist(), totals[best].tolist(), scores.predictions[best].tolist()
         ranked = [
             {"index": index, "score": score, "tasks": dict(zip(self.task_names, each, strict=True))}
             for index, score, each in zip(*columns, strict=True)
         ]
+        if (ids := as_list(request.own.get(request.item or ""))) is not None:
+            ranked = [{"index": x["index"], "item": ids[x["index"]]} | x for x in ranked]
         unknown = self._unknown_items(request, features, scores)
         for at in np.flatnonzero(unknown[best]):
             ranked[at]["unknown"] = True
@@ -173,6 +187,14 @@ class RawScorer:
         unknown = self.unseen(scores).get(key, False) if found is None else ~found
         return np.broadcast_to(unknown, request.size)
 
+    @staticmethod
+    def _totals(scores: Scores, mixture: NDArray[np.float64]) -> NDArray[np.float64]:
+        with np.errstate(over="ignore", invalid="ignore"):
+            totals = scores.predictions @ mixture
+        if not np.isfinite(totals).all():
+            raise BadRows("A score is not a finite number. Give smaller weights.")
+        return totals
+
     def _mixture(self, weights: Mapping[str, float] | None) -> NDArray[np.float64]:
         tasks = self.task_names
         weights = {tasks[0]: 1.0} if weights is None else weights
@@ -184,3 +206,8 @@ class RawScorer:
             if not (isinstance(weight, Real) and abs(weight) <= sys.float_info.max):
                 raise BadRows(f"The weight of '{name}' must be a finite number.")
         return np.array([weights.get(name, 0.0) for name in tasks], np.float64)
+
+
+def require_top_k(top_k: Any) -> None:
+    if top_k is not None and (not isinstance(top_k, Integral) or top_k < 0):
+        raise BadRows(f"top_k must be a whole number of 0 or more, not {top_k!r}.")

@@ -49,6 +49,10 @@ class FormatConfig(Settings):
 
     _upgraded = model_validator(mode="before")(upgrade_format)
 
+    def of_other_files(self) -> "FormatConfig":
+        """Return the format of files with a layout of their own, whose cells are spelled alike."""
+        return FormatConfig(**self.model_dump(include={"missing", "decimal", *OF_THE_MODEL}))
+
     @field_validator("encoding")
     @classmethod
     def _known_encoding(cls, name: str) -> str:

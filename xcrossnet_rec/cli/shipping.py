@@ -15,7 +15,7 @@ from xcrossnet_rec.cli.arguments import AsJson, Quantize, options_of
 from xcrossnet_rec.terminal import echo
 
 if TYPE_CHECKING:
-    from xcrossnet_rec.export.report import ExportReport
+    from xcrossnet_rec.export.report import ExportReport, Retrieval
 
 app = typer.Typer()
 
@@ -54,11 +54,17 @@ def export(
         Path | None, typer.Option(metavar="FILE", help="Also write the weights, for PyTorch.")
     ] = None,
     items: Annotated[
-        str | None, typer.Option(metavar="FILE", help="A catalogue, so that /rank takes bare ids.")
+        str | None, typer.Option(metavar="FILE", help="A catalogue, for /rank and /recommend.")
     ] = None,
     key: Annotated[str | None, typer.Option(metavar="COL", help="The catalogue's ids.")] = None,
     no_items: Annotated[
         bool, typer.Option("--no-items", help="Do not carry the replaced bundle's catalogue over.")
+    ] = False,
+    retriever: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="A recommender, to put before this ranker.")
+    ] = None,
+    no_retriever: Annotated[
+        bool, typer.Option("--no-retriever", help="Do not carry the replaced bundle's over.")
     ] = False,
     state: Annotated[
         bool | None,
@@ -68,9 +74,11 @@ def export(
         bool, typer.Option("--mlflow", help="Also log it as a model of the run's MLflow run.")
     ] = False,
 ) -> None:
-    """Write a bundle that scores raw rows, and check it against the run."""
-    options = options_of(context, "items", "no_items", "mlflow")
-    report = xc.export_bundle(**options, items=items or (False if no_items else None))
+    """Write a bundle that scores raw rows or recommends, and check it against the run."""
+    options = options_of(context, "no_items", "no_retriever", "mlflow")
+    options["items"] = items or (False if no_items else None)
+    options["retriever"] = retriever or (False if no_retriever else None)
+    report = xc.export_bundle(**options)
     print_export(report)
     for path in filter(None, (triton, safetensors)):
         echo(f"Also wrote {path}.")
@@ -204,6 +212,8 @@ def print_export(report: "ExportReport") -> None:
         origin = ", kept from the former bundle" if stored.is_carried else ""
         columns = ", ".join(stored.columns) or "no column that the model reads"
         echo(f"Catalogue{origin}: {stored.items:,} items by {stored.key}, with {columns}.")
+    if report.retriever:
+        _print_retrieval(report.retriever)
     if report.cutoff is not None:
         cutoff = datetime.fromtimestamp(report.cutoff, UTC)
         echo(f"Histories and counters: up to {cutoff:%Y-%m-%d %H:%M:%S}. They are personal data.")
@@ -219,3 +229,16 @@ def print_export(report: "ExportReport") -> None:
     echo(f"Wrote bundle {report.bundle_id} to {report.path} ({size}), as version {report.version}.")
     if report.replaced:
         echo(f"To go back to the former one: xcrossnet rollback {shlex.quote(str(report.path))}")
+
+
+def _print_retrieval(found: "Retrieval") -> None:
+    origin = ", kept from the former bundle" if found.is_carried else ""
+    new = f", {found.new_items:,} of them new" if found.new_items else ""
+    seen = "are dropped" if found.drops_seen else "may be recommended again"
+    echo(f"Retriever{origin}: {found.model}, over {found.items:,} items{new}. Seen items {seen}.")
+    if found.recall is None:
+        echo("The search is exact.")
+    else:
+        echo(f"Its Faiss index finds {found.recall:.1%} of the exact top 100.")
+    if found.needs:
+        echo(f"For the ranker, each context of /recommend must give {', '.join(found.needs)}.")

@@ -1,4 +1,4 @@
-"""Define the commands `train`, `demo`, `evaluate` and `predict`."""
+"""Define the commands `train`, `demo`, `evaluate`, `predict` and `recommend`."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 import xcrossnet_rec as xc
-from xcrossnet_rec.cli.arguments import AsJson, ConfigFile, OverrideList, Source
+from xcrossnet_rec.cli.arguments import AsJson, ConfigFile, OverrideList, Source, options_of
 from xcrossnet_rec.terminal import echo
 
 app = typer.Typer()
@@ -19,6 +19,10 @@ app = typer.Typer()
 ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="A run or bundle folder.")]
 DemoFolder = Annotated[Path, typer.Option(metavar="DIR", help="Where it all goes.")]
 Engine = Annotated[Literal["local", "ray"], typer.Option(help="Where the rows are scored.")]
+OutputFile = Annotated[Path, typer.Option(help="A .csv or .parquet file to write.")]
+Kept = Annotated[
+    list[str] | None, typer.Option(metavar="COL", help="Copy this column. Repeatable.")
+]
 
 _CRITEO_CONFIG = Path("configs/criteo/xcrossnet.yaml")  # in a checkout, not in an installed wheel
 _PARTS = {
@@ -84,16 +88,60 @@ def evaluate(
 def predict(
     model: ModelFolder,
     file: Source,
-    out: Annotated[Path, typer.Option(help="A .csv or .parquet file to write.")],
-    keep: Annotated[
-        list[str] | None, typer.Option(metavar="COL", help="Copy this column. Repeatable.")
-    ] = None,
+    out: OutputFile,
+    keep: Kept = None,
     engine: Engine = "local",
 ) -> None:
     """Write the predictions for each input row, in order. No label is needed."""
     rows = xc.predict(model, file, out, keep or (), engine=engine)
+    _say_written(f"{rows:,} predictions", out)
+
+
+@app.command()
+def recommend(
+    context: typer.Context,
+    model: ModelFolder,
+    users: Annotated[
+        str, typer.Argument(metavar="USERS", help="A row for each user: a file, folder or glob.")
+    ],
+    out: OutputFile,
+    top_k: Annotated[int, typer.Option(help="The items for each user.")] = 10,
+    filter: Annotated[
+        str | None, typer.Option(metavar="JSON", help='Such as \'{"brand": "acme"}\'.')
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="Leave this item out. Repeatable.")
+    ] = None,
+    max_per: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COL=N", help="At most N items share a value. Repeatable."),
+    ] = None,
+    drop_seen: Annotated[
+        bool | None,
+        typer.Option("--drop-seen/--keep-seen", help="Unset: as the model was trained."),
+    ] = None,
+    retriever_weight: Annotated[
+        float, typer.Option(help="Its say, beside a ranker's, in which items get a place.")
+    ] = 1.0,
+    keep: Kept = None,
+    engine: Engine = "local",
+) -> None:
+    """Write the best items of the whole catalogue for each user."""
+    try:
+        tests = None if filter is None else json.loads(filter)
+    except (ValueError, RecursionError):
+        raise typer.BadParameter("""--filter takes JSON, such as '{"brand": "acme"}'.""") from None
+    pairs = [rule.rpartition("=") for rule in max_per or ()]
+    if not all(column and most.isdecimal() for column, _, most in pairs):
+        raise typer.BadParameter("--max-per takes a column and a number, such as author=2.")
+    rules = {"filter": tests, "max_per": {column: int(most) for column, _, most in pairs}}
+    rows = xc.recommend(**options_of(context) | rules | {"keep": keep or ()})
+    _say_written(f"{rows:,} recommendations", out)
+
+
+def _say_written(what: str, out: Path) -> None:
     is_stream = not out.is_file() or out.absolute().parts[1] in ("dev", "proc")
-    echo(f"Wrote {rows:,} predictions to {out}.", file=sys.stderr if is_stream else sys.stdout)
+    echo(f"Wrote {what} to {out}.", file=sys.stderr if is_stream else sys.stdout)
 
 
 def _write_report(run: Path) -> None:

@@ -78,8 +78,8 @@ class EncoderSpec(Transforms):
             verify(folder, {k: v for k, v in self.checksums.items() if is_wanted(k)}, RESTORE)
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        path = folder / SPEC_FILE
+    def load(cls, folder: Path, prefix: str = "") -> Self:
+        path = folder / (prefix + SPEC_FILE)
         return cls.parse(FORMAT.read(path), f"{path} is damaged, at spec")
 
 

@@ -4,6 +4,7 @@ import shutil
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -33,32 +34,47 @@ def build_bundle(
     run: Predictor, precision: Precision, holdout: Source | None, folder: Path
 ) -> Check:
     """Write a bundle with no side tables to an empty folder. One that scores wrongly is refused."""
-    encoder, metrics, schema = run.encoder, run.metrics or {}, run.encoder.spec.reading
+    encoder, schema = run.encoder, run.encoder.spec.reading
+    if run.config.data.recommends:  # all that it has learnt comes later, as the retriever
+        write_json(folder / EXAMPLE, {"context": {schema.group: None}, "top_k": 10})
+        _write_manifest(
+            run, precision, folder, graph=None, inputs=(), outputs=(), network=(), tables={}
+        )
+        return Check()
     sample = checking.find_rows(run, holdout)
     network, inputs = _write_network(run, precision, folder)
     if (lack := standalone.why_impossible(schema)) is None:
         standalone.write_standalone(folder, encoder, network, inputs.declared, inputs.tables)
     _write_encoder(encoder, folder)
     write_json(folder / EXAMPLE, {"rows": checking.made_up_rows(encoder, 1, {})})
-    libraries = {name: version(name) for name in ("torch", "onnx", "onnxruntime")}
     known = [field.name for field in encoder.spec.id_fields if field.vocabulary]
+    _write_manifest(
+        run,
+        precision,
+        folder,
+        inputs=[tensor for tensor, _ in input_tensors(schema)],
+        outputs=output_tensors(run.layout.outcomes, known),
+        network=inputs.declared,
+        tables=inputs.tables,
+    )
+    check = checking.check(run, Bundle(folder, threads=1), sample)
+    limits = [lack] if lack else standalone.misread_columns(schema, sample.raw)
+    return replace(check, graph_limits=tuple(limits))
+
+
+def _write_manifest(run: Predictor, precision: Precision, folder: Path, **keys: Any) -> None:
+    libraries = {name: version(name) for name in ("torch", "onnx", "onnxruntime")}
     Manifest.write(
         folder,
         run_id=run.id,
         model=display_name(run.config),
         precision=precision,
-        inputs=[tensor for tensor, _ in input_tensors(schema)],
-        outputs=output_tensors(run.layout.outcomes, known),
-        network=inputs.declared,
-        tables=inputs.tables,
-        reading=schema,
+        reading=run.encoder.spec.reading,
         side_tables=(),
-        metrics={split: metrics[split] for split in ("valid", "test") if split in metrics},
+        metrics=run.held_out_metrics,
         versions={"xcrossnet-rec": __version__, **libraries},
+        **keys,
     )
-    check = checking.check(run, Bundle(folder, threads=1), sample)
-    limits = [lack] if lack else standalone.misread_columns(schema, sample.raw)
-    return replace(check, graph_limits=tuple(limits))
 
 
 def _write_network(

@@ -7,18 +7,26 @@ from typing import Literal
 
 from xcrossnet_rec.bundle.ledger import Ledger, Lineage
 from xcrossnet_rec.bundle.manifest import MANIFEST, Manifest
+from xcrossnet_rec.bundle.recommending.activity import SEQUENCES
+from xcrossnet_rec.bundle.recommending.items import TRAINED_ITEMS
 from xcrossnet_rec.bundle.replacement import LedgerWriter, require_replaceable, writing
 from xcrossnet_rec.bundle.rows import CATALOGUE, RowReader
 from xcrossnet_rec.data.derive.feature_lookup import SideTables
 from xcrossnet_rec.data.derive.state import shipped_tables
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.read.files import Source
+from xcrossnet_rec.data.sequences.stored import SequenceLog
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export import side_tables
 from xcrossnet_rec.export.catalogue import choose_catalogue, source_of
 from xcrossnet_rec.export.forgetting import catch_up
 from xcrossnet_rec.export.ledger_runs import enter_run
-from xcrossnet_rec.export.report import Catalogue, Check, ExportReport
+from xcrossnet_rec.export.report import Catalogue, Check, ExportReport, Retrieval
+from xcrossnet_rec.export.retriever_choice import (
+    load_retriever,
+    with_retriever,
+    with_served_retriever,
+)
 from xcrossnet_rec.export.side_tables import Tables
 from xcrossnet_rec.export.state_check import check_state
 from xcrossnet_rec.export.triton import write_triton
@@ -27,6 +35,8 @@ from xcrossnet_rec.gate.verdict import Margins, Verdict
 from xcrossnet_rec.install import explained_imports
 from xcrossnet_rec.learners.registry import load_run
 from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.recommending import sequences_table
+from xcrossnet_rec.runs.retriever import TrainedRetriever
 from xcrossnet_rec.storage import explained_os_errors
 
 
@@ -45,6 +55,7 @@ def export_bundle(
     items: Source | Literal[False] | None = None,
     key: str | None = None,
     state: bool | None = None,
+    retriever: str | Path | Literal[False] | None = None,
 ) -> ExportReport:
     """Turn a run into a bundle that scores raw rows. On any failure, `out` stays as it was.
 
@@ -53,8 +64,9 @@ def export_bundle(
     repository to add it to, `safetensors` a weights file.
 
     `items` is a catalogue of items by the column `key`, or False for none. `state` says whether to
-    store histories and counters. Unset, each stays as in the bundle at `out`. `run` may also be a
-    bundle, to change only these.
+    store histories and counters. `retriever` is a recommender's run to put before the ranker, or
+    False for none. Unset, each stays as in the bundle at `out`. `run` may also be a bundle, to
+    change only these.
     """
     source, place = Path(run).resolve(), Path(out).resolve()
     if quantize not in (None, "int8", "fp16"):
@@ -74,7 +86,7 @@ def export_bundle(
             f"{run} is a bundle. --quantize, --safetensors, --baseline and --state need its run."
         )
     with writing(place) as writer:
-        export = Export(writer, "export", items, key, state, triton)
+        export = Export(writer, "export", items, key, state, triton, retriever)
         if is_bundle:
             report = export.of_bundle(source)
         else:
@@ -93,6 +105,7 @@ class Export:
     key: str | None = None
     state: bool | None = None
     triton: str | Path | None = None
+    retriever: str | Path | Literal[False] | None = None
 
     def of_run(
         self,
@@ -106,11 +119,22 @@ class Export:
         with explained_imports():
             from xcrossnet_rec.export import building, weights
         ledger, staged, trained = self.writer.ledger, self.writer.scratch(), load_run(run)
+        if isinstance(trained, TrainedRetriever) and (quantize or safetensors or self.triton):
+            raise UserError(
+                f"{run} is a recommender, and --quantize, --safetensors and --triton are for a "
+                "ranker. Leave them out."
+            )
+        retriever = self._chosen_retriever(run, isinstance(trained, TrainedRetriever))
         if quantize or safetensors:
             weights.require_network(trained)
         check = building.build_bundle(trained, quantize or "fp32", holdout, staged)
         run, encoder = run.resolve(), trained.encoder
         tables = shipped_tables(encoder.folder, encoder.side_tables, state=self._has_state)
+        if retriever := trained if isinstance(trained, TrainedRetriever) else retriever:
+            tables = with_retriever(staged, tables, retriever)
+        elif self.retriever is None:
+            tables = with_served_retriever(staged, tables, self.writer)
+        tables = tables if self._has_state else side_tables.without_state(tables)
         lineage = Lineage(model=run, state=run)
         if ledger.keeps_state_after(run) and (later := ledger.lineage.state):
             with suppress(UserError):  # unless that run is gone
@@ -135,6 +159,9 @@ class Export:
         writer, is_own = self.writer, source == self.writer.bundle
         staged = writer.copy_serving() if is_own else writer.copy(source)
         tables = side_tables.read_side_tables(staged)
+        if self.retriever is not None:
+            retriever = self._chosen_retriever(source, Manifest.read(staged).graph is None)
+            tables = with_retriever(staged, tables, retriever)
         tables = tables if self._has_state else side_tables.without_state(tables)
         former = {CATALOGUE: tables.pop(CATALOGUE)} if CATALOGUE in tables else {}
         catalogue, stored = self._catalogue(staged, tables, None, former)
@@ -161,11 +188,23 @@ class Export:
             return not side_tables.leaves_state_out(*self.writer.ledger.copies())
         return self.state
 
+    def _chosen_retriever(self, model: Path, recommends: bool) -> TrainedRetriever | None:
+        if recommends and self.retriever is not None:
+            raise UserError(
+                f"{model} is itself a recommender. --retriever and --no-retriever go with a "
+                "ranker, as in `xcrossnet export RANKER --retriever RECOMMENDER`."
+            )
+        return load_retriever(self.retriever) if self.retriever else None
+
     def _catalogue(
         self, staged: Path, tables: Tables, run: Path | None, former: Tables | None = None
     ) -> tuple[Tables, Catalogue | None]:
-        reader = RowReader(Manifest.read(staged).reading, tables)
-        table = choose_catalogue(self.writer.ledger, reader, run, self.items, self.key, former)
+        manifest = Manifest.read(staged)
+        reader = RowReader(
+            manifest.reading, {k: v for k, v in tables.items() if k != TRAINED_ITEMS}
+        )
+        key = self.key or (manifest.retriever.item if manifest.retriever else None)
+        table = choose_catalogue(self.writer.ledger, reader, run, self.items, key, former)
         if table is None:
             return {}, None
         return {CATALOGUE: table}, Catalogue.of(table, reader, is_carried=self.items is None)
@@ -186,11 +225,17 @@ class Export:
         ranked = check_state(staged, check.sample)
         if self.triton:
             write_triton(staged, Path(self.triton))
+        if self.retriever and not ledger.run(run := Path(self.retriever).resolve()):
+            enter_run(ledger, run, "ancestor")  # so that `forget` reaches it
         before, items = ledger.current, ledger.lineage.items
         items = items if self.items is None else source_of(self.items)
         lineage = lineage.model_copy(update={"items": items})
         version = writer.publish(staged, self.command, lineage, keep_previous=only_state)
         parts, manifest = before.parts if before else {}, Manifest.read(writer.bundle)
+        is_carried = manifest.graph is not None and not self.retriever
+        retrieval = (
+            Retrieval.of(writer.bundle, manifest, is_carried) if manifest.retriever else None
+        )
         return ExportReport(
             path=writer.bundle,
             bundle_id=manifest.id,
@@ -199,6 +244,7 @@ class Export:
             bytes=sum(file.bytes for file in manifest.files.values()),
             replaced=before is not None and before is not version,
             catalogue=catalogue,
+            retriever=retrieval,
             cutoff=SideTables(tables, schema.format).cutoff,
             lacks_state=side_tables.leaves_state_out(writer.bundle),
             gate=verdict,
@@ -209,6 +255,8 @@ class Export:
 def _with_state_of(staged: Path, tables: Tables, run: Path) -> Tables:
     encoder = Encoder.load(RunFolder(run).encoder)
     theirs = shipped_tables(encoder.folder, encoder.side_tables)
+    if RunFolder(run).config().data.recommends:
+        theirs[SEQUENCES] = sequences_table(SequenceLog(encoder.folder, encoder.spec))
     schema = Manifest.read(staged).reading
     return side_tables.with_state_of(schema, tables, encoder.spec.reading, theirs)
 

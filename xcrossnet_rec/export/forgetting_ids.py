@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from xcrossnet_rec.bundle.manifest import EXAMPLE, VOCABULARY, side_file
+from xcrossnet_rec.bundle.recommending.stored import RETRIEVER
 from xcrossnet_rec.columns.vocabulary import IdStatistics, Vocabulary
 from xcrossnet_rec.data.derive.side_table import SideTable
 from xcrossnet_rec.data.encoder import SPEC_FILE, EncoderSpec, part_path
@@ -39,14 +40,14 @@ def forget_in_bundle(folder: Path, forgotten: Forgotten) -> Removed:
     tables = filter(SideTable.is_stored_in, sorted(folder.glob(side_file("*"))))
     counts = {path.name: remove_keys(path, path, forgotten) for path in tables}
     files = [name for name, count in counts.items() if count]
-    if (folder / SPEC_FILE).exists():
-        spec = EncoderSpec.load(folder)
-        if rows := forget_in_vocabularies(folder, spec, forgotten):
-            parts = [part_path(folder, "vocabulary", at) for at in range(len(spec.vocabularies))]
-            spec.save(folder / SPEC_FILE, parts)
+    for prefix in (x for x in ("", RETRIEVER) if (folder / (x + SPEC_FILE)).exists()):
+        spec, kind = EncoderSpec.load(folder, prefix), f"{prefix}vocabulary"
+        if rows := forget_in_vocabularies(folder, spec, forgotten, kind):
+            parts = [part_path(folder, kind, at) for at in range(len(spec.vocabularies))]
+            spec.save(folder / (prefix + SPEC_FILE), parts)
             counts |= {parts[at].name: len(own) for at, own in rows.items()}
-            files += [SPEC_FILE, *(parts[at].name for at in rows)]
-        if rows and (folder / VOCABULARY).exists():
+            files += [prefix + SPEC_FILE, *(parts[at].name for at in rows)]
+        if rows and (folder / (prefix + VOCABULARY)).exists():
             empty_slots(
                 folder / VOCABULARY, [spec.layout.tables[x] for x in spec.vocabularies], rows
             )
@@ -57,7 +58,7 @@ def forget_in_bundle(folder: Path, forgotten: Forgotten) -> Removed:
 
 
 def forget_in_vocabularies(
-    folder: Path, spec: EncoderSpec, forgotten: Forgotten
+    folder: Path, spec: EncoderSpec, forgotten: Forgotten, kind: str = "vocabulary"
 ) -> dict[int, NDArray[np.integer]]:
     """Give each forgotten id's row to a made-up value, so that the id is from now on unknown.
 
@@ -68,7 +69,7 @@ def forget_in_vocabularies(
         sources = {x.source for x in spec.reading.inputs if x.table_name == table}
         if not (columns := [source for source in sources if source in forgotten]):
             continue
-        old = Vocabulary.load(path := part_path(folder, "vocabulary", at))
+        old = Vocabulary.load(path := part_path(folder, kind, at))
         marked = np.any([forgotten.marks(column, old.keys) for column in columns], axis=0)
         rows = np.sort(old.rows[marked])
         texts = pa.array([f"(forgotten {row})" for row in rows], pa.large_string())
@@ -105,7 +106,7 @@ def _forget_in_example(path: Path, forgotten: Forgotten) -> bool:
         is_id = isinstance(cell, str) and column in forgotten
         return "id0" if is_id and forgotten.marks(column, text_keys(pa.array([cell])))[0] else cell
 
-    rows = read_json(path)["rows"]
+    rows = read_json(path).get("rows", [])
     cleared = [{column: without(column, cell) for column, cell in row.items()} for row in rows]
     if cleared != rows:
         write_json(path, {"rows": cleared})

@@ -73,14 +73,25 @@ def translate(model: Model, layout: Layout, name: str, weights: Path) -> onnx.Mo
     """Return a graph to the raw outputs `[B, T]`.
 
     Its inputs are the fields, any dense values, each history's items and mask, and each vector.
+    """
+    flat = _Flat(model, layout)
+    proto = to_onnx(flat, flat.examples(), name, weights)
+    speed_up(proto)
+    return proto
+
+
+def to_onnx(
+    module: nn.Module, inputs: list[tuple[Tensor, dict[int, Any]]], name: str, weights: Path
+) -> onnx.ModelProto:
+    """Translate a module that takes one list of tensors, each given with the axes that vary.
+
     Large weights go to the file `weights`, since an ONNX file holds at most 2 GB.
     """
-    flat = _Flat(model, layout).eval()
-    examples, axes = zip(*flat.examples(), strict=True)
+    examples, axes = zip(*inputs, strict=True)
     try:
         with _quiet(), _without_collections():
             program = torch.onnx.export(
-                flat,
+                module.eval(),
                 (list(examples),),
                 dynamic_shapes=[list(axes)],
                 opset_version=OPSET,
@@ -99,7 +110,6 @@ def translate(model: Model, layout: Layout, name: str, weights: Path) -> onnx.Mo
     proto = program.model_proto
     for part in (*proto.graph.node, *proto.graph.value_info, *proto.graph.initializer):
         del part.metadata_props[:]  # stack traces, with this machine's paths
-    speed_up(proto)
     return proto
 
 

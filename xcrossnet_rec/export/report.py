@@ -7,8 +7,11 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from xcrossnet_rec.bundle.loaded import Bundle
+from xcrossnet_rec.bundle.manifest import Manifest
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.data.derive.side_table import SideTable
+from xcrossnet_rec.export.indexing import index_spec
 from xcrossnet_rec.gate.verdict import Verdict
 
 
@@ -51,6 +54,31 @@ class Catalogue:
         return cls(stored.keys[0], len(stored), read, is_carried)
 
 
+@dataclass(frozen=True)
+class Retrieval:
+    """A bundle's retriever and its index."""
+
+    model: str
+    items: int
+    new_items: int
+    """Those that its run did not know."""
+    recall: float | None
+    """The share of the exact top 100 that Faiss found for sample users. None: search is exact."""
+    drops_seen: bool
+    needs: tuple[str, ...]
+    """The ranker's columns that each context must give."""
+    is_carried: bool
+
+    @classmethod
+    def of(cls, bundle: Path, manifest: Manifest, is_carried: bool) -> Self:
+        assert manifest.retriever is not None
+        spec, index = manifest.retriever, index_spec(bundle)
+        recall = tuning.recall if (tuning := index.faiss.get("by_product")) else None
+        needs = Bundle(bundle, threads=1).lacking({}) if manifest.graph else ()
+        found = index.items, index.new_items, recall, spec.drops_seen, needs
+        return cls(spec.model, *found, is_carried)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Check:
     """How a new bundle compares with its run."""
@@ -84,6 +112,7 @@ class ExportReport(Check):
     replaced: bool
     """Whether another bundle was there, which `roll_back` brings back."""
     catalogue: Catalogue | None
+    retriever: Retrieval | None
     cutoff: float | None
     """Its histories and counters hold the rows from before this second."""
     lacks_state: bool

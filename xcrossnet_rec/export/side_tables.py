@@ -16,6 +16,7 @@ from xcrossnet_rec.bundle.manifest import (
     part_of_table,
     side_file,
 )
+from xcrossnet_rec.bundle.recommending.activity import SEQUENCES
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.data.derive.side_table import SideTable
 from xcrossnet_rec.data.derive.state import state_name
@@ -24,6 +25,7 @@ from xcrossnet_rec.data.forgotten import Forgotten
 from xcrossnet_rec.data.row_parser import Schema
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.forgetting_ids import forget_in_bundle
+from xcrossnet_rec.export.indexing import write_index
 
 Tables = dict[str, pa.Table]
 
@@ -85,6 +87,8 @@ def describe_again(
         features = FeatureStore(RowReader(manifest.reading, tables), encoder, {})
         for name, table in features.tables.items():
             table.write(folder / features_file(names.index(name)))
+    if encoded:
+        changed += write_index(folder, manifest, manifest.files.keys() - set(changed))
     unchanged = {name: file for name, file in manifest.files.items() if name not in changed}
     keys = {key: value for key, value in manifest if key not in ("id", "files")}
     return Manifest.write(folder, unchanged, **keys)
@@ -95,6 +99,7 @@ def with_state_of(schema: Schema, tables: Tables, other: Schema, theirs: Tables)
     if schema.format.verbatim_ids != other.format.verbatim_ids:
         return tables
     same = {state_name(x.name) for x in schema.inputs if x.derivation and x in other.inputs}
+    same |= {SEQUENCES} if (schema.group, schema.item) == (other.group, other.item) else set()
     joins = [SideTable(x) for name, x in theirs.items() if _is_join(name)]
 
     def taken(name: str, table: pa.Table) -> pa.Table:
@@ -122,7 +127,8 @@ def leaves_state_out(*copies: Path) -> bool:
         with suppress(UserError):
             manifest = Manifest.read(folder)
             has_state = any(name.startswith(state_name("")) for name in manifest.side_tables)
-            return any(one.derivation for one in manifest.reading.inputs) and not has_state
+            is_derived = any(one.derivation for one in manifest.reading.inputs)
+            return (is_derived or manifest.retriever is not None) and not has_state
     return False
 
 

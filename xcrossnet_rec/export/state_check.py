@@ -34,6 +34,9 @@ def check_state(folder: Path, rows: Sequence[Row] = ()) -> int:
     if not Manifest.read(folder).side_tables:
         return 0
     bundle, ranked = Bundle(folder, threads=1), 0
+    bundle.try_out()
+    if not bundle.has_ranker:
+        return 0
     reader = bundle.reader
     bare = [name for name in bundle.example[0] if name in reader.columns]
     made_up = dict.fromkeys(reader.columns) | {name: bundle.example[0][name] for name in bare}

@@ -24,6 +24,11 @@ class Predictor:
         return Encoder.load(self.folder.encoder)
 
     @property
+    def held_out_metrics(self) -> dict[str, Any]:
+        metrics = self.metrics or {}
+        return {split: metrics[split] for split in ("valid", "test") if split in metrics}
+
+    @property
     def id(self) -> str:
         """Return a digest of what was learnt, by which a bundle names its run."""
         raise NotImplementedError

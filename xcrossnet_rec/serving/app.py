@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import cache, partial
 from typing import Any
+from uuid import uuid4
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -19,6 +20,7 @@ from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 from xcrossnet_rec import __version__
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.network import Scores
+from xcrossnet_rec.bundle.recommending.rules import PageRules
 from xcrossnet_rec.bundle.request import Budget, TooLarge
 from xcrossnet_rec.bundle.rows import BadRows
 from xcrossnet_rec.bundle.tensors import OOV
@@ -49,6 +51,14 @@ class Service:
     async def rank(self, request: Request) -> Response:
         """Return one context's candidates, best first."""
         return await self._queue.answer(request, partial(self._rank, self.bundles.current))
+
+    async def recommend(self, request: Request) -> Response:
+        """Return a page of items from the whole catalogue, for one user."""
+        return await self._queue.answer(request, partial(self._recommend, self.bundles.current))
+
+    async def similar(self, request: Request) -> Response:
+        """Return a page of the items that are most like one item."""
+        return await self._queue.answer(request, partial(self._similar, self.bundles.current))
 
     async def infer(self, request: Request) -> Response:
         """Score the graph's tensors, given as JSON or in the binary extension."""
@@ -106,6 +116,23 @@ class Service:
         self.monitor.unknown_items.inc(len(found.unknown))
         return _answer(bundle, {"ranked": found.ranked, "unknown": found.unknown})
 
+    def _recommend(self, bundle: Bundle, body: bytes) -> Response:
+        asked = parse_body(messages.RecommendRequest, body, self._max_values(bundle))
+        rules, budget = _rules(bundle, asked), Budget(self._max_values(bundle))
+        found = bundle.recommend(asked.context, rules, budget)
+        for scores in found.scores:
+            self._count(bundle, scores)
+        return self._page(bundle, found.items, rules)
+
+    def _similar(self, bundle: Bundle, body: bytes) -> Response:
+        asked = parse_body(messages.SimilarRequest, body, self._max_values(bundle))
+        rules = _rules(bundle, asked)
+        return self._page(bundle, bundle.similar(asked.item, rules), rules)
+
+    def _page(self, bundle: Bundle, items: list[dict[str, Any]], rules: PageRules) -> Response:
+        self.monitor.count_page([one["source"] for one in items], rules.top_k)
+        return _answer(bundle, {"request_id": uuid4().hex, "items": items})
+
     def _infer(self, bundle: Bundle, json_length: str | None, body: bytes) -> Response:
         request, binary = protocol.split_body(body, json_length, self._max_values(bundle))
         self._limit_rows(max((tensor.shape[0] for tensor in request.inputs), default=0))
@@ -145,14 +172,23 @@ class Service:
     def _model(self, request: Request) -> Bundle:
         bundle, asked = self.bundles.current, request.path_params
         name, version = self._settings.name, bundle.manifest.id
+        if not bundle.has_ranker:
+            raise Refusal(404, "This server has a recommender, with no tensors. Use /recommend.")
         if asked["name"] != name or asked.get("version", version) != version:
             raise Refusal(404, f"No such model. This server has '{name}', version {version}.")
         return bundle
 
 
+def _rules(bundle: Bundle, asked: messages.PageRequest) -> PageRules:
+    rules = {key: value for key, value in asked if key not in ("context", "item")}
+    return PageRules.read(bundle.items, **rules)
+
+
 def _answer(bundle: Bundle, answer: dict[str, Any]) -> Response:
     headers = {BUNDLE_HEADER: bundle.manifest.id}
-    return Response(to_json(answer), media_type="application/json", headers=headers)
+    return Response(
+        to_json(answer, inf_nan_mode="null"), media_type="application/json", headers=headers
+    )
 
 
 def create_app(settings: ServerSettings) -> ASGIApp:
@@ -182,6 +218,8 @@ def create_app(settings: ServerSettings) -> ASGIApp:
 def _add_routes(router: APIRouter, service: Service) -> None:
     router.post("/predict", response_model=messages.PredictResponse)(service.predict)
     router.post("/rank", response_model=messages.RankResponse)(service.rank)
+    router.post("/recommend", response_model=messages.PageResponse)(service.recommend)
+    router.post("/similar", response_model=messages.PageResponse)(service.similar)
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
         router.post(f"{model}/infer", response_model=messages.InferResponse)(service.infer)
         router.get(model, response_model_exclude_none=True)(service.model_metadata)
@@ -203,13 +241,14 @@ async def _explain(_: Request, error: Exception) -> Response:
 class _Front:
     """Checks each request's token before anything reads its body, and times its answer.
 
-    It calls `/predict` and `/rank` itself. They take nothing from FastAPI but their docs, and its
+    It calls our own scoring routes itself. They take nothing from FastAPI but their docs, and its
     routing costs as much as encoding a row.
     """
 
     def __init__(self, app: ASGIApp, settings: ServerSettings, service: Service) -> None:
         self._app, self._seconds = app, cache(service.monitor.seconds.labels)
-        self._direct = {("POST", "/predict"): service.predict, ("POST", "/rank"): service.rank}
+        routes = service.predict, service.rank, service.recommend, service.similar
+        self._direct = {("POST", f"/{route.__name__}"): route for route in routes}
         self._token = settings.token.get_secret_value().encode() if settings.token else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

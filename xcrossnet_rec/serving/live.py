@@ -7,10 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-
 from xcrossnet_rec.bundle.loaded import Bundle
-from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.serving.metrics import ServerMetrics
 from xcrossnet_rec.terminal import printable
 
@@ -58,8 +55,7 @@ class LiveBundle:
 
     def _load(self) -> Bundle:
         bundle = Bundle(self._path, self._threads)
-        if not np.isfinite(bundle.score_rows(bundle.example, None).predictions).all():
-            raise UserError(f"{self._path} gives no prediction for its own example.")
+        bundle.try_out()
         return bundle
 
     def _state(self) -> object:

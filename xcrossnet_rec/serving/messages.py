@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
+from xcrossnet_rec.bundle.recommending.retriever import ItemSource
+from xcrossnet_rec.bundle.recommending.rules import MAX_EXCLUDED, MAX_TOP_K
 from xcrossnet_rec.errors import UserError
 
 
@@ -47,6 +49,7 @@ class RankRequest(Message):
 
 class RankedCandidate(Message):
     index: int = Field(description="Its position among the candidates, from 0.")
+    item: Any = Field(None, description="Its id, as it was given.")
     score: float
     tasks: dict[str, float]
     unknown: bool = False
@@ -55,6 +58,49 @@ class RankedCandidate(Message):
 class RankResponse(Message):
     ranked: list[RankedCandidate]
     unknown: list[int] = Field(description="The positions of all unknown ids.")
+
+
+class PageRequest(Message):
+    model_config = ConfigDict(extra="forbid")
+
+    top_k: int = Field(10, ge=0, le=MAX_TOP_K, description="How many items to give.")
+    filter: dict[str, Any] | None = Field(
+        None,
+        description="By catalogue column: a value, a list of values, or an object of the tests "
+        "`in`, `not`, `gte`, `gt`, `lte` and `lt`. An item must pass all.",
+    )
+    exclude: list[Any] | None = Field(
+        None, description="Ids to leave out.", json_schema_extra={"maxItems": MAX_EXCLUDED}
+    )
+    max_per: dict[str, int] | None = Field(
+        None, description="By catalogue column, the most items that may share a value."
+    )
+
+
+class RecommendRequest(PageRequest):
+    context: dict[str, Any] | None = Field(
+        None, description="The user's id or history, and any columns that the ranker reads."
+    )
+    drop_seen: bool | None = Field(None, description="Unset: as the model was trained.")
+    weights: dict[str, Any] | None = Field(None, description="By the ranker's task.")
+    retriever_weight: float = Field(
+        1, ge=0, le=100, description="Its say, beside a ranker's, in which items get a place."
+    )
+
+
+class SimilarRequest(PageRequest):
+    item: Any = Field(description="An item's id.")
+
+
+class RecommendedItem(Message):
+    item: int | str
+    score: float
+    source: ItemSource = Field(description="What found it.")
+
+
+class PageResponse(Message):
+    request_id: str
+    items: list[RecommendedItem] = Field(description="Best first.")
 
 
 class TensorParameters(Message):

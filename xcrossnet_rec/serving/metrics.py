@@ -3,9 +3,12 @@
 import os
 from collections.abc import Sequence
 from functools import cache
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
+
+from xcrossnet_rec.bundle.recommending.retriever import ItemSource
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"  # prometheus_client reads it when it is imported
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -28,9 +31,17 @@ class ServerMetrics:
         self.oov = cache(oov.labels)
         """A column's counter. Finding it by its label would cost more than counting does."""
         self.unknown_items = self._counter("unknown_items", "Ranked ids that were flagged unknown.")
+        items = self._counter("recommended_items", "Items on pages, by what found them.", "source")
+        self._items = {source: items.labels(source) for source in get_args(ItemSource)}
+        self._short_pages = self._counter("short_pages", "Pages with fewer items than top_k.")
         self._reloads = self._counter("reloads", "Replaced bundles, a worker.", "outcome")
         for outcome in ("taken", "refused"):
             self._reloads.labels(outcome)
+
+    def count_page(self, sources: Sequence[str], top_k: int) -> None:
+        for source in set(sources):
+            self._items[source].inc(sources.count(source))
+        self._short_pages.inc(len(sources) < top_k)
 
     def reloaded(self, succeeded: bool) -> None:
         self._reloads.labels("taken" if succeeded else "refused").inc()

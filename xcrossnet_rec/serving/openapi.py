@@ -1,6 +1,7 @@
 """Build the OpenAPI document, with the bodies that the routes read raw."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 from fastapi import FastAPI
@@ -9,6 +10,7 @@ from pydantic.json_schema import models_json_schema
 
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.request import ScoringRequest
+from xcrossnet_rec.bundle.rows import BadRows
 from xcrossnet_rec.bundle.tensors import as_tensors, cell_encoder, input_tensors
 from xcrossnet_rec.serving import messages
 from xcrossnet_rec.serving.settings import ServerSettings
@@ -21,6 +23,8 @@ _REFERENCE = "#/components/schemas/{model}"
 _BODIES = {
     "predict": messages.PredictRequest,
     "rank": messages.RankRequest,
+    "recommend": messages.RecommendRequest,
+    "similar": messages.SimilarRequest,
     "infer": messages.InferRequest,
 }
 _CELL_TYPES = ["string", "number", "boolean", "null"]
@@ -45,7 +49,10 @@ def document(app: FastAPI, settings: ServerSettings, bundle: Bundle) -> dict[str
         spec["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     else:
         examples["version"] = bundle.manifest.id
-        _describe_rows(schemas, bundle)
+        if bundle.has_ranker:
+            _describe_rows(schemas, bundle)
+        with suppress(BadRows):  # it may have no catalogue
+            _describe_pages(schemas, bundle)
 
     for path, operations in spec["paths"].items():
         for method, operation in operations.items():
@@ -86,6 +93,17 @@ def _describe_rows(schemas: dict[str, Any], bundle: Bundle) -> None:
         for one in bundle.manifest.inputs
     ]
     schemas["InferRequest"]["examples"] = [{"inputs": tensors}]
+
+
+def _describe_pages(schemas: dict[str, Any], bundle: Bundle) -> None:
+    columns, context = list(bundle.items.columns), [bundle.user, *bundle.lacking({})]
+    for body in (schemas["RecommendRequest"], schemas["SimilarRequest"]):
+        for rule in ("filter", "max_per"):
+            body["properties"][rule]["anyOf"][0]["propertyNames"] = {"enum": columns}
+    example = {"context": dict.fromkeys(filter(None, context)), "top_k": 10}
+    schemas["RecommendRequest"]["examples"] = [example]
+    first = bundle.items.ids(bundle.items.listed.argmax(axis=0, keepdims=True))[0]
+    schemas["SimilarRequest"]["examples"] = [{"item": first, "top_k": 10}]
 
 
 def _json(model: str) -> dict[str, Any]:

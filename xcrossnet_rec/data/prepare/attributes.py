@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import find_latest
 from xcrossnet_rec.cells import Tokens, as_array
+from xcrossnet_rec.columns.category import Category
+from xcrossnet_rec.columns.lists import List
+from xcrossnet_rec.columns.number.kind import Number
 from xcrossnet_rec.columns.transforms import Transform
 from xcrossnet_rec.data.derive.feature_lookup import SideTables
 from xcrossnet_rec.data.derive.side_table import Hashes
@@ -16,6 +19,7 @@ from xcrossnet_rec.data.encoder import Encoder, EncoderSpec
 from xcrossnet_rec.data.layout import Side
 from xcrossnet_rec.data.prepare.staging import Chunk
 from xcrossnet_rec.data.sequences.attributes import as_lists, feature_column
+from xcrossnet_rec.data.sequences.stored import CELLS
 
 KEYS = {"item": "items", "context": "groups"}
 """For each side, what a chunk calls its key."""
@@ -76,8 +80,27 @@ def logged_pieces(
         keys = chunk.extra(KEYS[side]).view(np.uint64)
         distinct, from_end = np.unique(keys[::-1], return_index=True)
         rows = chunk.read(list({one.input for one in features})).take(len(keys) - 1 - from_end)
-        pieces.append((distinct, _columns(features, encoder.features.transform(rows.columns))))
+        columns = _columns(features, encoder.features.transform(rows.columns))
+        pieces.append(
+            (distinct, columns | (_cells(encoder, rows.columns) if side == "item" else {}))
+        )
     return pieces
+
+
+def _cells(encoder: Encoder, parsed: Mapping[str, Any]) -> dict[str, pa.Array]:
+    """Keep the raw values of what only the log says of items, for a page's rules to test."""
+    schema, cells = encoder.spec.reading, {}
+    supplied = {schema.item, *SideTables(encoder.side_tables, schema.format).needs}
+    for one in (x for x in schema.inputs if x.name in parsed and x.source not in supplied):
+        if isinstance(own := parsed[one.name], Tokens) and isinstance(one, Category | List):
+            texts = own.values.cast(pa.large_string()).take(own.codes)
+            ends = None if own.lengths is None else np.append(0, own.lengths.cumsum())
+            cells[CELLS + one.source] = (
+                texts if ends is None else pa.LargeListArray.from_arrays(ends, texts)
+            )
+        elif isinstance(one, Number):
+            cells[CELLS + one.source] = pa.array(own, from_pandas=True)
+    return cells
 
 
 def encoded_items(
@@ -99,12 +122,14 @@ def latest_values(
     features: Sequence[Transform], pieces: Sequence[Piece], keys: Hashes
 ) -> dict[str, pa.Array]:
     """Give each of `keys` each feature from the last piece that has both, or else no values."""
-    columns = {}
-    for name in map(feature_column, features):
+    columns, raw = {}, (name for _, piece in pieces for name in piece if name.startswith(CELLS))
+    for name in dict.fromkeys([*map(feature_column, features), *raw]):
         own = [(known, as_array(piece[name])) for known, piece in pieces if name in piece]
+        own = [pair for pair in own if pair[1].type == own[-1][1].type]  # its kind may have changed
         known = np.concatenate([known for known, _ in own])
         order = np.argsort(known, kind="stable")
         at, is_found = find_latest(known[order], keys)
-        lists = pa.concat_arrays([*(lists for _, lists in own), pa.array([[]], own[0][1].type)])
+        none = pa.array([None if name.startswith(CELLS) else []], own[0][1].type)
+        lists = pa.concat_arrays([*(lists for _, lists in own), none])
         columns[name] = lists.take(np.where(is_found, order[at], len(known)))
     return columns

@@ -214,7 +214,8 @@ class InputFiles:
             self._time = Timestamp(
                 name=source, source=source, kind="timestamp", format=pattern, timezone=zone
             )
-        self.schema = schema.model_copy(update={"time": self._time if derived + as_of else None})
+        is_timed = derived or as_of or data.recommends
+        self.schema = schema.model_copy(update={"time": self._time if is_timed else None})
 
     def row_parser(self, source: str) -> RowParser:
         return RowParser(

@@ -22,6 +22,7 @@ from xcrossnet_rec.retrieval.scoring import ScoreRule, Weights
 
 CATALOGUE_FILE, USERS_FILE = "catalogue-rows.arrow", "users.arrow"
 ID, ITEMS, TIMES, ROLES = "id", "items", "times", "__roles__"
+CELLS = "__cells__/"  # begins the names of the catalogue's columns of raw values
 LEARNT, TRAIN, VALID, TEST = -1, 0, 1, 2
 """An event's role. `LEARNT` ones were trained on by an earlier run, and are only context."""
 BORDERS = {"valid": VALID, "test": TEST, "latest": TEST + 1}
@@ -54,6 +55,8 @@ class SequenceLog:
             ragged(users.table[name]) for name in (ITEMS, TIMES, ROLES)
         )
         self.item_attributes = Attributes.of(self.spec, items.table)
+        raw = (name for name in items.table.column_names if name.startswith(CELLS))
+        self.item_cells = {name.removeprefix(CELLS): items.table[name] for name in raw}
         self.user_attributes = Attributes.of(self.spec, users.table)
 
     @property

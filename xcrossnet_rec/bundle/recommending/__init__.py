@@ -1,0 +1,1 @@
+"""Answer with a page of items from the whole catalogue."""

@@ -1,0 +1,176 @@
+"""Find the items whose vectors have the largest inner product with a query.
+
+A small catalogue is searched exactly. A large one gets a Faiss index: inverted lists of 4-bit
+codes, whose shortlist is then scored exactly.
+"""
+
+from math import ceil, sqrt
+from types import ModuleType
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xcrossnet_rec.install import InstallError, pip
+from xcrossnet_rec.settings import Settings
+
+Vectors = NDArray[np.float32]
+Positions = NDArray[np.integer]
+Mask = NDArray[np.bool_]
+
+EXACT_UP_TO = 50_000
+"""The most items that are searched with no index."""
+RECALL_AT, TARGET_RECALL, LEAST_RECALL = 100, 0.98, 0.95
+_SHORTLISTS = (3, 6, 12)  # as multiples of the items that are asked for
+_TRAINING_ITEMS_A_LIST, _SAMPLED_ITEMS_A_LIST = 48, 32
+_ITEMS_AT_A_TIME = 1 << 16
+_GATHER_COST = 4  # of scoring a scattered item, against one of a whole matrix
+
+
+class Tuning(Settings):
+    """How far a Faiss index is searched, and what that found at export."""
+
+    probes: int
+    """The inverted lists that a query reads."""
+    shortlist: int
+    """How many items are scored exactly for each that is asked for."""
+    recall: float
+    """The share of the exact top 100 that was found."""
+
+
+class ExactIndex:
+    """Scores every allowed item. Threads may share one."""
+
+    def __init__(self, vectors: Vectors, scales: Vectors | None = None) -> None:
+        """An item's vector is its row of `vectors` `[I, D]`, times its value of `scales` `[I]`."""
+        self.vectors, self.scales = vectors, scales
+
+    def scores(self, query: Vectors, items: Positions | slice) -> Vectors:
+        products = self.vectors[items] @ query
+        return products if self.scales is None else products * self.scales[items]
+
+    def search(self, query: Vectors, count: int, allowed: Mask) -> Positions:
+        """Return the best `count` of the allowed items, or all if they are fewer, best first."""
+        items = np.flatnonzero(allowed)
+        if len(items) * _GATHER_COST < len(allowed):
+            return items[largest(self.scores(query, items), count)]
+        return items[largest(self.scores(query, slice(None))[items], count)]
+
+
+class FaissIndex(ExactIndex):
+    """Scores a shortlist, unless so few items are allowed that scoring them all is as quick."""
+
+    def __init__(self, exact: ExactIndex, index: Any, tuning: Tuning) -> None:
+        super().__init__(exact.vectors, exact.scales)
+        self._index, self.tuning = index, tuning
+        self._centroids = index.quantizer.reconstruct_n(0, index.nlist)
+        lists = index.invlists
+        self._sizes = np.array([lists.list_size(at) for at in range(index.nlist)])
+        self._samples = np.zeros((index.nlist, _SAMPLED_ITEMS_A_LIST), np.intp)
+        spread = np.arange(_SAMPLED_ITEMS_A_LIST) / _SAMPLED_ITEMS_A_LIST
+        for at in np.flatnonzero(self._sizes).tolist():
+            items = require_faiss().rev_swig_ptr(lists.get_ids(at), int(self._sizes[at]))
+            self._samples[at] = items[(spread * len(items)).astype(np.intp)]
+
+    @classmethod
+    def load(cls, exact: ExactIndex, content: Any, tuning: Tuning) -> Self:
+        return cls(
+            exact, require_faiss().deserialize_index(np.frombuffer(content, np.uint8)), tuning
+        )
+
+    @classmethod
+    def build(cls, exact: ExactIndex, queries: Vectors, allowed: Mask) -> Self | None:
+        """Return the quickest index that reaches `TARGET_RECALL`, if any does.
+
+        Half of the `queries` choose its settings, and the other half measure its recall.
+        """
+        index = _filled_index(exact, np.flatnonzero(allowed))
+        best = [exact.search(query, RECALL_AT, allowed) for query in queries]
+        found = cls(exact, index, Tuning(probes=1, shortlist=1, recall=0))
+
+        def recall(probes: int, shortlist: int, half: int = 0) -> float:
+            found.tuning = Tuning(probes=probes, shortlist=shortlist, recall=0)
+            pairs = zip(queries[half::2], best[half::2], strict=True)
+            return float(np.mean([found._recall(*pair, allowed) for pair in pairs]))
+
+        ladder = np.unique(np.geomspace(8, index.nlist, 12).round().astype(int)).tolist()
+        for shortlist in (x for x in _SHORTLISTS if recall(index.nlist, x) >= TARGET_RECALL):
+            for probes in (x for x in ladder if recall(x, shortlist) >= TARGET_RECALL):
+                if (checked := recall(probes, shortlist, half=1)) >= LEAST_RECALL:
+                    found.tuning = Tuning(probes=probes, shortlist=shortlist, recall=checked)
+                    return found
+        return None
+
+    def serialized(self) -> NDArray[np.uint8]:
+        return np.asarray(require_faiss().serialize_index(self._index))
+
+    def search(self, query: Vectors, count: int, allowed: Mask) -> Positions:
+        shortlist, left = max(count, RECALL_AT) * self.tuning.shortlist, np.count_nonzero(allowed)
+        if left * _GATHER_COST <= max(EXACT_UP_TO, 16 * shortlist):
+            return super().search(query, count, allowed)
+        faiss, barred = require_faiss(), self._index.ntotal - int(left)
+        options = faiss.SearchParametersIVF(nprobe=self._probes(query, count, allowed))
+        if barred > shortlist:  # a few are quicker to drop afterwards
+            selector = faiss.IDSelectorBitmap(np.packbits(allowed, bitorder="little"))
+            options.sel, barred = selector, 0
+        items = self._index.search(query[None], shortlist + barred, params=options)[1][0]
+        items = np.sort(items[(items >= 0) & allowed[items]])
+        if len(items) < count:
+            return super().search(query, count, allowed)
+        return items[largest(self.scores(query, items), count)]
+
+    def _probes(self, query: Vectors, count: int, allowed: Mask) -> int:
+        """Where a filter leaves little of the nearest lists, the best items may be in any."""
+        nearest = largest(self._centroids @ query, self.tuning.probes)
+        shares = allowed[self._samples[nearest]].mean(axis=1)
+        share = shares @ self._sizes[nearest] / max(self._sizes[nearest].sum(), 1)
+        if share < 0.5:
+            return len(self._sizes)
+        return ceil(len(nearest) * sqrt(max(count / RECALL_AT, 1)) / share**2)
+
+    def _recall(self, query: Vectors, best: Positions, allowed: Mask) -> float:
+        """An item that ties with the last of the `best` is as good as that one."""
+        least = float(self.scores(query, best[-1:])[0])
+        scores = self.scores(query, self.search(query, len(best), allowed))
+        return float(np.mean(scores >= least - 1e-6 * abs(least)))
+
+
+def largest(scores: NDArray[np.floating], count: int) -> Positions:
+    """Return the places of the `count` largest scores, in order. Of equal ones the first wins."""
+    if count >= len(scores):
+        return np.argsort(-scores, kind="stable")
+    least = -np.partition(-scores, count)[count]
+    above = np.flatnonzero(scores > least)
+    places = np.append(above, np.flatnonzero(scores == least)[: count - len(above)])
+    return places[np.argsort(-scores[places], kind="stable")]
+
+
+def _filled_index(exact: ExactIndex, listed: Positions) -> Any:
+    faiss, width, lists = require_faiss(), exact.vectors.shape[1], int(sqrt(len(listed)))
+
+    def vectors(items: Any) -> Vectors:
+        scales = 1 if exact.scales is None else exact.scales[items, None]
+        return exact.vectors[items] * scales
+
+    draw = np.random.default_rng(0)
+    sample = vectors(draw.permutation(listed)[: lists * _TRAINING_ITEMS_A_LIST])
+    # Moving all the items alike changes no order, and what they share would hide their clusters.
+    mean = sample.mean(axis=0)
+    index = faiss.index_factory(width, f"IVF{lists},PQ{width}x4fs", faiss.METRIC_INNER_PRODUCT)
+    index.cp.min_points_per_centroid = index.pq.cp.min_points_per_centroid = 1  # or it warns
+    index.train(sample - mean)
+    for start in range(0, len(listed), _ITEMS_AT_A_TIME):
+        items = listed[start : start + _ITEMS_AT_A_TIME]
+        index.add_with_ids(vectors(items) - mean, items)
+    return index
+
+
+def require_faiss() -> ModuleType:
+    try:
+        import faiss
+    except ImportError as error:
+        raise InstallError(
+            f"A catalogue of more than {EXACT_UP_TO:,} items is indexed with Faiss, which cannot "
+            f"be imported ({error}). To add it, run:\n  {pip('install', 'faiss-cpu')}"
+        ) from None
+    return faiss

@@ -1,0 +1,238 @@
+"""Hold the items that can be recommended, with their columns in a form that rules can test."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from xcrossnet_rec.arrays import Ragged
+from xcrossnet_rec.bundle.recommending.index import Mask, Positions
+from xcrossnet_rec.bundle.rows import CATALOGUE, RowReader
+from xcrossnet_rec.cells import (
+    BadCells,
+    as_array,
+    holds_lists,
+    matches,
+    parse_categories,
+    parse_lists,
+    parse_numbers,
+)
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.cells.times import parse_times
+from xcrossnet_rec.columns.recognition import Cells, list_separator
+from xcrossnet_rec.columns.vocabulary import Keys, locate
+from xcrossnet_rec.data.derive.feature_lookup import SideTables
+from xcrossnet_rec.data.derive.side_table import KEY, SPELLED
+from xcrossnet_rec.data.derive.state import state_name
+from xcrossnet_rec.data.row_parser import Schema
+from xcrossnet_rec.hashing import text_keys
+
+TRAINED_ITEMS = "retriever's items"
+"""The name of the side table that holds a recommender's items and their attributes."""
+BLANK = text_keys(pa.array([""]))[0]
+"""The hash of a missing value."""
+
+_WHOLE = r"^(0|-?[1-9]\d{0,14})$"  # JavaScript would round a longer number
+_SAMPLED_CELLS, _FEW_RUNS, _TEXT = 5000, 3, pa.large_string()
+
+
+@dataclass(frozen=True)
+class ItemColumn:
+    """A column of the catalogue, with a code for each distinct value. Missing is a value too.
+
+    The codes of numbers and times ascend with them, so that a range of either is one of codes.
+    """
+
+    keys: Keys  # [V], the values' hashes, ascending
+    key_codes: NDArray[np.intp]  # [V]
+    codes: NDArray[np.integer]  # one for each item, or all their lists end to end
+    ends: NDArray[np.int64] | None = None  # [I + 1], the lists' borders
+    numbers: NDArray[np.float64] | None = None  # [V] by code, if the values are all numbers
+    times: NDArray[np.float64] | None = None  # [V] by code, if they are all times
+
+    @classmethod
+    def of(cls, cells: Any, format: FormatConfig, separator: str | None) -> Self:
+        """With a `separator` the cells are lists. Raises `BadCells` for nested records."""
+        if separator:
+            tokens = parse_lists(cells, format, separator, limit=None)
+        else:
+            tokens = parse_categories(cells, format)
+        ends = None if tokens.lengths is None else np.append(0, tokens.lengths.cumsum(dtype="i8"))
+        order, ordered = np.arange(len(tokens.keys)), {}
+        for kind, parse in {"numbers": as_numbers, "times": as_times}.items():
+            with suppress(BadCells):
+                parse(tokens.values[:16], format)  # most columns fail at once
+                values = parse(tokens.values, format)
+                ordered[kind] = values[order := np.argsort(values, kind="stable")]
+                break
+        key_codes = np.argsort(order)
+        codes = key_codes.astype(np.min_scalar_type(len(order))).take(tokens.codes)
+        return cls(tokens.keys, key_codes, codes, ends, **ordered)
+
+    def marking(self, keys: Keys) -> Mask:
+        """Return `[V]`: the codes of these hashes."""
+        places, found = locate(keys, self.keys)
+        values = np.zeros(len(self.keys), bool)
+        values[self.key_codes[places[found]]] = True
+        return values
+
+    def having(self, values: Mask) -> Mask:
+        """Return `[I]`: the items that have any of the codes marked in `[V]`."""
+        runs = np.flatnonzero(np.diff(values, prepend=False, append=False)).reshape(-1, 2)
+        if len(runs) > _FEW_RUNS:
+            found = values.take(self.codes)
+        else:  # comparing is many times as quick as looking up
+            found = np.zeros(len(self.codes), bool)
+            for first, end in runs.tolist():
+                found |= (self.codes >= first) & (self.codes < end)
+        if self.ends is None:
+            return found
+        items = np.zeros(len(self.ends) - 1, bool)
+        items[self._owners[found]] = True
+        return items
+
+    def values_of(self, items: Positions) -> Ragged:
+        """Return each item's codes, which are none for a missing value."""
+        if self.ends is None:
+            return Ragged(self.codes, items.astype("i8"), 1 - self.missing[self.codes[items]])
+        return Ragged(self.codes, self.ends[items], self.ends[items + 1] - self.ends[items])
+
+    @cached_property
+    def missing(self) -> Mask:
+        """`[V]`: the code of the missing value, if it has one."""
+        return self.marking(np.array([BLANK]))
+
+    @cached_property
+    def _owners(self) -> NDArray[np.int32]:
+        lengths = np.diff(np.asarray(self.ends))
+        return np.arange(len(lengths), dtype=np.int32).repeat(lengths)
+
+
+class Items:
+    """Items by position. Threads may share one."""
+
+    def __init__(self, arrays: Any, format: FormatConfig) -> None:
+        """`arrays` are those of `item_arrays`, as a dict or from a file."""
+        self.format = format
+        self.keys, self._positions = arrays["keys"], arrays["positions"]
+        self._ids = pa.array(ids) if isinstance(ids := arrays["ids"], np.ndarray) else ids
+        self.id_type = self._ids.type
+        self.listed: Mask = arrays["listed"].view(bool)
+        """Which may be shown. Others have left the catalogue, but still count in a history."""
+        self.columns = {
+            name: ItemColumn(*(arrays.get(f"{at}/{x}") for x in ItemColumn.__dataclass_fields__))
+            for at, name in enumerate(arrays["columns"].to_pylist())
+        }
+
+    def __len__(self) -> int:
+        return len(self.listed)
+
+    def ids(self, items: Positions) -> list[Any]:
+        """They are integers if all the catalogue's are, and otherwise text."""
+        return list(self._ids.take(items).to_pylist())
+
+    def locate(self, keys: Keys) -> tuple[Positions, Mask]:
+        """Return the position of each id's hash, and whether it has one."""
+        places, found = locate(keys, self.keys)
+        return self._positions[places], found
+
+    def find(self, keys: Keys) -> Positions:
+        """Return the positions of those hashes that have one, in order."""
+        positions, found = self.locate(keys)
+        return positions[found]
+
+
+class Listing(NamedTuple):
+    """All the items that a model's side tables name, by position."""
+
+    item: str  # the column of their ids
+    keys: Keys
+    ids: pa.Array
+    listed: Mask
+    tables: SideTables  # those that describe them
+
+    def cells(self, columns: Collection[str] | None = None, rows: slice = slice(None)) -> pa.Table:
+        """Return their ids and raw columns. A value that changes with time is the latest."""
+        return self.tables.fill(pa.table({self.item: self.ids[rows]}), columns)[0]
+
+
+def tables_of_items(reader: RowReader, item: str) -> dict[str, pa.Table]:
+    """Return the side tables, other than state, that an item's id leads to."""
+    found, known = {}, {item}
+    for name, table in reader.tables.tables.items():
+        if known.issuperset(table.keys) and not name.startswith(state_name("")):
+            found[name] = table.table
+            known.update(table.columns)
+    return found
+
+
+def listing_of(reader: RowReader, item: str, trained: Keys | None = None) -> Listing:
+    """List a retriever's `trained` items, and then any others that a side table has.
+
+    The catalogue decides which may be shown, if there is one.
+    """
+    tables = SideTables(tables_of_items(reader, item), reader.schema.format)
+    named = {name: one.table for name, one in tables.tables.items() if one.keys == (item,)}
+    parts = [(x[KEY].to_numpy(), as_array(x[SPELLED]).cast(_TEXT)) for x in named.values()]
+    stored = np.concatenate([np.zeros(0, np.uint64), *(keys for keys, _ in parts)])
+    distinct, firsts = np.unique(stored, return_index=True)
+    keys = (
+        distinct if trained is None else np.append(trained, distinct[~locate(distinct, trained)[1]])
+    )
+    places, listed = locate(keys, distinct)
+    ids = pa.concat_arrays([pa.array([], _TEXT), *(ids for _, ids in parts)])
+    ids = ids.take(pa.array(np.append(firsts, 0)[places], mask=~listed))  # a forgotten one has none
+    if CATALOGUE in named:
+        listed = locate(keys, named[CATALOGUE][KEY].to_numpy())[1]
+    return Listing(item, keys, ids, listed, tables)
+
+
+def item_arrays(listing: Listing, schema: Schema) -> dict[str, Any]:
+    """Lay out `Items`. The model says which of its columns are lists. Of others, the cells tell."""
+    (_, keys, ids, listed, _), cells, format = listing, listing.cells(), schema.format
+    separators = {one.source: getattr(one, "separator", None) for one in schema.inputs}
+    separators[listing.item], order = None, np.argsort(keys)
+    ids = pc.if_else(listed, ids, "0")  # only those of listed items are ever given out
+    are_whole = matches(ids, _WHOLE).all()
+    arrays = {"keys": keys[order], "positions": order, "listed": listed.view(np.uint8)}
+    arrays["ids"] = ids.cast(pa.int64()).to_numpy() if are_whole else ids
+    names: list[str] = []
+    for name, column in zip(cells.column_names, map(as_array, cells.columns), strict=True):
+        with suppress(BadCells):  # no rule can test a record, or a page of text
+            separator = separators[name] if name in separators else _separator(name, column, format)
+            parts = vars(ItemColumn.of(column, format, separator))
+            arrays |= {f"{len(names)}/{part}": x for part, x in parts.items() if x is not None}
+            names.append(name)
+    return arrays | {"columns": pa.array(names, pa.string())}
+
+
+def as_numbers(texts: pa.Array, format: FormatConfig) -> NDArray[np.float64]:
+    """Read plain numbers at full precision, and others, such as `1.234,5`, as training does.
+
+    True is 1, and false is 0.
+    """
+    for number, word in enumerate(("false", "true")):
+        texts = pc.if_else(pc.equal(texts, word), str(number), texts)
+    if format.decimal != ",":
+        with suppress(pa.ArrowInvalid):
+            return np.asarray(pc.if_else(pc.equal(texts, ""), "nan", texts).cast(pa.float64()))
+    shortest = pa.array(parse_numbers(texts, format)).cast(pa.string())  # so 9.99 stays 9.99
+    return np.asarray(shortest.cast(pa.float64()))
+
+
+def as_times(texts: pa.Array, format: FormatConfig) -> NDArray[np.float64]:
+    return parse_times(texts, format, None)
+
+
+def _separator(name: str, column: pa.Array, format: FormatConfig) -> str | None:
+    if holds_lists(column):
+        return "|"
+    sample = column.drop_null()[:_SAMPLED_CELLS]
+    mark = list_separator(Cells.of(name, [sample], format), format) if len(sample) else None
+    return None if mark == " " else mark  # "Ann Lee" is one author

@@ -1,0 +1,242 @@
+"""Make a page: retrieve candidates, rank them if there is a ranker, and apply the page's rules."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from xcrossnet_rec.bundle.network import Scores
+from xcrossnet_rec.bundle.recommending.index import Mask, Positions
+from xcrossnet_rec.bundle.recommending.items import Items, item_arrays, listing_of
+from xcrossnet_rec.bundle.recommending.retriever import CandidateRetriever, Candidates
+from xcrossnet_rec.bundle.recommending.rules import Page, PageRules, hashes_of
+from xcrossnet_rec.bundle.request import Budget, ScoringRequest, as_list, present_time
+from xcrossnet_rec.bundle.rows import BadRows, blamed_on_rows, quoted
+from xcrossnet_rec.bundle.scorer import Ranking, RawScorer, require_top_k
+from xcrossnet_rec.bundle.spelling import Row
+from xcrossnet_rec.cells import BadCells
+from xcrossnet_rec.cells.texts import column_of
+from xcrossnet_rec.columns.base import Column
+from xcrossnet_rec.data.derive.side_table import hash_tokens
+from xcrossnet_rec.errors import UserError
+
+CANDIDATES = 200
+"""How many items are retrieved, or twice `top_k` if that is more."""
+MOST_RANKED = 20_000
+"""The largest catalogue that a ranker with no retriever recommends from."""
+
+Retrieve = Callable[[int, Mask], Candidates]
+"""Gives the best so many of the allowed items."""
+
+
+class Recommendations(NamedTuple):
+    items: list[dict[str, Any]]
+    scores: list[Scores]
+    """The ranker's, of all that it was given."""
+
+
+class Recommender(RawScorer):
+    """A ranker, a retriever, or one behind the other. Threads may share one."""
+
+    retriever: CandidateRetriever | None = None
+
+    @cached_property
+    def items(self) -> Items:
+        """The retriever's, or else those of the ranker's catalogue."""
+        if self.retriever:
+            return self.retriever.items
+        if not len((listing := listing_of(self.reader, str(self.reader.item))).keys):
+            raise BadRows(
+                "This model knows no catalogue to recommend from. Export it with --items FILE "
+                "--key COL, or with --retriever RUN."
+            )
+        if len(listing.keys) > MOST_RANKED:
+            raise BadRows(
+                f"A ranker alone recommends from {MOST_RANKED:,} items at most, and the catalogue "
+                f"has {len(listing.keys):,}. Train a recommender, and export with --retriever RUN."
+            )
+        return Items(item_arrays(listing, self.reader.schema), self.reader.schema.format)
+
+    @property
+    def user(self) -> str | None:
+        """The column that says whom a page is for."""
+        return self.retriever.spec.user if self.retriever else self.reader.schema.group
+
+    @property
+    def context_columns(self) -> list[str]:
+        """All that can bear on a page."""
+        read = self.reader.known - {self._item} if self.has_ranker else set()
+        return sorted({*read, *(self.retriever.columns if self.retriever else ())})
+
+    def recommend(
+        self,
+        context: Row | None,
+        rules: PageRules,
+        budget: Budget | None = None,
+    ) -> Recommendations:
+        if not isinstance(context := {} if context is None else context, Mapping):
+            raise BadRows("Give the context as one dict, of column names and values.")
+        self.refuse_slips(context, "The context")
+        budget, scores = budget or Budget(), list[Scores]()
+        allowed, drops_seen = rules.allowed.copy(), rules.drop_seen
+        if drops_seen is None:
+            drops_seen = self.retriever.spec.drops_seen if self.retriever else True
+        retrieve: Retrieve
+        if self.retriever:
+            query = self.retriever.query(context, budget)
+            allowed[query.history] &= not drops_seen
+            retrieve, count = partial(self.retriever.retrieve, query), CANDIDATES
+        else:
+            retrieve, count = _whole_catalogue, len(self.items)
+        shared = self._shared(context) if self.has_ranker else {}
+        if drops_seen and self.has_ranker:  # whose histories may be newer than the retriever's
+            allowed[self._seen(shared)] = False
+        mixture = self._mixture(rules.weights)
+
+        def rank(found: Candidates) -> Candidates:
+            """Give the ranker's scores, in the order in which items are offered a place."""
+            if not self.has_ranker:
+                return found
+            own = {self._item: self.items.ids(found.items)}
+            request = ScoringRequest(len(found.items), own, dict(shared), budget)
+            scores.append(self._score(request.admitted(self.reader))[1])
+            merits = totals = self._totals(scores[-1], mixture)
+            if self.retriever and rules.retriever_weight:
+                # A ranker has learnt only from what was shown, and not what is worth showing.
+                merits = np.log(totals.clip(min=1e-30)) + rules.retriever_weight * found.scores
+            return found._replace(scores=totals).take(np.argsort(-merits, kind="stable"))
+
+        return Recommendations(self._page(retrieve, count, rank, rules, allowed), scores)
+
+    def similar(self, item: Any, rules: PageRules) -> list[dict[str, Any]]:
+        if self.retriever is None:
+            raise BadRows(
+                "A ranker cannot tell which items are alike. Train a recommender, and export "
+                "with --retriever RUN."
+            )
+        if item is None:
+            raise BadRows("item must be an item's id, and not null.")
+        own = self.items.find(hashes_of([item], "item", self.items.format))
+        allowed = rules.allowed.copy()
+        allowed[own] = False
+        retrieve = partial(self.retriever.neighbours, own)
+        return self._page(retrieve, CANDIDATES, lambda found: found, rules, allowed)
+
+    def rank(
+        self,
+        context: Row | None,
+        candidates: Any,
+        top_k: int | None = None,
+        weights: Mapping[str, float] | None = None,
+        budget: Budget | None = None,
+    ) -> Ranking:
+        """With no ranker, the retriever orders the ids, and those that it lacks come last."""
+        if self.has_ranker or self.retriever is None:
+            return super().rank(context, candidates, top_k, weights, budget)
+        require_top_k(top_k)
+        self._mixture(weights)
+        if (ids := as_list(candidates)) is None:
+            raise BadRows("Give a recommender's candidates as a list of item ids.")
+        items, known = self.items.locate(hashes_of(ids, "candidates[{}]", self.items.format))
+        query = self.retriever.query(context or {}, budget or Budget())
+        scores = self.retriever.scores(query, items)
+        scores[~known] = scores[known].min(initial=0)
+        ranked = [
+            {"index": at, "item": ids[at], "score": float(scores[at]), "tasks": {}}
+            | ({} if known[at] else {"unknown": True})
+            for at in np.lexsort([-scores, ~known])[:top_k].tolist()
+        ]
+        unscored = Scores(np.zeros((len(ids), 0)), np.zeros((len(ids), 0), np.float32))
+        return Ranking(ranked, np.flatnonzero(~known).tolist(), unscored)
+
+    def lacking(self, context: Row) -> tuple[str, ...]:
+        """Return the ranker's columns that neither a context nor the catalogue supplies."""
+        given = [self._item, *self._assumed(context), *self.reader.fixed, *context]
+        return self.reader.lacking(frozenset(given)) if self.has_ranker else ()
+
+    def refuse_slips(self, context: Row, place: str) -> None:
+        """Refuse a key that nearly matches a column which the context lacks."""
+        with blamed_on_rows():
+            if self.retriever:
+                self.retriever.spelling.refuse_slips([context], None, place)
+            if self.has_ranker:
+                self.reader.spelling.refuse_slips([context], {self._item: None}, place)
+
+    def _page(
+        self,
+        retrieve: Retrieve,
+        count: int,
+        rank: Callable[[Candidates], Candidates],
+        rules: PageRules,
+        allowed: Mask,
+    ) -> list[dict[str, Any]]:
+        page, count = Page(rules), max(count, 2 * rules.top_k)
+        found = rank(retrieve(count, allowed))
+        parts = [found.take(page.take(found.items))]
+        # Where `max_per` has left room, look ever further, and rank only what gets a place.
+        while page.room and len(found.items) >= count:
+            allowed[found.items] = False
+            page.close_full_values(allowed)
+            found = retrieve(count := 4 * count, allowed)
+            parts.append(rank(found.take(page.take(found.items))))
+        best = Candidates.joined(parts).best_first()
+        columns = self.items.ids(best.items), best.scores.tolist(), best.sources.tolist()
+        return [
+            {"item": item, "score": score, "source": source}
+            for item, score, source in zip(*columns, strict=True)
+        ]
+
+    @property
+    def _item(self) -> str:
+        return self.retriever.spec.item if self.retriever else str(self.reader.item)
+
+    def _assumed(self, context: Row) -> dict[str, Any]:
+        """What the ranker takes where a context is silent: the present, and a new visitor."""
+        time = self.retriever.spec.reading.time if self.retriever else None
+        assumed: dict[Any, Any] = {self.user: None} if self.retriever or not context else {}
+        assumed |= dict.fromkeys([self.reader.time, time and time.source], present_time())
+        return {name: cell for name, cell in assumed.items() if name in self.reader.known}
+
+    def _shared(self, context: Row) -> dict[str, Any]:
+        """Return the ranker's cells that all candidates share."""
+        with blamed_on_rows():
+            given = self.reader.spelling.respelled(context, "context")
+        if absent := self.lacking(given or context):
+            raise BadRows(
+                f"The ranker reads {quoted(absent)}. Add what is the user's or the request's to "
+                "the context, if only as null. Export what is the item's with --items."
+            )
+        shared = self._assumed(context) | given | self.reader.fixed
+        return {name: cell for name, cell in shared.items() if name != self._item}
+
+    @cached_property
+    def _histories(self) -> list[Column]:
+        """The ranker's columns that list a user's items."""
+        inputs = self.reader.schema.inputs
+        names = {one.name for one in inputs if one.source == self._item}
+        return [
+            one
+            for one in inputs
+            if getattr(one, "target", None) in names
+            or getattr(one.derivation, "item", None) == self._item
+        ]
+
+    def _seen(self, shared: Row) -> Positions:
+        """Return the items of those histories, given or stored."""
+        reader, sources = self.reader, [one.source for one in self._histories]
+        found = [np.zeros(0, np.uint64)]
+        with suppress(BadCells, UserError):  # the ranker names a bad cell
+            read = reader.with_keys(sources) & shared.keys()
+            row = pa.table({name: column_of([shared[name]]) for name in read})
+            row, _ = reader.tables.fill(row, sources)
+            for one in (one for one in self._histories if one.source in row.column_names):
+                found.append(hash_tokens(one.parse(row[one.source], reader.schema.format)))
+        return self.items.find(np.concatenate(found))
+
+
+def _whole_catalogue(count: int, allowed: Mask) -> Candidates:
+    items = np.flatnonzero(allowed)
+    return Candidates.of(items, np.zeros(len(items)), "catalogue")

@@ -1,0 +1,116 @@
+"""Name the files of a bundle's retriever, and open them.
+
+Those that begin with `retriever-` come from its run. Those that begin with `index-` are made of
+them and of the catalogue, and are made again whenever either changes.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import pyarrow as pa
+
+from xcrossnet_rec.arrays import MappedArrays
+from xcrossnet_rec.bundle.network import open_session
+from xcrossnet_rec.bundle.recommending.activity import Activity
+from xcrossnet_rec.bundle.recommending.index import ExactIndex, FaissIndex, Tuning, Vectors
+from xcrossnet_rec.bundle.recommending.items import Items, Listing, item_arrays
+from xcrossnet_rec.bundle.recommending.retriever import CandidateRetriever, RetrieverSpec, Tower
+from xcrossnet_rec.data.row_parser import Schema
+from xcrossnet_rec.retrieval.counts import Counts
+from xcrossnet_rec.retrieval.scoring import ScoreRule
+from xcrossnet_rec.settings import Settings
+
+RETRIEVER, INDEX = "retriever-", "index-"
+# These follow `RETRIEVER`, as do an encoder's and a network's files, which make items' vectors.
+TOWER, TOWER_WEIGHTS = "tower.onnx", "tower.bin"
+COUNTS, FEATURES = "counts.arrow", "features.arrow"
+INDEX_SPEC, INDEX_ITEMS = f"{INDEX}spec.json", f"{INDEX}items.arrow"
+FILE_NAME = re.compile(rf"({RETRIEVER}|{INDEX})[a-z]+(-\d+)?\.(onnx|bin|arrow|json|faiss)")
+
+Tables = Mapping[str, pa.Table]
+Read = Callable[[str], pa.Buffer]
+"""Gives a bundle's file by its name."""
+
+
+class IndexSpec(Settings):
+    made_of: str
+    """A digest of the files that the index depends on."""
+    items: int
+    """How many can be recommended."""
+    new_items: int
+    """How many of those the run did not know."""
+    faiss: dict[str, Tuning]
+    """By the retriever's attribute. An index that is not here is searched exactly."""
+
+
+def faiss_file(name: str) -> str:
+    return f"{INDEX}{name.removeprefix('by_')}.faiss"
+
+
+def index_arrays(listing: Listing, schema: Schema, matrix: Vectors) -> dict[str, Any]:
+    """Lay out all that retrieval needs by position. `matrix` is the rule's, `[I, D + 2]`."""
+    lengths = np.sqrt(np.einsum("id,id->i", matrix[:, :-2], matrix[:, :-2]))
+    return item_arrays(listing, schema) | {
+        "matrix": matrix.reshape(-1),
+        "scales": 1 / np.maximum(lengths, np.float32(1e-12)),
+        "by_popularity": np.argsort(-matrix[:, -2], kind="stable").astype(np.int32),
+    }
+
+
+def exact_retriever(
+    spec: RetrieverSpec, arrays: Any, counts: Counts, side_tables: Tables, tower: Tower | None
+) -> CandidateRetriever:
+    """Open `index_arrays`, with no Faiss index."""
+    items, rule = (
+        Items(arrays, spec.reading.format),
+        ScoreRule(spec.weights, counts, spec.drops_seen),
+    )
+    matrix = arrays["matrix"].reshape(len(items), -1)
+    activity = Activity(side_tables, rule, arrays["by_popularity"])
+    indexes = ExactIndex(matrix), ExactIndex(matrix[:, :-2], arrays["scales"])
+    return CandidateRetriever(spec, items, rule, activity, tower, *indexes)
+
+
+def open_retriever(
+    spec: RetrieverSpec, folder: Path, read: Read, side_tables: Tables, threads: int | None
+) -> CandidateRetriever:
+    arrays = MappedArrays(folder / INDEX_ITEMS, read(INDEX_ITEMS))
+    exact = exact_retriever(
+        spec,
+        arrays,
+        read_counts(folder, read),
+        side_tables,
+        open_tower(spec, folder, read, threads),
+    )
+    indexes: dict[str, Any] = {
+        name: FaissIndex.load(getattr(exact, name), read(faiss_file(name)), tuning)
+        for name, tuning in IndexSpec.model_validate_json(
+            read(INDEX_SPEC).to_pybytes()
+        ).faiss.items()
+    }
+    return replace(exact, **indexes)
+
+
+def read_counts(folder: Path, read: Read) -> Counts:
+    return Counts.load(folder / (RETRIEVER + COUNTS), read(RETRIEVER + COUNTS))
+
+
+def open_tower(spec: RetrieverSpec, folder: Path, read: Read, threads: int | None) -> Tower | None:
+    if not spec.network:
+        return None
+    session = retriever_session(folder, read, TOWER, TOWER_WEIGHTS, threads)
+    names = [one.name for one in session.get_inputs()]
+    return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))[0]
+
+
+def retriever_session(
+    folder: Path, read: Read, graph: str, weights: str, threads: int | None
+) -> onnxruntime.InferenceSession:
+    """A graph names its weights' file without the prefix."""
+    contents: Mapping[str, pa.Buffer] = {x: read(RETRIEVER + x) for x in (graph, weights)}
+    return open_session(folder / graph, threads, contents)

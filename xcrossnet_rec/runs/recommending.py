@@ -1,0 +1,81 @@
+"""Turn a recommender's run into the parts that recommend: for a bundle, or from the run itself."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from xcrossnet_rec.bundle.recommending.activity import ITEMS, PROFILE, PROFILES, SEQUENCES, TIMES
+from xcrossnet_rec.bundle.recommending.index import Vectors
+from xcrossnet_rec.bundle.recommending.items import TRAINED_ITEMS, listing_of, tables_of_items
+from xcrossnet_rec.bundle.recommending.recommender import Recommender
+from xcrossnet_rec.bundle.recommending.retriever import RetrieverSpec, Tower
+from xcrossnet_rec.bundle.recommending.stored import exact_retriever, index_arrays
+from xcrossnet_rec.bundle.rows import RowReader
+from xcrossnet_rec.data.derive.feature_lookup import SideTables
+from xcrossnet_rec.data.derive.side_table import KEY, SPELLED, Header, SideTable
+from xcrossnet_rec.data.sequences.attributes import list_array
+from xcrossnet_rec.data.sequences.stored import SequenceLog
+from xcrossnet_rec.models.registry import display_name
+from xcrossnet_rec.runs.retriever import TrainedRetriever
+
+
+def retriever_spec(run: TrainedRetriever) -> RetrieverSpec:
+    return RetrieverSpec(
+        run_id=run.id,
+        model=display_name(run.config),
+        metrics=run.held_out_metrics,
+        reading=run.encoder.spec.reading,
+        max_length=run.max_length,
+        weights=run.weights,
+        drops_seen=run.log.drops_seen,
+    )
+
+
+def retriever_tables(run: TrainedRetriever) -> dict[str, pa.Table]:
+    """Return the side tables of its items, and of its users' events and profiles."""
+    log, users = run.log, run.users().table
+    item, joins = str(log.spec.reading.item), RowReader(log.spec.reading, run.encoder.side_tables)
+    cells = pa.table({item: log.catalogue.ids, **log.item_cells})
+    cells = SideTables(tables_of_items(joins, item), joins.schema.format).fill(cells)[0]
+    items = dict(zip(cells.column_names[1:], cells.columns[1:], strict=True))
+    items = {KEY: log.catalogue.keys, SPELLED: log.catalogue.ids, **items}
+    tables = {TRAINED_ITEMS: _side_table(item, items)}
+    if "profile" in users.column_names:
+        tables[PROFILES] = _side_table(
+            log.header.keys[0], {KEY: users[KEY], PROFILE: users["profile"]}
+        )
+    return tables | {SEQUENCES: sequences_table(log)}
+
+
+def sequences_table(log: SequenceLog) -> pa.Table:
+    """It holds all the log's events, whatever their split, and nothing of a model."""
+    events = {ITEMS: list_array(log.item_keys), TIMES: list_array(log.times)}
+    return _side_table(log.header.keys[0], {KEY: log.user_keys, **events})
+
+
+def open_recommender(run: TrainedRetriever) -> Recommender:
+    """It gives the pages that its bundle would with an exact search."""
+    spec, tables, rule = retriever_spec(run), retriever_tables(run), run.rule()
+    reader = RowReader(spec.reading, run.encoder.side_tables | tables)
+    listing = listing_of(reader, spec.item, run.catalogue.keys)
+    arrays = index_arrays(listing, spec.reading, rule.item_matrix(run.item_vectors()))
+    model = Recommender(run.id, reader, None, None, (), None, {})
+    model.retriever = exact_retriever(spec, arrays, rule.counts, tables, torch_tower(run))
+    return model
+
+
+def torch_tower(run: TrainedRetriever) -> Tower | None:
+    if run.tower is None:
+        return None
+    import torch
+
+    @torch.no_grad()
+    def tower(*inputs: Any) -> Vectors:
+        return np.asarray(run.tower(*map(torch.tensor, inputs)))
+
+    return tower
+
+
+def _side_table(key: str, columns: dict[str, Any]) -> pa.Table:
+    return SideTable.of(Header(keys=(key,)), pa.table(columns)).table
