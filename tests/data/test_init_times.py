@@ -170,6 +170,25 @@ def test_rows_with_no_user_are_no_group(nobody):
         assert every.influence(0, metric).value == pytest.approx(signed_in.metrics()[metric])
 
 
+def test_a_repeated_event_counts_once_and_its_id_is_no_feature():
+    log = LOG.with_columns(event_id=ROW, loaded_at=TIME)
+    again = log[::2].with_columns(pl.col("loaded_at") + timedelta(hours=1))
+    report = drafted(pl.concat([log, again]))
+    assert (report.config.data.event_id, report.columns["event_id"][0]) == ("event_id", "left out")
+    assert sum(split.rows for split in prepare("c.yaml").splits.values()) == ROWS
+    for ids in (ROW, ROW // 2):  # a count that may start again, and a page of two items
+        assert drafted(LOG.with_columns(impression_id=ids)).config.data.event_id is None
+
+
+def test_files_that_overlap_are_judged_by_their_distinct_rows():
+    log = LOG.with_columns(request=pl.format("r{}", ROW))
+    write("a.csv", log[:500]), write("b.csv", log[100:])
+    report = drafted("[ab].csv")
+    assert (report.findings["Rows"], report.columns["request"][0]) == ("600", "left out")
+    assert not report.warnings
+    assert sum(split.rows for split in prepare("c.yaml").splits.values()) == ROWS
+
+
 def test_a_zero_that_may_stand_for_no_user_is_reported():
     [warning] = drafted(LOG.with_columns(pl.col("user_id") * (ROW % 2))).warnings
     assert warning.startswith("'user_id' is 0 in 50% of the rows")

@@ -133,7 +133,6 @@ class RowParser:
     labelled: bool = False
     training: bool = False  # then every label, the weight and the group are required
     time: Timestamp | None = None
-    time_is_optional: bool = False  # then a row with no time counts as the earliest
 
     @cached_property
     def _adapting(self) -> "Adapting | None":
@@ -335,10 +334,7 @@ class RowParser:
 
     def _times(self, column: Any, format: FormatConfig) -> NDArray[np.float64]:
         assert self.time is not None
-        times: NDArray[np.float64] = self.time.parse(column, format)
-        if not self.time_is_optional:
-            cells.refuse(np.isnan(times), "gives no time to split by", "Fill it in.")
-        return np.nan_to_num(times, nan=NO_TIME)
+        return np.asarray(np.nan_to_num(self.time.parse(column, format), nan=NO_TIME))
 
 
 def _weights(column: Any, format: FormatConfig) -> NDArray[np.float32]:

@@ -31,6 +31,7 @@ from xcrossnet_rec.data.init.overrides import (
     without_joins,
 )
 from xcrossnet_rec.data.init.recommender import draft_recommender
+from xcrossnet_rec.data.init.repeats import distinct_rows, find_event_id
 from xcrossnet_rec.data.init.report import InitReport
 from xcrossnet_rec.data.init.sampling import Sample, read_sample
 from xcrossnet_rec.data.init.times import Time
@@ -86,7 +87,7 @@ def init(
     # Before any is judged, since one whose dates or marks are unclear would be refused.
     unjudged = [name for one in ignored for name in (one, *_meant(one, sample.names))]
     given = given.model_copy(update={"columns": given.columns | dict.fromkeys(unjudged)})
-    draft = _log_columns(sample, labels, given)
+    sample, draft = _log_columns(sample, labels, given)
     draft.data["train"] = train[0] if len(train) == 1 else train
     positive = [*map(str, several(positive)), *given.positive]
     if not (recommend := recommend or not labels or given.split.by == "leave_one_out"):
@@ -146,12 +147,21 @@ def _label_named(asked: str, names: Sequence[str], sample: Sample) -> str:
     return column_named(asked, names, "--label", origin)
 
 
-def _log_columns(sample: Sample, labels: Sequence[str], given: DataConfig) -> Draft:
+def _log_columns(sample: Sample, labels: Sequence[str], given: DataConfig) -> tuple[Sample, Draft]:
+    """Return the sample without its repeats, and a draft of each of its columns by itself."""
     columns, layout = spelled_columns(sample, given.format, given)
+    event_id = find_event_id(columns, labels, given)
+    distinct = distinct_rows(sample, columns, labels, event_id)
+    if given.repeats == "merge" and not distinct.all():
+        sample, kept = sample.filter(distinct), np.flatnonzero(distinct)
+        columns = {name: cells.take(kept) for name, cells in columns.items()}
     draft = Draft(given, given.format.model_copy(update=layout))
     draft.data = {"train": None, "format": layout, **sample.settings}
     draft.header = [name for name in sample.header.names if name in columns] or sample.names
     draft.findings |= _of_nesting(sample)
+    if event_id:
+        draft.data["event_id"] = event_id
+        draft.findings["Repeats"] = f"rows with the same {event_id!r} are one event"
     is_criteo = {*map(plain_name, columns)} == {*map(plain_name, CRITEO_NAMES)}
     for name, cells in columns.items():
         if name in labels or name in given.labels:
@@ -164,7 +174,7 @@ def _log_columns(sample: Sample, labels: Sequence[str], given: DataConfig) -> Dr
         else:
             decision = decide_alone(cells, draft.format, given, sample.header.types)
         draft.cells[name], draft.decisions[name] = cells, decision
-    return draft
+    return sample, draft
 
 
 def _name_roles(draft: Draft) -> None:

@@ -76,11 +76,18 @@ class Sample:
         named = "names" not in self.header.settings
         return replace(cells, named=named, typed=cells.typed or is_json)
 
+    def filter(self, rows: NDArray[np.bool_]) -> Self:
+        """Keep these rows, which are taken to be a like share of all."""
+        blocks = list(map(_filtered, self.blocks, self._by_block(rows)))
+        return replace(self, blocks=blocks, total_rows=round(self.total_rows * rows.mean()))
+
+    def _by_block(self, values: NDArray[Any]) -> list[NDArray[Any]]:
+        return np.split(values, np.cumsum(list(map(len, self.tables)))[:-1])
+
     def with_column(self, name: str, values: NDArray[Any]) -> Self:
-        parts = np.split(values, np.cumsum(list(map(len, self.tables)))[:-1])
         blocks = [
             replace(block, table=block.table.append_column(name, pa.array(part)))
-            for block, part in zip(self.blocks, parts, strict=True)
+            for block, part in zip(self.blocks, self._by_block(values), strict=True)
         ]
         return replace(self, blocks=blocks)
 
@@ -198,11 +205,15 @@ def _spelled_alike(blocks: list[Block]) -> list[Block]:
 
 
 def _without_empty_rows(block: Block) -> Block:
-    empty, locate = np.ones(len(block.table), bool), block.locate
+    empty = np.ones(len(block.table), bool)
     for column in block.table.columns:
         if empty.any():
             empty &= is_empty(column)
-    if not empty.any():
+    return _filtered(block, ~empty)
+
+
+def _filtered(block: Block, rows: NDArray[np.bool_]) -> Block:
+    if rows.all():
         return block
-    kept = np.flatnonzero(~empty)
+    kept, locate = np.flatnonzero(rows), block.locate
     return replace(block, table=block.table.take(kept), locate=lambda row: locate(kept[row]))

@@ -29,6 +29,7 @@ _FIRST = (
     "negative",
     "labels",
     "weight",
+    "event_id",
     "group",
     "item",
     "split",

@@ -223,7 +223,6 @@ class InputFiles:
             labelled=True,
             training=True,
             time=self._time if self.needs_times or source == "train" else None,
-            time_is_optional=True,
         )
 
     def format_of(self, join: JoinConfig) -> FormatConfig:
