@@ -11,6 +11,9 @@ import polars as pl
 import pytest
 
 from xcrossnet_rec import UserError, init, load_config, prepare
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.data.derive.side_table import SideTable, hash_cells
+from xcrossnet_rec.data.derive.state import shipped_tables
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.scoring_input import read_parsed
 
@@ -69,9 +72,20 @@ def advice(log, *overrides, match, **options):
     return [word for one in spelled for word in shlex.split(one)] or [str(refusal.value)]
 
 
+def shipped(prepared, column, user):
+    """Return what a bundle would hold of a user's history or counter."""
+    encoder = Encoder.load(prepared.encoder_path)
+    table = SideTable(shipped_tables(encoder.folder, encoder.side_tables)[f"state/{column}"])
+    return table.lookup([hash_cells([user], FormatConfig())])[0][column][0].as_py()
+
+
 def as_read(source="log.csv", column=None):
     """Prepare c.yaml, and return a column of `source` as the model gets it, or else the times."""
-    parser = Encoder.load(prepare("c.yaml").encoder_path).row_parser(labelled=True)
+    features = load_config("c.yaml").data.features
+    slow = {name: None for name, one in features.items() if one.derivation}
+    parser = Encoder.load(prepare("c.yaml", {"data.columns": slow}).encoder_path).row_parser(
+        labelled=True
+    )
     cells = []
     for rows, _ in read_parsed(parser, source):
         own = rows.columns[column or parser.schema.timestamps[0].name]

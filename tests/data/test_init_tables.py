@@ -10,7 +10,7 @@ import pytest
 from pyarrow import parquet
 
 from tests.data.shop_log import ITEMS, LOG, TIME, USERS, advice, as_read, day, drafted, write
-from xcrossnet_rec import UserError, prepare
+from xcrossnet_rec import UserError, init, prepare
 
 ACTION = pl.format("a{}", "clicked")
 
@@ -224,6 +224,7 @@ def test_a_line_with_a_list_of_events_gives_a_row_for_each(name):
     data = drafted(name, "data.lag=1d", label="events.type", positive=["t1"]).config.data
     assert (data.explode, data.group, data.item) == (("events",), "session", "events.aid")
     assert "events.aid_history" in data.features
+    assert init(name).config.data.explode == ("events",)  # with no label, for a recommender
     flat = write("flat.csv", EVENTS.rename(lambda x: x if x == "session" else f"events.{x}"))
     for source in (name, flat):
         assert as_read(source, "events.aid") == EVENTS["aid"].cast(str).to_list()

@@ -1,13 +1,14 @@
 """Which column is a row's time and which its user, however they are spelled and whatever is off."""
 
 from datetime import timedelta
+from shutil import copytree
 
 import numpy as np
 import polars as pl
 import pytest
 
-from tests.data.shop_log import LOG, ROWS, TIME, advice, as_read, day, drafted, write
-from xcrossnet_rec import UserError, prepare
+from tests.data.shop_log import LOG, ROWS, TIME, advice, as_read, day, drafted, shipped, write
+from xcrossnet_rec import UserError, load_config, prepare
 from xcrossnet_rec.data.init import sampling
 from xcrossnet_rec.tasks.held_out import HeldOut
 
@@ -38,6 +39,38 @@ def test_times_with_named_zones_split_the_rows(pattern):
     split = drafted(write("log.csv", local, datetime_format=pattern)).config.data.split
     assert (split.by, split.time) == ("time", "time")
     assert as_read() == pytest.approx((AUTUMN["time"].dt.epoch("ms") / 1000).to_list(), abs=1e-6)
+
+
+def only(column):
+    """Return the override that leaves c.yaml one of the columns that are made from the log."""
+    features = load_config("c.yaml").data.features
+    others = [name for name, one in features.items() if one.derivation and name != column]
+    return {"data.columns": dict.fromkeys(others)}
+
+
+@pytest.mark.parametrize(
+    ("micros", "spelled"),
+    [(100_000, TIME), (1, TIME.dt.epoch("ns")), (1, TIME.dt.strftime("%d %b %Y %T%.6f +0100"))],
+)
+def test_a_history_has_the_order_of_clicks_within_one_second(micros, spelled):
+    items = [105, 100, 107, 102, 101, 106, 103, 104]
+    burst = [(day(5) + timedelta(microseconds=micros * at), 7, x, 1) for at, x in enumerate(items)]
+    log = pl.concat([LOG, pl.DataFrame(burst[::-1], LOG.schema, orient="row")])
+    drafted(log.with_columns(spelled), "data.lag=1d")
+    prepared = prepare("c.yaml", only("item_id_history"))
+    assert shipped(prepared, "item_id_history", 7) == list(map(str, items))
+
+
+@pytest.mark.parametrize("wrong", ["2024-06-01", "1970-01-01 00:00:07", "9999-12-31"])
+def test_after_one_wrong_clock_the_next_day_is_still_counted(wrong):
+    first, later = LOG.filter(day(8) > TIME), LOG.filter(day(9) <= TIME)
+    assert first["user_id"][300] != 1000
+    drafted(with_cell(first, "time", wrong), "data.lag=1d", "data.trend=false")
+    counter = only("user_id_count")
+    copytree(prepare("c.yaml", counter).encoder_path, "first/encoder")
+    next_day = {"data.train": write("next.csv", later), "train.init_from": "first"}
+    count = shipped(prepare("c.yaml", counter | next_day), "user_id_count", 1000)
+    assert count == len(pl.concat([first, later]).filter(user_id=1000))
 
 
 def test_the_zone_that_init_asks_for_settles_an_abbreviation():

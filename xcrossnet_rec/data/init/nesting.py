@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xcrossnet_rec.cells import as_array, as_lists, holds_lists
-from xcrossnet_rec.columns.recognition import Cells
+from xcrossnet_rec.columns.recognition import ITEM_NAME, Cells, is_named
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.derive import PivotConfig
 from xcrossnet_rec.data.init.sampling import Sample
@@ -22,8 +22,8 @@ VALUES_COLUMN = re.compile(r"(\w+_)?(value|val)(_\w+)?")
 _WRITTEN_LABELS = r"^(\[.*\]|[^|]*(\|[^|]*)+)$"
 
 
-def unnested(sample: Sample, events: Sequence[str], given: DataConfig) -> Sample:
-    """Reshape the sample as the config will say. `events` name columns that each event has."""
+def unnested(sample: Sample, labels: Sequence[str], given: DataConfig) -> Sample:
+    """Reshape the sample as the config will say. `labels` are as the user named them."""
     for record in (*given.explode, *(pivot.names for pivot in given.pivot)):
         if not any(lies_in(name, [record]) for name in sample.names):
             raise UserError(
@@ -31,7 +31,7 @@ def unnested(sample: Sample, events: Sequence[str], given: DataConfig) -> Sample
                 f"data.pivot: its columns are {', '.join(map(repr, sample.names[:20]))}."
             )
     explode = (
-        given.explode if "explode" in given.model_fields_set else _events(sample, events, given)
+        given.explode if "explode" in given.model_fields_set else _events(sample, labels, given)
     )
     pivots = given.pivot
     if "pivot" not in given.model_fields_set:
@@ -39,9 +39,13 @@ def unnested(sample: Sample, events: Sequence[str], given: DataConfig) -> Sample
     return sample.reshaped(explode, pivots, given.format) if explode or pivots else sample
 
 
-def _events(sample: Sample, columns: Sequence[str], given: DataConfig) -> tuple[str, ...]:
-    """Name the list of records that the first of these lies in, or the lists as long as it."""
-    name = next((x for x in sample.names if plain_name(x) in map(plain_name, columns[:1])), None)
+def _events(sample: Sample, labels: Sequence[str], given: DataConfig) -> tuple[str, ...]:
+    """Name the list of records that holds the label or else the item, or all lists as long."""
+    name = next((x for x in sample.names if plain_name(x) in map(plain_name, labels[:1])), None)
+    if not labels:
+        items = [x for x in sample.names if is_named(ITEM_NAME, x) or x == given.item]
+        are_listed = all(_is_listed(sample.cells(x, given.format)) for x in items)
+        name = items[0] if items and are_listed else None
     if name is None or not _is_listed(sample.cells(name, given.format)):
         return ()
     lengths = _lengths(sample, name, given)
