@@ -344,6 +344,11 @@ def test_a_stated_zone_counts_whatever_the_config_says(text, pattern):
         assert parse_times([text], FORMAT, pattern, zone) == [moment]
 
 
+def test_stored_models_go_on_passing_over_a_zones_name():
+    text, pattern = ["2024-03-17 14:05:00.5 CET"], "%F %T%.f %Z"
+    assert parse_times(text, FormatConfig(whole_seconds=True), pattern) == [MOMENT.timestamp()]
+
+
 def test_a_time_with_no_zone_is_read_in_the_configs():
     readings = [datetime(2024, 3, 30) + timedelta(minutes=50 * at) for at in range(7000)]
     for zone in ("Europe/Zurich", "Australia/Lord_Howe", "UTC"):

@@ -175,7 +175,7 @@ def _in_any_form(texts: pa.Array, pattern: str | None, zone: str | None, any_zon
     elif pattern and (any_zone or not re.search(_NAMED_ZONE_FIELD, pattern)):
         own = [partial(as_written, pattern=pattern)]
     # The commonest forms need no search for a zone.
-    plain = {
+    plain: dict[str, Callable[[Any], Micros]] = {
         r"^[\d.]+$": digits,
         rf"^{_ISO_CLOCK}$": lambda texts: _in_utc(_iso(texts, None), zone),
         rf"^{_ISO_CLOCK}(Z|[-+]\d\d:?\d\d)$": partial(_iso, zone="UTC"),

@@ -31,8 +31,9 @@ def try_config(sample: Sample, side_samples: Sequence[Sample], data: DataConfig)
             with advising_join(at):
                 store_join(path, join, blocks, format, lacking, side.files[0].name)
             tables[name] = open_side_table(path)
-        for block in sample.as_requested([data.event_id], ()) if data.event_id else ():
-            block.filled([data.event_id]).require([data.event_id])
+        event_id = [data.event_id] if data.event_id else []
+        for block in sample.as_requested(event_id, ()):
+            block.filled(event_id).require(event_id)
         _parse(sample, replace(inputs.row_parser("train"), side=tables))
 
 
