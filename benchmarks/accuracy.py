@@ -21,6 +21,7 @@ from xcrossnet_rec.cluster.job import Job
 from xcrossnet_rec.cluster.node import run_node
 from xcrossnet_rec.data.synth import PLANTED_PAIRS
 from xcrossnet_rec.learners.registry import load_run
+from xcrossnet_rec.models.registry import RETRIEVERS
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.trained import TrainedRun
 from xcrossnet_rec.storage import read_json, write_json
@@ -28,6 +29,7 @@ from xcrossnet_rec.tasks.held_out import HeldOut
 from xcrossnet_rec.tasks.influence import Influence
 from xcrossnet_rec.tasks.significance import paired
 
+RANKERS = [name for name in model_names() if name not in RETRIEVERS]
 CONFIGS = Path(__file__).parent.parent / "configs/criteo"
 RECIPE, BLEND = CONFIGS / "xcrossnet_small.yaml", CONFIGS / "blend_small.yaml"
 SPLITS = ("train", "valid", "test")
@@ -81,7 +83,7 @@ def planted(options, _):
         "data.cache": str(options.out / "cache"),
         "train": {"dense_lr": 0.003, "table_lr": 0.1, "table_eps": 0.003, "patience": 3},
     }
-    for name in options.models or model_names():
+    for name in options.models or RANKERS:
         metrics = train(
             RECIPE, options.out / f"planted-{name}", settings | {"model.name": name}, quiet=True
         )
@@ -90,7 +92,7 @@ def planted(options, _):
 
 def models(options, files):
     print("| Model | Valid AUC | Test AUC | Test logloss | DeepCTR-Torch's test AUC |")
-    for name in options.models or model_names():
+    for name in options.models or RANKERS:
         ours = train(
             RECIPE,
             options.out / name,

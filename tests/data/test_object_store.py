@@ -12,6 +12,7 @@ from pyarrow import feather, orc, parquet
 
 from tests.data.logs import config, contents, make_rows, prepared_from, save
 from tests.data.test_file_formats import TABLE, blocks, read
+from tests.retrieval.walks import config_of, walks
 from xcrossnet_rec import UserError, prepare
 
 
@@ -61,6 +62,13 @@ def test_a_cache_in_s3_is_copied_to_each_machine(bucket, tmp_path):
         assert next(remote.parsed_rows("valid")).size == 9
         assert bool(stages) == (node == "first")
     assert not any("/work/" in stored.key for stored in bucket.objects.all())
+
+
+def test_a_recommender_is_prepared_in_s3(bucket, tmp_path):
+    remote = {"data.cache": "s3://clicks/cache", "data.local_cache": str(tmp_path / "node")}
+    here, there = (prepare(config_of(tmp_path, walks(30), x)) for x in ({}, remote))
+    assert there.splits["test"].popularity == here.splits["test"].popularity
+    assert there.sequences.sizes == here.sequences.sizes
 
 
 def test_s3(bucket, tmp_path):

@@ -122,3 +122,23 @@ def test_a_warm_start_keeps_the_sequences_and_learns_only_what_is_new(tmp_path):
     # The sharded parent that training judged is the one that the gate opens.
     found = parent_report(RunFolder(tmp_path / "second"))["valid"]["mrr"]
     assert found == pytest.approx(np.mean(1 / parent.ranks_on(child, "valid")[1]), abs=1e-3)
+
+
+def one_event_each(rows):
+    return [row | {"user": f"new{at}"} for at, row in enumerate(rows)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "overrides"),
+    [
+        ([*ROWS[:200], *one_event_each(ROWS[200:300])], {}),  # only new users are held out
+        ([row | {"item": "only"} for row in ROWS[:100]], {}),
+        ([row | {"time": None} if at % 9 == 0 else row for at, row in enumerate(ROWS[:200])], {}),
+        (ROWS[:200], {"data.hash_size": 40, "data.top_k": [5, 1000], "train.precision": "bf16"}),
+    ],
+)
+def test_odd_logs_train(tmp_path, rows, overrides):
+    config = config_of(tmp_path, rows, {"model.name": "hstu", "train.epochs": 1, **overrides})
+    valid = train(config, tmp_path / "run", SMALL, quiet=True)["valid"]
+    monitor = next(iter(valid))
+    assert valid[monitor] >= valid["baselines"]["popularity"][monitor] > 0

@@ -196,6 +196,7 @@ class DataConfig(DeriveKeys, LabelKeys):
             "needs the user's column. Name it in data.group": self.group in (None, item),
             f"recommends '{item}'. Remove data.item": self.item != item,
             f"needs '{item}' as a category. Remove it from data.columns": not is_id,
+            "needs a cut-off in data.top_k": not self.top_k,
             "takes no data.weight. Remove it": self.weight,
             "draws its own negatives. Remove data.negative_sampling": sampling.keep
             or sampling.positive_rate,

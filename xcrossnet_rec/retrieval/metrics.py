@@ -17,6 +17,7 @@ Each = Callable[[Callable[[], Any]], list[Any]]
 
 _QUERIES_AT_A_TIME, _ITEMS_AT_A_TIME = 128, 16_384  # their scores stay in the processor's cache
 _PAIRS_AT_A_TIME = 4096
+_MOST_LISTED = 100  # further down, ranks are counted and no list is kept
 
 
 def alone(work: Callable[[], Any]) -> list[Any]:
@@ -48,6 +49,13 @@ class Embedded:
     items: Vectors  # [items here, D]
     start: int = 0
     each: Each = alone
+
+    def judged(
+        self, rule: ScoreRule, top_k: Sequence[int]
+    ) -> tuple[dict[str, Any], NDArray[np.float64]]:
+        """Compute the metrics, and each query's rank. Call it on every rank."""
+        ranking = self.ranking(rule, max(top_k[0], min(max(top_k), _MOST_LISTED)))
+        return summary(ranking, top_k, len(rule.counts.popularity)), ranking.ranks
 
     def ranking(self, rule: ScoreRule, count: int) -> Ranking:
         """Rank the targets, and find the `count` first items. Call it on every rank."""
@@ -93,16 +101,18 @@ class Embedded:
             for rows, _, values in (x.take(x.items == targets[x.rows]) for x in changes):
                 needed[rows] += values
             ahead[block][needed == -np.inf] = np.inf
-            found = [best[0]]
+            found, floors = best[0], np.full(len(targets), -np.inf, np.float32)
             for low in range(0, len(matrix), _ITEMS_AT_A_TIME):
                 scores, start = vectors[block] @ matrix[low : low + _ITEMS_AT_A_TIME].T, self.start
                 start, end = start + low, start + low + scores.shape[1]
                 for pairs in (x.take((x.items >= start) & (x.items < end)) for x in changes):
                     scores[pairs.rows, pairs.items - start] += pairs.values
                 ahead[block] += _count_ahead(scores, needed, targets - start)
-                rows, items, values = contenders(scores, count)
-                found.append(Pairs(rows + first, items + start, values))
-            best.append(Pairs.joined(found).best(count))
+                new = contenders(scores, count, floors)
+                found = Pairs.joined([found, new._replace(items=new.items + start)]).best(count)
+                last = found.take(found.places() == count - 1)
+                floors[last.rows] = last.values
+            best.append(found._replace(rows=found.rows + first))
         return ahead, Pairs.joined(best)
 
 

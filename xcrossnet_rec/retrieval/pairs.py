@@ -43,14 +43,14 @@ def from_keys(keys: NDArray[np.int64], values: NDArray[np.float32]) -> Pairs:
     return Pairs(keys >> 32, keys & 0xFFFFFFFF, values)
 
 
-def contenders(scores: NDArray[np.float32], count: int) -> Pairs:
-    """Find a few of `[B, I]` scores, among which are each row's `count` best that are finite.
+def contenders(scores: NDArray[np.float32], count: int, floors: NDArray[np.float32]) -> Pairs:
+    """Find a few of `[B, I]` scores, among which are each row's `count` best above its floor.
 
     A row's `count` highest group maxima bound its best from below, and cost far less than a sort.
     """
     rows, width = scores.shape
     size = max(1, min(_ITEMS_A_GROUP, width // (4 * count)))
-    floor = np.full((rows, 1), np.finfo(np.float32).min)
+    floor = np.nextafter(floors, np.float32("inf"))[:, None]
     if (groups := width // size) > count:
         maxima = scores[:, : size * groups].reshape(rows, size, groups).max(axis=1)
         floor = np.maximum(floor, np.partition(maxima, -count, axis=1)[:, -count, None])

@@ -15,7 +15,7 @@ from xcrossnet_rec.arrays import Ragged
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.data.derive.side_table import KEY, Hashes, Header, SideTable
 from xcrossnet_rec.data.layout import Rows
-from xcrossnet_rec.data.prepare import attributes
+from xcrossnet_rec.data.prepare.attributes import encoded_items, usable
 from xcrossnet_rec.data.sequences.attributes import Attributes, list_array
 from xcrossnet_rec.data.sequences.batches import SequenceReader
 from xcrossnet_rec.data.sequences.embedding import Embedder, without_network
@@ -92,10 +92,7 @@ class TrainedRetriever(Predictor):
 
     def vectors_of(self, items: pa.Table) -> Vectors:
         """Compute `[n, D]` for a raw table of items, from whichever of their columns it has."""
-        spec = self.encoder.spec
-        features = [x for x in attributes.usable(spec) if spec.layout.side(x.name) == "item"]
-        columns = attributes.encoded_items(self.encoder, features, items)
-        return self._vectors(Attributes.of(spec, pa.table(columns)), len(items))
+        return self._vectors(self._encoded(items), len(items))
 
     def users(self, split: str = "latest") -> SideTable:
         """Return each user's item keys and times from before `split`, with any `profile`."""
@@ -120,26 +117,25 @@ class TrainedRetriever(Predictor):
         embedded = without_network(queries, log.size)
         if self.network:
             own = reader_of(self.config, self.log)
-            ids = pa.table({str(self.encoder.spec.reading.item): log.catalogue.ids})
-            features = [
-                x for x in attributes.usable(own.log.spec) if self.layout.side(x.name) == "item"
-            ]
-            new = Attributes.of(
-                own.log.spec, pa.table(attributes.encoded_items(self.encoder, features, ids))
-            )
             items = own.items.by_key(self.catalogue.keys, log.catalogue.keys)
-            items = replace(items, lists={**items.lists, **new.lists})
+            by_id = self._encoded(pa.table({str(log.spec.reading.item): log.catalogue.ids}))
+            items = replace(items, lists={**items.lists, **by_id.lists})
             users = own.users.by_key(self.log.user_keys, log.user_keys)
             reader = replace(own, log=log, items=items, users=users)
             embedded = Embedder(self._outputs).embed(reader, queries)
-        ranking = embedded.ranking(log.rule(self.weights, split), max(self.layout.tasks[0].top_k))
-        return queries.users.astype(np.uint64), ranking.ranks
+        _, ranks = embedded.judged(log.rule(self.weights, split), self.layout.tasks[0].top_k)
+        return queries.users.astype(np.uint64), ranks
 
     def raw_outputs(self, rows: Rows) -> NoReturn:
         raise UserError(
             f"{self.folder.path} is a recommender, which finds items and does not score rows. "
             "Export it, and use `xcrossnet recommend`."
         )
+
+    def _encoded(self, items: pa.Table) -> Attributes:
+        spec = self.encoder.spec
+        features = [one for one in usable(spec) if spec.layout.side(one.name) == "item"]
+        return Attributes.of(spec, pa.table(encoded_items(self.encoder, features, items)))
 
     def _vectors(self, attributes: Attributes, count: int) -> Vectors:
         if not self.network:

@@ -10,7 +10,7 @@ from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.data.sequences.batches import SequenceReader
 from xcrossnet_rec.data.sequences.embedding import Embedder
 from xcrossnet_rec.learners.base import FitJob
-from xcrossnet_rec.retrieval.metrics import Embedded, Queries, summary
+from xcrossnet_rec.retrieval.metrics import Embedded, Queries
 from xcrossnet_rec.retrieval.scoring import BASELINE_WEIGHTS, NETWORK_ALONE, Vectors, Weights
 from xcrossnet_rec.runs.progress import Progress
 from xcrossnet_rec.runs.retriever import reader_of, save_ranks
@@ -99,8 +99,7 @@ def held_out(job: FitJob) -> list[str]:
 
 def judge(job: FitJob, embedded: Embedded, split: str, weights: Weights) -> Judgement:
     log, top_k = job.data.sequences, job.data.layout.tasks[0].top_k
-    ranking = embedded.ranking(log.rule(weights, split), max(top_k))
-    return summary(ranking, top_k, log.size), ranking.ranks
+    return embedded.judged(log.rule(weights, split), top_k)
 
 
 def with_baselines(job: FitJob, split: str, metrics: Metrics) -> Metrics:

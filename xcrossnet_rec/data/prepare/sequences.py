@@ -27,7 +27,7 @@ from xcrossnet_rec.data.sequences.embedding import without_network
 from xcrossnet_rec.data.sequences.stored import LEARNT, TRAIN, VALID, SequenceLog
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.retrieval.counts import Counts
-from xcrossnet_rec.retrieval.metrics import gains, summary
+from xcrossnet_rec.retrieval.metrics import gains
 from xcrossnet_rec.retrieval.pairs import pair_keys
 from xcrossnet_rec.retrieval.scoring import BASELINE_WEIGHTS
 from xcrossnet_rec.tasks.base import Metrics
@@ -187,11 +187,13 @@ class _Writer:
                 recency = _recency(replace(histories, items=log.times.items).flat(), half_life)
                 with self.encoder.folder.write(stored.counts_file(split)) as path:
                     Counts.of(histories, recency, log.size).save(path)
+                self.encoder.folder.read(stored.counts_file(split))  # from an object store
 
     def _write(self, name: str, header: Header, columns: dict[str, Any]) -> None:
         table = pa.table(columns)
         with self.encoder.folder.write(name) as path:
             SideTable.write(path, header, table.schema, [table])
+        self.encoder.folder.read(name)  # from an object store
 
 
 def _last_copies(values: Hashes, others: Hashes) -> NDArray[np.bool_]:
@@ -228,7 +230,7 @@ def _best_half_life(log: SequenceLog) -> float:
 def _baselines(log: SequenceLog, split: str, top_k: Sequence[int]) -> Metrics:
     embedded = without_network(log.queries(split), log.size)
     return {
-        name: summary(embedded.ranking(log.rule(weights, split), max(top_k)), top_k, log.size)
+        name: embedded.judged(log.rule(weights, split), top_k)[0]
         for name, weights in BASELINE_WEIGHTS.items()
         if len(embedded.users)
     }
