@@ -4,7 +4,7 @@
 
 The logs are synthetic. Users have 4 events, and every item occurs, so each has a row in a table
 that is cut by rows. Both sizes train with the same settings, and their steps alternate in the same
-two processes, so that other load falls on both. 10M items need about 12 GB of memory.
+two processes, so that other load falls on both. 10M items need about 15 GB of memory.
 """
 
 import argparse
@@ -28,9 +28,10 @@ from xcrossnet_rec.runs.retriever import reader_of
 from xcrossnet_rec.runs.settings import resolved_for
 from xcrossnet_rec.training.allocator import keeping_freed_memory
 from xcrossnet_rec.training.engine import Engine
+from xcrossnet_rec.training.library_logs import quiet_libraries
 
 RANKS, EVENTS_A_USER, HELD_OUT = 2, 4, 400
-ROUNDS, STEPS = 7, 25
+ROUNDS, STEPS = 7, 20
 MOST_SLOWDOWN = 1.3
 
 
@@ -43,22 +44,30 @@ def _config(items: int, folder: Path) -> Config:
     data |= {"labels": {"item": "next_item"}}
     data |= {"split": {"by": "order", "valid": HELD_OUT / events, "test": 0, "max_queries": 100}}
     settings = {"batch_size": 2048, "max_steps": STEPS, "table_decay": 0, "average_steps": 0}
-    settings |= {"device": "cpu", "threads": 1, "timeout_seconds": 1200}
+    settings |= {
+        "dense_lr": 0.003,
+        "table_lr": 0.1,
+        "device": "cpu",
+        "threads": 1,
+        "timeout_seconds": 1200,
+    }
     return load_config(
         {"data": data, "train": settings, "sharding": {"type": "row_wise"}},
-        {"checkpoint.background": False},
+        {"model.embedding_dim": 64, "model.layers": 2, "checkpoint.background": False},
     )
 
 
 def _step_times(configs: list[Config]) -> list[tuple[float, float]]:
     """Return each config's median seconds a step: on the clock, and of this rank's CPU."""
-    with join(configs[0]) as world, keeping_freed_memory():
+    with quiet_libraries(), join(configs[0]) as world, keeping_freed_memory():
         trainers = []
         for config in configs:
             config = resolved_for(config, data := prepare(config))
             engine, own = Engine(config, data.layout, world), config.model.own_settings
             engine.store.initialise()
-            sampling = Sampling(own["negatives"], 0, config.data.min_oov_share)
+            sampling = Sampling(
+                own["negatives"], own["popular_negatives"], config.data.min_oov_share
+            )
             reader, size = reader_of(config, data.sequences), config.train.batch_size
             trainers.append((engine, SequenceSource(reader, sampling, size, 0, world.rank, RANKS)))
 

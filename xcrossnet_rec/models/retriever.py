@@ -33,10 +33,6 @@ class UserTower(nn.Module):
 
     def __init__(self, settings: Any, width: int) -> None:
         super().__init__()
-        if width % (heads := getattr(settings, "heads", 1)):
-            raise UserError(
-                f"model.embedding_dim is {width}. Make it a multiple of model.heads, {heads}."
-            )
 
     def forward(
         self,
@@ -51,6 +47,27 @@ class UserTower(nn.Module):
         `positions` and `ages` are `[R, L]`. `profiles` are the users' own attributes' vectors.
         """
         raise NotImplementedError
+
+
+class BlockTower(UserTower):
+    """The parts that towers of attention blocks share."""
+
+    class Settings(UserTower.Settings):
+        layers: PositiveInt = 2
+        """The blocks. Unset: 1 where items have few events."""
+        heads: PositiveInt = 1
+        """The attention's heads."""
+
+    def __init__(self, settings: Settings, width: int) -> None:
+        super().__init__(settings, width)
+        if width % settings.heads:
+            raise UserError(
+                f"model.embedding_dim is {width}. Make it a multiple of model.heads, "
+                f"{settings.heads}."
+            )
+        self.positions = nn.Embedding(settings.max_length, width)
+        nn.init.normal_(self.positions.weight, std=0.01)
+        self.first_norm, self.last_norm = nn.LayerNorm(width), nn.LayerNorm(width)
 
 
 class Retriever(Model):

@@ -1,25 +1,15 @@
 """SASRec (Kang and McAuley, 2018): causal self-attention over a user's items."""
 
 import torch
-from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from xcrossnet_rec.layers.sequential import Drop, TransformerBlock, causal_mask, keep_all
-from xcrossnet_rec.models.retriever import UserTower
+from xcrossnet_rec.models.retriever import BlockTower
 
 
-class SASRec(UserTower):
-    class Settings(UserTower.Settings):
-        layers: PositiveInt = 2
-        """The transformer's blocks. Unset: 1 where items have few events."""
-        heads: PositiveInt = 1
-        """The attention's heads."""
-
-    def __init__(self, settings: Settings, width: int) -> None:
+class SASRec(BlockTower):
+    def __init__(self, settings: BlockTower.Settings, width: int) -> None:
         super().__init__(settings, width)
-        self.positions = nn.Embedding(settings.max_length, width)
-        nn.init.normal_(self.positions.weight, std=0.01)
-        self.first_norm, self.last_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.blocks = nn.ModuleList(
             TransformerBlock(width, settings.heads, width) for _ in range(settings.layers)
         )

@@ -74,12 +74,14 @@ def _change_rate(keys: NDArray[np.int64], cells: Hashes) -> float:
 def logged_pieces(
     encoder: Encoder, features: Sequence[Transform], chunks: Sequence[Chunk], side: str
 ) -> list[Piece]:
-    """Encode each key's last row of each chunk."""
+    """Encode each key's latest row of each chunk."""
     pieces: list[Piece] = []
     for chunk in chunks if features else ():
-        keys = chunk.extra(KEYS[side]).view(np.uint64)
-        distinct, from_end = np.unique(keys[::-1], return_index=True)
-        rows = chunk.read(list({one.input for one in features})).take(len(keys) - 1 - from_end)
+        rows = chunk.read(list({one.input for one in features}))
+        order = np.arange(rows.size) if rows.times is None else rows.times.argsort(kind="stable")
+        keys = chunk.extra(KEYS[side]).view(np.uint64)[order[::-1]]
+        distinct, from_end = np.unique(keys, return_index=True)
+        rows = rows.take(order[::-1][from_end])
         columns = _columns(features, encoder.features.transform(rows.columns))
         pieces.append(
             (distinct, columns | (_cells(encoder, rows.columns) if side == "item" else {}))

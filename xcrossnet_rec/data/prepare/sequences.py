@@ -140,7 +140,7 @@ class _Writer:
                 "No validation row is an event with a user and an item, so nothing could judge "
                 "the model. Check data.group, or raise data.split.valid."
             )
-        lists = zip((stored.ITEMS, stored.TIMES, stored.ROLES), events[1:], strict=True)
+        lists: Any = zip((stored.ITEMS, stored.TIMES, stored.ROLES), events[1:], strict=True)
         columns = {name: list_array(Ragged.of(values, lengths)) for name, values in lists}
         pieces = self._pieces(encoder, "context", stored.USERS_FILE)
         columns |= attributes.latest_values(self._features("context"), pieces, keys)
