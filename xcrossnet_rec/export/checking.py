@@ -43,7 +43,9 @@ class CheckedRows:
     def as_dicts(self) -> list[dict[str, Any]]:
         """Return a few of the raw rows, from all over the sample."""
         rows = np.linspace(0, len(self.raw) - 1, min(len(self.raw), _RANKED_ROWS)).astype(int)
-        return list(self.raw.take(rows).to_pylist()) if len(rows) else []
+        with suppress(ValueError, OverflowError):  # a time that Python cannot hold
+            return list(self.raw.take(rows).to_pylist())
+        return []
 
 
 def find_rows(run: Predictor, holdout: Source | None) -> CheckedRows:

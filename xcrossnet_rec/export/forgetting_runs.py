@@ -77,13 +77,10 @@ def forget_in_run(run: RunFolder, forgotten: Forgotten, shared: Path | None = No
     remove_leftovers(run.path)
     if not forgotten - Forgotten.read(run.encoder):
         return 0
-    for folder in (run.scratch, run.predictions):
-        remove_folder(folder)
+    remove_folder(run.scratch)
     for page in (run.path / name for name in _PAGES):
         if page.is_file() and _names_one(page, forgotten):
             page.unlink()
-    for rows in list(run.path.glob(f"**/{run.tree_rows.name}")):  # encoded, so with no keys
-        rows.unlink()
     removed = ValidationRows(run).forget(forgotten)
     # Its own encoder comes last, since that one's list of ids marks the run as done.
     for spec in sorted(run.path.glob(f"**/{SPEC_FILE}"), key=lambda path: -len(path.parts)):
@@ -133,6 +130,7 @@ def _forget_in_encoder(folder: Path, forgotten: Forgotten, shared: Path | None) 
         removed = remove_rows(staged, spec, forgotten, shared)
         rows = forget_in_vocabularies(staged, spec, forgotten)
         if removed or rows:
+            RunFolder(folder.parent).tree_rows.unlink(missing_ok=True)  # encoded, so with no keys
             spec.save(staged / SPEC_FILE, _parts(staged))
             flush_to_disk(staged)
             exchange_folders(staged, folder)
