@@ -1,6 +1,7 @@
 """`forget` on a bundle reaches all that its ledger knows of, now and later."""
 
 import shutil
+from unittest import mock
 
 import pytest
 from typer.testing import CliRunner
@@ -12,6 +13,7 @@ from xcrossnet_rec.bundle.manifest import GRAPH
 from xcrossnet_rec.bundle.request import ScoringRequest
 from xcrossnet_rec.cli import app
 from xcrossnet_rec.daily import preflight
+from xcrossnet_rec.runs.training_log import TrainingLog
 
 
 def test_no_running_day_refused_day_or_rollback_brings_the_user_back(shop, monkeypatch, caplog):
@@ -51,6 +53,16 @@ def test_others_score_as_before_and_the_graph_for_other_programs_forgets_too(sho
     shutil.rmtree(shop.bundle)
     backup.rename(shop.bundle)
     assert xc.forget(shop.bundle, "user", [USER]) == 0 and shop.holders() == []
+
+
+def test_a_day_that_was_killed_before_the_forgetting_starts_again(shop, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(InterruptedError):
+        patch.setattr(TrainingLog, "validated", mock.Mock(side_effect=InterruptedError))
+        shop.refuse(2)
+    assert (shop.runs / "2/checkpoints").exists()
+    xc.forget(shop.bundle, "user", [USER])
+    assert shop.holders() == []
+    assert shop.refuse(2).gate and shop.holders() == []
 
 
 def test_damage_elsewhere_blocks_nothing(shop, caplog):

@@ -104,7 +104,7 @@ def forget_in_cache(place: Cache, forgotten: Forgotten, only: str | None = None)
         return []
     in_use = []
     for entry in cache.entries_of(place.folder):
-        if only in (None, entry.name) and _may_hold(entry / "encoder", forgotten):
+        if only in (None, entry.name.partition(".")[0]) and _may_hold(entry / "encoder", forgotten):
             if not cache.is_free(entry):
                 gc.collect()  # it may only be data that this process has finished with
             if place.url and cache.is_free(entry):  # or it would be fetched again
