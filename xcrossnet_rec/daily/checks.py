@@ -14,7 +14,6 @@ import numpy as np
 
 from xcrossnet_rec.data.layout import Layout, Rows
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.gate.comparison import guessing_error
 from xcrossnet_rec.tasks.base import Metrics, Task
 from xcrossnet_rec.tasks.metric import of_task, title
 
@@ -82,7 +81,7 @@ def label_faults(
     if valid[main.ordering] is None:
         yield valid["message"]
         return
-    chance = min(0.5 + _STANDARD_ERRORS * guessing_error(main, valid), 1)
+    chance = min(main.chance(valid), 1)
     # Only the parent shows inverted labels, which the new model learns as well as true ones.
     for model, metrics in (("new", valid), ("parent", parent)):
         if metrics and (value := metrics[main.ordering]) <= chance:
@@ -98,13 +97,13 @@ def label_faults(
 def _drop(task: Task, now: Metrics, before: Metrics, given: float | None) -> Iterator[str]:
     if (value := now[task.ordering]) is None:
         return
-    margin = DROP_MARGIN if given is None else given
-    noise = _STANDARD_ERRORS * hypot(guessing_error(task, now), guessing_error(task, before))
+    margin = DROP_MARGIN * task.margin_scale(before[task.ordering]) if given is None else given
+    noise = _STANDARD_ERRORS * hypot(task.standard_error(now), task.standard_error(before))
     if before[task.ordering] - value > max(margin, noise if given is None else 0):
         name = f"{task.name} " * task.optional + title(task.ordering)
         yield (
             f"The new model's {name} is {value:.4f}, where the usual day's was "
-            f"{before[task.ordering]:.4f} (--drop-margin is {margin:g})."
+            f"{before[task.ordering]:.4f} (--drop-margin is {margin:.3g})."
         )
 
 

@@ -30,6 +30,7 @@ from xcrossnet_rec.export.exporter import Export
 from xcrossnet_rec.export.ledger_runs import enter_run
 from xcrossnet_rec.export.report import ExportReport
 from xcrossnet_rec.gate.promotion import Holdout, compare
+from xcrossnet_rec.gate.recommenders import HeldOutEvents
 from xcrossnet_rec.gate.verdict import GateRefused, Margins, Verdict
 from xcrossnet_rec.learners.registry import load_run
 from xcrossnet_rec.runs import recalibration
@@ -114,11 +115,15 @@ class Promotion:
     def judge(self, bundle: Path | None) -> Verdict | None:
         """Judge the run against the serving `bundle` or, if that was lost, against its run."""
         runs = [run.path for run in self._ancestors]
-        if (champion := bundle or next(iter(runs), None)) is None:
+        holdout: Holdout | HeldOutEvents
+        rows = self._rows.parts
+        if self._config.data.recommends:  # a bundle has neither the day's items nor its counts
+            holdout, champion = HeldOutEvents(self._run.path), next(iter(runs), None)
+        else:
+            holdout, champion = self._holdout, bundle or next(iter(runs), None)
+        if champion is None:
             return None
         older = runs[-1] if runs[1:] else None
-        rows = self._rows.parts
-        holdout = self._holdout
         new, old = holdout.score(self._run.path), holdout.score(champion)
         week_old = holdout.score(older) if older else None
         origins = {"baseline": [*runs, champion][0], "older": older}

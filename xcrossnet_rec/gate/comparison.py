@@ -6,7 +6,6 @@ applied as it stands, with no test.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -22,13 +21,6 @@ from xcrossnet_rec.tasks.significance import holm, paired
 LEVEL = 0.04
 """The most chance, over all tasks and metrics, that the tests refuse an equally good model."""
 AUC_MARGIN, CALIBRATION_MARGIN = 0.002, 0.05
-
-
-def guessing_error(task: Task, metrics: Metrics) -> float:
-    """Return the standard error of random scores' AUC or XAUC on the rows behind `metrics`."""
-    rows, rate = metrics["rows"], task.label_summary(metrics).nonzero_rate
-    rate = rate if task.is_event else min(rate, 0.5)  # amounts other than 0 also differ
-    return sqrt((rows + 1) / (12 * rows**2 * rate * (1 - rate)))
 
 
 class _Claim(NamedTuple):
@@ -75,7 +67,7 @@ def judge(
             faults.append(fault._replace(text=fault.text + evidence))
 
     # Where the holdout's own labels are noise, both models score 0.5 and neither is worse.
-    chance = 0.5 + 3 * guessing_error(main, ours)
+    chance = main.chance(ours)
     if ours != theirs and ours[main.ordering] + _or(margins.auc, AUC_MARGIN) < chance:
         text = f"on so many rows, chance alone reaches an {title(main.ordering)} of {chance:.4f}"
         faults.append(Fault(main.name, text))
@@ -109,7 +101,8 @@ class _TaskComparison:
         return self.ours.get(metric) is not None and self.theirs.get(metric) is not None
 
     def _drop(self, monitor: Metric, given: float | None, than: str) -> _Claim:
-        metric, sign, margin, p = monitor.metric, monitor.sign, _or(given, AUC_MARGIN), None
+        metric, sign, p = monitor.metric, monitor.sign, None
+        margin = _or(given, AUC_MARGIN * self.task.margin_scale(self.theirs[metric]))
         lost = sign * (self.theirs[metric] - self.ours[metric])
         # Two models may read a file's rows differently. Then nothing pairs them.
         is_paired = np.array_equal(self.new.targets, self.old.targets, equal_nan=True)
@@ -119,7 +112,7 @@ class _TaskComparison:
             test = paired(ours, theirs, self.new.judged(0).groups, monitor.is_grouped)
             p = test.p / 2 if test and sign * test.difference < 0 else 1.0
         gap = f"{shown(lost)} {'lower' if sign > 0 else 'higher'} than the {than}'s"
-        text = f"{self.subject} {title(metric)} is {gap} (--auc-margin is {margin:g})"
+        text = f"{self.subject} {title(metric)} is {gap} (--auc-margin is {margin:.3g})"
         # An error is in the label's units, so its margin is a share of it.
         passes = lost > (margin if sign > 0 else margin * self.theirs[metric])
         return _Claim(Fault(self.task.name, text, is_of_scale=sign < 0), passes, p)

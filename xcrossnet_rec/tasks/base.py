@@ -1,6 +1,7 @@
 """Define what every task has: a label, a link from the model's raw output, a loss and metrics."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import sqrt
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -176,6 +177,20 @@ class Task(Record):
     def label_summary(self, metrics: Metrics) -> LabelSummary:
         """Summarise the labels of the rows that gave these `metrics`."""
         raise NotImplementedError
+
+    def standard_error(self, metrics: Metrics) -> float:
+        """Return about that of `ordering` on the rows behind `metrics`: that of random scores."""
+        rows, rate = metrics["rows"], self.label_summary(metrics).nonzero_rate
+        rate = rate if self.is_event else min(rate, 0.5)  # amounts other than 0 also differ
+        return sqrt((rows + 1) / (12 * rows**2 * rate * (1 - rate)))
+
+    def chance(self, metrics: Metrics) -> float:
+        """Return the `ordering` that guessing can reach on those rows."""
+        return 0.5 + 3 * self.standard_error(metrics)
+
+    def margin_scale(self, value: float) -> float:
+        """Return what multiplies a default margin, which suits AUC, at a metric of this value."""
+        return 1.0
 
 
 def judged_weights(

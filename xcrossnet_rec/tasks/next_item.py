@@ -10,7 +10,7 @@ from xcrossnet_rec import cells
 from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.retrieval.metrics import gains, metric_names
-from xcrossnet_rec.tasks.base import Sums, TaskBatch
+from xcrossnet_rec.tasks.base import LabelSummary, Metrics, Sums, TaskBatch
 from xcrossnet_rec.tasks.binary import BinaryTask
 from xcrossnet_rec.tasks.influence import Influence, Judged, of_mean
 
@@ -90,3 +90,20 @@ class NextItemTask(BinaryTask):
     def influence(self, metric: str, rows: Judged) -> Influence | None:
         """Its `rows` are `RankedEvents`."""
         return of_mean(gains(metric, rows.predictions), rows.weights)
+
+    def label_summary(self, metrics: Metrics) -> LabelSummary:
+        if "positive_rate" in metrics:
+            return super().label_summary(metrics)
+        return LabelSummary("rate of events", None, 0.0, 1.0)
+
+    def standard_error(self, metrics: Metrics) -> float:
+        """No mean of values from 0 to 1 varies more than one of 0s and 1s."""
+        mean = metrics[self.ordering]
+        return float((mean * (1 - mean) / metrics["rows"]) ** 0.5)
+
+    def chance(self, metrics: Metrics) -> float:
+        return 0.0
+
+    def margin_scale(self, value: float) -> float:
+        """NDCG is 0.02 on one log and 0.4 on another, so its margins are shares: 0.002 gives 2%."""
+        return 10 * value

@@ -103,7 +103,10 @@ def judge(job: FitJob, embedded: Embedded, split: str, weights: Weights) -> Judg
 
 
 def with_baselines(job: FitJob, split: str, metrics: Metrics) -> Metrics:
-    known = job.data.splits[split].popularity or {}
+    rows, task = job.data.splits[split], job.data.layout.tasks[0]
+    if task.name != job.data.sequences.spec.reading.item:  # a column says which rows count
+        metrics = metrics | {"positive_rate": rows.positives / rows.rows}
+    known = rows.popularity or {}
     baselines = {name: {k: v for k, v in x.items() if k != "rows"} for name, x in known.items()}
     return metrics | {"baselines": baselines}
 
