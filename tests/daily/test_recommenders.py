@@ -1,0 +1,94 @@
+"""A recommender under `retrain`, and under the gate of `export`."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.purchases import PRODUCTS, QUICK, purchases
+from xcrossnet_rec import GateRefused, UserError, export_bundle, init, load, retrain, train
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    """A config, and a folder in which its first day is deployed."""
+    folder = tmp_path_factory.mktemp("shop")
+    settings = QUICK | {"data.cache": str(folder / "cache"), "data.split.valid": 0.25}
+    config = init(purchases().assign(clicked=[0, 1, 1, 1] * 240), overrides=settings).config
+    retrain(config, folder / "day-0", folder / "bundle", quiet=True)
+    return config, folder
+
+
+@pytest.fixture
+def run_day(shop, tmp_path):
+    config, first = shop
+    shutil.copytree(first / "bundle", tmp_path / "bundle")
+    shutil.copytree(first / "day-0", tmp_path / "day-0")
+
+    def run_day(day, rows, overrides=(), **options):
+        rows = rows if "clicked" in rows else rows.assign(clicked=[0, 1, 1, 1] * 240)
+        rows.to_csv(file := tmp_path / f"day-{day}.csv", index=False)
+        settings = {"data.train": str(file), **dict(overrides)}
+        out = tmp_path / f"day-{day}"
+        return retrain(config, out, tmp_path / "bundle", settings, quiet=True, **options)
+
+    return run_day
+
+
+def last_purchase(rows):
+    return rows[np.arange(len(rows)) % 4 > 0].iloc[-1]
+
+
+def knows(bundle, event):
+    page = load(bundle, threads=1).recommend({"customer_id": event.customer_id}, PRODUCTS)
+    return event.product_id not in {one["item"] for one in page}
+
+
+def test_a_good_day_is_deployed_and_a_worse_model_is_not(run_day, tmp_path):
+    day = run_day(1, rows := purchases(2), {"data.labels.product_id.repeats": False})
+    assert day.verdict == "accepted"
+    assert day.new["ndcg@10"] > 2 * day.new["baselines"]["popularity"]["ndcg@10"]
+    assert "NDCG@10" in day.summary
+    assert knows(tmp_path / "bundle", last_purchase(rows))
+
+    ruin = {"blend.counts": False, "train.dense_lr": 3.0, "train.table_lr": 3.0}
+    with pytest.raises(GateRefused, match=r"NDCG@10 is [\d.]+ lower .* with p ="):
+        run_day(2, rows := purchases(4), ruin, drop_margin=1)
+    assert knows(tmp_path / "bundle", last_purchase(rows))  # its events count all the same
+
+
+@pytest.mark.parametrize(
+    ("column", "fault"),
+    [("product_id", "where the usual day's was"), ("clicked", "The rate of clicked is")],
+)
+def test_a_broken_day_is_refused(run_day, tmp_path, column, fault):
+    rows = purchases(2)
+    broken = {"product_id": np.roll(rows["product_id"], 100), "clicked": [1, 0, 0, 0] * 240}
+    with pytest.raises(GateRefused, match=fault):
+        run_day(1, rows.assign(**{column: broken[column]}))
+    assert not knows(tmp_path / "bundle", rows.iloc[-4])
+
+
+def test_export_judges_two_recommenders_on_later_events(shop, tmp_path):
+    config, first = shop
+    train(config, popular := tmp_path / "popular", ["model.name=popular"], quiet=True)
+    later = purchases(1).assign(clicked=1)
+    with pytest.raises(GateRefused, match="lower than the baseline's"):
+        export_bundle(popular, tmp_path / "bundle", baseline=first / "bundle", holdout=later)
+    gate = export_bundle(first / "day-0", tmp_path / "bundle", baseline=popular, holdout=later).gate
+    assert gate.new["rows"] == len(later)
+    assert gate.baseline["ndcg@10"] < gate.new["ndcg@10"] / 2
+
+
+def test_a_baseline_is_retrained_too(shop, tmp_path):
+    for day in range(2):
+        purchases(day).assign(clicked=1).to_csv(file := tmp_path / f"{day}.csv", index=False)
+        settings = {"data.train": str(file), "model.name": "covisitation"}
+        done = retrain(shop[0], tmp_path / f"day-{day}", tmp_path / "bundle", settings, quiet=True)
+    assert (done.verdict, done.parent) == ("accepted", str(tmp_path / "day-0"))
+
+
+def test_a_ranker_does_not_continue_a_recommender(shop, tmp_path):
+    ranker = init(shop[0].data.train, "clicked").config
+    with pytest.raises(UserError, match="serves a recommender"):
+        retrain(ranker, tmp_path / "day", shop[1] / "bundle")
