@@ -18,7 +18,7 @@ from xcrossnet_rec.bundle.manifest import GRAPH, MANIFEST
 from xcrossnet_rec.bundle.network import Scores, oov_shares
 from xcrossnet_rec.bundle.prediction_file import as_frame, write_predictions
 from xcrossnet_rec.bundle.recommending.batch import BatchRecommender
-from xcrossnet_rec.bundle.recommending.evaluation import evaluate_events
+from xcrossnet_rec.bundle.recommending.evaluation import rank_events
 from xcrossnet_rec.bundle.recommending.recommender import Recommender
 from xcrossnet_rec.bundle.recommending.rules import PageRules
 from xcrossnet_rec.bundle.rows import RowReader
@@ -147,7 +147,7 @@ def evaluate(
     if opened.retriever and not opened.has_ranker:
         if by or engine != "local":
             raise UserError("--by and --engine do not apply to a recommender. Leave them out.")
-        return Evaluation(evaluate_events(opened.retriever, source))
+        return Evaluation(rank_events(opened.retriever, source).metrics)
     with _scoring(opened, reopen, engine) as blocks, TemporaryDirectory() as scratch:
         collector = Collector(opened.tasks, Path(scratch, "all"))
         slices = Slices(Path(scratch), opened.reader.schema.format)

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from tests.purchases import PRODUCTS, QUICK, purchases
-from xcrossnet_rec import GateRefused, UserError, export_bundle, init, load, retrain, train
+from xcrossnet_rec import UserError, export_bundle, init, load, retrain, train
+from xcrossnet_rec.gate.verdict import GateRefused
 
 
 @pytest.fixture(scope="module")

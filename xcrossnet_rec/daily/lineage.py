@@ -17,6 +17,7 @@ from xcrossnet_rec.gate.verdict import GateRefused
 from xcrossnet_rec.migrations.ledger import refused_since
 from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
 from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.retriever import TrainedRetriever
 from xcrossnet_rec.training.warm_start import parent_report
 
 MOST_UNSHIPPED = 3
@@ -30,6 +31,8 @@ def run_id(run: RunFolder) -> str | None:
         metrics = run.metrics() if run.header_file.is_file() else None
         if metrics and "best_step" in metrics:
             return StoredCheckpoint(run.checkpoint(metrics["best_step"])).id
+        if metrics and run.config().data.recommends:  # a baseline, which has no checkpoint
+            return TrainedRetriever(run.path).id
     return None
 
 

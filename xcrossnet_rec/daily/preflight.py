@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from xcrossnet_rec.bundle.ledger import Ledger
+from xcrossnet_rec.bundle.manifest import Manifest
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.daily.lineage import serving_run_id
@@ -28,6 +29,8 @@ def check_config(config: Config, bundle: Path, holdout: Source | None) -> None:
     folder = next(path for path in bundle.parents if path.exists())
     if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
         raise UserError(f"{bundle} cannot be written in {folder}. Choose another --bundle.")
+    if serving_run_id(bundle) is not None:
+        _require_its_kind(config, bundle)
     if holdout is None:
         return
 
@@ -39,6 +42,17 @@ def check_config(config: Config, bundle: Path, holdout: Source | None) -> None:
             f"--holdout and data.train both name {min(both)}, so the gate would reward learning "
             "it by heart. Give other rows, or leave --holdout out."
         )
+
+
+def _require_its_kind(config: Config, bundle: Path) -> None:
+    if Manifest.read(bundle).reading.tasks[0].recommends == config.data.recommends:
+        return
+    serves, given = ("ranker", "recommender")[:: 1 if config.data.recommends else -1]
+    raise UserError(
+        f"{bundle} serves a {serves}, and this config trains a {given}. Give it a --bundle of its "
+        "own. To serve the two together, run `xcrossnet export RANKERS_BUNDLE --out RANKERS_BUNDLE "
+        "--retriever RUN` after each of the recommender's days."
+    )
 
 
 def check_data(data: Prepared, bundle: Path, holdout: Source | None) -> None:
@@ -60,7 +74,7 @@ def check_data(data: Prepared, bundle: Path, holdout: Source | None) -> None:
                     labels |= set(rows.labels[~np.isnan(rows.labels)].tolist())
         except UserError as error:
             raise UserError(f"--holdout cannot judge {whose}. {error}") from None
-        if len(labels) < 2:
+        if len(labels) < 2 and not main.recommends:
             raise UserError(
                 f"--holdout cannot judge a model: no two rows of {holdout} differ in "
                 f"'{main.name}'. Give rows that do."

@@ -31,6 +31,7 @@ from xcrossnet_rec.export.side_tables import Tables
 from xcrossnet_rec.export.state_check import check_state
 from xcrossnet_rec.export.triton import write_triton
 from xcrossnet_rec.gate.promotion import Holdout
+from xcrossnet_rec.gate.recommenders import LaterEvents
 from xcrossnet_rec.gate.verdict import Margins, Verdict
 from xcrossnet_rec.install import explained_imports
 from xcrossnet_rec.learners.registry import load_run
@@ -144,10 +145,14 @@ class Export:
         catalogue, stored = self._catalogue(staged, tables, lineage.state)
         verdict = None
         if baseline is not None and holdout is not None:
-            # The gate sees state as it was when training ended. Only then does it move on.
-            side_tables.store(staged, catalogue | encoder.side_tables, encoded=False)
             contest = staged, baseline, margins or Margins(), trained.config
-            verdict = Holdout.of_files(holdout, encoder.spec.reading).judge(*contest)
+            if retriever is trained:
+                side_tables.store(staged, catalogue | tables)
+                verdict = LaterEvents(holdout).judge(*contest)
+            else:
+                # The gate sees state as it was when training ended. Only then does it move on.
+                side_tables.store(staged, catalogue | encoder.side_tables, encoded=False)
+                verdict = Holdout.of_files(holdout, encoder.spec.reading).judge(*contest)
             verdict.enforce()
         if safetensors:
             weights.write_safetensors(trained, Path(safetensors))

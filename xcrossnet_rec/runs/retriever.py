@@ -76,11 +76,9 @@ class TrainedRetriever(Predictor):
 
     @property
     def id(self) -> str:
-        parts = [
-            self.network and self.network.id,
-            self.weights,
-            self.folder.header()["data_fingerprint"],
-        ]
+        if self.network:
+            return self.network.id
+        parts = [self.weights, self.folder.header()["data_fingerprint"]]
         return hashlib.sha256(str(parts).encode()).hexdigest()[:16]
 
     def rule(self, split: str = "latest") -> ScoreRule:

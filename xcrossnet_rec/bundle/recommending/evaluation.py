@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from xcrossnet_rec.bundle.recommending.activity import Past, one_history
 from xcrossnet_rec.bundle.recommending.index import largest
@@ -23,15 +24,24 @@ from xcrossnet_rec.retrieval.scoring import BASELINE_WEIGHTS
 _QUERIES, _SCORES = (1000, 20_000), 2**30
 
 
-def evaluate_events(retriever: CandidateRetriever, source: Source) -> dict[str, Any]:
+class RankedLog(NamedTuple):
+    users: Keys  # [Q], of the events that were ranked
+    ranks: NDArray[np.float64]  # [Q]
+    metrics: dict[str, Any]
+
+
+def rank_events(retriever: CandidateRetriever, source: Source, size: int = 0) -> RankedLog:
     """Each event knows its user's stored events and the earlier ones of `source`.
 
-    The search is exact. Of many events, a fixed sample is ranked.
+    The search is exact. Of many events, a fixed sample is ranked. It is smaller for a larger
+    catalogue, whose `size` may be given so that two models rank the same one.
     """
     items, top_k = retriever.items, retriever.spec.reading.tasks[0].top_k
     baselines = [replace(retriever.rule, weights=one) for one in BASELINE_WEIGHTS.values()]
     found: list[list[tuple[float, Any]]] = [[] for _ in range(1 + len(baselines))]
-    for past, key in _queries(retriever, source):
+    users, most = [], np.clip(_SCORES // (size or len(items)), *_QUERIES)
+    for user, past, key in _queries(retriever, source, most):
+        users.append(user)
         query, allowed = retriever.query_of(past), items.listed.copy()
         allowed[query.history] &= not retriever.spec.drops_seen
         history, none = one_history(query.history), query.vector[None, :-2] * 0
@@ -54,12 +64,14 @@ def evaluate_events(retriever: CandidateRetriever, source: Source) -> dict[str, 
         return metrics.summary(ranking, top_k, int(items.listed.sum()))
 
     ours, *others = map(summary, found)
-    return ours | {"baselines": dict(zip(BASELINE_WEIGHTS, others, strict=True))}
+    ours["baselines"] = dict(zip(BASELINE_WEIGHTS, others, strict=True))
+    return RankedLog(np.array(users), np.array([rank for rank, _ in found[0]], float), ours)
 
 
-def _queries(retriever: CandidateRetriever, source: Source) -> Iterator[tuple[Past, Keys]]:
+def _queries(
+    retriever: CandidateRetriever, source: Source, most: int
+) -> Iterator[tuple[np.uint64, Past, Keys]]:
     users, items, times = _events(retriever, source)
-    most = np.clip(_SCORES // len(retriever.items), *_QUERIES)
     for at in np.random.default_rng(0).permutation(len(users))[:most]:
         past, first = retriever.activity.past(users[at, None]), users.searchsorted(users[at])
         if retriever.spec.reading.time and len(past.items):
@@ -70,7 +82,7 @@ def _queries(retriever: CandidateRetriever, source: Source) -> Iterator[tuple[Pa
                     "those. Give later ones. A run's metrics.json has those of its own test rows."
                 )
         earlier = np.append(past.items, items[first:at]), np.append(past.times, times[first:at])
-        yield Past(*earlier, past.profile), items[at, None]
+        yield users[at], Past(*earlier, past.profile), items[at, None]
 
 
 def _events(retriever: CandidateRetriever, source: Source) -> tuple[Keys, Keys, Any]:
