@@ -105,7 +105,7 @@ def test_a_new_items_title_is_understood_by_every_route(tmp_path):
     }
     log, table = save(tmp_path / "log.csv", rows), save(tmp_path / "items.csv", items)
     config = init(log, "label", overrides=settings, join=[table]).config
-    assert config.data.columns["title"].kind == "text"
+    assert config.data.columns["title"].model_dump() == {"kind": "text", "hash_size": 4096}
     train(config, tmp_path / "run", quiet=True)
     report = export_bundle(tmp_path / "run", tmp_path / "bundle")
     assert not report.graph_limits

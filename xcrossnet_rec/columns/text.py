@@ -23,7 +23,7 @@ _OTHER_WORDS = re.compile(
     r"id|user|customer|first|last|full|author|artist|brand|seller|agent|ua|url|address|path|file|reviews?|comments?|feedback"
 )
 _FEWEST_TEXTS = 50  # fewer are learnt better as categories
-_SAMPLED_TEXTS = 1000
+_SAMPLED_TEXTS, _ROWS_A_WORD = 1000, 4
 
 
 class FreeText(Ids):
@@ -57,7 +57,10 @@ class FreeText(Ids):
         is_prose = are_words >= max(2.5, 3 * np.mean([len(re.findall("[,;]", x)) for x in texts]))
         is_prose &= are_words >= 0.6 * np.mean([*map(len, words)])
         if is_prose or (is_title and are_words >= 1.5):
-            return Decision({"kind": "text"}, f"such as {cells.example}")
+            # The distinct words of a text grow about as the root of its length.
+            rows = _ROWS_A_WORD * len({word for one in words for word in one}) * step**0.5
+            size = 2 ** int(np.clip(np.ceil(np.log2(rows)), 12, 20))
+            return Decision({"kind": "text", "hash_size": size}, f"such as {cells.example}")
         return None
 
     def defaults(self, name: str, data: DataSection) -> dict[str, Any]:
