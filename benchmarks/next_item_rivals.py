@@ -65,7 +65,7 @@ class Contest:
             write_json(clock, cpu_seconds(command + [f"train.epochs={epochs}"] * bool(epochs)))
         metrics = read_json(run / "metrics.json")
         return {
-            "setting": f"{epochs} epochs" if epochs else "the defaults",
+            "setting": f"train.epochs={epochs}" if epochs else "the defaults",
             "seconds": read_json(clock),
             "ndcg": metrics["valid"][f"ndcg@{TOP}"],
             "test": metrics["test"][f"ndcg@{TOP}"],

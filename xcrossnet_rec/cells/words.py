@@ -66,7 +66,7 @@ def parse_words(column: Any, format: FormatConfig, limit: int) -> Tokens:
     markers = set(format.missing)
     words = [[x for x in words_in(text) if x not in markers][:limit] for text in texts.to_pylist()]
     if holds_lists(column):
-        cells = np.split(codes, np.cumsum(pieces.lengths))[:-1]
+        cells = np.split(codes, np.asarray(pieces.lengths).cumsum())[:-1]
         words = [[*chain.from_iterable(words[at] for at in cell)][:limit] for cell in cells]
         codes = np.arange(len(words))
     encoded = pa.array(chain.from_iterable(words), pa.large_string()).dictionary_encode()

@@ -22,7 +22,7 @@ from xcrossnet_rec.tasks.metric_tables import metric_tables, splits_of
 
 _WORST_SEGMENTS = 6
 _TILES = {"calibration": "predicted / observed", "coverage": "share of the items recommended"}
-_NO_SECTION = {"absent": None, "plots": [], "segments": {}, "tables": {}}
+_NO_SECTION: dict[str, Any] = {"absent": None, "plots": [], "segments": {}, "tables": {}}
 
 
 def run_page(run: RunFolder) -> dict[str, Any]:
