@@ -52,11 +52,11 @@ def test_every_file_of_an_encoder_is_checked_even_after_forget(run):
     assert not list(run.rglob(".*encoder*"))
 
     kinds = set()
-    for path in sorted((run / "encoder").iterdir()):
+    for path in sorted((run / "encoder").glob("*.*")):
         uses = [lambda: xc.forget(run, key, "x")]
         if (kind := path.stem.partition("-")[0]) not in kinds:
             uses += [lambda: xc.prepare("config.yaml", child)]
-            is_exported = kind not in ("history", "events", "held")
+            is_exported = kind not in ("history",)
             uses += [lambda: xc.export_bundle(run, "bundle")] * is_exported
         kinds.add(kind)
         for folder, own in ((run, uses), (entry, [lambda: Prepared.open(entry)])):
@@ -64,8 +64,16 @@ def test_every_file_of_an_encoder_is_checked_even_after_forget(run):
                 for use in own:
                     with pytest.raises(xc.UserError, match=rf"{path.name} is (missing or )?dam"):
                         use()
-    parts = {"vocabulary", "history", "side", "latest", "events", "items", "held"}
-    assert kinds == {"encoder", *parts}
+    assert kinds == {"encoder", "vocabulary", "history", "side", "latest", "items"}
+
+    of_run = [lambda: xc.forget(run, key, "y"), lambda: xc.prepare("config.yaml", child)]
+    for folder, uses in ((run, of_run), (entry, [lambda: Prepared.open(entry)])):
+        paths = sorted(folder.glob("encoder/events/*"))
+        assert len(paths) > 2
+        for path, use in ((path, use) for path in paths for use in uses):
+            for _ in flipped(path, 1):
+                with pytest.raises(xc.UserError, match=rf"{path.name} is (missing or )?dam"):
+                    use()
 
     recalibration.write(run, Encoder.load(run / "encoder").layout.outcomes)
     for path, use in {

@@ -93,6 +93,12 @@ def test_the_result_is_the_local_engines_though_a_node_is_killed(
         assert all(list(tmp_path.glob(f"disk-{rank}/**/shards/train-*")) for rank in (0, 1))
 
         synth(400, tmp_path / "later", day=5, tables=True)
+        days = [str(tmp_path / "raw/log"), str(tmp_path / "later/log")]
+        child = load_config(config, {"train.init_from": str(tmp_path / "run"), "data.train": days})
+        on_ray = prepare(child, {"data.engine": "ray"})
+        assert on_ray.statistics.events.learnt_before > 1000
+        assert contents(on_ray) == contents(prepare(child, {"data.cache": str(tmp_path / "cache")}))
+
         bundle, rows = tmp_path / "bundle", tmp_path / "later/log"
         export_bundle(tmp_path / "run", bundle)
         for engine in ("local", "ray"):

@@ -19,6 +19,7 @@ from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.data.sequences.stored import SequenceLog
 from xcrossnet_rec.data.store.cache import Lease
 from xcrossnet_rec.data.store.columns import read_rows
+from xcrossnet_rec.data.store.event_log import EventLog
 from xcrossnet_rec.data.store.records import RecordFormat, Shard
 from xcrossnet_rec.data.store.shards import Split
 from xcrossnet_rec.errors import UserError
@@ -202,6 +203,7 @@ class Prepared:
             (entry / "encoder").read(name)
         self._spec = EncoderSpec.load(self.encoder_path)
         self._spec.verify(self.encoder_path)
+        EventLog.open(self.encoder_path).check_newest()
         self.layout = self._spec.layout
         self.fingerprint, self.statistics = manifest.fingerprint, manifest.statistics
         self.defaults = manifest.defaults

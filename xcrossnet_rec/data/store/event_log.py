@@ -105,6 +105,16 @@ class EventLog:
             raise DamagedFile(f"{path} is damaged: it is cut short or changed. {RESTORE}")
         return path
 
+    def check_newest(self) -> None:
+        """Check what the last run added. A run that reads older files checks those."""
+        index = self.index
+        newest = [x for x in (*index.segments, *index.kept) if x.generation == index.generation - 1]
+        for file in (
+            *(x.file for x in newest),
+            *{x.column: x.file for x in index.summaries}.values(),
+        ):
+            self.path(file)
+
     def read(self, part: Part, schema: Schema, inputs: Sequence[Column] = ()) -> ParsedRows:
         """Read rows as `schema` has them. What was added to it since is missing in them."""
         self.path(part.file)
