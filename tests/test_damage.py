@@ -3,6 +3,7 @@
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from tempfile import mkdtemp
 
 import numpy as np
 import pandas as pd
@@ -66,7 +67,10 @@ def test_every_file_of_an_encoder_is_checked_even_after_forget(run):
                         use()
     assert kinds == {"encoder", "vocabulary", "history", "side", "latest", "items"}
 
-    of_run = [lambda: xc.forget(run, key, "y"), lambda: xc.prepare("config.yaml", child)]
+    def continued():  # in a new cache, since stages that a failed try finished are not run again
+        xc.prepare("config.yaml", child | {"data.cache": mkdtemp(dir=".")})
+
+    of_run = [lambda: xc.forget(run, key, "y"), continued]
     for folder, uses in ((run, of_run), (entry, [lambda: Prepared.open(entry)])):
         paths = sorted(folder.glob("encoder/events/*"))
         assert len(paths) > 2
