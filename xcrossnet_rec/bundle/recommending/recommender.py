@@ -48,15 +48,20 @@ class Recommender(RawScorer):
         """The retriever's, or else those of the ranker's catalogue."""
         if self.retriever:
             return self.retriever.items
-        if not len((listing := listing_of(self.reader, str(self.reader.item))).keys):
+        tables = self.reader.tables.tables.values()
+        size = max(
+            (len(x) for x in tables if x.keys == (self._item,) and not x.is_as_of), default=0
+        )
+        listing = None if size > MOST_RANKED else listing_of(self.reader, self._item)
+        if not (size := len(listing.keys) if listing else size):
             raise BadRows(
                 "This model knows no catalogue to recommend from. Export it with --items FILE "
                 "--key COL, or with --retriever RUN."
             )
-        if len(listing.keys) > MOST_RANKED:
+        if listing is None or size > MOST_RANKED:
             raise BadRows(
                 f"A ranker alone recommends from {MOST_RANKED:,} items at most, and the catalogue "
-                f"has {len(listing.keys):,}. Train a recommender, and export with --retriever RUN."
+                f"has {size:,}. Train a recommender, and export with --retriever RUN."
             )
         return Items(item_arrays(listing, self.reader.schema), self.reader.schema.format)
 
