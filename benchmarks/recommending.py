@@ -1,8 +1,7 @@
 """`/recommend` on one thread as the catalogue grows: python -m benchmarks.recommending
 
 A request retrieves 200 items, ranks them with XCrossNet, and applies the rules. The shop is
-synthetic and both models are trained briefly, so the vectors are close to random, which is the
-hard case for an index.
+synthetic, with a few bestsellers in each genre, and both models are trained briefly.
 """
 
 import argparse
@@ -11,6 +10,7 @@ import json
 import sys
 import time
 from contextlib import ExitStack, closing
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -113,19 +113,28 @@ def asking(connection: http.client.HTTPConnection, rules: dict[str, Any]) -> Any
     return ask
 
 
+def cpu_seconds(servers: list[int]) -> float:
+    """Add up this process's time and the servers'. Linux makes a process's clock of its id."""
+    return time.process_time() + sum(time.clock_gettime(~pid << 3 | 2) for pid in servers)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, help="where to keep the bundles between calls")
     parser.add_argument("--items", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--repeats", type=int, default=200)
+    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is shared")
     options = parser.parse_args()
     with TemporaryDirectory() as scratch, ExitStack() as stack:
         paths = [export((options.folder or Path(scratch)) / str(x), x) for x in options.items]
         found, calls = recalls(paths[-1]), []
-        for address, _ in [stack.enter_context(server(path)) for path in paths]:
+        servers = [stack.enter_context(server(path)) for path in paths]
+        clock = partial(cpu_seconds, [pid for _, pid in servers])
+        clock = clock if options.cpu_time else time.perf_counter
+        for address, _ in servers:
             connection = stack.enter_context(closing(http.client.HTTPConnection(address)))
             calls += [asking(connection, rules) for rules in REQUESTS.values()]
-        times = np.reshape(median_ms(calls, options.repeats, time.perf_counter), (len(paths), -1)).T
+        times = np.reshape(median_ms(calls, options.repeats, clock), (len(paths), -1)).T
     sizes = " | ".join(f"{size:,} items, ms" for size in options.items)
     print(f"| Request | {sizes} | Exact top 100 found |\n" + "| --- " * (len(paths) + 2) + "|")
     for (name, recall), own in zip(found.items(), times, strict=True):

@@ -47,17 +47,24 @@ def test_faiss_finds_the_exact_best_under_any_filter(stored, allowed, monkeypatc
     assert np.mean(recalls) >= 0.95
 
 
+def test_rare_bestsellers_are_found_though_no_code_fits_them(monkeypatch):
+    monkeypatch.setattr(index, "EXACT_UP_TO", 0)
+    vectors, queries = VECTORS.copy(), QUERIES.copy()
+    vectors[:, 0], queries[:, :, 0] = 0, 1
+    vectors[::3000, 0] = 100
+    built = FaissIndex.build(ExactIndex(vectors), queries[0], EVERY)
+    for query in queries[1]:
+        assert sorted(built.search(query, 10, EVERY)) == list(range(0, 30_000, 3000))
+
+
 def test_a_narrow_filter_is_searched_exactly(stored):
     allowed = np.arange(30_000) % 1000 == 0
     expected = 1000 * np.argsort(-(VECTORS[::1000] @ QUERIES[1, 0]))
     assert stored.search(QUERIES[1, 0], 100, allowed).tolist() == expected.tolist()
 
 
-def test_no_index_is_kept_that_misses_the_best_items():
-    """One dimension dwarfs those that the queries read, so their codes say nothing."""
-    vectors = DRAW.standard_normal((14_000, 4)).astype(np.float32)
-    vectors[:20] *= 1e6
-    vectors[20:, 0] = 0
-    queries = DRAW.standard_normal((20, 4)).astype(np.float32)
-    built = FaissIndex.build(ExactIndex(vectors), queries, np.ones(14_000, bool))
-    assert built is None
+def test_no_index_is_kept_that_misses_the_best_items(monkeypatch):
+    """With a shortlist no longer than the answer, 4-bit codes of random vectors miss many."""
+    monkeypatch.setattr(index, "_SHORTLISTS", (1,))
+    vectors = DRAW.standard_normal((14_000, 16)).astype(np.float32)
+    assert FaissIndex.build(ExactIndex(vectors), vectors[:20], np.ones(14_000, bool)) is None

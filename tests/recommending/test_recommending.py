@@ -247,8 +247,11 @@ def test_later_events_are_evaluated_as_pages_would_meet_them(books_bundle, tmp_p
     ],
 )
 def test_a_bad_context_is_refused_by_name(bare_bundle, context, message):
+    model = load(bare_bundle)
     with pytest.raises(UserError, match=message):
-        load(bare_bundle).recommend(context)
+        model.recommend(context)
+    with pytest.raises(UserError, match=message):
+        model.rank(context, [1])
 
 
 def test_a_ranker_alone_orders_its_whole_catalogue(ranker_bundle, monkeypatch):

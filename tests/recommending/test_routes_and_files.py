@@ -73,6 +73,7 @@ def test_the_documents_examples_and_the_bundles_own_work(server, books_bundle):
 def test_the_command_writes_each_users_page(books_bundle, tmp_path):
     readers = [{"Reader": name, "note": "=1+1"} for name in ("r5", "a stranger", "r6", "r5")]
     users, out = write_csv(tmp_path / "users.csv", readers), tmp_path / "pages.csv"
+    users.write_text(users.read_text() + ",\n")
     rules = ["--filter", '{"in_stock": 1}', "--exclude=1", "--max-per=author=1", "--top-k=3"]
     arguments = ["recommend", str(books_bundle), str(users), f"--out={out}", "--keep=note"]
     result = CliRunner().invoke(app, [*arguments, *rules], catch_exceptions=False)

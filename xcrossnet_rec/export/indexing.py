@@ -76,7 +76,7 @@ def write_index(folder: Path, manifest: Manifest, unchanged: Iterable[str]) -> l
                 tunings[name] = found.tuning
     items, new = (int(listing.listed[start:].sum()) for start in (0, len(embedder.keys)))
     made = IndexSpec(made_of=made_of, items=items, new_items=new, faiss=tunings)
-    (folder / INDEX_SPEC).write_text(made.model_dump_json(indent=2))
+    (folder / INDEX_SPEC).write_text(made.model_dump_json())
     return [path.name for path in folder.glob(f"{INDEX}*")]
 
 

@@ -12,6 +12,7 @@ from xcrossnet_rec.bundle.blocks import ModelWorker
 from xcrossnet_rec.bundle.recommending.recommender import Recommender
 from xcrossnet_rec.bundle.recommending.rules import PageRules
 from xcrossnet_rec.bundle.rows import BadRows
+from xcrossnet_rec.cells import is_empty
 from xcrossnet_rec.data.executors.engines import Executor
 from xcrossnet_rec.data.read.blocks import ReadRequest, plain_name, refuse_absent
 from xcrossnet_rec.data.read.files import Source, list_files, source_name
@@ -81,7 +82,7 @@ class BatchRecommender(ModelWorker[Recommender]):
         files, absent = list_files(source, format), []
         if all(is_blank(file, format) for file in files):
             raise UserError(f"{files[0].name} is empty. Check that whatever writes it has ended.")
-        for pending in (one for file in files for one in read_blocks(file, request)):
+        for file, pending in ((x, one) for x in files for one in read_blocks(x, request)):
             block = pending()
             absent.append([name for name in self._keep if name not in block.table.column_names])
             block = block.filled(self._keep)
@@ -91,8 +92,13 @@ class BatchRecommender(ModelWorker[Recommender]):
             others = [name for name in block.header if name not in self._keep]
             model.refuse_slips(dict.fromkeys([*others, *block.table.column_names]), block.origin)
             contexts = block.table.select([x for x in block.table.column_names if x in read])
-            for start in range(0, len(block.table), _USERS_AT_A_TIME):
-                rows = np.arange(start, min(start + _USERS_AT_A_TIME, len(block.table)))
+            filled = np.arange(len(block.table))
+            if (
+                file.type == "text" and block.table.num_columns
+            ):  # a spreadsheet's empty row is nobody
+                filled = filled[~np.all(list(map(is_empty, block.table.columns)), axis=0)]
+            for start in range(0, len(filled), _USERS_AT_A_TIME):
+                rows = filled[start : start + _USERS_AT_A_TIME]
                 yield Users(
                     contexts.take(rows).to_pylist(),
                     block.table.select(self._keep).take(rows),

@@ -1,7 +1,7 @@
 """Find the items whose vectors have the largest inner product with a query.
 
-A small catalogue is searched exactly. A large one gets a Faiss index: inverted lists of 4-bit
-codes, whose shortlist is then scored exactly.
+A small catalogue is searched exactly. A large one gets a Faiss index: inverted lists, with 4-bit
+codes of each item's offset from its list's centre, whose shortlist is then scored exactly.
 """
 
 from math import ceil, sqrt
@@ -21,9 +21,9 @@ Mask = NDArray[np.bool_]
 EXACT_UP_TO = 50_000
 """The most items that are searched with no index."""
 RECALL_AT, TARGET_RECALL, LEAST_RECALL = 100, 0.98, 0.95
-_SHORTLISTS = (3, 6, 12)  # as multiples of the items that are asked for
+_SHORTLISTS = (3, 6, 12, 24, 48)
 _TRAINING_ITEMS_A_LIST, _SAMPLED_ITEMS_A_LIST = 48, 32
-_ITEMS_AT_A_TIME = 1 << 16
+_ITEMS_AT_A_TIME, _ITEMS_AN_OUTLIER = 1 << 16, 200
 _GATHER_COST = 4  # of scoring a scattered item, against one of a whole matrix
 
 
@@ -33,9 +33,11 @@ class Tuning(Settings):
     probes: int
     """The inverted lists that a query reads."""
     shortlist: int
-    """How many items are scored exactly for each that is asked for."""
+    """How many items are scored exactly, in hundreds, unless many are asked for."""
     recall: float
     """The share of the exact top 100 that was found."""
+    outliers: tuple[int, ...] = ()
+    """Items that lie too far out for the codes, as bestsellers do, and so are always scored."""
 
 
 class ExactIndex:
@@ -63,6 +65,9 @@ class FaissIndex(ExactIndex):
     def __init__(self, exact: ExactIndex, index: Any, tuning: Tuning) -> None:
         super().__init__(exact.vectors, exact.scales)
         self._index, self.tuning = index, tuning
+        self._outliers = np.array(tuning.outliers, np.intp)
+        scales = None if self.scales is None else self.scales[self._outliers]
+        self._among_outliers = ExactIndex(self.vectors[self._outliers], scales)
         self._centroids = index.quantizer.reconstruct_n(0, index.nlist)
         lists = index.invlists
         self._sizes = np.array([lists.list_size(at) for at in range(index.nlist)])
@@ -84,12 +89,14 @@ class FaissIndex(ExactIndex):
 
         Half of the `queries` choose its settings, and the other half measure its recall.
         """
-        index = _filled_index(exact, np.flatnonzero(allowed))
+        index, outliers = _filled_index(exact, np.flatnonzero(allowed))
         best = [exact.search(query, RECALL_AT, allowed) for query in queries]
-        found = cls(exact, index, Tuning(probes=1, shortlist=1, recall=0))
+        found = cls(exact, index, Tuning(probes=1, shortlist=1, recall=0, outliers=outliers))
 
         def recall(probes: int, shortlist: int, half: int = 0) -> float:
-            found.tuning = Tuning(probes=probes, shortlist=shortlist, recall=0)
+            found.tuning = found.tuning.model_copy(
+                update={"probes": probes, "shortlist": shortlist}
+            )
             pairs = zip(queries[half::2], best[half::2], strict=True)
             return float(np.mean([found._recall(*pair, allowed) for pair in pairs]))
 
@@ -97,7 +104,7 @@ class FaissIndex(ExactIndex):
         for shortlist in (x for x in _SHORTLISTS if recall(index.nlist, x) >= TARGET_RECALL):
             for probes in (x for x in ladder if recall(x, shortlist) >= TARGET_RECALL):
                 if (checked := recall(probes, shortlist, half=1)) >= LEAST_RECALL:
-                    found.tuning = Tuning(probes=probes, shortlist=shortlist, recall=checked)
+                    found.tuning = found.tuning.model_copy(update={"recall": checked})
                     return found
         return None
 
@@ -105,7 +112,8 @@ class FaissIndex(ExactIndex):
         return np.asarray(require_faiss().serialize_index(self._index))
 
     def search(self, query: Vectors, count: int, allowed: Mask) -> Positions:
-        shortlist, left = max(count, RECALL_AT) * self.tuning.shortlist, np.count_nonzero(allowed)
+        shortlist = max(RECALL_AT * self.tuning.shortlist, _SHORTLISTS[0] * count)
+        left = np.count_nonzero(allowed)
         if left * _GATHER_COST <= max(EXACT_UP_TO, 16 * shortlist):
             return super().search(query, count, allowed)
         faiss, barred = require_faiss(), self._index.ntotal - int(left)
@@ -114,9 +122,11 @@ class FaissIndex(ExactIndex):
             selector = faiss.IDSelectorBitmap(np.packbits(allowed, bitorder="little"))
             options.sel, barred = selector, 0
         items = self._index.search(query[None], shortlist + barred, params=options)[1][0]
-        items = np.sort(items[(items >= 0) & allowed[items]])
-        if len(items) < count:
+        if len(items := items[(items >= 0) & allowed[items]]) < count:
             return super().search(query, count, allowed)
+        far = self._among_outliers.search(query, count, allowed[self._outliers])
+        items = np.sort(np.append(items, self._outliers[far]))
+        items = items[np.diff(items, prepend=-1) > 0]
         return items[largest(self.scores(query, items), count)]
 
     def _probes(self, query: Vectors, count: int, allowed: Mask) -> int:
@@ -145,7 +155,8 @@ def largest(scores: NDArray[np.floating], count: int) -> Positions:
     return places[np.argsort(-scores[places], kind="stable")]
 
 
-def _filled_index(exact: ExactIndex, listed: Positions) -> Any:
+def _filled_index(exact: ExactIndex, listed: Positions) -> tuple[Any, tuple[int, ...]]:
+    """Return the index, and the items that lie furthest out in any one dimension."""
     faiss, width, lists = require_faiss(), exact.vectors.shape[1], int(sqrt(len(listed)))
 
     def vectors(items: Any) -> Vectors:
@@ -156,13 +167,16 @@ def _filled_index(exact: ExactIndex, listed: Positions) -> Any:
     sample = vectors(draw.permutation(listed)[: lists * _TRAINING_ITEMS_A_LIST])
     # Moving all the items alike changes no order, and what they share would hide their clusters.
     mean = sample.mean(axis=0)
-    index = faiss.index_factory(width, f"IVF{lists},PQ{width}x4fs", faiss.METRIC_INNER_PRODUCT)
+    index = faiss.index_factory(width, f"IVF{lists},PQ{width}x4fsr", faiss.METRIC_INNER_PRODUCT)
     index.cp.min_points_per_centroid = index.pq.cp.min_points_per_centroid = 1  # or it warns
     index.train(sample - mean)
+    spread, distances = sample.std(axis=0) + 1e-12, []
     for start in range(0, len(listed), _ITEMS_AT_A_TIME):
         items = listed[start : start + _ITEMS_AT_A_TIME]
-        index.add_with_ids(vectors(items) - mean, items)
-    return index
+        index.add_with_ids(offsets := vectors(items) - mean, items)
+        distances.append(np.abs(offsets / spread).max(axis=1))
+    furthest = largest(np.concatenate(distances), len(listed) // _ITEMS_AN_OUTLIER)
+    return index, tuple(np.sort(listed[furthest]).tolist())
 
 
 def require_faiss() -> ModuleType:

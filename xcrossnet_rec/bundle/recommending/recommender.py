@@ -82,10 +82,7 @@ class Recommender(RawScorer):
         rules: PageRules,
         budget: Budget | None = None,
     ) -> Recommendations:
-        if not isinstance(context := {} if context is None else context, Mapping):
-            raise BadRows("Give the context as one dict, of column names and values.")
-        self.refuse_slips(context, "The context")
-        budget, scores = budget or Budget(), list[Scores]()
+        context, budget, scores = self._checked(context), budget or Budget(), list[Scores]()
         allowed, drops_seen = rules.allowed.copy(), rules.drop_seen
         if drops_seen is None:
             drops_seen = self.retriever.spec.drops_seen if self.retriever else True
@@ -97,7 +94,7 @@ class Recommender(RawScorer):
         else:
             retrieve, count = _whole_catalogue, len(self.items)
         shared = self._shared(context) if self.has_ranker else {}
-        if drops_seen and self.has_ranker:  # whose histories may be newer than the retriever's
+        if drops_seen and self.has_ranker and self._histories:  # they may be the newer ones
             allowed[self._seen(shared)] = False
         mixture = self._mixture(rules.weights)
 
@@ -146,7 +143,7 @@ class Recommender(RawScorer):
         if (ids := as_list(candidates)) is None:
             raise BadRows("Give a recommender's candidates as a list of item ids.")
         items, known = self.items.locate(hashes_of(ids, "candidates[{}]", self.items.format))
-        query = self.retriever.query(context or {}, budget or Budget())
+        query = self.retriever.query(self._checked(context), budget or Budget())
         scores = self.retriever.scores(query, items)
         scores[~known] = scores[known].min(initial=0)
         ranked = [
@@ -169,6 +166,12 @@ class Recommender(RawScorer):
                 self.retriever.spelling.refuse_slips([context], None, place)
             if self.has_ranker:
                 self.reader.spelling.refuse_slips([context], {self._item: None}, place)
+
+    def _checked(self, context: Any) -> Row:
+        if not isinstance(context := {} if context is None else context, Mapping):
+            raise BadRows("Give the context as one dict, of column names and values.")
+        self.refuse_slips(context, "The context")
+        return context
 
     def _page(
         self,

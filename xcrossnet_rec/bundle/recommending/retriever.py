@@ -136,13 +136,15 @@ class CandidateRetriever:
         else:
             found = self.activity.popular(count, allowed)
         boosted = query.boosts[0][allowed[query.boosts[0]]]
-        items = np.union1d(found, boosted)
+        items, firsts = np.unique(
+            np.concatenate([found, boosted] if has_network else [boosted, found]), return_index=True
+        )
         scores = self.scores(query, items)
         best = largest(scores, count)
         result = Candidates.of(items[best], scores[best], "retriever" if has_network else "popular")
-        counted = np.isin(result.items, np.setdiff1d(boosted, found) if has_network else boosted)
+        counted = firsts[best] >= len(found) if has_network else firsts[best] < len(boosted)
         result.sources[counted] = "covisitation"
-        result.sources[counted & np.isin(result.items, query.history)] = "repeat"
+        result.sources[counted & locate(result.items, np.sort(query.history))[1]] = "repeat"  # type: ignore[arg-type]
         return result
 
     def neighbours(self, item: Positions, count: int, allowed: Mask) -> Candidates:
