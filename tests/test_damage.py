@@ -71,7 +71,7 @@ def test_every_file_of_an_encoder_is_checked_even_after_forget(run):
         xc.prepare("config.yaml", child | {"data.cache": mkdtemp(dir=".")})
 
     of_run = [lambda: xc.forget(run, key, "y"), continued]
-    for folder, uses in ((run, of_run), (entry, [lambda: Prepared.open(entry)])):
+    for folder, uses in ((entry, [lambda: Prepared.open(entry)]), (run, of_run)):
         paths = sorted(folder.glob("encoder/events/*"))
         assert len(paths) > 2
         for path, use in ((path, use) for path in paths for use in uses):
