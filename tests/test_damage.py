@@ -79,6 +79,7 @@ def test_every_file_of_an_encoder_is_checked_even_after_forget(run):
                 with pytest.raises(xc.UserError, match=rf"{path.name} is (missing or )?dam"):
                     use()
 
+    xc.prepare("config.yaml", {"model.name": "lr", "data.cache": "new"})  # `forget` removed it
     recalibration.write(run, Encoder.load(run / "encoder").layout.outcomes)
     for path, use in {
         run / "encoder/encoder.json": lambda: Encoder.load(run / "encoder"),
