@@ -7,6 +7,8 @@ data:
       delay: null
       positive: []
       negative: []
+      where: null
+      repeats: null
     shown:
       kind: number
       weight: 0.5
@@ -14,17 +16,27 @@ data:
       delay: null
       positive: []
       negative: []
+      where: null
+      repeats: null
   top_k:
   - 10
+  explode: []
+  pivot: []
   joins:
   - files: users.csv
     key:
     - user
     file_key: []
     as_of: null
+    until: null
+    until_plus: '0'
     as_of_format: null
+    timezone: null
+    pivot: null
     prefix: ''
     format: null
+  event_id: null
+  repeats: merge
   lag: 1h
   engine: local
   local_cache: null
@@ -54,6 +66,8 @@ data:
     optional: []
     bad_rows: refuse
     verbatim_ids: false
+    whole_seconds: false
+  timezone: null
   adapter: null
   side_files: {}
   published: null
@@ -132,6 +146,7 @@ data:
     seed: 0
     time: time
     time_format: null
+    max_queries: null
   negative_sampling:
     keep: null
     positive_rate: null
@@ -176,11 +191,13 @@ tasks:
 blend:
   trees: false
   max_rows: 1000000
+  counts: true
 train:
   seed: 0
   epochs: 100
   max_steps: null
   batch_size: 32
+  events_from: null
   init_from: null
   dense_lr: 0.02
   dense_eps: 1.0e-08
