@@ -13,6 +13,8 @@ from xcrossnet_rec.bundle.manifest import GRAPH
 from xcrossnet_rec.bundle.request import ScoringRequest
 from xcrossnet_rec.cli import app
 from xcrossnet_rec.daily import preflight
+from xcrossnet_rec.experiments.held_out import data_of
+from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.training_log import TrainingLog
 
 
@@ -63,6 +65,25 @@ def test_a_day_that_was_killed_before_the_forgetting_starts_again(shop, monkeypa
     xc.forget(shop.bundle, "user", [USER])
     assert shop.holders() == []
     assert shop.refuse(2).gate and shop.holders() == []
+
+
+def test_a_day_that_starts_afresh_learns_nothing_of_the_user(shop, monkeypatch):
+    xc.forget(shop.bundle, "user", [USER])
+    holdout = day_rows(3)
+
+    def retrain():
+        return shop.retrain(2, {"data.split.valid": 0.25}, afresh=True, holdout=holdout)
+
+    with monkeypatch.context() as patch, pytest.raises(InterruptedError):
+        patch.setattr(TrainingLog, "validated", mock.Mock(side_effect=InterruptedError))
+        retrain()
+    assert shop.holders() == []  # while it trains, and not only afterwards
+    day, others = retrain(), (day_rows(2)["user"] != USER).sum()
+    assert day.verdict == "accepted" and shop.holders() == []
+    assert sum(x.rows for x in data_of(RunFolder(shop.runs / "2")).splits.values()) == others
+
+    plain = xc.prepare(shop.config(2), {"train.forgotten_from": str(shop.runs / "1/encoder")})
+    assert sum(split.rows for split in plain.splits.values()) == others < len(day_rows(2))
 
 
 def test_damage_elsewhere_blocks_nothing(shop, caplog):

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from tests.purchases import PRODUCTS, QUICK, purchases
-from xcrossnet_rec import UserError, export_bundle, init, load, retrain, train
+from xcrossnet_rec import UserError, export_bundle, forget, init, load, retrain, train
+from xcrossnet_rec.data.forgotten import id_hashes
 from xcrossnet_rec.gate.verdict import GateRefused
 
 
@@ -68,6 +69,26 @@ def test_a_broken_day_is_refused(run_day, tmp_path, column, fault):
     with pytest.raises(GateRefused, match=fault):
         run_day(1, rows.assign(**{column: broken[column]}))
     assert not knows(tmp_path / "bundle", rows.iloc[-4])
+
+
+def test_a_forgotten_customer_stays_out_of_later_days(run_day, tmp_path):
+    rows, bundle = purchases(1), tmp_path / "bundle"
+    signs = id_hashes([customer := 100])[0, 0].tobytes()  # who buys on both days
+
+    def holders():
+        files = (path for path in tmp_path.rglob("*") if path.is_file())
+        return [path for path in files if signs in path.read_bytes()]
+
+    def page(who):
+        return load(bundle, threads=1).recommend({"customer_id": who})
+
+    assert holders() and page(customer) != page("a stranger")
+    assert forget(bundle, "customer_id", [customer])
+    assert holders() == [] and page(customer) == page("a stranger")
+    later = purchases(2).assign(clicked=1)
+    day = run_day(1, rows, {"data.cache": str(tmp_path / "cache")}, holdout=later, auc_margin=1)
+    assert day.verdict == "accepted" and day.new["rows"] == len(later)
+    assert holders() == [] and page(customer) == page("a stranger") != page(customer + 1)
 
 
 def test_export_judges_two_recommenders_on_later_events(shop, tmp_path):

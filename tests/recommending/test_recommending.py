@@ -11,6 +11,7 @@ import pytest
 
 from tests.recommending.bookshop import (
     BOOKS,
+    GENRES,
     NEW_BOOKS,
     SOLD,
     histories,
@@ -48,7 +49,19 @@ def own_bundle(books_bundle, tmp_path):
     return shutil.copytree(books_bundle, tmp_path / "bundle")
 
 
-@pytest.mark.parametrize("name", ["hstu", "counts"])
+@pytest.fixture
+def two_tower_run(tmp_path):
+    """Its readers have an attribute."""
+    readers = [{"reader": name, "shelf": GENRES[at % 4]} for at, name in enumerate(READERS)]
+    config = recommender_config(tmp_path, "two_tower")
+    joins = [{"files": str(tmp_path / "books.csv"), "key": "book"}]
+    joins += [{"files": str(write_csv(tmp_path / "readers.csv", readers)), "key": "reader"}]
+    overrides = {"data.joins": joins, "data.columns.shelf": "category"}
+    train(config, tmp_path / "run", overrides, quiet=True)
+    return tmp_path / "run"
+
+
+@pytest.mark.parametrize("name", ["hstu", "counts", "two_tower"])
 def test_the_runs_metric_is_that_of_the_bundles_pages(name, request, tmp_path):
     run = request.getfixturevalue(f"{name}_run")
     bundle = request.getfixturevalue("bare_bundle") if name == "hstu" else tmp_path / "bundle"

@@ -19,7 +19,7 @@ _LENGTH = frozenset({"epochs", "max_steps"})
 # These fit one run's rows, so a child decides them anew.
 _SCHEDULE = _LENGTH | {
     *("seed", "init_from", "events_from", "validate_every", "patience", "warmup_steps", "schedule"),
-    *("final_rate", "plateau_patience", "plateau_factor"),
+    *("final_rate", "plateau_patience", "plateau_factor", "forgotten_from"),
 }
 
 

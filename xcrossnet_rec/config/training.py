@@ -34,6 +34,9 @@ class TrainConfig(Settings):
     32 to 4,096."""
     events_from: str | None = None
     """The run whose event log to continue. Unset: that of `init_from`."""
+    forgotten_from: str | None = None
+    """A folder with a `forgotten.json`, such as a run's `encoder`. Its ids' rows are left out, as
+    are those of the ids that `init_from` has forgotten."""
     init_from: str | None = None
     """An earlier run to continue on new data."""
 

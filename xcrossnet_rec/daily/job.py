@@ -25,6 +25,7 @@ from xcrossnet_rec.daily.promotion import Promotion
 from xcrossnet_rec.daily.pruning import prune_days
 from xcrossnet_rec.daily.record import DAY_FILE, Day
 from xcrossnet_rec.daily.removed_columns import rows_to_judge
+from xcrossnet_rec.data.forgotten import Forgotten
 from xcrossnet_rec.data.prepare.fingerprint import contents_of
 from xcrossnet_rec.data.prepare.inputs import InputFiles
 from xcrossnet_rec.data.prepare.job import prepare
@@ -211,6 +212,7 @@ def _begin(
                 began=time.time(),
                 unshipped_before=start.refused,
             )
+            _note_forgotten(run, day, ledger)
         else:
             day = _taken_up(config, run, ledger)
         if day.verdict != "accepted":
@@ -236,6 +238,14 @@ def _begin(
             with suppress(OSError):  # a parent may be gone, or read-only
                 held.enter_context(locked(folder / IN_USE_FILE, shared=True))
     return day
+
+
+def _note_forgotten(run: RunFolder, day: Day, ledger: Ledger) -> None:
+    """Name the ids to leave out, where the day has no parent that names them all."""
+    ids = ledger.forgotten_ids()
+    parent = day.parent and RunFolder(Path(day.parent).expanduser())
+    if ids - Forgotten.read(parent.encoder) if parent else ids:
+        ids.write(run.path)
 
 
 def _clear_forgotten(bundle: Path) -> None:

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
 from math import ceil
+from operator import sub
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +32,9 @@ def final_split(data: Prepared) -> str:
 def data_of(run: RunFolder) -> Prepared:
     """Open the run's prepared data, or make it again from the raw files if the cache lost it."""
     header = run.header()
-    if Forgotten.read(run.encoder) - Forgotten.read(RunFolder(run.parent).encoder):
+    began_without = [RunFolder(run.parent).encoder, run.path]
+    began_without += [Path(x).expanduser() for x in [run.config().train.forgotten_from] if x]
+    if reduce(sub, map(Forgotten.read, began_without), Forgotten.read(run.encoder)):
         raise UserError(f"This needs the prepared data of {run.path}, which `forget` deleted.")
     try:
         if Path(header["prepared_data"]).is_dir():

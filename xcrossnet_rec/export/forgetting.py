@@ -30,8 +30,6 @@ class Erasure:
     """Removes ids from one place after another. A fault in one never keeps it from the next."""
 
     ids: Forgotten
-    is_urgent: bool = True
-    """Whether even a cold start that may yet resume has to be cleared, and so to start again."""
     rows: int = 0
     remarks: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
@@ -121,9 +119,6 @@ class Erasure:
                 return
             is_behind = bool(self.ids - Forgotten.read(run.encoder))
             is_unfinished = entry.verdict == "pending" and not run.metrics_file.exists()
-            is_latest_cold = entry is ledger.runs[-1] and entry.state_from is None
-            if is_unfinished and is_latest_cold and not self.is_urgent:
-                return
             if is_behind and run.header_file.exists():
                 own = Path(run.header()["prepared_data"]).name
                 if in_use := runs.forget_in_cache(runs.cache_of(run), self.ids, own):
@@ -159,7 +154,7 @@ def is_behind(ledger: Ledger) -> bool:
 def catch_up(writer: LedgerWriter) -> None:
     """Finish what an earlier `forget` could not, because it was killed or a job was running."""
     if is_behind(writer.ledger):
-        (erasure := Erasure(writer.ledger.forgotten_ids(), is_urgent=False)).everywhere(writer)
+        (erasure := Erasure(writer.ledger.forgotten_ids())).everywhere(writer)
         for fault in erasure.faults:
             _log.warning(f"Warning: forgotten ids could not be removed. {fault}")
 

@@ -12,6 +12,7 @@ from xcrossnet_rec import __version__
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.config.stored import as_child, resumed_values, stored_config
 from xcrossnet_rec.data.encoder import copy_encoder
+from xcrossnet_rec.data.forgotten import FORGOTTEN_FILE
 from xcrossnet_rec.data.prepare.leaks import trusting
 from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.errors import UserError
@@ -116,13 +117,13 @@ class RunFolder:
     def self_contained(self, config: Config) -> Config:
         """Adapt `config` to prepare this run's data again, whatever has become of its parent."""
         config = trusting(config) if self.has_results() else config
-        if not (config.train.init_from and self.has_results() and self.parent.exists()):
-            return config
-        events = config.train.events_from and str(self.events_from)
-        train = config.train.model_copy(
-            update={"init_from": str(self.parent), "events_from": events}
-        )
-        return config.model_copy(update={"train": train})
+        own: dict[str, Any] = {}
+        if (self.path / FORGOTTEN_FILE).exists():  # what `retrain` had it leave out
+            own["forgotten_from"] = str(self.path)
+        if config.train.init_from and self.has_results() and self.parent.exists():
+            own["init_from"] = str(self.parent)
+            own["events_from"] = config.train.events_from and str(self.events_from)
+        return config.model_copy(update={"train": config.train.model_copy(update=own)})
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -20,7 +20,7 @@ from xcrossnet_rec.data.derive.joining import Parser
 from xcrossnet_rec.data.derive.state import state_name
 from xcrossnet_rec.data.encoder import EVENT_LOG, SPEC_FILE, EncoderSpec, part_name
 from xcrossnet_rec.data.executors.workspace import Workspace
-from xcrossnet_rec.data.forgotten import Forgotten
+from xcrossnet_rec.data.forgotten import FORGOTTEN_FILE, Forgotten
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.read.files import InputFile, Source, list_files
 from xcrossnet_rec.data.read.formats import read_blocks
@@ -71,7 +71,11 @@ class InputFiles:
     """The files that a config names at one moment, and how their rows are to be read and split."""
 
     def __init__(
-        self, data: DataConfig, init_from: str | None, events_from: str | None = None
+        self,
+        data: DataConfig,
+        init_from: str | None,
+        events_from: str | None = None,
+        forgotten_from: str | None = None,
     ) -> None:
         if data.train is None:
             raise UserError("data.train is not set. Add data.train=FILE after the config.")
@@ -108,6 +112,8 @@ class InputFiles:
             self._open_log(self.parent_folder, _encoder_of(events_from, "train.events_from"))
         elif events_from:
             raise UserError("train.events_from needs train.init_from. Set that too, or neither.")
+        if forgotten_from:
+            self._leave_out(Path(forgotten_from).expanduser())
         self._plan_cut()
 
     def _open_log(self, parent: Path, other: Path | None) -> None:
@@ -121,6 +127,13 @@ class InputFiles:
             self.files["parent events"] = list_files(index, FormatConfig())
         first, second = Forgotten.read(parent), Forgotten.read(folder)
         self.forgotten, self.honoured = first | second, first - (first - second)
+
+    def _leave_out(self, folder: Path) -> None:
+        file = folder / FORGOTTEN_FILE
+        self.files["forgotten"] = _listed(file, FormatConfig(), "train.forgotten_from")
+        self.forgotten |= Forgotten.read(folder)
+        if self.parent is None:  # or its log may still hold them
+            self.honoured = self.forgotten
 
     def decided(self, values: dict[str, Any]) -> Self:
         """Return the same files, with `values` for the keys of `data` that the rows decide."""

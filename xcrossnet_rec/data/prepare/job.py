@@ -57,7 +57,8 @@ def prepare(
 def list_inputs(config: Config) -> InputFiles:
     """Find the files that `config` names at this moment."""
     config = as_child(config)
-    return InputFiles(config.data, config.train.init_from, config.train.events_from)
+    train = config.train
+    return InputFiles(config.data, train.init_from, train.events_from, train.forgotten_from)
 
 
 def prepare_inputs(inputs: InputFiles, report: Report | None = None) -> Prepared:
