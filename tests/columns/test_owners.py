@@ -51,6 +51,8 @@ def comparisons(outside):
                 parts = list(ast.walk(node))
                 texts = {part.value for part in parts if isinstance(part, ast.Constant)}
                 names = {part.id for part in parts if isinstance(part, ast.Name)} & ours
+                if "jsonl" in texts or getattr(getattr(node, "left", None), "attr", "") == "type":
+                    texts.discard("text")  # which is a type of file as well as a kind of column
                 yield f"{path.relative_to(PACKAGE)}:{node.lineno}", texts | names
 
 

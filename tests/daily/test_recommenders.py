@@ -71,7 +71,8 @@ def test_a_broken_day_is_refused(run_day, tmp_path, column, fault):
     assert not knows(tmp_path / "bundle", rows.iloc[-4])
 
 
-def test_a_forgotten_customer_stays_out_of_later_days(run_day, tmp_path):
+def test_a_forgotten_customer_stays_out_of_later_days(shop, run_day, tmp_path):
+    shutil.copytree(shop[1] / "bundle.ledger", tmp_path / "bundle.ledger")
     rows, bundle = purchases(1), tmp_path / "bundle"
     signs = id_hashes([customer := 100])[0, 0].tobytes()  # who buys on both days
 

@@ -244,12 +244,14 @@ def test_a_blend_is_continued_on_new_rows(blended, tmp_path):
     assert later["trees"]["valid"]["auc"] > 0.7
 
 
-def test_each_day_of_a_blend_continues_the_one_that_serves(blended, tmp_path):
+def test_each_day_of_a_blend_continues_the_one_that_serves(blended, table, tmp_path):
     config, bundle = load_config(blended[0], {"sharding.type": "none"}), tmp_path / "bundle"
     parents, margins = [], {"auc_margin": 1, "calibration_margin": 9, "drop_margin": 1}
-    for day in "abc":
-        out = tmp_path / "runs" / day
-        parents.append(retrain(config, out, bundle, **margins, keep_runs=1, quiet=True).parent)
+    for at, day in enumerate("abc"):
+        pyarrow.parquet.write_table(table.slice(at), rows := tmp_path / f"{day}.parquet")
+        out, settings = tmp_path / "runs" / day, {"data.train": str(rows)}
+        done = retrain(config, out, bundle, settings, **margins, keep_runs=1, quiet=True)
+        parents.append(done.parent)
     assert parents == [None, str(tmp_path / "runs/a"), str(tmp_path / "runs/b")]
     assert [(tmp_path / f"runs/{day}/checkpoints").exists() for day in "abc"] == [False, True, True]
 

@@ -6,6 +6,7 @@ from functools import cache, cached_property, partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import SerializerFunctionWrapHandler, model_serializer
 
@@ -81,6 +82,8 @@ class Column(Record):
     """That input's: FP32, FP64 or BYTES."""
     is_jagged: ClassVar[bool] = False
     """Whether a cell holds any number of ids."""
+    is_one_id: ClassVar[bool] = False
+    """Whether a cell is a single id, so that it can name an item."""
     own_defaults: ClassVar[dict[str, Any]] = {}
     """The values that this kind takes, where the keys of the same name in `data` are unset."""
     free_keys: ClassVar[set[str]] = {"name", "source", "serve_as", "trusted"}
@@ -140,6 +143,10 @@ class Column(Record):
     def settle(self, parsed: Mapping[str, Parsed], format: FormatConfig) -> Parsed:
         """Return its cells as the transforms take them, from the columns' as they were written."""
         return parsed[self.name]
+
+    def to_catalogue(self, parsed: Any) -> pa.Array | None:
+        """Return parsed cells as values that a page's rules can test, if they can."""
+        return None
 
     def fit(self, training: TrainingData) -> Transforms:
         raise NotImplementedError

@@ -3,6 +3,7 @@
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import Field, PositiveInt
 
@@ -70,6 +71,7 @@ class Ids(Column):
 
 class Category(Ids):
     tensor: ClassVar[str] = "categories"
+    is_one_id: ClassVar[bool] = True
 
     @classmethod
     def recognise(cls, cells: Cells, format: FormatConfig) -> Decision:
@@ -78,6 +80,9 @@ class Category(Ids):
     @property
     def parse(self) -> Parser:
         return parse_categories
+
+    def to_catalogue(self, parsed: Tokens) -> pa.Array:
+        return parsed.values.cast(pa.large_string()).take(parsed.codes)
 
     def fit(self, training: TrainingData) -> Transforms:
         return Transforms(fields=(self.field(),))

@@ -2,9 +2,11 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
+import numpy as np
+import pyarrow as pa
 from pydantic import Field
 
-from xcrossnet_rec.cells import parse_lists
+from xcrossnet_rec.cells import Tokens, parse_lists
 from xcrossnet_rec.cells.format import MAX_LIST_LENGTH, FormatConfig
 from xcrossnet_rec.columns.base import DataSection, Parser, TrainingData, parser_with
 from xcrossnet_rec.columns.category import Ids
@@ -40,6 +42,11 @@ class List(Ids):
     @property
     def parse(self) -> Parser:
         return parser_with(parse_lists, separator=self.separator or "|", limit=self.max_length)
+
+    def to_catalogue(self, parsed: Tokens) -> pa.Array:
+        assert parsed.lengths is not None
+        texts = parsed.values.cast(pa.large_string()).take(parsed.codes)
+        return pa.LargeListArray.from_arrays(np.append(0, parsed.lengths.cumsum()), texts)
 
     def fit(self, training: TrainingData) -> Transforms:
         return Transforms(fields=(self.field(self.pooling),))

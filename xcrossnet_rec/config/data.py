@@ -13,7 +13,7 @@ from pydantic import (
 from xcrossnet_rec.cells.format import MAX_COLUMNS, FormatConfig
 from xcrossnet_rec.cells.zones import Zone
 from xcrossnet_rec.columns.base import Column
-from xcrossnet_rec.columns.category import Category, HashSize, TableRows
+from xcrossnet_rec.columns.category import HashSize, TableRows
 from xcrossnet_rec.columns.number.kind import Bins, Buckets, Scale
 from xcrossnet_rec.columns.registry import AnyColumn
 from xcrossnet_rec.config.derive import DeriveKeys
@@ -188,7 +188,7 @@ class DataConfig(DeriveKeys, LabelKeys):
             return self
         item = next(name for name, label in self.labels.items() if label)
         sampling, column = self.negative_sampling, self.columns.get(item)
-        is_id = isinstance(column, Category) and column.source in ("", item)
+        is_id = column is not None and column.is_one_id and column.source in ("", item)
         faults = {
             "takes no other label. To count only some rows, give it `where: COLUMN`": self.tasks[
                 1:

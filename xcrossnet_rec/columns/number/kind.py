@@ -3,6 +3,7 @@
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field
 
@@ -51,6 +52,9 @@ class Number(Column):
         return (
             parser_with(_parse_without, sentinels=self.missing) if self.missing else parse_numbers
         )
+
+    def to_catalogue(self, parsed: NDArray[np.floating]) -> pa.Array:
+        return pa.array(parsed, from_pandas=True)
 
     def fit(self, training: TrainingData) -> Transforms:
         name, field = self.name, training.free_name(f"{self.name}_bucket")

@@ -9,9 +9,6 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import find_latest
 from xcrossnet_rec.cells import Tokens, as_array
-from xcrossnet_rec.columns.category import Category
-from xcrossnet_rec.columns.lists import List
-from xcrossnet_rec.columns.number.kind import Number
 from xcrossnet_rec.columns.transforms import Transform
 from xcrossnet_rec.data.derive.feature_lookup import SideTables
 from xcrossnet_rec.data.derive.side_table import Hashes
@@ -94,14 +91,8 @@ def _cells(encoder: Encoder, parsed: Mapping[str, Any]) -> dict[str, pa.Array]:
     schema, cells = encoder.spec.reading, {}
     supplied = {schema.item, *SideTables(encoder.side_tables, schema.format).needs}
     for one in (x for x in schema.inputs if x.name in parsed and x.source not in supplied):
-        if isinstance(own := parsed[one.name], Tokens) and isinstance(one, Category | List):
-            texts = own.values.cast(pa.large_string()).take(own.codes)
-            ends = None if own.lengths is None else np.append(0, own.lengths.cumsum())
-            cells[CELLS + one.source] = (
-                texts if ends is None else pa.LargeListArray.from_arrays(ends, texts)
-            )
-        elif isinstance(one, Number):
-            cells[CELLS + one.source] = pa.array(own, from_pandas=True)
+        if (values := one.to_catalogue(parsed[one.name])) is not None:
+            cells[CELLS + one.source] = values
     return cells
 
 
