@@ -25,7 +25,7 @@ def without_torch(statement):
 def test_it_takes_a_catalogue_while_served_and_is_rolled_back(project, tmp_path, monkeypatch):
     open_project(project, tmp_path, monkeypatch)
     (row,) = json.loads(Path("serving/example.json").read_text())["rows"]
-    expected = xc.load("serving").predict([row | {"price": 77}])[0]
+    expected = xc.load("serving").predict([row | {"price": 77, "city": "oslo"}])[0]  # its serve_as
     pd.DataFrame({"item": [row["item"]], "price": [77]}).to_csv("new-items.csv", index=False)
     context = {name: cell for name, cell in row.items() if name not in ("item", "price")}
     with running_server("serving") as server:
