@@ -239,10 +239,10 @@ def test_ipinyou(tmp_path):
     table, names = cleaned(config), ("label", "system_browser", "price_band", "timestamp")
     rows = first(table, None, *names)
     assert [*rows[:3], rows[-1]] == [
-        (1, "windows_ie", "0", 1370476864),
-        (0, "android_chrome", "1-10", 1370476864),
-        (0, "other_other", "11-50", 1370476864),
-        (1, "mac_safari", "51-100", 1382313599),
+        (1, "windows_ie", "0", 1370476864.008),
+        (0, "android_chrome", "1-10", 1370476864.008),
+        (0, "other_other", "11-50", 1370476864.008),
+        (1, "mac_safari", "51-100", 1382313599.999),
     ]
     assert first(cleaned(config, config.data.test), None, *names[:3]) == [
         (0, "other_opera", "101+"),

@@ -8,7 +8,7 @@ from xcrossnet_rec import UserError, load_config, tune
 from xcrossnet_rec.cli import app
 from xcrossnet_rec.data.store.shards import Split
 from xcrossnet_rec.experiments import search_space, tuning
-from xcrossnet_rec.models.registry import model_names
+from xcrossnet_rec.models.registry import BASELINE_MODELS, RETRIEVERS, model_names
 
 
 @pytest.fixture(scope="module")
@@ -119,8 +119,11 @@ def test_the_default_space_searches_around_the_configs_decay(tiny_config, decay,
 
 
 def test_every_model_has_a_sound_default_space():
-    for name in model_names():
-        config = load_config({"model": {"name": name}})
+    events = {"labels": {"item": "next_item"}, "group": "user"}
+    for name in (name for name in model_names() if name not in BASELINE_MODELS):  # only counts
+        config = load_config(
+            {"model": {"name": name}, "data": events if name in RETRIEVERS else {}}
+        )
         space = search_space.default_space(config)
         search_space.check_space(config, space)
         assert len(space) >= 4

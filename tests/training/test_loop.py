@@ -22,6 +22,7 @@ from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.training import TrainConfig
 from xcrossnet_rec.embedding.batch import Batch
 from xcrossnet_rec.errors import ReportedElsewhere
+from xcrossnet_rec.retrieval.packing import Packed
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.progress import Progress, Schedule
 from xcrossnet_rec.runs.trained import TrainedRun
@@ -124,7 +125,8 @@ def test_a_batch_moves_and_records_every_tensor():
         def record_stream(self, stream):
             self.streams.append(stream)
 
-    labels = Labels(*(Part() for _ in range(4)), {"item": Part()})
+    packed = Packed(*(Part() for _ in Packed._fields))
+    labels = Labels(*(Part() for _ in range(4)), {"item": Part()}, packed)
     parts = {name: Part() for name in Batch.__dataclass_fields__}
     batch = Batch(**parts | {"masks": [Part(), Part()], "labels": labels})
     every = tree_leaves(vars(batch))
