@@ -2,9 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
 from math import ceil
-from operator import sub
 from pathlib import Path
 
 import numpy as np
@@ -32,9 +30,10 @@ def final_split(data: Prepared) -> str:
 def data_of(run: RunFolder) -> Prepared:
     """Open the run's prepared data, or make it again from the raw files if the cache lost it."""
     header = run.header()
-    began_without = [RunFolder(run.parent).encoder, run.path]
-    began_without += [Path(x).expanduser() for x in [run.config().train.forgotten_from] if x]
-    if reduce(sub, map(Forgotten.read, began_without), Forgotten.read(run.encoder)):
+    left_out = Forgotten.read(RunFolder(run.parent).encoder) | Forgotten.read(run.path)
+    if folder := run.config().train.forgotten_from:
+        left_out |= Forgotten.read(Path(folder).expanduser())
+    if Forgotten.read(run.encoder) - left_out:
         raise UserError(f"This needs the prepared data of {run.path}, which `forget` deleted.")
     try:
         if Path(header["prepared_data"]).is_dir():
