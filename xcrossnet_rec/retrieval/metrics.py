@@ -35,7 +35,7 @@ class Queries(NamedTuple):
         return Queries(self.users[at], self.histories[at], self.targets[at])
 
 
-class Ranking(NamedTuple):
+class EventRanking(NamedTuple):
     ranks: NDArray[np.float64]  # [Q]: 1 is first, and infinity is a target that was dropped
     best: Pairs  # each query's first items, in order
 
@@ -57,7 +57,7 @@ class Embedded:
         ranking = self.ranking(rule, max(top_k[0], min(max(top_k), _MOST_LISTED)))
         return summary(ranking, top_k, len(rule.counts.popularity)), ranking.ranks
 
-    def ranking(self, rule: ScoreRule, count: int) -> Ranking:
+    def ranking(self, rule: ScoreRule, count: int) -> EventRanking:
         """Rank the targets, and find the `count` first items. Call it on every rank."""
         matrix, targets = rule.item_matrix(self.items, self.start), self.queries.targets
         vectors, rows = rule.queries(self.users, self.queries.histories), np.arange(len(targets))
@@ -68,7 +68,7 @@ class Embedded:
         # A product taken alone may round otherwise, so the list itself places those in it.
         is_target = best.items == targets[best.rows]
         ranks[best.rows[is_target]] = best.places()[is_target] + 1
-        return Ranking(ranks, best)
+        return EventRanking(ranks, best)
 
     def products(self, rows: NDArray[np.integer], items: NDArray[np.integer]) -> Vectors:
         """Multiply the network's vectors of some pairs. Call it on every rank."""
@@ -137,7 +137,7 @@ def metric_names(top_k: Sequence[int]) -> list[str]:
     return [*(f"{name}@{k}" for k in top_k for name in ("ndcg", "recall")), "mrr"]
 
 
-def summary(ranking: Ranking, top_k: Sequence[int], items: int) -> dict[str, Any]:
+def summary(ranking: EventRanking, top_k: Sequence[int], items: int) -> dict[str, Any]:
     """Compute the metrics. `coverage` is the share of all `items` in anyone's first `top_k[0]`."""
     means = {name: float(gains(name, ranking.ranks).mean()) for name in metric_names(top_k)}
     shown = np.unique(ranking.best.items[ranking.best.places() < top_k[0]])

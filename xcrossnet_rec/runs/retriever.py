@@ -19,7 +19,7 @@ from xcrossnet_rec.data.prepare.attributes import encoded_items, usable
 from xcrossnet_rec.data.sequences.attributes import Attributes, list_array
 from xcrossnet_rec.data.sequences.batches import SequenceReader
 from xcrossnet_rec.data.sequences.embedding import Embedder, without_network
-from xcrossnet_rec.data.sequences.stored import BORDERS, ITEMS, TIMES, Catalogue, SequenceLog
+from xcrossnet_rec.data.sequences.stored import BORDERS, ITEMS, TIMES, CatalogueIds, SequenceLog
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.models.registry import BASELINE_MODELS, network_class
 from xcrossnet_rec.retrieval.scoring import ScoreRule, Vectors, Weights
@@ -58,7 +58,7 @@ class TrainedRetriever(Predictor):
         return SequenceLog(self.folder.encoder, self.encoder.spec)
 
     @property
-    def catalogue(self) -> Catalogue:
+    def catalogue(self) -> CatalogueIds:
         return self.log.catalogue
 
     @cached_property

@@ -60,7 +60,7 @@ def rank_events(retriever: CandidateRetriever, source: Source, size: int = 0) ->
     def summary(own: list[tuple[float, Any]]) -> dict[str, Any]:
         ranks, pages = zip(*own, strict=True)
         rows, shown = np.arange(len(pages)).repeat(list(map(len, pages))), np.concatenate(pages)
-        ranking = metrics.Ranking(np.array(ranks, float), Pairs(rows, shown, shown))
+        ranking = metrics.EventRanking(np.array(ranks, float), Pairs(rows, shown, shown))
         return metrics.summary(ranking, top_k, int(items.listed.sum()))
 
     ours, *others = map(summary, found)

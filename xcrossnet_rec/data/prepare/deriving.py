@@ -32,7 +32,7 @@ from xcrossnet_rec.data.prepare.derived_column import (
     SILENT,
     DerivedColumn,
 )
-from xcrossnet_rec.data.prepare.merging import EVENTS, SPLIT, TRAINED, WAITING, Merge
+from xcrossnet_rec.data.prepare.merging import EVENTS, SPLIT, TRAINED, WAITING, MergedEvents
 from xcrossnet_rec.data.prepare.splitting import Splitter
 from xcrossnet_rec.data.prepare.staging import Chunk
 from xcrossnet_rec.data.row_parser import ParsedRows
@@ -65,7 +65,7 @@ class _Source:
 
 
 def derive_columns(
-    executor: Executor, merge: Merge, splitter: Splitter, work: Workspace, log: EventLog
+    executor: Executor, merge: MergedEvents, splitter: Splitter, work: Workspace, log: EventLog
 ) -> Derived:
     """Give each chunk its derived columns, and the encoder of the new `log` their state."""
     inputs, before = merge.inputs, merge.log.index
@@ -127,7 +127,7 @@ def derive_columns(
     )
 
 
-def _cutoff(executor: Executor, merge: Merge, splitter: Splitter) -> tuple[int, int]:
+def _cutoff(executor: Executor, merge: MergedEvents, splitter: Splitter) -> tuple[int, int]:
     """Return the training cut-off, and the earliest moment of a row that will ask."""
     chunks, horizon = merge.chunks[SPLIT], merge.log.index.horizon
     if not merge.hours.events:
@@ -165,7 +165,7 @@ def _cutoff(executor: Executor, merge: Merge, splitter: Splitter) -> tuple[int, 
     return cutoff, min(merge.changed, cutoff)
 
 
-def _sources(merge: Merge, since: int) -> list[_Source]:
+def _sources(merge: MergedEvents, since: int) -> list[_Source]:
     """List the chunks that ask first. Most of them are events too, and so are sent just once."""
     events = {chunk.name: chunk for chunk in merge.chunks[EVENTS]}
     sources = [
@@ -187,7 +187,7 @@ def _time_starts(hours: Hours, since: int) -> Any:
     return np.append(2 * NEVER, own.hours[is_first] * HOUR)
 
 
-def _read(merge: Merge, source: _Source) -> ParsedRows:
+def _read(merge: MergedEvents, source: _Source) -> ParsedRows:
     if isinstance(source.place, int):
         return merge.read_segment(source.place)
     return replace(source.place, pending=None).read([x.name for x in merge.inputs.event_inputs])
@@ -200,7 +200,10 @@ def _roles(source: _Source, splitter: Splitter, size: int) -> Any:
 
 
 def _send_rows(
-    merge: Merge, columns: Sequence[DerivedColumn], splitter: Splitter, task: tuple[int, _Source]
+    merge: MergedEvents,
+    columns: Sequence[DerivedColumn],
+    splitter: Splitter,
+    task: tuple[int, _Source],
 ) -> None:
     """Shuffle a source's rows by each key."""
     number, source = task
@@ -228,7 +231,7 @@ def _send_rows(
             column.send_to_prior(number, column.events_of(pl.DataFrame(table)))
 
 
-def _store_items(merge: Merge, sources: Sequence[_Source], column: DerivedColumn) -> None:
+def _store_items(merge: MergedEvents, sources: Sequence[_Source], column: DerivedColumn) -> None:
     name = id_input(str(column.derivation.item)).name
     column.store_items(_read(merge, source).columns[name] for source in sources)
 

@@ -13,7 +13,7 @@ import numpy as np
 from xcrossnet_rec.data.derive.clock import SECOND
 from xcrossnet_rec.data.executors.engines import Executor
 from xcrossnet_rec.data.prepare.matching import Flags
-from xcrossnet_rec.data.prepare.merging import EVENTS, SPLIT, TRAINED, WAITING, Merge, Status
+from xcrossnet_rec.data.prepare.merging import EVENTS, SPLIT, TRAINED, WAITING, MergedEvents, Status
 from xcrossnet_rec.data.prepare.staging import Chunk, numbered
 from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.data.store.event_log import IDENTITY, has_labels
@@ -23,7 +23,7 @@ _JUDGED_ROWS = 2_000  # validate, if the files had enough, however many of their
 _FEW_ROWS = 10
 
 
-def with_fates(executor: Executor, merge: Merge) -> Merge:
+def with_fates(executor: Executor, merge: MergedEvents) -> MergedEvents:
     """Sort the new rows, and the log's kept rows that are due, into `Merge.chunks`."""
     given, index, is_touched = len(merge.matcher.chunks), merge.log.index, merge.matcher.is_touched
     kept = dict(enumerate(index.kept, given + len(index.segments)))
@@ -62,7 +62,7 @@ def with_fates(executor: Executor, merge: Merge) -> Merge:
 
 @dataclass(frozen=True)
 class _Sorter:
-    merge: Merge
+    merge: MergedEvents
     is_repeat: bool = False
 
     @property

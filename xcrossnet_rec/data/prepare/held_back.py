@@ -10,13 +10,13 @@ import numpy as np
 from xcrossnet_rec.cells import Tokens
 from xcrossnet_rec.data.derive.side_table import NO_KEY, Hashes, combine, hash_tokens
 from xcrossnet_rec.data.executors.engines import Executor
-from xcrossnet_rec.data.prepare.merging import SPLIT, TRAINED, Merge
+from xcrossnet_rec.data.prepare.merging import SPLIT, TRAINED, MergedEvents
 from xcrossnet_rec.data.prepare.splitting import Splitter
 from xcrossnet_rec.data.prepare.staging import Chunk
 from xcrossnet_rec.data.store.event_log import IDENTITY, identities_of
 
 
-def held_back(executor: Executor, merge: Merge, splitter: Splitter) -> list[Chunk]:
+def held_back(executor: Executor, merge: MergedEvents, splitter: Splitter) -> list[Chunk]:
     """Return the chunks that are all for training, numbered after those that are split."""
     chunks, start, result = merge.chunks[TRAINED], splitter.rows, []
     thin = partial(_without_judged, merge, splitter)
@@ -28,7 +28,7 @@ def held_back(executor: Executor, merge: Merge, splitter: Splitter) -> list[Chun
     return result
 
 
-def _without_judged(merge: Merge, splitter: Splitter, chunks: Sequence[Chunk]) -> list[Any]:
+def _without_judged(merge: MergedEvents, splitter: Splitter, chunks: Sequence[Chunk]) -> list[Any]:
     """Rows with an identity have been matched already. The others go by their features."""
     inputs, judged, changes = merge.inputs, None, list[Any]()
     for chunk in chunks:
@@ -48,7 +48,7 @@ def _without_judged(merge: Merge, splitter: Splitter, chunks: Sequence[Chunk]) -
     return changes
 
 
-def _features(merge: Merge, chunk: Chunk) -> Hashes:
+def _features(merge: MergedEvents, chunk: Chunk) -> Hashes:
     names = [x.name for x in merge.inputs.schema.inputs if x.width is None and not x.derivation]
     columns = [
         hash_tokens(cells)

@@ -27,7 +27,7 @@ from xcrossnet_rec.data.prepare.fitting import fit_encoder, fit_vocabularies
 from xcrossnet_rec.data.prepare.held_back import held_back
 from xcrossnet_rec.data.prepare.inputs import InputFiles, StoredEncoder
 from xcrossnet_rec.data.prepare.leaks import refuse_leaks, store_leaks
-from xcrossnet_rec.data.prepare.merging import SPLIT, Merge
+from xcrossnet_rec.data.prepare.merging import SPLIT, MergedEvents
 from xcrossnet_rec.data.prepare.recording import Recording
 from xcrossnet_rec.data.prepare.sequences import write_sequences
 from xcrossnet_rec.data.prepare.splitting import Splitter, assign_splits, decide_defaults
@@ -98,7 +98,9 @@ def _finish(
             merge = None
             if not entry.exists(MANIFEST_FILE):
                 log, digests = _shared_log(inputs, work), list(map(short_hash, contents["train"]))
-                merge = Merge.of(executor, inputs, log, staged.chunks, digests, work / "merge")
+                merge = MergedEvents.of(
+                    executor, inputs, log, staged.chunks, digests, work / "merge"
+                )
                 merge = with_fates(executor, merge)
             if not entry.exists(LEAKS_FILE):
                 store_leaks(
@@ -117,7 +119,7 @@ def _finish(
 
 
 def _build(
-    executor: Executor, merge: Merge, contents: Any, staged: Staged, entry: Workspace
+    executor: Executor, merge: MergedEvents, contents: Any, staged: Staged, entry: Workspace
 ) -> DatasetManifest:
     """Run the stages that lead from parsed rows to an encoder and shards."""
     inputs, work, folder = merge.inputs, entry / _WORK, entry / "encoder"

@@ -26,7 +26,7 @@ from xcrossnet_rec.data.store.event_log import (
     IDENTITY,
     OFFERED,
     EventLog,
-    Part,
+    LogPart,
     has_labels,
     identities_of,
     moments_of,
@@ -64,10 +64,10 @@ class Matcher:
     results: Sequence[tuple[str, int, Sequence[int]]] = ()  # a folder, its senders, their sources
 
     @cached_property
-    def parts(self) -> tuple[Part, ...]:
+    def parts(self) -> tuple[LogPart, ...]:
         return (*self.log.index.segments, *self.log.index.kept)
 
-    def part(self, source: int) -> Part:
+    def part(self, source: int) -> LogPart:
         return self.parts[source - len(self.chunks)]
 
     @cached_property
@@ -95,7 +95,7 @@ class Matcher:
         shared: NDArray[np.int64],
         hours: Sequence[Sequence[int]],
     ) -> tuple[str, int, Sequence[int]]:
-        def is_shared(part: Part) -> bool:
+        def is_shared(part: LogPart) -> bool:
             return bool(((shared >= part.first // HOUR) & (shared <= part.last // HOUR)).any())
 
         takes_part = [bool(rule.event_id or np.isin(own, shared).any()) for own in hours]

@@ -19,7 +19,7 @@ from xcrossnet_rec.data.store.dataset import EventStatistics
 from xcrossnet_rec.data.store.event_log import (
     IDENTITY,
     EventLog,
-    Part,
+    LogPart,
     hours_of,
     identities_of,
     moments_of,
@@ -49,7 +49,7 @@ class Status(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Merge:
+class MergedEvents:
     """The new rows and the log, once their repeats are known."""
 
     inputs: InputFiles
@@ -64,7 +64,7 @@ class Merge:
     # `with_fates` fills in the rest.
     least_valid: int = 0
     chunks: dict[str, list[Chunk]] = field(default_factory=dict)  # by what becomes of their rows
-    untouched: Sequence[Part] = ()  # of the log's kept rows, which go on waiting as they are
+    untouched: Sequence[LogPart] = ()  # of the log's kept rows, which go on waiting as they are
 
     @classmethod
     def of(

@@ -10,7 +10,7 @@ from xcrossnet_rec.data.derive.clock import NEVER, SECOND, WEEK
 from xcrossnet_rec.data.derive.side_table import NO_KEY
 from xcrossnet_rec.data.derive.summaries import Summary
 from xcrossnet_rec.data.executors.engines import Executor
-from xcrossnet_rec.data.prepare.merging import SPLIT, TRAINED, WAITING, Merge
+from xcrossnet_rec.data.prepare.merging import SPLIT, TRAINED, WAITING, MergedEvents
 from xcrossnet_rec.data.prepare.staging import Chunk
 from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.data.store.event_log import (
@@ -18,7 +18,7 @@ from xcrossnet_rec.data.store.event_log import (
     OFFERED,
     EventLog,
     LogIndex,
-    Part,
+    LogPart,
     has_labels,
     identities_of,
     moments_of,
@@ -31,7 +31,7 @@ _MOST_FILES = 10_000
 
 @dataclass(frozen=True)
 class Recording:
-    merge: Merge
+    merge: MergedEvents
     log: EventLog  # the new one, as yet empty
     outcomes: Outcomes  # fitted
     needed_from: int  # by the derived columns
@@ -78,10 +78,10 @@ class Recording:
     def _floor(self) -> int:
         return max(min(self.merge.horizon, self.needed_from), NEVER + 1)
 
-    def _part(self, facts: dict[str, Any]) -> Part:
+    def _part(self, facts: dict[str, Any]) -> LogPart:
         rules, tasks = self.merge.inputs.identity_rules, self.outcomes.names
         usual = {"rule": rules[0] if rules else None, "generation": self.merge.log.index.generation}
-        return Part(**usual | {"tasks": tasks} | facts)
+        return LogPart(**usual | {"tasks": tasks} | facts)
 
     def _share(self, files: Sequence[str]) -> dict[str, str]:
         return {file: self.merge.log.share(file, self.log) for file in files}

@@ -30,7 +30,7 @@ BORDERS = {"valid": VALID, "test": TEST, "latest": TEST + 1}
 _SAMPLE = 7  # keeps these draws apart from the others of a split
 
 
-class Catalogue(NamedTuple):
+class CatalogueIds(NamedTuple):
     """All items, whose positions here are what a recommender knows them by."""
 
     keys: NDArray[np.uint64]  # ascending
@@ -49,7 +49,7 @@ class SequenceLog:
         items, users = (SideTable.open(folder / name) for name in (CATALOGUE_FILE, USERS_FILE))
         self.header = users.header
         self.drops_seen = bool(users.header.notes["drops_seen"])
-        self.catalogue = Catalogue(items.table[KEY].to_numpy(), as_array(items.table[ID]))
+        self.catalogue = CatalogueIds(items.table[KEY].to_numpy(), as_array(items.table[ID]))
         self.user_keys: NDArray[np.uint64] = users.table[KEY].to_numpy()
         self.item_keys, self.times, self.roles = (
             ragged(users.table[name]) for name in (ITEMS, TIMES, ROLES)

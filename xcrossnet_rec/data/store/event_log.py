@@ -41,7 +41,7 @@ IDENTITY = "\0identity"  # [B, R], by each of R rules. Stored rows go by the fir
 OFFERED = "\0offered"  # [B, T]: whether the label was learnt, or is kept until it can be
 
 
-class Part(Settings):
+class LogPart(Settings):
     """A file of parsed rows."""
 
     file: str
@@ -65,9 +65,9 @@ class LogIndex(Settings):
     """Events from before this can no longer be told apart, so none may be added."""
     hours: str = ""
     """The `Hours` of all events, those that only summaries hold included."""
-    segments: tuple[Part, ...] = ()
+    segments: tuple[LogPart, ...] = ()
     """The events. A segment ascends by time, and lies within a week or after the `end`."""
-    kept: tuple[Part, ...] = ()
+    kept: tuple[LogPart, ...] = ()
     """Whole rows, with just the labels that have not been learnt."""
     summaries: tuple[Summary, ...] = ()
     columns: dict[str, str | None] = Field(default_factory=dict)
@@ -115,7 +115,7 @@ class EventLog:
         ):
             self.path(file)
 
-    def read(self, part: Part, schema: Schema, inputs: Sequence[Column] = ()) -> ParsedRows:
+    def read(self, part: LogPart, schema: Schema, inputs: Sequence[Column] = ()) -> ParsedRows:
         """Read rows as `schema` has them. What was added to it since is missing in them."""
         self.path(part.file)
         names = [IDENTITY, OFFERED, *(one.name for one in inputs)]
@@ -160,7 +160,7 @@ class EventLog:
             return self.add(Path(scratch, "file"))
 
     def write_rows(self, rows: ParsedRows) -> dict[str, Any]:
-        """Add rows, and return the keys of their `Part` that follow from them."""
+        """Add rows, and return the keys of their `LogPart` that follow from them."""
         file = self.write(lambda folder, name: write_rows(folder, name, trimmed(rows)))
         return extent_of(rows) | {"file": file}
 

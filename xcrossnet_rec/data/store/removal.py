@@ -14,7 +14,7 @@ from xcrossnet_rec.data.store.columns import read_rows
 from xcrossnet_rec.data.store.event_log import (
     INDEX_FILE,
     EventLog,
-    Part,
+    LogPart,
     forgotten_rows,
     hours_of,
 )
@@ -57,7 +57,7 @@ def _remove_events(log: EventLog, spec: EncoderSpec, forgotten: Forgotten) -> in
     removed, lost = 0, list[Hours]()
     known = {plain_name(name) for name in schema.log_columns or forgotten.columns}
 
-    def without(part: Part, is_segment: bool) -> list[Part]:
+    def without(part: LogPart, is_segment: bool) -> list[LogPart]:
         nonlocal removed
         log.path(part.file)
         rows = read_rows(log.encoder, part.file, None)
