@@ -16,7 +16,9 @@ def shop(tmp_path_factory):
     """A config, and a folder in which its first day is deployed."""
     folder = tmp_path_factory.mktemp("shop")
     settings = QUICK | {"data.cache": str(folder / "cache"), "data.split.valid": 0.25}
-    config = init(purchases().assign(clicked=[0, 1, 1, 1] * 240), overrides=settings).config
+    # A file, since `forget` deletes the cache's copy of a data frame, which other tests would miss.
+    purchases().assign(clicked=[0, 1, 1, 1] * 240).to_parquet(file := folder / "day-0.parquet")
+    config = init(file, overrides=settings).config
     retrain(config, folder / "day-0", folder / "bundle", quiet=True)
     return config, folder
 
