@@ -1,33 +1,31 @@
 """Define the server's routes."""
 
-import hmac
-import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from functools import cache, partial
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
+from functools import partial
 from typing import Any
 from uuid import uuid4
 
 from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.responses import JSONResponse
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp
 from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from xcrossnet_rec import __version__
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.network import Scores
 from xcrossnet_rec.bundle.recommending.rules import PageRules
-from xcrossnet_rec.bundle.request import Budget, TooLarge
+from xcrossnet_rec.bundle.request import Budget
 from xcrossnet_rec.bundle.rows import BadRows
 from xcrossnet_rec.bundle.tensors import OOV
 from xcrossnet_rec.serving import messages, openapi, protocol
-from xcrossnet_rec.serving.limits import RequestQueue, parse_body, values_allowed
+from xcrossnet_rec.serving.front import Front, explain
+from xcrossnet_rec.serving.limits import M, RequestQueue, parse_body, values_allowed
 from xcrossnet_rec.serving.live import LiveBundle
-from xcrossnet_rec.serving.messages import Refusal
+from xcrossnet_rec.serving.messages import Answered, Refusal
 from xcrossnet_rec.serving.metrics import ServerMetrics
 from xcrossnet_rec.serving.settings import ServerSettings
 
@@ -36,29 +34,39 @@ _PLURALS = {"probability": "probabilities", "estimate": "estimates"}
 
 
 class Service:
-    """Each public method answers one route, and its docstring describes that route."""
+    """Each coroutine answers one route, and its docstring describes that route."""
 
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
         self._queue = RequestQueue(settings)
         self.monitor = ServerMetrics()
         self.bundles = LiveBundle(settings.bundle, settings.threads, self.monitor)
+        self.on_answer: list[Callable[[Answered], None]] = []
+        """Each is told of every answer, before it is sent."""
+        self.background: list[AbstractContextManager[Any]] = [
+            self.bundles.following(settings.poll_seconds)
+        ]
+        """What runs for as long as the worker does."""
+
+    def bundle_for(self, context: Mapping[str, Any] | None) -> Bundle:
+        """Return the bundle that answers a request. It is asked once for each."""
+        return self.bundles.current
 
     async def predict(self, request: Request) -> Response:
         """Return a prediction for each raw row, in order."""
-        return await self._queue.answer(request, partial(self._predict, self.bundles.current))
+        return await self._queue.answer(request, self._predict)
 
     async def rank(self, request: Request) -> Response:
         """Return one context's candidates, best first."""
-        return await self._queue.answer(request, partial(self._rank, self.bundles.current))
+        return await self._queue.answer(request, self._rank)
 
     async def recommend(self, request: Request) -> Response:
         """Return a page of items from the whole catalogue, for one user."""
-        return await self._queue.answer(request, partial(self._recommend, self.bundles.current))
+        return await self._queue.answer(request, self._recommend)
 
     async def similar(self, request: Request) -> Response:
         """Return a page of the items that are most like one item."""
-        return await self._queue.answer(request, partial(self._similar, self.bundles.current))
+        return await self._queue.answer(request, self._similar)
 
     async def infer(self, request: Request) -> Response:
         """Score the graph's tensors, given as JSON or in the binary extension."""
@@ -95,43 +103,56 @@ class Service:
         report = self.monitor.report(self.bundles.current.manifest.oov_columns)
         return Response(report, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    def _predict(self, bundle: Bundle, body: bytes) -> Response:
-        asked = parse_body(messages.PredictRequest, body, self._max_values(bundle))
+    def _predict(self, body: bytes) -> Response:
+        asked, budget = self._read(messages.PredictRequest, body)
         self._limit_rows(len(asked.rows))
-        budget = Budget(self._max_values(bundle))
+        bundle = self.bundle_for(asked.context)
         scores = bundle.score_rows(asked.rows, asked.context, budget)
-        self._count(bundle, scores)
         each = scores.predictions.T.tolist()
         answer: dict[str, Any] = {_PLURALS[bundle.tasks[0].output]: each[0]}
         if len(each) > 1:
             answer["tasks"] = dict(zip(bundle.task_names, each, strict=True))
-        return _answer(bundle, answer)
+        return self._answer(Answered("predict", bundle, asked, [scores], []), answer)
 
-    def _rank(self, bundle: Bundle, body: bytes) -> Response:
-        asked = parse_body(messages.RankRequest, body, self._max_values(bundle))
+    def _rank(self, body: bytes) -> Response:
+        asked, budget = self._read(messages.RankRequest, body)
         self._limit_rows(len(asked.candidates))
-        budget = Budget(self._max_values(bundle))
+        bundle = self.bundle_for(asked.context)
         found = bundle.rank(asked.context, asked.candidates, asked.top_k, asked.weights, budget)
-        self._count(bundle, found.scores)
         self.monitor.unknown_items.inc(len(found.unknown))
-        return _answer(bundle, {"ranked": found.ranked, "unknown": found.unknown})
+        answered = Answered("rank", bundle, asked, [found.scores], found.ranked)
+        return self._answer(answered, {"ranked": found.ranked, "unknown": found.unknown})
 
-    def _recommend(self, bundle: Bundle, body: bytes) -> Response:
-        asked = parse_body(messages.RecommendRequest, body, self._max_values(bundle))
-        rules, budget = _rules(bundle, asked), Budget(self._max_values(bundle))
-        found = bundle.recommend(asked.context, rules, budget)
-        for scores in found.scores:
-            self._count(bundle, scores)
-        return self._page(bundle, found.items, rules)
+    def _recommend(self, body: bytes) -> Response:
+        asked, budget = self._read(messages.RecommendRequest, body)
+        bundle = self.bundle_for(asked.context)
+        found = bundle.recommend(asked.context, _rules(bundle, asked), budget)
+        return self._page(Answered("recommend", bundle, asked, found.scores, found.items))
 
-    def _similar(self, bundle: Bundle, body: bytes) -> Response:
-        asked = parse_body(messages.SimilarRequest, body, self._max_values(bundle))
-        rules = _rules(bundle, asked)
-        return self._page(bundle, bundle.similar(asked.item, rules), rules)
+    def _similar(self, body: bytes) -> Response:
+        asked, _ = self._read(messages.SimilarRequest, body)
+        bundle = self.bundle_for(None)
+        items = bundle.similar(asked.item, _rules(bundle, asked))
+        return self._page(Answered("similar", bundle, asked, [], items))
 
-    def _page(self, bundle: Bundle, items: list[dict[str, Any]], rules: PageRules) -> Response:
-        self.monitor.count_page([one["source"] for one in items], rules.top_k)
-        return _answer(bundle, {"request_id": uuid4().hex, "items": items})
+    def _read(self, kind: type[M], body: bytes) -> tuple[M, Budget]:
+        most = self._max_values(self.bundles.current)
+        return parse_body(kind, body, most), Budget(most)
+
+    def _page(self, page: Answered) -> Response:
+        self.monitor.count_page([one["source"] for one in page.items], page.asked.top_k)
+        page = page._replace(request_id=uuid4().hex)
+        return self._answer(page, {"request_id": page.request_id, "items": page.items})
+
+    def _answer(self, answered: Answered, answer: dict[str, Any]) -> Response:
+        for scores in answered.scores:
+            self._count(answered.bundle, scores)
+        for listener in self.on_answer:
+            listener(answered)
+        headers = {BUNDLE_HEADER: answered.bundle.manifest.id}
+        return Response(
+            to_json(answer, inf_nan_mode="null"), media_type="application/json", headers=headers
+        )
 
     def _infer(self, bundle: Bundle, json_length: str | None, body: bytes) -> Response:
         request, binary = protocol.split_body(body, json_length, self._max_values(bundle))
@@ -184,19 +205,14 @@ def _rules(bundle: Bundle, asked: messages.PageRequest) -> PageRules:
     return PageRules.read(bundle.items, **rules)
 
 
-def _answer(bundle: Bundle, answer: dict[str, Any]) -> Response:
-    headers = {BUNDLE_HEADER: bundle.manifest.id}
-    return Response(
-        to_json(answer, inf_nan_mode="null"), media_type="application/json", headers=headers
-    )
-
-
 def create_app(settings: ServerSettings) -> ASGIApp:
     service = Service(settings)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with service.bundles.following(settings.poll_seconds):
+        with ExitStack() as running:
+            for one in service.background:
+                running.enter_context(one)
             yield
 
     app = FastAPIOffline(  # FastAPI's own /docs takes its script from a CDN
@@ -208,11 +224,12 @@ def create_app(settings: ServerSettings) -> ASGIApp:
     )
     _add_routes(app.router, service)
     for kind in (Refusal, BadRows, HTTPException):
-        app.add_exception_handler(kind, _explain)
+        app.add_exception_handler(kind, explain)
     app.openapi = lambda: openapi.document(  # type: ignore[method-assign]
         app, settings, service.bundles.current
     )
-    return _Front(ProxyHeadersMiddleware(app), settings, service)  # type: ignore[arg-type]
+    direct = service.predict, service.rank, service.recommend, service.similar
+    return Front(ProxyHeadersMiddleware(app), settings, service.monitor, direct)  # type: ignore[arg-type]
 
 
 def _add_routes(router: APIRouter, service: Service) -> None:
@@ -228,61 +245,3 @@ def _add_routes(router: APIRouter, service: Service) -> None:
     router.get("/v2/health/live")(service.live)
     router.get("/v2/health/ready")(service.ready)
     router.get("/metrics", response_class=Response)(service.metrics)
-
-
-async def _explain(_: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        return JSONResponse({"error": error.detail}, error.status_code, error.headers)
-    status = 413 if isinstance(error, TooLarge) else getattr(error, "status", 422)
-    headers = {"Retry-After": "1"} if status == 503 else None
-    return JSONResponse({"error": str(error)}, status, headers)
-
-
-class _Front:
-    """Checks each request's token before anything reads its body, and times its answer.
-
-    It calls our own scoring routes itself. They take nothing from FastAPI but their docs, and its
-    routing costs as much as encoding a row.
-    """
-
-    def __init__(self, app: ASGIApp, settings: ServerSettings, service: Service) -> None:
-        self._app, self._seconds = app, cache(service.monitor.seconds.labels)
-        routes = service.predict, service.rank, service.recommend, service.similar
-        self._direct = {("POST", f"/{route.__name__}"): route for route in routes}
-        self._token = settings.token.get_secret_value().encode() if settings.token else None
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        start, status, route = time.perf_counter(), 500, "other"  # never the client's own text
-
-        async def note_status(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
-        try:
-            answer = self._app if self._admits(scope) else _UNAUTHORISED
-            if answer is self._app and (call := self._direct.get((scope["method"], scope["path"]))):
-                route, request = scope["path"], Request(scope, receive)
-                try:
-                    answer = await call(request)
-                except (Refusal, BadRows) as error:
-                    answer = await _explain(request, error)
-            await answer(scope, receive, note_status)
-        finally:
-            route = getattr(scope.get("route"), "path", route)
-            self._seconds(route, status).observe(time.perf_counter() - start)
-
-    def _admits(self, scope: Scope) -> bool:
-        if self._token is None or openapi.is_open(scope["path"]):
-            return True
-        scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._token)
-
-
-_UNAUTHORISED = JSONResponse(
-    {"error": "Send the server's token in the header 'Authorization: Bearer TOKEN'."},
-    401,
-    {"WWW-Authenticate": "Bearer"},
-)

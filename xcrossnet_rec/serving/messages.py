@@ -1,9 +1,11 @@
 """Define the server's requests and answers, from which the OpenAPI document is made."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
+from xcrossnet_rec.bundle.loaded import Bundle
+from xcrossnet_rec.bundle.network import Scores
 from xcrossnet_rec.bundle.recommending.retriever import ItemSource
 from xcrossnet_rec.bundle.recommending.rules import MAX_EXCLUDED, MAX_TOP_K
 from xcrossnet_rec.errors import UserError
@@ -15,6 +17,20 @@ class Refusal(UserError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+class Answered(NamedTuple):
+    """A request and what it was given."""
+
+    route: str
+    bundle: Bundle
+    asked: Any
+    """The request's message."""
+    scores: list[Scores]
+    """The ranker's, of all that it was given."""
+    items: list[dict[str, Any]]
+    """The page or the ranked candidates, best first."""
+    request_id: str | None = None
 
 
 class Message(BaseModel):
