@@ -22,6 +22,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import Ragged, find_latest, starts_of
+from xcrossnet_rec.bundle.posted_items import POSTED, WITHDRAWN
 from xcrossnet_rec.bundle.request import Budget
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.cells import Tokens, lacks_value
@@ -82,15 +83,18 @@ class FeatureStore:
             features[_BLANK + name] = lacks_value(raw[name], self._format)
         return features
 
-    def fill(self, features: Features, budget: Budget) -> None:
-        """Add the stored features of each column that is absent, or of its cells that are blank."""
-        times = features.get(_TIME)
+    def fill(self, features: Features, budget: Budget, is_dated: bool = True) -> None:
+        """Add the stored features of each column that is absent, or of its cells that are blank.
+
+        Unless the request `is_dated`, its time is assumed, and bears only on joins.
+        """
         for name, table in self.tables.items():
             gaps = {column: features.get(_BLANK + column) for column in table.features}
             gaps = {column: rows for column, rows in gaps.items() if rows is None or rows.any()}
             keys = [features.get(_KEY + key) for key in table.keys]
             if not gaps or any(key is None for key in keys):
                 continue
+            times = features.get(_TIME) if is_dated or table.is_listing else None
             stored, features[_FOUND + name] = table.lookup(keys, times, budget)
             for column, rows in gaps.items():
                 for key in table.features[column]:
@@ -99,13 +103,17 @@ class FeatureStore:
 
     def listed(self, column: str, cells: Any, features: Features) -> NDArray[np.bool_] | None:
         """Return which of a column's ids the catalogue or a join has. None if none goes by it."""
-        for name, table in self.tables.items():
-            if table.keys == (column,) and table.is_listing:
-                if _FOUND + name in features:
-                    return np.asarray(features[_FOUND + name])
-                keys = self.encoder.encode({column: cells}, "rows[{}]")[_KEY + column]
-                return table.raw.lookup([keys], ())[1]
-        return None
+        lists = [x for x, one in self.tables.items() if one.keys == (column,) and one.is_listing]
+        if not lists:
+            return None
+        if POSTED not in lists and _FOUND + lists[0] in features:
+            return np.asarray(features[_FOUND + lists[0]])
+        keys = self.encoder.encode({column: cells}, "rows[{}]")[_KEY + column]
+        if POSTED not in lists:
+            return self.tables[lists[0]].raw.lookup([keys], ())[1]
+        posted, is_posted = self.tables[POSTED].raw.lookup([keys], [WITHDRAWN])
+        found = self.tables[lists[:2][-1]].raw.lookup([keys], ())[1]
+        return np.where(is_posted, ~posted[WITHDRAWN].fill_null(False).to_numpy(), found)
 
 
 class FeatureTable:

@@ -99,8 +99,12 @@ class ScoringRequest:
             self.budget.spend(copies * (len(str(cell)) // _CHARACTERS_A_VALUE))
 
 
-def present_time() -> str:
-    return time.strftime("%FT%TZ", time.gmtime())
+class Present(str):
+    """The time of a request that gave none. Live state then ends with its newest event."""
+
+
+def present_time() -> Present:
+    return Present(time.strftime("%FT%TZ", time.gmtime()))
 
 
 def _most_items(cells: Sequence[Any], separator: str) -> int:

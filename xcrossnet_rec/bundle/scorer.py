@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from copy import copy
 from numbers import Integral, Real
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from xcrossnet_rec.arrays import Ragged
 from xcrossnet_rec.bundle.feature_store import FeatureStore
 from xcrossnet_rec.bundle.network import Scores, Scoring
-from xcrossnet_rec.bundle.request import Budget, ScoringRequest, as_list
+from xcrossnet_rec.bundle.request import Budget, Present, ScoringRequest, as_list
 from xcrossnet_rec.bundle.rows import BadRows, RowReader, quoted
 from xcrossnet_rec.bundle.spelling import Row
 from xcrossnet_rec.columns.encoder import FeatureEncoder, Features, RawColumns
@@ -37,6 +38,8 @@ class RawScorer:
 
     copies_context = False
     """Whether the network needs the context again for each row."""
+    staleness: str | None = None
+    """Why a server's live state lacks events that were acknowledged, if it does."""
 
     def __init__(
         self,
@@ -54,6 +57,7 @@ class RawScorer:
         self.has_ranker = network is not None
         self.oov_columns, self.popularity = oov_columns, popularity
         self.store = FeatureStore(reader, encoder, encoded_tables)
+        self._encoded_tables = encoded_tables
         self.tasks = reader.schema.tasks
         self.task_names = Outcomes(self.tasks).names
         self.outputs = Outcomes(self.tasks).outputs
@@ -71,6 +75,15 @@ class RawScorer:
             for one in inputs.values()
             if one.settled_with[1:]
         ]
+
+    def with_tables(self, tables: Mapping[str, Any]) -> Self:
+        """Return a copy with these side tables in place of their namesakes, or else first."""
+        other, own = copy(self), self.reader.side_tables
+        new = {name: table for name, table in tables.items() if name not in own}
+        other._encoded_tables = {k: v for k, v in self._encoded_tables.items() if k not in tables}
+        other.reader = RowReader(self.reader.schema, new | {**own, **tables})
+        other.store = FeatureStore(other.reader, self.encoder, other._encoded_tables)
+        return other
 
     @property
     def network(self) -> Scoring:
@@ -151,7 +164,8 @@ class RawScorer:
                 features |= self.store.encode(once, "context")
         except UserError as error:
             raise BadRows(str(error)) from None
-        self.store.fill(features, request.budget)
+        is_dated = not isinstance(request.context.get(self.reader.time or ""), Present)
+        self.store.fill(features, request.budget, is_dated)
         return self.encoder.combine(features)
 
     def _score(self, request: ScoringRequest) -> tuple[Features, Scores]:

@@ -22,7 +22,7 @@ from xcrossnet_rec.config.derive import PivotConfig
 from xcrossnet_rec.data.derive.feature_lookup import SideTables
 from xcrossnet_rec.data.read.blocks import MAX_COLUMNS, Block, ReadRequest, lies_in, runs_of_rows
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.settings import Settings
+from xcrossnet_rec.settings import Settings, seconds
 from xcrossnet_rec.tasks.outcomes import Outcomes
 from xcrossnet_rec.tasks.registry import AnyTask
 
@@ -49,11 +49,15 @@ class Schema(Settings):
     pivot: tuple[PivotConfig, ...] = ()
     log_columns: tuple[str, ...] | None = None
     """All columns of the training files and of their joins, read or not. None: not known."""
+    event_id: str | None = None
+    lag: int | None = None
+    """How many seconds old the state was that training saw. None: not known."""
 
     @classmethod
     def of(cls, data: DataConfig) -> Self:
         shared = {x: getattr(data, x) for x in ("format", "adapter", "tasks", "weight", "group")}
         shared |= {"explode": data.explode, "pivot": data.pivot}
+        shared |= {"event_id": data.event_id, "lag": seconds(data.lag)}
         features = (one for one in data.features.values() if one.source)
         inputs = tuple(one.model_copy(update={"trusted": None}) for one in features)
         return cls(inputs=inputs, item=data.item or _likely_item(inputs, data.group), **shared)

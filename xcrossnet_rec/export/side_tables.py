@@ -19,7 +19,7 @@ from xcrossnet_rec.bundle.manifest import (
 from xcrossnet_rec.bundle.recommending.activity import SEQUENCES
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.data.derive.side_table import SideTable
-from xcrossnet_rec.data.derive.state import state_name
+from xcrossnet_rec.data.derive.state import LAST_EVENTS, state_name, timeline_name
 from xcrossnet_rec.data.encoder import SPEC_FILE, open_side_table, write_side_table
 from xcrossnet_rec.data.forgotten import Forgotten
 from xcrossnet_rec.data.row_parser import Schema
@@ -114,7 +114,14 @@ def with_state_of(schema: Schema, tables: Tables, other: Schema, theirs: Tables)
                 return join.table.drop_columns(sorted(unread)) if unread else join.table
         return table
 
-    return {name: taken(name, table) for name, table in tables.items()}
+    # What a server goes on from belongs to the state beside it, or is left out.
+    derived = [{x.name for x in one.inputs if x.derivation} for one in (schema, other)]
+    live = {timeline_name(x) for x in derived[0] if state_name(x) in same & theirs.keys()}
+    is_alike = derived[0] == derived[1] and len(live) == len(derived[0])
+    replaced = live | {LAST_EVENTS} if live else set()
+    live |= {LAST_EVENTS} if is_alike and schema.group == other.group else set()
+    found = {name: taken(name, table) for name, table in tables.items() if name not in replaced}
+    return found | {name: table for name, table in theirs.items() if name in live}
 
 
 def without_state(tables: Tables) -> Tables:

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from copy import copy
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 
+from xcrossnet_rec.bundle.events import Interactions
 from xcrossnet_rec.bundle.network import Scores
+from xcrossnet_rec.bundle.posted_items import POSTED, PostedItems
 from xcrossnet_rec.bundle.recommending.index import Mask, Positions
 from xcrossnet_rec.bundle.recommending.items import Items, item_arrays, listing_of
 from xcrossnet_rec.bundle.recommending.retriever import CandidateRetriever, Candidates
@@ -42,6 +45,7 @@ class Recommender(RawScorer):
     """A ranker, a retriever, or one behind the other. Threads may share one."""
 
     retriever: CandidateRetriever | None = None
+    _posted: PostedItems | None = None
 
     @cached_property
     def items(self) -> Items:
@@ -63,7 +67,29 @@ class Recommender(RawScorer):
                 f"A ranker alone recommends from {MOST_RANKED:,} items at most, and the catalogue "
                 f"has {size:,}. Train a recommender, and export with --retriever RUN."
             )
+        if self._posted:
+            listed = listing.listed | np.isin(listing.keys, self._posted.keys)
+            listing = listing._replace(
+                listed=listed & ~np.isin(listing.keys, self._posted.withdrawn)
+            )
         return Items(item_arrays(listing, self.reader.schema), self.reader.schema.format)
+
+    def with_items(self, posted: PostedItems) -> Self:
+        """Return a copy that knows these items. This one stays as it is."""
+        other = self.with_tables({POSTED: posted.table})
+        other._posted, other.retriever = (
+            posted,
+            self.retriever and self.retriever.with_items(posted),
+        )
+        vars(other).pop("items", None)
+        return other
+
+    def with_events(self, events: Interactions) -> Self:
+        """Return a copy whose retriever knows these events too."""
+        other = copy(self)
+        other.retriever = self.retriever and self.retriever.with_events(events)
+        vars(other).pop("items", None)
+        return other
 
     @property
     def user(self) -> str | None:

@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xcrossnet_rec.bundle.embedding_store import TablesFile
+from xcrossnet_rec.bundle.events import Interactions
 from xcrossnet_rec.bundle.network import NetworkInput
+from xcrossnet_rec.bundle.posted_items import PostedItems
 from xcrossnet_rec.bundle.recommending.activity import NO_PAST, Activity, Past, Scored, one_history
 from xcrossnet_rec.bundle.recommending.index import ExactIndex, Mask, Positions, Vectors, largest
 from xcrossnet_rec.bundle.recommending.items import Items
@@ -103,6 +105,12 @@ class CandidateRetriever:
     @cached_property
     def spelling(self) -> Spelling:
         return Spelling(self.columns, self.spec.reading.log_columns)
+
+    def with_events(self, events: Interactions) -> "CandidateRetriever":
+        return self
+
+    def with_items(self, posted: PostedItems) -> "CandidateRetriever":
+        return self
 
     def query(self, context: Row, budget: Budget) -> Query:
         return self.query_of(self._past(context, budget))

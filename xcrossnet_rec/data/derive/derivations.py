@@ -1,18 +1,21 @@
 """Describe the columns that are made of the log: what each reads, and which rows count for it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.columns.base import Column
 from xcrossnet_rec.columns.category import Category
 from xcrossnet_rec.columns.number.kind import Number
 from xcrossnet_rec.columns.sequence import FromLog
 from xcrossnet_rec.config.data import DataConfig
-from xcrossnet_rec.data.derive.clock import SECOND, Moments
+from xcrossnet_rec.data.derive.clock import SECOND, Moments, as_moments
+from xcrossnet_rec.data.derive.side_table import Hashes, combine, hash_tokens
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.settings import seconds
@@ -26,7 +29,17 @@ def id_input(source: str) -> Category:
     return Category(kind="category", name=f"\0id/{source}", source=source)
 
 
-def tick_of(data: DataConfig) -> int:
+class _Reading(Protocol):
+    """A config's `data`, or a stored model's schema."""
+
+    @property
+    def format(self) -> FormatConfig: ...
+
+    @property
+    def tasks(self) -> Sequence[Any]: ...
+
+
+def tick_of(data: _Reading) -> int:
     """Return the least by which two rows' times can differ."""
     return SECOND if data.format.whole_seconds else 1
 
@@ -42,8 +55,9 @@ class Derivation:
     """Whether it is a mean, which is smoothed towards that of all keys."""
     window, half_life, smoothing = 0, 0, 0.0
 
-    def __init__(self, column: Any, data: DataConfig) -> None:
-        rule, leader = column.derivation, data.columns.get(getattr(column, "beside", None) or "")
+    def __init__(self, column: Any, columns: Mapping[str, Any], data: _Reading, lag: int) -> None:
+        """`columns` are all the model's, by name, and `lag` is in seconds."""
+        rule, leader = column.derivation, columns.get(getattr(column, "beside", None) or "")
         self._tick, self._leading_item = tick_of(data), None
         if isinstance(rule, FromLog):
             outcome, self.item, self.items = rule.where, rule.item, column.max_length
@@ -67,7 +81,7 @@ class Derivation:
         delay = 0 if self._task is None else Outcomes(data.tasks).delays[self._task]
         self.delay = round(max(delay, 0) * SECOND)
         # Rows of one moment never see each other.
-        self.lag = max(seconds(data.lag) * SECOND, self.delay, self._tick)
+        self.lag = max(lag * SECOND, self.delay, self._tick)
         for key in (key for key in self.by if plain_name(key) in labels):
             raise UserError(
                 f"data.columns.{column.name} goes by '{key}', a label, which no request will "
@@ -87,6 +101,20 @@ class Derivation:
         """Return the moment from before which each training row knows the events."""
         return times - self.lag + self._tick
 
+    def live_moments(self, times: Any, end: int) -> Moments:
+        """Return the same for requests, if the events known so far reach to `end`.
+
+        Where they come `lag` late, that is the training row's moment. Where they come sooner, they
+        count at once, and a window keeps its length.
+        """
+        return np.maximum(self.moments(times), np.minimum(times, end) - self.delay)
+
+    def means(self, counts: Any, totals: Any, *overall: Any) -> pa.Array:
+        """Smooth each key's mean towards that of the `overall` count and total."""
+        with np.errstate(invalid="ignore", divide="ignore"):  # missing while nothing is known
+            means = (totals + self.smoothing * overall[1] / overall[0]) / (counts + self.smoothing)
+        return pa.array(means.astype(np.float32), mask=~np.isfinite(means))
+
     def cells(self, columns: Mapping[str, Any], targets: Any, new: NDArray[np.bool_]) -> pa.Array:
         """Return each row's amount or item's key, and null if it does not count or is not `new`."""
         if self._task is not None:
@@ -100,9 +128,37 @@ class Derivation:
         return pa.array(items.keys.take(items.codes), mask=~counts)
 
 
+class EventKeys(NamedTuple):
+    """What tells whose each of B events is, and where it comes among the others."""
+
+    moments: Moments
+    ids: dict[str, Hashes]  # by column, in the order of `event_ids`
+    ties: Hashes  # orders the events of one moment
+
+    @classmethod
+    def of(cls, rows: Any, derivations: Sequence[Derivation], group: str | None) -> Self:
+        """Read `ParsedRows` that hold the `event_inputs`."""
+        names = event_ids(derivations, None)
+        ids = {name: hash_tokens(rows.columns[id_input(name).name]) for name in names}
+        whose = {group: rows.groups.view(np.uint64)} if group else {}
+        ties = combine([np.asarray(rows.times).view(np.uint64), *whose.values(), *ids.values()])
+        return cls(as_moments(rows.times), whose | ids if group not in ids else ids, ties)
+
+
+def event_ids(derivations: Sequence[Derivation], group: str | None) -> list[str]:
+    names = sorted({name for one in derivations for name in one.ids})
+    return [group, *names] if group and group not in names else names
+
+
+def event_inputs(derivations: Sequence[Derivation]) -> list[Column]:
+    """Return what histories and counters are made of, beside the labels."""
+    inputs = (x for one in derivations for x in (*map(id_input, one.ids), *one.numbers))
+    return list({one.name: one for one in inputs}.values())
+
+
 def derivations_of(data: DataConfig) -> list[Derivation]:
     columns = [column for column in data.features.values() if column.derivation]
-    derivations = [Derivation(column, data) for column in columns]
+    derivations = [Derivation(column, data.columns, data, seconds(data.lag)) for column in columns]
     made = [plain_name(column.source) for column in columns]
     others = [one.source for one in data.features.values() if not one.derivation]
     others += [name for one in derivations for name in (*one.ids, *(x.source for x in one.numbers))]

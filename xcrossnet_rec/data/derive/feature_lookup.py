@@ -12,15 +12,19 @@ from xcrossnet_rec.cells import BadCells, as_array, distinct_texts, lacks_value
 from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.cells.texts import TEXT_OR_ITEMS, with_zone
 from xcrossnet_rec.data.derive.side_table import BYTES, Hashes, SideTable, hash_cells
+from xcrossnet_rec.data.derive.state import LAST_EVENTS
 from xcrossnet_rec.errors import UserError
 
 
 class SideTables:
     """A model's side tables, in the order in which they are looked up."""
 
-    def __init__(self, side: Mapping[str, pa.Table], format: FormatConfig) -> None:
+    def __init__(self, side: Mapping[str, pa.Table | SideTable], format: FormatConfig) -> None:
         self.tables = {
-            name: SideTable(one) for name, one in side.items() if SideTable.describes(one)
+            name: one if isinstance(one, SideTable) else SideTable(one)
+            for name, one in side.items()
+            if not name.startswith(LAST_EVENTS)  # they and the timelines give a row nothing
+            and (isinstance(one, SideTable) or SideTable.describes(one))
         }
         self._format = format
         self.needs: dict[str, tuple[str, ...]] = {}

@@ -156,6 +156,12 @@ class SideTable:
         table = pa.Table.from_batches([*taken, self.defaults(names)])
         return table.take(np.where(places < 0, count, places)) if names else table, places >= 0
 
+    def batches_of(self, keys: Hashes) -> Iterator[tuple[Any, pa.RecordBatch]]:
+        """Yield the positions of some of the keys, with the batch that holds all their rows."""
+        places = self._firsts.searchsorted(keys, "right") - 1
+        for at in np.flatnonzero(np.bincount(places + 1)[1:]):
+            yield np.flatnonzero(places == at), self._batches[at]
+
     def defaults(self, columns: Sequence[str]) -> pa.RecordBatch:
         """Return the one row that an unknown key gets."""
         schema = pa.schema([self.table.field(name) for name in columns])

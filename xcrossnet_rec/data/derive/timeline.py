@@ -14,13 +14,10 @@ import pyarrow as pa
 from xcrossnet_rec.data.derive.clock import NEVER, Moments
 from xcrossnet_rec.data.derive.derivations import Derivation
 from xcrossnet_rec.data.derive.side_table import KEY
+from xcrossnet_rec.data.derive.state import COUNT, TIE_BREAK, TIME, VALUE
 from xcrossnet_rec.frames import to_arrow
 
-TIME, VALUE, COUNT, MOMENT = "__time__", "__value__", "__count__", "__moment__"
-TIE_BREAK = "__identity__"
-"""A hash of an event's ids. It orders the events of one moment, whatever files they came in."""
-
-_END, _STAMP = "__end__", "__stamp__"
+MOMENT, _END, _STAMP = "__moment__", "__end__", "__stamp__"
 _ALL_TIME = 2**62
 _KEY_PARTS = pl.col(r"^__key\d*__$")
 _SUMS = pl.col(COUNT, VALUE)
@@ -66,6 +63,11 @@ class Timeline:
     def summary(self, moment: int) -> pl.DataFrame:
         """Return a few events a key that can stand for all those before `moment`, from then on."""
         raise NotImplementedError
+
+    def from_on(self, moment: int, end: int, grain: int) -> pl.DataFrame:
+        """Return what answers at any later `moment`, of the events before `end`."""
+        later = self.events.filter(pl.col(TIME).is_between(moment, end, "left"))
+        return self.summary(moment).merge_sorted(later, KEY, maintain_order=True)
 
     def state(self, moment: int) -> pa.Table:
         """Answer for each key that has an event which counts at `moment`."""
@@ -126,6 +128,23 @@ class CounterTimeline(Timeline):
     def summary(self, moment: int) -> pl.DataFrame:
         return self._running.filter(pl.col(TIME) < moment).filter(_is_last(KEY)).drop(_STAMP)
 
+    def from_on(self, moment: int, end: int, grain: int) -> pl.DataFrame:
+        return sums_from_on(self._running, moment, end, grain, self.derivation)
+
+
+def sums_from_on(
+    running: pl.DataFrame, moment: int, end: int, grain: int, derivation: Derivation
+) -> pl.DataFrame:
+    """Keep each key's last running sums before a window opens, and then the last in each `grain`.
+
+    With no window, they are the last before `moment`. A key whose window is empty is left out.
+    """
+    is_later = pl.col(TIME) >= moment - derivation.window
+    step = pl.when(is_later).then(pl.col(TIME) // grain).alias(_STAMP)
+    kept = running.filter(pl.col(TIME) < end).select(_KEY_PARTS, TIME, _SUMS, step)
+    kept = kept.filter(_is_last(KEY, _STAMP)).drop(_STAMP)
+    return kept.filter(is_later | ~_is_last(KEY)) if derivation.window else kept
+
 
 def without_repeats(summary: pl.DataFrame, rows: pl.DataFrame, moment: int) -> pl.DataFrame:
     """Drop a summary's single events, from `moment` on, as often as `rows` give them again."""
@@ -156,10 +175,7 @@ def counter_cells(
     if not derivation.has_prior:
         return pa.array(counts.astype(np.float32))
     prior = _sums_at(pl.Series(MOMENT, moments), overall, derivation)
-    all_counts, all_totals, smoothing = *(x.to_numpy() for x in prior), derivation.smoothing
-    with np.errstate(invalid="ignore", divide="ignore"):  # missing while nothing is known
-        means = (totals + smoothing * all_totals / all_counts) / (counts + smoothing)
-    return pa.array(means.astype(np.float32), mask=~np.isfinite(means))
+    return derivation.means(counts, totals, *(x.to_numpy() for x in prior))
 
 
 def _running_sums(derivation: Derivation) -> pl.Expr:

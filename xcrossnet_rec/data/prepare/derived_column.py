@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,10 @@ from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.data.derive import timeline
 from xcrossnet_rec.data.derive.clock import SECOND, Moments, as_moments
 from xcrossnet_rec.data.derive.derivations import Derivation
-from xcrossnet_rec.data.derive.side_table import KEY, NO_KEY, Header, SideTable
-from xcrossnet_rec.data.derive.state import AT_CUTOFF, LATEST
+from xcrossnet_rec.data.derive.side_table import KEY, NO_KEY, Header, SideTable, key_part_names
+from xcrossnet_rec.data.derive.state import AT_CUTOFF, COUNT, LATEST, TIME, TIMELINE, VALUE
 from xcrossnet_rec.data.derive.summaries import Replay, Summary
-from xcrossnet_rec.data.derive.timeline import COUNT, MOMENT, TIME, VALUE
+from xcrossnet_rec.data.derive.timeline import MOMENT
 from xcrossnet_rec.data.encoder import part_name
 from xcrossnet_rec.data.executors.engines import scan
 from xcrossnet_rec.data.executors.workspace import Shuffle, Workspace
@@ -43,6 +44,7 @@ class DerivedColumn:
     log: EventLog  # which holds the summary that it starts from
     cutoff: int
     end: int
+    grain: int  # of the times in the timeline that a bundle ships
     rows: Shuffle  # from the sources to the partitions
     answers: Shuffle  # and back to the chunks
     prior: Shuffle  # a mean's events of all keys, by time
@@ -117,6 +119,7 @@ class DerivedColumn:
             summary = known.summary(moment)
             seconds = pl.Series(TIME, summary[TIME].to_numpy() / SECOND)  # as side tables have them
             shares[str(moment)] = to_arrow(summary.with_columns(seconds))
+        shares[TIMELINE] = to_arrow(known.from_on(self.end - one.delay, self.end, self.grain))
         states = {name: known.state(cutoff - one.delay) for name, cutoff in self._cutoffs.items()}
         if one.item:
             items: Tokens = self._stored(_ITEMS)
@@ -186,12 +189,27 @@ class DerivedColumn:
             own = Header(keys=one.by, defaults=defaults, cutoff=cutoff / SECOND)
             with log.encoder.write(part_name(name, self.position)) as path:
                 SideTable.write(path, own, served(none).schema, map(served, self._shares(name)))
+        self._store_timeline(log.encoder)
         return [
             Summary(
                 file=log.write(partial(store, str(moment))), column=one.column.name, moment=moment
             ).model_dump()
             for moment in self.replay.moments
         ]
+
+    def _store_timeline(self, encoder: Workspace) -> None:
+        """A mean's sums over all keys come first, under `NO_KEY`."""
+        one, schema = self.derivation, next(self._shares(TIMELINE)).schema
+        nobody = {x: pl.lit(0, pl.UInt64) for x in (KEY, *key_part_names(len(one.by)))}
+        overall = []
+        if one.has_prior:
+            parts = (self.work.read_table(f"{_PRIOR}-{x}") for x in range(len(self.prior.starts)))
+            running = pl.DataFrame(pa.concat_tables(parts)).with_columns(**nobody)
+            kept = timeline.sums_from_on(running, self.end - one.delay, self.end, self.grain, one)
+            overall.append(to_arrow(kept.select(schema.names)))
+        header = Header(keys=one.by, cutoff=self.end / SECOND)
+        with encoder.write(part_name(TIMELINE, self.position)) as path:
+            SideTable.write(path, header, schema, chain(overall, self._shares(TIMELINE)))
 
     def _shares(self, name: str) -> Iterator[pa.Table]:
         return (self.work.read_table(f"{name}-{part}") for part in range(self.partitions))

@@ -18,10 +18,10 @@ import pyarrow as pa
 from xcrossnet_rec.cells import BadCells
 from xcrossnet_rec.data.derive import timeline
 from xcrossnet_rec.data.derive.clock import HOUR, NEVER, SECOND, Hours, as_moments
-from xcrossnet_rec.data.derive.derivations import id_input
-from xcrossnet_rec.data.derive.side_table import KEY, SideTable, combine, hash_tokens, key_columns
+from xcrossnet_rec.data.derive.derivations import EventKeys, event_ids, id_input
+from xcrossnet_rec.data.derive.side_table import KEY, SideTable, key_columns
+from xcrossnet_rec.data.derive.state import TIE_BREAK, TIME
 from xcrossnet_rec.data.derive.summaries import Replay, Span, Summary
-from xcrossnet_rec.data.derive.timeline import TIE_BREAK, TIME
 from xcrossnet_rec.data.executors.engines import Executor, until_cancelled
 from xcrossnet_rec.data.executors.workspace import Shuffle, Workspace
 from xcrossnet_rec.data.prepare.derived_column import (
@@ -32,19 +32,21 @@ from xcrossnet_rec.data.prepare.derived_column import (
     SILENT,
     DerivedColumn,
 )
+from xcrossnet_rec.data.prepare.last_events import LastEvents
 from xcrossnet_rec.data.prepare.merging import EVENTS, SPLIT, TRAINED, WAITING, MergedEvents
 from xcrossnet_rec.data.prepare.splitting import Splitter
 from xcrossnet_rec.data.prepare.staging import Chunk
 from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.data.store.columns import column_key, write_columns
 from xcrossnet_rec.data.store.dataset import StateStatistics
-from xcrossnet_rec.data.store.event_log import EventLog, moments_of
+from xcrossnet_rec.data.store.event_log import IDENTITY, EventLog
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.hashing import key_starts
 
 PARTITION_ROWS = 1_000_000
 MAX_PARTITIONS = 1024
 _OVERLAP = 0.05  # of the training rows may be later than the first held-out one
+_EXACT_EVENTS, _STEPS = 2_000_000, 256  # a bundle ships a window of more events in so many steps
 
 
 class Derived(NamedTuple):
@@ -76,7 +78,9 @@ def derive_columns(
     followed = {one.column.name for one in inputs.derivations if one.is_followed_in(before.columns)}
     stored = [one for one in before.summaries if one.column in followed]
     replays = [Replay.of(one, stored, span) for one in inputs.derivations]
-    sources = _sources(merge, min(replay.since for replay in replays))
+    sources = _sources(merge, since := min(replay.since for replay in replays))
+    since = max(since, merge.horizon, LastEvents.first_hour(merge.hours, merge.end))
+    last = LastEvents(inputs.derivations, since, merge.end, work / "last")
 
     # Reading each summary here checks it once for all the partitions.
     starts = [replay.start.file for replay in replays if replay.start]
@@ -96,6 +100,7 @@ def derive_columns(
             log=merge.log,
             cutoff=cutoff,
             end=merge.end,
+            grain=_grain(merge.hours, merge.end, one.window + one.delay),
             rows=Shuffle(work / f"rows-{keys.index(one.by)}", KEY, key_starts(parts)),
             answers=Shuffle(work / f"answers-{at}", ROW, row_starts),
             prior=Shuffle(work / f"prior-{at}", TIME, _time_starts(merge.hours, replay.since)),
@@ -105,8 +110,10 @@ def derive_columns(
         for at, (one, replay) in enumerate(zip(inputs.derivations, replays, strict=True))
     ]
 
-    send = partial(_send_rows, merge, columns, splitter)
+    send = partial(_send_rows, merge, columns, splitter, last)
     executor.map(send, list(enumerate(sources)), stage="partition")
+    ids = event_ids(inputs.derivations, inputs.schema.group)
+    executor.map(lambda x: last.store(len(sources), ids, x), [log.encoder], stage="last events")
     histories = [column for column in columns if column.derivation.item]
     executor.map(partial(_store_items, merge, sources), histories, stage="items")
     tasks = list(product(dict.fromkeys(keys), range(parts)))
@@ -180,6 +187,11 @@ def _sources(merge: MergedEvents, since: int) -> list[_Source]:
     return sources + [_Source(at, rows, False, True) for at, rows in read.items()]
 
 
+def _grain(hours: Hours, end: int, span: int) -> int:
+    events = hours.only(hours.table[:, 3] >= end - span).events
+    return max(span // _STEPS, 1) if events > _EXACT_EVENTS else 1
+
+
 def _time_starts(hours: Hours, since: int) -> Any:
     """Cut time into partitions of the events from `since` on."""
     own = hours.only(hours.table[:, 3] >= since)
@@ -190,7 +202,8 @@ def _time_starts(hours: Hours, since: int) -> Any:
 def _read(merge: MergedEvents, source: _Source) -> ParsedRows:
     if isinstance(source.place, int):
         return merge.read_segment(source.place)
-    return replace(source.place, pending=None).read([x.name for x in merge.inputs.event_inputs])
+    names = [IDENTITY, *(one.name for one in merge.inputs.event_inputs)]
+    return replace(source.place, pending=None).read(names)
 
 
 def _roles(source: _Source, splitter: Splitter, size: int) -> Any:
@@ -203,15 +216,15 @@ def _send_rows(
     merge: MergedEvents,
     columns: Sequence[DerivedColumn],
     splitter: Splitter,
+    last: LastEvents,
     task: tuple[int, _Source],
 ) -> None:
     """Shuffle a source's rows by each key."""
     number, source = task
     rows = _read(merge, source)
-    moments, ids = moments_of(rows), sorted({x for one in columns for x in one.derivation.ids})
-    hashes = {name: hash_tokens(rows.columns[id_input(name).name]) for name in ids}
-    whose = [] if rows.groups is None else [rows.groups.view(np.uint64)]
-    ties = combine([np.asarray(rows.times).view(np.uint64), *whose, *hashes.values()])
+    keys = EventKeys.of(rows, merge.inputs.derivations, merge.inputs.schema.group)
+    moments, hashes, ties = keys
+    last.send(number, rows, keys, source.counts)
     shared = {
         TIME: moments,
         TIE_BREAK: ties * source.counts,

@@ -14,7 +14,7 @@ from xcrossnet_rec.columns.timestamp.kind import Timestamp
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.defaults import undecided_keys, with_column_defaults, with_defaults
 from xcrossnet_rec.config.derive import JoinConfig
-from xcrossnet_rec.data.derive.derivations import derivations_of, id_input, tick_of
+from xcrossnet_rec.data.derive.derivations import derivations_of, event_inputs, tick_of
 from xcrossnet_rec.data.derive.identity import IdentityRule
 from xcrossnet_rec.data.derive.joining import Parser
 from xcrossnet_rec.data.derive.state import state_name
@@ -155,9 +155,7 @@ class InputFiles:
 
     @property
     def event_inputs(self) -> list[Column]:
-        """Return what histories and counters are made of, beside the labels."""
-        inputs = (x for one in self.derivations for x in (*map(id_input, one.ids), *one.numbers))
-        return list({one.name: one for one in inputs}.values())
+        return event_inputs(self.derivations)
 
     @property
     def staged_inputs(self) -> list[Column]:
