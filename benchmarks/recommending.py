@@ -36,6 +36,7 @@ REQUESTS: dict[str, dict[str, Any]] = {
     "no rules": {},
     "`exclude`, `max_per`, and a filter that 90% pass": RULES,
     "a filter that 10% pass": RULES | {"filter": {"price": {"lt": 11}}},
+    "a filter that 10% pass, by genre": RULES | {"filter": {"genre": {"gte": 180}}},
     "a filter that 0.05% pass": RULES | {"filter": {"genre": 7, "price": {"lt": 11}}},
 }
 
@@ -139,8 +140,7 @@ def main() -> None:
     print(f"| Request | {sizes} | Exact top 100 found |\n" + "| --- " * (len(paths) + 2) + "|")
     for (name, recall), own in zip(found.items(), times, strict=True):
         print(f"| {name} | {' | '.join(f'{ms:.1f}' for ms in own)} | {recall:.1%} |")
-    usual = times[:2]
-    is_quick = usual.max() <= TARGET_MS and (usual[:, -1] / usual[:, 0]).max() <= TARGET_GROWTH
+    is_quick = times.max() <= TARGET_MS and (times[:, -1] / times[:, 0]).max() <= TARGET_GROWTH
     sys.exit(not (is_quick and min(found.values()) >= TARGET_RECALL))
 
 

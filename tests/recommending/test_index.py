@@ -30,11 +30,12 @@ def test_the_largest_scores_come_in_order_and_the_first_of_equals_wins():
 
 @pytest.mark.parametrize(
     "allowed",
-    [EVERY, np.arange(30_000) % 150 > 0, np.arange(30_000) % 2 > 0, CLUSTERS >= 20],
-    ids=["all", "nearly all", "half of each cluster", "other clusters"],
+    [EVERY, *(np.arange(30_000) % x > y for x, y in [(150, 0), (2, 0), (10, 8)]), CLUSTERS >= 36],
+    ids=["all", "nearly all", "half of each cluster", "a tenth of each", "other clusters"],
 )
 def test_faiss_finds_the_exact_best_under_any_filter(stored, allowed, monkeypatch):
     monkeypatch.setattr(index, "EXACT_UP_TO", 0)
+    monkeypatch.setattr(index, "_GATHER_COST", 100)  # or the narrow ones are searched exactly
     assert stored.tuning.recall >= 0.95
     assert stored.tuning.probes < 173  # of its lists
     recalls = []

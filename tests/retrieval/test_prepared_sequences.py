@@ -31,6 +31,22 @@ def test_leave_one_out_holds_out_each_users_last_events(tmp_path, test):
     assert log.lengths_before(3).sum() == len(ROWS)  # which a bundle ships
 
 
+def test_under_leave_one_out_recent_is_late_in_a_sequence_and_popularity_counts_all(tmp_path):
+    paths = [["old", "old", "new", "x", "y"]] * 9
+    rows = [
+        {"user": u, "item": x, "time": START + t}
+        for u, p in enumerate(paths)
+        for t, x in enumerate(p)
+    ]
+    log = prepare(config_of(tmp_path, rows, LEAVE_ONE_OUT | {"data.repeats": "keep"})).sequences
+    rule = log.rule(log.baselines["popularity"], "latest")
+    at = [log.catalogue.ids.to_pylist().index(x) for x in ("old", "new", "x", "y")]
+    recent, total = np.expm1(rule.counts.popularity[at].T)
+    assert total == pytest.approx([18, 9, 0, 0], abs=1e-4)
+    assert recent == pytest.approx([9 * (0.5 ** (1 / 3) + 0.5 ** (2 / 3)), 9, 0, 0], abs=1)
+    assert (rule.weights.recent, rule.weights.total) == (0, 1)
+
+
 def test_by_time_a_query_knows_all_earlier_events_and_the_counts_do_not(tmp_path):
     data = prepare(config_of(tmp_path, ROWS, {"data.lag": "7d"}))
     log, tested = data.sequences, data.splits["test"].rows

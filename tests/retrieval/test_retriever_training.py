@@ -75,7 +75,8 @@ def test_the_metrics_are_those_of_one_user_at_a_time(config, tmp_path):
 def test_a_new_item_lies_among_those_of_its_shelf(run):
     shelves = np.array([int(name[1:]) // 6 for name in run.catalogue.ids.to_pylist()])
     means = np.stack([run.item_vectors()[shelves == shelf].mean(0) for shelf in range(10)])
-    new = run.vectors_of(pa.table({"item": ["new"] * 10, "shelf": [f"s{x}" for x in range(10)]}))
+    items = pa.table({"item": ["new"] * 10, "shelf": [f"s{x}" for x in range(10)]})
+    new = run._vectors(run._encoded(items), len(items))
     assert np.linalg.norm(new[:, None] - means, axis=2).argmin(1).tolist() == list(range(10))
 
 

@@ -30,7 +30,7 @@ from xcrossnet_rec.errors import UserError
 
 Micros = NDArray[np.float64]
 
-SECOND = 1e6
+SECOND = 1_000_000  # microseconds
 _DATES = ("%Y-%m-%d", "%d.%m.%Y", "%d.%m.%y", "%d %B %Y", "%B %d %Y", "%d-%B-%y")
 _CLOCKS = ("%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f%p", "%I:%M%p")
 _COMPACT = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}

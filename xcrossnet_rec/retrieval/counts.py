@@ -17,7 +17,7 @@ NEIGHBOURS = 100
 WINDOW = 10
 """Events up to this many places apart are co-visits, and a query reads this many of its newest."""
 _FADING = 0.7  # what each of those is worth, against the next
-_NEAR_SCALE, _NEAR_SMOOTHING = 20, 2
+_NEAR_SCALE, _NEAR_SMOOTHING = 8, 2
 _EVENTS_AT_A_TIME = 500_000
 TERMS = ("follows", "near", "repeats")
 
@@ -71,7 +71,7 @@ class Counts:
 
         def apart(events: NDArray[np.intp], gap: int) -> Pairs:
             at = events[events + gap < ends[events]]
-            return Pairs(items[at], items[at + gap], np.full(len(at), 1 / gap, np.float32))
+            return Pairs(items[at], items[at + gap], np.full(len(at), gap**-0.5, np.float32))
 
         def near(events: NDArray[np.intp]) -> Pairs:
             first, then, values = Pairs.joined(apart(events, 1 + gap) for gap in range(WINDOW))

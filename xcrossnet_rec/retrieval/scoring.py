@@ -45,6 +45,11 @@ BASELINE_WEIGHTS = {
     "popularity": Weights(recent=1),
     "covisitation": Weights(follows=1, recent=0.01),  # popularity settles equal counts
 }
+PAPERS_BASELINE_WEIGHTS = {
+    "popularity": Weights(total=1),
+    "covisitation": Weights(follows=1, total=0.01),
+}
+"""Those under `leave_one_out`, where an event counts the same whenever it happened."""
 
 
 @dataclass(frozen=True)

@@ -88,10 +88,6 @@ class TrainedRetriever(Predictor):
         """Compute the catalogue's, `[I, D]`."""
         return self._vectors(self.log.item_attributes, self.log.size)
 
-    def vectors_of(self, items: pa.Table) -> Vectors:
-        """Compute `[n, D]` for a raw table of items, from whichever of their columns it has."""
-        return self._vectors(self._encoded(items), len(items))
-
     def users(self, split: str = "latest") -> SideTable:
         """Return each user's item keys and times from before `split`, with any `profile`."""
         log, lengths = self.log, self.log.lengths_before(BORDERS[split])

@@ -11,7 +11,7 @@ from xcrossnet_rec.data.sequences.batches import SequenceReader
 from xcrossnet_rec.data.sequences.embedding import Embedder
 from xcrossnet_rec.learners.base import FitJob
 from xcrossnet_rec.retrieval.metrics import Embedded, Queries
-from xcrossnet_rec.retrieval.scoring import BASELINE_WEIGHTS, NETWORK_ALONE, Vectors, Weights
+from xcrossnet_rec.retrieval.scoring import NETWORK_ALONE, Vectors, Weights
 from xcrossnet_rec.runs.progress import Progress
 from xcrossnet_rec.runs.retriever import reader_of, save_ranks
 from xcrossnet_rec.tasks.base import Metrics
@@ -54,7 +54,7 @@ class RetrieverEvaluator(Evaluator):
         fitted = fit_weights(embedded["valid"], log.rule(NETWORK_ALONE, "valid"))
         tried = {weights: judged("valid", weights)[0] for weights in (fitted, NETWORK_ALONE)}
         baselines = job.data.splits["valid"].popularity or {}
-        tried |= {BASELINE_WEIGHTS[name]: metrics for name, metrics in baselines.items()}
+        tried |= {log.baselines[name]: metrics for name, metrics in baselines.items()}
         monitor = Metric.of(self._config.train.monitor, self._config.data)
         weights = max(tried, key=lambda weights: monitor.score(tried[weights]) or 0.0)
         if not weights.network:

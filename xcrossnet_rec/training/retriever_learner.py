@@ -10,7 +10,7 @@ from xcrossnet_rec.data.sequences.embedding import without_network
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.learners.base import FitJob, Learner, around
 from xcrossnet_rec.models.registry import BASELINE_MODELS
-from xcrossnet_rec.retrieval.scoring import BASELINE_WEIGHTS, Weights
+from xcrossnet_rec.retrieval.scoring import Weights
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.retriever import reader_of
 from xcrossnet_rec.tasks.base import Metrics
@@ -87,7 +87,7 @@ class BaselineLearner(Learner):
         def judged(split: str, weights: Weights) -> Judgement:
             return judge(job, without_network(log.queries(split), log.size), split, weights)
 
-        metrics = report(job, BASELINE_WEIGHTS[BASELINE_MODELS[self.config.model.name]], judged)
+        metrics = report(job, log.baselines[BASELINE_MODELS[self.config.model.name]], judged)
         seconds = job.world.first(lambda: time.perf_counter() - start)
         return metrics | {"train_seconds": seconds, "rows_per_second": log.sizes.events / seconds}
 

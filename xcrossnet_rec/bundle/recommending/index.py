@@ -72,10 +72,12 @@ class FaissIndex(ExactIndex):
         lists = index.invlists
         self._sizes = np.array([lists.list_size(at) for at in range(index.nlist)])
         self._samples = np.zeros((index.nlist, _SAMPLED_ITEMS_A_LIST), np.intp)
+        self._list_of = np.zeros(len(self.vectors), np.min_scalar_type(index.nlist))
         spread = np.arange(_SAMPLED_ITEMS_A_LIST) / _SAMPLED_ITEMS_A_LIST
         for at in np.flatnonzero(self._sizes).tolist():
             items = require_faiss().rev_swig_ptr(lists.get_ids(at), int(self._sizes[at]))
             self._samples[at] = items[(spread * len(items)).astype(np.intp)]
+            self._list_of[items] = at
 
     @classmethod
     def load(cls, exact: ExactIndex, content: Any, tuning: Tuning) -> Self:
@@ -117,7 +119,12 @@ class FaissIndex(ExactIndex):
         if left * _GATHER_COST <= max(EXACT_UP_TO, 16 * shortlist):
             return super().search(query, count, allowed)
         faiss, barred = require_faiss(), self._index.ntotal - int(left)
-        options = faiss.SearchParametersIVF(nprobe=self._probes(query, count, allowed))
+        options = faiss.SearchParametersIVF(nprobe=self._probes(query, count, allowed, int(left)))
+        if not options.nprobe:  # the best items may be in any list that has some allowed
+            has_some = np.bincount(self._list_of[allowed], minlength=len(self._sizes)) > 0
+            lists = faiss.IDSelectorBitmap(np.packbits(has_some, bitorder="little"))
+            options.quantizer_params = among_lists = faiss.SearchParameters()
+            among_lists.sel, options.nprobe = lists, int(has_some.sum())
         if barred > shortlist:  # a few are quicker to drop afterwards
             selector = faiss.IDSelectorBitmap(np.packbits(allowed, bitorder="little"))
             options.sel, barred = selector, 0
@@ -129,14 +136,15 @@ class FaissIndex(ExactIndex):
         items = items[np.diff(items, prepend=-1) > 0]
         return items[largest(self.scores(query, items), count)]
 
-    def _probes(self, query: Vectors, count: int, allowed: Mask) -> int:
-        """Where a filter leaves little of the nearest lists, the best items may be in any."""
-        nearest = largest(self._centroids @ query, self.tuning.probes)
+    def _probes(self, query: Vectors, count: int, allowed: Mask, left: int) -> int:
+        """Count the nearest lists to read, or give 0 if the filter leads away from those."""
+        nearest, usual = largest(self._centroids @ query, self.tuning.probes), left / len(allowed)
         shares = allowed[self._samples[nearest]].mean(axis=1)
         share = shares @ self._sizes[nearest] / max(self._sizes[nearest].sum(), 1)
-        if share < 0.5:
-            return len(self._sizes)
-        return ceil(len(nearest) * sqrt(max(count / RECALL_AT, 1)) / share**2)
+        if share < usual / 2:
+            return 0
+        wanted = len(nearest) * sqrt(max(count / RECALL_AT, 1)) / share * max(usual / share, 1)
+        return min(ceil(wanted), len(self._sizes))  # asked for more, Faiss finds the wrong items
 
     def _recall(self, query: Vectors, best: Positions, allowed: Mask) -> float:
         """An item that ties with the last of the `best` is as good as that one."""

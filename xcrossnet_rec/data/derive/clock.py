@@ -11,9 +11,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from xcrossnet_rec.cells.times import SECOND as SECOND
+
 Moments = NDArray[np.int64]
 
-SECOND = 1_000_000
 HOUR, DAY, WEEK = 3_600 * SECOND, 86_400 * SECOND, 7 * 86_400 * SECOND
 NEVER = -(2**60)
 """The moment of a row that has no time. It precedes all others."""

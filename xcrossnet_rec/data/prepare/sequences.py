@@ -29,12 +29,12 @@ from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.retrieval.counts import Counts
 from xcrossnet_rec.retrieval.metrics import gains
 from xcrossnet_rec.retrieval.pairs import pair_keys
-from xcrossnet_rec.retrieval.scoring import BASELINE_WEIGHTS
 from xcrossnet_rec.tasks.base import Metrics
 
 _MANY_REPEATS = 0.05  # of the events. With fewer, a seen item is a wasted place on the page
 _QUERIES, _SCORES = (2000, 50_000), 2**33
 _HALF_LIVES = (np.inf, *0.5 ** np.arange(1, 13))  # as shares of the time that the log spans
+_HALF_LIFE_IN_EVENTS = 3
 
 
 class _Events(NamedTuple):
@@ -152,6 +152,7 @@ class _Writer:
             repeats = len(np.unique(pairs)) < (1 - _MANY_REPEATS) * len(pairs)
         most = self.data.split.max_queries or np.clip(_SCORES // len(catalogue), *_QUERIES)
         notes = {"drops_seen": float(not repeats), "max_queries": float(most)}
+        notes["by_user"] = float(self.data.split.by == "leave_one_out")
         header = Header(keys=(str(self.data.group),), notes=notes)
         self._write(stored.USERS_FILE, header, {KEY: keys, **columns})
 
@@ -179,12 +180,13 @@ class _Writer:
 
     def _write_counts(self, log: SequenceLog) -> None:
         """Under `leave_one_out` no moment lies between the splits, so only training counts."""
-        by_user = self.data.split.by == "leave_one_out"
+        by_user = log.is_split_by_user
         half_life = np.inf if by_user else _best_half_life(log)
         for split, role in stored.BORDERS.items():
             if role == VALID or (not by_user and (log.roles.items == role - 1).any()):
                 histories = replace(log.items, lengths=log.lengths_before(role))
-                recency = _recency(replace(histories, items=log.times.items).flat(), half_life)
+                times = replace(histories, items=log.times.items).flat()
+                recency = _lateness(histories) if by_user else _recency(times, half_life)
                 with self.encoder.folder.write(stored.counts_file(split)) as path:
                     Counts.of(histories, recency, log.size).save(path)
                 self.encoder.folder.read(stored.counts_file(split))  # from an object store
@@ -211,6 +213,12 @@ def _recency(times: NDArray[np.float64], half_life: float) -> NDArray[np.float64
     return np.exp2(-np.maximum(now - times, 0) / half_life)
 
 
+def _lateness(histories: Ragged) -> NDArray[np.float64]:
+    """Fade each event by how many of its user's came later, where no one moment is the present."""
+    ends = histories.lengths.cumsum().repeat(histories.lengths)
+    return np.exp2((np.arange(len(ends)) + 1 - ends) / _HALF_LIFE_IN_EVENTS)
+
+
 def _best_half_life(log: SequenceLog) -> float:
     """Choose the one with which popularity best predicts the validation events."""
     is_known = log.roles.items < VALID
@@ -231,6 +239,6 @@ def _baselines(log: SequenceLog, split: str, top_k: Sequence[int]) -> Metrics:
     embedded = without_network(log.queries(split), log.size)
     return {
         name: embedded.judged(log.rule(weights, split), top_k)[0]
-        for name, weights in BASELINE_WEIGHTS.items()
+        for name, weights in log.baselines.items()
         if len(embedded.users)
     }

@@ -18,7 +18,12 @@ from xcrossnet_rec.data.sequences.attributes import Attributes, feature_column, 
 from xcrossnet_rec.hashing import uniform
 from xcrossnet_rec.retrieval.counts import Counts
 from xcrossnet_rec.retrieval.metrics import Queries
-from xcrossnet_rec.retrieval.scoring import ScoreRule, Weights
+from xcrossnet_rec.retrieval.scoring import (
+    BASELINE_WEIGHTS,
+    PAPERS_BASELINE_WEIGHTS,
+    ScoreRule,
+    Weights,
+)
 
 CATALOGUE_FILE, USERS_FILE = "catalogue-rows.arrow", "users.arrow"
 ID, ITEMS, TIMES, ROLES = "id", "items", "times", "__roles__"
@@ -49,6 +54,8 @@ class SequenceLog:
         items, users = (SideTable.open(folder / name) for name in (CATALOGUE_FILE, USERS_FILE))
         self.header = users.header
         self.drops_seen = bool(users.header.notes["drops_seen"])
+        self.is_split_by_user = bool(users.header.notes.get("by_user"))
+        self.baselines = PAPERS_BASELINE_WEIGHTS if self.is_split_by_user else BASELINE_WEIGHTS
         self.catalogue = CatalogueIds(items.table[KEY].to_numpy(), as_array(items.table[ID]))
         self.user_keys: NDArray[np.uint64] = users.table[KEY].to_numpy()
         self.item_keys, self.times, self.roles = (
