@@ -105,6 +105,23 @@ def test_export_judges_two_recommenders_on_later_events(shop, tmp_path):
     assert gate.baseline["ndcg@10"] < gate.new["ndcg@10"] / 2
 
 
+def test_attributes_can_be_removed(tmp_path):
+    def described(rows):
+        number = rows["product_id"].str[1:].astype(int)
+        return rows.assign(shelf=[f"s{x // 6}" for x in number], price=number / 4 + 0.1)
+
+    settings = QUICK | {"data.cache": str(tmp_path / "cache"), "data.split.valid": 0.25}
+    config = init(described(purchases()), overrides=settings).config
+    assert {*config.data.features} == {"product_id", "shelf", "price"}
+    retrain(config, tmp_path / "first", tmp_path / "bundle", quiet=True)
+    described(purchases(1)).to_csv(file := tmp_path / "day.csv", index=False)
+    changes = {"data.train": str(file), "data.columns.shelf": None, "data.columns.price": None}
+    day = retrain(config, tmp_path / "day", tmp_path / "bundle", changes, quiet=True, auc_margin=1)
+    assert day.new["ndcg@10"] > 2 * day.new["baselines"]["popularity"]["ndcg@10"]
+    with pytest.raises(UserError, match="the catalogue's columns are 'product_id'"):
+        load(tmp_path / "bundle", threads=1).recommend({}, filter={"shelf": "s1"})
+
+
 def test_a_baseline_is_retrained_too(shop, tmp_path):
     for day in range(2):
         purchases(day).assign(clicked=1).to_csv(file := tmp_path / f"{day}.csv", index=False)

@@ -74,6 +74,23 @@ def test_attributes_are_kept_and_the_events_own_columns_left_out(run, tmp_path):
     assert [data.layout.side(x) for x in ("title", "brand", "city")] == ["item", "item", "context"]
 
 
+@pytest.mark.parametrize("clicks", [{}, {"clicked": np.arange(4000) % 3 > 0}])
+def test_an_items_total_of_the_logs_events_is_a_leak(run, tmp_path, clicks):
+    draw = np.random.default_rng(0)
+    log = {"user_id": draw.integers(300, size=4000), "item_id": (300 * draw.random(4000) ** 2) // 1}
+    log = pd.DataFrame(log | clicks).astype(int)
+    log["visits"] = log.groupby("user_id")["user_id"].transform("size")  # tells nothing of items
+    sold = np.bincount(log["item_id"], clicks.get("clicked"), 300)
+    table = {"item_id": range(300), "sold": sold, "last_year": draw.poisson(sold)}
+    pd.DataFrame(table).to_csv(items := tmp_path / "items.csv", index=False)
+    report = run(log, join=[items])
+    assert {*report.config.data.features} == {"item_id", "visits", "last_year"}
+    assert "total of these rows by 'item_id'" in report.columns["sold"][1]
+    with pytest.raises(UserError, match=r"(?s)'sold' is a total.*earlier events by itself"):
+        prepare(report.config, ["data.columns.sold=number"])
+    assert "sold" in prepare(run(log, join=[items], trust=["sold"]).config).layout.sides
+
+
 @pytest.mark.parametrize(
     ("column", "cells", "counted"),
     [

@@ -140,8 +140,9 @@ def retriever_defaults(config: Config, sizes: SequenceSizes, table_rows: int) ->
         values["average_steps"] = min(3 * steps, 400)
 
     # Beside the counts, a network gains little from more, unless those are very few steps.
-    most = 10 if train.init_from else min(max(18, 2000 // steps), _MOST_EPOCHS)
+    most = min(max(18, 2000 // steps), _MOST_EPOCHS)
     epochs = min(max(round(_EVENTS_TO_TRAIN / events), 4), most)
+    epochs = 2 if train.init_from else epochs  # more passes over one day soon overfit it
     values |= {} if train.max_steps is not None else {"epochs": epochs}
     if not train.init_from:  # whose epochs also read earlier events, and are validated one by one
         values["validate_every"] = steps * ceil(min(epochs / 8, max(3, 100 / steps)))

@@ -115,12 +115,7 @@ class Promotion:
     def judge(self, bundle: Path | None) -> Verdict | None:
         """Judge the run against the serving `bundle` or, if that was lost, against its run."""
         runs = [run.path for run in self._ancestors]
-        holdout: Holdout | HeldOutEvents
-        rows = self._rows.parts
-        if self._config.data.recommends:  # a bundle has neither the day's items nor its counts
-            holdout, champion = HeldOutEvents(self._run.path), next(iter(runs), None)
-        else:
-            holdout, champion = self._holdout, bundle or next(iter(runs), None)
+        (holdout, champion), rows = self._contest(bundle), self._rows.parts
         if champion is None:
             return None
         older = runs[-1] if runs[1:] else None
@@ -142,16 +137,21 @@ class Promotion:
         faults = tuple(fault for fault in again.faults if fault.is_of_scale)
         return replace(again, faults=faults, origins=origins)
 
-    @property
-    def _holdout(self) -> Holdout:
-        return Holdout("The validation split", self._rows_for, self._encoder.layout.tasks)
+    def _contest(self, bundle: Path | None) -> tuple[Holdout | HeldOutEvents, Path | None]:
+        """Return the day's validation rows, and the serving model in a form that can score them."""
+        run = next((one.path for one in self._ancestors), None)
+        if self._config.data.recommends:  # a bundle has neither the day's items nor its counts
+            return HeldOutEvents(self._run.path), run
+        tasks = self._encoder.layout.tasks
+        return Holdout("The validation split", self._rows_for, tasks), bundle or run
 
     def _parents_figures(self, report: dict[str, Any]) -> Metrics | None:
         """A parent was scored without any columns that the day removes, which says little."""
         if report and serving_run_id(self._bundle):
             before = EncoderSpec.load(RunFolder(self._run.parent).encoder).definitions
             if before.keys() - self._encoder.spec.definitions.keys():
-                return self._holdout.score(self._bundle).metrics
+                holdout, champion = self._contest(self._bundle)
+                return holdout.score(champion).metrics if champion else None
         return report.get("valid")
 
     def _rows_for(self, reader: RowReader) -> Iterator[ParsedRows]:

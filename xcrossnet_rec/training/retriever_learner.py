@@ -21,10 +21,11 @@ from xcrossnet_rec.training.warm_start import WarmStart
 
 
 class RetrieverWarmStart(WarmStart):
-    """A retriever's columns have weights of their own, so an added one moves no other."""
+    """A retriever's columns have weights of their own, so one that comes or goes moves no other."""
 
     def _take_over(self, engine: Engine, job: FitJob, keeps_state: bool) -> Metrics:
-        data, weights = job.data, engine.model.state_dict() | self._checkpoint.dense_weights()
+        data, stored = job.data, self._checkpoint.dense_weights()
+        weights = {key: stored.get(key, new) for key, new in engine.model.state_dict().items()}
         job.world.agree(lambda: self._copy_dense(engine, weights))
         job.world.agree(engine.store.initialise)
         job.world.agree(lambda: self._copy_tables(engine, keeps_state))

@@ -108,7 +108,11 @@ def init(
 
     data = _config_of(draft, overrides).data
     try_labels(sample, data)
-    if not recommend:
+    draft.trusted |= {name for name, one in data.features.items() if one.trusted}
+    if recommend:
+        events = {task.name: sampled_targets(sample, task, draft.format) for task in data.tasks}
+        leave_out_leaks(draft, data, events, time, sample.total_rows)
+    else:
         _look_across_columns(draft, sample, data, time)
         _require_a_feature(draft, files[0].name)
     config = _config_of(draft, overrides)
@@ -262,7 +266,6 @@ def _look_across_columns(draft: Draft, sample: Sample, data: DataConfig, time: T
     draft.findings = described | draft.findings
     main = labels[tasks[0].name] if tasks[0].is_event else as_events(labels[tasks[0].name])
     user = roles.find_user(draft)
-    draft.trusted |= {name for name, one in data.features.items() if one.trusted}
     leave_out_leaks(draft, data, labels, time, sample.total_rows)
     find_histories(draft, user, main, time[1] if time else None)
     roles.propose_fixed_position(draft)

@@ -67,6 +67,8 @@ def leave_out_leaks(
     events = {name: as_events(targets) for name, targets in labels.items()}
     # A side table describes a user or an item, and so holds no outcome of this event.
     logged = [x for x in draft.cells if x not in {*draft.joined_by, *draft.trusted, data.weight}]
+    if item := data.item if data.recommends else None:
+        logged = []  # what a recommender keeps of the log describes the item or the user too
     outcomes = {x: sign for x in logged if (sign := _sign_of_outcome(draft.cells[x], events))}
     columns = [x for x in data.features.values() if x.source in draft.cells and not x.derivation]
     targets = [*labels.values(), *(parsed(name, parse_numbers) for name in outcomes)]
@@ -79,7 +81,7 @@ def leave_out_leaks(
         groups=groups and groups.keys[groups.codes],
         times=np.nan_to_num(time[1], nan=NO_TIME) if time else None,
     )
-    search = LeakSearch([_Parsed(rows)], columns, [*labels], [*outcomes], group)
+    search = LeakSearch([_Parsed(rows)], columns, [*labels], [*outcomes], group, item)
     found = {x: f"is another outcome of the event: {sign}" for x, sign in outcomes.items()}
     findings = search.run()
     found |= findings.leaks
@@ -88,6 +90,8 @@ def leave_out_leaks(
         found = _leaks_in_whole_log(data, suspects, time[0] if time else None) | found
     for name in (one.name for one in columns if one.name in found):
         draft.leave_out_leak(name, found[name])
+    if item:
+        return
 
     sample = search.sample()
     values = {x: one for x, one in sample.values.items() if x not in {*found, *draft.trusted}}
@@ -108,7 +112,9 @@ def _leaks_in_whole_log(data: DataConfig, names: set[str], time: str | None) -> 
     """Search the whole log, since a total shows best against all the rows of its key."""
     columns = {name: one for name, one in data.columns.items() if name in {*names, time}}
     config = Config().model_copy(update={"data": data.model_copy(update={"columns": columns})})
-    split = {"data.split.by": "time", "data.split.time": time} if time else {}
+    split = (
+        {"data.split.by": "time", "data.split.time": time} if time and not data.recommends else {}
+    )
     return find_leaks(load_config(config, {"data.valid": None, "data.test": None, **split}))
 
 

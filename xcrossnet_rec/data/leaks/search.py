@@ -102,6 +102,7 @@ class LeakSearch:
     labels: Sequence[str]
     other_outcomes: Sequence[str] = ()  # in the targets after the labels. Only their totals count
     group: str | None = None
+    recommended: str | None = None  # a recommender's item. Only totals by it can tell what is next
 
     def run(self, each: Callable[..., Any] = lambda f, xs, stage: map(f, xs)) -> Findings:
         """`each` is an executor's `map`."""
@@ -120,7 +121,7 @@ class LeakSearch:
     def _screen(self) -> tuple[dict[str, str], list[tuple[str, list[str]]]]:
         """What a sample of rows shows, and each key with the columns that may be its totals."""
         sample, found = self.sample(), {}
-        for at, label in enumerate(self.labels):
+        for at, label in enumerate(() if self.recommended else self.labels):
             judge = Judge(sample.targets[:, at], _JUDGED_ROWS)
             which = f" for {label!r}" * (len(self.labels) > 1)
             for name, values in (*sample.values.items(), *sample.holds_target.items()):
@@ -129,7 +130,7 @@ class LeakSearch:
         amounts = {name: one for name, one in sample.amounts.items() if name not in found}
         suspects = []
         for key, values in sample.keys.items():
-            if key == _GROUP and self.group in sample.keys:
+            if (key == _GROUP and self.group in sample.keys) or self.recommended not in (None, key):
                 continue
             order = np.argsort(values[:_PAIRED_ROWS])
             pairs = np.flatnonzero(np.diff(values[order]) == 0)
@@ -137,7 +138,7 @@ class LeakSearch:
             one, other = order[pairs], order[pairs + 1]
             names = [x for x, y in amounts.items() if x != key and follows_key(y[one], y[other])]
             suspects += [(key, names)] * bool(names)
-        for name in (name for name in amounts if name not in sample.keys):
+        for name in (name for name in amounts if name not in sample.keys and not self.recommended):
             part = Part(*_coded(amounts[name]), None, sample.targets, [amounts[name]])
             if len(part.keys) > 0.9 * len(part.codes):
                 continue

@@ -39,7 +39,8 @@ def attribute_sides(
 ) -> dict[str, Side]:
     """Complete the layout's sides: a column of the log is the item's if the item decides it."""
     chunks = [x for x in chunks if x.source == "train" and x.rows_before < _JUDGED_ROWS]
-    sides = spec.layout.sides | (parent.layout.sides if parent else {})
+    before = parent.layout.sides if parent else {}
+    sides = {name: before.get(name, side) for name, side in spec.layout.sides.items()}
     for one in usable(spec):
         if sides[one.name] == "both" and not (parent and one.input in parent.definitions):
             cells = np.concatenate([_digests(chunk.column(one.input)) for chunk in chunks])

@@ -108,7 +108,7 @@ class InputFiles:
         if self.parent_folder:
             self.parent = EncoderSpec.load(self.parent_folder)
             self.parent.verify(self.parent_folder)
-            _refuse_schema_change(self.features, self.parent, may_shrink=not data.recommends)
+            _refuse_schema_change(self.features, self.parent)
             self._open_log(self.parent_folder, _encoder_of(events_from, "train.events_from"))
         elif events_from:
             raise UserError("train.events_from needs train.init_from. Set that too, or neither.")
@@ -305,9 +305,7 @@ def definitions(features: dict[str, Column]) -> dict[str, dict[str, Any]]:
     return {name: c.model_dump(mode="json", exclude=c.free_keys) for name, c in features.items()}
 
 
-def _refuse_schema_change(
-    features: dict[str, Column], parent: EncoderSpec, *, may_shrink: bool
-) -> None:
+def _refuse_schema_change(features: dict[str, Column], parent: EncoderSpec) -> None:
     """The parent's weights fit a feature only as it was defined."""
 
     def refuse(name: str, change: str) -> UserError:
@@ -317,10 +315,8 @@ def _refuse_schema_change(
         )
 
     now, before = definitions(features), parent.definitions
-    for name in before:
-        if name not in now and not may_shrink:
-            raise refuse(name, "is gone from data.columns")
-        for key in {**before[name], **now[name]} if name in now else ():
+    for name in (name for name in before if name in now):
+        for key in {**before[name], **now[name]}:
             if (old := before[name].get(key)) != (new := now[name].get(key)):
                 raise refuse(name, f"had {key} {old} and now has {new}")
     for table, (column, *_) in vocabulary_columns(features).items():

@@ -22,25 +22,27 @@ def store_leaks(
         [one for one in inputs.schema.inputs if not one.derivation],
         [task.name for task in inputs.schema.tasks],
         group=inputs.schema.group,
+        recommended=inputs.data.item if inputs.data.recommends else None,
     )
-    # A recommender reads only what describes an item or a user, and never the row to be predicted.
-    found = {} if inputs.data.recommends else search.run(executor.map).leaks
+    found = search.run(executor.map).leaks
     with entry.write(LEAKS_FILE) as path:
         LEAKS_FORMAT.write(path, {"columns": found})
 
 
 def refuse_leaks(inputs: InputFiles, entry: Workspace) -> None:
-    """A lineage carries on with its parent's columns, since it cannot drop one."""
+    """A lineage carries on with its parent's columns, which it was already trained on."""
     inherited = inputs.parent.definitions if inputs.parent else {}
     found = _untrusted(read_leaks(entry), inputs.data)
     found = {name: why for name, why in found.items() if name not in inherited}
     if found:
         each = "it" if len(found) == 1 else "each"
+        instead = "For totals of earlier rows only, use a column of kind `counter`."
+        if inputs.data.recommends:
+            instead = "A recommender counts each item's earlier events by itself."
         raise UserError(
             "".join(f"The column {name!r} {why}.\n" for name, why in found.items())
             + f"A model would score far better here than in use. Remove {each} from data.columns, "
-            f"or give {each} `trusted: true` if it is known before the outcome. For totals of "
-            "earlier rows only, use a column of kind `counter`."
+            f"or give {each} `trusted: true` if it is known before the outcome. {instead}"
         )
 
 

@@ -22,7 +22,7 @@ from xcrossnet_rec.data.prepare.splitting import is_event
 from xcrossnet_rec.data.prepare.staging import Chunk
 from xcrossnet_rec.data.row_parser import NO_TIME
 from xcrossnet_rec.data.sequences import stored
-from xcrossnet_rec.data.sequences.attributes import list_array, ragged
+from xcrossnet_rec.data.sequences.attributes import feature_column, list_array, ragged
 from xcrossnet_rec.data.sequences.embedding import without_network
 from xcrossnet_rec.data.sequences.stored import LEARNT, TRAIN, VALID, SequenceLog
 from xcrossnet_rec.errors import UserError
@@ -103,8 +103,10 @@ class _Writer:
         return [SideTable.open((folder or self.parent.folder).read(name)).table]
 
     def _pieces(self, encoder: Encoder, side: str, file: str) -> list[attributes.Piece]:
+        kept = {stored.CELLS + one.source for one in encoder.spec.reading.inputs}
+        kept |= set(map(feature_column, self._features(side)))
         former = [
-            (table[KEY].to_numpy(), dict(zip(table.column_names, table.columns, strict=True)))
+            (table[KEY].to_numpy(), {x: table[x] for x in table.column_names if x in kept})
             for table in self._former(file)
         ]
         chunks = sorted(self.chunks, key=lambda chunk: chunk.last)
