@@ -1,7 +1,8 @@
 """Hash texts and draw seeded numbers, for whole arrays. Results are stored, so never change.
 
 `text_keys` is the one identity of an id: vocabularies, joins, state and groups all go by it.
-`murmur3` identifies nothing. It picks a hashed column's row, as ONNX Runtime can do too.
+`murmur3` identifies nothing. It picks a hashed column's row, as ONNX Runtime can do too. Two of
+them make a fingerprint, by which `model.onnx` and the id map of a table with a capacity go.
 """
 
 import struct
@@ -30,6 +31,8 @@ _IN_CACHE = 2**13  # numbers, whose temporary arrays stay in the processor's cac
 _FEW_TEXTS, _FEW_BYTES = 256, 640  # up to here, Python's integers are quicker than NumPy's calls
 _RUN_WORDS = 16, 1024  # the fewest and the most that are hashed side by side in one go
 _LOW_64 = 2**64 - 1
+LOW_HALF = 1 << 32  # a fingerprint modulo this is the hash that hashed columns use
+ID_SALT = "a"
 
 Hash = Callable[[pa.Array], NDArray[Any]]
 
@@ -186,6 +189,17 @@ def murmur3(texts: pa.Array) -> NDArray[np.uint32]:
     state = (state ^ (state >> np.uint32(16))) * np.uint32(0x85EBCA6B)
     state = (state ^ (state >> np.uint32(13))) * np.uint32(0xC2B2AE35)
     return state ^ (state >> np.uint32(16))
+
+
+def fingerprints_of(texts: pa.Array, salt: str = ID_SALT) -> NDArray[np.int64]:
+    """Give each text a 64-bit identity that ONNX Runtime can compute too.
+
+    The second hash is salted, not seeded: texts that clash under one seed often do under another.
+    """
+    texts = texts.cast(pa.large_string())
+    prefix, nothing = (pa.scalar(text, texts.type) for text in (salt, ""))
+    high = murmur3(pc.binary_join_element_wise(prefix, texts, nothing)).view(np.int32)
+    return high.astype(np.int64) * LOW_HALF + murmur3(texts)
 
 
 def _packed(words: NDArray[np.unsignedinteger]) -> list[int]:

@@ -26,6 +26,7 @@ from xcrossnet_rec.bundle.scorer import RawScorer
 from xcrossnet_rec.bundle.spelling import Row
 from xcrossnet_rec.cluster.limits import cores
 from xcrossnet_rec.columns.encoder import Features
+from xcrossnet_rec.columns.id_map import by_feature, with_rows
 from xcrossnet_rec.data.executors.engines import Executor, open_executor
 from xcrossnet_rec.data.popularity import Popularity
 from xcrossnet_rec.data.read.blocks import plain_name
@@ -269,11 +270,13 @@ def _open_run(path: Path) -> Recommender:
         if isinstance(run, TrainedRetriever):
             return open_recommender(run)
     encoder, schema = run.encoder, run.encoder.spec.reading
-    known = {field.name: field.key for field in encoder.spec.id_fields if field.vocabulary}
+    known = {field.name: field.key for field in encoder.spec.id_fields if field.has_oov}
+    id_maps = by_feature(encoder.spec, run.id_maps)
 
     def score(features: Features, size: int) -> Scores:
         predictions = run.predictions(encoder.as_rows(features, size))
-        return Scores(predictions, oov_shares(features, list(known.values()), size))
+        rows = with_rows(features, id_maps)
+        return Scores(predictions, oov_shares(rows, list(known.values()), size))
 
     reader, popularity = (
         RowReader(schema, encoder.side_tables),

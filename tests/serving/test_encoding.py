@@ -25,7 +25,8 @@ from xcrossnet_rec.export.standalone import lookup
 from xcrossnet_rec.export.standalone.encoder import GraphEncoder
 from xcrossnet_rec.export.standalone.kinds import add_columns
 from xcrossnet_rec.export.standalone.model import misread_columns
-from xcrossnet_rec.export.standalone.texts import fingerprints, fingerprints_of
+from xcrossnet_rec.export.standalone.texts import fingerprints
+from xcrossnet_rec.hashing import fingerprints_of
 
 SCHEMAS = {
     "all kinds": COLUMNS,

@@ -41,15 +41,17 @@ class Operations(TorchDispatchMode):
     A meta tensor has no values, so whatever would make the host wait for a GPU fails by itself.
     """
 
-    def __init__(self):
+    def __init__(self, may_send=False):
+        """`may_send` lets through copies to the device that the host does not wait for."""
         super().__init__()
-        self.seen = []
+        self.seen, self.may_send = [], may_send
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **kwargs or {})
         tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if torch.is_tensor(leaf)]
         devices = {tensor.device for tensor in tensors if tensor.dim() or not tensor.is_cpu}
-        assert len(devices) <= 1, f"{operation} mixes devices"
+        is_sent = operation is torch.ops.aten._to_copy.default and kwargs.get("non_blocking")
+        assert len(devices) <= 1 or (is_sent and self.may_send), f"{operation} mixes devices"
         self.seen.append(str(operation))
         return result
 
@@ -62,7 +64,7 @@ def step_on_meta(settings, candidates=None, **shape):
     lookups = engine.store.look_up(repeat(batch), training=True)
     if layout.sequences:  # the first step sends the order of the keys to the device
         engine.train_step(lookups, 0, 1.0)
-    with Operations() as operations:
+    with Operations(may_send=bool(layout.dynamic)) as operations:
         assert engine.train_step(lookups, engine.store.period - 1, 1.0).loss.is_meta
     return operations.seen
 
@@ -89,6 +91,12 @@ def test_so_do_histories_tasks_and_every_recipe(encoder, sharing, optimizer):
 
 def test_so_do_contexts_with_several_candidates():
     assert "aten.gather.default" in step_on_meta({}, np.array([3, 5], np.int32), rich=True)
+
+
+def test_so_does_giving_out_rows_whose_numbers_alone_come_from_the_host():
+    settings = {"train.average_steps": 2, "train.table_optimizer": "adagrad"}
+    seen = step_on_meta(settings, rich=True, batch=64, dynamic=["f0", "f1"])
+    assert seen.count("aten.index_fill_.int_Scalar") == 2  # each table's optimizer state
 
 
 def test_the_guard_catches_a_tensor_left_on_the_host_and_a_wait():

@@ -7,7 +7,8 @@ The encoded one is for requests, and holds end to end:
     since    float64 [R], only if the table has `as_of`
     until    float64 [R], only if it has `until`
     records  [R + 1], each with all of a row's features; the last is for an unknown key
-    items    int32, the ids of the lists, whose starts and lengths the records hold
+    items    the ids of the lists, whose starts and lengths the records hold: int32, or int64
+             where some are the keys of a table with a capacity
 """
 
 import shutil
@@ -29,7 +30,7 @@ from xcrossnet_rec.cells import Tokens, lacks_value
 from xcrossnet_rec.columns.base import Column
 from xcrossnet_rec.columns.category import Category
 from xcrossnet_rec.columns.encoder import FeatureEncoder, Features, RawColumns
-from xcrossnet_rec.columns.transforms import Transform
+from xcrossnet_rec.columns.transforms import FieldTransform, Transform
 from xcrossnet_rec.data.derive.side_table import KEY, SideTable, key_columns
 
 # Beside a model's features, rows carry what it takes to look more up. No column has these names.
@@ -66,6 +67,9 @@ class FeatureStore:
         keys = [_LookupKey(type="key", name=one.name, input=one.name) for one in extra]
         self.encoder = encoder.with_columns([*encoder.columns, *extra], keys)
         self._stored, self._format = reader.keys.keys() & reader.known, reader.schema.format
+        self.id_types = {
+            x.key: x.dtype for x in encoder.transforms if isinstance(x, FieldTransform)
+        }
         self.tables: dict[str, FeatureTable] = {}
         """In the order in which they are asked."""
         for name, table in side.tables.items():
@@ -141,7 +145,7 @@ class FeatureTable:
     def write(self, path: Path) -> None:
         """Store all its rows encoded, for a `MappedFeatureTable`."""
         table, unknown = self.raw.table, self._unknown()
-        record, items_so_far = _record_type(unknown), 0
+        (record, item), items_so_far = _stored_types(unknown, self._store.id_types), 0
         with path.open("wb") as file, TemporaryFile(dir=path.parent) as items:
             for name in (KEY, *self.raw.period):
                 file.writelines(chunk.to_numpy().data for chunk in table[name].chunks)
@@ -152,10 +156,10 @@ class FeatureTable:
                 records = np.zeros(size, record)
                 for key, values in features.items():
                     if isinstance(values, Ragged):
-                        items.write(values.flat().astype(np.int32).tobytes())
+                        items.write(values.flat().astype(item).tobytes())
                         starts = items_so_far + starts_of(values.lengths)
                         values = np.stack([starts, values.lengths], axis=1)
-                        items_so_far = items.tell() // 4
+                        items_so_far = items.tell() // item.itemsize
                     records[key] = values
                 file.write(records.tobytes())
             items.seek(0)
@@ -187,8 +191,9 @@ class MappedFeatureTable(FeatureTable):
         self._period = np.frombuffer(file, np.float64, rows * len(raw.period), 8 * rows)
         self._period = self._period.reshape(len(raw.period), rows)
         start = 8 * rows * (1 + len(raw.period))
-        self._records = np.frombuffer(file, _record_type(unknown), rows + 1, start)
-        self._items = np.frombuffer(file[start + self._records.nbytes :], np.int32)
+        record, item = _stored_types(unknown, store.id_types)
+        self._records = np.frombuffer(file, record, rows + 1, start)
+        self._items = np.frombuffer(file[start + self._records.nbytes :], item)
 
     def lookup(self, keys: Sequence[Any], times: Any, budget: Budget) -> tuple[Features, Any]:
         key = keys[0] if len(keys) == 1 else key_columns(np.broadcast_arrays(*keys))[KEY]
@@ -206,19 +211,21 @@ class MappedFeatureTable(FeatureTable):
         return features, found
 
 
-def _record_type(features: Features) -> np.dtype[Any]:
-    """Ids and dense values take 32 bits, as the model reads them. The rest is kept as it is."""
+def _stored_types(
+    features: Features, id_types: Mapping[str, Any]
+) -> tuple[np.dtype[Any], np.dtype[Any]]:
+    """Return the types of a record and of an item. Dense values take the model's 32 bits."""
     fields: list[Any] = []
+    item = np.dtype(np.int32)
     for key, values in sorted(features.items()):
         if isinstance(values, Ragged):
             fields.append((key, np.int64, (2,)))
+            item = np.promote_types(item, id_types[key])
         elif key.startswith("\0"):
             fields.append((key, values.dtype))
         else:
-            fields.append(
-                (key, np.int32 if key.startswith("ids/") else np.float32, values.shape[1:])
-            )
-    return np.dtype(fields or [("\0none", np.int32)], align=True)
+            fields.append((key, id_types.get(key, np.float32), values.shape[1:]))
+    return np.dtype(fields or [("\0none", np.int32)], align=True), item
 
 
 def _where(rows: NDArray[np.bool_], stored: Any, own: Any) -> Any:

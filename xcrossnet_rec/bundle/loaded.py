@@ -12,6 +12,7 @@ from xcrossnet_rec.bundle.embedding_store import MappedEmbeddingStore
 from xcrossnet_rec.bundle.manifest import (
     EXAMPLE,
     GRAPH,
+    IDS,
     NETWORK,
     TABLES,
     VOCABULARY,
@@ -26,6 +27,7 @@ from xcrossnet_rec.bundle.recommending.stored import INDEX_SPEC, open_retriever
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.bundle.tensors import StandaloneGraph, cell_encoder
 from xcrossnet_rec.columns.encoder import FeatureEncoder
+from xcrossnet_rec.columns.id_map import IdMap, by_feature, stored_maps
 from xcrossnet_rec.columns.transforms import field_key
 from xcrossnet_rec.columns.vocabulary import Vocabulary
 from xcrossnet_rec.data.encoder import EncoderSpec, part_path
@@ -96,12 +98,13 @@ class Bundle(Recommender):
         manifest = self.manifest
         stores = {x: MappedEmbeddingStore(one, self._read(x)) for x, one in manifest.tables.items()}
         oov_keys, tasks = list(map(field_key, manifest.oov_columns)), len(manifest.reading.tasks)
+        id_maps = read_id_maps(self.path, self._read)
         return read_encoder(self.path, self._read), OnnxNetwork(
-            self._session(NETWORK, WEIGHTS), manifest.network, stores, oov_keys, tasks
+            self._session(NETWORK, WEIGHTS), manifest.network, stores, oov_keys, tasks, id_maps
         )
 
     def _standalone(self) -> tuple[FeatureEncoder, Scoring]:
-        session = self._session(GRAPH, TABLES, VOCABULARY, WEIGHTS, *self.manifest.tables)
+        session = self._session(GRAPH, TABLES, VOCABULARY, IDS, WEIGHTS, *self.manifest.tables)
         return cell_encoder(self.manifest.reading), StandaloneGraph(session, self.manifest.reading)
 
     def _session(self, graph: str, *data: str) -> onnxruntime.InferenceSession:
@@ -124,6 +127,14 @@ class Bundle(Recommender):
 def map_file(path: Path) -> pa.Buffer:
     with pa.memory_map(str(path)) as file:
         return file.read_buffer()
+
+
+def read_id_maps(
+    folder: Path, read: Callable[[str], pa.Buffer], prefix: str = ""
+) -> dict[str, IdMap]:
+    """Open a bundle's id maps, by feature."""
+    spec = EncoderSpec.load(folder, prefix)
+    return by_feature(spec, stored_maps(spec, read(prefix + IDS))) if spec.capacities else {}
 
 
 def read_encoder(

@@ -23,10 +23,11 @@ from xcrossnet_rec.settings import Settings
 MANIFEST, EXAMPLE = "manifest.json", "example.json"
 NETWORK, WEIGHTS = "network.onnx", "weights.bin"
 TABLES, EFFECTS = "tables.bin", "effects.bin"  # a network's, and those of trees or a linear model
+IDS = "ids.bin"  # the id maps of the tables with a capacity
 GRAPH, VOCABULARY = "model.onnx", "vocabulary.bin"  # for other programs
 
 _NAMED = {MANIFEST, EXAMPLE, NETWORK, WEIGHTS, TABLES, EFFECTS, GRAPH, VOCABULARY}
-_NAMED |= {SPEC_FILE, POPULARITY_FILE, *RETIRED_FILES}
+_NAMED |= {IDS, SPEC_FILE, POPULARITY_FILE, *RETIRED_FILES}
 _NUMBERED = re.compile(r"(side|vocabulary)-\d+\.arrow|features-\d+\.bin")
 _DERIVED = ("features-", INDEX)
 """How the names begin of the files that are made from the others."""

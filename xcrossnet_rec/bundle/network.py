@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from xcrossnet_rec.arrays import Ragged, repeated, stacked
 from xcrossnet_rec.bundle.embedding_store import MappedEmbeddingStore
 from xcrossnet_rec.columns.encoder import Features
+from xcrossnet_rec.columns.id_map import IdMap, with_rows
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.settings import Settings
 
@@ -55,12 +56,16 @@ class OnnxNetwork:
         stores: Mapping[str, MappedEmbeddingStore],
         oov_keys: Sequence[str],
         tasks: int,
+        id_maps: Mapping[str, IdMap] = {},
     ) -> None:
+        """The `id_maps` go by feature."""
+        self.id_maps = id_maps
         self._session, self._stores, self._oov_keys, self._tasks = session, stores, oov_keys, tasks
         self._inputs = [(one, np.array(one.first_rows, np.int64)) for one in inputs]
         self._histories = [one.features[0] for one in inputs if one.form == "history"]
 
     def __call__(self, features: Features, size: int) -> Scores:
+        features = with_rows(features, self.id_maps) if self.id_maps else features
         if any(len(features[key]) > 1 for key in self._histories):  # one for all, or one for each
             features = features | {key: repeated(features[key], size) for key in self._histories}
         predictions = np.empty((size, self._tasks))

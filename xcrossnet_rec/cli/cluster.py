@@ -100,7 +100,7 @@ def _print_plan(planned: "ClusterPlan", ranks_per_node: int) -> None:
     for number, rank in enumerate(planned.ranks):
         counts = map(str, (number, number // ranks_per_node, rank.shards))
         share = f"{(rank.tables + rank.dense) / planned.memory:.0%}"
-        on_host = decimal(rank.host_tables + rank.saving)
+        on_host = decimal(rank.host_tables + rank.id_maps + rank.saving)
         ranks.append([*counts, decimal(rank.tables), decimal(rank.dense), share, on_host])
     of_tables = "table", "rows", "width", "memory", "sharding", "ranks"
     of_ranks = "rank", "node", "shards", "tables", "dense", "of memory", "on host"

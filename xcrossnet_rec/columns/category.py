@@ -11,18 +11,20 @@ from xcrossnet_rec.cells import Tokens, parse_categories
 from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.columns.base import Column, DataSection, Parser, TrainingData
 from xcrossnet_rec.columns.recognition import Cells, Decision
-from xcrossnet_rec.columns.standard_transforms import Frequency, Hashed, Lookup
+from xcrossnet_rec.columns.standard_transforms import Frequency, Hashed, Keyed, Lookup
 from xcrossnet_rec.columns.transforms import FieldTransform, Transforms, Vocabularies, moments
+from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.settings import Text
 
 _TRAINED_SHARE = 0.01  # of the rows: with fewer, a model learns little of what OOV means
 MAX_TABLE_ROWS = 2**31 - 1
 TableRows = Annotated[int, Field(ge=2, le=MAX_TABLE_ROWS)]
 HashSize = Annotated[int, Field(ge=0, le=MAX_TABLE_ROWS)]
+Capacity = Annotated[int, Field(ge=0, lt=MAX_TABLE_ROWS)]
 
 
 class Ids(Column):
-    """Its cells parse to `Tokens`, which its table's vocabulary counts unless it is hashed."""
+    """Its cells parse to `Tokens`, which get rows from a vocabulary, a hash or an id map."""
 
     min_count: PositiveInt | None = None
     """Unset: `data.min_count`."""
@@ -30,27 +32,46 @@ class Ids(Column):
     """Unset: `data.max_size`."""
     hash_size: HashSize | None = None
     """Unset: `data.hash_size`."""
+    capacity: Capacity | None = None
+    """Unset: `data.capacity`, unless the column has a `hash_size`."""
     table: Text | None = None
     """Columns that name the same table share its rows. Unset: the feature's name."""
 
     datatype: ClassVar[str] = "BYTES"
-    free_keys: ClassVar[set[str]] = Column.free_keys | {"min_count", "max_size"}
+    free_keys: ClassVar[set[str]] = Column.free_keys | {"min_count", "max_size", "capacity"}
 
     def defaults(self, name: str, data: DataSection) -> dict[str, Any]:
-        return super().defaults(name, data) | {"table": name}
+        for owner, key in ((self, f"data.columns.{name}"), (data, "data")):
+            if owner.capacity and owner.hash_size:
+                raise UserError(f"{key} has both a capacity and a hash_size. Remove one of them.")
+        defaults = super().defaults(name, data) | {"table": name}
+        if self.capacity:
+            return defaults | {"hash_size": 0}
+        return defaults | {"capacity": None} if self.hash_size else defaults
 
     @property
     def table_name(self) -> str | None:
         return self.table
 
-    def field(self, pooling: Any = "sum") -> FieldTransform:
+    @property
+    def has_vocabulary(self) -> bool:
+        return not (self.hash_size or self.capacity)
+
+    def keyed(self, data: DataSection) -> dict[str, Any]:
+        """Return the settings of its transform, if it has a capacity."""
+        rule = {"min_count": self.min_count, "missing_is_oov": data.missing_is_oov}
+        return {"size": self.capacity, **rule}
+
+    def field(self, data: DataSection, pooling: Any = "sum") -> FieldTransform:
         keys: Any = {"name": self.name, "input": self.name, "table": self.table, "pooling": pooling}
+        if self.capacity:
+            return Keyed(**self.keyed(data), **keys)
         return Hashed(size=self.hash_size, **keys) if self.hash_size else Lookup(**keys)
 
     def hidden_share(self, training: TrainingData) -> float:
         """How many of its training values to pass off as unknown, for `data.min_oov_share`."""
-        if not training.data.min_oov_share:
-            return 0.0
+        if self.capacity or not training.data.min_oov_share:
+            return float(training.data.min_oov_share)
         uses = self._uses(training, sampled=True)
         return max(0.0, training.data.min_oov_share - float(uses[0] / max(uses.sum(), 1)))
 
@@ -85,11 +106,11 @@ class Category(Ids):
         return parsed.values.cast(pa.large_string()).take(parsed.codes)
 
     def fit(self, training: TrainingData) -> Transforms:
-        return Transforms(fields=(self.field(),))
+        return Transforms(fields=(self.field(training.data),))
 
     def extend(self, training: TrainingData, fitted: Transforms) -> Transforms:
         """Where no column gives a dense value, its log frequency does."""
-        if fitted.dense or self.hash_size or not training.data.frequency_dense:
+        if fitted.dense or not self.has_vocabulary or not training.data.frequency_dense:
             return Transforms()
         data, vocabulary = training.data, training.vocabularies[str(self.table)]
         uses = self._uses(training, sampled=False)

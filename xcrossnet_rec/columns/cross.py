@@ -47,7 +47,7 @@ class Crossed(FieldTransform):
     def together(cls, transforms: Sequence[Self], vocabularies: Vocabularies) -> Step:
         def cross(features: Mapping[str, Any]) -> Iterator[NDArray[np.int64]]:
             for one in transforms:
-                ids = (features[field_key(name)].astype(np.int64) for name in one.of)
+                ids = (features[field_key(name)].astype(np.int64) % PRIME for name in one.of)
                 terms = (own * stride % PRIME for own, stride in zip(ids, one.strides, strict=True))
                 yield np.asarray(sum(terms) % PRIME % one.size)
 
@@ -77,7 +77,7 @@ class Cross(Column):
         fields = [self._field(name, training, fitted) for name in self.of]
         sizes = [field.table_rows(training.vocabularies) for field in fields]
         size = self.hash_size or min(prod(sizes), 4 * training.rows, _MOST_ROWS)
-        if prod(sizes) <= size:
+        if prod(sizes) <= size and not any(field.capacity for field in fields):
             strides = [prod(sizes[:at]) for at in range(len(sizes))]
         else:  # small strides would make the commonest values, whose rows come first, collide
             strides = (uniform(np.arange(len(sizes))) * PRIME).astype(np.int64).tolist()

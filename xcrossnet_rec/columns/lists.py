@@ -49,4 +49,4 @@ class List(Ids):
         return pa.LargeListArray.from_arrays(np.append(0, parsed.lengths.cumsum()), texts)
 
     def fit(self, training: TrainingData) -> Transforms:
-        return Transforms(fields=(self.field(self.pooling),))
+        return Transforms(fields=(self.field(training.data, self.pooling),))

@@ -20,7 +20,7 @@ from xcrossnet_rec.cells.format import MAX_LIST_LENGTH, FormatConfig
 from xcrossnet_rec.columns.base import DataSection, Parser, TrainingData, parser_with
 from xcrossnet_rec.columns.category import Category, Ids
 from xcrossnet_rec.columns.lists import Length, Separator
-from xcrossnet_rec.columns.standard_transforms import Hashed, Lookup
+from xcrossnet_rec.columns.standard_transforms import Hashed, Keyed, Lookup
 from xcrossnet_rec.columns.transforms import MISSING, FieldTransform, Transforms, Vocabularies
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.settings import Keys, Settings, Text
@@ -40,6 +40,10 @@ class SequenceLookup(_Ordered, Lookup):
 
 class SequenceHashed(_Ordered, Hashed):
     type: Literal["sequence_hashed"] = "sequence_hashed"  # type: ignore[assignment]
+
+
+class SequenceKeyed(_Ordered, Keyed):
+    type: Literal["sequence_keyed"] = "sequence_keyed"  # type: ignore[assignment]
 
 
 class SequenceBucketed(_Ordered):
@@ -96,9 +100,11 @@ class Sequence(Ids):
         defaults = super().defaults(name, data) | {"separator": "|", "max_length": 50}
         defaults["buckets"] = None
         if self.buckets:
-            if self.target or self.table:
-                raise UserError(f"data.columns.{name} has buckets, so it has no target or table.")
-            defaults["hash_size"] = len(LOG_EDGES) + 2  # it needs no vocabulary
+            if self.target or self.table or self.capacity:
+                raise UserError(
+                    f"data.columns.{name} has buckets, so it has no target, table or capacity."
+                )
+            defaults |= {"hash_size": len(LOG_EDGES) + 2, "capacity": None}  # it needs no ids
         if self.beside:
             leader = data.columns.get(self.beside)
             if not isinstance(leader, Sequence) or leader.beside:
@@ -131,6 +137,7 @@ class Sequence(Ids):
                     f"`table`, or set data.columns.{self.target}.table={self.table}."
                 )
             defaults |= target.model_dump(include={"table", "min_count", "max_size", "hash_size"})
+            defaults["capacity"] = target.capacity
         return defaults
 
     @property
@@ -193,6 +200,8 @@ class Sequence(Ids):
         field: FieldTransform
         if self.buckets:
             field = SequenceBucketed(input=self.name, **keys)
+        elif self.capacity:
+            field = SequenceKeyed(input=self.name, **self.keyed(training.data), **keys)
         elif self.hash_size:
             field = SequenceHashed(input=self.name, size=self.hash_size, **keys)
         else:

@@ -21,7 +21,7 @@ from xcrossnet_rec.columns.transforms import (
     Vocabularies,
     field_key,
 )
-from xcrossnet_rec.hashing import murmur3
+from xcrossnet_rec.hashing import fingerprints_of, murmur3
 
 TimePart = Literal["hour", "weekday", "weekend", "day", "month"]
 
@@ -230,6 +230,41 @@ class Hashed(FieldTransform):
 
     def describe(self, result: Any, _: Any) -> str:
         return f"(hash {result})"
+
+
+class Keyed(FieldTransform):
+    """The text's fingerprint, which the table's id map turns into a row at the lookup."""
+
+    type: Literal["keyed"] = "keyed"
+    size: int
+    min_count: int
+    missing_is_oov: bool
+
+    @property
+    def capacity(self) -> int:
+        return self.size
+
+    def table_rows(self, _: Any) -> int:
+        return self.size + 1
+
+    @classmethod
+    def together(cls, transforms: Sequence[Self], vocabularies: Vocabularies) -> Step:
+        drops_missing = {one.input: one.missing_is_oov for one in transforms}
+
+        def identify(cells: Mapping[str, Any]) -> Iterable[NDArray[np.int64]]:
+            keys = {}
+            for names in _parsed_together(drops_missing, cells):
+                first = cells[names[0]]
+                distinct = fingerprints_of(first.values)
+                for name in names:
+                    own = distinct * ~first.is_blank if drops_missing[name] else distinct
+                    keys[name] = own.take(cells[name].codes)
+            return map(keys.__getitem__, drops_missing)
+
+        return identify
+
+    def describe(self, result: Any, _: Any) -> str:
+        return f"(key {result % 2**64:016x})"
 
 
 class Frequency(Standardised):

@@ -28,7 +28,8 @@ _SAMPLED_TEXTS, _ROWS_A_WORD = 1000, 4
 
 class FreeText(Ids):
     hash_size: HashSize | None = None
-    """The rows that words are hashed into. Unset: 65,536. 0: use a vocabulary."""
+    """The rows that words are hashed into. Unset: 65,536, unless it has a `capacity`. 0: use a
+    vocabulary."""
     pooling: Literal["sum", "mean"] | None = None
     """How the words' vectors are combined. Unset: `mean`."""
     max_length: Length | None = None
@@ -64,7 +65,9 @@ class FreeText(Ids):
         return None
 
     def defaults(self, name: str, data: DataSection) -> dict[str, Any]:
-        own = {"pooling": "mean", "max_length": MAX_WORDS, "hash_size": HASH_SIZE}
+        own: dict[str, Any] = {"pooling": "mean", "max_length": MAX_WORDS}
+        if not self.capacity:
+            own |= {"hash_size": HASH_SIZE} | ({} if self.hash_size == 0 else {"capacity": None})
         return super().defaults(name, data) | own
 
     @property
@@ -72,7 +75,7 @@ class FreeText(Ids):
         return parser_with(parse_words, limit=self.max_length)
 
     def fit(self, training: TrainingData) -> Transforms:
-        return Transforms(fields=(self.field(self.pooling),))
+        return Transforms(fields=(self.field(training.data, self.pooling),))
 
     def example(self, row: int, vocabularies: Vocabularies) -> Any:
         return f"Example {super().example(row, vocabularies)[0]}"

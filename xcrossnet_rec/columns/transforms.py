@@ -87,6 +87,21 @@ class FieldTransform(Transform):
         """Return its table, if that has a vocabulary."""
         return None
 
+    @property
+    def capacity(self) -> int:
+        """Return how many ids its table's id map holds. With one, its results are keys."""
+        return 0
+
+    @property
+    def has_oov(self) -> bool:
+        """Whether row 0 stands for the values that have no row of their own."""
+        return bool(self.vocabulary or self.capacity)
+
+    @property
+    def dtype(self) -> Any:
+        """Return a type that holds any of its results."""
+        return np.int64 if self.capacity else np.int32
+
     def table_rows(self, vocabularies: Vocabularies) -> int:
         raise NotImplementedError
 
@@ -126,6 +141,11 @@ class Transforms(Settings):
     def id_fields(self) -> tuple[FieldTransform, ...]:
         """Return all that are looked up in a table, in the order of `Rows.lengths`."""
         return self.fields + self.sequences
+
+    @property
+    def capacities(self) -> dict[str, int]:
+        """Return those of the tables that have one."""
+        return {one.table: one.capacity for one in self.id_fields if one.capacity}
 
     def of_input(self, *names: str) -> "Transforms":
         parts = {part: getattr(self, part) for part in Transforms.model_fields}

@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import MappedArrays, SortedIndex, write_arrays
+from xcrossnet_rec.hashing import fingerprints_of
 
 Keys = NDArray[np.uint64]
 Counts = NDArray[np.int64]
@@ -74,6 +75,10 @@ class Vocabulary(_StoredArrays, SortedIndex):
 
     def __len__(self) -> int:
         return len(self.values)
+
+    def id_keys(self) -> NDArray[np.int64]:
+        """Return `[R]`: the key that a table with a capacity has for each row's value."""
+        return np.append(0, fingerprints_of(self.values[1:]))
 
     @classmethod
     def empty(cls) -> Self:

@@ -13,7 +13,7 @@ from pydantic import (
 from xcrossnet_rec.cells.format import MAX_COLUMNS, FormatConfig
 from xcrossnet_rec.cells.zones import Zone
 from xcrossnet_rec.columns.base import Column
-from xcrossnet_rec.columns.category import HashSize, TableRows
+from xcrossnet_rec.columns.category import Capacity, HashSize, Ids, TableRows
 from xcrossnet_rec.columns.number.kind import Bins, Buckets, Scale
 from xcrossnet_rec.columns.registry import AnyColumn
 from xcrossnet_rec.config.derive import DeriveKeys
@@ -141,6 +141,9 @@ class DataConfig(DeriveKeys, LabelKeys):
     """The most rows that a vocabulary's table has, its OOV row included."""
     hash_size: HashSize = 0
     """Hash values into this many rows a table, with no vocabulary. 0: use a vocabulary."""
+    capacity: Capacity | None = None
+    """Give rows to at most this many ids a table, which are admitted and evicted while training,
+    with no vocabulary. 0: use a vocabulary."""
     missing_is_oov: bool = False
     """Put missing categories in the OOV row. Otherwise missing is a value like any other."""
     frequency_dense: bool = True
@@ -209,3 +212,10 @@ class DataConfig(DeriveKeys, LabelKeys):
     def features(self) -> dict[str, Column]:
         """Return the columns in use, with their defaults filled in."""
         return {name: one.resolve(name, self) for name, one in self.columns.items() if one}
+
+    @property
+    def dynamic_columns(self) -> list[str]:
+        """List the columns that have a capacity."""
+        return [
+            name for name, one in self.features.items() if isinstance(one, Ids) and one.capacity
+        ]

@@ -90,6 +90,7 @@ def training_defaults(
     has_history = any(getattr(column, "target", None) for column in config.data.features.values())
     # Too few rows cannot weigh the trees against the network, and many favour the network.
     suits_trees = _FEW_ROWS <= rows < _MANY_ROWS and not has_history and not config.train.init_from
+    suits_trees &= not config.data.dynamic_columns
 
     model: Values = {"embedding_dim": _width(rows, table_rows, has_history)}
     if config.model.name == ModelConfig().name and is_small:

@@ -13,7 +13,7 @@ CIRCUMSTANCES = frozenset({"threads", "timeout_seconds", "profile", "device", "c
 _ENCODING = (
     *("scale", "fill", "clip", "buckets", "bins", "trend", "frequency_dense", "missing_is_oov"),
     *("min_count", "max_size", "hash_size", "min_oov_share", "max_waiting", "oov_frequency"),
-    "timezone",
+    *("timezone", "capacity"),
 )
 _LENGTH = frozenset({"epochs", "max_steps"})
 # These fit one run's rows, so a child decides them anew.

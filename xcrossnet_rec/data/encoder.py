@@ -210,7 +210,9 @@ class Encoder:
         ids, lengths = zip(*(_flat(features[x.key], size) for x in spec.id_fields), strict=True)
         for field, own in zip(spec.id_fields, ids, strict=True):
             # TorchRec would replace an id that is out of range, with no error.
-            if len(own) and not 0 <= own.min() <= own.max() < self.layout.tables[field.table]:
+            if field.capacity or not len(own):
+                continue
+            if not 0 <= own.min() <= own.max() < self.layout.tables[field.table]:
                 raise UserError(f"{self.folder} is damaged: '{field.name}' overruns its table.")
         dense = stacked([features[one.key] for one in spec.dense], size, np.float32).T.copy()
         parts = [repeated(features[one.key], size) for one in spec.vectors]

@@ -7,11 +7,15 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.cells import BadCells
+from xcrossnet_rec.cells import BadCells, parse_categories
 from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.columns.category import Ids
+from xcrossnet_rec.columns.id_map import IdKeys
 from xcrossnet_rec.data.derive.side_table import NO_KEY, Hashes, hash_cells
 from xcrossnet_rec.data.read.blocks import plain_name
+from xcrossnet_rec.data.row_parser import Schema
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.hashing import fingerprints_of
 from xcrossnet_rec.storage import StoredFormat
 
 FORGOTTEN_FILE = "forgotten.json"
@@ -73,9 +77,33 @@ class Forgotten:
         self.found.update(np.unique(hashes[marked]).tolist())
         return marked
 
+    def dynamic_keys(self, schema: Schema) -> dict[str, IdKeys]:
+        """Return the keys that no id map may hold, by each table with a capacity that has any."""
+        return {
+            table: np.concatenate([self.hashes(source) for source in sources]).view(np.int64)
+            for table, sources in self._dynamic_sources(schema).items()
+        }
+
+    def marks_in_map(self, schema: Schema, table: str, keys: IdKeys) -> NDArray[np.bool_]:
+        """Mark the forgotten ones among the keys of a table's id map."""
+        marked = np.zeros(keys.shape, bool)
+        for source in self._dynamic_sources(schema).get(table, ()):
+            marked |= self.marks(source, keys.view(np.uint64))
+        return marked
+
+    def _dynamic_sources(self, schema: Schema) -> dict[str, list[str]]:
+        sources: dict[str, list[str]] = {}
+        for one in schema.inputs:
+            if isinstance(one, Ids) and one.capacity and one.source in self:
+                sources.setdefault(str(one.table), []).append(one.source)
+        return sources
+
 
 def id_hashes(ids: list[Any]) -> Hashes:
-    """Return `[B, 2]`: each id's hash, and its hash in a model that reads ids verbatim."""
+    """Return `[B, 4]`: each id's hash, that in a model that reads ids verbatim, and their keys.
+
+    An id map goes by the keys.
+    """
     formats = [FormatConfig(missing=(), verbatim_ids=one) for one in (False, True)]
     try:
         hashes = np.stack([hash_cells(ids, format) for format in formats], axis=1)
@@ -83,4 +111,6 @@ def id_hashes(ids: list[Any]) -> Hashes:
         raise UserError(f"Id number {fault.rows.argmax() + 1} {fault.reason}.") from None
     if (hashes == NO_KEY).any():
         raise UserError("One of the ids is empty. Give the value that the log has for that user.")
-    return hashes
+    parsed = (parse_categories(ids, format) for format in formats)
+    keys = [fingerprints_of(one.values).take(one.codes).view(np.uint64) for one in parsed]
+    return np.column_stack([hashes, *keys])

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from xcrossnet_rec.arrays import spans, starts_of
+from xcrossnet_rec.columns.standard_transforms import Keyed
 from xcrossnet_rec.columns.transforms import Transforms
 from xcrossnet_rec.columns.vocabulary import Vocabulary
 from xcrossnet_rec.retrieval.packing import Packed
@@ -53,6 +54,8 @@ class Layout(Settings):
     """At least one."""
     tables: dict[str, int]
     """Each table's number of rows."""
+    dynamic: dict[str, int] = Field(default_factory=dict)
+    """The `min_count` of each table with a capacity. Encoded rows hold keys for such a table."""
     sequences: tuple[SequenceField, ...] = ()
     vectors: dict[str, int] = Field(default_factory=dict)
     """Each vector's length. Together they are V long."""
@@ -103,6 +106,7 @@ class Layout(Settings):
             ),
             vectors={vector.name: vector.length for vector in fitted.vectors},
             tables={field.table: field.table_rows(vocabularies) for field in fitted.id_fields},
+            dynamic={x.table: x.min_count for x in fitted.id_fields if isinstance(x, Keyed)},
             **others,
         )
 
@@ -124,6 +128,7 @@ class Rows:
     vectors: NDArray[np.float32] | None = None  # [B, V], side by side; zeros where missing
     candidates: NDArray[np.int32] | None = None  # [C], each 1 or more. None: one a context
     packed: Packed | None = None  # for a recommender, whose rows are items and users
+    sightings: NDArray[np.int64] | None = None  # [B], for which a row's ids count. None: 1 each
 
     def __len__(self) -> int:
         return len(self.dense)

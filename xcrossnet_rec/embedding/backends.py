@@ -49,7 +49,7 @@ class PlainStore(EmbeddingStore):
         for name, block in tables.blocks.items():
             self._add_unfused(collections[block.collection], name)
 
-    def look_up(self, batches: Iterator[Batch], training: bool) -> Iterator[LookupResult]:
+    def _look_up(self, batches: Iterator[Batch], training: bool) -> Iterator[LookupResult]:
         return (LookupResult.of(*self.collections(batch)[1]) for batch in batches)
 
 
@@ -68,13 +68,20 @@ class ShardedStore(EmbeddingStore):
         self.collections = _Collections(collections)
         self._pipeline = TrainPipelineSparseDist(self.collections, None, world.device)
 
-    def look_up(self, batches: Iterator[Batch], training: bool) -> Iterator[LookupResult]:
-        """TorchRec's pipeline sends the next batch's ids while this batch's step runs."""
+    def _look_up(self, batches: Iterator[Batch], training: bool) -> Iterator[LookupResult]:
+        """TorchRec's pipeline sends the next batch's ids while this batch's step runs.
+
+        With an id map, those are not known until then, or a checkpoint's map would be ahead.
+        """
         self.collections.train(training)
         self.collections.training = False  # the pipeline then leaves the backward pass to us
         with suppress(StopIteration):
             while True:
-                batch, *pending = self._pipeline.progress(batches)
+                batch, *pending = (
+                    self.collections(next(batches))[1]
+                    if self.id_maps
+                    else self._pipeline.progress(batches)
+                )
                 yield LookupResult.of(batch, *(x if x is None else x.wait() for x in pending))
 
 
@@ -107,7 +114,7 @@ class StackedStore(EmbeddingStore):
             state = {name: part[own] for name, part in whole.state.items()}
             self.shards.append(TableShard(table, 0, 0, whole.weight[own], state))
 
-    def look_up(self, batches: Iterator[Batch], training: bool) -> Iterator[LookupResult]:
+    def _look_up(self, batches: Iterator[Batch], training: bool) -> Iterator[LookupResult]:
         kernel, keys = self.kernels[0].train(training), self.tables.field_keys
         for batch in batches:
             sums = kernel(batch.pooled_ids)

@@ -34,6 +34,7 @@ class Batch(Pipelineable):
     masks: list[Tensor]  # each sequence's [B, L], right-aligned
     slots: list[Tensor]  # where each of its items goes in the flattened mask
     labels: Labels
+    rows: Rows | None = None  # what it was made from, which stays on the host
 
     @classmethod
     def from_rows(
@@ -62,6 +63,7 @@ class Batch(Pipelineable):
             [_tensor(mask) for mask in masks],
             [_tensor(np.flatnonzero(mask)) for mask in masks],
             Labels._make([*map(_tensor, labels), ids, packed]),
+            rows,
         )
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
@@ -83,7 +85,7 @@ class Batch(Pipelineable):
                 return list(map(changed, part))
             if isinstance(part, tuple):  # a named one
                 return type(part)(*map(changed, part))
-            return None if part is None else change(part)
+            return part if part is None or isinstance(part, Rows) else change(part)
 
         return Batch(**changed(vars(self)))
 

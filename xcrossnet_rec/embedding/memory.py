@@ -18,6 +18,7 @@ SAVING_BYTES = 256 << 20
 """Host memory for the pieces of a checkpoint on their way to or from disk."""
 
 _DENSE_COPIES = 4  # the weights, their gradient and Adam's two moments
+_ID_MAP_BYTES = 20  # for each row: a key and a count, and the same of an id that waits for a row
 _CACHE_INDEX_BYTES = 4  # on the GPU, for every row of a host table
 _CACHE_STATE_BYTES = 16  # for every row of its cache
 
@@ -30,6 +31,8 @@ class RankMemory:
     tables: int = 0
     host_tables: int = 0
     """Kept in host memory. Their GPU caches count among `tables`."""
+    id_maps: int = 0
+    """Kept in host memory, and shared out evenly."""
     shards: int = 0
     saving: int = SAVING_BYTES
     """The host memory that a save needs. It takes more only when more is free."""
@@ -65,7 +68,8 @@ def table_bytes(config: Config, table: dict[str, Any], ranks: int) -> int:
 def rank_memory(
     config: Config, tables: list[dict[str, Any]], ranks: int, dense: int
 ) -> list[RankMemory]:
-    held = [RankMemory(dense) for _ in range(ranks)]
+    id_maps = _ID_MAP_BYTES * sum(table.get("capacity", 0) for table in tables) // ranks
+    held = [RankMemory(dense, id_maps=id_maps) for _ in range(ranks)]
     for table in tables:
         for number, rows, width, size in _shards(config, table, ranks):
             rank = held[number]
@@ -88,7 +92,7 @@ def check_memory(
     """TorchRec's planner counts the tables' values. This counts the rest too."""
     for number, rank in enumerate(rank_memory(config, tables, cluster.ranks, dense)):
         on_device = {"the dense part": rank.dense, "tables, with their gradients": rank.tables}
-        on_host = {"host tables": rank.host_tables, "saving": rank.saving}
+        on_host = {"host tables": rank.host_tables, "id maps": rank.id_maps, "saving": rank.saving}
         places = {"GPU": (cluster.gpu_memory, on_device), "host": (cluster.host_memory, on_host)}
         if not cluster.gpu_memory:
             places = {"host": (cluster.host_memory, on_device | on_host)}

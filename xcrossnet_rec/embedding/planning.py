@@ -87,6 +87,11 @@ def plan_tables(config: Config, tables: TableLayout, cluster: Cluster, dense: in
     for name in (*config.sharding.tables, *config.sharding.host_tables):
         if name not in names:
             raise UserError(f"sharding names a table '{name}'. The tables are: {', '.join(names)}.")
+    for name in (name for name in config.sharding.host_tables if name in tables.layout.dynamic):
+        raise UserError(
+            f"sharding.host_tables names '{name}', which has a capacity. Leave it out, and choose "
+            "a capacity that fits the GPUs."
+        )
     constraints = {
         name: _constraints(config, tables, block, cluster) for name, block in tables.blocks.items()
     }
@@ -142,6 +147,8 @@ def describe(config: Config, plan: Plan, tables: TableLayout) -> list[dict[str, 
         ]
         table = {"table": block.table, "rows": block.rows, "width": tables.block_width}
         table |= {"type": placed.sharding_type, "kernel": placed.compute_kernel, "shards": shards}
+        if block.table in tables.layout.dynamic and not block.column:
+            table["capacity"] = block.rows - 1
         if block.collection == "jagged" and asked in _INSTEAD_FOR_SEQUENCES and not block.column:
             table["note"] = (
                 f"The table {block.table} is {placed.sharding_type}: it holds a sequence, which "

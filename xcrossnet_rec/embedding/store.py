@@ -1,9 +1,9 @@
 """The embedding store, which is all that training sees of its tables, however they are placed."""
 
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 from typing import Any
 
@@ -16,6 +16,8 @@ from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.embedding.batch import Batch, prefetch
+from xcrossnet_rec.embedding.changes import Changes, TouchedRows, union
+from xcrossnet_rec.embedding.id_maps import ByTable, IdMaps
 from xcrossnet_rec.embedding.optimizer import STATE_NAMES, update_tables
 from xcrossnet_rec.embedding.regroup import LookupResult, Regroup
 from xcrossnet_rec.embedding.table_layout import TableBlock, TableLayout
@@ -60,7 +62,15 @@ class EmbeddingStore:
             _SHORTEST_PERIOD, values // _DECAYED_VALUES_PER_STEP
         )
         """The steps between two passes over whole tables, for decay and the EMA."""
+        self.id_maps = IdMaps(tables.layout, world)
+        self.counts_ids = True
+        """Whether the ids of training batches count towards rows of a table with a capacity."""
+        self.averages: list[Tensor] = []
+        """The moving average of each shard's weights, if one is kept."""
         self._settings, self._device, self._lr_scale = config.train, world.device, 1.0
+        self._world, self._decayed = world, 1.0
+        self._touched: dict[str, TouchedRows] = {}
+        self._fresh_values: dict[int, Tensor] = {}  # by the shard's position
         # Gloo cannot gather the gradients of row-wise tables from ranks of unequal batches.
         self._bags = ceil(config.train.batch_size / world.size) if world.size > 1 else 0
         self._unfused: list[TableShard] = []
@@ -69,8 +79,9 @@ class EmbeddingStore:
         self._values: list[Tensor] = []  # all weights and their caches, in few tensors
 
     def batch(self, rows: Rows) -> Batch:
-        """Turn rows into tensors on the host."""
-        return Batch.from_rows(rows, self.tables.layout, *self._ids(rows), self._settings.compile)
+        """Turn rows into tensors on the host. If some ids are keys, all wait for the lookup."""
+        ids = (None, None) if self.id_maps else self._ids(rows)
+        return Batch.from_rows(rows, self.tables.layout, *ids, self._settings.compile)
 
     def batches(self, rows: Iterator[Rows]) -> Generator[Batch, None, None]:
         """Turn rows into tensors on the device, ahead of the steps and on another thread."""
@@ -81,7 +92,33 @@ class EmbeddingStore:
 
         Its ids may be sent ahead, so use up one such iterator before starting another.
         """
-        raise NotImplementedError
+        if self.id_maps:
+            batches = (self._resolved(batch, training and self.counts_ids) for batch in batches)
+        for found in self._look_up(batches, training):
+            if training and self._touched and (rows := found.batch.rows) is not None:
+                tables = (one.table for one in self.tables.features)
+                self._touch(zip(tables, rows.ids_by_feature(), strict=True))
+            yield found
+
+    def track_changes(self) -> None:
+        """Begin to note what `take_changes` returns, or begin anew."""
+        self._touched = {table: TouchedRows() for table in self.tables.layout.tables}
+        self._decayed = 1.0
+        self.id_maps.forgotten_rows.clear()
+
+    def take_changes(self) -> Changes:
+        """Return the changes since the last call, or since `track_changes`. Call on every rank."""
+        for forgotten in self.id_maps.forgotten_rows:
+            self._touch(forgotten.items())
+        ranks = self._world.each(lambda: {x: one.rows() for x, one in self._touched.items()})
+        rows = {table: union(own[table] for own in ranks) for table in self._touched}
+        if self._settings.table_l2 or self._settings.table_optimizer == "adam":
+            # Without a fused kernel, these two move the rows that have no gradient too.
+            sizes = self.tables.layout.tables
+            rows |= {shard.table: np.arange(sizes[shard.table]) for shard in self._unfused}
+        changes = Changes(rows, self.id_maps.keys_at(rows), self._decayed)
+        self.track_changes()
+        return changes
 
     def begin_step(self, lr_scale: float) -> None:
         """Clear the gradients, and give fused kernels what they read during the lookup."""
@@ -115,6 +152,7 @@ class EmbeddingStore:
             self._wait_for_gpu()
             factor = (1 - self._settings.table_decay * self._lr_scale) ** self.period
             torch._foreach_mul_(self._values, factor)
+            self._decayed *= float(np.float32(factor))
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -142,16 +180,62 @@ class EmbeddingStore:
 
     def initial_values(self, shard: TableShard) -> Iterator[tuple[slice, Tensor]]:
         """Yield runs of the shard's rows, with the values that a new run gives them."""
-        tables, end = self.tables, shard.row + len(shard.weight)
-        columns = slice(shard.column, shard.column + shard.weight.shape[1])
+        end = shard.row + len(shard.weight)
         for start in range(shard.row - shard.row % _SEEDED_ROWS, end, _SEEDED_ROWS):
-            rows = min(_SEEDED_ROWS, tables.layout.tables[shard.table] - start)
-            seeds = [self._settings.seed, zlib.crc32(shard.table.encode()), start]
-            values = np.random.default_rng(seeds).standard_normal((rows, tables.padded_width), "f4")
-            values[:, tables.width :] = 0
-            drawn = torch.from_numpy(values).mul_(self._settings.table_init_std)[:, columns]
+            drawn = self._drawn(shard, start)
             low, high = max(start, shard.row), min(start + _SEEDED_ROWS, end)
             yield slice(low - shard.row, high - shard.row), drawn[low - start : high - start]
+
+    def _drawn(self, shard: TableShard, start: int) -> Tensor:
+        """Draw the shard's columns of the table's seeded rows from `start` on."""
+        tables = self.tables
+        rows = min(_SEEDED_ROWS, tables.layout.tables[shard.table] - start)
+        seeds = [self._settings.seed, zlib.crc32(shard.table.encode()), start]
+        values = np.random.default_rng(seeds).standard_normal((rows, tables.padded_width), "f4")
+        values[:, tables.width :] = 0
+        columns = slice(shard.column, shard.column + shard.weight.shape[1])
+        return torch.from_numpy(values).mul_(self._settings.table_init_std)[:, columns]
+
+    def _look_up(self, batches: Iterator[Batch], training: bool) -> Iterator[LookupResult]:
+        raise NotImplementedError
+
+    def _resolved(self, batch: Batch, counting: bool) -> Batch:
+        """Complete a batch with its ids, whose keys the id maps turn into rows."""
+        assert batch.rows is not None
+        rows, fresh = self.id_maps.resolve(batch.rows, counting)
+        self._start_afresh(fresh)
+        pooled, jagged = (ids if ids is None else self._sent(ids) for ids in self._ids(rows))
+        return replace(batch, pooled_ids=pooled, jagged_ids=jagged, rows=rows)
+
+    @torch.no_grad()
+    def _start_afresh(self, fresh: ByTable) -> None:
+        """Give rows new values and no past. They repeat the first rows' initial values."""
+        self._touch(fresh.items())
+        for at, shard in enumerate(self.shards):
+            if (rows := fresh.get(shard.table)) is None:
+                continue
+            rows = rows[(rows >= shard.row) & (rows < shard.row + len(shard.weight))]
+            if not len(rows):
+                continue
+            if at not in self._fresh_values:
+                drawn = self._drawn(shard, 0).to(shard.weight.dtype).contiguous()
+                self._fresh_values[at] = self._sent(drawn)
+            places = np.stack([rows - shard.row, rows % _SEEDED_ROWS])
+            own, drawn = self._sent(torch.from_numpy(places))
+            values = self._fresh_values[at].index_select(0, drawn)
+            for weight in (shard.weight, *self.averages[at : at + 1]):
+                weight.index_put_((own,), values.to(weight.dtype))
+            for state in shard.state.values():
+                state.index_fill_(0, own, 0)
+
+    def _sent(self, values: Any) -> Any:
+        """Copy to the device, without waiting for it."""
+        is_gpu = self._device.type == "cuda"
+        return (values.pin_memory() if is_gpu else values).to(self._device, non_blocking=True)
+
+    def _touch(self, rows: Iterable[tuple[str, Any]]) -> None:
+        for table, own in rows if self._touched else ():
+            self._touched[table].add(own)
 
     def _ids(self, rows: Rows) -> tuple[KeyedJaggedTensor | None, KeyedJaggedTensor | None]:
         """Make the inputs of the pooled and of the jagged collection."""

@@ -47,7 +47,7 @@ def build_bundle(
         standalone.write_standalone(folder, encoder, network, inputs.declared, inputs.tables)
     _write_encoder(encoder, folder)
     write_json(folder / EXAMPLE, {"rows": checking.made_up_rows(encoder, 1, {})})
-    known = [field.name for field in encoder.spec.id_fields if field.vocabulary]
+    known = [field.name for field in encoder.spec.id_fields if field.has_oov]
     _write_manifest(
         run,
         precision,

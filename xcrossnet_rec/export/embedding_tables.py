@@ -11,6 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from xcrossnet_rec.bundle.embedding_store import INT8_LEVELS, Precision, TablesFile
+from xcrossnet_rec.columns.id_map import IdMap
+from xcrossnet_rec.columns.transforms import Transforms
 from xcrossnet_rec.runs.checkpoint.stored import StoredTable
 
 _LARGEST_HALF = float(np.finfo(np.float16).max)
@@ -36,6 +38,13 @@ def write_tables(
         if peaks:
             file.writelines([bytes(layout.peaks_offset - file.tell()), *peaks])
     return layout
+
+
+def write_id_maps(path: Path, spec: Transforms, id_maps: Mapping[str, IdMap]) -> None:
+    """Write the maps that `spec` reads for `stored_maps`, or no file if it reads none."""
+    if spec.capacities:
+        with path.open("wb") as file:
+            file.writelines(id_maps[table].ids.data for table in spec.capacities)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Remove forgotten ids from a staged bundle, and from the vocabularies of any encoder."""
 
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from xcrossnet_rec.bundle.manifest import EXAMPLE, VOCABULARY, side_file
+from xcrossnet_rec.bundle.manifest import EXAMPLE, IDS, VOCABULARY, side_file
 from xcrossnet_rec.bundle.recommending.stored import RETRIEVER
+from xcrossnet_rec.columns.id_map import FORGOTTEN, first_slots, stored_maps
 from xcrossnet_rec.columns.vocabulary import IdStatistics, Vocabulary
 from xcrossnet_rec.data.derive.side_table import SideTable
 from xcrossnet_rec.data.encoder import SPEC_FILE, EncoderSpec, part_path
@@ -19,7 +21,7 @@ from xcrossnet_rec.data.row_parser import Schema
 from xcrossnet_rec.data.store.removal import remove_keys
 from xcrossnet_rec.export.standalone.slots import empty_slots
 from xcrossnet_rec.hashing import text_keys
-from xcrossnet_rec.storage import read_json, write_json
+from xcrossnet_rec.storage import read_json, replacing, write_json
 
 
 class Removed(NamedTuple):
@@ -52,6 +54,9 @@ def forget_in_bundle(folder: Path, forgotten: Forgotten) -> Removed:
                 folder / VOCABULARY, [spec.layout.tables[x] for x in spec.vocabularies], rows
             )
             files.append(VOCABULARY)
+        if count := _forget_in_id_maps(folder / (prefix + IDS), spec, forgotten):
+            counts[prefix + IDS] = count
+            files.append(prefix + IDS)
     if _forget_in_example(folder / EXAMPLE, forgotten):
         files.append(EXAMPLE)
     return Removed(sum(counts.values()), files)
@@ -89,6 +94,24 @@ def forget_in_vocabularies(
                 _with_stand_ins(counted, ~marked, text_keys(texts)).save(path)
                 changed[at] = rows
     return changed
+
+
+def _forget_in_id_maps(path: Path, spec: EncoderSpec, forgotten: Forgotten) -> int:
+    """Make the ids unknown, and return how many had a row."""
+    if not (spec.capacities and forgotten.dynamic_keys(spec.reading)):
+        return 0
+    slots = np.concatenate(
+        [
+            first_slots(spec)[x] + np.flatnonzero(forgotten.marks_in_map(spec.reading, x, one.ids))
+            for x, one in stored_maps(spec, np.memmap(path, mode="r")).items()
+        ]
+    )
+    if len(slots):
+        with replacing(path) as scratch:
+            shutil.copyfile(path, scratch)
+            (ids := np.memmap(scratch, np.int64, "r+"))[slots] = FORGOTTEN
+            ids.flush()
+    return len(slots)
 
 
 def _with_stand_ins(counted: IdStatistics, kept: NDArray[np.bool_], keys: Any) -> IdStatistics:

@@ -6,6 +6,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -23,6 +24,7 @@ from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.forgetting_ids import forget_in_vocabularies, id_columns
 from xcrossnet_rec.frames import FRAMES_FOLDER
 from xcrossnet_rec.hashing import text_keys
+from xcrossnet_rec.install import explained_imports
 from xcrossnet_rec.locks import locked
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.validation_rows import ValidationRows
@@ -82,6 +84,7 @@ def forget_in_run(run: RunFolder, forgotten: Forgotten, shared: Path | None = No
         if page.is_file() and _names_one(page, forgotten):
             page.unlink()
     removed = ValidationRows(run).forget(forgotten)
+    removed += sum(_forget_in_checkpoints(x, forgotten) for x in (run, RunFolder(run.pretraining)))
     # Its own encoder comes last, since that one's list of ids marks the run as done.
     for spec in sorted(run.path.glob(f"**/{SPEC_FILE}"), key=lambda path: -len(path.parts)):
         removed += _forget_in_encoder(spec.parent, forgotten, shared)
@@ -138,6 +141,20 @@ def _forget_in_encoder(folder: Path, forgotten: Forgotten, shared: Path | None) 
         return removed + sum(map(len, rows.values()))
     finally:
         remove_folder(staged)
+
+
+def _forget_in_checkpoints(run: RunFolder, forgotten: Forgotten) -> int:
+    """Only an id map holds ids there."""
+    if not (run.checkpoints.exists() and (run.encoder / SPEC_FILE).exists()):
+        return 0
+    if not forgotten.dynamic_keys(schema := EncoderSpec.load(run.encoder).reading):
+        return 0
+    with explained_imports():
+        from xcrossnet_rec.runs.checkpoint.erasing import erase_ids
+    saved = [run.checkpoint(step) for step in run.saved_steps()]
+    for unfinished_or_damaged in set(run.checkpoints.iterdir()) - set(saved):
+        remove_folder(unfinished_or_damaged)
+    return sum(erase_ids(path, partial(forgotten.marks_in_map, schema)) for path in saved)
 
 
 def _may_hold(encoder: Path, forgotten: Forgotten) -> bool:

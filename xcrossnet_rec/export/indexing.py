@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +11,7 @@ from pydantic import ValidationError
 
 from xcrossnet_rec.arrays import Ragged, starts_of, write_arrays
 from xcrossnet_rec.bundle.embedding_store import MappedEmbeddingStore
-from xcrossnet_rec.bundle.loaded import map_file, read_encoder
+from xcrossnet_rec.bundle.loaded import map_file, read_encoder, read_id_maps
 from xcrossnet_rec.bundle.manifest import NETWORK, WEIGHTS, Manifest, StoredFile
 from xcrossnet_rec.bundle.network import OnnxNetwork, batches
 from xcrossnet_rec.bundle.recommending import index, stored
@@ -28,6 +27,7 @@ from xcrossnet_rec.bundle.recommending.retriever import CandidateRetriever, Retr
 from xcrossnet_rec.bundle.recommending.stored import INDEX, INDEX_SPEC, RETRIEVER, IndexSpec
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.cells import lacks_value
+from xcrossnet_rec.columns.id_map import with_rows
 from xcrossnet_rec.data.derive.feature_lookup import SideTables
 from xcrossnet_rec.data.derive.side_table import KEY
 from xcrossnet_rec.data.encoder import open_side_table
@@ -102,7 +102,8 @@ class ItemEmbedder:
                 x: MappedEmbeddingStore(one, read(RETRIEVER + x)) for x, one in spec.tables.items()
             }
             session = stored.retriever_session(folder, read, NETWORK, WEIGHTS, None)
-            self._network = OnnxNetwork(session, spec.network, stores, (), 0)
+            id_maps = read_id_maps(folder, read, RETRIEVER)
+            self._network = OnnxNetwork(session, spec.network, stores, (), 0, id_maps)
             self._lengths = {x.key: getattr(x, "length", 1) for x in self._encoder.transforms}
 
     def trained(self, items: Positions) -> Vectors:
@@ -145,7 +146,7 @@ class ItemEmbedder:
 
     def _vectors(self, lists: dict[str, Ragged], size: int) -> Vectors:
         """An item that lacks a feature has an empty list, which adds nothing to its vector."""
-        features: dict[str, Any] = dict(lists)
+        features = with_rows(lists, self._network.id_maps)
         for key in (one.features[0] for one in self._spec.network if one.form == "floats"):
             features[key] = np.zeros((size, self._lengths[key]), np.float32)
             features[key][lists[key].lengths > 0] = (

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from xcrossnet_rec.bundle.embedding_store import Precision, TablesFile
-from xcrossnet_rec.bundle.manifest import EFFECTS, TABLES, WEIGHTS
+from xcrossnet_rec.bundle.manifest import EFFECTS, IDS, TABLES, WEIGHTS
 from xcrossnet_rec.bundle.network import NetworkInput
 from xcrossnet_rec.columns.transforms import field_key
 from xcrossnet_rec.data.encoder import EncoderSpec
-from xcrossnet_rec.export.embedding_tables import first_rows, write_tables
+from xcrossnet_rec.export.embedding_tables import first_rows, write_id_maps, write_tables
 from xcrossnet_rec.export.graph import Graph
 from xcrossnet_rec.export.network import translate
 
@@ -46,6 +46,7 @@ class NetworkInputs:
         translated = translate(run.model, spec.layout, run.config.model.name, folder / WEIGHTS)
         chunks = (chunk.numpy() for table in run.tables.values() for chunk in table.chunks())
         self.tables[TABLES] = stored = write_tables(folder / TABLES, chunks, self._precision)
+        write_id_maps(folder / IDS, spec, run.id_maps)
         starts = first_rows(spec.layout.tables)
         inputs = [self._fields(TABLES, [starts[field.table] for field in spec.fields])]
         inputs += [self.dense()] if spec.dense else []

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from xcrossnet_rec.bundle.loaded import map_file
-from xcrossnet_rec.bundle.manifest import NETWORK, TABLES, WEIGHTS
+from xcrossnet_rec.bundle.manifest import IDS, NETWORK, TABLES, WEIGHTS
 from xcrossnet_rec.bundle.network import PREDICTIONS, NetworkInput
 from xcrossnet_rec.bundle.recommending.retriever import RetrieverSpec
 from xcrossnet_rec.bundle.recommending.stored import (
@@ -28,7 +28,7 @@ from xcrossnet_rec.data.encoder import SPEC_FILE, EncoderSpec, part_path, write_
 from xcrossnet_rec.data.prepare.attributes import usable
 from xcrossnet_rec.data.sequences.attributes import list_array
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.export.embedding_tables import first_rows, write_tables
+from xcrossnet_rec.export.embedding_tables import first_rows, write_id_maps, write_tables
 from xcrossnet_rec.export.graph import Graph
 from xcrossnet_rec.export.indexing import ItemEmbedder
 from xcrossnet_rec.export.network import to_onnx
@@ -93,6 +93,7 @@ def _write_item_network(run: TrainedRetriever, spec: EncoderSpec, folder: Path) 
     tables = {one.table: run.network.tables[one.table] for one in spec.fields}
     chunks = (chunk.numpy() for table in tables.values() for chunk in table.chunks())
     stored = write_tables(folder / TABLES, chunks, "fp32")
+    write_id_maps(folder / IDS, spec, run.network.id_maps)
     starts = first_rows({name: table.rows for name, table in tables.items()})
     pooled = NetworkInput(
         name="fields",

@@ -5,6 +5,7 @@ import struct
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save
 
 from xcrossnet_rec.errors import UserError
@@ -23,9 +24,13 @@ def require_network(run: Predictor) -> None:
 def write_safetensors(run: Any, file: Path) -> None:
     """`model.*` is the model's state dict, and `tables.NAME` each table, all unquantised.
 
+    For a table with a capacity, `ids.NAME` holds the key of each row from row 1 on.
+
     The library writes only what is in memory, so the tables are appended to what it makes.
     """
     state = {f"model.{key}": value.contiguous() for key, value in run.model.state_dict().items()}
+    for name, one in run.id_maps.items():
+        state[f"ids.{name}"] = torch.from_numpy(one.ids.reshape(-1)[: one.capacity])
     described = {"config": run.config.model, "layout": run.layout}
     metadata = {key: value.model_dump_json() for key, value in described.items()}
     dense = save(state, metadata | {"groups": json.dumps(run.model.groups), "format": "pt"})

@@ -49,6 +49,14 @@ class Learner:
         name = self.config.model.name
         raise UserError(f"{name} cannot continue a run on new rows. Choose another model.name.")
 
+    def refuse_capacity(self, learner: str, fix: str) -> None:
+        """Refuse columns with a capacity, whose ids get rows only from a network's training."""
+        for name in self.config.data.dynamic_columns:
+            raise UserError(
+                f"The column '{name}' has a capacity, which {learner} cannot read. {fix}, or "
+                "give the column a max_size in its place."
+            )
+
     def is_finished(self, job: FitJob, metrics: Metrics) -> bool:
         """Tell whether the run that ended with `metrics` has had all the training asked for."""
         return True

@@ -98,6 +98,10 @@ class TabularLearner(Learner):
 
     Form: ClassVar[type[Fitted]]
 
+    def check(self, run: RunFolder, world: Any) -> None:
+        super().check(run, world)
+        self.refuse_capacity(self.config.model.name, "Choose a network in model.name")
+
     def learn(self, data: Prepared) -> Fitted:
         raise NotImplementedError
 

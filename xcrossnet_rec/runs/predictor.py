@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from xcrossnet_rec.columns.id_map import IdMap
 from xcrossnet_rec.data.encoder import Encoder, EncoderSpec
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.runs.folder import RunFolder
@@ -22,6 +23,11 @@ class Predictor:
     @cached_property
     def encoder(self) -> Encoder:
         return Encoder.load(self.folder.encoder)
+
+    @cached_property
+    def id_maps(self) -> dict[str, IdMap]:
+        """Return that of each table with a capacity."""
+        return {}
 
     @property
     def held_out_metrics(self) -> dict[str, Any]:

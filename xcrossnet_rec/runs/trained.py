@@ -1,6 +1,7 @@
 """A run's best weights in one process, whatever trained them. It needs torch, not TorchRec."""
 
 import sys
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from xcrossnet_rec.columns.id_map import IdMap
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.errors import DamagedFile, UserError
 from xcrossnet_rec.models.base import History, Inputs, split_named
 from xcrossnet_rec.models.registry import build_model
 from xcrossnet_rec.retrieval.packing import Packed
-from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
+from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint, table_key
 from xcrossnet_rec.runs.predictor import Predictor
 
 _ROWS_AT_A_TIME, _ITEMS_AT_A_TIME = 4096, 65_536  # bound the model's temporaries
@@ -42,10 +44,18 @@ class TrainedRun(Predictor):
     def id(self) -> str:
         return self.checkpoint.id
 
+    @cached_property
+    def id_maps(self) -> dict[str, IdMap]:
+        sizes, whole = self.layout.tables, self.checkpoint.whole
+        return {x: IdMap(whole(table_key(x, "ids")), sizes[x] - 1) for x in self.layout.dynamic}
+
     def inputs(self, rows: Rows) -> Inputs:
         """Look rows up, and return them as the model's inputs."""
         layout, rows = self.layout, rows.flattened(self.layout)
         ids, width = rows.ids_by_feature(), sum(self.model.groups.values())
+        for at, one in enumerate(layout.id_fields):
+            if id_map := self.id_maps.get(one.table):
+                ids[at] = id_map.find(ids[at])
         pooled = torch.zeros(len(rows), len(layout.fields), width)
         for at, field in enumerate(layout.fields):
             owners = torch.from_numpy(np.repeat(np.arange(len(rows)), rows.lengths[at]))

@@ -1,9 +1,10 @@
 """The training engine: one rank's model, tables and optimizers, and the step that trains them."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import count
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Size, Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from xcrossnet_rec.cluster.world import World
+from xcrossnet_rec.columns.id_map import bucket_count
 from xcrossnet_rec.config import Config
 from xcrossnet_rec.data.layout import Layout, Rows
 from xcrossnet_rec.embedding.backends import build_store
@@ -64,18 +66,24 @@ class Engine:
         if horizon := settings.average_steps:
             weights = [*self._floats.values(), *(shard.weight for shard in store.shards)]
             self.ema = world.agree(lambda: WeightEma(weights, horizon, store.period))
+            store.averages = self.ema.values[len(self._floats) :]
 
     def train(
         self,
         rows: Iterator[Rows],
         first_step: int = 0,
         lr_scale: Callable[[int], float] = lambda step: 1.0,
+        new_steps: float = inf,
     ) -> Generator[StepResult, None, None]:
-        """Take a step for each result asked for. Use up `rows` before training or scoring more."""
+        """Take a step for each result asked for. Use up `rows` before training or scoring more.
+
+        From step `new_steps` on the rows are repeats, whose ids are not counted again.
+        """
         self._objective.train()
         with closing(self.store.batches(rows)) as batches:
             lookups = self.store.look_up(self.stopwatch.waiting_for(batches), training=True)
             for step in count(first_step):
+                self.store.counts_ids = step < new_steps
                 if (result := self.train_step(lookups, step, lr_scale(step))) is None:
                     return
                 yield result
@@ -157,6 +165,19 @@ class Engine:
                 shape = Size([self.layout.tables[shard.table], width // per_column])
                 pieces = state.setdefault(table_key(shard.table, part), Pieces(shape))
                 pieces.add(tensor, shard.row, shard.column // per_column)
+        return state | self.id_map_state(self.layout.dynamic)
+
+    def id_map_state(self, tables: Iterable[str]) -> State:
+        """Return the part of `state` that is these tables' id maps."""
+        maps, state = self.store.id_maps, {}
+        for table in tables:
+            shard = maps.shards[table]
+            state[table_key(table, "id_totals")] = Pieces.whole(maps.totals[table])
+            for part, array in shard.arrays.items():
+                if len(array):
+                    shape = Size([bucket_count(shard.capacity), array.shape[1]])
+                    state[table_key(table, part)] = pieces = Pieces(shape)
+                    pieces.add(torch.from_numpy(array), shard.first, 0)
         return state
 
     def restore(self, checkpoint: StoredCheckpoint) -> None:

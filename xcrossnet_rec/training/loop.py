@@ -104,6 +104,8 @@ class Trainer:
         valid = next(x["valid"] for x in progress.history if x["step"] == best.step)
         metrics = self._evaluator.results(self.engine, best, valid)
         tables = self.engine.store.tables
+        if statistics := self.engine.store.id_maps.statistics():
+            metrics["id_maps"] = statistics
         return metrics | {
             "best_step": best.step,
             "steps": progress.step,
@@ -137,12 +139,12 @@ class Trainer:
         is_traced = self._config.train.profile and watch.steps == 0
         positions: deque[dict[str, Any]] = deque()
         rows = self._read_ahead(last_step - progress.step, positions)
-        lr_scale = partial(schedule.lr_scale, progress)
+        lr_scale, epoch_steps = partial(schedule.lr_scale, progress), self._source.epoch_steps
         self._clock = time.perf_counter()
         with (
             tracing(trace if is_traced else None, last_step - progress.step) as end_step,
             watch.running("dense"),
-            closing(self.engine.train(rows, progress.step, lr_scale)) as steps,
+            closing(self.engine.train(rows, progress.step, lr_scale, epoch_steps)) as steps,
         ):
             for result in steps:
                 progress.step += 1

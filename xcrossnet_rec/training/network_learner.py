@@ -18,6 +18,7 @@ from xcrossnet_rec.training.allocator import freeing_tables
 from xcrossnet_rec.training.evaluation import Evaluator
 from xcrossnet_rec.training.loop import Trainer
 from xcrossnet_rec.training.warm_start import WarmStart, parent_report
+from xcrossnet_rec.training.warm_start_ids import copy_id_maps
 from xcrossnet_rec.training.warm_start_tables import copy_groups
 
 
@@ -28,6 +29,8 @@ class NetworkLearner(Learner):
 
     def check(self, run: RunFolder, world: World) -> None:
         world.first(lambda: check_kernels(self.config, world.device.type))
+        if self.config.blend.trees:
+            world.first(lambda: self.refuse_capacity("blend.trees", "Set blend.trees=false"))
         if self.config.train.init_from and not world.first(run.has_results):
             self._warm_start = self._WarmStart(self.config, world)
 
@@ -81,7 +84,9 @@ class NetworkLearner(Learner):
         elif not is_resumed:
             world.agree(store.initialise)
             if pretrained is not None:
-                world.agree(lambda: copy_groups(store, pretrained))
+                first = pretrained.layout, pretrained.checkpoint, pretrained.folder.encoder
+                moves = copy_id_maps(trainer.engine, world, *first)
+                world.agree(lambda: copy_groups(store, pretrained, moves))
         kinds = ", ".join(sorted({table["type"] for table in store.placement})) or "debug mode"
         rows = 0 if job.takes_no_step else data.splits["train"].rows
         job.log.say(
@@ -90,7 +95,13 @@ class NetworkLearner(Learner):
             f"{world.size} {world.device.type} rank{'s' * (world.size > 1)}."
         )
         trainer.fit()
-        return trainer.results()
+        metrics = trainer.results()
+        for table, counts in metrics.get("id_maps", {}).items():
+            job.log.say(
+                f"The table {table} has rows for {counts['ids']:,} ids, of a capacity of "
+                f"{data.layout.tables[table] - 1:,}, and has evicted {counts['evicted']:,}."
+            )
+        return metrics
 
     def _source(self, job: FitJob) -> BatchSource:
         train, world, split = self.config.train, job.world, job.data.splits["train"]

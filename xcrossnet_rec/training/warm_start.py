@@ -33,6 +33,7 @@ from xcrossnet_rec.tasks.metric import headline, shown
 from xcrossnet_rec.training.engine import Engine
 from xcrossnet_rec.training.evaluation import evaluate_split
 from xcrossnet_rec.training.warm_start_dense import Grown, grow, has_grown, shrink
+from xcrossnet_rec.training.warm_start_ids import Moves, copy_id_maps
 from xcrossnet_rec.training.warm_start_tables import copy_groups, copy_rows, reset_rows
 
 REPORT = "report.json"
@@ -63,6 +64,7 @@ class WarmStart:
         if isinstance(found, DamagedFile):
             raise world.once(DamagedFile(f"train.init_from: {found} Continue an earlier run."))
         self._checkpoint = found
+        self._moves: Moves = {}
 
     def apply(self, engine: Engine, job: FitJob, start: Progress) -> None:
         """Start `engine` where the parent stood, and leave in the run all that it needs later."""
@@ -74,6 +76,7 @@ class WarmStart:
                 f"train.table_optimizer was {self._settings.table_optimizer} and is now "
                 f"{settings.table_optimizer}, so its state starts afresh."
             )
+        self._moves = copy_id_maps(engine, world, self._layout, self._checkpoint, self._run.encoder)
         valid = self._take_over(engine, job, keeps_state)
         world.first(lambda: self._record(valid, data, run))
         log.say(self._describe(valid, data))
@@ -86,7 +89,7 @@ class WarmStart:
         """Copy the parent's weights, and return what it scores on the new validation rows."""
         world, data, scratch = job.world, job.data, job.run.scratch
         assert data.parent_valid is not None
-        if has_grown(self._layout, data.layout):
+        if has_grown(self._layout, data.layout) or self._moves:
             trained = world.agree(lambda: TrainedRun(self._run.path, self._checkpoint))
             self._grow_into(engine, trained, keeps_state, job.log)
             return self._evaluate(trained, data, scratch)
@@ -140,7 +143,7 @@ class WarmStart:
         # Sums that only grew would in the end stop a frequent id from learning.
         is_old = EncoderSpec.load(self._run.encoder).generation + 1 >= _RUNS_REMEMBERED
         memory = 1 - 1 / _RUNS_REMEMBERED if is_old else 1.0
-        copy_rows(engine.store, self._checkpoint, with_state, memory)
+        copy_rows(engine.store, self._checkpoint, with_state, memory, self._moves)
         if with_state:  # Adam's count must not run ahead of its moments
             engine.store.steps.copy_(self._checkpoint.pieces["table_steps"][0].map())
 
@@ -165,7 +168,7 @@ class WarmStart:
         if trained.model.groups == engine.model.groups:
             world.agree(lambda: self._copy_tables(engine, with_state))
         else:  # as in FFM, whose rows have a vector for each field
-            world.agree(lambda: copy_groups(engine.store, trained))
+            world.agree(lambda: copy_groups(engine.store, trained, self._moves))
 
     def _evaluate(self, trained: TrainedRun, data: Prepared, scratch: Path) -> dict[str, Any]:
         """Score this rank's share of the new validation rows with the parent itself."""

@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from xcrossnet_rec.embedding.store import EmbeddingStore, TableShard
 from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint, StoredTable, table_key
 from xcrossnet_rec.runs.trained import TrainedRun
+from xcrossnet_rec.training.warm_start_ids import Moves
 
 _VALUES_AT_A_TIME = 1 << 22
 _OTHER_ADAGRAD = {"sum": "row_sum", "row_sum": "sum"}
 
 
-def copy_groups(store: EmbeddingStore, source: TrainedRun) -> None:
+def copy_groups(store: EmbeddingStore, source: TrainedRun, moves: Moves) -> None:
     """Copy as much of each table and embedding group as `source` also has."""
     ours, theirs = _columns(store.tables.groups), _columns(source.model.groups)
     with store.editing():
@@ -27,12 +28,16 @@ def copy_groups(store: EmbeddingStore, source: TrainedRun) -> None:
                 if 0 <= column - shard.column < shard.weight.shape[1]
             ]
             here, there = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-            for rows, values in _overlap(shard, source.tables[shard.table]):
+            for rows, values in _overlap(shard, source.tables[shard.table], moves):
                 shard.weight[rows, here] = values[:, there].to(shard.weight)
 
 
 def copy_rows(
-    store: EmbeddingStore, source: StoredCheckpoint, with_state: bool, memory: float = 1.0
+    store: EmbeddingStore,
+    source: StoredCheckpoint,
+    with_state: bool,
+    memory: float,
+    moves: Moves,
 ) -> None:
     """Copy every row of the same model's tables, which may be shorter and sharded otherwise.
 
@@ -51,7 +56,7 @@ def copy_rows(
                 # A column of `row_sum` is the mean square over a whole column shard.
                 columns = torch.arange(shard.column, shard.column + shard.weight.shape[1])
                 columns //= store.tables.padded_width // stored.width
-                for rows, values in _overlap(shard, stored):
+                for rows, values in _overlap(shard, stored, moves):
                     if target.shape[1] == 1:
                         target[rows].copy_(values[:, columns.unique()].mean(1, keepdim=True))
                     else:
@@ -83,10 +88,15 @@ def _columns(groups: Mapping[str, int]) -> dict[str, range]:
     return {name: range(end - groups[name], end) for name, end in zip(groups, ends, strict=True)}
 
 
-def _overlap(shard: TableShard, stored: StoredTable) -> Iterator[tuple[slice, torch.Tensor]]:
+def _overlap(
+    shard: TableShard, stored: StoredTable, moves: Moves
+) -> Iterator[tuple[slice, torch.Tensor]]:
     """Yield the runs of the shard's rows that `stored` also has, with its values for them."""
-    end = min(len(shard.weight), stored.rows - shard.row)
+    sources = moves.get(shard.table)
+    end = min(len(shard.weight), (stored.rows if sources is None else len(sources)) - shard.row)
     step = max(1, _VALUES_AT_A_TIME // max(stored.width, shard.weight.shape[1]))
     for start in range(0, end, step):
         stop = min(start + step, end)
-        yield slice(start, stop), stored.read(shard.row + start, shard.row + stop)
+        low, high = shard.row + start, shard.row + stop
+        values = stored.read(low, high) if sources is None else stored.take(sources[low:high])
+        yield slice(start, stop), values

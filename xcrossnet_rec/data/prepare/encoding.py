@@ -76,11 +76,13 @@ class ShardEncoding:
         schema, fields = self.encoder.spec.reading, spec.id_fields
         jagged = {one.name for one in spec.reading.inputs if one.is_jagged}
         ids = [np.min_scalar_type(spec.layout.tables[one.table] - 1).str for one in fields]
+        ids = ["<i8" if one.capacity else kind for one, kind in zip(fields, ids, strict=True)]
         lists = [at for at, one in enumerate(fields) if one.input in jagged]
         return RecordFormat(
             dense=len(spec.dense),
             fields=tuple("<u2" if at in lists else kind for at, kind in enumerate(ids)),
             lists=tuple(lists),
+            item="<i8" if any(fields[at].capacity for at in lists) else "<u4",
             weights=schema.weight is not None,
             groups=schema.group is not None,
             targets=len(schema.tasks) if schema.tasks[0].optional else 0,

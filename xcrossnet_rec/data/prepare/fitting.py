@@ -214,9 +214,15 @@ def fit_encoder(
         fitted = parent.of_input(*names).updated(
             gather("follow", lambda one: one.follow(cells, parent.of_input(one.name)), kept)
         )
+        # A capacity may be new or changed, and a table that has one has no frequencies.
+        keyed = [name for name in data.dynamic_columns if name in names]
+        fitted = fitted.updated(sum((features[name].fit(cells) for name in keyed), Transforms()))
+        dense = tuple(one for one in fitted.dense if one.input not in keyed)
+        fitted = fitted.model_copy(update={"dense": dense})
     fitted += gather("fit", lambda column: column.fit(cells))
     fitted += gather("extend", lambda column: column.extend(cells, fitted))
-    hiding = [x for xs in vocabulary_columns(features).values() for x in xs if data.min_oov_share]
+    hiding = [x for x in features.values() if isinstance(x, Ids) and not x.hash_size]
+    hiding = hiding if data.min_oov_share else []
     shares = executor.map(lambda column: column.hidden_share(cells), hiding, stage="unknown ids")
     layout = Layout.of(
         fitted,

@@ -292,13 +292,13 @@ def vocabulary_columns(features: dict[str, Column]) -> dict[str, list[Ids]]:
         if isinstance(column, Ids):
             tables.setdefault(str(column.table), []).append(column)
             first = tables[str(column.table)][0]
-            for key in ("min_count", "max_size", "hash_size"):
-                if getattr(column, key) != getattr(first, key):
+            for key in ("min_count", "max_size", "hash_size", "capacity"):
+                if (getattr(column, key) or 0) != (getattr(first, key) or 0):
                     raise UserError(
                         f"The columns '{first.name}' and '{column.name}' share the table "
                         f"'{column.table}' but differ in {key}. Give them the same."
                     )
-    return {table: sharing for table, sharing in tables.items() if not sharing[0].hash_size}
+    return {table: sharing for table, sharing in tables.items() if sharing[0].has_vocabulary}
 
 
 def definitions(features: dict[str, Column]) -> dict[str, dict[str, Any]]:
@@ -319,7 +319,14 @@ def _refuse_schema_change(features: dict[str, Column], parent: EncoderSpec) -> N
         for key in {**before[name], **now[name]}:
             if (old := before[name].get(key)) != (new := now[name].get(key)):
                 raise refuse(name, f"had {key} {old} and now has {new}")
+    gaining = {x for x, one in features.items() if isinstance(one, Ids) and one.capacity}
+    gaining &= {one.input for one in parent.id_fields if one.vocabulary}
+    for one in (x for x in parent.fields if x.input in now and x.input not in gaining):
+        for name in gaining.intersection(one.columns):
+            raise refuse(name, f"cannot gain a capacity while the cross '{one.input}' reads it")
     for table, (column, *_) in vocabulary_columns(features).items():
+        if table in parent.layout.dynamic:
+            raise refuse(column.name, "had a capacity and now has none")
         if column.max_size and (rows := parent.layout.tables.get(table, 0)) > column.max_size:
             raise refuse(column.name, f"has {rows:,} rows already, more than its new max_size")
 

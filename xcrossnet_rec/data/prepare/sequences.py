@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from xcrossnet_rec.arrays import Ragged
 from xcrossnet_rec.cells import as_array
 from xcrossnet_rec.columns.transforms import Transform
+from xcrossnet_rec.columns.vocabulary import Vocabulary
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.data.derive.feature_lookup import SideTables
 from xcrossnet_rec.data.derive.side_table import KEY, SPELLED, Hashes, Header, SideTable, combine
@@ -109,6 +110,12 @@ class _Writer:
             (table[KEY].to_numpy(), {x: table[x] for x in table.column_names if x in kept})
             for table in self._former(file)
         ]
+        for one in encoder.spec.fields:  # what has gained a capacity was stored as rows
+            if one.capacity and self.parent and one.table in self.parent.spec.vocabularies:
+                keys = Vocabulary.load(self.parent.part("vocabulary", one.table)).id_keys()
+                for _, columns in (x for x in former if feature_column(one) in x[1]):
+                    rows = ragged(columns[feature_column(one)])
+                    columns[feature_column(one)] = list_array(replace(rows, items=keys[rows.items]))
         chunks = sorted(self.chunks, key=lambda chunk: chunk.last)
         return [*former, *attributes.logged_pieces(encoder, self._features(side), chunks, side)]
 

@@ -26,7 +26,7 @@ def as_lists(transform: Transform, values: Any) -> pa.Array:
     if not isinstance(values, Ragged):
         width = int(np.prod(values.shape[1:]))
         values = Ragged.of(values.reshape(-1), np.full(len(values), width))
-    kind = np.int32 if isinstance(transform, FieldTransform) else np.float32
+    kind = transform.dtype if isinstance(transform, FieldTransform) else np.float32
     return list_array(Ragged.of(values.flat().astype(kind), values.lengths))
 
 

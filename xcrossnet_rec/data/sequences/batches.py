@@ -148,7 +148,8 @@ class SequenceSource:
         events = log.items.items[log.roles.items < VALID]
         counts = np.bincount(events, minlength=log.size)
         ids = self._reader.items.lists[feature_column(log.spec.fields[self._id_field])].items
-        pool = np.flatnonzero((counts > 0) | (ids > 0))
+        is_keyed = bool(log.spec.fields[self._id_field].capacity)  # every id has a key
+        pool = np.flatnonzero((counts > 0) | ((ids > 0) & (not is_keyed)))
         if len(pool) <= sampling.negatives:
             return pool, events, np.zeros(log.size, np.float32)
         popular = round(sampling.negatives * sampling.popular_share)
@@ -203,12 +204,18 @@ class SequenceSource:
             log_q=log_q,
             hits=hits,
         )
-        return replace(rows, targets=np.ones((is_query.sum(), 1), np.float32), packed=packed)
+        # To be drawn as a negative is no sighting, and a user is seen in each of their events.
+        firsts = inputs[starts_of(windows.lengths)]
+        sightings = np.bincount(np.append(firsts, positives), minlength=len(rows))
+        if self._reader.users.lists:
+            sightings[len(items) : len(items) + len(users)] = windows.lengths
+        targets = np.ones((is_query.sum(), 1), np.float32)
+        return replace(rows, targets=targets, packed=packed, sightings=sightings)
 
     def _hide_ids(self, rows: Rows, items: Numbers) -> None:
         """Give some items the row of unknown ids, so that it learns what suits a new item."""
         is_hidden = uniform(items, self._seed, _HIDE, self._given) < self._sampling.hidden_share
-        if self._log.spec.fields[self._id_field].vocabulary:
+        if self._log.spec.fields[self._id_field].has_oov:
             rows.ids_by_feature()[self._id_field][is_hidden] = 0
 
 

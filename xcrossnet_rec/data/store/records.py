@@ -35,6 +35,8 @@ class RecordFormat(Settings):
     targets: int
     """0: one binary label that is never missing, in a byte."""
     vectors: int
+    item: str = WORD.str
+    """The NumPy type of the jagged fields' items."""
     stored_as: tuple[Any, ...] = ()
     """The record's NumPy fields, where they do not follow from the above."""
 
@@ -107,10 +109,10 @@ class RecordFormat(Settings):
 
 def _reordered(items: NDArray[Any], lengths: NDArray[Any], order: NDArray[Any]) -> NDArray[Any]:
     """Runs of items in another order. Seen as strings, Arrow copies each run in one move."""
-    ends = np.append(0, np.cumsum(lengths, dtype=np.int64)) * WORD.itemsize
+    ends = np.append(0, np.cumsum(lengths, dtype=np.int64)) * items.itemsize
     buffers = [None, pa.py_buffer(ends), pa.py_buffer(items)]
     runs = pa.Array.from_buffers(pa.large_binary(), lengths.size, buffers).take(order.ravel())
-    return np.frombuffer(runs.buffers()[2], WORD, len(items))
+    return np.frombuffer(runs.buffers()[2], items.dtype, len(items))
 
 
 def checksums(places: NDArray[np.int64]) -> NDArray[np.uint32]:
@@ -159,12 +161,13 @@ class ShardWriter:
         items = np.zeros(0, WORD)
         if lists:
             lengths = rows.lengths[lists]
-            items = np.concatenate([fields[at] for at in lists], dtype=WORD, casting="unsafe")
+            items = np.concatenate([fields[x] for x in lists], dtype=format.item, casting="unsafe")
             items = _reordered(items, lengths, np.arange(lengths.size).reshape(lengths.shape).T)
             self._items[0].write(items.data)
             borders = np.append(starts_of(lengths.sum(axis=0)), len(items))
             records["items"] = shard.items + borders[:-1]
-            check -= np.diff(np.cumulative_sum(items, dtype=WORD, include_initial=True)[borders])
+            sums = np.cumulative_sum(items.view(WORD), dtype=WORD, include_initial=True)
+            check -= np.diff(sums[borders * (items.itemsize // WORD.itemsize)])
         records["check"] = check - records.view(WORD).reshape(len(rows), -1).sum(1, dtype=WORD)
         self._records.write(records.view(np.uint8).data)
         self.shard = Shard(

@@ -48,8 +48,9 @@ class Split:
     def sizes(self) -> dict[str, int]:
         """Return each file's bytes."""
         sizes: dict[str, int] = {}
+        item_bytes = np.dtype(self.format.item).itemsize
         for shard in self.shards:
-            bytes = (shard.rows * self.format.dtype.itemsize, shard.items * WORD.itemsize)
+            bytes = (shard.rows * self.format.dtype.itemsize, shard.items * item_bytes)
             sizes |= dict(zip(file_names(shard.name, self.format), bytes, strict=False))
         return sizes
 
@@ -176,17 +177,17 @@ class _Reader:
         """Return the records of these pieces, and their items."""
         format = self._split.format
         records = self._gather(0, format.dtype, shards, offsets, sizes)
-        items = np.zeros(0, WORD)
+        items = np.zeros(0, format.item)
         if format.lists and len(records):
             runs, lengths = starts_of(sizes), np.zeros(len(records), np.int64)
             for at in format.lists:
                 lengths += records[str(at)]
             items = self._gather(
-                1, WORD, shards, records["items"][runs], np.add.reduceat(lengths, runs)
+                1, items.dtype, shards, records["items"][runs], np.add.reduceat(lengths, runs)
             )
         if "check" in (format.dtype.names or ()):
             expected = checksums(spans(offsets + self._salts[shards], sizes))
-            sums = [int(one.sum(dtype=WORD)) for one in (records.view(WORD), items, expected)]
+            sums = [int(one.view(WORD).sum(dtype=WORD)) for one in (records, items, expected)]
             if (sums[0] + sums[1] - sums[2]) % 2**32:
                 raise _damaged(self._split.folder, "a shard is not as it was written")
         return records, items

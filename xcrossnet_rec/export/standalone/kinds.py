@@ -24,6 +24,7 @@ from xcrossnet_rec.columns.standard_transforms import (
     Calendar,
     Frequency,
     Hashed,
+    Keyed,
     Lookup,
     QuantileRank,
     Scaled,
@@ -36,6 +37,7 @@ from xcrossnet_rec.columns.vector import CLIP, Centred, Vector
 from xcrossnet_rec.export.graph import Graph, texts
 from xcrossnet_rec.export.standalone.encoder import GraphEncoder
 from xcrossnet_rec.export.standalone.words import words
+from xcrossnet_rec.hashing import fingerprints_of
 
 _LARGEST = np.finfo(np.float32).max
 _NUMBER = r"[-+]?([0-9]{1,39}\.?[0-9]{0,39}|\.[0-9]{1,39})([eE][-+]?[0-9]{1,2})?"
@@ -50,9 +52,8 @@ def add_columns(encoder: GraphEncoder) -> None:
     for tensor, columns in encoder.inputs:
         FORMS[type(columns[0])](columns, tensor.name, encoder)
     for one in (field for field in encoder.spec.fields if isinstance(field, Crossed)):
-        terms = graph.Mod(
-            graph.Mul(encoder.features(list(map(field_key, one.of))), one.strides), PRIME
-        )
+        ids = encoder.features(list(map(field_key, one.of)), as_keys=True)
+        terms = graph.Mod(graph.Mul(graph.Mod(ids, PRIME), one.strides), PRIME)
         # ONNX Runtime's ReduceSum goes through floats, which hold these sums exactly.
         encoder.add([one], graph.Mod(graph.Mod(graph.ReduceSum(terms, [1]), PRIME), one.size))
 
@@ -113,11 +114,14 @@ def _by_interval(graph: Graph, values: str, transforms: Sequence[ByInterval], dt
 
 
 def _categories(columns: Sequence[Category], raw: str, encoder: GraphEncoder) -> None:
-    graph, keys = encoder.graph, encoder.fingerprints(raw)
-    for transform in (Lookup, Hashed):
+    graph = encoder.graph
+    for transform in (Lookup, Hashed, Keyed):
         if fields := encoder.transforms(transform, columns):
-            ids = encoder.rows(_inputs_of(graph, keys, fields, columns), fields)
-            encoder.add(fields, ids)
+            keys = _inputs_of(graph, encoder.fingerprints(raw, fields[0]), fields, columns)
+            ids = encoder.rows(keys, fields)
+            if isinstance(fields[0], Keyed) and fields[0].missing_is_oov:
+                keys = graph.Where(graph.Equal(keys, fingerprints_of(pa.array([""]))), 0, keys)
+            encoder.add(fields, ids, keys if transform is Keyed else None)
             encoder.add_unknown(fields, graph.cast(graph.Equal(ids, 0), np.float32))
     if frequencies := encoder.transforms(Frequency, columns):
         keys_of_ids = [field_key(one.input) for one in frequencies]
@@ -190,7 +194,7 @@ def _list(columns: Sequence[List | FreeText], raw: str, encoder: GraphEncoder) -
     if column.max_length:
         so_far = graph.CumSum(graph.cast(mask, np.int64), 1)
         mask = graph.And(mask, graph.LessOrEqual(so_far, column.max_length))
-    _add_list(field, encoder.rows(keys, [field]), mask, encoder)
+    _add_list(field, encoder.rows(encoder.fingerprints(raw, field), [field]), mask, encoder)
 
 
 def _text(columns: Sequence[FreeText], raw: str, encoder: GraphEncoder) -> None:
@@ -209,7 +213,7 @@ def _sequence(columns: Sequence[sequence.Sequence], raw: str, encoder: GraphEnco
     if column.buckets:
         ids = _log_buckets(graph, items)
     else:
-        ids = encoder.rows(encoder.fingerprints(items), [field])
+        ids = encoder.rows(encoder.fingerprints(items, field), [field])
     _add_list(field, ids, graph.Greater(ranks, 0), encoder)
 
 

@@ -10,12 +10,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from xcrossnet_rec.columns.id_map import BUCKET, first_slots
+from xcrossnet_rec.columns.transforms import Transforms
 from xcrossnet_rec.columns.vocabulary import Vocabulary
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.embedding_tables import first_rows
 from xcrossnet_rec.export.graph import Graph
 from xcrossnet_rec.export.standalone.slots import CHOICES, part_sizes
-from xcrossnet_rec.export.standalone.texts import fingerprints_of
+from xcrossnet_rec.hashing import fingerprints_of
 
 _ROUNDS = 2000
 _SALTS = "abcdefgh"
@@ -45,6 +47,20 @@ class Lookups:
         )
         rows = graph.Mul(rows, graph.cast(graph.Equal(keys, fingerprints), np.int32))
         return graph.cast(graph.ReduceMax(rows, [0], keepdims=0), np.int64)
+
+
+def find_in_id_maps(
+    graph: Graph, maps: str, spec: Transforms, keys: str, tables: Sequence[str]
+) -> str:
+    """Append `IdMap.find` of `[B, n]` keys, in the `[buckets, BUCKET]` of all the stored maps."""
+    buckets = graph.Div(graph.Mod(keys, [spec.capacities[table] for table in tables]), BUCKET)
+    firsts = [first_slots(spec)[table] // BUCKET for table in tables]
+    is_match = graph.Equal(
+        graph.Gather(maps, graph.Add(buckets, firsts)), graph.Unsqueeze(keys, [2])
+    )
+    places = graph.Mul(graph.cast(is_match, np.int32), np.arange(1, BUCKET + 1, dtype=np.int32))
+    place = graph.cast(graph.ReduceMax(places, [2], keepdims=0), np.int64)
+    return str(graph.Mul(graph.Add(graph.Mul(buckets, BUCKET), place), graph.Sign(place)))
 
 
 Slots = tuple[NDArray[np.int64], NDArray[np.int32]]

@@ -19,7 +19,8 @@ from xcrossnet_rec.export.graph import Graph
 from xcrossnet_rec.export.speedups import gather_elements
 from xcrossnet_rec.export.standalone.encoder import GraphEncoder
 from xcrossnet_rec.export.standalone.kinds import FORMS, add_columns
-from xcrossnet_rec.export.standalone.texts import fingerprints, fingerprints_of
+from xcrossnet_rec.export.standalone.texts import fingerprints
+from xcrossnet_rec.hashing import fingerprints_of
 
 
 def why_impossible(schema: Schema) -> str | None:
@@ -46,7 +47,7 @@ def write_standalone(
     predictions = graph.inline(network, fed)
     for name, task in encoder.layout.outcomes.outputs.items():
         graph.output(graph.Gather(predictions, task, axis=1), np.float64, ["rows"], name)
-    if known := [field.name for field in encoder.spec.id_fields if field.vocabulary]:
+    if known := [field.name for field in encoder.spec.id_fields if field.has_oov]:
         graph.output(
             graph.side_by_side(encoded.unknown, known), np.float32, ["rows", len(known)], OOV
         )

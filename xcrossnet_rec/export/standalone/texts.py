@@ -6,29 +6,13 @@ The spelling rules are those of `cells`. All later steps work on the fingerprint
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from xcrossnet_rec.export.graph import Graph, texts
-from xcrossnet_rec.hashing import murmur3
-
-LOW_HALF = 1 << 32  # a fingerprint modulo this is the hash that hashed columns use
+from xcrossnet_rec.hashing import LOW_HALF
 
 _SPACES = "".join(rf"\x{{{code:x}}}" for code in range(0x3001) if chr(code).isspace())
 _WHOLE_FLOAT = r"-?(0|[1-9]\d*)(\.0+|,0)"
 _BOOLEANS = {"true": "True|TRUE", "false": "False|FALSE"}
-
-
-def fingerprints_of(values: pa.Array, salt: str) -> NDArray[np.int64]:
-    """Return what `fingerprints` gives for clean text.
-
-    The second hash is salted, not seeded: texts that clash under one seed often do under another.
-    """
-    values = values.cast(pa.large_string())
-    prefix, nothing = (pa.scalar(text, values.type) for text in (salt, ""))
-    high = murmur3(pc.binary_join_element_wise(prefix, values, nothing)).view(np.int32)
-    return high.astype(np.int64) * LOW_HALF + murmur3(values)
 
 
 def fingerprints(graph: Graph, cells: str, markers: Sequence[str], salt: str) -> str:

@@ -11,7 +11,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from safetensors import safe_open
 from torch import Tensor
 
@@ -25,7 +27,7 @@ MANIFEST, CONTENTS = "manifest.json", "contents.json"
 
 
 def table_key(table: str, part: str) -> str:
-    """`part` is `weight`, `average`, or a name from the optimizer's state."""
+    """`part` is `weight`, `average`, or a name from the optimizer's or the id map's state."""
     return f"tables/{table}/{part}"
 
 
@@ -89,10 +91,11 @@ class StoredCheckpoint:
         """Open the checkpoint, checking all but its tensors, which `verify` checks."""
         self.path = path
         try:
-            self._digests = CHECKPOINT_FORMAT.read(path / MANIFEST).get("sha256", {})
+            manifest = CHECKPOINT_FORMAT.read(path / MANIFEST)
         except DamagedFile:
             raise self._damaged(MANIFEST) from None
-        self._check(CONTENTS)
+        self._digests, self._first_id = manifest.get("sha256", {}), manifest.get("id")
+        self.check(CONTENTS)
         contents = read_json(path / CONTENTS)
         self.progress = Progress(**upgrade_progress(contents["progress"]))
         self.shapes: dict[str, list[int]] = {}
@@ -106,20 +109,37 @@ class StoredCheckpoint:
 
     @property
     def id(self) -> str:
-        """Return a digest of all that it holds, wherever it lies."""
-        return sha256(self.path / MANIFEST)[:32]
+        """Return a digest of all that it held when it was saved, wherever it lies."""
+        return self._first_id or sha256(self.path / MANIFEST)[:32]
+
+    @property
+    def id_map_tables(self) -> list[str]:
+        """List the tables that have a capacity."""
+        start, end = table_key("\0", "ids").split("\0")
+        keys = (key for key in self.shapes if key.startswith(start) and key.endswith(end))
+        return [key[len(start) : -len(end)] for key in keys]
+
+    def write_manifest(self, folder: Path, digests: dict[str, str]) -> None:
+        """Write that of a copy, which has these other files and is still the same checkpoint."""
+        manifest = {"sha256": self._digests | digests, "id": self.id}
+        CHECKPOINT_FORMAT.write(folder / MANIFEST, manifest)
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Check the tensor files, or one rank's share of them, against the manifest."""
         files = {piece.path.name for pieces in self.pieces.values() for piece in pieces}
         for name in sorted(files)[rank::ranks]:
-            self._check(name)
+            self.check(name)
 
     def table(self, table: str, part: str | None = None, width: int | None = None) -> StoredTable:
         """Open a table's `part`, which by default is the weights to score with."""
         key = table_key(table, part or ("average" if self.progress.averaged else "weight"))
         rows, columns = self.shapes[key]
         return StoredTable(self.pieces[key], rows, width or columns)
+
+    def whole(self, key: str) -> NDArray[Any]:
+        """Read a tensor that is cut along its rows alone, in its own type."""
+        pieces = sorted(self.pieces[key], key=lambda piece: piece.offset)
+        return np.concatenate([piece.map().numpy() for piece in pieces])
 
     def dense(self, prefix: str) -> dict[str, Tensor]:
         """Read the unsharded tensors whose keys start with `prefix`."""
@@ -133,7 +153,8 @@ class StoredCheckpoint:
         """Read the model's state dict to score with."""
         return self.dense("model/") | (self.dense("average/") if self.progress.averaged else {})
 
-    def _check(self, name: str) -> None:
+    def check(self, name: str) -> None:
+        """Check one file against the manifest."""
         path = self.path / name
         if not path.is_file() or sha256(path) != self._digests.get(name):
             raise self._damaged(name)

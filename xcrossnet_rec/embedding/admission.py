@@ -1,0 +1,199 @@
+"""Count ids, give them rows and take rows away, within one rank's buckets of an id map.
+
+A bucket has its slots, and as many places where ids wait. An id that has been seen `min_count`
+times takes a free slot, or that of the id with the lowest count, if its own is no lower. Whenever
+a bucket has turned ids away often enough, its counts are halved, so old sightings count for less.
+A bucket is changed by its own keys alone, taken in ascending order, and so no result depends on
+the ranks or on the order of a batch.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from xcrossnet_rec.columns.id_map import BUCKET, FORGOTTEN, FREE, IdKeys, bucket_count
+
+MOST_COUNT = np.iinfo(np.int16).max
+_AHEAD = 8  # keys, whose buckets are on their way from memory while this one's is searched
+
+
+class IdMapShard:
+    """The buckets from `first` on, of the `rank`th of so many `ranks`."""
+
+    def __init__(self, capacity: int, min_count: int, rank: int = 0, ranks: int = 1) -> None:
+        self.capacity, self._min_count = capacity, min(min_count, MOST_COUNT)
+        self.buckets_a_rank = -(-bucket_count(capacity) // ranks)
+        self.first = rank * self.buckets_a_rank
+        size = max(0, min(self.buckets_a_rank, bucket_count(capacity) - self.first))
+        self.arrays: dict[str, NDArray[Any]] = {
+            "ids": np.full((size, BUCKET), FREE, np.int64),
+            "counts": np.full((size, BUCKET), 0, np.int16),  # 0 only where a slot is free
+            "waiting_ids": np.full((size, BUCKET), FREE, np.int64),
+            "waiting_counts": np.full((size, BUCKET), 0, np.int16),
+            "misses": np.full((size, 1), 0, np.int32),  # since its counts were last halved
+        }
+        """All its state, under the names that a checkpoint has for it."""
+
+    def find(self, keys: IdKeys) -> NDArray[np.int64]:
+        """Return each key's row, or 0."""
+        rows = np.zeros(len(keys), np.int64)
+        self._find(keys, rows, 0)
+        return rows
+
+    def count(self, keys: IdKeys) -> tuple[NDArray[np.int64], NDArray[np.int64], int]:
+        """Count a step's keys, and return their rows as they then are.
+
+        Also return the rows that were given out, and how many of them another id had held.
+        """
+        rows = np.zeros(len(keys), np.int64)
+        self._find(keys, rows, 1)
+        missed = np.sort(keys[rows == 0])
+        fresh, evicted = _admit(
+            missed, self._buckets(missed), *self.arrays.values(), self._usable, self._min_count
+        )
+        if len(fresh):
+            self._find(keys, rows, 0)
+        return rows, fresh + self.first * BUCKET + 1, evicted
+
+    def forget(self, keys: IdKeys) -> NDArray[np.int64]:
+        """Make these ids unknown, and return the rows that they held."""
+        rows = self.find(keys)
+        rows = rows[rows > 0]
+        self.arrays["ids"].reshape(-1)[rows - 1 - self.first * BUCKET] = FORGOTTEN
+        waiting, buckets = self.arrays["waiting_ids"], self._buckets(keys)
+        at, places = np.nonzero(waiting[buckets] == keys[:, None])
+        waiting[buckets[at], places] = FORGOTTEN
+        return rows
+
+    @property
+    def _usable(self) -> int:
+        """Count the slots from its first to the table's last."""
+        return self.capacity - self.first * BUCKET
+
+    def _buckets(self, keys: IdKeys) -> NDArray[np.int64]:
+        return keys % self.capacity // BUCKET - self.first
+
+    def _find(self, keys: IdKeys, rows: NDArray[np.int64], gain: int) -> None:
+        ids, counts = self.arrays["ids"], self.arrays["counts"]
+        _find(keys, self._buckets(keys), ids, counts, self.first, gain, rows)
+
+
+def _compiled(function: Callable[..., Any]) -> Any:
+    kernel = numba.njit(nogil=True, error_model="numpy")(function)
+    with suppress(RuntimeError):  # there is no folder to write to
+        kernel.enable_caching()
+    return kernel
+
+
+def _prefetch_instruction(_: Any, address: Any) -> Any:
+    """Start loading a cache line. Without it, each key waits for memory several times."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+        form = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [pointer], form)
+        builder.call(prefetch, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
+
+    return numba.void(address), generate
+
+
+_prefetch: Any = intrinsic(_prefetch_instruction)
+
+
+@_compiled
+def _fetch(array: Any, bucket: int) -> None:
+    start = np.int64(array.ctypes.data) + bucket * array.strides[0]
+    for offset in range(0, array.strides[0], 64):
+        _prefetch(start + offset)
+    _prefetch(start + array.strides[0] - 1)
+
+
+@_compiled
+def _slot_of(ids: Any, bucket: int, key: int) -> int:
+    """Return -1 if it has none. With no branch, the loop is a few vector instructions."""
+    found = 0
+    for slot in range(BUCKET):
+        found |= (slot + 1) * (ids[bucket, slot] == key)
+    return min(found, BUCKET) - 1
+
+
+@_compiled
+def _weakest(counts: Any, bucket: int, slots: int, start: int) -> int:
+    """Return the slot with the lowest count. Of equal ones, the first from `start` on."""
+    lowest = np.int32((MOST_COUNT + 1) * BUCKET)
+    for slot in range(slots):
+        lowest = min(lowest, np.int32(counts[bucket, slot] * BUCKET + (slot - start) % BUCKET))
+    return int((lowest + start) % BUCKET)
+
+
+@_compiled
+def _find(keys: Any, buckets: Any, ids: Any, counts: Any, first: int, gain: int, rows: Any) -> None:
+    for at in range(len(keys)):
+        if at + _AHEAD < len(keys):
+            _fetch(ids, buckets[at + _AHEAD])
+            _fetch(counts, buckets[at + _AHEAD])
+        bucket = buckets[at]
+        slot = -1 if keys[at] == FREE else _slot_of(ids, bucket, keys[at])
+        rows[at] = 0 if slot < 0 else (first + bucket) * BUCKET + slot + 1
+        if gain and slot >= 0:
+            counts[bucket, slot] = min(counts[bucket, slot] + gain, MOST_COUNT)
+
+
+@_compiled
+def _admit(
+    keys: Any,
+    buckets: Any,
+    ids: Any,
+    counts: Any,
+    waiting_ids: Any,
+    waiting_counts: Any,
+    misses: Any,
+    usable: int,
+    min_count: int,
+) -> tuple[Any, int]:
+    """Take the ascending keys that have no row. Return the slots given out, and the evictions."""
+    # No bucket misses so often before it has met more ids than it has slots and places.
+    period = 2 * BUCKET * max(4, min_count)
+    fresh, admitted, evicted, times = np.empty(len(keys), np.int64), 0, 0, 0
+    for at in range(len(keys)):
+        if at + _AHEAD < len(keys):
+            ahead = buckets[at + _AHEAD]
+            _fetch(waiting_ids, ahead)
+            _fetch(waiting_counts, ahead)
+            _fetch(counts, ahead)
+            _fetch(misses, ahead)
+        key, bucket, times = keys[at], buckets[at], times + 1
+        if at + 1 < len(keys) and keys[at + 1] == key:
+            continue
+        count, times = times, 0
+        if key == FREE:
+            continue
+        turn, place = misses[bucket, 0], _slot_of(waiting_ids, bucket, key)
+        count = min(count + (waiting_counts[bucket, place] if place >= 0 else 0), MOST_COUNT)
+        slot = -1
+        if count >= min_count:
+            slot = _weakest(counts, bucket, min(BUCKET, usable - bucket * BUCKET), turn)
+        if slot >= 0 and count >= counts[bucket, slot]:
+            evicted += counts[bucket, slot] > 0
+            ids[bucket, slot], counts[bucket, slot] = key, count
+            fresh[admitted] = bucket * BUCKET + slot
+            admitted += 1
+            if place >= 0:
+                waiting_ids[bucket, place], waiting_counts[bucket, place] = FREE, 0
+        else:
+            if place < 0:
+                place = _weakest(waiting_counts, bucket, BUCKET, turn)
+            waiting_ids[bucket, place], waiting_counts[bucket, place] = key, count
+
+        misses[bucket, 0] = turn + 1 if turn + 1 < period else 0
+        if not misses[bucket, 0]:
+            for slot in range(BUCKET):  # rounded up, since 0 marks a free one
+                counts[bucket, slot] -= counts[bucket, slot] // 2
+                waiting_counts[bucket, slot] -= waiting_counts[bucket, slot] // 2
+    return fresh[:admitted], evicted
