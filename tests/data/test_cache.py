@@ -22,11 +22,12 @@ from tests.data.logs import (
 from xcrossnet_rec import UserError, load_config, prepare, prune
 from xcrossnet_rec.cli import app
 from xcrossnet_rec.data.encoder import Encoder
-from xcrossnet_rec.data.prepare import fitting, staging
+from xcrossnet_rec.data.prepare import fitting, pieces, staging
 from xcrossnet_rec.data.store import cache
 from xcrossnet_rec.data.store.dataset import Prepared
 
 ROWS = make_rows(120)
+APART = {"chunk_mb": 0.008}  # beside which the parts are not small, so each is a task
 SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -40,13 +41,13 @@ def parts(tmp_path):
 @pytest.fixture
 def parsed(monkeypatch):
     """The names of the files that this process has read."""
-    names, read_blocks = [], staging.read_blocks
+    names, read_blocks = [], pieces.read_blocks
 
     def spy(file, request):
         names.append(Path(file.name).name)
         return read_blocks(file, request)
 
-    monkeypatch.setattr(staging, "read_blocks", spy)
+    monkeypatch.setattr(pieces, "read_blocks", spy)
     return names
 
 
@@ -65,6 +66,7 @@ def test_unchanged_input_is_a_hit_wherever_it_lies(tmp_path, parts, parsed):
 def test_a_changed_input_is_never_served_stale(settled, tmp_path, parts, monkeypatch):
     if settled:  # as if the files were old enough for their digests to be remembered
         monkeypatch.setattr(cache, "_CLOCK_TICK_SECONDS", 0)
+        monkeypatch.setattr(cache, "_LEAST_REMEMBERED", 0)
     before, path = prepared_from(tmp_path, parts), parts / "1.csv"
     assert any((tmp_path / "cache").glob("digests/*")) or not settled
     status = path.stat()
@@ -109,7 +111,7 @@ def die_at(values, moment):
     ("moment", "left"), [(("read", 2), ["2.csv", "3.csv"]), (("encode", 1), [])]
 )
 def test_a_killed_run_is_continued(moment, left, tmp_path, parts, parsed):
-    values = config(tmp_path, parts, workers=1)
+    values = config(tmp_path, parts, workers=1, **APART)
     process = SPAWN.Process(target=die_at, args=(values, moment))
     process.start()
     process.join()
@@ -123,7 +125,7 @@ def test_a_killed_run_is_continued(moment, left, tmp_path, parts, parsed):
 
 
 def prepare_in_step(values, barrier, log):
-    read_blocks = staging.read_blocks
+    read_blocks = pieces.read_blocks
 
     def in_step(file, request):
         barrier.wait(60)  # passes only while each process holds a file
@@ -131,12 +133,12 @@ def prepare_in_step(values, barrier, log):
             print(Path(file.name).name, file=lines)
         return read_blocks(file, request)
 
-    staging.read_blocks = in_step
+    pieces.read_blocks = in_step
     assert sum(split.rows for split in prepare(values).splits.values()) == len(ROWS)
 
 
 def test_processes_share_the_work_and_do_it_once(tmp_path, parts, parsed):
-    values, log = config(tmp_path, parts, workers=1), tmp_path / "log"
+    values, log = config(tmp_path, parts, workers=1, **APART), tmp_path / "log"
     arguments = (values, SPAWN.Barrier(2), log)
     processes = [SPAWN.Process(target=prepare_in_step, args=arguments) for _ in range(2)]
     for process in processes:
@@ -163,7 +165,7 @@ def test_a_full_disk_and_a_damaged_entry(tmp_path, parts, monkeypatch):
     os.truncate(prepared.encoder_path / "vocabulary-0.arrow", 100)
     with pytest.raises(UserError, match="damaged"):
         Encoder.load(prepared.encoder_path)
-    os.truncate(prepared.path / "shards/train-1.rows", 10)
+    os.truncate(prepared.path / "shards/train-0.rows", 10)
     with pytest.raises(UserError, match="cut short"):
         contents(prepared)
     with pytest.raises(UserError, match="damaged"):

@@ -187,9 +187,7 @@ class RowParser:
 
     def parts(self, block: Block, block_bytes: int) -> list[Block]:
         """Return the block, cut short if joins would repeat long values over many of its rows."""
-        sizes = self.tables.added_bytes(
-            block.table, lambda row: f"{block.origin}, {block.locate(row)}"
-        )
+        sizes = self.tables.added_bytes(block.table, block.place)
         return list(map(block.cut, runs_of_rows(sizes, block_bytes)))
 
     def parse(self, block: Block, *, every_row: bool = False) -> ParsedBlock:
@@ -225,7 +223,7 @@ class RowParser:
             if fatal or not first_fault:
                 name, fault = min(fatal or faults, key=lambda pair: pair[1].rows.argmax())
                 row = int(kept[fault.rows.argmax()])
-                place = f"{block.origin}, {block.locate(row)}, column '{name}'"
+                place = f"{block.place(row)}, column '{name}'"
                 first_fault = f"{place}: {quoted_cell(table[name][row])} {fault.reason}."
             if fatal:
                 hint = " To leave such rows out, set data.format.bad_rows=skip."
@@ -259,9 +257,7 @@ class RowParser:
                     readable[readable] = ~fault.rows
             if self.training:  # the latest values would lie in an undated row's future
                 times = np.nan_to_num(times, nan=NO_TIME)
-        return self.tables.fill(
-            table, self._required, times, lambda row: f"{block.origin}, {block.locate(row)}"
-        )
+        return self.tables.fill(table, self._required, times, block.place)
 
     def _adapted(
         self, block: Block, kept: NDArray[np.int64], format: FormatConfig

@@ -122,7 +122,7 @@ def _text_frame(block: Block, names: Sequence[str], format: FormatConfig) -> pl.
         try:
             texts, codes = distinct_categories(block.table[name], format)
         except BadCells as fault:
-            place = f"{block.origin}, {block.locate(int(fault.rows.argmax()))}, column '{name}'"
+            place = f"{block.place(int(fault.rows.argmax()))}, column '{name}'"
             raise UserError(f"{place}: the cell {fault.reason}. {fault.fix}") from None
         columns[name] = pc.if_else(pc.equal(texts, ""), None, texts).take(codes)
     return pl.DataFrame(pa.table(columns))

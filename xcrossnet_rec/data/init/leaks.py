@@ -66,7 +66,8 @@ def leave_out_leaks(
 
     events = {name: as_events(targets) for name, targets in labels.items()}
     # A side table describes a user or an item, and so holds no outcome of this event.
-    logged = [x for x in draft.cells if x not in {*draft.joined_by, *draft.trusted, data.weight}]
+    spared = {*draft.joined_by, *draft.trusted, data.weight}
+    logged = [name for name in draft.cells if name not in spared]
     if item := data.item if data.recommends else None:
         logged = []  # what a recommender keeps of the log describes the item or the user too
     outcomes = {x: sign for x in logged if (sign := _sign_of_outcome(draft.cells[x], events))}
@@ -94,7 +95,8 @@ def leave_out_leaks(
         return
 
     sample = search.sample()
-    values = {x: one for x, one in sample.values.items() if x not in {*found, *draft.trusted}}
+    judged = {*found, *draft.trusted}
+    values = {name: one for name, one in sample.values.items() if name not in judged}
     for at, label in enumerate(labels):
         judge = Judge(sample.targets[:, at], _MOST_ROWS)
         which = f" for {label!r}" * (len(labels) > 1)

@@ -27,11 +27,14 @@ from xcrossnet_rec.data.read.columnar import stated_rows
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.read.formats import read_blocks
 from xcrossnet_rec.data.read.nesting import Properties, reshaped
+from xcrossnet_rec.data.read.small_blocks import at_once, joined, runs_of_blocks
 from xcrossnet_rec.data.read.text import read_head
 from xcrossnet_rec.errors import UserError
 
 MOST_PROPERTIES = 100
 """The columns that are proposed for one pivot."""
+JOINED_BYTES = 64 * 2**20
+"""Of the sample's blocks that are worked on at once."""
 _BLOCK_BYTES = 2**20
 _MOST_FILES, _BLOCKS_PASSED, _BLOCKS_KEPT = 256, 512, 32
 _STORED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__|Unnamed: \d+(\.\d+)?")
@@ -67,8 +70,15 @@ class Sample:
         ]
 
     def column(self, name: str) -> list[Any]:
-        """Return its stored cells, block by block."""
-        return [x[name] if name in x.schema.names else pa.nulls(len(x)) for x in self.tables]
+        """Return its stored cells, in parts that may differ in type."""
+        return [own.get(name, pa.nulls(rows)) for own, rows in self._parts]
+
+    @cached_property
+    def _parts(self) -> list[tuple[dict[str, Any], int]]:
+        """Join the blocks that are alike, since a wide file has many, of few rows each."""
+        runs = runs_of_blocks(self.blocks, JOINED_BYTES)
+        tables = [x for run in runs for x in at_once(lambda some: [joined(some).table], run)]
+        return [(dict(zip(x.column_names, x.columns, strict=True)), len(x)) for x in tables]
 
     def cells(self, name: str, format: FormatConfig) -> Cells:
         cells = Cells.of(name, self.column(name), format)
@@ -207,8 +217,9 @@ def _spelled_alike(blocks: list[Block]) -> list[Block]:
 def _without_empty_rows(block: Block) -> Block:
     empty = np.ones(len(block.table), bool)
     for column in block.table.columns:
-        if empty.any():
-            empty &= is_empty(column)
+        if not empty.any():
+            break
+        empty &= is_empty(column)
     return _filtered(block, ~empty)
 
 

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.data.derive.joining import advising_join, join_request, store_join
 from xcrossnet_rec.data.encoder import open_side_table
-from xcrossnet_rec.data.init.sampling import Sample
+from xcrossnet_rec.data.init.sampling import JOINED_BYTES, Sample
 from xcrossnet_rec.data.prepare.inputs import InputFiles
+from xcrossnet_rec.data.read.blocks import LIST_OVERHEAD
+from xcrossnet_rec.data.read.small_blocks import at_once, joined, runs_of_blocks
 from xcrossnet_rec.data.row_parser import RowParser, Schema
 from xcrossnet_rec.errors import UserError
 
@@ -40,7 +43,9 @@ def try_config(sample: Sample, side_samples: Sequence[Sample], data: DataConfig)
 def _parse(sample: Sample, row_parser: RowParser) -> None:
     schema, origin = row_parser.schema, sample.blocks[0].origin
     blocks = sample.as_requested(row_parser.request(0).columns, schema.format.optional)
-    parsed = list(map(row_parser.parse, blocks))
+    runs = runs_of_blocks(blocks, JOINED_BYTES / (1 + LIST_OVERHEAD))
+    parse = partial(at_once, lambda run: [row_parser.parse(joined(run))])
+    parsed = [part for run in runs for part in parse(run)]
     schema.check_spellings([part.label_spellings for part in parsed], origin)
     if not any(part.rows.size for part in parsed):
         raise UserError(f"Every sampled row of {origin} is bad, first {parsed[0].first_fault}")

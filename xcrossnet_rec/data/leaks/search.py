@@ -18,7 +18,7 @@ from xcrossnet_rec.data.leaks.totals import (
     Tally,
     find_own_total,
     find_totals,
-    follows_key,
+    following_key,
     is_rate,
 )
 from xcrossnet_rec.data.row_parser import ParsedRows
@@ -128,7 +128,8 @@ class LeakSearch:
                 if name not in found and (auc := judge.auc(judge.keys(values))) >= GIVEN_AWAY:
                     found[name] = f"gives the label away: alone, it reaches AUC {auc:.3f}{which}"
         amounts = {name: one for name, one in sample.amounts.items() if name not in found}
-        suspects = []
+        suspects, named = [], list(amounts)
+        table = np.array([*amounts.values()]).reshape(len(named), len(sample.targets)).T.copy()
         for key, values in sample.keys.items():
             if (key == _GROUP and self.group in sample.keys) or self.recommended not in (None, key):
                 continue
@@ -136,7 +137,7 @@ class LeakSearch:
             pairs = np.flatnonzero(np.diff(values[order]) == 0)
             pairs = pairs[:: 1 + len(pairs) // _MOST_PAIRS]
             one, other = order[pairs], order[pairs + 1]
-            names = [x for x, y in amounts.items() if x != key and follows_key(y[one], y[other])]
+            names = [named[at] for at in following_key(table, one, other) if named[at] != key]
             suspects += [(key, names)] * bool(names)
         for name in (name for name in amounts if name not in sample.keys and not self.recommended):
             part = Part(*_coded(amounts[name]), None, sample.targets, [amounts[name]])

@@ -17,6 +17,7 @@ Floats = NDArray[np.float64]
 _MOST_KEYS = 16_384
 _QUIET, _STANDARD_ERRORS = 0.8, 5  # the share of binomial noise that a total leaves, and how surely
 _FEWEST_KEYS, _MOST_DIVIDED = 20, 24
+_FEW_COLUMNS, _GLANCED_PAIRS = 64, 256
 _STRAY = 0.02  # the share of keys that may break a rule, as late or repeated rows make them
 
 
@@ -97,7 +98,23 @@ def _ends(codes: NDArray[np.intp], size: int) -> tuple[NDArray[np.intp], NDArray
     return first, last
 
 
-def follows_key(first: Floats, last: Floats) -> bool:
+def following_key(columns: Floats, one: NDArray[np.intp], other: NDArray[np.intp]) -> list[int]:
+    """Find which of `[B, C]` columns follow a key, which each of these pairs of rows shares.
+
+    Every key meets every column. So where there are many, a glance at all of them together rules
+    out those in which rows of one key differ as much as any two.
+    """
+    chosen = np.arange(columns.shape[1])
+    if len(chosen) > _FEW_COLUMNS:
+        step = 1 + len(one) // _GLANCED_PAIRS
+        first, last = columns[one[::step]], columns[other[::step]]
+        others = (last, np.roll(last, len(last) // 2, axis=0))
+        within, between = (np.fmax(np.abs(first - x), 0).sum(axis=0) for x in others)
+        chosen = chosen[within <= 0.85 * between]
+    return [at for at in chosen.tolist() if _follows_key(columns[one, at], columns[other, at])]
+
+
+def _follows_key(first: Floats, last: Floats) -> bool:
     """Tell whether two rows of one key agree, much or wholly, as they would for its total."""
     known = np.isfinite(first) & np.isfinite(last)
     if known.sum() < _FEWEST_KEYS:

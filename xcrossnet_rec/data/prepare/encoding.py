@@ -106,7 +106,7 @@ class ShardEncoding:
                     if not len(at):
                         continue
                     if split == "train":
-                        at = at[np.argsort(uniform(chunk.rows_before + at, self.seed, _SHUFFLE))]
+                        at = self._shuffled(chunk, at)
                     if split not in writers:
                         name, format = f"{split}-{number}", self._format(one.spec)
                         writers[split] = ShardWriter(self.entry / "shards", name, format, files)
@@ -128,6 +128,13 @@ class ShardEncoding:
                             held.append(extent_of(sample) | {"file": log.add(folder.read(name))})
         shards = {split: writer.shard.model_dump() for split, writer in writers.items()}
         return {"shards": shards, "samples": samples, "counts": counts, "held": held}
+
+    def _shuffled(self, chunk: Chunk, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Shuffle within each block that was read, so that joining blocks changes no order."""
+        rows = rows[np.argsort(uniform(chunk.rows_before + rows, self.seed, _SHUFFLE))]
+        if len(chunk.blocks) == 1:
+            return rows
+        return rows[np.argsort(chunk.block_numbers[rows], kind="stable")]
 
     def _sample(self, rows: ParsedRows, numbers: NDArray[np.int64], split: str) -> ParsedRows:
         """Draw the rows that are kept parsed: whole groups, where there are many."""

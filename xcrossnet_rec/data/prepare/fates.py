@@ -14,7 +14,7 @@ from xcrossnet_rec.data.derive.clock import SECOND
 from xcrossnet_rec.data.executors.engines import Executor
 from xcrossnet_rec.data.prepare.matching import Flags
 from xcrossnet_rec.data.prepare.merging import EVENTS, SPLIT, TRAINED, WAITING, MergedEvents, Status
-from xcrossnet_rec.data.prepare.staging import Chunk, numbered
+from xcrossnet_rec.data.prepare.staging import Chunk, numbered, thinned
 from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.data.store.event_log import IDENTITY, has_labels
 from xcrossnet_rec.errors import UserError
@@ -155,7 +155,8 @@ class _Sorter:
             stored[fate] = {}
             if not chunk or fate == WAITING or not marks.all() or is_hidden.any():
                 targets = np.where(is_hidden, np.float32("nan"), np.asarray(rows.targets))
-                own = replace(rows, targets=targets).take(np.flatnonzero(marks))
+                own = replace(rows, targets=targets).take(kept := np.flatnonzero(marks))
                 name, task = f"{fate}-{source}", merge.inputs.schema.tasks[0]
                 stored[fate] = merge.matcher.chunks[0].store(name, own, task)
+                stored[fate]["blocks"] = thinned(chunk.blocks if chunk else [(0, rows.size)], kept)
         return stored

@@ -12,7 +12,7 @@ from xcrossnet_rec.data.derive.side_table import NO_KEY, Hashes, combine, hash_t
 from xcrossnet_rec.data.executors.engines import Executor
 from xcrossnet_rec.data.prepare.merging import SPLIT, TRAINED, MergedEvents
 from xcrossnet_rec.data.prepare.splitting import Splitter
-from xcrossnet_rec.data.prepare.staging import Chunk
+from xcrossnet_rec.data.prepare.staging import Chunk, thinned
 from xcrossnet_rec.data.store.event_log import IDENTITY, identities_of
 
 
@@ -43,8 +43,9 @@ def _without_judged(merge: MergedEvents, splitter: Splitter, chunks: Sequence[Ch
             rows = replace(chunk, pending=None).read(
                 [IDENTITY, *(x.name for x in inputs.kept_inputs)]
             )
-            rows = rows.take(np.flatnonzero(is_kept))
+            rows = rows.take(kept := np.flatnonzero(is_kept))
             changes[-1] = chunk.store(f"{chunk.name}-unjudged", rows, inputs.schema.tasks[0])
+            changes[-1]["blocks"] = thinned(chunk.blocks, kept)
     return changes
 
 

@@ -266,6 +266,9 @@ class InputFiles:
         """Call where the files will be read: each node's own copy of one has its own stamp."""
         self._stamps = {file.name: stamp(file) for files in self.files.values() for file in files}
 
+    def size_of(self, file: InputFile) -> int:
+        return int(self._stamps[file.name][1])
+
     def check_unchanged(self, file: InputFile) -> None:
         if stamp(file) != self._stamps[file.name]:
             raise UserError(f"{file.name} changed while it was read. Run again once it is written.")

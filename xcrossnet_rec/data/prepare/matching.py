@@ -80,8 +80,9 @@ class Matcher:
             return self
         found = executor.map(_hours_in, self.chunks, stage="hours")
         by_file: dict[int, set[int]] = {_LOG: set(Hours.parse(self.log.index.hours).hours.tolist())}
-        for chunk, hours in zip(self.chunks, found, strict=True):
-            by_file.setdefault(chunk.file, set()).update(hours)
+        for file, hours in (pair for own in found for pair in own):
+            by_file.setdefault(file, set()).update(hours)
+        found = [[hour for _, hours in own for hour in hours] for own in found]
         holders = Counter(hour for hours in by_file.values() for hour in hours)
         shared = np.array(sorted(hour for hour, count in holders.items() if count > 1), np.int64)
         results = [self._match(executor, at, rule, shared, found) for at, rule in enumerate(rules)]
@@ -117,12 +118,13 @@ class Matcher:
         sender, source = task
         if source < len(self.chunks):
             chunk = self.chunks[source]
-            rows, origin, split = chunk.read([IDENTITY]), chunk.file, SPLITS.index(chunk.source)
+            rows, origin, split = chunk.read([IDENTITY]), chunk.files, SPLITS.index(chunk.source)
             identities, horizon = identities_of(rows, rule), NEVER
         else:
             part = self.part(source)
             rows, split = self.log.read(part, self.schema), _LOG
-            origin = _LOG if OFFERED in rows.columns else _HELD if part.due is None else _WAITING
+            kind = _LOG if OFFERED in rows.columns else _HELD if part.due is None else _WAITING
+            origin = np.full(rows.size, kind)
             identities, horizon = identities_of(rows), self.log.index.horizon
         moments = moments_of(rows)
         may_match = np.isin(moments // HOUR, shared) | (identities & BY_ID).astype(bool)
@@ -132,7 +134,7 @@ class Matcher:
         table = {
             KEY: identities[at],
             _ROW: self._starts[source] + at,
-            _ORIGIN: np.full(len(at), origin, np.int32),
+            _ORIGIN: origin[at].astype(np.int32),
             _SPLIT: np.full(len(at), split, np.int8),
             **{str(task): one for task, one in enumerate(labels.T)},
         }
@@ -185,5 +187,9 @@ class Matcher:
         return Matches(flags[0], flags[1], flags[2], flags[3 : 3 + tasks].T, flags[3 + tasks :].T)
 
 
-def _hours_in(chunk: Chunk) -> list[int]:
-    return Hours.of(moments_of(chunk.read(()))).hours.tolist()
+def _hours_in(chunk: Chunk) -> list[tuple[int, list[int]]]:
+    """Return each block's file, and the hours of its rows."""
+    files, rows = zip(*chunk.blocks, strict=True)
+    moments = np.split(moments_of(chunk.read(())), np.cumsum(rows)[:-1])
+    hours = (Hours.of(one).hours.tolist() if len(one) else [] for one in moments)
+    return list(zip(files, hours, strict=True))

@@ -83,6 +83,11 @@ class MergedEvents:
     def outcomes(self) -> Outcomes:
         return Outcomes(self.inputs.schema.tasks)
 
+    @cached_property
+    def _is_file_learnt(self) -> Flags:
+        learnt = set(self.log.index.learnt_files)
+        return np.array([digest in learnt for digest in self.digests])
+
     @property
     def horizon(self) -> int:
         """Return the moment before which later runs take no more events."""
@@ -98,7 +103,7 @@ class MergedEvents:
         # With no state to count them in, rows that the log cannot place are simply learnt.
         is_closed = is_past & (np.isin(moments // HOUR, self.settled.hours) | self.inputs.has_state)
         if chunk.source == "train" and self.inputs.data.repeats == "merge":
-            is_closed |= ~has_identity & (self.digests[chunk.file] in self.log.index.learnt_files)
+            is_closed |= ~has_identity & self._is_file_learnt[chunk.files]
         return Status(
             is_event=~matches.is_replaced & ~is_past & ~is_closed,
             is_old=~matches.is_replaced & is_past,
@@ -155,10 +160,11 @@ class MergedEvents:
     def _past_horizon(self, old: Hours, others: int, chunk: Chunk) -> str:
         """Refuse rows that could be repeats or late, or word the warning of a few."""
         files = [file for source in self.inputs.sources.values() for file in source]
+        file = files[chunk.files[np.argmax(moments_of(chunk.read(())) // HOUR == old.hours[0])]]
         what = (
             f"The event log's retention begins at {spelled(self.log.index.horizon)}, after "
             f"{old.events:,} of the rows, such as one of {spelled(int(old.table[0, 3]))} in "
-            f"{files[chunk.file].name}. Nothing tells whether they were given before."
+            f"{file.name}. Nothing tells whether they were given before."
         )
         if not self.inputs.has_state:
             return f"{what} They are learnt."

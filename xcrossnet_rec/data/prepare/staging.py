@@ -1,9 +1,10 @@
 """Store the side tables, and parse each raw file once, into chunks that are read by column."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -18,15 +19,15 @@ from xcrossnet_rec.data.encoder import open_side_table, part_name
 from xcrossnet_rec.data.executors.engines import Executor, spread
 from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.prepare.inputs import SPLITS, InputFiles
+from xcrossnet_rec.data.prepare.pieces import Piece, pieces_of
 from xcrossnet_rec.data.read.blocks import (
     MAX_COLUMNS,
     Block,
-    PendingBlock,
     ReadRequest,
     refuse_absent,
 )
-from xcrossnet_rec.data.read.files import InputFile
-from xcrossnet_rec.data.read.formats import read_blocks, split_file
+from xcrossnet_rec.data.read.formats import split_file
+from xcrossnet_rec.data.read.small_blocks import at_once, joined
 from xcrossnet_rec.data.row_parser import NO_TIME, ParsedRows, RowParser
 from xcrossnet_rec.data.store.columns import (
     column_key,
@@ -46,6 +47,9 @@ PIECE_BYTES = 256 * 2**20
 """A larger file is cut into pieces of this size, whatever the engine, if its format allows."""
 _ITEMS_A_ROW = 16  # of derived histories, take as much memory as the rest of it
 
+Blocks = Sequence[tuple[int, int]]
+"""The blocks that rows were read in: each one's file, among those of all sources, and its rows."""
+
 
 @dataclass(frozen=True)
 class Chunk:
@@ -54,7 +58,7 @@ class Chunk:
     folder: Workspace
     name: str
     source: str
-    file: int  # among those of all sources
+    blocks: Blocks
     rows: int
     positives: int
     last: float  # the latest time, where times are read
@@ -69,6 +73,15 @@ class Chunk:
     def row_numbers(self) -> NDArray[np.int64]:
         """Rows are known by their place in the source, so no choice depends on the chunks."""
         return np.arange(self.rows_before, self.rows_before + self.rows)
+
+    @property
+    def block_numbers(self) -> NDArray[np.int64]:
+        return np.repeat(np.arange(len(self.blocks)), [rows for _, rows in self.blocks])
+
+    @property
+    def files(self) -> NDArray[np.int64]:
+        """Return each row's file."""
+        return np.repeat(*np.transpose(self.blocks))
 
     @property
     def derived_file(self) -> str:
@@ -110,6 +123,13 @@ def _store_rows(folder: Workspace, name: str, rows: ParsedRows, task: Task) -> d
     write_rows(folder, f"{name}.rows", rows, positive=positive.astype(np.uint8))
     last = 0.0 if rows.times is None else float(rows.times.max(initial=NO_TIME))
     return {"name": name, "rows": rows.size, "positives": int(positive.sum()), "last": last}
+
+
+def thinned(blocks: Blocks, kept: NDArray[np.integer]) -> Blocks:
+    """Count what is left of each block, once only these ascending rows are."""
+    files, rows = zip(*blocks, strict=True)
+    counts = np.diff(np.searchsorted(kept, np.cumsum(rows)), prepend=0)
+    return list(zip(files, counts.tolist(), strict=True))
 
 
 def numbered(chunks: Iterable[Chunk]) -> list[Chunk]:
@@ -159,10 +179,7 @@ class Staging:
     def run(self, executor: Executor) -> Staged:
         """Processes take a piece of a file each, and a process's threads share its blocks."""
         supplied, header = self._join(executor)
-        sources = self.inputs.sources
-        files = [(source, file) for source in sources for file in sources[source]]
-        pieces = executor.map(self._spans, files, stage="cut files")
-        tasks = [(at, *files[at], span) for at, spans in enumerate(pieces) for span in spans]
+        sources, tasks = self.inputs.sources, self._cut(executor)
         notes = [x for found in executor.map(self._stage_piece, tasks, stage="read") for x in found]
         first_fault = next((note["first_fault"] for note in notes if note["skipped"]), None)
         remarks: dict[str, Any] = {}
@@ -239,47 +256,70 @@ class Staging:
         request = row_parser.request(self._block_bytes, [*keep, *inputs.forgotten.columns])
         return replace(request, everything=bool(inputs.identity_rules and row_parser.time))
 
-    def _spans(self, task: tuple[str, InputFile]) -> list[Any]:
-        request = self._request(self._row_parser(task[0]))
-        spans = (piece.span for piece in split_file(task[1], request, PIECE_BYTES))
+    def _cut(self, executor: Executor) -> list[Piece]:
+        whole = pieces_of(self.inputs, self._block_bytes)
+        large = [one for one in whole if self.inputs.size_of(one.files[0]) > PIECE_BYTES]
+        found = executor.map(self._spans, large, stage="cut files") if large else []
+        spans = {one.first: own for one, own in zip(large, found, strict=True)}
+        return [
+            replace(one, files=[replace(one.files[0], span=range(*span))]) if span else one
+            for one in whole
+            for span in spans.get(one.first, [None])
+        ]
+
+    def _spans(self, piece: Piece) -> list[Any]:
+        request = self._request(self._row_parser(piece.source))
+        spans = (one.span for one in split_file(piece.files[0], request, PIECE_BYTES))
         return [span and (span.start, span.stop) for span in spans]
 
-    def _stage_piece(self, task: tuple[int, str, InputFile, Any]) -> list[dict[str, Any]]:
-        number, source, file, span = task
-        file = replace(file, span=range(*span)) if span else file
-        row_parser = self._row_parser(source)
+    def _stage_piece(self, piece: Piece) -> list[dict[str, Any]]:
+        row_parser = self._row_parser(piece.source)
 
-        def stage_block(block: tuple[int, PendingBlock]) -> Any:
-            name = f"{number}-{span[0] if span else 0}-{block[0]}"
+        def stage_run(task: tuple[int, Callable[[], list[Block]]]) -> Any:
+            name = f"{piece.name}-{task[0]}"
             note_path = self._folder.folder / f"{name}.json"
             # An interrupted run may have got this far. A note here says nothing of an object store.
             if self._folder.is_remote or not note_path.exists():
-                notes = []
-                for at, part in enumerate(row_parser.parts(block[1](), self._block_bytes)):
-                    note = self._store(f"{name}-{at}", row_parser, part, file, source)
-                    note["header"] = [*part.header[: MAX_COLUMNS + 1], *file.partitions]
-                    note["chunk"] |= {"source": source, "file": number}
-                    notes.append(note)
-                self.inputs.check_unchanged(file)
-                write_json(note_path, notes)
+                names = (f"{name}-{at}" for at in count())
+                store = partial(self._store_run, names, row_parser, piece)
+                write_json(note_path, at_once(store, task[1]()))
             return read_json(note_path)
 
         try:
-            blocks = enumerate(read_blocks(file, self._request(row_parser)))
-            return [note for notes in spread(stage_block, blocks) for note in notes]
+            runs = enumerate(piece.runs(self.inputs, self._request(row_parser)))
+            return [note for notes in spread(stage_run, runs) for note in notes]
         finally:
-            self.inputs.check_unchanged(file)
+            for file in piece.files:
+                self.inputs.check_unchanged(file)
+
+    def _store_run(
+        self, names: Iterator[str], row_parser: RowParser, piece: Piece, run: Sequence[Block]
+    ) -> list[dict[str, Any]]:
+        parts = row_parser.parts(joined(run), self._block_bytes)
+        if len(parts) > 1 and len(run) > 1:
+            return [x for one in run for x in self._store_run(names, row_parser, piece, [one])]
+        return [
+            self._store(
+                next(names),
+                row_parser,
+                part,
+                piece,
+                [(one.file, len(one.table)) for one in (run if len(run) > 1 else [part])],
+            )
+            for part in parts
+        ]
 
     def _store(
-        self, name: str, row_parser: RowParser, block: Block, file: InputFile, source: str
+        self, name: str, row_parser: RowParser, block: Block, piece: Piece, blocks: Blocks
     ) -> dict[str, Any]:
+        source, partitions = piece.source, piece.files[0].partitions
         inputs, wanted = self.inputs, row_parser.request(0).columns
         if inputs.data.event_id and source == "train" and not block.sparse and len(block.table):
             block.require([inputs.data.event_id])
         own = [name for name in block.table.column_names if name in wanted]
         parsed = row_parser.parse(replace(block, table=block.table.select(own)))
         # A folder's name that nothing reads may well be the day of delivery.
-        unread = file.partitions.keys() - {*wanted, *block.header}
+        unread = partitions.keys() - {*wanted, *block.header}
         cells = block.table.drop_columns([x for x in block.table.column_names if x in unread])
         cells = cells if len(parsed.kept) == len(cells) else cells.take(parsed.kept)
         rows = parsed.rows
@@ -287,7 +327,9 @@ class Staging:
         if (gone := _forgotten(inputs, rows, cells)).any():
             rows = trimmed(rows.take(np.flatnonzero(~gone)))
         return {
-            "chunk": _store_rows(self._folder, name, rows, row_parser.schema.tasks[0]),
+            "chunk": _store_rows(self._folder, name, rows, row_parser.schema.tasks[0])
+            | {"source": source, "blocks": thinned(blocks, parsed.kept[~gone])},
+            "header": [*block.header[: MAX_COLUMNS + 1], *partitions],
             "skipped": parsed.skipped,
             "first_fault": parsed.first_fault,
             "absent": parsed.absent,

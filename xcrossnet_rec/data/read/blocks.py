@@ -4,7 +4,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import numpy as np
@@ -21,6 +21,7 @@ from xcrossnet_rec.errors import UserError
 LIST_OVERHEAD = 7
 """The further bytes of a block that each byte of a list counts for, since parsing expands it."""
 _LONG_ROW_BYTES = 1024  # counts twice, since parsing makes far more of the lists that it may hold
+_PLAIN = {one.id for one in (pa.string(), pa.large_string(), pa.int64(), pa.float64())}
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,11 @@ class Block:
     skipped: list[str] = field(default_factory=list)  # why each malformed row was left out
     sparse: bool = False  # as JSON is, whose writers leave out null values
     lacking: Sequence[str] = ()  # optional columns that the file lacks, which `table` has as nulls
+    file: int = 0  # its number, where several files are read together
+
+    def place(self, row: int) -> str:
+        """Name a row's file and its place there."""
+        return ", ".join(filter(None, [self.origin, self.locate(row)]))
 
     def filled(self, names: Sequence[str]) -> Self:
         """Add null columns for those that a sparse block has no value of."""
@@ -125,6 +131,7 @@ def _some(names: Sequence[str]) -> str:
     return first + (f" and {len(names) - 50:,} more" if len(names) > 50 else "")
 
 
+@lru_cache(2**14)
 def plain_name(name: str) -> str:
     name = name.strip().casefold()
     return name if name.isascii() else unicodedata.normalize("NFC", name)
@@ -178,6 +185,8 @@ def _row(first: int, row: int) -> str:
 
 
 def leaf_names(column: pa.Field) -> list[str]:
+    if not column.type.num_fields:
+        return [column.name]
     return [name for name, _ in _leaves(column.name, pa.chunked_array([], column.type))]
 
 
@@ -207,6 +216,8 @@ def _is_list(type: pa.DataType) -> bool:
 
 def _without_views(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Decode Polars' views of text, and runs, since Arrow cannot take rows from either."""
+    if column.type.id in _PLAIN:
+        return column
     if pa.types.is_run_end_encoded(column.type):
         column = pc.run_end_decode(column)
 

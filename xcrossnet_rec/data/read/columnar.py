@@ -95,7 +95,7 @@ class _Parquet(_Stored):
         """Read tables of `rows`, unless the stored sizes hide far more, as a repeated cell does."""
         metadata, most = self._file.metadata, most_bytes(block_bytes)
         widest, total, kept_encoded = 1.0, 0, set()
-        for group in groups:
+        for group in () if sum(map(self._upper_bound, groups)) <= most else groups:
             count, width = metadata.row_group(group).num_rows, 0.0
             for at, chunk in self._chunks(group, names).items() if count else ():
                 length = self._list_length(chunk, count, group)
@@ -110,6 +110,19 @@ class _Parquet(_Stored):
         file = self._open(metadata=metadata, read_dictionary=sorted(kept_encoded))
         read = partial(file.iter_batches, max(1, int(block_bytes // widest)), use_threads=False)
         return _joined((batch for one in groups for batch in read([one], names)), rows, most)
+
+    def _upper_bound(self, group: int) -> int:
+        """Bound a group's decoded bytes with no page read: no value is longer than its chunk."""
+        stored = self._file.metadata.row_group(group)
+        chunks = map(stored.column, range(stored.num_columns))
+        return sum(
+            one.num_values * max(8, one.total_uncompressed_size, self._fixed_width(one, at))
+            for at, one in enumerate(chunks)
+        )
+
+    def _fixed_width(self, chunk: Any, at: int) -> int:
+        is_fixed = chunk.physical_type == "FIXED_LEN_BYTE_ARRAY"
+        return int(self._file.schema.column(at).length) if is_fixed else 0
 
     def _list_length(self, chunk: Any, rows: int, group: int) -> float:
         """Average over the rows that can hold items, since each of those takes stored bytes."""
@@ -131,7 +144,7 @@ class _Parquet(_Stored):
     def _longest(self, chunk: Any, at: int, group: int) -> int:
         """Measure the longest value that the chunk can repeat without storing it again."""
         if chunk.physical_type != "BYTE_ARRAY":
-            return max(8, int(self._file.schema.column(at).length))
+            return max(8, self._fixed_width(chunk, at))
         if "DELTA_BYTE_ARRAY" in chunk.encodings:  # each value may begin as the one before it
             return min(int(chunk.total_uncompressed_size), MAX_CELL_BYTES)
         if not any("DICTIONARY" in encoding for encoding in chunk.encodings):

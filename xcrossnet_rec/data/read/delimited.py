@@ -34,6 +34,7 @@ Bytes = bytes | bytearray
 _STAND_IN = "\x1f"  # for a separator such as `::`, since parsers take a single byte
 _SEPARATORS = f",\t\x01;{_STAND_IN}| "  # on a tie the first wins
 _HEAD_LINES = 50
+_NO_WORD = {code: " " for code in range(128) if not chr(code).isalnum()}
 _QUOTE_FIX = "Close it, or set data.format.quoted=false if quotes are plain text here."
 
 csv.field_size_limit(max(csv.field_size_limit(), 2**30))
@@ -122,10 +123,10 @@ def sniff(head: bytes, request: ReadRequest, origin: str) -> Dialect:
     With no names either, the dialect that gives the most regular table is returned without any.
     """
     refuse_other_rows(head, origin)
+    if evident := _evident(head, request):
+        return evident
     format, lines = request.format, head.splitlines(keepends=True)[:_HEAD_LINES]
-    # Names such as `0` and `1` would make a header of any row.
-    names = (x for x in (*request.columns, *format.names) if not (format.names and x.isdigit()))
-    known = set(map(plain_name, names))
+    known = _known_names(request)
     stated = [format.separator.strip(" ") or " "] if format.separator else []
     marks = list(dict.fromkeys([*stated, ",", *_proposed_separators(lines, known)]))
     dialects = {mark: _with_quoting(mark, head, format) for mark in marks}
@@ -154,6 +155,12 @@ def sniff(head: bytes, request: ReadRequest, origin: str) -> Dialect:
     layouts = (format.names, *request.other_layouts)
     options = (replace(dialects[mark], names=layout) for layout in layouts for mark in marks)
     return max(options, key=lambda one: widths[one.separator][len(one.names)])
+
+
+def _known_names(request: ReadRequest) -> set[str]:
+    """Leave out names such as `0` and `1`, which would make a header of any row."""
+    given = request.format.names
+    return {plain_name(x) for x in (*request.columns, *given) if not (given and x.isdigit())}
 
 
 def _proposed_separators(lines: Sequence[bytes], known: Collection[str]) -> list[str]:
@@ -207,6 +214,30 @@ def _refuse_rows_above(header: range, rows: list[tuple[range, list[str]]], origi
                 f"{origin} has its header on line {header.start + 1}, below rows of data, as after "
                 "sorting or shuffling its lines. Move the header to the top."
             )
+
+
+def _evident(head: bytes, request: ReadRequest) -> Dialect | None:
+    """Spare `sniff` its milliseconds where it has no choice.
+
+    That is where the first lines are equally wide, and no wanted name stands anywhere but in the
+    first.
+    """
+    format, known = request.format, _known_names(request)
+    lines = head.splitlines()[:_HEAD_LINES]
+    text = b" ".join(lines).decode(errors="ignore").replace(format.separator or ",", " ")
+    words = set(plain_name(text).translate(_NO_WORD).split())
+    shown = {x for x in known if words.issuperset(x.translate(_NO_WORD).split())}
+    for mark in [format.separator.strip(" ") or " "] if format.separator else ",\t":
+        dialect = _with_quoting(mark, head, format)
+        first = next(dialect.records(lines[0]), (None, []))[1]
+        if mark == " " or any(line.count(mark.encode()) + 1 != len(first) for line in lines):
+            continue
+        if not shown and len(first) == len(format.names) > 1:
+            return replace(dialect, names=format.names)
+        fewest = max(2, len(first) // 2 + 1) if format.names else 2
+        if len(shown) >= fewest and shown <= set(map(plain_name, first)):
+            return replace(dialect, names=first, header_lines=1)
+    return None
 
 
 def find_dialect(head: bytes, request: ReadRequest, origin: str) -> Dialect:

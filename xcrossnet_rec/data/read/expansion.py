@@ -7,8 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-_TEXTS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-_VIEWS = (pa.string_view(), pa.binary_view())
+_OFFSETS = dict.fromkeys((pa.string().id, pa.binary().id), np.int32)
+_OFFSETS |= dict.fromkeys((pa.large_string().id, pa.large_binary().id), np.int64)
+_VIEWS = (pa.string_view().id, pa.binary_view().id)
 
 
 def row_bytes(table: pa.Table) -> NDArray[np.int64]:
@@ -27,11 +28,16 @@ def _cell_bytes(cells: pa.Array) -> Any:
     type = cells.type
     if not len(cells):
         return 0
+    if isinstance(cells, pa.NumericArray):
+        return 8
     if isinstance(cells, pa.ExtensionArray):
         return _cell_bytes(cells.storage)
-    if type in _VIEWS:
+    if type.id in _VIEWS:
         return 4 + np.frombuffer(cells.buffers()[1], np.int32)[4 * cells.offset :: 4][: len(cells)]
-    if type in _TEXTS:
+    if type.id in _OFFSETS and not cells.null_count:  # a tenth of the cost of Arrow's call
+        ends = np.frombuffer(cells.buffers()[1], _OFFSETS[type.id], cells.offset + len(cells) + 1)
+        return 4 + (ends[cells.offset + 1 :] - ends[cells.offset : -1]).astype(np.int64)
+    if type.id in _OFFSETS:
         return 4 + np.asarray(pc.binary_length(cells).fill_null(0), np.int64)
     if pa.types.is_dictionary(type):
         sizes = _cell_bytes(cells.dictionary)

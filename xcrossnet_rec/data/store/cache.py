@@ -24,6 +24,7 @@ _LEASE_FILE = "in-use.lock"
 _DIGESTS, _ALIASES = "digests", "aliases"
 _ENTRY_NAME = re.compile(r"[0-9a-f]{32}(\.pruned-[0-9a-f]+)?")
 _SPAN = 256 * 2**20  # of a file that one thread hashes
+_LEAST_REMEMBERED = 2**18  # bytes. A smaller file is hashed sooner than its digest is stored
 _CLOCK_TICK_SECONDS = 2  # the coarsest that file systems keep times in
 
 
@@ -75,6 +76,8 @@ def digest(file: InputFile, cache: Path) -> str:
     before = stamp(file)
     if not file.is_local and set(before[2:]) != {"None"}:
         return short_hash(before)
+    if before[1] < _LEAST_REMEMBERED:
+        return _hash_content(file, before[1])
     memo = cache / _DIGESTS / short_hash(before)
     if memo.exists():
         return memo.read_text()
@@ -98,7 +101,8 @@ def _hash_content(file: InputFile, size: int) -> str:
         return state.hexdigest()
 
     with ThreadPoolExecutor(4) as threads:
-        return short_hash(list(threads.map(hash_span, range(0, size, _SPAN))))
+        each = threads.map if size > _SPAN else map
+        return short_hash(list(each(hash_span, range(0, size, _SPAN))))
 
 
 class Lease:

@@ -1,0 +1,65 @@
+"""Work on many small blocks at once, since each call costs much the same for each column."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import TypeVar
+
+import pyarrow as pa
+
+from xcrossnet_rec.data.read.blocks import Block
+from xcrossnet_rec.data.read.expansion import row_bytes
+from xcrossnet_rec.errors import UserError
+
+Result = TypeVar("Result")
+
+_ROW_BYTES = 128  # of memory that a parsed row takes, however short it is
+
+
+def runs_of_blocks(blocks: Iterable[Block], most_bytes: float) -> Iterator[list[Block]]:
+    """Gather consecutive blocks that have the same columns, and that fit `most_bytes` together."""
+    run, held = list[Block](), 0
+    for block in blocks:
+        size = max(int(row_bytes(block.table).sum()), _ROW_BYTES * len(block.table))
+        if run and (held + size > most_bytes or not _are_alike(run[-1], block)):
+            yield run
+            run, held = [], 0
+        run.append(block)
+        held += size
+    if run:
+        yield run
+
+
+def _are_alike(one: Block, other: Block) -> bool:
+    kinds = [(x.header, x.sparse, x.lacking, x.table.schema) for x in (one, other)]
+    return kinds[0] == kinds[1] and one.table.num_columns > 0
+
+
+def joined(run: Sequence[Block]) -> Block:
+    """Make one block of a run. It has no origin, and each row's place names its own."""
+    if len(run) == 1:
+        return run[0]
+    starts = [0, *accumulate(len(block.table) for block in run)]
+
+    def locate(row: int) -> str:
+        at = bisect_right(starts, row) - 1
+        return run[at].place(row - starts[at])
+
+    table = pa.concat_tables(block.table for block in run).combine_chunks()
+    skipped = [fault for block in run for fault in block.skipped]
+    return replace(run[0], table=table, origin="", locate=locate, skipped=skipped)
+
+
+def at_once(work: Callable[[Sequence[Block]], list[Result]], run: Sequence[Block]) -> list[Result]:
+    """Do `work` on the whole run, or where that fails on each half.
+
+    So a fault is reported by its own block, and files that only clash with each other, as by their
+    decimal marks, are read as each would be alone.
+    """
+    try:
+        return work(run)
+    except (UserError, pa.ArrowException):
+        if len(run) == 1:
+            raise
+    return at_once(work, run[: len(run) // 2]) + at_once(work, run[len(run) // 2 :])
