@@ -61,7 +61,7 @@ def test_repeats_are_still_told_by_their_files(tmp_path, both_ways):
     first, _ = both_ways(saved(tmp_path / "first", parts), columns, **data)
     assert first.statistics.events.repeats == 15
     run = shutil.copytree(first.encoder_path, tmp_path / "run/encoder").parent
-    parts = [ROWS[130:170], ROWS[170:200], ROWS[190:]]
+    parts = [ROWS[100:170], ROWS[170:200], ROWS[190:]]
     second, _ = both_ways(saved(tmp_path / "second", parts), columns, init_from=run, **data)
     assert second.statistics.events.learnt_before
 
@@ -124,7 +124,7 @@ def test_a_glance_at_many_columns_keeps_those_that_follow_the_key():
     random = np.random.default_rng(0)
     columns, keys = random.lognormal(size=(2000, 200)), np.arange(2000) // 2
     columns[:, 7] = random.pareto(1, 1000)[keys]
-    columns[:, 90] = np.where(keys % 3, np.nan, keys)
+    columns[:, 90] = np.where(keys % 3, np.nan, random.random(1000)[keys])
     columns[:, 150] = random.normal(size=1000)[keys] + random.normal(0, 0.4, 2000)
     pairs = np.arange(0, 2000, 2)
     assert following_key(columns, pairs, pairs + 1) == [7, 90, 150]

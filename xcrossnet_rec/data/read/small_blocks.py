@@ -32,8 +32,9 @@ def runs_of_blocks(blocks: Iterable[Block], most_bytes: float) -> Iterator[list[
 
 
 def _are_alike(one: Block, other: Block) -> bool:
-    kinds = [(x.header, x.sparse, x.lacking, x.table.schema) for x in (one, other)]
-    return kinds[0] == kinds[1] and one.table.num_columns > 0
+    """In sparse blocks, a column that is absent is the same as one of nulls."""
+    kinds = [(x.lacking, x.sparse or (x.header, x.table.schema)) for x in (one, other)]
+    return kinds[0] == kinds[1] and min(one.table.num_columns, other.table.num_columns) > 0
 
 
 def joined(run: Sequence[Block]) -> Block:
@@ -46,9 +47,12 @@ def joined(run: Sequence[Block]) -> Block:
         at = bisect_right(starts, row) - 1
         return run[at].place(row - starts[at])
 
-    table = pa.concat_tables(block.table for block in run).combine_chunks()
+    tables, header, options = [block.table for block in run], run[0].header, "none"
+    if run[0].sparse:
+        header, options = list({name: None for one in run for name in one.header}), "default"
+    table = pa.concat_tables(tables, promote_options=options).combine_chunks()
     skipped = [fault for block in run for fault in block.skipped]
-    return replace(run[0], table=table, origin="", locate=locate, skipped=skipped)
+    return replace(run[0], table=table, header=header, origin="", locate=locate, skipped=skipped)
 
 
 def at_once(work: Callable[[Sequence[Block]], list[Result]], run: Sequence[Block]) -> list[Result]:
