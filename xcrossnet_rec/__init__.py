@@ -35,6 +35,7 @@ _PUBLIC = {
     "model_names": "models.registry",
     "train": "training.job",
     "retrain": "daily.job",
+    "stream": "streaming.job",
     "recalibrate": "daily.recalibration",
     "plan": "training.cluster_plan",
     "load": "scoring",

@@ -67,6 +67,11 @@ def link_or_copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
+def link_folder(source: Path, target: Path) -> None:
+    """Copy a folder whose files are only ever replaced."""
+    shutil.copytree(source, target, copy_function=lambda a, b: link_or_copy(Path(a), Path(b)))
+
+
 @contextmanager
 def output_file(path: Path) -> Iterator[Path]:
     """Write a user's file as `replacing` does, but through a link, a pipe or a device.

@@ -1,4 +1,4 @@
-"""Define the commands `retrain` and `recalibrate`."""
+"""Define the commands `retrain`, `stream` and `recalibrate`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -69,6 +69,22 @@ def retrain(
     day = xc.retrain(checked, **options_of(context, "config", "overrides"))
     if day is not None:
         echo(day.summary or f"Accepted: {out} was deployed to {bundle}.")
+
+
+@app.command()
+def stream(
+    config: ConfigFile,
+    out: Annotated[Path, typer.Option(metavar="RUN", help="The stream's run, new or to resume.")],
+    bundle: Annotated[Path, typer.Option(metavar="DIR", help="The bundle that is served.")],
+    overrides: OverrideList = None,
+    until_idle: Annotated[
+        bool, typer.Option("--until-idle", help="Catch up, publish and exit.")
+    ] = False,
+) -> None:
+    """Train on data.train as it grows, and keep the bundle up to date."""
+    checked = xc.load_config(config, overrides or ())  # before the slow imports
+    if summary := xc.stream(checked, out, bundle, until_idle=until_idle):
+        echo(str(summary))
 
 
 @app.command()

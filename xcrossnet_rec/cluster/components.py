@@ -83,6 +83,24 @@ def daily(request: Submission, *overrides: str, config: str, out: str, bundle: s
     return request.app(arguments, settings, writes=out)
 
 
+@component()
+def stream(request: Submission, *overrides: str, config: str, out: str, bundle: str) -> AppDef:
+    """Train on data.train as it grows, as `xcrossnet stream` does. Submitted again, it resumes.
+
+    Args:
+        overrides: after `--`: key=value overrides, and --until-idle
+        config: a YAML config, which is read here and sent to the nodes
+        out: the stream's run folder, on storage that every node shares
+        bundle: the bundle folder that is served
+    """
+    options = [word for word in overrides if word == "--until-idle"]
+    settings = request.config(config, [word for word in overrides if word not in options])
+    _check_ranks(settings, request.j)
+    request.app(["stream"], writes=bundle)  # the bundle, too, must outlast a container
+    arguments = ["stream", f"--out={out}", f"--bundle={bundle}", *options]
+    return request.app(arguments, settings, writes=out)
+
+
 def _check_ranks(settings: Config, j: str) -> None:
     if (cause := one_process_cause(settings)) and parse_size(j) != (1, 1):
         raise UserError(f"{cause} runs in one process. Use -j 1x1, or change it.")

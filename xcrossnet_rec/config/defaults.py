@@ -107,6 +107,27 @@ def training_defaults(
     }
 
 
+def stream_defaults(config: Config) -> Values:
+    """Choose the keys that would otherwise follow how many rows a stream happens to start with."""
+    data: Values = {"split": {"test": 0}}
+    if not config.train.init_from and not config.data.recommends:
+        # A trend soon leaves its fitted range, and a model that keeps learning needs none.
+        data |= {"trend": False, "min_count": 2, "min_oov_share": 0.002}
+    return {"data": data, "train": {} if config.data.recommends else {"table_decay": 0.0}}
+
+
+def room_for(values: int, uses: int) -> int:
+    """Choose the rows of a stream's table, which has had so many distinct values and uses."""
+    if not is_id_like(values, uses):
+        return max(4 * values, 256)
+    return values + max(min(3 * values, 1_000_000), values // 4, 100_000)
+
+
+def is_id_like(values: int, uses: int) -> bool:
+    """Tell whether new values are likely to keep coming."""
+    return values >= min(500, uses / 10)
+
+
 class SequenceSizes(NamedTuple):
     """What a retriever's defaults follow."""
 

@@ -17,6 +17,7 @@ from xcrossnet_rec.config.experiments import CompareConfig, TuneConfig, anchor_p
 from xcrossnet_rec.config.history import HistoryConfig
 from xcrossnet_rec.config.labels import LabelConfig
 from xcrossnet_rec.config.model import DEFAULT_RETRIEVER, ModelConfig
+from xcrossnet_rec.config.stream import StreamConfig
 from xcrossnet_rec.config.tasks import TasksConfig
 from xcrossnet_rec.config.tracking import TrackingConfig
 from xcrossnet_rec.config.training import CheckpointConfig, ShardingConfig, TrainConfig
@@ -46,6 +47,7 @@ class Config(Settings):
     train: TrainConfig = Field(default_factory=TrainConfig)
     sharding: ShardingConfig = Field(default_factory=ShardingConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    stream: StreamConfig = Field(default_factory=StreamConfig)
     tracking: TrackingConfig = Field(default_factory=TrackingConfig)
     compare: CompareConfig = Field(default_factory=CompareConfig)
     tune: TuneConfig = Field(default_factory=TuneConfig)

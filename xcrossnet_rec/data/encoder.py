@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -61,9 +61,9 @@ class EncoderSpec(Transforms):
         transforms = (*self.id_fields, *self.dense, *self.vectors)
         return FeatureEncoder(self.reading.inputs, transforms, vocabularies, self.reading.format)
 
-    def save(self, path: Path, parts: Iterable[Path]) -> None:
-        """With the checksums of the encoder's other files."""
-        checksums = {part.name: sha256(part) for part in sorted(parts)}
+    def save(self, path: Path, parts: Iterable[Path], known: Mapping[str, str] = {}) -> None:
+        """With the checksums of the encoder's other files: of `parts`, and those `known`."""
+        checksums = dict(sorted({**known, **{part.name: sha256(part) for part in parts}}.items()))
         FORMAT.write(path, self.model_dump(mode="json") | {"checksums": checksums})
 
     def verify(self, folder: Path, *, history: bool = True) -> None:
@@ -132,7 +132,7 @@ class Encoder:
             for position, table in enumerate(spec.vocabularies)
         }
         for table, vocabulary in self.vocabularies.items():
-            if len(vocabulary) != spec.layout.tables.get(table):
+            if len(vocabulary) > spec.layout.tables.get(table, 0):  # a stream has rows to spare
                 raise UserError(f"{folder} is damaged: the vocabulary of '{table}' is another's.")
 
     @cached_property

@@ -137,6 +137,8 @@ class RowParser:
     labelled: bool = False
     training: bool = False  # then every label, the weight and the group are required
     time: Timestamp | None = None
+    on_bad_row: Callable[[int, str], None] | None = None
+    """If set, every bad row is left out, and this is told its place in the block and the cause."""
 
     @cached_property
     def _adapting(self) -> "Adapting | None":
@@ -204,6 +206,9 @@ class RowParser:
         remarks = {x: {"rows come from files that lack it": len(kept)} for x in block.lacking}
         if empty := block.table.num_rows - len(kept):
             remarks[""] = {"rows are empty, and are left out": empty}
+            if self.on_bad_row and block.sparse and not self.schema.explode:
+                for row in np.setdiff1d(np.arange(block.table.num_rows), kept).tolist():
+                    self.on_bad_row(row, "which has none of the config's columns.")
         block, kept = self._adapted(block, kept, format)
         table, found = self._joined(block, format)
 
@@ -220,6 +225,12 @@ class RowParser:
                     rows, kept, skipped, first_fault, spellings, absent, matched, remarks
                 )
             fatal = [pair for pair in faults if not (may_skip and pair[1].skippable)]
+            if self.on_bad_row:
+                fatal = []
+                for name, fault in faults:
+                    for row in kept[fault.rows].tolist():
+                        cell = quoted_cell(table[name][row])
+                        self.on_bad_row(row, f"column '{name}': {cell} {fault.reason}.")
             if fatal or not first_fault:
                 name, fault = min(fatal or faults, key=lambda pair: pair[1].rows.argmax())
                 row = int(kept[fault.rows.argmax()])

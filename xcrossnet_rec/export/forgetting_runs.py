@@ -3,7 +3,6 @@
 import gc
 import html
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -26,6 +25,7 @@ from xcrossnet_rec.frames import FRAMES_FOLDER
 from xcrossnet_rec.hashing import text_keys
 from xcrossnet_rec.install import explained_imports
 from xcrossnet_rec.locks import locked
+from xcrossnet_rec.runs.dead_letters import DeadLetters
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.validation_rows import ValidationRows
 from xcrossnet_rec.storage import (
@@ -33,7 +33,7 @@ from xcrossnet_rec.storage import (
     exchange_folders,
     finish_exchange,
     flush_to_disk,
-    link_or_copy,
+    link_folder,
     remove_folder,
     remove_leftovers,
 )
@@ -83,7 +83,7 @@ def forget_in_run(run: RunFolder, forgotten: Forgotten, shared: Path | None = No
     for page in (run.path / name for name in _PAGES):
         if page.is_file() and _names_one(page, forgotten):
             page.unlink()
-    removed = ValidationRows(run).forget(forgotten)
+    removed = ValidationRows(run).forget(forgotten) + DeadLetters(run.path).forget(forgotten)
     removed += sum(_forget_in_checkpoints(x, forgotten) for x in (run, RunFolder(run.pretraining)))
     # Its own encoder comes last, since that one's list of ids marks the run as done.
     for spec in sorted(run.path.glob(f"**/{SPEC_FILE}"), key=lambda path: -len(path.parts)):
@@ -97,6 +97,8 @@ def empty_run(run: RunFolder) -> None:
     """Leave only a run's records: its settings, its metrics and its report."""
     for folder in (run.checkpoints, run.encoder, run.parent, run.pretraining, run.scratch):
         remove_folder(folder)
+    remove_folder(run.rounds)
+    DeadLetters(run.path).path.unlink(missing_ok=True)
     ValidationRows(run).remove()
     run.tree_rows.unlink(missing_ok=True)
 
@@ -129,7 +131,7 @@ def _forget_in_encoder(folder: Path, forgotten: Forgotten, shared: Path | None) 
     spec, staged = EncoderSpec.load(folder), folder.with_name(_STAGED)
     spec.verify(folder)  # or new checksums would vouch for old damage
     try:
-        shutil.copytree(folder, staged, copy_function=lambda a, b: link_or_copy(Path(a), Path(b)))
+        link_folder(folder, staged)
         removed = remove_rows(staged, spec, forgotten, shared)
         rows = forget_in_vocabularies(staged, spec, forgotten)
         if removed or rows:

@@ -38,6 +38,7 @@ _FREE = (
     "data.",
     "sharding.",
     "checkpoint.",
+    "stream.",
     "tracking.",
     "compare.",
     "tune.",
@@ -63,6 +64,7 @@ class RunFolder:
         self.pretraining = self.path / "pretraining"
         self.predictions = self.path / "predictions"
         self.tracking_file = self.path / "tracking.json"
+        self.rounds = self.path / "rounds"  # a stream's encoder after each round that it keeps
         self.scratch = self.path / "scratch"
 
     def header(self) -> dict[str, Any]:
@@ -170,14 +172,7 @@ class RunFolder:
     def begin(self, config: Config, prepared: Prepared) -> None:
         """Record what is about to be trained."""
         is_new = not self.has_results()
-        header = {
-            "versions": library_versions(),
-            "data_fingerprint": prepared.fingerprint,
-            "prepared_data": str(prepared.path.resolve()),
-            "parent": config.train.init_from,
-        }
-        RUN_FORMAT.write(self.header_file, header)
-        write_text(self.config_file, config.to_yaml())
+        self.describe(config, prepared.fingerprint, prepared.path)
         self.metrics_file.unlink(missing_ok=True)
         for outdated in (self.scratch, self.predictions):
             remove_folder(outdated)
@@ -185,6 +180,16 @@ class RunFolder:
             for leftover in (self.encoder, self.tensorboard, self.parent):
                 remove_folder(leftover)
             copy_encoder(prepared.encoder_path, self.encoder)
+
+    def describe(self, config: Config, fingerprint: str, prepared: Path) -> None:
+        header = {
+            "versions": library_versions(),
+            "data_fingerprint": fingerprint,
+            "prepared_data": str(prepared.resolve()),
+            "parent": config.train.init_from,
+        }
+        RUN_FORMAT.write(self.header_file, header)
+        write_text(self.config_file, config.to_yaml())
 
 
 def library_versions() -> dict[str, str]:

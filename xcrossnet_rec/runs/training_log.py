@@ -30,7 +30,7 @@ class TrainingLog:
         plain: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
         plain |= {"soft_wrap": True, "force_jupyter": False}
         # A notebook shows standard error in red, and each of Rich's own lines as a block.
-        is_quiet = quiet or not is_first_rank
+        self.is_quiet = is_quiet = quiet or not is_first_rank
         self._console = Console(stderr=not self._is_in_notebook, quiet=is_quiet, **plain)
         self._warnings = Console(stderr=True, quiet=not is_first_rank, **plain)
         self._curves: SummaryWriter | None = None
@@ -74,11 +74,12 @@ class TrainingLog:
     def trained(self, step: int, loss: float, rows_per_second: float, lr_scale: float) -> None:
         status = f"loss {loss:.4f}  {rows_per_second:,.0f} rows/s"
         if self._bar is None:
-            self._now_and_then(f"step {step:,}/{self._last_step:,}  {status}")
+            end = f"/{self._last_step:,}" * math.isfinite(self._last_step)
+            self._now_and_then(f"step {step:,}{end}  {status}")
         else:
             self._bar.draw(step, status)
         values = {"loss": loss, "rows_per_second": rows_per_second, "rate_scale": lr_scale}
-        self._plot("train", step, values)
+        self.plot("train", step, values)
 
     def validated(self, progress: Progress, metrics: dict[str, Any]) -> None:
         epoch = progress.history[-1]["epoch"]
@@ -86,14 +87,14 @@ class TrainingLog:
         self.say(f"step {progress.step:,}  epoch {epoch:.2f}  valid {headline(metrics)}{best}")
         for task, own in list(metrics.get("tasks", {}).items())[1:]:
             self.say(f"  {task}: {headline(own)}")
-        self._plot("valid", progress.step, flat(metrics) | {"epoch": epoch})
+        self.plot("valid", progress.step, flat(metrics) | {"epoch": epoch})
 
     def _now_and_then(self, text: str) -> None:
         if time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             self.say(text)
 
-    def _plot(self, section: str, step: int, values: Mapping[str, float]) -> None:
+    def plot(self, section: str, step: int, values: Mapping[str, float]) -> None:
         if self.tracker is not None:
             self.tracker.plot(section, step, values)
         try:

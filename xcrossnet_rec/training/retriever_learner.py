@@ -5,8 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from xcrossnet_rec.cluster.world import World
+from xcrossnet_rec.config import Config
 from xcrossnet_rec.data.sequences.batches import Sampling, SequenceSource
 from xcrossnet_rec.data.sequences.embedding import without_network
+from xcrossnet_rec.data.sequences.stored import SequenceLog
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.learners.base import FitJob, Learner, around
 from xcrossnet_rec.models.registry import BASELINE_MODELS
@@ -18,6 +20,12 @@ from xcrossnet_rec.training.engine import Engine
 from xcrossnet_rec.training.network_learner import NetworkLearner
 from xcrossnet_rec.training.retriever_evaluation import Judgement, RetrieverEvaluator, judge, report
 from xcrossnet_rec.training.warm_start import WarmStart
+
+
+def sequence_source(config: Config, log: SequenceLog, world: World, seed: int) -> SequenceSource:
+    own, size = config.model.own_settings, config.train.batch_size
+    sampling = Sampling(own["negatives"], own["popular_negatives"], config.data.min_oov_share)
+    return SequenceSource(reader_of(config, log), sampling, size, seed, world.rank, world.size)
 
 
 class RetrieverWarmStart(WarmStart):
@@ -55,12 +63,7 @@ class RetrieverLearner(NetworkLearner):
         return super().fit(job)
 
     def _source(self, job: FitJob) -> SequenceSource:
-        config, own, world = self.config, self.config.model.own_settings, job.world
-        sampling = Sampling(own["negatives"], own["popular_negatives"], config.data.min_oov_share)
-        reader, train = reader_of(config, job.data.sequences), config.train
-        return SequenceSource(
-            reader, sampling, train.batch_size, train.seed, world.rank, world.size
-        )
+        return sequence_source(self.config, job.data.sequences, job.world, self.config.train.seed)
 
     def search_space(self) -> dict[str, Any]:
         train = self.config.train

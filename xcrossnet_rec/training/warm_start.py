@@ -85,6 +85,15 @@ class WarmStart:
         with engine.store.reading():  # from this checkpoint on, the parent may be deleted
             CheckpointManager(run, self._config.checkpoint.keep, world).save(engine.state(), start)
 
+    def copy_into(self, engine: Engine) -> None:
+        """Give the parent's weights to an engine of the same columns, with no shorter tables."""
+        optimizers = {self._config.train.table_optimizer, self._settings.table_optimizer}
+        keeps_state = len(optimizers) == 1 or optimizers == _ADAGRADS
+        source = self._layout, self._checkpoint, self._run.encoder
+        self._moves = copy_id_maps(engine, self._world, *source)
+        self._world.agree(lambda: self._copy_dense(engine, self._checkpoint.dense_weights()))
+        self._world.agree(lambda: self._copy_tables(engine, keeps_state))
+
     def _take_over(self, engine: Engine, job: FitJob, keeps_state: bool) -> dict[str, Any]:
         """Copy the parent's weights, and return what it scores on the new validation rows."""
         world, data, scratch = job.world, job.data, job.run.scratch

@@ -61,8 +61,15 @@ def copy_rows(
                         target[rows].copy_(values[:, columns.unique()].mean(1, keepdim=True))
                     else:
                         target[rows].copy_(values[:, columns])
+    fade_sums(store, memory)
+
+
+def fade_sums(store: EmbeddingStore, kept_share: float) -> None:
+    """Shrink Adagrad's sums, which raises each row's learning rate again."""
+    with store.editing():
+        for shard in store.shards:
             for name in shard.state.keys() & _OTHER_ADAGRAD.keys():
-                shard.state[name].mul_(memory)
+                shard.state[name].mul_(kept_share)
 
 
 def reset_rows(store: EmbeddingStore, rows_of: Callable[[str], NDArray[np.int64]]) -> None:

@@ -139,6 +139,8 @@ def _cutoff(executor: Executor, merge: MergedEvents, splitter: Splitter) -> tupl
     chunks, horizon = merge.chunks[SPLIT], merge.log.index.horizon
     if not merge.hours.events:
         raise UserError("Histories and counters need times, and no row has one. Fill them in.")
+    if merge.inputs.is_round:
+        return merge.end, min(merge.changed, merge.end)
 
     def survey(chunk: Chunk) -> list[str]:
         moments, held_out = as_moments(chunk.extra("times")), splitter.splits(chunk) > 0

@@ -45,6 +45,7 @@ class ShardEncoding:
     seed: int
     sizes: Mapping[str, int]  # each split's rows
     columns: Sequence[str]  # that a held-out row keeps
+    in_order: bool = False  # whether training rows go by their time, and are not shuffled
 
     def run(
         self, executor: Executor, chunks: Sequence[Chunk]
@@ -105,7 +106,9 @@ class ShardEncoding:
                     at = chunk.rows_of("valid" if split == PARENT_VALID else split)
                     if not len(at):
                         continue
-                    if split == "train":
+                    if self.in_order and staged.times is not None:
+                        at = at[np.argsort(staged.times[at], kind="stable")]
+                    elif split == "train" and not self.in_order:
                         at = self._shuffled(chunk, at)
                     if split not in writers:
                         name, format = f"{split}-{number}", self._format(one.spec)

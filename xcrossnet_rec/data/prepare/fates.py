@@ -37,11 +37,12 @@ def with_fates(executor: Executor, merge: MergedEvents) -> MergedEvents:
         is_too_few |= any(
             counts[f"new {x}"] < min(counts[f"all {x}"] / 4, _FEW_ROWS) for x in (0, 1)
         )
-    is_repeat = bool(counts["seen"] and counts["mature"] and is_too_few)
+    is_round = merge.inputs.is_round
+    is_repeat = bool(counts["seen"] and counts["mature"] and is_too_few and not is_round)
     due = list(filter(is_touched, due)) if is_repeat else due
     # Kept rows are the older ones, so they come first in a split by order.
     chunks = _Sorter(merge, is_repeat).chunks(executor, [*due, *range(given)])
-    if not any(chunk.source == "train" for chunk in chunks[SPLIT]):
+    if not (is_round or any(chunk.source == "train" for chunk in chunks[SPLIT])):
         raise UserError(
             f"No row of data.train has a label in '{merge.inputs.schema.label}' that is old enough "
             "for its delay. Give rows that reach further back than that."

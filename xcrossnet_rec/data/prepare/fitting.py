@@ -187,40 +187,22 @@ def fit_encoder(
     schema = inputs.schema.with_log_columns([*staged.header, *earlier])
     join_keys = {x: inputs.joins[name].key for name, own in staged.supplied.items() for x in own}
 
-    def read(name: str, sampled: bool) -> Iterator[Any]:
-        share = FITTED_ROWS / training.rows if sampled else 1
-        for chunk in until_cancelled(training.chunks):
-            rows = chunk.rows_of("train")
-            if share < 1:
-                rows = rows[uniform(chunk.rows_before + rows, data.split.seed, _SAMPLE) < share]
-            yield take(chunk.column(name), rows)
-
-    features, cells = data.features, TrainingData(data, training.rows, read, vocabularies)
+    features, cells = data.features, _training_data(data, training, vocabularies)
     new = [one for one in features.values() if not (parent and one.name in parent.definitions)]
-
-    def gather(
-        stage: str, fit: Callable[[Column], Transforms], of: list[Column] = new
-    ) -> Transforms:
-        results = executor.map(lambda one: fit(one).model_dump(mode="json"), of, stage=stage)
-        return sum(map(Transforms.parse, results), Transforms())
 
     earlier_tasks = parent.layout.tasks if parent else ()
     outcomes = Outcomes(data.tasks).with_gaps(training.gaps, earlier_tasks)
     tasks = outcomes.fitted(training.sums, earlier_tasks)
     fitted = Transforms()
     if parent:
-        names = [name for name in parent.definitions if name in features]
-        kept = [features[name] for name in names if not training.chunks[0].is_learnt]
-        fitted = parent.of_input(*names).updated(
-            gather("follow", lambda one: one.follow(cells, parent.of_input(one.name)), kept)
-        )
+        fitted = followed(executor, inputs, training, vocabularies, parent)
         # A capacity may be new or changed, and a table that has one has no frequencies.
-        keyed = [name for name in data.dynamic_columns if name in names]
+        keyed = [name for name in data.dynamic_columns if name in parent.definitions]
         fitted = fitted.updated(sum((features[name].fit(cells) for name in keyed), Transforms()))
         dense = tuple(one for one in fitted.dense if one.input not in keyed)
         fitted = fitted.model_copy(update={"dense": dense})
-    fitted += gather("fit", lambda column: column.fit(cells))
-    fitted += gather("extend", lambda column: column.extend(cells, fitted))
+    fitted += _gathered(executor, "fit", lambda column: column.fit(cells), new)
+    fitted += _gathered(executor, "extend", lambda column: column.extend(cells, fitted), new)
     hiding = [x for x in features.values() if isinstance(x, Ids) and not x.hash_size]
     hiding = hiding if data.min_oov_share else []
     shares = executor.map(lambda column: column.hidden_share(cells), hiding, stage="unknown ids")
@@ -251,3 +233,39 @@ def fit_encoder(
         partial(attribute_sides, training.chunks, parent), [spec], stage="sides"
     )
     return spec.model_copy(update={"layout": layout.model_copy(update={"sides": sides})})
+
+
+def followed(
+    executor: Executor,
+    inputs: InputFiles,
+    training: TrainingRows,
+    vocabularies: Mapping[str, Vocabulary],
+    parent: EncoderSpec,
+) -> Transforms:
+    """Return the parent's transforms of the columns that stay, moved after what has drifted."""
+    features, cells = inputs.data.features, _training_data(inputs.data, training, vocabularies)
+    names = [name for name in parent.definitions if name in features]
+    kept = [features[name] for name in names if not training.chunks[0].is_learnt]
+    moved = _gathered(executor, "follow", lambda x: x.follow(cells, parent.of_input(x.name)), kept)
+    return parent.of_input(*names).updated(moved)
+
+
+def _gathered(
+    executor: Executor, stage: str, fit: Callable[[Column], Transforms], columns: list[Column]
+) -> Transforms:
+    results = executor.map(lambda one: fit(one).model_dump(mode="json"), columns, stage=stage)
+    return sum(map(Transforms.parse, results), Transforms())
+
+
+def _training_data(
+    data: DataConfig, training: TrainingRows, vocabularies: Mapping[str, Vocabulary]
+) -> TrainingData:
+    def read(name: str, sampled: bool) -> Iterator[Any]:
+        share = FITTED_ROWS / training.rows if sampled else 1
+        for chunk in until_cancelled(training.chunks):
+            rows = chunk.rows_of("train")
+            if share < 1:
+                rows = rows[uniform(chunk.rows_before + rows, data.split.seed, _SAMPLE) < share]
+            yield take(chunk.column(name), rows)
+
+    return TrainingData(data, training.rows, read, vocabularies)

@@ -21,7 +21,7 @@ from xcrossnet_rec.data.derive.state import state_name
 from xcrossnet_rec.data.encoder import EVENT_LOG, SPEC_FILE, EncoderSpec, part_name
 from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.forgotten import FORGOTTEN_FILE, Forgotten
-from xcrossnet_rec.data.read.blocks import plain_name
+from xcrossnet_rec.data.read.blocks import Block, ReadRequest, plain_name
 from xcrossnet_rec.data.read.files import InputFile, Source, list_files
 from xcrossnet_rec.data.read.formats import read_blocks
 from xcrossnet_rec.data.row_parser import RowParser, Schema
@@ -76,7 +76,10 @@ class InputFiles:
         init_from: str | None,
         events_from: str | None = None,
         forgotten_from: str | None = None,
+        *,
+        is_round: bool = False,
     ) -> None:
+        """A stream's round is handed its rows, learns all that it can, and holds none out."""
         if data.train is None:
             raise UserError("data.train is not set. Add data.train=FILE after the config.")
         self.undecided = undecided_keys(data)
@@ -85,6 +88,7 @@ class InputFiles:
         given = {
             split: getattr(data, split) for split in SPLITS if getattr(data, split) is not None
         }
+        self.is_round, given = is_round, {} if is_round else given
         self.sources = {x: _listed(files, data.format, f"data.{x}") for x, files in given.items()}
         self.adapter_files: dict[str, list[InputFile]] = {}
         if data.adapter:
@@ -197,8 +201,8 @@ class InputFiles:
                     "to time or leave_one_out."
                 )
             by = "leave_one_out"
-        valid = 0 if "valid" in self.sources else split.valid
-        test = 0 if "test" in self.sources or continued else split.test
+        valid = 0 if "valid" in self.sources or self.is_round else split.valid
+        test = 0 if "test" in self.sources or continued or self.is_round else split.test
         self.cut = Cut(by, valid, test, split.seed, SAMPLE_ROWS if continued else None)
 
         derived = [
@@ -246,12 +250,15 @@ class InputFiles:
         keys = (key for join in self.data.joins for key in join.key)
         return list(dict.fromkeys([*self.row_parser("train").request(0).columns, *keys]))
 
+    def first_block(self, request: ReadRequest) -> Block | None:
+        blocks = (one() for file in self.sources["train"] for one in read_blocks(file, request))
+        return next((block for block in blocks if block.table.num_rows), None)
+
     def lacking_columns(self) -> dict[str, Sequence[Parser]]:
         """Return those that joins must supply, with their parsers. The log's first rows tell."""
         row_parser, made = self.row_parser("train"), [x.column.source for x in self.derivations]
         request = replace(row_parser.request(2**20), columns=[*self.columns, *made])
-        blocks = (one() for file in self.sources["train"] for one in read_blocks(file, request))
-        first = next((block for block in blocks if block.table.num_rows), None)
+        first = self.first_block(request)
         present = first.table.column_names if first else self.columns
         for name in (name for name in made if name in present):
             raise UserError(

@@ -55,7 +55,7 @@ class MergedEvents:
     inputs: InputFiles
     log: EventLog
     matcher: Matcher
-    digests: Sequence[str]  # of the files in `data.train`
+    digests: Sequence[str]  # of the files in `data.train`. A stream has its offsets instead
     hours: Hours = field(default_factory=Hours)  # of all events, old and new
     settled: Hours = field(default_factory=Hours)  # past the horizon, and given again unchanged
     end: int = NEVER
@@ -102,7 +102,7 @@ class MergedEvents:
         is_past &= has_identity | self.inputs.has_state
         # With no state to count them in, rows that the log cannot place are simply learnt.
         is_closed = is_past & (np.isin(moments // HOUR, self.settled.hours) | self.inputs.has_state)
-        if chunk.source == "train" and self.inputs.data.repeats == "merge":
+        if chunk.source == "train" and self.inputs.data.repeats == "merge" and self.digests:
             is_closed |= ~has_identity & self._is_file_learnt[chunk.files]
         return Status(
             is_event=~matches.is_replaced & ~is_past & ~is_closed,
@@ -168,7 +168,8 @@ class MergedEvents:
         )
         if not self.inputs.has_state:
             return f"{what} They are learnt."
-        if old.events <= min(max(_FEW_ROWS, _FEW_SHARE * others), others / 4):
+        is_few = old.events <= min(max(_FEW_ROWS, _FEW_SHARE * others), others / 4)
+        if is_few or self.inputs.is_round:
             return f"{what} They are left out."
         raise UserError(
             f"{what} Give only later rows. To count these too, start again from the whole log: "

@@ -65,14 +65,17 @@ def write_sequences(
     parent: StoredEncoder | None,
     earlier: Workspace,
     encoder: StoredEncoder,
+    *,
+    is_round: bool = False,
 ) -> dict[str, Metrics]:
     """Store them in the `encoder`, and return the baselines' metrics by held-out split and name.
 
     A continued run takes its attributes from the `parent`, and its events from the `earlier`
-    encoder, which is that of a later day if that day's model was refused.
+    encoder, which is that of a later day if that day's model was refused. A stream's round holds
+    no event out.
     """
     chunks = sorted(chunks, key=lambda chunk: not chunk.is_held_back)
-    return _Writer(data, chunks, encoder, parent, earlier).run()
+    return _Writer(data, chunks, encoder, parent, earlier, is_round).run()
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,7 @@ class _Writer:
     encoder: StoredEncoder
     parent: StoredEncoder | None
     earlier: Workspace
+    is_round: bool
 
     def run(self) -> dict[str, Metrics]:
         folder = self.encoder.folder
@@ -91,7 +95,7 @@ class _Writer:
         self._write_users(encoder, self._write_catalogue(encoder))
         log = SequenceLog(folder.folder, encoder.spec)
         self._write_counts(log)
-        return {x: _baselines(log, x, self.data.top_k) for x in SPLITS[1:]}
+        return {x: _baselines(log, x, self.data.top_k) for x in SPLITS[1:] if not self.is_round}
 
     def _features(self, side: str) -> list[Transform]:
         spec = self.encoder.spec
@@ -144,7 +148,7 @@ class _Writer:
     def _write_users(self, encoder: Encoder, catalogue: Hashes) -> None:
         events = self._events()
         keys, lengths = np.unique(events.users, return_counts=True)
-        if not (events.roles == VALID).any():
+        if not (self.is_round or (events.roles == VALID).any()):
             raise UserError(
                 "No validation row is an event with a user and an item, so nothing could judge "
                 "the model. Check data.group, or raise data.split.valid."
@@ -229,12 +233,13 @@ def _lateness(histories: Ragged) -> NDArray[np.float64]:
 
 
 def _best_half_life(log: SequenceLog) -> float:
-    """Choose the one with which popularity best predicts the validation events."""
-    is_known = log.roles.items < VALID
+    """Choose the one with which popularity best predicts the validation events, or the newest."""
+    role = min(log.roles.items.max(), VALID)
+    is_known = log.roles.items < role
     items, times = log.items.items[is_known], log.times.items[is_known]
     if not len(times) or not (span := float(np.diff(np.quantile(times, [0.01, 0.99]))[0])):
         return np.inf
-    targets = log.items.items[log.roles.items == VALID]
+    targets = log.items.items[log.roles.items == role]
 
     def merit(share: float) -> float:
         counts = np.bincount(items, _recency(times, share * span), log.size)

@@ -180,8 +180,9 @@ def assign_splits(
     totals: Counter[str] = Counter()
     for one in counts:
         totals.update(one)
-    _refuse_useless_splits(totals, splitter, schema)
-    size = totals["train"]
+    if not inputs.is_round:
+        _refuse_useless_splits(totals, splitter, schema)
+    size, new = totals["train"], max(totals["new"], 1)
     return TrainingRows(
         chunks=own,
         rows=size,
@@ -190,8 +191,10 @@ def assign_splits(
         gaps=np.sum(gaps, axis=0),
         negative_keep=keep,
         corrected_keep=corrected_keep,
-        missing_rates={name: totals[f"missing/{name}"] / totals["new"] for name in names},
-        mean_lengths={n: totals[f"items/{n}"] / size for n in names if f"items/{n}" in totals},
+        missing_rates={name: totals[f"missing/{name}"] / new for name in names},
+        mean_lengths={
+            n: totals[f"items/{n}"] / (size or 1) for n in names if f"items/{n}" in totals
+        },
         sizes={split: totals[split] for split in SPLITS},
     )
 

@@ -283,20 +283,22 @@ class _TextRows:
             table, ragged = self._read_csv(standard, used, 2**18)
         except pa.ArrowInvalid:
             table, ragged = self._read_csv(standard, used, len(standard) + 2**18)
-        fault = ""
-        if ragged:
-            place = f"{self.origin}, line {next(self._lines(ragged=True), self.first_line)}"
-            fault = f"{place}: the row has {ragged[0]} cells, not {len(dialect.names)}."
+        lines = self._lines(ragged=True)
+        faults = [
+            f"{self.origin}, line {next(lines, self.first_line)}: the row has {cells} cells, not "
+            f"{len(dialect.names)}."
+            for cells in (ragged if may_skip else ragged[:1])
+        ]
         if ragged and not may_skip:
             raise UserError(
-                f"{fault} Fix it, check data.format.separator and data.format.names, or set "
+                f"{faults[0]} Fix it, check data.format.separator and data.format.names, or set "
                 "data.format.bad_rows=skip."
             )
         if has_quotes and len(self.text.splitlines()) != len(table):
             self._refuse_swallowed_rows()
         table = table.select([str(at) for at in positions.values()])
         table = table.rename_columns(list(positions)) if positions else table
-        return Block(table, self.origin, dialect.names, self._locate, [fault] * len(ragged))
+        return Block(table, self.origin, dialect.names, self._locate, faults)
 
     def _read_csv(self, standard: Bytes, used: list[str], step: int) -> tuple[pa.Table, list[int]]:
         """Return the columns at the `used` positions as text, and the widths of ragged rows."""

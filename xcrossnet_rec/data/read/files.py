@@ -54,6 +54,10 @@ _IN_ORDER = {"block_size": 8 * 2**20}
 _BY_COLUMN = {"block_size": 2**20, "cache_type": "blockcache", "cache_options": {"maxblocks": 128}}
 
 
+class NoFiles(UserError):
+    """A path, glob or URL names no file, or none yet."""
+
+
 @dataclass(frozen=True)
 class InputFile:
     """Names a file, a piece of one, or a data frame."""
@@ -140,7 +144,7 @@ def _expand(pattern: str, format: FormatConfig) -> list[InputFile]:
     except Exception as error:  # each object store has errors of its own
         raise UserError(f"Cannot list {pattern}: {error}") from error
     if not found:
-        raise UserError(f"There is no file at {pattern}. Check the path.")
+        raise NoFiles(f"There is no file at {pattern}. Check the path.")
     describe = partial(_describe, system=system, format=format)
     if "file" in system.protocol:
         return list(map(describe, found))

@@ -1,0 +1,59 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from pyarrow import parquet
+
+from benchmarks.stream_kills import ROUND, events, settings
+from tests.serving.conftest import operators_listed_once  # noqa: F401
+from xcrossnet_rec import stream
+from xcrossnet_rec.streaming.publishing import StreamPublisher
+
+
+class Site:
+    """A folder of logs, with the run and the bundle that follow it."""
+
+    def __init__(self, folder: Path):
+        self.logs, self.run, self.bundle = folder / "logs", folder / "run", folder / "bundle"
+        self.logs.mkdir(parents=True)
+        self.rows = 0
+
+    def add(self, count=1, change=lambda table: table):
+        """Write the next files, of one round each."""
+        for _ in range(count):
+            parquet.write_table(
+                change(events(self.rows, ROUND)), self.logs / f"{self.rows}.parquet"
+            )
+            self.rows += ROUND
+
+    def catch_up(self, overrides=None, source=None, **options):
+        config = settings(source or self.logs, overrides)
+        return stream(
+            config, self.run, self.bundle, **{"until_idle": True, "quiet": True} | options
+        )
+
+    def letters(self):
+        return list(map(json.loads, (self.run / "dead-letters.jsonl").read_text().splitlines()))
+
+
+def aged(path):
+    os.utime(path, (1e9, 1e9))
+
+
+@pytest.fixture
+def site(tmp_path):
+    return Site(tmp_path)
+
+
+@pytest.fixture
+def published(monkeypatch):
+    """Lists the rows behind each version, and exports none: that takes longer than all the rest."""
+    rows = []
+
+    def publish(self, encoder, metrics, save):
+        rows.append(metrics["stream"]["rows"])
+        return len(rows)
+
+    monkeypatch.setattr(StreamPublisher, "publish", publish)
+    return rows

@@ -1,0 +1,212 @@
+"""`stream`, on the real engine."""
+
+import os
+import signal
+import threading
+import time
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import xcrossnet_rec as xc
+from benchmarks.stream_kills import (
+    ROUND,
+    Topic,
+    counted,
+    events,
+    learnt,
+    settings,
+)
+from xcrossnet_rec.cluster.components import stream as component
+from xcrossnet_rec.cluster.job import Job
+from xcrossnet_rec.data.store.event_log import EventLog
+from xcrossnet_rec.errors import Interrupted
+from xcrossnet_rec.streaming import following
+
+
+def with_labels(change):
+    return lambda rows: rows.set_column(4, "clicked", pa.array(change(rows["clicked"].to_numpy())))
+
+
+def logged_events(site):
+    return sum(part.rows for part in EventLog.open(site.run / "encoder").index.segments)
+
+
+def test_it_starts_cold_resumes_and_forgets(site, capsys):
+    site.add(3)
+    bad = {"event": ["x", "y"], "time": [1, 1], "user": ["u3", "u4"], "clicked": [1, 0]}
+    parquet.write_table(pa.table(bad | {"price": ["free", "n.a"]}), site.logs / "z.parquet")
+    first = site.catch_up(quiet=False)
+    assert (first.learnt, first.dead_letters, first.version) == (3 * ROUND, 2, 1)
+    assert "progressive AUC" in capsys.readouterr().err and first.metrics["auc"] > 0.8
+    assert "z.parquet, row 1, column 'price': 'free'" in site.letters()[0]["cause"]
+    assert site.catch_up() == first
+
+    curves = EventAccumulator(str(site.run / "tensorboard")).Reload().Tags()["scalars"]
+    assert {"progressive/auc", "stream/lag_seconds", "stream/evicted", "train/loss"} <= {*curves}
+    site.add(1)
+    assert site.catch_up().version == 2
+    assert learnt(site.run) == (4 * ROUND, 4 * ROUND) and counted(site.bundle) == 4 * ROUND
+    rows = events(10**4, 50).to_pylist()
+    assert np.allclose(xc.load(site.bundle).predict(rows), xc.load(site.run).predict(rows), 0, 1e-6)
+
+    xc.forget(site.bundle, "user", ["u3"])
+    assert [letter["row"]["user"] for letter in site.letters()] == ["u4"]
+    site.add(1)
+    site.catch_up()
+    users = pa.concat_tables(events(x * ROUND, ROUND) for x in range(5))["user"].to_pylist()
+    assert counted(site.bundle) == logged_events(site) == len(users) - users.count("u3")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda x: np.roll(x, 1), lambda x: x * (np.arange(len(x)) % 3 == 0)],
+    ids=["shuffled", "lost"],
+)
+def test_a_spell_of_broken_labels_is_never_learnt_counted_or_published(site, published, change):
+    site.add(5)
+    site.add(2, with_labels(change))
+    site.add(2)
+    summary = site.catch_up({"stream.publish_every": "0", "stream.max_rows": 4 * ROUND})
+    assert (summary.learnt, summary.refused) == (7 * ROUND, 2 * ROUND)
+    assert learnt(site.run) == (7 * ROUND, 7 * ROUND) and logged_events(site) == 7 * ROUND
+    assert published == sorted(set(published)) and published[-1] == 7 * ROUND
+    causes = [letter["cause"] for letter in site.letters()]
+    assert [f"{x * ROUND}.parquet, row 1 to" in c for x, c in zip((5, 6), causes, strict=True)] == [
+        True
+    ] * 2
+
+
+def test_too_many_bad_rows_stop_it_and_lose_nothing(site, published):
+    site.add(2)
+    prices = [x if at % 2 else "x" for at, x in enumerate(map(str, events(800, ROUND)["price"]))]
+    site.add(1, lambda rows: rows.set_column(3, "price", pa.array(prices)))
+    with pytest.raises(xc.UserError, match=r"200 of 400 rows are bad.*max_bad_share"):
+        site.catch_up()
+    assert len(site.letters()) == 200
+    assert site.catch_up({"stream.max_bad_share": 0.5}).learnt == 2.5 * ROUND
+    assert len(site.letters()) == 200
+    with pytest.raises(xc.UserError, match=r"other settings: data.columns.price"):
+        site.catch_up({"data.columns.price": "category"})
+
+
+def test_labels_wait_for_their_delay_and_repeats_count_once(site, published):
+    delayed = {"data.labels": {"clicked": {"kind": "binary", "delay": "4000s"}}}
+    delayed |= {"data.repeats": "merge", "data.event_id": "event", "data.label": "label"}
+    site.add(3)
+    assert site.catch_up(delayed).learnt == 2 * ROUND
+    parquet.write_table(events(2 * ROUND, ROUND), site.logs / "again.parquet")
+    site.add(8)
+    assert site.catch_up(delayed).learnt == 10 * ROUND
+    assert learnt(site.run) == (10 * ROUND, 10 * ROUND) and logged_events(site) == 11 * ROUND
+    assert len(EventLog.open(site.run / "encoder").index.segments) < 8, "small files were kept"
+
+
+def test_rows_get_the_features_that_prepare_gives_them(site, published, monkeypatch):
+    history = {"kind": "sequence", "from_log": {"by": ["user"], "item": "event"}, "max_length": 3}
+    columns = {"history": history, "rate": {"kind": "counter", "by": ["user"], "of": "clicked"}}
+    columns["fading"] = {"kind": "counter", "by": ["user"], "half_life": "1h"}
+    columns["lately"] = {"kind": "counter", "by": ["user"], "window": "2h"}
+    overrides, found = {"data.columns": columns}, []
+    transform = (encoder := xc.data.encoder.Encoder).transform
+
+    def noting(self, rows, training_rows=None):
+        if training_rows is not None:
+            names, past = ("seen", "rate", "fading", "lately"), rows.columns["history"]
+            items = np.split(past.keys[past.codes] % 1000, past.lengths.cumsum()[:-1])
+            sums = [float(one @ np.arange(1, len(one) + 1)) for one in items]
+            found.append(np.stack([rows.times, sums, *map(rows.columns.get, names)], axis=1))
+        return transform(self, rows, training_rows)
+
+    monkeypatch.setattr(encoder, "transform", noting)
+    site.add(1)
+    site.catch_up(overrides)
+    site.add(9)
+    found.clear()
+    site.catch_up(overrides)
+    ours, found[:] = np.concatenate(found), []
+    xc.prepare(settings(site.logs, overrides | {"data.cache": str(site.logs.parent / "cache")}))
+    theirs = np.concatenate(found)
+    theirs = theirs[np.argsort(theirs[:, 0])][ROUND:]
+    assert len(theirs) >= 7 * ROUND
+    np.testing.assert_allclose(ours[: len(theirs)], theirs, rtol=1e-6)
+
+
+def test_it_goes_on_from_the_run_that_is_served(site, published):
+    site.add(3)
+    config = settings(site.logs, {"data.cache": str(site.run.parent / "cache"), "train.epochs": 1})
+    xc.train(config, first := site.run.with_name("first"), ["data.repeats=merge"], quiet=True)
+    xc.export_bundle(first, site.bundle)
+    site.add(1)
+    summary = site.catch_up({"data.repeats": "merge"})
+    # It reads only the new file, and also learns the rows that its parent held out.
+    assert (summary.read, summary.learnt) == (ROUND, 1.6 * ROUND)
+    assert summary.metrics["auc"] > 0.8 and logged_events(site) == 4 * ROUND
+    with pytest.raises(xc.UserError, match="did not start"):
+        xc.stream(config, first, site.bundle)
+
+
+def test_it_follows_a_topic_until_a_signal_stops_it(site, published, monkeypatch):
+    monkeypatch.setattr(following, "POLL_SECONDS", 0.01)
+    (topic := Topic()).send(events(0, ROUND).to_pylist())
+
+    def send_and_stop():
+        for rounds in (1, 2):
+            deadline = time.monotonic() + 300
+            while len(published) < rounds and time.monotonic() < deadline:
+                time.sleep(0.01)
+            topic.send(
+                [b'{"user": "u1"', {"other": 1}, *events(rounds * ROUND, 398 // rounds).to_pylist()]
+            )
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    (sender := threading.Thread(target=send_and_stop)).start()
+    with pytest.raises(Interrupted, match="saved after 800 rows"):
+        site.catch_up({"stream.publish_every": "0"}, topic.url, until_idle=False)
+    sender.join()
+    assert site.catch_up(source=topic.url).dead_letters == 4
+    assert learnt(site.run) == (997, 997)
+
+
+def test_a_recommender_learns_new_items(site, tmp_path):
+    def day(number, items):
+        draw = np.random.default_rng(number)
+        users = np.arange(60).repeat(10)
+        chosen = (draw.integers(items, size=60).repeat(10) + np.tile(np.arange(10), 60)) % items
+        times = 1_740_000_000 + number * 10_000 + np.tile(np.arange(10), 60) * 100 + users
+        rows = pa.table({"user": users + 60 * number, "item": chosen, "time": times})
+        parquet.write_table(rows.sort_by("time"), site.logs / f"{number}.parquet")
+
+    data = {"train": str(site.logs), "group": "user", "labels": {"item": "next_item"}}
+    data["split"] = {"by": "time", "time": "time", "time_format": "epoch"}
+    config = {"data": data, "model": {"embedding_dim": 16, "layers": 1, "dropout": 0.0}}
+    config |= {
+        "train": {"epochs": 8, "batch_size": 64, "dense_lr": 0.01},
+        "stream": {"min_rows": 300},
+    }
+    day(0, 30)
+    assert xc.stream(config, site.run, site.bundle, until_idle=True, quiet=True).version == 1
+    day(1, 33)
+    summary = xc.stream(config, site.run, site.bundle, until_idle=True, quiet=True)
+    assert (summary.version, summary.refused) == (2, 0) and summary.metrics["recall@10"] > 0.5
+    page = xc.load(site.bundle).recommend({"user": "nobody"}, top_k=40)
+    assert {int(one["item"]) for one in page} == set(range(33))
+
+
+def test_the_component_carries_the_option_to_every_rank(tmp_path):
+    (config := tmp_path / "config.yaml").write_text(settings("logs").to_yaml())
+    places = {"config": str(config), "out": "/shared/run", "bundle": "/shared/bundle"}
+    (role,) = component(
+        "--until-idle", "data.train=kafka://broker:9092/clicks", j="2x4", **places
+    ).roles
+    job = Job.unpack(role.args[-1:])
+    assert job.arguments == [
+        "stream",
+        "--out=/shared/run",
+        "--bundle=/shared/bundle",
+        "--until-idle",
+    ]
+    assert job.config["data"]["train"] == "kafka://broker:9092/clicks"

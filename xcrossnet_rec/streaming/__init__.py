@@ -1,0 +1,1 @@
+"""Train on rows as they arrive, and publish the model as it changes."""

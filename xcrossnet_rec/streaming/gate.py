@@ -1,0 +1,124 @@
+"""Judge a round by how a model that had not learnt its rows scored them.
+
+Broken labels show as a loss of order, or as another rate. A spell may be short, so a round is
+judged whole and in parts, against the rounds that were accepted before it.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from math import sqrt
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from xcrossnet_rec.config.stream import StreamConfig
+from xcrossnet_rec.tasks.base import Metrics, Task
+from xcrossnet_rec.tasks.metric import of_task, title
+
+_PARTS, _FEWEST_ROWS = (1, 4, 16, 64), 200  # of a round, and in a part
+_STANDARD_ERRORS = 4  # a round has many figures, and a day many rounds
+_SMALLEST_DROP, _LOST_SHARE = 0.05, 0.5
+_ROUNDS_REMEMBERED = 20  # of the smallest size
+
+Usual = Mapping[str, tuple[float, float]]
+"""Each figure's recent mean, and the rows behind it."""
+
+
+class Figure(NamedTuple):
+    name: str  # in prose
+    kind: Literal["order", "rate", "missing"]
+    value: float
+    rows: int
+    spread: float = 0.0  # its standard error on one row
+    expected: float | None = None  # the rate that the model predicted, before it learnt any row
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A round's rows, or a sample of them, in the order of their times."""
+
+    size: int
+    metrics: Metrics
+    figures: Callable[[slice], Sequence[Figure]]
+
+
+class Finding(NamedTuple):
+    faults: list[str]
+    share: float = 1.0
+    """Of the round, that the smallest part in which a fault shows has."""
+    is_throughout: bool = False
+    """Whether all parts of that size show one."""
+
+
+def task_figures(
+    tasks: Sequence[Task], metrics: Metrics, *, has_learnt: bool = True
+) -> Iterator[Figure]:
+    """Yield each task's order and rate. A model that learns soon predicts even a broken rate."""
+    for at, task in enumerate(tasks):
+        own = of_task(metrics, task.name, at)
+        if own.get(task.error) is None:
+            continue
+        if (order := own[task.ordering]) is not None:
+            name = f"{task.name} " * task.optional + title(task.ordering)
+            spread = task.standard_error(own) * sqrt(own["rows"])
+            yield Figure(name, "order", order, own["rows"], spread)
+        if (labels := task.label_summary(own)).mean is not None:
+            ratio = None if has_learnt else own.get("calibration")
+            expected = None if ratio is None else ratio * labels.mean
+            yield Figure(
+                labels.name, "rate", labels.mean, own["rows"], sqrt(labels.variance), expected
+            )
+
+
+def round_figures(rates: Mapping[str, float], rows: int) -> list[Figure]:
+    return [Figure(f"share that lacks '{x}'", "missing", rate, rows) for x, rate in rates.items()]
+
+
+def judge(scores: Scores, others: Sequence[Figure], usual: Usual, limits: StreamConfig) -> Finding:
+    """`others` are figures of the whole round."""
+
+    def faults_of(figures: Sequence[Figure]) -> list[str]:
+        found = (_fault(one, usual[one.name][0], limits) for one in figures if one.name in usual)
+        return list(filter(None, found))
+
+    finding = Finding(faults_of(others))
+    for parts in (x for x in _PARTS if usual and (x == 1 or scores.size >= x * _FEWEST_ROWS)):
+        borders = np.linspace(0, scores.size, parts + 1).astype(int).tolist()
+        each = [faults_of(scores.figures(slice(*ends))) for ends in pairwise(borders)]
+        if any(each):
+            faults = finding.faults or next(filter(None, each))
+            finding = Finding(faults, 1 / parts, all(each) and parts > 1)
+    return finding
+
+
+def with_round(usual: Usual, figures: Sequence[Figure], min_rows: int) -> dict[str, Any]:
+    """Move the usual figures towards those of an accepted round."""
+    moved = dict(usual)
+    for one in figures:
+        mean, rows = usual.get(one.name, (0.0, 0.0))
+        rows = min(rows, _ROUNDS_REMEMBERED * min_rows) + one.rows
+        moved[one.name] = mean + (one.value - mean) * one.rows / rows, rows
+    return moved
+
+
+def _fault(one: Figure, usual: float, limits: StreamConfig) -> str | None:
+    value, noise = one.value, _STANDARD_ERRORS * one.spread / sqrt(one.rows)
+    found = f"the {one.name} is {value:.4g} on {one.rows:,} rows, and is usually {usual:.4g}"
+    if one.kind == "missing":
+        return found if value - usual > _LOST_SHARE and one.rows >= _FEWEST_ROWS else None
+    if one.kind == "order":
+        given = limits.drop_margin
+        margin = max((usual - 0.5) / 2, _SMALLEST_DROP) if given is None else given
+        is_lower = usual - value > max(margin, noise)
+        return f"{found} (stream.drop_margin is {margin:.3g})" if is_lower else None
+    # Rows with no positive at all have no spread of their own.
+    noise = max(noise, _STANDARD_ERRORS * sqrt(max(usual * (1 - usual), 0) / one.rows))
+    factor = limits.rate_factor
+
+    def is_far_from(other: float | None) -> bool:
+        is_near = other is not None and other / factor <= value <= other * factor
+        return not is_near and (other is None or abs(value - other) > noise)
+
+    is_off = usual > 0 and is_far_from(usual) and is_far_from(one.expected)
+    return f"{found} (stream.rate_factor is {factor:g})" if is_off else None

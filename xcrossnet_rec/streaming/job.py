@@ -1,0 +1,163 @@
+"""The `stream` command learns rows as they arrive, and keeps a bundle up to date."""
+
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from xcrossnet_rec.bundle.ledger import Ledger
+from xcrossnet_rec.bundle.replacement import require_replaceable, writing
+from xcrossnet_rec.cluster.shared_storage import require_shared
+from xcrossnet_rec.cluster.world import World, join
+from xcrossnet_rec.config import Config, ConfigSource, Overrides, load_config
+from xcrossnet_rec.daily.lineage import serving_run_id, starting_point
+from xcrossnet_rec.data.encoder import EncoderSpec
+from xcrossnet_rec.data.forgotten import Forgotten
+from xcrossnet_rec.data.sequences.stored import VALID
+from xcrossnet_rec.embedding.planning import check_kernels
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.export.forgetting import catch_up
+from xcrossnet_rec.export.ledger_runs import enter_run
+from xcrossnet_rec.models.registry import resolve
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.tracking import Tracker, import_mlflow
+from xcrossnet_rec.runs.training_log import TrainingLog
+from xcrossnet_rec.storage import explained_os_errors, remove_folder, write_json
+from xcrossnet_rec.streaming.feed import Feed, open_source
+from xcrossnet_rec.streaming.following import Follower, StreamSummary
+from xcrossnet_rec.streaming.gate import with_round
+from xcrossnet_rec.streaming.lessons import RankerLesson, RetrieverLesson
+from xcrossnet_rec.streaming.position import Position
+from xcrossnet_rec.streaming.rounds import round_folder
+from xcrossnet_rec.streaming.saving import StreamCheckpoints, position_of
+from xcrossnet_rec.streaming.start import Start, Starter, resumed, streamable
+from xcrossnet_rec.training.allocator import freeing_tables, keeping_freed_memory
+from xcrossnet_rec.training.library_logs import quiet_libraries
+from xcrossnet_rec.training.loop import StepLoop
+from xcrossnet_rec.training.warm_start import WarmStart
+
+
+@explained_os_errors()
+def stream(
+    config: ConfigSource,
+    out: str | Path,
+    bundle: str | Path,
+    overrides: Overrides = (),
+    *,
+    until_idle: bool = False,
+    quiet: bool = False,
+) -> StreamSummary | None:
+    """Train in `out` on `data.train` as it grows, and publish to `bundle`. Run again, it resumes.
+
+    It starts from `train.init_from`, or else from the run that made `bundle`, or else cold. With
+    `until_idle` it returns once it has caught up and published. Otherwise it goes on until a
+    signal stops it. On several ranks, call it on each: all but rank 0 return None.
+    """
+    given, run, bundle = load_config(config, overrides), RunFolder(out), Path(bundle).resolve()
+    resolve(given.model)  # to refuse a wrong key before any work is done
+    if (path := run.path.resolve()).is_relative_to(bundle) or bundle.is_relative_to(path):
+        raise UserError("--out and --bundle lie one in the other. Give each a folder of its own.")
+    if given.tracking.mlflow:
+        import_mlflow()
+    with quiet_libraries(), join(given) as world, ExitStack() as held:
+        log = TrainingLog(world.rank == 0, quiet)
+        given = world.first(lambda: streamable(given, log))
+        world.first(lambda: check_kernels(given, world.device.type))
+        source = world.agree(lambda: held.enter_context(closing(open_source(given, run))))
+        given, forgotten = world.first(lambda: _begin(given, run, bundle, held))
+        require_shared("--out", run.path, world)
+        start = None
+        if world.first(run.saved_steps):
+            given = world.first(lambda: resumed(given, run, log))
+        else:
+            start = Starter(run, world, log, source, forgotten, until_idle).start(given)
+            given = start.config
+        if given.tracking.mlflow:
+            world.first(lambda: _track(run, given, log, held))
+        feed = Feed(given, run, source, log, until_idle)
+        with freeing_tables(), keeping_freed_memory():
+            summary = _follow(given, run, bundle, world, log, feed, start)
+        world.agree(held.close)  # the tracker may have much to upload
+    return summary if world.rank == 0 else None
+
+
+def _follow(
+    config: Config,
+    run: RunFolder,
+    bundle: Path,
+    world: World,
+    log: TrainingLog,
+    feed: Feed,
+    start: Start | None,
+) -> StreamSummary:
+    checkpoints = StreamCheckpoints(config, run, world, log)
+    checkpoint = None if start else checkpoints.newest()
+    folder = round_folder(run, position_of(checkpoint.progress).encoder if checkpoint else 0)
+    loop = StepLoop(config, world.agree(lambda: EncoderSpec.load(folder)).layout, run, world, log)
+    lesson = (RetrieverLesson if config.data.recommends else RankerLesson)(config, loop, world)
+    plan = {"ranks": world.size, "device": world.device.type, "tables": loop.engine.store.placement}
+    world.first(lambda: write_json(run.plan_file, plan))
+    if checkpoint:
+        position = checkpoints.restore(loop, checkpoint)
+        log.say(f"Resuming from step {loop.progress.step:,}, after {position.read:,} rows.")
+    else:
+        assert start is not None
+        position = _take_weights(start, loop, world, log)
+        if isinstance(lesson, RetrieverLesson):
+            figures = lesson.score_events(folder, VALID).figures(slice(None))
+            position = position.moved(usual=with_round({}, figures, 0))
+        checkpoints.save(loop, position)
+    world.first(lambda: remove_folder(run.scratch))
+    follower = Follower(config, run, bundle, world, log, feed, loop, lesson, checkpoints, position)
+    return follower.follow()
+
+
+def _take_weights(start: Start, loop: StepLoop, world: World, log: TrainingLog) -> Position:
+    world.agree(loop.engine.store.initialise)
+    if start.parent:
+        WarmStart(
+            load_config(start.config, {"train.init_from": str(start.parent)}), world
+        ).copy_into(loop.engine)
+    origin = f"from {start.config.train.init_from}" if start.config.train.init_from else "cold"
+    log.say(
+        f"Starting {start.config.model.name} {origin}: "
+        f"{sum(loop.engine.layout.tables.values()):,} table rows, "
+        f"{world.size} {world.device.type} rank{'s' * (world.size > 1)}."
+    )
+    return start.position
+
+
+def _begin(
+    config: Config, run: RunFolder, bundle: Path, held: ExitStack
+) -> tuple[Config, Forgotten]:
+    """Lock the run and enter it in the ledger. A new one continues the model that is served."""
+    require_replaceable(bundle)
+    with writing(bundle, wait=True) as writer:
+        catch_up(writer)
+        held.enter_context(run.locked())
+        ledger, path = writer.ledger, run.path.resolve()
+        if not run.saved_steps():
+            run.check_settings(config)
+            if serving_run_id(bundle) and not config.train.init_from:
+                config = load_config(config, {"train.init_from": str(_serving_run(ledger, run))})
+        if ledger.run(path) is None:
+            enter_run(ledger, path, "exported")
+            if parent := config.train.init_from:
+                parent = Path(parent).expanduser().resolve()
+                if parent.is_dir() and not ledger.run(parent):
+                    enter_run(ledger, parent, "ancestor")
+        if ledger.current:
+            writer.save()
+        return config, ledger.forgotten_ids()
+
+
+def _serving_run(ledger: Ledger, run: RunFolder) -> Path | None:
+    try:
+        return starting_point(ledger, run, None, afresh=False).events
+    except UserError:
+        raise UserError(
+            f"The run that made {ledger.bundle} is not known, or was pruned. Name it with "
+            "train.init_from=RUN, or start cold with another --bundle."
+        ) from None
+
+
+def _track(run: RunFolder, config: Config, log: TrainingLog, held: ExitStack) -> None:
+    log.tracker = held.enter_context(Tracker(run, config, log.warn))

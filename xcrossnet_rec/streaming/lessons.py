@@ -1,0 +1,157 @@
+"""Score and learn a prepared round, on every rank: a ranker's rows, or a recommender's events."""
+
+from collections.abc import Iterator
+from math import ceil, exp, inf
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from xcrossnet_rec.arrays import Ragged
+from xcrossnet_rec.cluster.world import World
+from xcrossnet_rec.config import Config
+from xcrossnet_rec.data.layout import Rows
+from xcrossnet_rec.data.sequences.embedding import Embedder
+from xcrossnet_rec.data.sequences.stored import TRAIN, SequenceLog
+from xcrossnet_rec.retrieval.metrics import Queries
+from xcrossnet_rec.retrieval.scoring import NETWORK_ALONE, Vectors
+from xcrossnet_rec.runs.retriever import reader_of
+from xcrossnet_rec.streaming.gate import Figure, Scores, task_figures
+from xcrossnet_rec.streaming.rounds import Round
+from xcrossnet_rec.tasks.held_out import HeldOut
+from xcrossnet_rec.training.loop import StepLoop
+from xcrossnet_rec.training.retriever_learner import sequence_source
+
+_QUERIES, _SCORES = (200, 1000), 2**27  # that a recommender's round is judged on
+
+
+class RoundSource:
+    """A round's batches. The stream's position is saved between rounds, and never within one."""
+
+    epoch_steps = inf
+
+    def __init__(self, batches: Iterator[Rows], steps: int, rows: int, before: int) -> None:
+        self._batches, self._steps, self._rows, self._before = batches, steps, rows, before
+        self._given = 0
+
+    def __next__(self) -> Rows:
+        if self._given == self._steps:
+            raise StopIteration
+        self._given += 1
+        return next(self._batches)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows": self._before + self._rows * self._given // self._steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        assert state == self.state_dict()
+
+
+class RankerLesson:
+    scores_as_it_learns = True
+
+    def __init__(self, config: Config, loop: StepLoop, world: World) -> None:
+        self._config, self._loop, self._world = config, loop, world
+
+    def score(self, round: Round) -> Scores:
+        """Score the rows, and learn none."""
+        batches = self._batches(round)
+        logits = [one.cpu() for one, _ in self._loop.engine.score(iter(batches))]
+        return self._scores(batches, logits, has_learnt=False)
+
+    def learn(self, round: Round) -> Scores | None:
+        """Return what each step's forward pass gave, which came before it learnt its batch."""
+        batches, logits = self._batches(round), list[torch.Tensor]()
+        source = RoundSource(iter(batches), len(batches), round.rows, self._loop.progress.rows)
+        self._loop.learn(source, lambda result: logits.append(result.logits.clone()))
+        return self._scores(batches, logits, has_learnt=True)
+
+    def _batches(self, round: Round) -> list[Rows]:
+        """They are of one size, since a short last one would weigh its rows far more."""
+        assert round.split is not None
+        size, world = (
+            ceil(round.rows / ceil(round.rows / self._config.train.batch_size)),
+            self._world,
+        )
+        split = round.split
+        return world.agree(lambda: list(split.batches(size, rank=world.rank, world=world.size)))
+
+    def _scores(self, batches: list[Rows], logits: list[torch.Tensor], has_learnt: bool) -> Scores:
+        outcomes = self._loop.engine.layout.outcomes
+        predictions = (outcomes.predict(one.cpu().numpy()) for one in logits)
+        pairs = zip(batches, predictions, strict=True)
+        own = [HeldOut.of(outcomes.tasks, rows, np.nan_to_num(one)) for rows, one in pairs]
+        steps = zip(*self._world.each(lambda: own), strict=True)
+        rows = HeldOut.joined(share for shares in steps for share in shares)
+        # A negative that was kept stands for those that were left out.
+        kept = np.where(rows.targets[:, 0] == 0, exp(outcomes.logit_offset), 1)
+        bare = HeldOut(rows.tasks, rows.targets, rows.predictions, rows.weights / kept)
+
+        def figures(part: slice) -> list[Figure]:
+            return list(task_figures(rows.tasks, bare.take(part).metrics(), has_learnt=has_learnt))
+
+        grouped = HeldOut(bare.tasks, bare.targets, bare.predictions, bare.weights, rows.groups)
+        return Scores(len(rows), grouped.metrics(), figures)
+
+
+class RetrieverLesson(RankerLesson):
+    """A step sees only some negatives, so a sample is ranked in the whole catalogue beforehand."""
+
+    scores_as_it_learns = False
+
+    def score(self, round: Round) -> Scores:
+        assert round.folder is not None
+        return self.score_events(round.folder, TRAIN)
+
+    def score_events(self, folder: Path, role: int) -> Scores:
+        """Rank the events of a role that follow another of their user's."""
+        world, engine = self._world, self._loop.engine
+        log = world.agree(lambda: SequenceLog(folder))
+        is_asked = log.roles.items == role
+        is_asked[log.roles.starts] = False
+        events = np.flatnonzero(is_asked)
+        count = min(len(events), int(np.clip(_SCORES // log.size, *_QUERIES)))
+        if not count:
+            return Scores(0, {}, lambda part: [])
+        events = events[np.argsort(log.times.items[events], kind="stable")]
+        events = events[np.linspace(0, len(events) - 1, count).astype(int)]
+        users = log.roles.starts.searchsorted(events, "right") - 1
+        starts = log.roles.starts[users]
+        targets = log.items.items[events]
+        queries = Queries(users, Ragged(log.items.items, starts, events - starts), targets)
+
+        def network(rows: Iterator[Rows]) -> Iterator[dict[str, Vectors]]:
+            for outputs, _ in engine.outputs(rows):
+                yield {name: values.cpu().numpy() for name, values in outputs.items()}
+
+        embedder = Embedder(network, world.rank, world.size, world.each)
+        embedded = embedder.embed(reader_of(self._config, log), queries)
+        top_k = engine.layout.tasks[0].top_k
+        metrics, _ = embedded.judged(log.rule(NETWORK_ALONE, "valid"), top_k)
+
+        # NDCG falls whenever new items take over, and no stream could tell that from a fault. But
+        # a known item should still suit the user who chose it better than it suits another.
+        own, others = np.arange(count), np.random.default_rng(0).permutation(count)
+        gaps = embedded.products(own, targets) - embedded.products(others, targets)
+        was_learnt = np.bincount(log.items.items[log.roles.items < role], minlength=log.size) > 0
+        wins = np.where(was_learnt[targets], (1 + np.sign(gaps)) / 2, np.nan)
+
+        def figures(part: slice) -> list[Figure]:
+            known = wins[part][~np.isnan(wins[part])]
+            name = "match of items to their users"
+            return (
+                [Figure(name, "order", float(known.mean()), len(known), 0.5)] if len(known) else []
+            )
+
+        return Scores(count, metrics, figures)
+
+    def learn(self, round: Round) -> Scores | None:
+        config, folder, progress = self._config, round.folder, self._loop.progress
+        assert folder is not None
+        log = self._world.agree(lambda: SequenceLog(folder))
+        if log.sizes.events:
+            batches = sequence_source(config, log, self._world, config.train.seed + progress.step)
+            source = RoundSource(batches, batches.epoch_steps, round.rows, progress.rows)
+            self._loop.learn(source, lambda result: None)
+        return None

@@ -1,0 +1,51 @@
+"""Hold where a stream stands, which every checkpoint stores beside the weights."""
+
+from typing import Any, NamedTuple, Self
+
+from pydantic import Field
+
+from xcrossnet_rec.settings import Settings
+from xcrossnet_rec.tasks.base import Metrics
+
+
+class Suspect(NamedTuple):
+    """Rows that the gate refused as one round, counted as `Position.read` counts them."""
+
+    start: int
+    end: int
+    size: int
+    """They are judged again in rounds of this size, before they are learnt. 0: never learnt."""
+    cause: str
+
+
+class Position(Settings):
+    format_version: int = 1
+    offsets: dict[str, Any] = Field(default_factory=dict)
+    round: int = 0
+    """How many rounds there have been, the refused ones included."""
+    encoder: int = 0
+    """The last round that was kept, whose folder holds the encoder and the event log."""
+    read: int = 0
+    rows: int = 0
+    """Those that were learnt."""
+    dead: int = 0
+    refused: int = 0
+    is_in_spell: bool = False
+    """Whether the last round was refused."""
+    suspects: tuple[Suspect, ...] = ()
+    usual: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    """For each figure that the gate watches: its recent mean, and the rows behind that."""
+    results: Metrics = Field(default_factory=dict)
+    """The parent's `metrics.json`, with the last full round's progressive metrics as `valid`."""
+    joins: str = ""
+    """A digest of the stamps that the joins' files had when they were last read."""
+    followed: tuple[int, int] = (0, 0)
+    """The rows learnt and the log's day, when the scalers last followed their numbers."""
+
+    def moved(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    @property
+    def suspect(self) -> Suspect | None:
+        """Return the latest suspicion that the next row lies under."""
+        return next((x for x in reversed(self.suspects) if x.start <= self.read < x.end), None)

@@ -1,0 +1,200 @@
+"""Take a delivery through `prepare`'s stages, from one round's encoder folder to the next one's.
+
+The layout never changes, since one engine learns all rounds. A vocabulary grows into the spare
+rows of its table. The two folders share every file that the round leaves as it was.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xcrossnet_rec.columns.vocabulary import IdStatistics, Vocabulary
+from xcrossnet_rec.config.data import DataConfig
+from xcrossnet_rec.data.derive.clock import DAY
+from xcrossnet_rec.data.encoder import SPEC_FILE, EncoderSpec, is_part, part_name
+from xcrossnet_rec.data.executors.engines import Executor, InOrder
+from xcrossnet_rec.data.executors.workspace import Workspace
+from xcrossnet_rec.data.forgotten import Forgotten
+from xcrossnet_rec.data.prepare.baselines import fit_popularity
+from xcrossnet_rec.data.prepare.deriving import derive_columns
+from xcrossnet_rec.data.prepare.encoding import ShardEncoding
+from xcrossnet_rec.data.prepare.fates import with_fates
+from xcrossnet_rec.data.prepare.fitting import fit_vocabularies, followed
+from xcrossnet_rec.data.prepare.held_back import held_back
+from xcrossnet_rec.data.prepare.inputs import InputFiles, StoredEncoder
+from xcrossnet_rec.data.prepare.merging import SPLIT, MergedEvents
+from xcrossnet_rec.data.prepare.recording import Recording
+from xcrossnet_rec.data.prepare.sequences import write_sequences
+from xcrossnet_rec.data.prepare.splitting import Splitter, TrainingRows, assign_splits
+from xcrossnet_rec.data.prepare.staging import Staged
+from xcrossnet_rec.data.read.blocks import ReadRequest
+from xcrossnet_rec.data.sequences.stored import BORDERS, USERS_FILE, counts_file
+from xcrossnet_rec.data.store.compaction import compacted
+from xcrossnet_rec.data.store.event_log import IDENTITY, EventLog
+from xcrossnet_rec.data.store.shards import Split
+from xcrossnet_rec.runs.dead_letters import Letter
+from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.storage import remove_folder
+from xcrossnet_rec.streaming.position import Position
+from xcrossnet_rec.streaming.sources import Delivery
+from xcrossnet_rec.streaming.staging import DeliveredInputs, DeliveryStaging
+
+
+@dataclass(frozen=True)
+class Round:
+    """What every rank needs to know of a prepared round."""
+
+    after: Position
+    """The position once its rows are read, and its folder is kept."""
+    folder: Path | None = None
+    """None if it has no valid row, and so changes nothing."""
+    rows: int = 0
+    """Those that are ready to be learnt."""
+    positives: int = 0
+    split: Split | None = None
+    reused_rows: dict[str, NDArray[np.int64]] = field(default_factory=dict)
+    """By table, the rows that a vocabulary took from one value and gave to another."""
+    admitted: int = 0
+    missing_rates: dict[str, float] = field(default_factory=dict)
+    warnings: Sequence[str] = ()
+
+    def reused_in(self, table: str) -> NDArray[np.int64]:
+        return self.reused_rows.get(table, np.zeros(0, np.int64))
+
+
+def round_folder(run: RunFolder, number: int) -> Path:
+    return run.rounds / str(number)
+
+
+class RoundPreparer:
+    def __init__(self, data: DataConfig, run: RunFolder) -> None:
+        self._data, self._run, self._work = (
+            data,
+            run,
+            Workspace(str(run.scratch.resolve() / "round")),
+        )
+
+    def request(self, forgotten: Forgotten) -> ReadRequest:
+        return DeliveryStaging(DeliveredInputs(self._data, [], forgotten), self._work).request()
+
+    def prepare(
+        self, delivery: Delivery, before: Position, forgotten: Forgotten, letters: list[Letter]
+    ) -> Round:
+        """Prepare the round that follows `before`, and add its bad rows to `letters`."""
+        number, executor = before.round + 1, InOrder()
+        after = before.moved(
+            offsets=delivery.offsets, round=number, read=before.read + delivery.rows
+        )
+        former, folder = (
+            Workspace(str(round_folder(self._run, x).resolve())) for x in (before.encoder, number)
+        )
+        remove_folder(self._work.folder)
+        remove_folder(folder.folder)
+        inputs = DeliveredInputs(self._data, delivery.blocks, forgotten).continuing(former.folder)
+        staging = DeliveryStaging(
+            inputs, self._work, former if inputs.stamp == before.joins else None
+        )
+        staged = staging.stage(executor, letters)
+        if not staged.chunks:
+            return Round(after)
+
+        for name in (part_name("side", at) for at in range(len(inputs.side_tables))):
+            staged.side_tables.copy_to(folder, name)
+        merge = MergedEvents.of(
+            executor, inputs, inputs.log, staged.chunks, (), self._work / "merge"
+        )
+        merge = with_fates(executor, merge)
+        after = after.moved(encoder=number, joins=inputs.stamp)
+        round = self._build(executor, merge, staged, folder, after)
+        forgotten.write(folder.folder)
+        return replace(round, warnings=merge.statistics.notes)
+
+    def _build(
+        self,
+        executor: Executor,
+        merge: MergedEvents,
+        staged: Staged,
+        folder: Workspace,
+        after: Position,
+    ) -> Round:
+        inputs, log = merge.inputs, EventLog(folder)
+        assert inputs.parent is not None and inputs.parent_folder is not None
+        parent = StoredEncoder(inputs.parent, Workspace(str(inputs.parent_folder)))
+        splitter = Splitter(inputs.cut, sum(chunk.rows for chunk in merge.chunks[SPLIT]), 0, ())
+        summaries, needed_from = list[Any](), merge.horizon
+        if inputs.derivations:
+            work = self._work / "derived"
+            _, summaries, needed_from = derive_columns(executor, merge, splitter, work, log)
+        Recording(merge, log, parent.spec.layout.outcomes, needed_from).run(executor, (), summaries)
+        compacted(EventLog.open(folder.folder))
+
+        # Rows are numbered on through the stream, so that no draw is the same in every round.
+        chunks = merge.chunks[SPLIT] + held_back(executor, merge, splitter)
+        chunks = [replace(x, rows_before=x.rows_before + after.rows) for x in chunks]
+        training = assign_splits(executor, inputs, chunks, splitter) if chunks else None
+        spec, round = parent.spec, Round(after, folder.folder)
+        if training and training.rows:
+            spec = spec.model_copy(update={"generation": spec.generation + 1})
+            fit_vocabularies(executor, inputs, staged, training, parent, self._work, folder)
+            # Scalers move as often as under `retrain`, or more while the stream is young.
+            rows, day = after.rows + training.rows, merge.end // DAY
+            if rows >= 2 * after.followed[0] or day > after.followed[1]:
+                spec = spec.model_copy(update=dict(followed(executor, inputs, training, {}, spec)))
+                after = after.moved(followed=(rows, day))
+            round = self._encode(executor, inputs, training, parent, StoredEncoder(spec, folder))
+            round = replace(round, after=after)
+        _complete(folder, spec, parent)
+        return round
+
+    def _encode(
+        self,
+        executor: Executor,
+        inputs: InputFiles,
+        training: TrainingRows,
+        parent: StoredEncoder,
+        encoder: StoredEncoder,
+    ) -> Round:
+        chunks, split = training.chunks, None
+        if inputs.data.recommends:
+            write_sequences(inputs.data, chunks, parent, parent.folder, encoder, is_round=True)
+        else:
+            kept = [IDENTITY, *(one.name for one in inputs.kept_inputs)]
+            encoding = ShardEncoding(self._work, encoder, None, 0, training.sizes, kept, True)
+            stored = encoding.run(executor, chunks)[0]["train"]
+            split = Split(self._work / "shards", stored.record, stored.shards)
+            if inputs.schema.item:
+                fit_popularity(chunks, parent, encoder)
+        admitted, reused = 0, {}
+        for table in encoder.spec.vocabularies:
+            fresh = IdStatistics.load(encoder.part("history", table)).fresh_rows.astype(np.int64)
+            reused[table] = fresh[fresh < len(Vocabulary.load(parent.part("vocabulary", table)))]
+            admitted += len(fresh)
+        return Round(
+            Position(),
+            encoder.folder.folder,
+            training.rows,
+            training.positives,
+            split,
+            reused,
+            admitted,
+            training.missing_rates,
+        )
+
+
+def _complete(folder: Workspace, spec: EncoderSpec, parent: StoredEncoder) -> None:
+    """Link the parts that the round has not written. Those keep their checksums, unread."""
+    written = [path for path in folder.folder.iterdir() if is_part(path.name)]
+    names = {path.name for path in written}
+    if USERS_FILE in names:  # the counts of earlier splits would pass for later ones
+        names |= set(map(counts_file, BORDERS))
+    shared = {x: digest for x, digest in (parent.spec.checksums or {}).items() if x not in names}
+    for name in shared:
+        parent.folder.copy_to(folder, name)
+    former = parent.folder.folder
+    linked = [x for x in written if (former / x.name).exists() and x.samefile(former / x.name)]
+    shared |= {path.name: (parent.spec.checksums or {})[path.name] for path in linked}
+    spec.save(folder.folder / SPEC_FILE, set(written) - set(linked), shared)
