@@ -55,9 +55,12 @@ class FeatureStore:
     """Encodes the columns that a request gives, and looks up those that it lacks."""
 
     def __init__(
-        self, reader: RowReader, encoder: FeatureEncoder, files: Mapping[str, pa.Buffer]
+        self, reader: RowReader, encoder: FeatureEncoder, files: Mapping[str, Sequence[pa.Buffer]]
     ) -> None:
-        """`files` holds the tables that are stored encoded. Others are encoded as they are read."""
+        """`files` has each table that is stored encoded, and then its deltas.
+
+        Others are encoded as they are read.
+        """
         side = reader.tables
         extra: list[Column] = [
             Category(kind="category", name=_KEY + x, source=x) for x in side.keys
@@ -74,11 +77,12 @@ class FeatureStore:
         """In the order in which they are asked."""
         for name, table in side.tables.items():
             columns = [column for column in table.columns if column in reader.known]
-            self.tables[name] = (
-                MappedFeatureTable(self, name, table, columns, files[name])
-                if name in files
-                else FeatureTable(self, name, table, columns)
-            )
+            if name not in files:
+                self.tables[name] = FeatureTable(self, name, table, columns)
+            elif len(files[name]) == 1:
+                self.tables[name] = MappedFeatureTable(self, name, table, columns, files[name][0])
+            else:
+                self.tables[name] = LayeredFeatureTable(self, name, table, columns, files[name])
 
     def encode(self, raw: RawColumns, place: str) -> Features:
         """Encode raw columns, and note which of their cells a stored value may fill."""
@@ -142,9 +146,9 @@ class FeatureTable:
         budget.spend(rows.nbytes // _RAW_BYTES)
         return self._encode(rows), found
 
-    def write(self, path: Path) -> None:
-        """Store all its rows encoded, for a `MappedFeatureTable`."""
-        table, unknown = self.raw.table, self._unknown()
+    def write(self, path: Path, layer: SideTable) -> None:
+        """Store all the rows of one of its layers encoded, for a `MappedFeatureTable`."""
+        table, unknown = layer.table, self._unknown()
         (record, item), items_so_far = _stored_types(unknown, self._store.id_types), 0
         with path.open("wb") as file, TemporaryFile(dir=path.parent) as items:
             for name in (KEY, *self.raw.period):
@@ -183,9 +187,10 @@ class MappedFeatureTable(FeatureTable):
         raw: SideTable,
         columns: Sequence[str],
         file: pa.Buffer,
+        unknown: Features | None = None,
     ) -> None:
         super().__init__(store, name, raw, columns)
-        unknown, rows = self._unknown(), len(raw)
+        unknown, rows = unknown or self._unknown(), len(raw)
         self._is_list = {key: isinstance(values, Ragged) for key, values in unknown.items()}
         self._keys = np.frombuffer(file, np.uint64, rows)
         self._period = np.frombuffer(file, np.float64, rows * len(raw.period), 8 * rows)
@@ -209,6 +214,44 @@ class MappedFeatureTable(FeatureTable):
                 features[name] = Ragged(self._items, values[:, 0], values[:, 1])
                 budget.spend(int(values[:, 1].sum()) // _ENCODED_ITEMS)
         return features, found
+
+
+class LayeredFeatureTable(FeatureTable):
+    """An encoded table with deltas, the newest of which to hold a key gives its features."""
+
+    def __init__(
+        self,
+        store: FeatureStore,
+        name: str,
+        raw: SideTable,
+        columns: Sequence[str],
+        files: Sequence[pa.Buffer],
+    ) -> None:
+        super().__init__(store, name, raw, columns)
+        pairs, unknown = zip(raw.layers, reversed(files), strict=True), self._unknown()
+        self._layers = [MappedFeatureTable(store, name, x, columns, y, unknown) for x, y in pairs]
+
+    def lookup(self, keys: Sequence[Any], times: Any, budget: Budget) -> tuple[Features, Any]:
+        key = key_columns(np.broadcast_arrays(*keys))[KEY]
+        if (times := times if self.raw.is_as_of else None) is not None:
+            key, times = np.broadcast_arrays(key, times)
+        places, parts = [], []
+        for at, among, own in self.raw.by_layer(key):
+            places.append(among)
+            parts.append(
+                self._layers[at].lookup([own], times if times is None else times[among], budget)
+            )
+        if len(parts) == 1:
+            return parts[0]
+        order, (each, found) = np.argsort(np.concatenate(places)), zip(*parts, strict=True)
+        features = {name: _joined([one[name] for one in each])[order] for name in each[0]}
+        return features, _joined(found)[order]
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    if isinstance(parts[0], Ragged):
+        return Ragged.of(_joined([x.flat() for x in parts]), _joined([x.lengths for x in parts]))
+    return np.concatenate(parts)
 
 
 def _stored_types(

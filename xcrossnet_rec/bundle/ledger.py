@@ -27,6 +27,11 @@ LEDGER_FILE, NEXT_FILE, ROLLBACK_FILE = "ledger.json", "next.json", "rollback.tx
 KEPT_MODELS = 5
 KEPT_A_MODEL = 5
 """A model's latest versions. Its first one is kept as well."""
+STREAM = "stream"
+"""The command whose versions of one run all count as one model."""
+KEPT_A_STREAM = 10
+"""Its latest versions. So that it can go further back, it keeps more, ever further apart."""
+_PERIODS, _KEPT_PERIODS = (600, 3_600, 86_400), 3  # the first version of each of the latest
 
 
 def _from_stored(path: Path, info: Any) -> Path:
@@ -74,6 +79,8 @@ class Version(_Entry):
     lineage: Lineage = Lineage()
     forgotten: int = 0
     """How many ids had been forgotten when it was last cleared of them."""
+    added_bytes: int | None = None
+    """Of the files that it shared with no other version when it was made."""
 
 
 class LedgerRun(_Entry):
@@ -83,6 +90,8 @@ class LedgerRun(_Entry):
     """The run whose events it continues."""
     began_on: Place | None = None
     """The run whose state was being served when the day began."""
+    published: str | None = None
+    """A stream's last `run_id`. While another is being served, the stream publishes nothing."""
     forgotten: int = 0
 
 
@@ -178,12 +187,20 @@ class Ledger(_Entry):
 
     def drop_old_versions(self) -> None:
         """Count models and each one's versions apart, so that refreshes never push a model out."""
-        by_model: dict[int, list[int]] = {}
+        streams = {one.lineage.model for one in self.versions if one.command == STREAM}
+        by_model: dict[Path | int, list[Version]] = {}
         for one in reversed(self.versions):
-            by_model.setdefault(one.parts["model"], []).append(one.number)
+            run = one.lineage.model
+            by_model.setdefault(run if run and run in streams else one.parts["model"], []).append(
+                one
+            )
         kept = {self.serving, self.previous}
-        for numbers in list(by_model.values())[: self.kept_models]:
-            kept |= {*numbers[:KEPT_A_MODEL], numbers[-1]}
+        for model, own in list(by_model.items())[: self.kept_models]:
+            latest = own[: KEPT_A_STREAM if model in streams else KEPT_A_MODEL]
+            kept |= {one.number for one in (*latest, own[-1])}
+            for period in _PERIODS if model in streams else ():
+                firsts = {one.made // period: one.number for one in own}
+                kept |= {*list(firsts.values())[:_KEPT_PERIODS]}
         self.versions = [one for one in self.versions if one.number in kept]
 
 

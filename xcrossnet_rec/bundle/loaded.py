@@ -1,14 +1,17 @@
 """Open a bundle's folder, with every file checked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnxruntime
 import pyarrow as pa
 
-from xcrossnet_rec.bundle.embedding_store import MappedEmbeddingStore
+from xcrossnet_rec.bundle.deltas import split_name
+from xcrossnet_rec.bundle.files import BundleFiles, T, map_file
 from xcrossnet_rec.bundle.manifest import (
     EXAMPLE,
     GRAPH,
@@ -18,6 +21,7 @@ from xcrossnet_rec.bundle.manifest import (
     VOCABULARY,
     WEIGHTS,
     Manifest,
+    damaged,
     features_file,
 )
 from xcrossnet_rec.bundle.network import OnnxNetwork, Scoring, open_session
@@ -29,30 +33,92 @@ from xcrossnet_rec.bundle.tensors import StandaloneGraph, cell_encoder
 from xcrossnet_rec.columns.encoder import FeatureEncoder
 from xcrossnet_rec.columns.id_map import IdMap, by_feature, stored_maps
 from xcrossnet_rec.columns.transforms import field_key
-from xcrossnet_rec.columns.vocabulary import Vocabulary
-from xcrossnet_rec.data.encoder import EncoderSpec, part_path
 from xcrossnet_rec.data.popularity import POPULARITY_FILE, Popularity
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.storage import parse_json
 
 # Smaller bundles are read into memory, where nothing that happens to the files can reach them.
 MAPPED_FROM_BYTES = 1 << 28
+_MAPPED_DELTA_BYTES = 1 << 22
+
+
+class CheckedFiles(BundleFiles):
+    """Checks the files of a manifest, but for those that it took over unchanged from another."""
+
+    def __init__(self, folder: Path, former: "CheckedFiles | None") -> None:
+        super().__init__(folder)
+        self._made: dict[Hashable, Any] = {}
+        self._offered = {} if former is None else former._offered | former._made
+
+    def open(self) -> Manifest:
+        self._manifest = manifest = Manifest.read(self.folder)
+        self.is_mapped = sum(file.bytes for file in manifest.files.values()) >= MAPPED_FROM_BYTES
+        self._identities = {name: self._identity(name) for name in manifest.files}
+        for name in manifest.files:
+            self.once(partial(manifest.verify, self.folder, [name]), "checked", [name])
+        return manifest
+
+    def close(self) -> None:
+        """Let go of what it did not take over."""
+        self._offered = {}
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._manifest.files
+
+    def read(self, name: str) -> pa.Buffer:
+        def load() -> pa.Buffer:
+            is_small_delta = split_name(name)[1] and self._size(name) < _MAPPED_DELTA_BYTES
+            if self.is_mapped and name in self.names and not is_small_delta:
+                return map_file(self.folder / name)
+            return pa.py_buffer(self._manifest.contents(self.folder, name))
+
+        return self.once(load, "content", [name])
+
+    def once(self, make: Callable[[], T], what: str, names: Sequence[str]) -> T:
+        key = what, *map(self._identities.get, names)
+        if key not in self._made:
+            if key in self._offered:
+                self._made[key] = self._offered[key]
+            else:
+                made = make()
+                if key != (what, *map(self._identity, names)):
+                    raise damaged(self.folder, "it changed while it was being read")
+                self._made[key] = made
+        return cast(T, self._made[key])
+
+    def _size(self, name: str) -> int:
+        return self._manifest.files[name].bytes
+
+    def _identity(self, name: str) -> Hashable:
+        with suppress(OSError, KeyError):
+            stat, stated = (self.folder / name).stat(), self._manifest.files[name]
+            return stated.sha256, stat.st_ino, stat.st_size, stat.st_mtime_ns
+        return None
 
 
 class Bundle(Recommender):
     """A bundle, loaded and ready to score."""
 
-    def __init__(self, path: str | Path, threads: int | None = None) -> None:
-        """No `threads`: one for each core."""
+    def __init__(
+        self, path: str | Path, threads: int | None = None, former: "Bundle | None" = None
+    ) -> None:
+        """No `threads`: one for each core.
+
+        All that is unchanged is shared with the `former` bundle, which stays as it is. So a delta
+        is applied in time that follows its own size.
+        """
         self.path, self._threads = Path(path), threads
-        while True:  # an export may swap the folder between two of our reads
-            folder = self._identity()
+        files = former.files if former else None
+        while True:  # the folder may be swapped between two of our reads, and again a second later
+            folder, files = self._identity(), CheckedFiles(self.path, files)
             try:
-                self._load()
-            except UserError:
+                self._load(files)
+            except (UserError, OSError):
                 if folder == self._identity():
                     raise
             if folder == self._identity():
+                files.close()
                 return
 
     def open_graph(self, name: str) -> tuple[FeatureEncoder, Scoring]:
@@ -70,16 +136,12 @@ class Bundle(Recommender):
         if not all(np.isfinite(scores).all() for scores in found):
             raise UserError(f"{self.path} gives no prediction for its own example.")
 
-    def _load(self) -> None:
-        self.manifest = manifest = Manifest.read(self.path)
-        manifest.verify(self.path)
-        self._is_mapped = sum(file.bytes for file in manifest.files.values()) >= MAPPED_FROM_BYTES
-        self.example = parse_json(manifest.contents(self.path, EXAMPLE)).get("rows", [])
-        side = {
-            x: pa.ipc.open_file(self._read(f)).read_all() for x, f in manifest.side_files.items()
-        }
-        files = {name: features_file(at) for at, name in enumerate(manifest.side_tables)}
-        encoded = {name: self._read(file) for name, file in files.items() if file in manifest.files}
+    def _load(self, files: CheckedFiles) -> None:
+        self.files, self.manifest = files, (manifest := files.open())
+        self.example = parse_json(files.read(EXAMPLE).to_pybytes()).get("rows", [])
+        side = {name: files.side_table(file) for name, file in manifest.side_files.items()}
+        chains = {x: files.chain(features_file(at)) for at, x in enumerate(manifest.side_tables)}
+        encoded = {name: [*map(files.read, chain)] for name, chain in chains.items() if chain}
         encoder, network = self.open_graph(manifest.graph) if manifest.graph else (None, None)
         self.copies_context = isinstance(network, StandaloneGraph)
         reader = RowReader(manifest.reading, side)
@@ -90,17 +152,15 @@ class Bundle(Recommender):
             manifest.id, reader, encoder, network, manifest.oov_columns, popularity, encoded
         )
         if manifest.retriever and INDEX_SPEC in manifest.files:  # the gate's copy has no index
-            self.retriever = open_retriever(
-                manifest.retriever, self.path, self._read, side, self._threads
-            )
+            self.retriever = open_retriever(manifest.retriever, files, side, self._threads)
 
     def _network(self) -> tuple[FeatureEncoder, Scoring]:
-        manifest = self.manifest
-        stores = {x: MappedEmbeddingStore(one, self._read(x)) for x, one in manifest.tables.items()}
+        manifest, files = self.manifest, self.files
+        stores = {name: files.embeddings(name, one) for name, one in manifest.tables.items()}
         oov_keys, tasks = list(map(field_key, manifest.oov_columns)), len(manifest.reading.tasks)
-        id_maps = read_id_maps(self.path, self._read)
-        return read_encoder(self.path, self._read), OnnxNetwork(
-            self._session(NETWORK, WEIGHTS), manifest.network, stores, oov_keys, tasks, id_maps
+        session = self._session(NETWORK, WEIGHTS)
+        return files.encoder(), OnnxNetwork(
+            session, manifest.network, stores, oov_keys, tasks, files.id_maps()
         )
 
     def _standalone(self) -> tuple[FeatureEncoder, Scoring]:
@@ -108,39 +168,19 @@ class Bundle(Recommender):
         return cell_encoder(self.manifest.reading), StandaloneGraph(session, self.manifest.reading)
 
     def _session(self, graph: str, *data: str) -> onnxruntime.InferenceSession:
-        names = [graph, *self.manifest.files.keys() & set(data)]
-        contents = None if self._is_mapped else {name: self._read(name) for name in names}
-        return open_session(self.path / graph, self._threads, contents)
+        files = self.files
+        names = [graph, *(name for one in dict.fromkeys(data) for name in files.chain(one))]
 
-    def _read(self, name: str) -> pa.Buffer:
-        if self._is_mapped:
-            return map_file(self.path / name)
-        return pa.py_buffer(self.manifest.contents(self.path, name))
+        def load() -> onnxruntime.InferenceSession:
+            contents = None if files.is_mapped else {name: files.read(name) for name in names}
+            return open_session(self.path / graph, self._threads, contents)
 
-    def _identity(self) -> int | None:
+        return files.once(load, "session", names)
+
+    def _identity(self) -> tuple[int, int] | None:
+        """A deleted folder's inode is soon used again, so that alone would not do."""
         try:
-            return self.path.stat().st_ino
+            stat = self.path.stat()
         except OSError:
             return None
-
-
-def map_file(path: Path) -> pa.Buffer:
-    with pa.memory_map(str(path)) as file:
-        return file.read_buffer()
-
-
-def read_id_maps(
-    folder: Path, read: Callable[[str], pa.Buffer], prefix: str = ""
-) -> dict[str, IdMap]:
-    """Open a bundle's id maps, by feature."""
-    spec = EncoderSpec.load(folder, prefix)
-    return by_feature(spec, stored_maps(spec, read(prefix + IDS))) if spec.capacities else {}
-
-
-def read_encoder(
-    folder: Path, read: Callable[[str], pa.Buffer], prefix: str = ""
-) -> FeatureEncoder:
-    """Open the encoder of a bundle whose files have been checked. `read` gives one by name."""
-    spec, kind = EncoderSpec.load(folder, prefix), f"{prefix}vocabulary"
-    paths = {x: part_path(folder, kind, at) for at, x in enumerate(spec.vocabularies)}
-    return spec.feature_encoder({x: Vocabulary.load(p, read(p.name)) for x, p in paths.items()})
+        return stat.st_ino, stat.st_ctime_ns

@@ -4,9 +4,11 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from xcrossnet_rec.bundle.deltas import split_name
 from xcrossnet_rec.bundle.embedding_store import Precision, TablesFile
 from xcrossnet_rec.bundle.network import NetworkInput
 from xcrossnet_rec.bundle.recommending.retriever import RetrieverSpec
@@ -52,6 +54,7 @@ def features_file(position: int | str) -> str:
 
 
 def is_bundle_file(name: str) -> bool:
+    name = split_name(name)[0]
     return name in _NAMED or any(form.fullmatch(name) for form in (_NUMBERED, FILE_NAME))
 
 
@@ -100,6 +103,10 @@ class Manifest(Settings):
         return {name: side_file(at) for at, name in enumerate(self.side_tables)}
 
     @property
+    def delta_bytes(self) -> int:
+        return sum(file.bytes for name, file in self.files.items() if split_name(name)[1])
+
+    @property
     def first_id(self) -> str:
         return self.origin or self.id
 
@@ -110,7 +117,7 @@ class Manifest(Settings):
         found: dict[Part, list[str]] = {"model": [self.run_id]}
         for name, file in self.files.items():
             if not name.startswith(_DERIVED):
-                found.setdefault(owners.get(name, "model"), []).append(file.sha256)
+                found.setdefault(owners.get(split_name(name)[0], "model"), []).append(file.sha256)
         return {part: _digest({"files": sorted(each)}) for part, each in found.items()}
 
     def has_content_of(self, other: Self) -> bool:
@@ -144,6 +151,7 @@ class Manifest(Settings):
 
         manifest = cls.parse(read_manifest(path, check), f"{path} is damaged, at manifest")
         needed = {manifest.graph, *manifest.tables, *manifest.side_files.values()} - {None}
+        needed |= {split_name(name)[0] for name in manifest.files}
         if not all(map(is_bundle_file, manifest.files)) or needed - manifest.files.keys():
             raise damaged(folder, f"{MANIFEST} lists the wrong files")
         return manifest
@@ -154,6 +162,16 @@ class Manifest(Settings):
             if not (folder / name).is_file():
                 raise damaged(folder, f"{name} is missing")
             self._compare(folder, name, StoredFile.of(folder / name))
+
+    def verify_unless_untouched(self, folder: Path, names: Iterable[str] | None = None) -> None:
+        """Check only those files that have another size, or were written after the manifest."""
+        written = (folder / MANIFEST).stat().st_mtime_ns
+        for name in self.files if names is None else names:
+            with suppress(OSError):
+                stat = (folder / name).stat()
+                if stat.st_size == self.files[name].bytes and stat.st_mtime_ns <= written:
+                    continue
+            self.verify(folder, [name])
 
     def contents(self, folder: Path, name: str) -> bytes:
         """Return a file's bytes, checked."""
@@ -166,6 +184,9 @@ class Manifest(Settings):
 
     def _compare(self, folder: Path, name: str, found: StoredFile) -> None:
         stated = self.files[name]
+        others = (x for x, file in self.files.items() if file == found and split_name(x)[1])
+        if found != stated and split_name(name)[1] and (other := next(others, None)):
+            raise damaged(folder, f"its deltas are out of order, since {name} holds {other}")
         if found.bytes != stated.bytes:
             raise damaged(folder, f"{name} has {found.bytes:,} bytes, not {stated.bytes:,}")
         if found != stated:

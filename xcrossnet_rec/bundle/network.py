@@ -73,6 +73,10 @@ class OnnxNetwork:
             predictions[rows] = self.run(self.feed(batch, count))
         return Scores(predictions, oov_shares(features, self._oov_keys, size))
 
+    @property
+    def input_names(self) -> list[str]:
+        return [one.name for one in self._session.get_inputs()]
+
     def run(self, feed: dict[str, NDArray[Any]]) -> Any:
         return self._session.run([PREDICTIONS], feed)[0]
 

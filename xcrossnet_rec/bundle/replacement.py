@@ -89,6 +89,14 @@ class LedgerWriter:
         shutil.copyfile(source / MANIFEST, folder / MANIFEST)
         return folder
 
+    def link(self, source: Path) -> Path:
+        """Return a scratch copy of a kept version that reads and writes none of its files."""
+        manifest, folder = Manifest.read(source), self.scratch()
+        manifest.verify_unless_untouched(source)
+        for name in manifest.files:
+            link_or_copy(source / name, folder / name)
+        return folder
+
     def copy_serving(self) -> Path:
         """Return a scratch copy of what is being served, from its kept version if need be."""
         *others, last = self.ledger.copies()
@@ -98,16 +106,27 @@ class LedgerWriter:
         return self.copy(last)
 
     def publish(
-        self, staged: Path, command: str, lineage: Lineage, *, keep_previous: bool = False
+        self,
+        staged: Path,
+        command: str,
+        lineage: Lineage,
+        *,
+        keep_previous: bool = False,
+        is_delta: bool = False,
     ) -> Version:
-        """Keep a staged bundle as a version, and serve it. It must hold no forgotten id."""
+        """Keep a staged bundle as a version, and serve it. It must hold no forgotten id.
+
+        For a delta, the files that are being served already are neither checked nor copied again.
+        """
         require_replaceable(self.bundle)
         version = self._add(staged, command)
         version.lineage, version.forgotten = lineage, len(self.ledger.forgotten_ids())
-        self.serve(version, keep_previous=keep_previous)
+        self.serve(version, keep_previous=keep_previous, is_delta=is_delta)
         return version
 
-    def serve(self, version: Version, *, keep_previous: bool = False) -> None:
+    def serve(
+        self, version: Version, *, keep_previous: bool = False, is_delta: bool = False
+    ) -> None:
         """Put a kept version in the bundle's folder. `keep_previous`: a rollback passes it over."""
         ledger, source = self.ledger, self.ledger.folder_of(version)
         if version.number != ledger.serving:
@@ -115,14 +134,33 @@ class LedgerWriter:
                 ledger.previous = ledger.serving
             ledger.serving = version.number
         ledger.drop_old_versions()
-        if (found := _intact(self.bundle)) is None or found.id != Manifest.read(source).id:
+        found = _manifest(self.bundle)
+        if not (found and found.id == Manifest.read(source).id and _intact(self.bundle)):
             require_replaceable(self.bundle)
-            _flush(staged := self.copy(source))
+            _flush(
+                staged := self._follow(source, found) if is_delta and found else self.copy(source)
+            )
             ledger.write_file(self._folder / NEXT_FILE)
             flush_to_disk(self._folder)
             exchange_folders(staged, self.bundle)
             flush_to_disk(self.bundle.parent)
         self.save()
+
+    def _follow(self, source: Path, served: Manifest) -> Path:
+        """Do as `copy` does, but link to each file that is being served already."""
+        manifest, folder = Manifest.read(source), self.scratch()
+        for name, file in manifest.files.items():
+            if file.bytes >= _LINKED_FROM_BYTES:
+                link_or_copy(source / name, folder / name)
+                continue
+            with suppress(DamagedFile):
+                if served.files.get(name) == file:
+                    served.verify_unless_untouched(self.bundle, [name])
+                    link_or_copy(self.bundle / name, folder / name)
+                    continue
+            shutil.copyfile(source / name, folder / name)
+        shutil.copyfile(source / MANIFEST, folder / MANIFEST)
+        return folder
 
     def replace(self, version: Version, staged: Path) -> None:
         """Give a kept version other files. Those that another version has too are shared."""
@@ -138,6 +176,8 @@ class LedgerWriter:
                         os.link(folder / names[file], link := staged.with_name("link"))
                         link.replace(staged / name)
                     del missing[name]
+        if version.added_bytes is None:
+            version.added_bytes = sum(file.bytes for file in missing.values())
         _flush(staged)
         (place := self.ledger.folder_of(version)).parent.mkdir(exist_ok=True)
         exchange_folders(staged, place)

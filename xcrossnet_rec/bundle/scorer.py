@@ -49,7 +49,7 @@ class RawScorer:
         network: Scoring | None,
         oov_columns: Sequence[str],
         popularity: Popularity | None,
-        encoded_tables: Mapping[str, pa.Buffer],
+        encoded_tables: Mapping[str, Sequence[pa.Buffer]],
     ) -> None:
         """A recommender with no ranker has no `encoder` and no `network`."""
         encoder = encoder or FeatureEncoder((), (), {}, reader.schema.format)

@@ -111,6 +111,7 @@ def versions(
             "Model": str(one.model),
             "Catalogue": str(one.catalogue or NOTHING),
             "State": str(one.state or NOTHING),
+            "Added": NOTHING if one.added_bytes is None else decimal(one.added_bytes),
             "Run": os.path.relpath(one.run) if one.run else NOTHING,
         }
         for one in found

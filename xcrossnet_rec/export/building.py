@@ -1,6 +1,7 @@
 """Building a bundle from a run, and checking it against that run."""
 
 import shutil
+from collections.abc import Collection
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -21,8 +22,9 @@ from xcrossnet_rec.data.popularity import POPULARITY_FILE
 from xcrossnet_rec.data.read.files import Source
 from xcrossnet_rec.export import checking
 from xcrossnet_rec.export.graph import Graph
-from xcrossnet_rec.export.network_inputs import NetworkInputs
+from xcrossnet_rec.export.network_inputs import NetworkInputs, WriteTables
 from xcrossnet_rec.export.report import Check
+from xcrossnet_rec.export.row_deltas import TableWriter
 from xcrossnet_rec.export.speedups import gather_elements
 from xcrossnet_rec.export.standalone import model as standalone
 from xcrossnet_rec.models.registry import display_name
@@ -31,10 +33,10 @@ from xcrossnet_rec.storage import write_json
 
 
 def build_bundle(
-    run: Predictor, precision: Precision, holdout: Source | None, folder: Path
+    run: Predictor, tables: TableWriter, holdout: Source | None, folder: Path
 ) -> Check:
     """Write a bundle with no side tables to an empty folder. One that scores wrongly is refused."""
-    encoder, schema = run.encoder, run.encoder.spec.reading
+    encoder, schema, precision = run.encoder, run.encoder.spec.reading, tables.precision
     if run.config.data.recommends:  # all that it has learnt comes later, as the retriever
         write_json(folder / EXAMPLE, {"context": {schema.group: None}, "top_k": 10})
         _write_manifest(
@@ -42,10 +44,12 @@ def build_bundle(
         )
         return Check()
     sample = checking.find_rows(run, holdout)
-    network, inputs = _write_network(run, precision, folder)
+    network, inputs = write_network(run, folder, tables.write)
     if (lack := standalone.why_impossible(schema)) is None:
         standalone.write_standalone(folder, encoder, network, inputs.declared, inputs.tables)
-    _write_encoder(encoder, folder)
+    write_encoder(encoder, folder, encoder.vocabularies)
+    if (encoder.folder / POPULARITY_FILE).exists():
+        shutil.copyfile(encoder.folder / POPULARITY_FILE, folder / POPULARITY_FILE)
     write_json(folder / EXAMPLE, {"rows": checking.made_up_rows(encoder, 1, {})})
     known = [field.name for field in encoder.spec.id_fields if field.has_oov]
     _write_manifest(
@@ -77,12 +81,12 @@ def _write_manifest(run: Predictor, precision: Precision, folder: Path, **keys: 
     )
 
 
-def _write_network(
-    run: Predictor, precision: Precision, folder: Path
+def write_network(
+    run: Predictor, folder: Path, write_tables: WriteTables
 ) -> tuple[onnx.ModelProto, NetworkInputs]:
     """Write the graph from looked-up tensors to predictions `[B, T]`, and its tables."""
     graph, outcomes = Graph(), run.layout.outcomes
-    inputs = NetworkInputs(graph, run.encoder.spec, precision, folder)
+    inputs = NetworkInputs(graph, run.encoder.spec, folder, write_tables)
     predictions = outcomes.predict_in(graph, graph.cast(run.to_graph(graph, inputs), np.float64))
     graph.output(predictions, np.float64, ["rows", len(outcomes.tasks)], PREDICTIONS)
     network = graph.model()
@@ -91,11 +95,10 @@ def _write_network(
     return network, inputs
 
 
-def _write_encoder(encoder: Encoder, folder: Path) -> None:
-    """Write what scoring needs of it. The vocabularies keep their ids' hashes, and not the ids."""
+def write_encoder(encoder: Encoder, folder: Path, tables: Collection[str]) -> None:
+    """Write its spec, and the vocabularies of these tables, which keep their ids' hashes alone."""
     paths = [part_path(folder, "vocabulary", at) for at in range(len(encoder.vocabularies))]
-    for path, vocabulary in zip(paths, encoder.vocabularies.values(), strict=True):
-        replace(vocabulary, values=pa.nulls(len(vocabulary))).save(path)
+    for path, (table, vocabulary) in zip(paths, encoder.vocabularies.items(), strict=True):
+        if table in tables:
+            replace(vocabulary, values=pa.nulls(len(vocabulary))).save(path)
     encoder.spec.model_copy(update={"side_tables": ()}).save(folder / SPEC_FILE, paths)
-    if (encoder.folder / POPULARITY_FILE).exists():
-        shutil.copyfile(encoder.folder / POPULARITY_FILE, folder / POPULARITY_FILE)

@@ -1,6 +1,6 @@
 """Write embedding tables end to end in one file, at the chosen precision."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -24,7 +24,10 @@ def first_rows(sizes: Mapping[str, int]) -> dict[str, int]:
 
 
 def write_tables(
-    path: Path, chunks: Iterable[NDArray[np.float32]], precision: Precision
+    path: Path,
+    chunks: Iterable[NDArray[np.float32]],
+    precision: Precision,
+    sizes: Sequence[int] = (),
 ) -> TablesFile:
     """Stream chunks of rows to a file for a `MappedEmbeddingStore`."""
     rows, peaks = 0, []
@@ -34,7 +37,9 @@ def write_tables(
             file.write(np.ascontiguousarray(values).data)
             rows += len(chunk)
             peaks += [] if peak is None else [peak.data]
-        layout = TablesFile(rows=rows, width=chunk.shape[1], precision=precision)
+        layout = TablesFile(
+            rows=rows, width=chunk.shape[1], precision=precision, sizes=tuple(sizes)
+        )
         if peaks:
             file.writelines([bytes(layout.peaks_offset - file.tell()), *peaks])
     return layout
@@ -55,9 +60,14 @@ class RoundedTable:
     precision: Precision
 
     def take(self, ids: Any) -> torch.Tensor:
-        values, peak = _pack(self.table.take(ids).numpy(), self.precision)
-        step = 1 if peak is None else peak.astype(np.float32) / INT8_LEVELS
-        return torch.from_numpy(values.astype(np.float32) * step)
+        return torch.from_numpy(rounded(self.table.take(ids).numpy(), self.precision))
+
+
+def rounded(rows: NDArray[np.float32], precision: Precision) -> NDArray[np.float32]:
+    """Return what a bundle of this precision gives for the rows `[n, width]`."""
+    values, peak = _pack(rows, precision)
+    values = values.astype(np.float32, copy=False)
+    return values if peak is None else values * (peak.astype(np.float32) / INT8_LEVELS)
 
 
 def _pack(

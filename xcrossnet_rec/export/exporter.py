@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from xcrossnet_rec.bundle.ledger import Ledger, Lineage
+from xcrossnet_rec.bundle.ledger import STREAM, Ledger, Lineage
 from xcrossnet_rec.bundle.manifest import MANIFEST, Manifest
 from xcrossnet_rec.bundle.recommending.activity import SEQUENCES
 from xcrossnet_rec.bundle.recommending.items import TRAINED_ITEMS
@@ -29,6 +29,7 @@ from xcrossnet_rec.export.retriever_choice import (
 )
 from xcrossnet_rec.export.side_tables import Tables
 from xcrossnet_rec.export.state_check import check_state
+from xcrossnet_rec.export.state_deltas import as_deltas
 from xcrossnet_rec.export.triton import write_triton
 from xcrossnet_rec.gate.promotion import Holdout
 from xcrossnet_rec.gate.recommenders import LaterEvents
@@ -119,6 +120,7 @@ class Export:
     ) -> ExportReport:
         with explained_imports():
             from xcrossnet_rec.export import building, weights
+            from xcrossnet_rec.export.row_deltas import TableWriter
         ledger, staged, trained = self.writer.ledger, self.writer.scratch(), load_run(run)
         if isinstance(trained, TrainedRetriever) and (quantize or safetensors or self.triton):
             raise UserError(
@@ -128,11 +130,12 @@ class Export:
         retriever = self._chosen_retriever(run, isinstance(trained, TrainedRetriever))
         if quantize or safetensors:
             weights.require_network(trained)
-        check = building.build_bundle(trained, quantize or "fp32", holdout, staged)
+        rows = TableWriter(quantize or "fp32", self._served)
+        check = building.build_bundle(trained, rows, holdout, staged)
         run, encoder = run.resolve(), trained.encoder
         tables = shipped_tables(encoder.folder, encoder.side_tables, state=self._has_state)
         if retriever := trained if isinstance(trained, TrainedRetriever) else retriever:
-            tables = with_retriever(staged, tables, retriever)
+            tables = with_retriever(staged, tables, retriever, self._served)
         elif self.retriever is None:
             tables = with_served_retriever(staged, tables, self.writer)
         tables = tables if self._has_state else side_tables.without_state(tables)
@@ -156,7 +159,8 @@ class Export:
             verdict.enforce()
         if safetensors:
             weights.write_safetensors(trained, Path(safetensors))
-        enter_run(ledger, run, "accepted" if self.command == "retrain" else "exported")
+        entry = enter_run(ledger, run, "accepted" if self.command == "retrain" else "exported")
+        entry.published = trained.id if self.command == STREAM or entry.published else None
         return self._publish(staged, catalogue | tables, lineage, stored, check, verdict)
 
     def of_bundle(self, source: Path) -> ExportReport:
@@ -186,6 +190,13 @@ class Export:
         catalogue, stored = self._catalogue(staged, tables, run)
         check = Check(sample=checking.find_rows(load_run(run), None).as_dicts())
         return self._publish(staged, catalogue | tables, lineage, stored, check, only_state=True)
+
+    @property
+    def _served(self) -> Path | None:
+        """The kept version over which to make deltas. An export by hand makes a snapshot."""
+        ledger = self.writer.ledger
+        is_wanted = self.command != "export"
+        return ledger.folder_of(ledger.current) if ledger.current and is_wanted else None
 
     @property
     def _has_state(self) -> bool:
@@ -226,6 +237,9 @@ class Export:
         only_state: bool = False,
     ) -> ExportReport:
         writer, ledger = self.writer, self.writer.ledger
+        if self._served:
+            with suppress(UserError):  # it is damaged
+                tables = as_deltas(tables, side_tables.read_side_tables(self._served, "state"))
         schema = side_tables.store(staged, tables, ledger.forgotten_ids()).reading
         ranked = check_state(staged, check.sample)
         if self.triton:

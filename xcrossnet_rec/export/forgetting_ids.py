@@ -39,7 +39,7 @@ def id_columns(schema: Schema) -> list[str]:
 
 def forget_in_bundle(folder: Path, forgotten: Forgotten) -> Removed:
     """Replace the files that hold a forgotten id. What is derived from them is left to do."""
-    tables = filter(SideTable.is_stored_in, sorted(folder.glob(side_file("*"))))
+    tables = filter(SideTable.is_stored_in, sorted(folder.glob(side_file("*") + "*")))
     counts = {path.name: remove_keys(path, path, forgotten) for path in tables}
     files = [name for name, count in counts.items() if count]
     for prefix in (x for x in ("", RETRIEVER) if (folder / (x + SPEC_FILE)).exists()):

@@ -6,12 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 from pydantic import ValidationError
 
 from xcrossnet_rec.arrays import Ragged, starts_of, write_arrays
-from xcrossnet_rec.bundle.embedding_store import MappedEmbeddingStore
-from xcrossnet_rec.bundle.loaded import map_file, read_encoder, read_id_maps
+from xcrossnet_rec.bundle.files import BundleFiles
 from xcrossnet_rec.bundle.manifest import NETWORK, WEIGHTS, Manifest, StoredFile
 from xcrossnet_rec.bundle.network import OnnxNetwork, batches
 from xcrossnet_rec.bundle.recommending import index, stored
@@ -44,7 +42,8 @@ def write_index(folder: Path, manifest: Manifest, unchanged: Iterable[str]) -> l
     """
     if (spec := manifest.retriever) is None:
         return []
-    tables = {name: open_side_table(folder / file) for name, file in manifest.side_files.items()}
+    files = BundleFiles(folder)
+    tables = {name: files.side_table(file) for name, file in manifest.side_files.items()}
     reader, known = RowReader(manifest.reading, tables), {x: manifest.files[x] for x in unchanged}
     names = sorted(path.name for path in folder.glob(f"{RETRIEVER}*"))
     names += [manifest.side_files[name] for name in tables_of_items(reader, spec.item)]
@@ -55,11 +54,7 @@ def write_index(folder: Path, manifest: Manifest, unchanged: Iterable[str]) -> l
             return []
     for path in folder.glob(f"{INDEX}*"):
         path.unlink()
-
-    def read(name: str) -> pa.Buffer:
-        return map_file(folder / name)
-
-    embedder, counts = ItemEmbedder(spec, folder), stored.read_counts(folder, read)
+    embedder, counts = ItemEmbedder(spec, folder), stored.read_counts(files)
     listing = listing_of(reader, spec.item, embedder.keys)
     if needs_faiss := bool(spec.network) and listing.listed.sum() > index.EXACT_UP_TO:
         index.require_faiss()
@@ -68,7 +63,7 @@ def write_index(folder: Path, manifest: Manifest, unchanged: Iterable[str]) -> l
     write_arrays(folder / stored.INDEX_ITEMS, arrays)
     tunings = {}
     if needs_faiss:
-        tower = stored.open_tower(spec, folder, read, None)
+        tower = stored.open_tower(spec, files, None)
         retriever = stored.exact_retriever(spec, arrays, counts, tables, tower)
         for name, queries in _queries(retriever, listing).items():
             if found := FaissIndex.build(getattr(retriever, name), queries, listing.listed):
@@ -88,22 +83,17 @@ class ItemEmbedder:
     """Computes items' vectors with a bundle's `retriever-` files."""
 
     def __init__(self, spec: RetrieverSpec, folder: Path) -> None:
-        def read(name: str) -> pa.Buffer:
-            return map_file(folder / name)
-
+        files = BundleFiles(folder)
         table = open_side_table(folder / (RETRIEVER + stored.FEATURES))
         self.keys, self._spec = table[KEY].to_numpy(), spec
         if spec.network:
-            self._encoder = read_encoder(folder, read, RETRIEVER)
+            self._encoder = files.encoder(RETRIEVER)
             self._trained = {
                 x.key: ragged(table[feature_column(x)]) for x in self._encoder.transforms
             }
-            stores = {
-                x: MappedEmbeddingStore(one, read(RETRIEVER + x)) for x, one in spec.tables.items()
-            }
-            session = stored.retriever_session(folder, read, NETWORK, WEIGHTS, None)
-            id_maps = read_id_maps(folder, read, RETRIEVER)
-            self._network = OnnxNetwork(session, spec.network, stores, (), 0, id_maps)
+            stores = {x: files.embeddings(RETRIEVER + x, one) for x, one in spec.tables.items()}
+            session = stored.retriever_session(files, NETWORK, WEIGHTS, None)
+            self._network = OnnxNetwork(session, spec.network, stores, (), 0, files.id_maps(RETRIEVER))
             self._lengths = {x.key: getattr(x, "length", 1) for x in self._encoder.transforms}
 
     def trained(self, items: Positions) -> Vectors:

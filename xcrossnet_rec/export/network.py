@@ -3,13 +3,17 @@
 import gc
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
+from numpy.typing import NDArray
 from onnx_ir.external_data import unload_from_model
 from torch import Tensor, nn
 from torch.export import Dim
@@ -20,7 +24,10 @@ from xcrossnet_rec.export.graph import OPSET
 from xcrossnet_rec.export.speedups import speed_up
 from xcrossnet_rec.models.base import History, Inputs, Model
 
+Traces = dict[Hashable, Any]
+
 _EXTERNAL_FROM_BYTES = 1 << 16
+_TRACES = ContextVar[Traces]("traces")
 
 
 class _Flat(nn.Module):
@@ -80,6 +87,19 @@ def translate(model: Model, layout: Layout, name: str, weights: Path) -> onnx.Mo
     return proto
 
 
+@torch.no_grad()
+def random_inputs(model: Model, layout: Layout) -> tuple[list[NDArray[Any]], NDArray[np.float32]]:
+    """Return inputs for the graph that `translate` gives, and the model's raw outputs for them."""
+    flat, draw = _Flat(model, layout).eval(), torch.Generator().manual_seed(0)
+    tensors = [
+        x if x.dtype == torch.bool else x.normal_(0, 0.1, generator=draw)
+        for x, _ in flat.examples()
+    ]
+    rows = len(tensors[0])
+    tensors = [one[torch.arange(rows) % len(one)] for one in tensors]
+    return [one.numpy() for one in tensors], flat(tensors).numpy()
+
+
 def to_onnx(
     module: nn.Module, inputs: list[tuple[Tensor, dict[int, Any]]], name: str, weights: Path
 ) -> onnx.ModelProto:
@@ -87,6 +107,31 @@ def to_onnx(
 
     Large weights go to the file `weights`, since an ONNX file holds at most 2 GB.
     """
+    traces, key = (
+        _TRACES.get({}),
+        (type(module), name, str([(x.shape, y.keys()) for x, y in inputs])),
+    )
+    if key not in traces:
+        traces[key] = _trace(module, inputs, name)
+    program = torch.onnx.ONNXProgram(traces[key].clone(), None)
+    tensors = chain(
+        module.named_parameters(remove_duplicate=False),
+        module.named_buffers(remove_duplicate=False),
+    )
+    known = program.model.graph.initializers
+    program.apply_weights({key: one.detach() for key, one in tensors if key in known})
+    with _quiet():
+        program.optimize()  # only now, since it folds weights together
+    unload_from_model(
+        program.model, weights.parent, weights.name, size_threshold_bytes=_EXTERNAL_FROM_BYTES
+    )
+    proto = program.model_proto
+    for part in (*proto.graph.node, *proto.graph.value_info, *proto.graph.initializer):
+        del part.metadata_props[:]  # stack traces, with this machine's paths
+    return proto
+
+
+def _trace(module: nn.Module, inputs: list[tuple[Tensor, dict[int, Any]]], name: str) -> Any:
     examples, axes = zip(*inputs, strict=True)
     try:
         with _quiet(), _without_collections():
@@ -95,6 +140,7 @@ def to_onnx(
                 (list(examples),),
                 dynamic_shapes=[list(axes)],
                 opset_version=OPSET,
+                optimize=False,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
@@ -104,13 +150,17 @@ def to_onnx(
             "torch.export for any number of rows, so it may not branch on a tensor's values."
         ) from error
     assert program is not None
-    unload_from_model(
-        program.model, weights.parent, weights.name, size_threshold_bytes=_EXTERNAL_FROM_BYTES
-    )
-    proto = program.model_proto
-    for part in (*proto.graph.node, *proto.graph.value_info, *proto.graph.initializer):
-        del part.metadata_props[:]  # stack traces, with this machine's paths
-    return proto
+    return program.model
+
+
+@contextmanager
+def reusing(traces: Traces) -> Iterator[None]:
+    """Trace each part of one model only once, and after that just give the trace new weights."""
+    token = _TRACES.set(traces)
+    try:
+        yield
+    finally:
+        _TRACES.reset(token)
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Declare each input of `network.onnx` when a learner's `to_graph` asks for it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from xcrossnet_rec.bundle.embedding_store import Precision, TablesFile
+from xcrossnet_rec.bundle.embedding_store import TablesFile
 from xcrossnet_rec.bundle.manifest import EFFECTS, IDS, TABLES, WEIGHTS
 from xcrossnet_rec.bundle.network import NetworkInput
 from xcrossnet_rec.columns.transforms import field_key
@@ -16,13 +16,16 @@ from xcrossnet_rec.data.encoder import EncoderSpec
 from xcrossnet_rec.export.embedding_tables import first_rows, write_id_maps, write_tables
 from xcrossnet_rec.export.graph import Graph
 from xcrossnet_rec.export.network import translate
+from xcrossnet_rec.runs.checkpoint.stored import StoredTable
+
+WriteTables = Callable[[Path, Mapping[str, StoredTable]], TablesFile]
 
 
 class NetworkInputs:
     """Declares inputs on a graph, and writes the tables that they are looked up in."""
 
-    def __init__(self, graph: Graph, spec: EncoderSpec, precision: Precision, folder: Path) -> None:
-        self._graph, self._spec, self._precision, self._folder = graph, spec, precision, folder
+    def __init__(self, graph: Graph, spec: EncoderSpec, folder: Path, write: WriteTables) -> None:
+        self._graph, self._spec, self._folder, self._write = graph, spec, folder, write
         self.declared: list[NetworkInput] = []
         self.tables: dict[str, TablesFile] = {}
 
@@ -44,8 +47,7 @@ class NetworkInputs:
         """Return the raw outputs `[B, T]` of a trained network."""
         spec, folder = self._spec, self._folder
         translated = translate(run.model, spec.layout, run.config.model.name, folder / WEIGHTS)
-        chunks = (chunk.numpy() for table in run.tables.values() for chunk in table.chunks())
-        self.tables[TABLES] = stored = write_tables(folder / TABLES, chunks, self._precision)
+        self.tables[TABLES] = stored = self._write(folder / TABLES, run.tables)
         write_id_maps(folder / IDS, spec, run.id_maps)
         starts = first_rows(spec.layout.tables)
         inputs = [self._fields(TABLES, [starts[field.table] for field in spec.fields])]

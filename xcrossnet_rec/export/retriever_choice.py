@@ -29,15 +29,22 @@ def load_retriever(run: str | Path) -> TrainedRetriever:
     return trained
 
 
-def with_retriever(staged: Path, tables: Tables, run: TrainedRetriever | None) -> Tables:
-    """Put this run's in place of any that the bundle has, and return the bundle's side tables."""
+def with_retriever(
+    staged: Path, tables: Tables, run: TrainedRetriever | None, served: Path | None = None
+) -> Tables:
+    """Put this run's in place of any that the bundle has, and return the bundle's side tables.
+
+    Its embeddings may be a delta over those of the bundle `served`.
+    """
     for path in (*staged.glob(f"{RETRIEVER}*"), *staged.glob(f"{INDEX}*")):
         path.unlink()
     if run is None:
         return _declare(staged, tables, None, {})
     with explained_imports():
         from xcrossnet_rec.export.retrieving import write_retriever
-    return _declare(staged, tables, write_retriever(run, staged), retriever_tables(run))
+        from xcrossnet_rec.export.row_deltas import TableWriter
+    spec = write_retriever(run, staged, TableWriter(served=served))
+    return _declare(staged, tables, spec, retriever_tables(run))
 
 
 def with_served_retriever(staged: Path, tables: Tables, writer: LedgerWriter) -> Tables:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
-from xcrossnet_rec.bundle.loaded import map_file
+from xcrossnet_rec.bundle.files import BundleFiles
 from xcrossnet_rec.bundle.manifest import IDS, NETWORK, TABLES, WEIGHTS
 from xcrossnet_rec.bundle.network import PREDICTIONS, NetworkInput
 from xcrossnet_rec.bundle.recommending.retriever import RetrieverSpec
@@ -28,10 +28,11 @@ from xcrossnet_rec.data.encoder import SPEC_FILE, EncoderSpec, part_path, write_
 from xcrossnet_rec.data.prepare.attributes import usable
 from xcrossnet_rec.data.sequences.attributes import list_array
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.export.embedding_tables import first_rows, write_id_maps, write_tables
+from xcrossnet_rec.export.embedding_tables import first_rows, write_id_maps
 from xcrossnet_rec.export.graph import Graph
 from xcrossnet_rec.export.indexing import ItemEmbedder
 from xcrossnet_rec.export.network import to_onnx
+from xcrossnet_rec.export.row_deltas import TableWriter
 from xcrossnet_rec.export.state_check import TOLERANCE, largest_difference
 from xcrossnet_rec.models.base import Inputs
 from xcrossnet_rec.runs.recommending import retriever_spec, torch_tower
@@ -40,7 +41,7 @@ from xcrossnet_rec.runs.retriever import TrainedRetriever
 _CHECKED_ITEMS = 4096
 
 
-def write_retriever(run: TrainedRetriever, folder: Path) -> RetrieverSpec:
+def write_retriever(run: TrainedRetriever, folder: Path, tables: TableWriter) -> RetrieverSpec:
     """Add its `retriever-` files to a staged bundle. One that differs from the run is refused."""
     spec, own = retriever_spec(run), folder / RETRIEVER
     own.mkdir()
@@ -49,7 +50,8 @@ def write_retriever(run: TrainedRetriever, folder: Path) -> RetrieverSpec:
     write_side_table(own / FEATURES, pa.table({KEY: run.catalogue.keys, **features}))
     if run.network:
         _write_tower(run, own)
-        spec = spec.model_copy(update=_write_item_network(run, _write_item_encoder(run, own), own))
+        items = _write_item_encoder(run, own)
+        spec = spec.model_copy(update=_write_item_network(run, items, own, tables))
     for path in list(own.iterdir()):
         path.rename(folder / (RETRIEVER + path.name))
     own.rmdir()
@@ -87,12 +89,13 @@ def _write_item_encoder(run: TrainedRetriever, folder: Path) -> EncoderSpec:
     return spec
 
 
-def _write_item_network(run: TrainedRetriever, spec: EncoderSpec, folder: Path) -> dict[str, Any]:
+def _write_item_network(
+    run: TrainedRetriever, spec: EncoderSpec, folder: Path, writer: TableWriter
+) -> dict[str, Any]:
     """Write the graph from items' features to their vectors, and its tables."""
     assert run.network is not None
     tables = {one.table: run.network.tables[one.table] for one in spec.fields}
-    chunks = (chunk.numpy() for table in tables.values() for chunk in table.chunks())
-    stored = write_tables(folder / TABLES, chunks, "fp32")
+    stored = writer.write(folder / TABLES, tables, RETRIEVER)
     write_id_maps(folder / IDS, spec, run.network.id_maps)
     starts = first_rows({name: table.rows for name, table in tables.items()})
     pooled = NetworkInput(
@@ -152,7 +155,7 @@ def _check(run: TrainedRetriever, spec: RetrieverSpec, folder: Path) -> None:
     expected, draw = run.item_vectors(), np.random.default_rng(0)
     items = draw.permutation(len(expected))[:_CHECKED_ITEMS]
     gaps = [largest_difference(ItemEmbedder(spec, folder).trained(items), expected[items])]
-    ours, theirs = open_tower(spec, folder, lambda x: map_file(folder / x), 1), torch_tower(run)
+    ours, theirs = open_tower(spec, BundleFiles(folder), 1), torch_tower(run)
     assert ours and theirs
     for length in {1, min(3, run.max_length), run.max_length}:
         events, ages = draw.choice(items, (1, length)), 1.5 ** draw.integers(40, size=length) - 1

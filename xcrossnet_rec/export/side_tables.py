@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from xcrossnet_rec.bundle.deltas import delta_file, split_name
 from xcrossnet_rec.bundle.feature_store import FeatureStore
+from xcrossnet_rec.bundle.files import BundleFiles
 from xcrossnet_rec.bundle.ledger import Ledger
-from xcrossnet_rec.bundle.loaded import map_file, read_encoder
 from xcrossnet_rec.bundle.manifest import (
     MANIFEST,
     Manifest,
@@ -18,9 +19,9 @@ from xcrossnet_rec.bundle.manifest import (
 )
 from xcrossnet_rec.bundle.recommending.activity import SEQUENCES
 from xcrossnet_rec.bundle.rows import RowReader
-from xcrossnet_rec.data.derive.side_table import SideTable
+from xcrossnet_rec.data.derive.side_table import SideTable, layers_of
 from xcrossnet_rec.data.derive.state import LAST_EVENTS, state_name, timeline_name
-from xcrossnet_rec.data.encoder import SPEC_FILE, open_side_table, write_side_table
+from xcrossnet_rec.data.encoder import SPEC_FILE, write_side_table
 from xcrossnet_rec.data.forgotten import Forgotten
 from xcrossnet_rec.data.row_parser import Schema
 from xcrossnet_rec.errors import UserError
@@ -34,8 +35,8 @@ def read_side_tables(folder: Path, *parts: str) -> Tables:
     """Return those of these parts, or all, checked and memory-mapped."""
     manifest = Manifest.read(folder)
     files = {k: v for k, v in manifest.side_files.items() if not parts or part_of_table(k) in parts}
-    manifest.verify(folder, files.values())
-    return {name: open_side_table(folder / file) for name, file in files.items()}
+    manifest.verify(folder, (x for x in manifest.files if split_name(x)[0] in files.values()))
+    return {name: BundleFiles(folder).side_table(file) for name, file in files.items()}
 
 
 def served_tables(ledger: Ledger, part: str) -> Tables:
@@ -61,11 +62,13 @@ def store(
 ) -> Manifest:
     """Make a new version of a staged bundle, with these side tables less the forgotten ids."""
     names, manifest = list(tables), Manifest.read(folder)
-    for path in folder.glob(side_file("*")):
+    for path in folder.glob(side_file("*") + "*"):
         path.unlink()  # it stays readable where it is mapped
+    changed = []
     for position, table in enumerate(tables.values()):
-        write_side_table(folder / side_file(position), table)
-    changed = [side_file(position) for position in range(len(names))]
+        for number, layer in enumerate(layers_of(table)):
+            changed.append(delta_file(side_file(position), number))
+            write_side_table(folder / changed[-1], layer)
     changed += forget_in_bundle(folder, forgotten).files if forgotten else []
     manifest = manifest.model_copy(update={"side_tables": tuple(names), "origin": None})
     return describe_again(folder, manifest, changed, encoded=encoded)
@@ -75,23 +78,30 @@ def describe_again(
     folder: Path, manifest: Manifest, changed: list[str], *, encoded: bool = True
 ) -> Manifest:
     """Write anew all that is derived from the `changed` files of a staged bundle."""
-    for path in folder.glob(features_file("*")):
+    for path in folder.glob(features_file("*") + "*"):
         path.unlink()
-    names = list(manifest.side_tables)
-    changed = [*changed, *map(features_file, range(len(names)))]
-    if encoded and names and SPEC_FILE in manifest.files:
-        tables = {
-            name: open_side_table(folder / file) for name, file in manifest.side_files.items()
-        }
-        encoder = read_encoder(folder, lambda name: map_file(folder / name))
-        features = FeatureStore(RowReader(manifest.reading, tables), encoder, {})
-        for name, table in features.tables.items():
-            table.write(folder / features_file(names.index(name)))
+    changed = [*changed, *(encode_side_tables(folder, manifest) if encoded else ())]
     if encoded:
         changed += write_index(folder, manifest, manifest.files.keys() - set(changed))
     unchanged = {name: file for name, file in manifest.files.items() if name not in changed}
     keys = {key: value for key, value in manifest if key not in ("id", "files")}
     return Manifest.write(folder, unchanged, **keys)
+
+
+def encode_side_tables(folder: Path, manifest: Manifest) -> list[str]:
+    """Write each encoded table or delta that a staged bundle lacks, and return their names."""
+    if not manifest.side_tables or SPEC_FILE not in manifest.files:
+        return []
+    files, written = BundleFiles(folder), []
+    tables = {name: files.side_table(file) for name, file in manifest.side_files.items()}
+    features = FeatureStore(RowReader(manifest.reading, tables), files.encoder(), {})
+    for name, table in features.tables.items():
+        at = manifest.side_tables.index(name)
+        for raw, layer in zip(files.chain(side_file(at)), table.raw.layers[::-1], strict=True):
+            if not (path := folder / delta_file(features_file(at), split_name(raw)[1])).exists():
+                table.write(path, layer)
+                written.append(path.name)
+    return written
 
 
 def with_state_of(schema: Schema, tables: Tables, other: Schema, theirs: Tables) -> Tables:

@@ -63,7 +63,7 @@ def _stored_keys(bundle: Bundle) -> list[dict[str, Any]]:
     """Return rows of ids that the catalogue and the joins have. State keeps only hashes."""
     columns: dict[str, list[Any]] = {}
     for table in bundle.reader.tables.tables.values():
-        if SPELLED in table.table.column_names and len(table.keys) == 1 and len(table):
+        if SPELLED in table.schema.names and len(table.keys) == 1 and len(table):
             rows = np.linspace(0, len(table) - 1, _CANDIDATES).astype(int)
             if table.keys[0] in bundle.reader.columns:
                 columns.setdefault(table.keys[0], [table.table[SPELLED][x].as_py() for x in rows])

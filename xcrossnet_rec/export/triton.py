@@ -14,7 +14,10 @@ def write_triton(bundle: Path, repository: Path) -> Path:
     """Add the bundle to a model repository as its next version, whose folder is returned."""
     manifest, model = Manifest.read(bundle), repository / TRITON_MODEL
     if GRAPH not in manifest.files:
-        raise UserError(f"--triton needs {GRAPH}, and a column of this model has no ONNX form.")
+        raise UserError(
+            f"--triton needs {GRAPH}. A stream's delta has none, so export the stream's run. Nor "
+            "does a model with a column that has no ONNX form."
+        )
     versions = [int(path.name) for path in model.glob("*") if path.name.isdecimal()]
     version = model / str(max(versions, default=0) + 1)
     staged = model / ".staged"  # Triton takes only numbered folders for versions

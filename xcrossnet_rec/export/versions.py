@@ -35,6 +35,8 @@ class KeptVersion:
     path: Path
     """A whole bundle, to read or to copy."""
     is_serving: bool
+    added_bytes: int | None
+    """Of the files that it shared with no other version when it was made."""
 
 
 @explained_os_errors()
@@ -67,6 +69,7 @@ def versions(bundle: str | Path, *, keep: int | None = None) -> list[KeptVersion
             state_run=one.lineage.state,
             path=ledger.folder_of(one),
             is_serving=one.number == serving,
+            added_bytes=one.added_bytes,
         )
         for one in ledger.versions
     ]

@@ -20,7 +20,7 @@ class LiveBundle:
     def __init__(self, path: Path, threads: int, monitor: ServerMetrics) -> None:
         self._path, self._threads, self._monitor = path, threads, monitor
         self._seen = self._state()
-        self.current = self._load()
+        self.current = self._load(None)
 
     def refresh(self) -> None:
         """Take up the folder's bundle, if the folder has changed and the bundle is valid."""
@@ -29,7 +29,7 @@ class LiveBundle:
             return
         self._seen = state
         try:
-            self.current = self._load()
+            self.current = self._load(self.current)
         except Exception as error:  # whatever is wrong with it, the old bundle still works
             self._monitor.reloaded(succeeded=False)
             _log.error("Keeping bundle %s. %s", self.current.manifest.id, printable(str(error)))
@@ -53,8 +53,8 @@ class LiveBundle:
             stop.set()
             thread.join()
 
-    def _load(self) -> Bundle:
-        bundle = Bundle(self._path, self._threads)
+    def _load(self, former: Bundle | None) -> Bundle:
+        bundle = Bundle(self._path, self._threads, former)
         bundle.try_out()
         return bundle
 

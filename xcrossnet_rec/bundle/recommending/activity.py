@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from xcrossnet_rec.arrays import Ragged
 from xcrossnet_rec.bundle.recommending.index import Mask, Positions, Vectors
 from xcrossnet_rec.columns.vocabulary import Keys, locate
-from xcrossnet_rec.data.derive.side_table import KEY
+from xcrossnet_rec.data.derive.side_table import KEY, SideTable
 from xcrossnet_rec.data.derive.state import state_name
 from xcrossnet_rec.data.sequences.attributes import ragged
 from xcrossnet_rec.retrieval.scoring import ScoreRule, Weights
@@ -46,7 +46,7 @@ class Activity:
         self._lists = {
             column: (table[KEY].to_numpy(), ragged(table[column]))
             for name, column in ((SEQUENCES, ITEMS), (SEQUENCES, TIMES), (PROFILES, PROFILE))
-            if (table := side_tables.get(name)) is not None
+            if name in side_tables and (table := SideTable(side_tables[name]).table) is not None
         }
         self.users = self._lists[ITEMS][0] if ITEMS in self._lists else None
         """None if the bundle was exported without their events."""

@@ -5,9 +5,9 @@ them and of the catalogue, and are made again whenever either changes.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import onnxruntime
 import pyarrow as pa
 
 from xcrossnet_rec.arrays import MappedArrays
+from xcrossnet_rec.bundle.files import BundleFiles
 from xcrossnet_rec.bundle.network import open_session
 from xcrossnet_rec.bundle.recommending.activity import Activity
 from xcrossnet_rec.bundle.recommending.index import ExactIndex, FaissIndex, Tuning, Vectors
@@ -33,8 +34,6 @@ INDEX_SPEC, INDEX_ITEMS = f"{INDEX}spec.json", f"{INDEX}items.arrow"
 FILE_NAME = re.compile(rf"({RETRIEVER}|{INDEX})[a-z]+(-\d+)?\.(onnx|bin|arrow|json|faiss)")
 
 Tables = Mapping[str, pa.Table]
-Read = Callable[[str], pa.Buffer]
-"""Gives a bundle's file by its name."""
 
 
 class IndexSpec(Settings):
@@ -77,40 +76,39 @@ def exact_retriever(
 
 
 def open_retriever(
-    spec: RetrieverSpec, folder: Path, read: Read, side_tables: Tables, threads: int | None
+    spec: RetrieverSpec, files: BundleFiles, side_tables: Tables, threads: int | None
 ) -> CandidateRetriever:
-    arrays = MappedArrays(folder / INDEX_ITEMS, read(INDEX_ITEMS))
-    exact = exact_retriever(
-        spec,
-        arrays,
-        read_counts(folder, read),
-        side_tables,
-        open_tower(spec, folder, read, threads),
-    )
+    arrays = MappedArrays(files.folder / INDEX_ITEMS, files.read(INDEX_ITEMS))
+    tower = open_tower(spec, files, threads)
+    exact = exact_retriever(spec, arrays, read_counts(files), side_tables, tower)
+
+    def load(name: str, tuning: Tuning) -> FaissIndex:
+        return FaissIndex.load(getattr(exact, name), files.read(faiss_file(name)), tuning)
+
+    stated = IndexSpec.model_validate_json(files.read(INDEX_SPEC).to_pybytes())
     indexes: dict[str, Any] = {
-        name: FaissIndex.load(getattr(exact, name), read(faiss_file(name)), tuning)
-        for name, tuning in IndexSpec.model_validate_json(
-            read(INDEX_SPEC).to_pybytes()
-        ).faiss.items()
+        x: files.once(partial(load, x, tuning), x, [INDEX_SPEC, INDEX_ITEMS, faiss_file(x)])
+        for x, tuning in stated.faiss.items()
     }
     return replace(exact, **indexes)
 
 
-def read_counts(folder: Path, read: Read) -> Counts:
-    return Counts.load(folder / (RETRIEVER + COUNTS), read(RETRIEVER + COUNTS))
+def read_counts(files: BundleFiles) -> Counts:
+    return Counts.load(files.folder / (RETRIEVER + COUNTS), files.read(RETRIEVER + COUNTS))
 
 
-def open_tower(spec: RetrieverSpec, folder: Path, read: Read, threads: int | None) -> Tower | None:
+def open_tower(spec: RetrieverSpec, files: BundleFiles, threads: int | None) -> Tower | None:
     if not spec.network:
         return None
-    session = retriever_session(folder, read, TOWER, TOWER_WEIGHTS, threads)
+    session = retriever_session(files, TOWER, TOWER_WEIGHTS, threads)
     names = [one.name for one in session.get_inputs()]
     return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))[0]
 
 
 def retriever_session(
-    folder: Path, read: Read, graph: str, weights: str, threads: int | None
+    files: BundleFiles, graph: str, weights: str, threads: int | None
 ) -> onnxruntime.InferenceSession:
     """A graph names its weights' file without the prefix."""
-    contents: Mapping[str, pa.Buffer] = {x: read(RETRIEVER + x) for x in (graph, weights)}
-    return open_session(folder / graph, threads, contents)
+    contents = {name: files.read(RETRIEVER + name) for name in (graph, weights)}
+    load = partial(open_session, files.folder / graph, threads, contents)
+    return files.once(load, "session", [RETRIEVER + name for name in contents])

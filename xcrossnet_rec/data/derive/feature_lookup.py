@@ -90,7 +90,7 @@ class SideTables:
     def added_bytes(self, rows: pa.Table, locate: Callable[[int], str]) -> NDArray[np.int64]:
         """How much `fill` would add to each row, counting only the tables with long values."""
         sizes = np.zeros(len(rows), np.int64)
-        if long := [one for one in self.tables.values() if BYTES in one.table.column_names]:
+        if long := [one for one in self.tables.values() if BYTES in one.schema.names]:
             rows, _ = self.fill(rows, self.keys, locate=locate)  # one join may give another's key
         for table in (one for one in long if set(one.keys) <= set(rows.column_names)):
             found, _ = table.lookup([self._hash(rows, key, locate) for key in table.keys], [BYTES])

@@ -7,7 +7,10 @@ import numpy as np
 import onnx
 import pyarrow as pa
 
-from xcrossnet_rec.bundle.embedding_store import INT8_LEVELS, VALUE_TYPES, TablesFile
+from xcrossnet_rec.arrays import starts_of
+from xcrossnet_rec.bundle.deltas import RowDelta
+from xcrossnet_rec.bundle.embedding_store import INT8_LEVELS, TABLE_STRIDE, VALUE_TYPES, TablesFile
+from xcrossnet_rec.bundle.files import BundleFiles
 from xcrossnet_rec.bundle.manifest import GRAPH, VOCABULARY
 from xcrossnet_rec.bundle.network import NetworkInput, one_thread_session
 from xcrossnet_rec.bundle.tensors import OOV
@@ -42,7 +45,7 @@ def write_standalone(
     graph = Graph()
     encoded = GraphEncoder(graph, encoder, folder / VOCABULARY)
     add_columns(encoded)
-    stores = {name: _GraphTables(graph, name, layout) for name, layout in tables.items()}
+    stores = {name: _GraphTables(graph, folder / name, layout) for name, layout in tables.items()}
     fed = [value for one in inputs for value in _network_input(one, encoded, stores)]
     predictions = graph.inline(network, fed)
     for name, task in encoder.layout.outcomes.outputs.items():
@@ -57,10 +60,13 @@ def write_standalone(
 
 
 class _GraphTables:
-    """`MappedEmbeddingStore` in ONNX operators, on the same file."""
+    """`MappedEmbeddingStore` in ONNX operators, on the same file and its deltas."""
 
-    def __init__(self, graph: Graph, file: str, layout: TablesFile) -> None:
-        self._graph, self._peaks = graph, None
+    def __init__(self, graph: Graph, path: Path, layout: TablesFile) -> None:
+        self._graph, self._layout, self._peaks, file = graph, layout, None, path.name
+        files = BundleFiles(path.parent)
+        deltas = zip(files.chain(file)[1:], files.embeddings(file, layout).deltas, strict=True)
+        self._deltas = [_GraphDelta(graph, name, delta) for name, delta in deltas]
         self._values = graph.external(
             file, 0, VALUE_TYPES[layout.precision], [layout.rows, layout.width]
         )
@@ -68,7 +74,19 @@ class _GraphTables:
             self._peaks = graph.external(file, layout.peaks_offset, np.float16, [layout.rows, 1])
 
     def lookup(self, ids: str, first_rows: int | Sequence[int]) -> str:
-        graph, rows = self._graph, self._graph.Add(ids, first_rows)
+        graph, layout = self._graph, self._layout
+        if not self._deltas:
+            return self._stored(graph.Add(ids, first_rows))
+        tables = starts_of(np.array(layout.current_sizes)).searchsorted(first_rows, "right") - 1
+        rows = graph.Add(ids, starts_of(np.array(layout.sizes))[tables])
+        vectors = self._stored(graph.Where(graph.Less(rows, layout.rows), rows, 0))
+        addresses = graph.Add(ids, tables * TABLE_STRIDE)
+        for delta in self._deltas:
+            vectors = delta.apply(addresses, vectors)
+        return vectors
+
+    def _stored(self, rows: str) -> str:
+        graph = self._graph
         vectors = graph.cast(graph.Gather(self._values, rows), np.float32)
         if self._peaks is None:
             return vectors
@@ -83,6 +101,29 @@ class _GraphTables:
         if is_mean:
             total = graph.Div(total, graph.Max(graph.ReduceSum(is_item, [2]), 1.0))
         return graph.cast(total, np.float32)
+
+
+class _GraphDelta:
+    """`RowDelta` in ONNX operators, which lack a binary search."""
+
+    def __init__(self, graph: Graph, file: str, delta: RowDelta) -> None:
+        self._graph, self._scale, self._rows = graph, np.float32(delta.scale), len(delta.addresses)
+        if self._rows:
+            self._values = graph.external(file, 0, np.float32, delta.values.shape)
+            self._addresses = graph.external(file, delta.addresses_offset, np.int64, [self._rows])
+
+    def apply(self, addresses: str, vectors: str) -> str:
+        graph, left = self._graph, self._rows
+        vectors = graph.Mul(vectors, self._scale)
+        if not left:
+            return vectors
+        places = graph.Mul(addresses, 0)
+        while half := left // 2:
+            middle = graph.Add(places, half)
+            is_later = graph.Greater(graph.Gather(self._addresses, middle), addresses)
+            places, left = graph.Where(is_later, places, middle), left - half
+        found = graph.Unsqueeze(graph.Equal(graph.Gather(self._addresses, places), addresses), [-1])
+        return str(graph.Where(found, graph.Gather(self._values, places), vectors))
 
 
 def _network_input(

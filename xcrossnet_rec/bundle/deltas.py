@@ -1,0 +1,91 @@
+"""Name the deltas of a bundle's files, and read those that hold rows.
+
+A large file is a snapshot, over which `FILE.delta-1`, `FILE.delta-2` and so on lie in that order.
+A side table's deltas are side tables. Those of embedding tables and of id maps hold end to end:
+
+    values     [n, width], padded to 8 bytes
+    addresses  int64 [n], ascending: which rows they are
+    trailer    int64 n, and the float64 factor by which all other rows have shrunk
+"""
+
+import re
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike, NDArray
+
+from xcrossnet_rec.columns.vocabulary import locate
+from xcrossnet_rec.storage import replacing
+
+Addresses = NDArray[np.int64]
+
+_NAME = re.compile(r"(.+?)(?:\.delta-(\d{1,18}))?")
+_TRAILER = struct.Struct("<qd")
+
+
+def delta_file(snapshot: str, number: int) -> str:
+    """Number 0 is the snapshot itself."""
+    return f"{snapshot}.delta-{number}" if number else snapshot
+
+
+def split_name(file: str) -> tuple[str, int]:
+    """Return what `delta_file` was given."""
+    found = _NAME.fullmatch(file)
+    return (found[1], int(found[2] or 0)) if found else (file, 0)
+
+
+def chain_of(snapshot: str, files: Iterable[str]) -> list[str]:
+    """List a snapshot and then its deltas in order, as far as they are among `files`."""
+    own = (x for x in files if x.startswith(snapshot) and split_name(x)[0] == snapshot)
+    return sorted(own, key=split_name)
+
+
+@dataclass(frozen=True)
+class RowDelta:
+    addresses: Addresses
+    values: NDArray[Any]  # [n, width]
+    scale: float = 1.0
+
+    @classmethod
+    def read(cls, file: pa.Buffer, dtype: DTypeLike, width: int) -> Self:
+        """View a file's content, with no copy."""
+        end = len(file) - _TRAILER.size
+        count, scale = _TRAILER.unpack_from(file, end)
+        values = np.frombuffer(file, dtype, count * width).reshape(count, width)
+        return cls(np.frombuffer(file, np.int64, count, end - 8 * count), values, scale)
+
+    @property
+    def addresses_offset(self) -> int:
+        return -(-self.values.nbytes // 8) * 8
+
+    def apply(self, addresses: Addresses, values: NDArray[Any]) -> None:
+        """Bring the `values` `[n, width]` of these rows up to date, in place."""
+        if self.scale != 1:
+            values *= np.float32(self.scale)
+        places, found = locate(addresses, self.addresses)  # type: ignore[arg-type]
+        values[found] = self.values[places[found]]
+
+    def apply_from(self, first: int, values: NDArray[Any]) -> None:
+        """Do the same for consecutive rows, in time that follows those which have changed."""
+        if self.scale != 1:
+            values *= np.float32(self.scale)
+        own = slice(*self.addresses.searchsorted([first, first + len(values)]))
+        values[self.addresses[own] - first] = self.values[own]
+
+
+def write_row_delta(
+    path: Path, parts: Iterable[tuple[Addresses, NDArray[Any]]], scale: float = 1.0
+) -> None:
+    """Stream rows to a file, in parts whose addresses ascend."""
+    every = []
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        for addresses, values in parts:
+            file.write(values.tobytes())
+            every.append(addresses.astype(np.int64))
+        trailer = _TRAILER.pack(sum(map(len, every)), scale)
+        file.writelines([bytes(-file.tell() % 8), *(one.data for one in every), trailer])

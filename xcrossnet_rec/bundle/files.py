@@ -1,0 +1,67 @@
+"""Read a bundle's files, each with its deltas."""
+
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import pyarrow as pa
+
+from xcrossnet_rec.bundle.deltas import chain_of
+from xcrossnet_rec.bundle.embedding_store import MappedEmbeddingStore, TablesFile
+from xcrossnet_rec.columns.encoder import FeatureEncoder
+from xcrossnet_rec.columns.vocabulary import Vocabulary
+from xcrossnet_rec.data.derive.side_table import layered
+from xcrossnet_rec.data.encoder import SPEC_FILE, EncoderSpec, part_path
+
+T = TypeVar("T")
+
+
+class BundleFiles:
+    """Maps whatever lies in a folder, unchecked, as suits a bundle that is being staged."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @property
+    def names(self) -> Collection[str]:
+        return [path.name for path in self.folder.iterdir()]
+
+    def read(self, name: str) -> pa.Buffer:
+        return map_file(self.folder / name)
+
+    def once(self, make: Callable[[], T], what: str, names: Sequence[str]) -> T:
+        """Return `what` is made of some files. A server keeps it until one of them changes."""
+        return make()
+
+    def chain(self, snapshot: str) -> list[str]:
+        """List a file and then its deltas, in order. It is empty if there is no such file."""
+        return chain_of(snapshot, self.names)
+
+    def embeddings(self, name: str, layout: TablesFile) -> MappedEmbeddingStore:
+        return MappedEmbeddingStore(layout, *map(self.read, self.chain(name)))
+
+    def side_table(self, name: str) -> pa.Table:
+        """Return what `SideTable` takes."""
+        chain = self.chain(name)
+        tables = (pa.ipc.open_file(self.read(one)).read_all() for one in chain)
+        return self.once(lambda: layered(list(tables)), "table", chain)
+
+    def spec(self, prefix: str = "") -> EncoderSpec:
+        return self.once(
+            lambda: EncoderSpec.load(self.folder, prefix), "spec", [prefix + SPEC_FILE]
+        )
+
+    def encoder(self, prefix: str = "") -> FeatureEncoder:
+        spec, kind = self.spec(prefix), f"{prefix}vocabulary"
+        paths = {x: part_path(self.folder, kind, at) for at, x in enumerate(spec.vocabularies)}
+
+        def load() -> FeatureEncoder:
+            known = {x: Vocabulary.load(path, self.read(path.name)) for x, path in paths.items()}
+            return spec.feature_encoder(known)
+
+        return self.once(load, "encoder", [prefix + SPEC_FILE, *(x.name for x in paths.values())])
+
+
+def map_file(path: Path) -> pa.Buffer:
+    with pa.memory_map(str(path)) as file:
+        return file.read_buffer()

@@ -1,0 +1,26 @@
+"""Decide when a file's deltas are merged, and when a new snapshot takes their place."""
+
+from collections.abc import Sequence
+
+MOST_DELTAS = 6
+"""Of one file. A lookup searches each."""
+SMALLEST_SNAPSHOT = 1 << 18
+"""In bytes. A smaller file is written whole."""
+
+
+def room_for_deltas(snapshot: int) -> int:
+    """Return how many bytes of deltas a snapshot of so many bytes may have."""
+    return snapshot // 2 if snapshot >= SMALLEST_SNAPSHOT else -1
+
+
+def files_kept(sizes: Sequence[int]) -> int:
+    """Return how many stay of a snapshot and its deltas. All the later ones become one file.
+
+    A delta is merged only with newer ones that outweigh it, so a row is seldom written again.
+    """
+    if sum(sizes[1:]) > room_for_deltas(sizes[0]):
+        return 0
+    newest = len(sizes) - 1
+    if newest <= MOST_DELTAS:
+        return newest
+    return next((at for at in range(1, newest) if sizes[at] <= sum(sizes[at + 1 :])), newest - 1)

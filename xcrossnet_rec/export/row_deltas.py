@@ -1,0 +1,174 @@
+"""Give a staged bundle's embedding tables a delta of changed rows, and compact their deltas."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xcrossnet_rec.bundle.deltas import Addresses, RowDelta, delta_file, write_row_delta
+from xcrossnet_rec.bundle.embedding_store import (
+    TABLE_STRIDE,
+    MappedEmbeddingStore,
+    Precision,
+    TablesFile,
+)
+from xcrossnet_rec.bundle.files import BundleFiles
+from xcrossnet_rec.bundle.manifest import Manifest
+from xcrossnet_rec.bundle.recommending.stored import RETRIEVER
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.export.compaction import files_kept, room_for_deltas
+from xcrossnet_rec.export.embedding_tables import rounded, write_tables
+from xcrossnet_rec.runs.checkpoint.stored import StoredTable
+from xcrossnet_rec.storage import link_or_copy
+
+Rows = tuple[Addresses, NDArray[Any]]
+Verify = Callable[[Sequence[str]], None]
+"""Checks files before they are merged, so that no damage gets a checksum of its own."""
+
+_VALUES_AT_A_TIME, _SAMPLED_ROWS = 1 << 22, 1024
+_DECAY_ROUNDING = 1e-6  # of a row's largest value. Each decay rounds by up to 6e-8
+
+
+def add_rows(
+    folder: Path,
+    name: str,
+    layout: TablesFile,
+    parts: Iterable[Rows],
+    scale: float,
+    verify: Verify,
+) -> TablesFile:
+    """Add a delta to a file of embedding tables, and return what then describes that file."""
+    files = BundleFiles(folder)
+    parts = ((addresses, rounded(values, layout.precision)) for addresses, values in parts)
+    write_row_delta(folder / delta_file(name, len(files.chain(name))), parts, scale)
+    store, chain = files.embeddings(name, layout), files.chain(name)
+    if _merge(folder, chain, store.deltas, verify):
+        return layout
+    for one in chain:
+        (folder / one).unlink()  # it stays readable where it is mapped
+    step = max(1, _VALUES_AT_A_TIME // layout.width)
+    chunks = (
+        store.read(table, start, min(start + step, size))
+        for table, size in enumerate(layout.current_sizes)
+        for start in range(0, size, step)
+    )
+    return write_tables(folder / name, chunks, layout.precision, layout.current_sizes)
+
+
+def _merge(folder: Path, chain: list[str], deltas: Sequence[RowDelta], verify: Verify) -> bool:
+    """Merge the newest deltas, if they are too many. False: only a new snapshot will do."""
+    kept = files_kept([(folder / name).stat().st_size for name in chain])
+    verify(chain[kept:-1])
+    if 0 < kept < len(deltas):
+        merged = deltas[kept - 1 :]
+        write_row_delta(folder / chain[kept], _merged(merged), prod(x.scale for x in merged))
+        for name in chain[kept + 1 :]:
+            (folder / name).unlink()
+    return kept > 0
+
+
+def _merged(deltas: Sequence[RowDelta]) -> Iterator[Rows]:
+    every, like = reduce(np.union1d, (one.addresses for one in deltas)), deltas[0].values
+    for addresses in np.array_split(every, 1 + len(every) * like.shape[1] // _VALUES_AT_A_TIME):
+        values = np.zeros((len(addresses), like.shape[1]), like.dtype)
+        for delta in deltas:
+            delta.apply(addresses, values)
+        yield addresses, values
+
+
+@dataclass(frozen=True)
+class TableWriter:
+    """Writes a run's tables, as a delta over those of the bundle `served` if that is smaller."""
+
+    precision: Precision = "fp32"
+    served: Path | None = None
+
+    def write(self, path: Path, tables: Mapping[str, StoredTable], prefix: str = "") -> TablesFile:
+        """`prefix` is what the file's name begins with in a bundle."""
+        own = list(tables.values())
+        if self.served and (layout := self._write_delta(self.served, prefix, path, own)):
+            return layout
+        chunks = (chunk.numpy() for table in own for chunk in table.chunks())
+        return write_tables(path, chunks, self.precision, [table.rows for table in own])
+
+    def _write_delta(
+        self, served: Path, prefix: str, path: Path, tables: list[StoredTable]
+    ) -> TablesFile | None:
+        files, sizes = BundleFiles(served), tuple(table.rows for table in tables)
+        try:
+            manifest = Manifest.read(served)
+            holder = manifest.retriever if prefix == RETRIEVER else manifest
+            old = holder.tables.get(path.name) if holder else None
+            form = self.precision, tables[0].width, len(tables)
+            if old is None or (old.precision, old.width, len(old.sizes)) != form:
+                return None
+            chain = files.chain(prefix + path.name)
+            snapshot, *deltas = (manifest.files[name].bytes for name in chain)
+            if (room := room_for_deltas(snapshot) - sum(deltas)) < 0:
+                return None
+            manifest.verify(served, (x for x in manifest.files if x.startswith(chain[0])))
+        except (UserError, KeyError, ValueError):  # it is damaged
+            return None
+        store = files.embeddings(chain[0], old)
+        scale = _common_scale(store, tables)
+        for number, name in enumerate(chain):
+            link_or_copy(served / name, path.with_name(delta_file(path.name, number)))
+        layout = old.model_copy(update={"resized": () if sizes == old.sizes else sizes})
+        try:
+            if _is_held(store, tables):
+                return old
+            changed = _changed_rows(store, tables, scale, room)
+            return add_rows(path.parent, path.name, layout, changed, scale, lambda _: None)
+        except _TooMany:
+            for name in BundleFiles(path.parent).chain(path.name):
+                path.with_name(name).unlink()
+            return None
+
+
+class _TooMany(Exception):
+    """So many rows have changed that a snapshot is better."""
+
+
+def _is_held(store: MappedEmbeddingStore, tables: list[StoredTable]) -> bool:
+    """Tell whether the store has these very tables, as after a day that was given twice."""
+    if store.layout.current_sizes != tuple(table.rows for table in tables):
+        return False
+    return not any(len(rows) for rows, _ in _changed_rows(store, tables, 1.0, np.inf))
+
+
+def _changed_rows(
+    store: MappedEmbeddingStore, tables: list[StoredTable], scale: float, room: float
+) -> Iterator[Rows]:
+    """Yield the rows that are new, or are not the store's times `scale`."""
+    for at, (table, known) in enumerate(zip(tables, store.layout.current_sizes, strict=True)):
+        start = 0
+        for chunk in table.chunks(_VALUES_AT_A_TIME):
+            new, stop = rounded(chunk.numpy(), store.layout.precision), start + len(chunk)
+            old = store.read(at, start, stop)
+            if scale == 1:
+                is_same = (new == old).all(axis=1)
+            else:
+                gaps = np.abs(new - old * np.float32(scale)).max(axis=1)
+                is_same = gaps <= _DECAY_ROUNDING * np.abs(new).max(axis=1)
+            rows = np.flatnonzero(~is_same | (np.arange(start, stop) >= known))
+            if (room := room - len(rows) * (8 + 4 * table.width)) < 0:
+                raise _TooMany
+            yield rows + (at * TABLE_STRIDE + start), new[rows]
+            start = stop
+
+
+def _common_scale(store: MappedEmbeddingStore, tables: list[StoredTable]) -> float:
+    """Return the factor by which decay has shrunk most rows, judging by the largest table."""
+    at = int(np.argmax(store.layout.current_sizes))
+    size = min(store.layout.current_sizes[at], tables[at].rows)
+    rows = np.linspace(0, size - 1, _SAMPLED_ROWS).astype(np.int64)
+    old = store.at(rows + at * TABLE_STRIDE).astype(np.float64)
+    new = rounded(tables[at].take(rows).numpy(), store.layout.precision)
+    lengths = (old * old).sum(axis=1)
+    factors = (old * new).sum(axis=1)[lengths > 0] / lengths[lengths > 0]
+    return float(np.float32(np.median(factors))) if len(factors) else 1.0
