@@ -17,8 +17,8 @@ import shutil
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime, timedelta
 from itertools import count
 from pathlib import Path
@@ -32,7 +32,7 @@ import xcrossnet_rec as xc
 from xcrossnet_rec.bundle.ledger import Ledger
 from xcrossnet_rec.daily.promotion import Promotion
 from xcrossnet_rec.data.forgotten import id_hashes
-from xcrossnet_rec.export import network_inputs
+from xcrossnet_rec.export.network import reusing
 from xcrossnet_rec.gate.verdict import GateRefused
 
 USERS, ITEMS, ROWS = [f"person-{at:02}" for at in range(20)], list(range(12)), 600
@@ -211,22 +211,6 @@ def outcome(shop: Shop) -> dict[str, Any]:
     }
 
 
-@contextmanager
-def translating_once(graphs: dict[bytes, Any]) -> Iterator[None]:
-    """Reuse a model's ONNX graph between trials. Making it takes longer than all the rest."""
-    translate = network_inputs.translate
-
-    def remembered(model: Any, *others: Any) -> Any:
-        key = b"".join(one.numpy().tobytes() for one in model.state_dict().values())
-        if key not in graphs:
-            graphs[key] = translate(model, *others)
-        others[-1].touch()  # the file of large weights, of which this model has none
-        return graphs[key]
-
-    with mock.patch.object(network_inputs, "translate", remembered):
-        yield
-
-
 def trials(shop: Shop, name: str, stride: int = 1, first: int = 0, in_scratch: int = 1) -> int:
     """Kill a command at every `stride`-th operation, and return how many kills there were."""
     command, start = COMMANDS[name], shop.folder.with_name("start")
@@ -261,7 +245,7 @@ def main() -> None:
     parser.add_argument("--in-scratch", type=int, default=1, help="the same, in scratch folders")
     options = parser.parse_args()
     logging.disable(logging.WARNING)
-    with TemporaryDirectory() as scratch, translating_once({}):
+    with TemporaryDirectory() as scratch, reusing({}):
         (shop := Shop(Path(scratch, "shop").resolve())).begin()
         fresh = shutil.copytree(shop.folder, Path(scratch, "fresh"))
         gc.freeze()  # or each forked process would walk through all of torch's objects

@@ -2,8 +2,9 @@ import shutil
 
 import pytest
 
-from benchmarks.ledger_kills import Shop, translating_once
+from benchmarks.ledger_kills import Shop
 from xcrossnet_rec import load_config, synth
+from xcrossnet_rec.export.network import reusing
 
 
 @pytest.fixture(scope="session")
@@ -33,17 +34,17 @@ def day_config(tiny_config, days):
 
 @pytest.fixture(scope="session")
 def two_deployed_days(tmp_path_factory):
-    shop, graphs = Shop(tmp_path_factory.mktemp("ledger").resolve() / "shop"), {}
-    with translating_once(graphs):
+    shop, traces = Shop(tmp_path_factory.mktemp("ledger").resolve() / "shop"), {}
+    with reusing(traces):
         shop.begin()
-    return shop, shutil.copytree(shop.folder, shop.folder.with_name("fresh")), graphs
+    return shop, shutil.copytree(shop.folder, shop.folder.with_name("fresh")), traces
 
 
 @pytest.fixture
 def shop(two_deployed_days):
     """Days 0 and 1 are versions 1 and 2 of its bundle."""
-    shop, fresh, graphs = two_deployed_days
+    shop, fresh, traces = two_deployed_days
     shutil.rmtree(shop.folder, ignore_errors=True)
     shutil.copytree(fresh, shop.folder)
-    with translating_once(graphs):
+    with reusing(traces):
         yield shop

@@ -28,7 +28,7 @@ from xcrossnet_rec.bundle import loaded as bundle_module
 from xcrossnet_rec.bundle import replacement
 from xcrossnet_rec.bundle.manifest import Manifest
 from xcrossnet_rec.cli import app
-from xcrossnet_rec.export import embedding_tables, network, network_inputs
+from xcrossnet_rec.export import embedding_tables, network, network_inputs, row_deltas
 from xcrossnet_rec.gate.verdict import GateRefused
 from xcrossnet_rec.runs.trained import TrainedRun
 
@@ -110,7 +110,7 @@ def test_a_bundle_that_differs_from_its_run_replaces_nothing(
     quickly, shop_run, bundle, monkeypatch
 ):
     before = id_of(bundle)
-    monkeypatch.setattr(network_inputs, "write_tables", reversed_tables)
+    monkeypatch.setattr(row_deltas, "write_tables", reversed_tables)
     with pytest.raises(UserError, match="differ from the run's by up to"):
         export_bundle(shop_run, bundle)
     assert id_of(bundle) == before
@@ -122,8 +122,8 @@ def test_a_bundle_that_differs_from_its_run_replaces_nothing(
     assert [one.id for one in versions(bundle)] == [before]
 
 
-def reversed_tables(path, chunks, precision):
-    return embedding_tables.write_tables(path, list(chunks)[::-1], precision)
+def reversed_tables(path, chunks, *others):
+    return embedding_tables.write_tables(path, list(chunks)[::-1], *others)
 
 
 def test_a_model_that_branches_on_values_is_refused_with_the_cause(shop_run):

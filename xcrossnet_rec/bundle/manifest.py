@@ -33,6 +33,8 @@ _NAMED |= {IDS, SPEC_FILE, POPULARITY_FILE, *RETIRED_FILES}
 _NUMBERED = re.compile(r"(side|vocabulary)-\d+\.arrow|features-\d+\.bin")
 _DERIVED = ("features-", INDEX)
 """How the names begin of the files that are made from the others."""
+_DESCRIBING = (SPEC_FILE, POPULARITY_FILE)
+"""How the names end of those that also describe the day's rows, even if none was learnt."""
 
 Part = Literal["model", "catalogue", "state"]
 PARTS: tuple[Part, ...] = ("model", "catalogue", "state")
@@ -103,20 +105,16 @@ class Manifest(Settings):
         return {name: side_file(at) for at, name in enumerate(self.side_tables)}
 
     @property
-    def delta_bytes(self) -> int:
-        return sum(file.bytes for name, file in self.files.items() if split_name(name)[1])
-
-    @property
     def first_id(self) -> str:
         return self.origin or self.id
 
     @property
     def parts(self) -> dict[Part, str]:
-        """Return a digest of each part that it has."""
+        """Return a digest of each part that it has. A run that learnt nothing has no new model."""
         owners = {file: part_of_table(name) for name, file in self.side_files.items()}
-        found: dict[Part, list[str]] = {"model": [self.run_id]}
+        found: dict[Part, list[str]] = {"model": []}
         for name, file in self.files.items():
-            if not name.startswith(_DERIVED):
+            if not name.startswith(_DERIVED) and not name.endswith(_DESCRIBING):
                 found.setdefault(owners.get(split_name(name)[0], "model"), []).append(file.sha256)
         return {part: _digest({"files": sorted(each)}) for part, each in found.items()}
 

@@ -101,4 +101,4 @@ def write_encoder(encoder: Encoder, folder: Path, tables: Collection[str]) -> No
     for path, (table, vocabulary) in zip(paths, encoder.vocabularies.items(), strict=True):
         if table in tables:
             replace(vocabulary, values=pa.nulls(len(vocabulary))).save(path)
-    encoder.spec.model_copy(update={"side_tables": ()}).save(folder / SPEC_FILE, paths)
+    encoder.spec.model_copy(update={"side_tables": ()}).save(folder / SPEC_FILE, ())

@@ -6,11 +6,13 @@ MOST_DELTAS = 6
 """Of one file. A lookup searches each."""
 SMALLEST_SNAPSHOT = 1 << 18
 """In bytes. A smaller file is written whole."""
+LARGEST_SHARE = 0.5
+"""Of a snapshot's bytes, that all its deltas may take."""
 
 
 def room_for_deltas(snapshot: int) -> int:
     """Return how many bytes of deltas a snapshot of so many bytes may have."""
-    return snapshot // 2 if snapshot >= SMALLEST_SNAPSHOT else -1
+    return int(snapshot * LARGEST_SHARE) if snapshot >= SMALLEST_SNAPSHOT else -1
 
 
 def files_kept(sizes: Sequence[int]) -> int:

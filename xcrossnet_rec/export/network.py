@@ -155,8 +155,11 @@ def _trace(module: nn.Module, inputs: list[tuple[Tensor, dict[int, Any]]], name:
 
 @contextmanager
 def reusing(traces: Traces) -> Iterator[None]:
-    """Trace each part of one model only once, and after that just give the trace new weights."""
-    token = _TRACES.set(traces)
+    """Trace each part of one model only once, and after that just give the trace new weights.
+
+    Within another such block, that one's `traces` serve.
+    """
+    token = _TRACES.set(_TRACES.get(traces))
     try:
         yield
     finally:

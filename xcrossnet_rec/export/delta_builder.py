@@ -1,0 +1,206 @@
+"""Stage the next version of a ranker from what training has changed, and read nothing else."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from xcrossnet_rec.bundle.deltas import delta_file
+from xcrossnet_rec.bundle.embedding_store import TABLE_STRIDE, TablesFile
+from xcrossnet_rec.bundle.files import BundleFiles
+from xcrossnet_rec.bundle.loaded import Bundle
+from xcrossnet_rec.bundle.manifest import (
+    GRAPH,
+    NETWORK,
+    TABLES,
+    VOCABULARY,
+    WEIGHTS,
+    Manifest,
+    features_file,
+    side_file,
+)
+from xcrossnet_rec.bundle.network import OnnxNetwork
+from xcrossnet_rec.columns.transforms import Transform
+from xcrossnet_rec.data.derive.side_table import layers_of
+from xcrossnet_rec.data.derive.state import shipped_tables, state_name
+from xcrossnet_rec.data.encoder import Encoder, EncoderSpec, part_name, write_side_table
+from xcrossnet_rec.data.forgotten import Forgotten
+from xcrossnet_rec.data.popularity import POPULARITY_FILE
+from xcrossnet_rec.data.store.removal import remove_keys
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.export import building
+from xcrossnet_rec.export.forgetting_ids import forget_in_vocabularies
+from xcrossnet_rec.export.network import random_inputs
+from xcrossnet_rec.export.row_deltas import Verify, add_rows
+from xcrossnet_rec.export.side_tables import encode_side_tables
+from xcrossnet_rec.export.state_check import TOLERANCE, largest_difference
+from xcrossnet_rec.export.state_deltas import layers_for
+from xcrossnet_rec.runs.recalibration import recalibrated
+from xcrossnet_rec.runs.trained import TrainedRun
+
+
+@dataclass(frozen=True)
+class Update:
+    """What training has changed since the last publication."""
+
+    id: str
+    """Names these weights, as a checkpoint's id does."""
+    dense: Mapping[str, Tensor]
+    """The model's whole state dict."""
+    rows: Mapping[str, NDArray[np.int64]]
+    """By table, those that were updated or reset, ascending."""
+    values: Mapping[str, NDArray[np.float32]]
+    """Theirs, `[n, width]`."""
+    keys: Mapping[str, NDArray[np.int64]] = field(default_factory=dict)
+    """For a table with a capacity, the id that now has each of those rows."""
+    decay: float = 1.0
+    """The factor by which all other rows have shrunk."""
+    encoder: Encoder | None = None
+    """With the latest state. None: it is as it was."""
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+
+
+class DeltaBuilder:
+    """Follows a run from its snapshot, one update after another."""
+
+    def __init__(self, snapshot: TrainedRun) -> None:
+        """Its model takes each update's dense weights. Its folder is not read again."""
+        self._run, self._id, self._spec = snapshot, snapshot.id, snapshot.encoder.spec
+        snapshot.tables = {}
+        self._opened: Bundle | None = None  # so that a file is checked once
+
+    def follows(self, run_id: str, update: Update) -> bool:
+        """Tell whether the update can be laid over the version that has this `run_id`."""
+        is_alike = update.encoder is None or _is_like(update.encoder.spec, self._spec)
+        return run_id == self._id and is_alike
+
+    def advance(self, published: Update) -> None:
+        self._id = published.id
+        self._spec = published.encoder.spec if published.encoder else self._spec
+
+    def build(self, staged: Path, source: Path, update: Update, forgotten: Forgotten) -> None:
+        """Turn a folder of links to the files of `source` into the next version."""
+        before = Manifest.read(source)
+        # `model.onnx` would go on reading the rows that it was written for.
+        _remove(staged, GRAPH, VOCABULARY, NETWORK, WEIGHTS)
+        verify = partial(before.verify, source)
+        layout = self._write_weights(staged, before.tables[TABLES], update, verify)
+        if update.encoder:
+            self._write_encoder(staged, before, update.encoder, forgotten)
+            _write_state(staged, before, update.encoder, forgotten)
+            encode_side_tables(staged, before)
+        known = {
+            name: file
+            for name, file in before.files.items()
+            if (staged / name).exists() and (staged / name).samefile(source / name)
+        }
+        keys = {key: value for key, value in before if key not in ("id", "files", "origin")}
+        keys |= {"run_id": update.id, "tables": {TABLES: layout}, "metrics": dict(update.metrics)}
+        if update.encoder:
+            keys["reading"] = update.encoder.spec.reading
+        Manifest.write(staged, known, **keys)
+        self._check(staged)
+
+    def _write_weights(
+        self, staged: Path, layout: TablesFile, update: Update, verify: Verify
+    ) -> TablesFile:
+        if not all(np.isfinite(values).all() for values in update.values.values()):
+            raise UserError("Some embeddings are not finite, so they were not published.")
+        parts = (
+            (update.rows[name] + at * TABLE_STRIDE, update.values[name])
+            for at, name in enumerate(self._spec.layout.tables)
+            if name in update.rows
+        )
+        layout = add_rows(staged, TABLES, layout, parts, update.decay, verify)
+        if update.encoder:  # its tasks' links may have moved
+            self._run.layout = recalibrated(update.encoder.layout, self._run.folder.path)
+        self._run.model.load_state_dict(update.dense)
+        building.write_network(self._run, staged, lambda *_: layout)
+        return layout
+
+    def _write_encoder(self, staged: Path, before: Manifest, new: Encoder, ids: Forgotten) -> None:
+        """Replace what has changed of it, and drop the encoded tables which that outdates."""
+        if (new.folder / POPULARITY_FILE).exists():
+            _remove(staged, POPULARITY_FILE)
+            shutil.copyfile(new.folder / POPULARITY_FILE, staged / POPULARITY_FILE)
+        old, spec = self._spec, new.spec
+        names = enumerate(spec.vocabularies)
+        tables = {table for at, table in names if _differs(part_name("vocabulary", at), spec, old)}
+        changed = {
+            one.input
+            for one, former in zip(_transforms(spec), _transforms(old), strict=True)
+            if one != former or getattr(one, "table", None) in tables
+        }
+        if not changed:
+            return
+        building.write_encoder(new, staged, tables)
+        if tables:
+            forget_in_vocabularies(staged, spec, ids)
+        sources, files = (
+            {x.source for x in spec.reading.inputs if x.name in changed},
+            BundleFiles(staged),
+        )
+        for at in range(len(before.side_tables)):
+            if sources & set(files.side_table(side_file(at)).column_names):
+                _remove(staged, *files.chain(features_file(at)))
+
+    def _check(self, staged: Path) -> None:
+        """Refuse a version that a server would, or whose network is not the model."""
+        self._opened = Bundle(staged, 1, self._opened)
+        self._opened.try_out()
+        network, layout = self._opened.network, self._run.layout
+        assert isinstance(network, OnnxNetwork)
+        inputs, outputs = random_inputs(self._run.model, layout)
+        found = network.run(dict(zip(network.input_names, inputs, strict=True)))
+        if not (gap := largest_difference(found, layout.outcomes.predict(outputs))) <= TOLERANCE:
+            raise UserError(
+                f"The delta's network differs from the model by up to {gap:.2g}, past the limit "
+                f"of {TOLERANCE:g}, so it was not published. All that the model learns must be in "
+                "its state dict."
+            )
+
+
+def _is_like(new: EncoderSpec, old: EncoderSpec) -> bool:
+    """Tell whether it has the same columns, tables and joins."""
+    forms = [
+        ([*x.layout.tables.items()], [one.key for one in _transforms(x)], x.side_tables)
+        for x in (new, old)
+    ]
+    joins = (at for at, x in enumerate(new.side_tables) if not x.startswith(state_name("")))
+    return forms[0] == forms[1] and not any(_differs(part_name("side", x), new, old) for x in joins)
+
+
+def _transforms(spec: EncoderSpec) -> tuple[Transform, ...]:
+    return *spec.id_fields, *spec.dense, *spec.vectors
+
+
+def _differs(file: str, new: EncoderSpec, old: EncoderSpec) -> bool:
+    return (new.checksums or {}).get(file) != (old.checksums or {}).get(file, "")
+
+
+def _write_state(staged: Path, before: Manifest, encoder: Encoder, ids: Forgotten) -> None:
+    """Give each table of state a delta of the keys that have changed."""
+    files = BundleFiles(staged)
+    for name, table in shipped_tables(encoder.folder, encoder.side_tables).items():
+        if name not in before.side_tables or not name.startswith(state_name("")):
+            continue
+        at = before.side_tables.index(name)
+        layers = layers_for(table, served := files.side_table(side_file(at)))
+        kept, former = len(layers) - 1, layers_of(served)
+        if len(layers) == len(former) and layers[-1].equals(former[-1], check_metadata=True):
+            continue
+        for one in (side_file(at), features_file(at)):
+            _remove(staged, *files.chain(one)[kept:])
+        write_side_table(path := staged / delta_file(side_file(at), kept), layers[-1])
+        remove_keys(path, path, ids)
+
+
+def _remove(folder: Path, *names: str) -> None:
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
