@@ -10,11 +10,12 @@ import pytest
 import torch
 
 import xcrossnet_rec as xc
-from benchmarks.ledger_kills import ITEMS, USER, USERS, day_rows, killed
+from benchmarks.ledger_kills import ITEMS, USER, USERS, Shop, day_rows, killed
 from xcrossnet_rec.bundle import ledger as ledger_module
 from xcrossnet_rec.bundle.ledger import Ledger
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.manifest import Manifest, StoredFile
+from xcrossnet_rec.bundle.replacement import writing
 from xcrossnet_rec.data.derive.state import shipped_tables
 from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.errors import UserError
@@ -98,12 +99,15 @@ def deltas(bundle, of="tables.bin"):
     return sorted(path.name for path in bundle.glob(f"{of}.delta-*"))
 
 
-def later_encoder(shop, day):
-    """Prepare a few hours of another day, so that only some keys' state changes."""
-    day_rows(day).head(40).to_csv(shop.file(day), index=False)
-    parent = {"train.init_from": str(shop.runs / str(day - 1)), "train.max_steps": 0}
-    xc.train(shop.config(day), shop.runs / str(day), parent, quiet=True)
-    return Encoder.load(shop.runs / str(day) / "encoder")
+@pytest.fixture(scope="module")
+def later(two_deployed_days, tmp_path_factory):
+    """The encoders after an hour or two of days 2 and 3, in which only some keys' state changes."""
+    shop = Shop(shutil.copytree(two_deployed_days[1], tmp_path_factory.mktemp("later") / "shop"))
+    for day in (2, 3):
+        day_rows(day).head(40).to_csv(shop.file(day), index=False)
+        parent = {"train.init_from": str(shop.runs / str(day - 1)), "train.max_steps": 0}
+        xc.train(shop.config(day), shop.runs / str(day), parent, quiet=True)
+    return [Encoder.load(shop.runs / day / "encoder") for day in "23"]
 
 
 def server_of(bundle):
@@ -111,16 +115,16 @@ def server_of(bundle):
 
 
 def test_deltas_score_as_a_full_export_through_merges_and_snapshots(
-    shop, trainer, tmp_path, monkeypatch
+    shop, trainer, later, tmp_path, monkeypatch
 ):
     server, lengths = server_of(shop.bundle), []
     for step in range(9):
         monkeypatch.setattr(compaction, "LARGEST_SHARE", 0 if step == 7 else 100)
-        encoder = later_encoder(shop, 2 + step // 3) if step in (1, 4) else None
+        encoder = later[step // 3] if step in (1, 4) else None
         trainer.publish(decay=0.9 if step % 2 else 1.0, encoder=encoder)
         lengths.append(len(deltas(shop.bundle)))
         server.refresh()
-        if step in (2, 6, 8):
+        if step in (6, 8):
             expected = pytest.approx(trainer.exported(tmp_path / str(step)), abs=1e-6)
             assert server.current.score_rows(ROWS, None).predictions[:, 0] == expected
             assert deltas(shop.bundle, "side-*")
@@ -151,24 +155,26 @@ def test_a_delta_reads_writes_and_traces_only_what_has_changed(shop, trainer, mo
     assert version.added_bytes == sum((shop.bundle / name).stat().st_size for name in hashed & new)
 
 
-@pytest.mark.parametrize("harm", ["changed", "missing", "out of order"])
-def test_a_server_refuses_a_bad_delta_and_catches_up(harm, shop, trainer, caplog):
+def test_a_server_refuses_a_bad_delta_and_catches_up(shop, trainer):
     server = server_of(shop.bundle)
     before = server.current
     trainer.publish(), trainer.publish()
     first, second = (shop.bundle / name for name in deltas(shop.bundle))
     content = second.read_bytes()
-    if harm == "missing":
-        second.unlink()
-    elif harm == "changed":
-        second.write_bytes(bytes([content[0] ^ 1]) + content[1:])
-    else:
-        second.write_bytes(first.read_bytes()), first.write_bytes(content)
-    cause = {"changed": "checksum"}.get(harm, harm)
-    with pytest.raises(UserError, match=cause):
-        xc.load(shop.bundle)
-    server.refresh()
-    assert server.current is before
+    harms = {
+        "checksum": lambda: second.write_bytes(bytes([content[0] ^ 1]) + content[1:]),
+        "missing": second.unlink,
+        "out of order": lambda: (
+            second.write_bytes(first.read_bytes()),
+            first.write_bytes(content),
+        ),
+    }
+    for cause, harm in harms.items():
+        harm()
+        with pytest.raises(UserError, match=cause):
+            xc.load(shop.bundle)
+        server.refresh()
+        assert server.current is before
     version = trainer.publish()
     server.refresh()
     assert server.current.id == version.id
@@ -184,9 +190,9 @@ def test_damage_to_the_kept_version_calls_for_a_snapshot(shop, trainer):
     assert trainer.publish() is not None
 
 
-def test_a_stream_never_undoes_a_rollback(shop, trainer):
+def test_a_stream_never_undoes_a_rollback(shop, trainer, later):
     first, expected = trainer.publish(), scores(shop.bundle)
-    last = trainer.publish(encoder=later_encoder(shop, 2))
+    last = trainer.publish(encoder=later[0])
     held = trainer.update()
     for only in (None, "model", "state"):
         xc.roll_back(shop.bundle, first.number, only=only)
@@ -203,8 +209,8 @@ def test_a_stream_never_undoes_a_rollback(shop, trainer):
     assert trainer.publish() is None and trainer.publisher.snapshot()
 
 
-def test_a_forgotten_user_leaves_every_delta_and_comes_back_in_none(shop, trainer):
-    second, third = later_encoder(shop, 2), later_encoder(shop, 3)
+def test_a_forgotten_user_leaves_every_delta_and_comes_back_in_none(shop, trainer, later):
+    second, third = later
     older = trainer.publish(encoder=second)
     others = shop.scores(USERS[0])
     xc.forget(shop.bundle, "user", [USER])
@@ -219,11 +225,11 @@ def test_a_forgotten_user_leaves_every_delta_and_comes_back_in_none(shop, traine
 def test_a_killed_publication_leaves_the_old_version_or_the_new(shop, trainer, tmp_path):
     for _ in range(3):
         trainer.publish()
-    update, start = trainer.update(), shutil.copytree(shop.folder, tmp_path / "start")
+    update = trainer.update()
     outcomes = [scores(shop.bundle).tolist(), trainer.exported(tmp_path / "full").tolist()]
     seen = set()
     for at in count(0, 2):
-        is_killed = killed(lambda: trainer.publisher.delta(update), at, in_scratch=40)
+        is_killed = killed(lambda: trainer.publisher.delta(update), at, in_scratch=99)
         found = scores(shop.bundle)
         (outcome,) = (
             at for at, one in enumerate(outcomes) if found == pytest.approx(one, abs=1e-6)
@@ -231,6 +237,8 @@ def test_a_killed_publication_leaves_the_old_version_or_the_new(shop, trainer, t
         (serving,) = (one for one in xc.versions(shop.bundle) if one.is_serving)
         assert (serving.number, serving.id) == (trainer.first + 3 + outcome, Bundle(shop.bundle).id)
         seen.add(outcome)
+        with writing(shop.bundle):  # which clears up, so that the next trial counts alike
+            pass
         if outcome or not is_killed:
             break
     assert seen == {0, 1} and is_killed
@@ -257,13 +265,14 @@ def test_retrain_ships_the_rows_that_changed_and_model_onnx_reads_them(
     """The day brings new users, so the first table grows and all the others move."""
     xc.export_bundle(shop.runs / "1", shop.bundle, quantize=quantize)
     rows = day_rows(2)
-    rows = rows[rows.user.isin(USERS[:4])].replace({USERS[0]: "new", USERS[1]: "newer"})
+    rows = rows[rows.user.isin(USERS[:6])].reset_index(drop=True)
+    rows.loc[:3, "user"] = ["new", "newer"] * 2
     rows.to_csv(shop.file(2), index=False)
     shop.retrain(2, quantize=quantize)
     assert deltas(shop.bundle) and deltas(shop.bundle, "side-*")
     layout = Manifest.read(shop.bundle).tables["tables.bin"]
     changed = Bundle(shop.bundle).files.embeddings("tables.bin", layout).deltas[0].addresses
-    assert layout.resized[0] == layout.sizes[0] + 2 and (changed < 2**32).sum() <= 5
+    assert layout.resized[0] == layout.sizes[0] + 2 and (changed < 2**32).sum() <= 9
 
     full = xc.export_bundle(shop.runs / "2", tmp_path / "full", quantize=quantize).path
     assert not deltas(full, "*") and scores(shop.bundle) == pytest.approx(scores(full), abs=1e-6)

@@ -165,7 +165,7 @@ class LedgerWriter:
     def replace(self, version: Version, staged: Path) -> None:
         """Give a kept version other files. Those that another version has too are shared."""
         missing = dict(Manifest.read(staged).files)
-        for other in self.ledger.versions:
+        for other in reversed(self.ledger.versions):
             folder = self.ledger.folder_of(other)
             with suppress(UserError, OSError):  # it is damaged, or there are no hard links here
                 manifest = Manifest.read(folder)
