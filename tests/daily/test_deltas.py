@@ -12,6 +12,7 @@ import torch
 import xcrossnet_rec as xc
 from benchmarks.ledger_kills import ITEMS, USER, USERS, Shop, day_rows, killed
 from xcrossnet_rec.bundle import ledger as ledger_module
+from xcrossnet_rec.bundle.files import BundleFiles
 from xcrossnet_rec.bundle.ledger import Ledger
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.manifest import Manifest, StoredFile
@@ -259,9 +260,7 @@ def test_a_stream_counts_as_one_model_whose_older_versions_thin_out(tmp_path):
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
-def test_retrain_ships_the_rows_that_changed_and_model_onnx_reads_them(
-    quantize, shop, tmp_path, monkeypatch
-):
+def test_retrain_ships_the_rows_that_changed_and_model_onnx_reads_them(quantize, shop, tmp_path):
     """The day brings new users, so the first table grows and all the others move."""
     xc.export_bundle(shop.runs / "1", shop.bundle, quantize=quantize)
     rows = day_rows(2)
@@ -271,8 +270,7 @@ def test_retrain_ships_the_rows_that_changed_and_model_onnx_reads_them(
     shop.retrain(2, quantize=quantize)
     assert deltas(shop.bundle) and deltas(shop.bundle, "side-*")
     layout = Manifest.read(shop.bundle).tables["tables.bin"]
-    changed = Bundle(shop.bundle).files.embeddings("tables.bin", layout).deltas[0].addresses
-    assert layout.resized[0] == layout.sizes[0] + 2 and (changed < 2**32).sum() <= 9
+    assert layout.resized[0] == layout.sizes[0] + 2
 
     full = xc.export_bundle(shop.runs / "2", tmp_path / "full", quantize=quantize).path
     assert not deltas(full, "*") and scores(shop.bundle) == pytest.approx(scores(full), abs=1e-6)
@@ -285,9 +283,25 @@ def test_retrain_ships_the_rows_that_changed_and_model_onnx_reads_them(
     )
     assert found == pytest.approx(expected, abs=1e-6)
 
+
+def test_rows_that_only_decayed_are_left_out_unless_a_snapshot_is_smaller(
+    shop, tmp_path, monkeypatch
+):
     monkeypatch.setattr(compaction, "LARGEST_SHARE", 0.5)
-    shop.retrain(3, quantize=quantize)  # which touches every row
-    assert not deltas(shop.bundle)
+    xc.export_bundle(shop.runs / "1", shop.bundle)
+    tables = {k: Table(x.read(0, x.rows)) for k, x in TrainedRun(shop.runs / "1").tables.items()}
+    for table in [*tables.values()] * 7:
+        table.values *= 0.99
+    tables["item"].values[[2, 5]] += 1e-4
+    writer, files = TableWriter(served=shop.bundle), BundleFiles(tmp_path)
+    (delta,) = files.embeddings("tables.bin", writer.write(tmp_path / "tables.bin", tables)).deltas
+    assert delta.addresses.tolist() == [2**32 + 2, 2**32 + 5]
+    assert delta.scale == pytest.approx(0.99**7)
+
+    tables["item"].values += 1
+    (other := tmp_path / "other").mkdir()
+    writer.write(other / "tables.bin", tables)
+    assert [path.name for path in other.iterdir()] == ["tables.bin"]
 
 
 def test_a_day_that_is_given_again_brings_no_new_model(shop):

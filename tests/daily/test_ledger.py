@@ -155,12 +155,12 @@ def test_damage_never_drops_the_catalogue_unasked(shop, tmp_path):
 def test_stored_state_that_ranks_wrongly_is_not_deployed(shop, monkeypatch):
     write = FeatureTable.write
 
-    def out_of_step(self, path):
-        if self.raw.header.cutoff is not None:
-            table = self.raw.table
+    def out_of_step(self, path, layer):
+        if layer.header.cutoff is not None:
+            table = layer.table
             shifted = table.take([*range(1, len(table)), 0]).set_column(0, table.field(0), table[0])
-            self.raw = type(self.raw)(shifted)
-        write(self, path)
+            layer = type(layer)(shifted)
+        write(self, path, layer)
 
     assert refresh(shop, shop.prices()).ranked_rows > 100
     monkeypatch.setattr(FeatureTable, "write", out_of_step)

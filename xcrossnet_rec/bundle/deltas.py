@@ -10,7 +10,7 @@ A side table's deltas are side tables. Those of embedding tables and of id maps 
 
 import re
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -19,6 +19,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
+from xcrossnet_rec.arrays import spans
 from xcrossnet_rec.columns.vocabulary import locate
 from xcrossnet_rec.storage import replacing
 
@@ -76,6 +77,25 @@ class RowDelta:
             values *= np.float32(self.scale)
         own = slice(*self.addresses.searchsorted([first, first + len(values)]))
         values[self.addresses[own] - first] = self.values[own]
+
+
+@dataclass(frozen=True)
+class PatchedBuckets:
+    """The buckets of an id map under deltas, whose addresses are slots of all the maps."""
+
+    snapshot: NDArray[np.int64]  # [buckets, slots]
+    first_slot: int
+    deltas: Sequence[RowDelta]
+
+    def take(self, buckets: NDArray[np.int64], axis: int = 0) -> NDArray[np.int64]:
+        keys, width = self.snapshot.take(buckets, axis), self.snapshot.shape[1]
+        borders = buckets * width + np.array([[self.first_slot], [self.first_slot + width]])
+        for delta in self.deltas:
+            starts, ends = delta.addresses.searchsorted(borders)
+            if (counts := ends - starts).any():
+                owners, places = np.arange(len(keys)).repeat(counts), spans(starts, counts)
+                keys[owners, delta.addresses[places] - borders[0, owners]] = delta.values[places, 0]
+        return keys
 
 
 def write_row_delta(

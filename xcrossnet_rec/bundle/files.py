@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
-from xcrossnet_rec.bundle.deltas import chain_of
+from xcrossnet_rec.bundle.deltas import PatchedBuckets, RowDelta, chain_of
 from xcrossnet_rec.bundle.embedding_store import MappedEmbeddingStore, TablesFile
 from xcrossnet_rec.columns.encoder import FeatureEncoder
+from xcrossnet_rec.columns.id_map import IdMap, by_feature, first_slots, stored_maps
 from xcrossnet_rec.columns.vocabulary import Vocabulary
 from xcrossnet_rec.data.derive.side_table import layered
 from xcrossnet_rec.data.encoder import SPEC_FILE, EncoderSpec, part_path
 
 T = TypeVar("T")
+IDS = "ids.bin"  # the id maps of the tables with a capacity
 
 
 class BundleFiles:
@@ -39,6 +42,20 @@ class BundleFiles:
 
     def embeddings(self, name: str, layout: TablesFile) -> MappedEmbeddingStore:
         return MappedEmbeddingStore(layout, *map(self.read, self.chain(name)))
+
+    def id_maps(self, prefix: str = "") -> dict[str, IdMap]:
+        """Return the map of each feature that holds keys."""
+        if not (spec := self.spec(prefix)).capacities:
+            return {}
+        maps = stored_maps(spec, self.read(prefix + IDS))
+        if deltas := self.id_deltas(prefix):
+            for table, start in first_slots(spec).items():
+                buckets: Any = PatchedBuckets(maps[table].ids, start, deltas)
+                maps[table] = IdMap(buckets, maps[table].capacity)
+        return by_feature(spec, maps)
+
+    def id_deltas(self, prefix: str = "") -> list[RowDelta]:
+        return [RowDelta.read(self.read(x), np.int64, 1) for x in self.chain(prefix + IDS)[1:]]
 
     def side_table(self, name: str) -> pa.Table:
         """Return what `SideTable` takes."""

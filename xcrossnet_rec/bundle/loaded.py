@@ -31,7 +31,6 @@ from xcrossnet_rec.bundle.recommending.stored import INDEX_SPEC, open_retriever
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.bundle.tensors import StandaloneGraph, cell_encoder
 from xcrossnet_rec.columns.encoder import FeatureEncoder
-from xcrossnet_rec.columns.id_map import IdMap, by_feature, stored_maps
 from xcrossnet_rec.columns.transforms import field_key
 from xcrossnet_rec.data.popularity import POPULARITY_FILE, Popularity
 from xcrossnet_rec.errors import UserError

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 
 from xcrossnet_rec.bundle.deltas import split_name
 from xcrossnet_rec.bundle.embedding_store import Precision, TablesFile
+from xcrossnet_rec.bundle.files import IDS as IDS
 from xcrossnet_rec.bundle.network import NetworkInput
 from xcrossnet_rec.bundle.recommending.retriever import RetrieverSpec
 from xcrossnet_rec.bundle.recommending.stored import FILE_NAME, INDEX
@@ -25,7 +26,6 @@ from xcrossnet_rec.settings import Settings
 MANIFEST, EXAMPLE = "manifest.json", "example.json"
 NETWORK, WEIGHTS = "network.onnx", "weights.bin"
 TABLES, EFFECTS = "tables.bin", "effects.bin"  # a network's, and those of trees or a linear model
-IDS = "ids.bin"  # the id maps of the tables with a capacity
 GRAPH, VOCABULARY = "model.onnx", "vocabulary.bin"  # for other programs
 
 _NAMED = {MANIFEST, EXAMPLE, NETWORK, WEIGHTS, TABLES, EFFECTS, GRAPH, VOCABULARY}

@@ -12,15 +12,16 @@ import onnx
 import pyarrow as pa
 
 from xcrossnet_rec import __version__
-from xcrossnet_rec.bundle.embedding_store import Precision
+from xcrossnet_rec.bundle.embedding_store import Precision, TablesFile
 from xcrossnet_rec.bundle.loaded import Bundle
-from xcrossnet_rec.bundle.manifest import EXAMPLE, NETWORK, Manifest
+from xcrossnet_rec.bundle.manifest import EXAMPLE, IDS, NETWORK, TABLES, Manifest
 from xcrossnet_rec.bundle.network import PREDICTIONS
 from xcrossnet_rec.bundle.tensors import input_tensors, output_tensors
 from xcrossnet_rec.data.encoder import SPEC_FILE, Encoder, part_path
 from xcrossnet_rec.data.popularity import POPULARITY_FILE
 from xcrossnet_rec.data.read.files import Source
 from xcrossnet_rec.export import checking
+from xcrossnet_rec.export.embedding_tables import write_id_maps
 from xcrossnet_rec.export.graph import Graph
 from xcrossnet_rec.export.network_inputs import NetworkInputs, WriteTables
 from xcrossnet_rec.export.report import Check
@@ -44,7 +45,12 @@ def build_bundle(
         )
         return Check()
     sample = checking.find_rows(run, holdout)
-    network, inputs = write_network(run, folder, tables.write)
+
+    def write_tables(network: Any, folder: Path) -> TablesFile:
+        write_id_maps(folder / IDS, encoder.spec, network.id_maps)
+        return tables.write(folder / TABLES, network.tables)
+
+    network, inputs = write_network(run, folder, write_tables)
     if (lack := standalone.why_impossible(schema)) is None:
         standalone.write_standalone(folder, encoder, network, inputs.declared, inputs.tables)
     write_encoder(encoder, folder, encoder.vocabularies)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xcrossnet_rec.bundle.deltas import delta_file
+from xcrossnet_rec.bundle.deltas import Addresses, delta_file
 from xcrossnet_rec.bundle.embedding_store import TABLE_STRIDE, TablesFile
 from xcrossnet_rec.bundle.files import BundleFiles
 from xcrossnet_rec.bundle.loaded import Bundle
@@ -26,6 +26,7 @@ from xcrossnet_rec.bundle.manifest import (
     side_file,
 )
 from xcrossnet_rec.bundle.network import OnnxNetwork
+from xcrossnet_rec.columns.id_map import FORGOTTEN, IdKeys, first_slots
 from xcrossnet_rec.columns.transforms import Transform
 from xcrossnet_rec.data.derive.side_table import layers_of
 from xcrossnet_rec.data.derive.state import shipped_tables, state_name
@@ -37,7 +38,7 @@ from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export import building
 from xcrossnet_rec.export.forgetting_ids import forget_in_vocabularies
 from xcrossnet_rec.export.network import random_inputs
-from xcrossnet_rec.export.row_deltas import Verify, add_rows
+from xcrossnet_rec.export.row_deltas import Verify, add_ids, add_rows
 from xcrossnet_rec.export.side_tables import encode_side_tables
 from xcrossnet_rec.export.state_check import TOLERANCE, largest_difference
 from xcrossnet_rec.export.state_deltas import layers_for
@@ -57,7 +58,7 @@ class Update:
     """By table, those that were updated or reset, ascending."""
     values: Mapping[str, NDArray[np.float32]]
     """Theirs, `[n, width]`."""
-    keys: Mapping[str, NDArray[np.int64]] = field(default_factory=dict)
+    keys: Mapping[str, IdKeys] = field(default_factory=dict)
     """For a table with a capacity, the id that now has each of those rows."""
     decay: float = 1.0
     """The factor by which all other rows have shrunk."""
@@ -72,7 +73,7 @@ class DeltaBuilder:
     def __init__(self, snapshot: TrainedRun) -> None:
         """Its model takes each update's dense weights. Its folder is not read again."""
         self._run, self._id, self._spec = snapshot, snapshot.id, snapshot.encoder.spec
-        snapshot.tables = {}
+        snapshot.tables = {}  # which would keep a deleted checkpoint on the disk
         self._opened: Bundle | None = None  # so that a file is checked once
 
     def follows(self, run_id: str, update: Update) -> bool:
@@ -91,6 +92,8 @@ class DeltaBuilder:
         _remove(staged, GRAPH, VOCABULARY, NETWORK, WEIGHTS)
         verify = partial(before.verify, source)
         layout = self._write_weights(staged, before.tables[TABLES], update, verify)
+        if update.keys:
+            add_ids(staged, *self._slots(update, forgotten), verify)
         if update.encoder:
             self._write_encoder(staged, before, update.encoder, forgotten)
             _write_state(staged, before, update.encoder, forgotten)
@@ -123,6 +126,17 @@ class DeltaBuilder:
         self._run.model.load_state_dict(update.dense)
         building.write_network(self._run, staged, lambda *_: layout)
         return layout
+
+    def _slots(self, update: Update, forgotten: Forgotten) -> tuple[Addresses, IdKeys]:
+        """Return the slots of the update's rows in the id maps, and their keys."""
+        slots, keys = [], []
+        for table, first in first_slots(self._spec).items():
+            if table in update.keys:
+                rows, own = update.rows[table], update.keys[table]
+                is_forgotten = forgotten.marks_in_map(self._spec.reading, table, own)
+                slots.append(first + rows[rows > 0] - 1)
+                keys.append(np.where(is_forgotten, FORGOTTEN, own)[rows > 0])
+        return np.concatenate(slots), np.concatenate(keys)
 
     def _write_encoder(self, staged: Path, before: Manifest, new: Encoder, ids: Forgotten) -> None:
         """Replace what has changed of it, and drop the encoded tables which that outdates."""

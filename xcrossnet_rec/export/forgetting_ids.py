@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from xcrossnet_rec.bundle.files import BundleFiles
 from xcrossnet_rec.bundle.manifest import EXAMPLE, IDS, VOCABULARY, side_file
 from xcrossnet_rec.bundle.recommending.stored import RETRIEVER
-from xcrossnet_rec.columns.id_map import FORGOTTEN, first_slots, stored_maps
+from xcrossnet_rec.columns.id_map import FORGOTTEN, first_slots
 from xcrossnet_rec.columns.vocabulary import IdStatistics, Vocabulary
 from xcrossnet_rec.data.derive.side_table import SideTable
 from xcrossnet_rec.data.encoder import SPEC_FILE, EncoderSpec, part_path
@@ -54,9 +55,8 @@ def forget_in_bundle(folder: Path, forgotten: Forgotten) -> Removed:
                 folder / VOCABULARY, [spec.layout.tables[x] for x in spec.vocabularies], rows
             )
             files.append(VOCABULARY)
-        if count := _forget_in_id_maps(folder / (prefix + IDS), spec, forgotten):
-            counts[prefix + IDS] = count
-            files.append(prefix + IDS)
+        in_maps = _forget_in_id_maps(folder, prefix, spec, forgotten)
+        counts, files = counts | in_maps, [*files, *in_maps]
     if _forget_in_example(folder / EXAMPLE, forgotten):
         files.append(EXAMPLE)
     return Removed(sum(counts.values()), files)
@@ -96,22 +96,28 @@ def forget_in_vocabularies(
     return changed
 
 
-def _forget_in_id_maps(path: Path, spec: EncoderSpec, forgotten: Forgotten) -> int:
-    """Make the ids unknown, and return how many had a row."""
+def _forget_in_id_maps(
+    folder: Path, prefix: str, spec: EncoderSpec, forgotten: Forgotten
+) -> dict[str, int]:
+    """Make the ids unknown, and return how many each file that was replaced had."""
     if not (spec.capacities and forgotten.dynamic_keys(spec.reading)):
-        return 0
-    slots = np.concatenate(
-        [
-            first_slots(spec)[x] + np.flatnonzero(forgotten.marks_in_map(spec.reading, x, one.ids))
-            for x, one in stored_maps(spec, np.memmap(path, mode="r")).items()
-        ]
-    )
-    if len(slots):
-        with replacing(path) as scratch:
-            shutil.copyfile(path, scratch)
-            (ids := np.memmap(scratch, np.int64, "r+"))[slots] = FORGOTTEN
-            ids.flush()
-    return len(slots)
+        return {}
+    files, counts = BundleFiles(folder), {}
+    snapshot, *deltas = files.chain(prefix + IDS)
+    starts, whole = first_slots(spec), np.frombuffer(files.read(snapshot), np.int64)
+    parts = {snapshot: (whole, np.array([*starts.values()]))}
+    for name, delta in zip(deltas, files.id_deltas(prefix), strict=True):
+        parts[name] = delta.values[:, 0], delta.addresses.searchsorted([*starts.values()])
+    for name, (keys, borders) in parts.items():
+        tables = zip(starts, np.split(keys, borders[1:]), strict=True)
+        marks = [forgotten.marks_in_map(spec.reading, table, own) for table, own in tables]
+        if len(places := np.flatnonzero(np.concatenate(marks))):
+            with replacing(folder / name) as scratch:  # either kind of file begins with its keys
+                ids = np.memmap(shutil.copyfile(folder / name, scratch), np.int64, "r+")
+                ids[places] = FORGOTTEN
+                ids.flush()
+            counts[name] = len(places)
+    return counts
 
 
 def _with_stand_ins(counted: IdStatistics, kept: NDArray[np.bool_], keys: Any) -> IdStatistics:

@@ -93,7 +93,9 @@ class ItemEmbedder:
             }
             stores = {x: files.embeddings(RETRIEVER + x, one) for x, one in spec.tables.items()}
             session = stored.retriever_session(files, NETWORK, WEIGHTS, None)
-            self._network = OnnxNetwork(session, spec.network, stores, (), 0, files.id_maps(RETRIEVER))
+            self._network = OnnxNetwork(
+                session, spec.network, stores, (), 0, files.id_maps(RETRIEVER)
+            )
             self._lengths = {x.key: getattr(x, "length", 1) for x in self._encoder.transforms}
 
     def trained(self, items: Positions) -> Vectors:

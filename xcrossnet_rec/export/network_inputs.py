@@ -1,6 +1,6 @@
 """Declare each input of `network.onnx` when a learner's `to_graph` asks for it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,16 +9,16 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from xcrossnet_rec.bundle.embedding_store import TablesFile
-from xcrossnet_rec.bundle.manifest import EFFECTS, IDS, TABLES, WEIGHTS
+from xcrossnet_rec.bundle.manifest import EFFECTS, TABLES, WEIGHTS
 from xcrossnet_rec.bundle.network import NetworkInput
 from xcrossnet_rec.columns.transforms import field_key
 from xcrossnet_rec.data.encoder import EncoderSpec
-from xcrossnet_rec.export.embedding_tables import first_rows, write_id_maps, write_tables
+from xcrossnet_rec.export.embedding_tables import first_rows, write_tables
 from xcrossnet_rec.export.graph import Graph
 from xcrossnet_rec.export.network import translate
-from xcrossnet_rec.runs.checkpoint.stored import StoredTable
 
-WriteTables = Callable[[Path, Mapping[str, StoredTable]], TablesFile]
+WriteTables = Callable[[Any, Path], TablesFile]
+"""Writes the embedding tables and id maps of a trained network to a folder."""
 
 
 class NetworkInputs:
@@ -47,8 +47,7 @@ class NetworkInputs:
         """Return the raw outputs `[B, T]` of a trained network."""
         spec, folder = self._spec, self._folder
         translated = translate(run.model, spec.layout, run.config.model.name, folder / WEIGHTS)
-        self.tables[TABLES] = stored = self._write(folder / TABLES, run.tables)
-        write_id_maps(folder / IDS, spec, run.id_maps)
+        self.tables[TABLES] = stored = self._write(run, folder)
         starts = first_rows(spec.layout.tables)
         inputs = [self._fields(TABLES, [starts[field.table] for field in spec.fields])]
         inputs += [self.dense()] if spec.dense else []

@@ -1,8 +1,8 @@
-"""Give a staged bundle's embedding tables a delta of changed rows, and compact their deltas."""
+"""Give a staged bundle's embedding tables and id maps deltas, and compact those."""
 
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,14 @@ from xcrossnet_rec.bundle.embedding_store import (
     Precision,
     TablesFile,
 )
-from xcrossnet_rec.bundle.files import BundleFiles
+from xcrossnet_rec.bundle.files import IDS, BundleFiles
 from xcrossnet_rec.bundle.manifest import Manifest
 from xcrossnet_rec.bundle.recommending.stored import RETRIEVER
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.compaction import files_kept, room_for_deltas
 from xcrossnet_rec.export.embedding_tables import rounded, write_tables
 from xcrossnet_rec.runs.checkpoint.stored import StoredTable
-from xcrossnet_rec.storage import link_or_copy
+from xcrossnet_rec.storage import link_or_copy, replacing
 
 Rows = tuple[Addresses, NDArray[Any]]
 Verify = Callable[[Sequence[str]], None]
@@ -60,6 +60,28 @@ def add_rows(
     return write_tables(folder / name, chunks, layout.precision, layout.current_sizes)
 
 
+def add_ids(folder: Path, slots: Addresses, keys: NDArray[np.int64], verify: Verify) -> None:
+    """Give the id maps a delta of those among these slots, ascending, whose key is another now."""
+    files = BundleFiles(folder)
+    held = np.frombuffer(files.read(IDS), np.int64)[slots, None]
+    for delta in files.id_deltas():
+        delta.apply(slots, held)
+    if not (is_new := held[:, 0] != keys).any():
+        return
+    write_row_delta(
+        folder / delta_file(IDS, len(files.chain(IDS))), [(slots[is_new], keys[is_new])]
+    )
+    if _merge(folder, chain := files.chain(IDS), deltas := files.id_deltas(), verify):
+        return
+    with replacing(folder / IDS) as scratch:
+        whole = np.memmap(shutil.copyfile(folder / IDS, scratch), np.int64, "r+")
+        for delta in deltas:
+            delta.apply_from(0, whole[:, None])
+        whole.flush()
+    for name in chain[1:]:
+        (folder / name).unlink()
+
+
 def _merge(folder: Path, chain: list[str], deltas: Sequence[RowDelta], verify: Verify) -> bool:
     """Merge the newest deltas, if they are too many. False: only a new snapshot will do."""
     kept = files_kept([(folder / name).stat().st_size for name in chain])
@@ -73,7 +95,8 @@ def _merge(folder: Path, chain: list[str], deltas: Sequence[RowDelta], verify: V
 
 
 def _merged(deltas: Sequence[RowDelta]) -> Iterator[Rows]:
-    every, like = reduce(np.union1d, (one.addresses for one in deltas)), deltas[0].values
+    every = np.sort(np.concatenate([one.addresses for one in deltas]), kind="stable")  # a merge
+    every, like = every[np.diff(every, prepend=-1) > 0], deltas[0].values
     for addresses in np.array_split(every, 1 + len(every) * like.shape[1] // _VALUES_AT_A_TIME):
         values = np.zeros((len(addresses), like.shape[1]), like.dtype)
         for delta in deltas:
