@@ -19,11 +19,13 @@ from xcrossnet_rec.bundle.network import Scores, oov_shares
 from xcrossnet_rec.bundle.prediction_file import as_frame, write_predictions
 from xcrossnet_rec.bundle.recommending.batch import BatchRecommender
 from xcrossnet_rec.bundle.recommending.evaluation import rank_events
+from xcrossnet_rec.bundle.recommending.exploration import Impressions
 from xcrossnet_rec.bundle.recommending.recommender import Recommender
 from xcrossnet_rec.bundle.recommending.rules import PageRules
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.bundle.scorer import RawScorer
 from xcrossnet_rec.bundle.spelling import Row
+from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.cluster.limits import cores
 from xcrossnet_rec.columns.encoder import Features
 from xcrossnet_rec.columns.id_map import by_feature, with_rows
@@ -31,9 +33,12 @@ from xcrossnet_rec.data.executors.engines import Executor, open_executor
 from xcrossnet_rec.data.popularity import Popularity
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.read.files import Source, list_files
+from xcrossnet_rec.data.served import is_request_log
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.frames import is_frame
 from xcrossnet_rec.install import explained_imports
 from xcrossnet_rec.learners.registry import load_run
+from xcrossnet_rec.request_log.off_policy import off_policy
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.recommending import open_recommender
 from xcrossnet_rec.runs.retriever import TrainedRetriever
@@ -48,7 +53,7 @@ class Scorer:
     """A trained model that takes raw rows. Threads may share one."""
 
     def __init__(self, model: Recommender) -> None:
-        self._model = model
+        self._model, self._impressions = model, Impressions()
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -83,14 +88,17 @@ class Scorer:
         candidates: Any,
         top_k: int | None = None,
         weights: Mapping[str, float] | None = None,
+        explore: float = 0.0,
     ) -> list[dict[str, Any]]:
         """The best `top_k` candidates, best first, each with `index`, `item`, `score` and `tasks`.
 
         A candidate is an item's id or a dict, or they are a data frame's rows. The score is the
         main task's prediction, or the sum of the tasks' by `weights`. An id that the model does not
-        know is scored as a new item, and has `unknown` as well.
+        know is scored as a new item, and has `unknown` as well. `explore` is as for `recommend`.
         """
-        return self._model.rank(context, candidates, top_k, weights).ranked
+        model = self._model
+        found = model.rank(context, candidates, None if explore else top_k, weights)
+        return model.explored(found, top_k, explore, self._impressions).ranked
 
     def recommend(
         self,
@@ -103,6 +111,7 @@ class Scorer:
         drop_seen: bool | None = None,
         weights: Mapping[str, float] | None = None,
         retriever_weight: float = 1.0,
+        explore: float = 0.0,
     ) -> list[dict[str, Any]]:
         """Return a page from the whole catalogue, best first: each `item`, `score` and `source`.
 
@@ -112,9 +121,13 @@ class Scorer:
 
         With a ranker, `weights` are as for `rank`, and `retriever_weight` is the retriever's say in
         which items get a place.
+
+        `explore` is the share of the slots that goes by lot, mostly to items with few impressions.
+        Each item then has its `propensity`.
         """
-        rules = top_k, filter, exclude, max_per, drop_seen, weights, retriever_weight
-        return self._model.recommend(context, PageRules.read(self._model.items, *rules)).items
+        model, asked = self._model, (top_k, filter, exclude, max_per, drop_seen, weights)
+        rules = PageRules.read(model.items, *asked, retriever_weight, explore)
+        return model.recommend(context, rules, None, self._impressions).items
 
     def similar(
         self,
@@ -142,13 +155,28 @@ def evaluate(
 ) -> dict[str, Any]:
     """Return the metrics of a model on labelled rows: a file, folder, glob or data frame.
 
-    Its `slices` holds the metrics within the values of each column in `by`.
+    Its `slices` holds the metrics within the values of each column in `by`. On a server's request
+    log, `off_policy` estimates the clicks that the model's own pages would have had.
     """
-    by, (opened, reopen) = _names(by), _opened(model)
+    opened, reopen = _opened(model)
+    source = list(source) if isinstance(source, Iterator) and not is_frame(source) else source
+    metrics = _metrics(opened, reopen, source, _names(by), engine)
+    if is_request_log(list_files(source, FormatConfig())):
+        metrics["off_policy"] = off_policy(opened, source)
+    return Evaluation(metrics)
+
+
+def _metrics(
+    opened: Recommender,
+    reopen: Callable[[], Recommender],
+    source: Source,
+    by: list[str],
+    engine: str,
+) -> dict[str, Any]:
     if opened.retriever and not opened.has_ranker:
         if by or engine != "local":
             raise UserError("--by and --engine do not apply to a recommender. Leave them out.")
-        return Evaluation(rank_events(opened.retriever, source).metrics)
+        return rank_events(opened.retriever, source).metrics
     with _scoring(opened, reopen, engine) as blocks, TemporaryDirectory() as scratch:
         collector = Collector(opened.tasks, Path(scratch, "all"))
         slices = Slices(Path(scratch), opened.reader.schema.format)
@@ -159,7 +187,7 @@ def evaluate(
             scored.add_to(collector)
             if by:
                 slices.add(scored, block.kept, opened.unseen(scores))
-        return Evaluation(collector.summary() | ({"slices": slices.summary()} if by else {}))
+        return collector.summary() | ({"slices": slices.summary()} if by else {})
 
 
 @explained_os_errors()

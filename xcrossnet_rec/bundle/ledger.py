@@ -4,6 +4,7 @@
     next.json      what it will be, while the bundle's folder is being swapped
     rollback.txt   the version that a rollback is going to, until that command ends
     versions/N/    each kept version, as a whole bundle
+    logs/          a file for each request log that a server has kept, with its path
     scratch/       the work of the job that holds the lock
 
 The swap of the bundle's folder is what commits a change, so the ledger is true after any crash.
@@ -24,6 +25,7 @@ from xcrossnet_rec.migrations.ledger import FORMAT
 from xcrossnet_rec.settings import Record
 
 LEDGER_FILE, NEXT_FILE, ROLLBACK_FILE = "ledger.json", "next.json", "rollback.txt"
+LOGS = "logs"
 KEPT_MODELS = 5
 KEPT_A_MODEL = 5
 """A model's latest versions. Its first one is kept as well."""

@@ -10,6 +10,7 @@ from tempfile import mkdtemp
 
 from xcrossnet_rec.bundle.ledger import (
     LEDGER_FILE,
+    LOGS,
     NEXT_FILE,
     ROLLBACK_FILE,
     Ledger,
@@ -277,7 +278,9 @@ def _require_ledger(folder: Path) -> None:
     if not folder.exists() or (folder / LEDGER_FILE).exists():
         return
     names = {path.name for path in folder.iterdir()} if folder.is_dir() else {folder.name}
-    if foreign := [x for x in names - {NEXT_FILE, "versions", "scratch"} if "ledger." not in x]:
+    if foreign := [
+        x for x in names - {NEXT_FILE, LOGS, "versions", "scratch"} if "ledger." not in x
+    ]:
         raise UserError(
             f"The bundle's versions are kept in {folder}, and '{min(foreign)}' there is no part "
             "of a ledger. Move it away, or choose another folder for the bundle."

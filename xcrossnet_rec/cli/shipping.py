@@ -140,7 +140,9 @@ def rollback(
 
 @app.command()
 def forget(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A bundle, or a single run.")],
+    model: Annotated[
+        Path, typer.Argument(metavar="MODEL", help="A bundle, a single run or a request log.")
+    ],
     ids: Annotated[list[str], typer.Argument(metavar="ID...", help="Values of that column.")],
     key: Annotated[str, typer.Option(metavar="COL", help="Such as the column of user ids.")],
 ) -> None:
@@ -177,6 +179,14 @@ def serve(
     token_file: Annotated[
         Path | None,
         typer.Option(help=f"Require the bearer token in this file, or in ${_TOKEN_VARIABLE}."),
+    ] = None,
+    log: Annotated[
+        str | None,
+        typer.Option(metavar="FOLDER", help="Record what was served and clicked, for training."),
+    ] = None,
+    log_window: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="How long a page waits for its events. Unset: 10m."),
     ] = None,
 ) -> None:
     """Serve a bundle over HTTP, taking up each one that replaces it."""

@@ -84,6 +84,8 @@ class Column(Record):
     """Whether a cell holds any number of ids."""
     is_one_id: ClassVar[bool] = False
     """Whether a cell is a single id, so that it can name an item."""
+    may_be_absent: ClassVar[bool] = False
+    """Whether a training file may lack the column, whose cells are then missing."""
     own_defaults: ClassVar[dict[str, Any]] = {}
     """The values that this kind takes, where the keys of the same name in `data` are unset."""
     free_keys: ClassVar[set[str]] = {"name", "source", "serve_as", "trusted"}

@@ -11,6 +11,7 @@ from xcrossnet_rec.columns.counter import Counter
 from xcrossnet_rec.columns.cross import Cross
 from xcrossnet_rec.columns.lists import List
 from xcrossnet_rec.columns.number.kind import Number
+from xcrossnet_rec.columns.position import PagePosition
 from xcrossnet_rec.columns.recognition import Cells, Decision, Holds
 from xcrossnet_rec.columns.sequence import Sequence
 from xcrossnet_rec.columns.text import FreeText
@@ -28,6 +29,7 @@ KINDS: dict[str, type[Column]] = {
     "sequence": Sequence,
     "vector": Vector,
     "cross": Cross,
+    "position": PagePosition,
 }
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from xcrossnet_rec.cells.format import OF_THE_MODEL
+from xcrossnet_rec.columns.position import SERVED_POSITION
 from xcrossnet_rec.config.loading import Config, load_config
 from xcrossnet_rec.migrations.reading import implied_by_run
 
@@ -77,5 +78,7 @@ def _values(config: Config, stored: Config, left_out: frozenset[str]) -> dict[st
             for name, theirs in values["data"][section].items()
             if theirs and key in theirs and ours.get(name) and ours[name].kind == theirs["kind"]
         }
+    if stored.data.columns.get(SERVED_POSITION) and SERVED_POSITION not in config.data.columns:
+        data["columns"][SERVED_POSITION] = values["data"]["columns"][SERVED_POSITION]
     sections = {name: values[name] for name in ("model", "history", "tasks", "blend")}
     return sections | {"data": data, "train": train}

@@ -33,6 +33,8 @@ class SparseField(IdField):
     """One of the N inputs that is looked up in a table, and pooled."""
 
     pooling: Literal["sum", "mean"] = "sum"
+    is_bias: bool = False
+    """Whether it is kept from the network, and only adds to the logits."""
 
 
 class SequenceField(IdField):
@@ -82,6 +84,12 @@ class Layout(Settings):
     def id_fields(self) -> tuple[IdField, ...]:
         """List the N fields and then the S sequences, as `Rows.lengths` does."""
         return (*self.fields, *self.sequences)
+
+    @property
+    def biases(self) -> list[int]:
+        """List the places of the fields that are kept from the network, which needs one field."""
+        places = [at for at, field in enumerate(self.fields) if field.is_bias]
+        return places if len(places) < len(self.fields) else []
 
     def side(self, name: str) -> Side:
         return self.sides.get(name, "both")

@@ -21,8 +21,10 @@ from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.derive import PivotConfig
 from xcrossnet_rec.data.derive.feature_lookup import SideTables
 from xcrossnet_rec.data.read.blocks import MAX_COLUMNS, Block, ReadRequest, lies_in, runs_of_rows
+from xcrossnet_rec.data.served import CLICKED
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.settings import Settings, seconds
+from xcrossnet_rec.tasks.binary import BinaryTask
 from xcrossnet_rec.tasks.outcomes import Outcomes
 from xcrossnet_rec.tasks.registry import AnyTask
 
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 
 NO_TIME = -1e300
 """The time of a row that has none, which a split by time therefore trains on."""
+_SHOWN = BinaryTask(name=CLICKED, optional=True)
 
 
 class Schema(Settings):
@@ -52,6 +55,10 @@ class Schema(Settings):
     event_id: str | None = None
     lag: int | None = None
     """How many seconds old the state was that training saw. None: not known."""
+    joined: tuple[str, ...] = ()
+    """Those in use that the joins supplied."""
+    row_time: Timestamp | None = None
+    """The column that ordered the training rows, whether or not a score depends on it."""
 
     @classmethod
     def of(cls, data: DataConfig) -> Self:
@@ -181,6 +188,7 @@ class RowParser:
                 layouts.append([name for name in format.names if name not in unknown])
         names = (*raw, *self._task_names, *self._required, schema.weight, schema.group, *keep)
         names += (schema.item if self.labelled else None,)
+        names += (CLICKED if self.labelled and schema.label == schema.item else None,)
         names += (*self.tables.keys, schema.time.source if schema.time else None)
         wanted = [name for name in dict.fromkeys(names) if name is not None]
         return ReadRequest(
@@ -246,9 +254,10 @@ class RowParser:
     def _with_fixed_values(self, block: Block) -> Block:
         """Outside training, a column with `serve_as` may be left out."""
         table = block.table
-        for one in () if self.training else self.schema.inputs:
+        for one in (x for x in self.schema.inputs if x.may_be_absent or not self.training):
             if one.serve_as is not None and one.source not in table.column_names:
-                table = table.append_column(one.source, pa.repeat(str(one.serve_as), len(table)))
+                cell = pa.scalar(None if self.training else str(one.serve_as), pa.string())
+                table = table.append_column(one.source, pa.repeat(cell, len(table)))
         return replace(block, table=table)
 
     def _joined(self, block: Block, format: FormatConfig) -> tuple[pa.Table, dict[str, Any]]:
@@ -325,6 +334,10 @@ class RowParser:
             for at, task in enumerate(schema.tasks):
                 targets[:, at], spelled = read(task.name, task.parse) or (np.nan, ())
                 spellings[task.name] = sorted(spelled)
+            if (
+                schema.label == schema.item and CLICKED in present
+            ):  # what was only shown is no event
+                targets[(read(CLICKED, _SHOWN.parse) or [1])[0] == 0] = 0
             targets = Outcomes(schema.tasks).implied(targets)
             weights = read(schema.weight, _weights)
             groups, items = (

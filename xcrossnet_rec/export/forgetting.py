@@ -19,6 +19,8 @@ from xcrossnet_rec.export import forgetting_runs as runs
 from xcrossnet_rec.export.forgetting_ids import forget_in_bundle, id_columns
 from xcrossnet_rec.export.ledger_runs import enter_unrecorded_days, needed_runs
 from xcrossnet_rec.export.side_tables import describe_again, read_side_tables
+from xcrossnet_rec.request_log.forgetting import forget_in_log, logs_of
+from xcrossnet_rec.request_log.layout import LAYOUT_FILE, LogLayout
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import explained_os_errors
 
@@ -47,6 +49,8 @@ class Erasure:
             except (UserError, OSError) as error:
                 self.faults.append(f"Version {version.number}: {error}")
         self._in_caches(ledger)
+        for log in logs_of(ledger.bundle):
+            self.in_log(log)
         shared = writer.scratch()
         for entry in ledger.runs:
             try:
@@ -54,6 +58,17 @@ class Erasure:
             except (UserError, OSError) as error:
                 self.faults.append(f"{entry.path}: {error}")
         writer.save()
+
+    def in_log(self, log: Path) -> None:
+        if not log.is_dir():
+            self.remarks.append(
+                f"The request log {log} is gone. If it was moved, give it to `forget`."
+            )
+            return
+        try:
+            self.rows += forget_in_log(log, self.ids)
+        except (UserError, OSError) as error:
+            self.faults.append(f"The request log: {error}")
 
     def in_version(self, writer: LedgerWriter, version: Version) -> None:
         ledger = writer.ledger
@@ -163,9 +178,10 @@ def catch_up(writer: LedgerWriter) -> None:
 def forget(model: str | Path, key: str, ids: Iterable[Any]) -> int:
     """Remove what is stored under these values of the column `key`, and return how many rows.
 
-    Given a bundle, it records the ids in its ledger, and clears the kept versions, the runs and
-    their cache. Later days, exports and rollbacks leave the ids out. Given a run, it clears that
-    run and its cache. What training learnt from the ids stays in the weights.
+    Given a bundle, it records the ids in its ledger, and clears the kept versions, the runs,
+    their cache and the request logs. Later days, exports and rollbacks leave the ids out. Given a
+    run or a log, it clears that alone, and a run's cache. What training learnt from the ids stays
+    in the weights.
 
     Ids that are stored nowhere are named in a warning. If that is all of them, it is an error.
     """
@@ -175,6 +191,7 @@ def forget(model: str | Path, key: str, ids: Iterable[Any]) -> int:
     hashes = id_hashes(given)
     wanted = Forgotten({key: hashes.ravel()})
     clear = _in_a_run if RunFolder(path).header_file.exists() else _in_a_bundle
+    clear = _in_a_log if (path / LAYOUT_FILE).exists() else clear
     erasure, before = clear(path, key, wanted)
     for remark in erasure.remarks:
         _log.warning(remark)
@@ -232,6 +249,13 @@ def _in_a_run(path: Path, key: str, wanted: Forgotten) -> tuple[Erasure, Forgott
     return erasure, before
 
 
+def _in_a_log(path: Path, key: str, wanted: Forgotten) -> tuple[Erasure, Forgotten]:
+    layout, erasure = LogLayout.read(path), Erasure(wanted)
+    _require_column(path, key, list(layout.columns))
+    erasure.in_log(path)
+    return erasure, Forgotten.parse(layout.cleared)
+
+
 def _columns(ledger: Ledger) -> list[str]:
     """List the columns by which any version stores something."""
     found: list[str] = []
@@ -239,6 +263,9 @@ def _columns(ledger: Ledger) -> list[str]:
         with suppress(UserError):
             found += id_columns(schema := Manifest.read(folder).reading)
             found += SideTables(read_side_tables(folder), schema.format).keys
+    for log in logs_of(ledger.bundle):
+        with suppress(UserError):
+            found += LogLayout.read(log).columns
     return list(dict.fromkeys(found))
 
 

@@ -21,7 +21,7 @@ from xcrossnet_rec.models.base import (
     cross_entropy,
     split_named,
 )
-from xcrossnet_rec.models.fields import HistoryFields, VectorFields, added_fields
+from xcrossnet_rec.models.fields import Biases, HistoryFields, VectorFields, added_fields
 from xcrossnet_rec.models.multitask import TaskCopies, TaskHeads, hidden_width
 from xcrossnet_rec.models.parts import FirstOrder
 
@@ -29,8 +29,9 @@ from xcrossnet_rec.models.parts import FirstOrder
 class ConfiguredModel(Model):
     """Prepares the inputs of `network`, the model that `model.name` names, and adds to its logits.
 
-    The network's fields are the layout's, then the dense values if `numeric_segments` embeds them,
-    then those made of histories and of vectors. Its logits serve the main task.
+    The network's fields are the layout's but for the biases, then the dense values if
+    `numeric_segments` embeds them, then those made of histories and of vectors. Its logits serve
+    the main task.
     """
 
     base_logit: Tensor
@@ -40,7 +41,8 @@ class ConfiguredModel(Model):
     ) -> None:
         config = whole.model
         embedded = layout.dense if config.numeric_segments else ()
-        names = (*(field.name for field in layout.fields), *embedded, *added_fields(layout))
+        fields = (field.name for at, field in enumerate(layout.fields) if at not in layout.biases)
+        names = (*fields, *embedded, *added_fields(layout))
         dense = len(layout.dense) if config.dense_inputs else 0
         sequences = {sequence.name: sequence.max_length for sequence in layout.sequences}
         shape = Shape(
@@ -76,6 +78,7 @@ class ConfiguredModel(Model):
         row_width = sum(self.groups.values())
         self.histories = HistoryFields(layout, row_width, whole.history)
         self.projections = VectorFields(layout.vectors, row_width)
+        self.biases = Biases(layout, row_width)
 
         tasks = [task.name for task in layout.tasks]
         self.heads = self.copies = None
@@ -103,7 +106,7 @@ class ConfiguredModel(Model):
 
     def named_outputs(self, inputs: Inputs) -> Outputs:
         """`logits` is each task's raw output, `[B, T]`, and `history/NAME` each item's weight."""
-        inputs, of_histories = self.network_inputs(inputs)
+        looked_up, (inputs, of_histories) = inputs.embeddings, self.network_inputs(inputs)
         outputs = {**self.network.named_outputs(inputs), **of_histories}
         logits = outputs["logits"]
         if self.first_order is not None:
@@ -116,10 +119,13 @@ class ConfiguredModel(Model):
         if self.copies is not None:
             others, their_outputs = self.copies(inputs)
             logits, outputs = torch.cat([logits, others], dim=1), outputs | their_outputs
+        if self.biases:
+            logits = logits + self.biases(looked_up, list(self.groups))
         return outputs | {"logits": logits + self.base_logit}
 
     def network_inputs(self, inputs: Inputs) -> tuple[Inputs, dict[str, Tensor]]:
         """The inputs as the network sees them, and the histories' extras."""
+        inputs = inputs._replace(embeddings=self.biases.without(inputs.embeddings))
         dense, kept_fields = inputs.dense, None
         if self.training and self.config.field_dropout:
             ones = dense.new_ones(dense.shape[0], len(self.field_names), 1)

@@ -4,6 +4,7 @@ These modules see a table's whole row, `[..., W]`: all the model's groups side b
 """
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from xcrossnet_rec.config.history import HistoryConfig
 from xcrossnet_rec.data.layout import Layout, SequenceField
 from xcrossnet_rec.layers import history
 from xcrossnet_rec.layers.named import ByName
-from xcrossnet_rec.models.base import History, Inputs
+from xcrossnet_rec.models.base import Embeddings, History, Inputs
 
 
 def added_fields(layout: Layout) -> list[str]:
@@ -57,6 +58,27 @@ class VectorFields(ByName):
 
     def forward(self, vectors: Mapping[str, Tensor]) -> list[Tensor]:
         return [project(vectors[name]) for name, project in self.pairs()]
+
+
+class Biases(ByName):
+    """Takes the bias fields, such as the position, out of the inputs, and gives their logits."""
+
+    def __init__(self, layout: Layout, width: int) -> None:
+        own = layout.biases
+        tasks = [task.name for task in layout.tasks if own]
+        super().__init__({task: nn.Linear(width, 1, bias=False) for task in tasks})
+        self._own, self._others = own, [at for at in range(len(layout.fields)) if at not in own]
+        for at, (_, head) in enumerate(self.pairs()):  # the table learns faster than these weights
+            nn.init.constant_(cast(Tensor, head.weight), 0.0 if at else width**-0.5)
+
+    def without(self, embeddings: Embeddings) -> Embeddings:
+        """Each group's `[B, N, width]`, less those fields."""
+        return {x: one[:, self._others] for x, one in embeddings.items()} if self else embeddings
+
+    def forward(self, embeddings: Embeddings, groups: list[str]) -> Tensor:
+        """Return `[B, T]`."""
+        rows = _rows([embeddings[group][:, self._own].sum(1) for group in groups])
+        return torch.cat([head(rows) for head in self.values()], dim=1)
 
 
 class _Encoder(nn.Module):

@@ -17,6 +17,7 @@ from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 from xcrossnet_rec import __version__
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.network import Scores
+from xcrossnet_rec.bundle.recommending.exploration import Impressions
 from xcrossnet_rec.bundle.recommending.rules import PageRules
 from xcrossnet_rec.bundle.request import Budget
 from xcrossnet_rec.bundle.rows import BadRows
@@ -27,6 +28,7 @@ from xcrossnet_rec.serving.limits import M, RequestQueue, parse_body, values_all
 from xcrossnet_rec.serving.live import LiveBundle
 from xcrossnet_rec.serving.messages import Answered, Refusal
 from xcrossnet_rec.serving.metrics import ServerMetrics
+from xcrossnet_rec.serving.request_logger import RequestLogger
 from xcrossnet_rec.serving.settings import ServerSettings
 
 BUNDLE_HEADER = "X-Bundle-Id"
@@ -43,10 +45,19 @@ class Service:
         self.bundles = LiveBundle(settings.bundle, settings.threads, self.monitor)
         self.on_answer: list[Callable[[Answered], None]] = []
         """Each is told of every answer, before it is sent."""
+        self.before_events: list[Callable[[Any], Any]] = []
+        self.on_events: list[Callable[[Any], None]] = []
+        self._impressions = Impressions()
+        self.log: RequestLogger | None = None
         self.background: list[AbstractContextManager[Any]] = [
             self.bundles.following(settings.poll_seconds)
         ]
         """What runs for as long as the worker does."""
+        if settings.log:
+            self.log = RequestLogger(settings, self.bundles, self.monitor)
+            self.background.append(self.log.writing())
+            self.before_events.append(self.log.dated)
+            self.on_events.append(self.log.posted)
 
     def bundle_for(self, context: Mapping[str, Any] | None) -> Bundle:
         """Return the bundle that answers a request. It is asked once for each."""
@@ -118,15 +129,18 @@ class Service:
         asked, budget = self._read(messages.RankRequest, body)
         self._limit_rows(len(asked.candidates))
         bundle = self.bundle_for(asked.context)
-        found = bundle.rank(asked.context, asked.candidates, asked.top_k, asked.weights, budget)
+        top_k = None if asked.explore else asked.top_k
+        found = bundle.rank(asked.context, asked.candidates, top_k, asked.weights, budget)
+        found = bundle.explored(found, asked.top_k, asked.explore, self._impressions)
         self.monitor.unknown_items.inc(len(found.unknown))
         answered = Answered("rank", bundle, asked, [found.scores], found.ranked)
-        return self._answer(answered, {"ranked": found.ranked, "unknown": found.unknown})
+        answer: dict[str, Any] = {"request_id": self.log.record(answered)} if self.log else {}
+        return self._answer(answered, answer | {"ranked": found.ranked, "unknown": found.unknown})
 
     def _recommend(self, body: bytes) -> Response:
         asked, budget = self._read(messages.RecommendRequest, body)
         bundle = self.bundle_for(asked.context)
-        found = bundle.recommend(asked.context, _rules(bundle, asked), budget)
+        found = bundle.recommend(asked.context, _rules(bundle, asked), budget, self._impressions)
         return self._page(Answered("recommend", bundle, asked, found.scores, found.items))
 
     def _similar(self, body: bytes) -> Response:
@@ -141,7 +155,8 @@ class Service:
 
     def _page(self, page: Answered) -> Response:
         self.monitor.count_page([one["source"] for one in page.items], page.asked.top_k)
-        page = page._replace(request_id=uuid4().hex)
+        log = self.log if page.route == "recommend" else None
+        page = page._replace(request_id=log.record(page) if log else uuid4().hex)
         return self._answer(page, {"request_id": page.request_id, "items": page.items})
 
     def _answer(self, answered: Answered, answer: dict[str, Any]) -> Response:

@@ -10,6 +10,9 @@ from xcrossnet_rec.bundle.recommending.retriever import ItemSource
 from xcrossnet_rec.bundle.recommending.rules import MAX_EXCLUDED, MAX_TOP_K
 from xcrossnet_rec.errors import UserError
 
+_EXPLORE = "The share of the slots that goes by lot, mostly to items with few impressions."
+_PROPENSITY = "With `explore`, the chance that it had of this slot."
+
 
 class Refusal(UserError):
     """A request that is answered with a 4xx, or with 503."""
@@ -31,6 +34,8 @@ class Answered(NamedTuple):
     items: list[dict[str, Any]]
     """The page or the ranked candidates, best first."""
     request_id: str | None = None
+    arm: str | None = None
+    """The side of a split that answered."""
 
 
 class Message(BaseModel):
@@ -61,6 +66,7 @@ class RankRequest(Message):
     candidates: list[Any] = Field(description="Item ids, or objects of raw columns.")
     top_k: NonNegativeInt | None = Field(None, description="How many to give. Unset: all.")
     weights: dict[str, Any] | None = Field(None, description="By task. Unset: the main task.")
+    explore: float = Field(0, ge=0, le=1, description=_EXPLORE)
 
 
 class RankedCandidate(Message):
@@ -69,9 +75,12 @@ class RankedCandidate(Message):
     score: float
     tasks: dict[str, float]
     unknown: bool = False
+    source: Literal["explore"] | None = None
+    propensity: float | None = Field(None, description=_PROPENSITY)
 
 
 class RankResponse(Message):
+    request_id: str | None = Field(None, description="If the server keeps a request log.")
     ranked: list[RankedCandidate]
     unknown: list[int] = Field(description="The positions of all unknown ids.")
 
@@ -102,6 +111,7 @@ class RecommendRequest(PageRequest):
     retriever_weight: float = Field(
         1, ge=0, le=100, description="Its say, beside a ranker's, in which items get a place."
     )
+    explore: float = Field(0, ge=0, le=1, description=_EXPLORE)
 
 
 class SimilarRequest(PageRequest):
@@ -112,6 +122,7 @@ class RecommendedItem(Message):
     item: int | str
     score: float
     source: ItemSource = Field(description="What found it.")
+    propensity: float | None = Field(None, description=_PROPENSITY)
 
 
 class PageResponse(Message):

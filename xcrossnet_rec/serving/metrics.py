@@ -34,6 +34,9 @@ class ServerMetrics:
         items = self._counter("recommended_items", "Items on pages, by what found them.", "source")
         self._items = {source: items.labels(source) for source in get_args(ItemSource)}
         self._short_pages = self._counter("short_pages", "Pages with fewer items than top_k.")
+        logged = self._counter("logged_requests", "Pages for the request log.", "outcome")
+        self.logged = cache(logged.labels)
+        self.late_events = self._counter("late_events", "Events past their request's window.")
         self._reloads = self._counter("reloads", "Replaced bundles, a worker.", "outcome")
         for outcome in ("taken", "refused"):
             self._reloads.labels(outcome)

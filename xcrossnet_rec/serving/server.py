@@ -18,6 +18,7 @@ from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.serving.app import create_app
 from xcrossnet_rec.serving.limits import TimedConnection
 from xcrossnet_rec.serving.metrics import SHARED_FOLDER
+from xcrossnet_rec.serving.request_logger import open_log
 from xcrossnet_rec.serving.settings import ServerSettings
 from xcrossnet_rec.signals import die_with, on_stop
 from xcrossnet_rec.terminal import echo
@@ -41,10 +42,13 @@ def serve(
     client_seconds: float = 10,
     poll_seconds: float = 1,
     token: str | None = None,
+    log: str | Path | None = None,
+    log_window: str | None = None,
 ) -> None:
     """Serve a bundle over HTTP until SIGTERM or SIGINT, then finish the open requests.
 
-    Port 0 takes any free one. `threads` and `max_queue` are for each worker.
+    Port 0 takes any free one. `threads` and `max_queue` are for each worker. `log` is a folder for
+    what was served, joined to the events that come within `log_window`.
     """
     settings = ServerSettings.parse(locals() | {"bundle": Path(bundle).absolute()})
     if token is not None and token.split() != [token]:
@@ -66,7 +70,12 @@ def serve(
         timeout_worker_healthcheck=_SILENT_WORKER_SECONDS,
     )
     # uvicorn raises the signal again once it has stopped. For us that is an ordinary end.
-    with _listen(host, port) as listener, on_stop(), suppress(KeyboardInterrupt):
+    with (
+        on_stop(),
+        open_log(settings, [settings.bundle]),
+        _listen(host, port) as listener,
+        suppress(KeyboardInterrupt),
+    ):
         address = f"[{host}]" if ":" in host else host
         echo(f"Serving {bundle} on http://{address}:{listener.getsockname()[1]}", flush=True)
         if workers == 1:

@@ -1,10 +1,12 @@
 """Define a server's settings."""
 
+import re
 from pathlib import Path
+from typing import Any, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, SecretStr
+from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, field_validator, model_validator
 
-from xcrossnet_rec.settings import Settings
+from xcrossnet_rec.settings import Duration, Settings, seconds
 
 
 class ServerSettings(Settings):
@@ -23,3 +25,18 @@ class ServerSettings(Settings):
     client_seconds: PositiveFloat
     poll_seconds: PositiveFloat
     token: SecretStr | None
+    log: Path | None = None
+    log_window: Duration | None = None
+
+    @field_validator("log", mode="before")
+    @classmethod
+    def _is_a_folder(cls, log: Any) -> Any:
+        if re.match(r"\w+:/", str(log)):
+            raise ValueError("it must be a folder on a disk. Copy its files to an object store")
+        return log and Path(log).expanduser().absolute()
+
+    @model_validator(mode="after")
+    def _window_is_used(self) -> Self:
+        if self.log_window and not (self.log and 1 <= seconds(self.log_window) <= 30 * 86_400):
+            raise ValueError("--log-window needs --log, and lies between 1s and 30d")
+        return self

@@ -12,6 +12,7 @@ from xcrossnet_rec.cells.format import MAX_ROW_BYTES, FormatConfig
 from xcrossnet_rec.data.read.blocks import Block, ReadRequest
 from xcrossnet_rec.data.read.files import InputFile, NoFiles, list_files
 from xcrossnet_rec.data.read.formats import read_blocks
+from xcrossnet_rec.data.served import UNSETTLED
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.runs.dead_letters import Letter
 from xcrossnet_rec.settings import Files, as_several
@@ -19,7 +20,6 @@ from xcrossnet_rec.streaming.sources import Delivery, Offsets, Unreachable, Want
 
 SETTLING_SECONDS = 10.0
 """A file that ends abruptly is taken to be still growing for so long after its last change."""
-UNSETTLED = "unsettled.parquet"
 
 
 class _Offset(NamedTuple):

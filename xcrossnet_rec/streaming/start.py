@@ -241,6 +241,7 @@ def _capacities(config: Config, data: Prepared) -> dict[str, dict[str, int]]:
     encoder, chosen = Encoder.load(data.encoder_path), dict[str, dict[str, int]]()
     for table, columns in vocabulary_columns(config.data.features).items():
         counts, is_open = encoder.history(table).counts, columns[0].capacity is None
+        is_open &= columns[0].serve_as is None  # such as the position, whose values are few
         if is_open and not columns[0].max_size and is_id_like(len(counts), int(counts.sum())):
             capacity = room_for(len(counts), int(counts.sum()))
             chosen |= {one.name: {"capacity": capacity} for one in columns}

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from xcrossnet_rec.display import NOTHING, Result, Sections, Table
+from xcrossnet_rec.display import NOTHING, Result, Sections, Table, from_lines
 from xcrossnet_rec.migrations.metrics import REDEFINED, redefined_metrics
 from xcrossnet_rec.tasks.base import Metrics
 from xcrossnet_rec.tasks.metric import BASELINES, shown, title
 from xcrossnet_rec.tasks.ranking import is_top_metric
 
-_NOT_FIGURES = {"rows", "message", "tasks", "slices", "value", "groups", "baselines"}
+_NOT_FIGURES = {"rows", "message", "tasks", "slices", "value", "groups", "baselines", "off_policy"}
 _OF_LABELS = {"positive_rate", "nonzero_rate", "mean", "mean_estimate"}
 _ORDER = ("auc", "rmse", "xauc")  # before the others
 
@@ -48,6 +48,24 @@ def metric_tables(by_name: Mapping[str, Metrics], *, of_labels: bool = False) ->
                 sections[REDEFINED] = None
         for column, slices in metrics.get("slices", {}).items():
             sections |= _by_task(f"By {column}", [(one["value"], one) for one in slices], True)
+        sections |= _off_policy(metrics.get("off_policy", {}))
+    return sections
+
+
+def _off_policy(found: Metrics) -> dict[str, Table | None]:
+    sections: dict[str, Table | None] = {}
+    if "value" in found:
+        line = {
+            "slots": f"{found['slots']:,}",
+            "as logged": shown(found["logged"]),
+            "this model": shown(found["value"]),
+            "95% interval": f"{shown(found['low'])} to {shown(found['high'])}",
+            "effective slots": f"{found['effective_slots']:,.0f}",
+            "support": f"{found['support']:.2f}",
+        }
+        sections[f"Off-policy estimate of {found['label']} per slot"] = from_lines([line])
+    if "message" in found:
+        sections[f"Off-policy estimate: {found['message']}"] = None
     return sections
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import copy
 from functools import cached_property, partial
+from math import inf
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,6 +13,12 @@ import pyarrow as pa
 from xcrossnet_rec.bundle.events import Interactions
 from xcrossnet_rec.bundle.network import Scores
 from xcrossnet_rec.bundle.posted_items import POSTED, PostedItems
+from xcrossnet_rec.bundle.recommending.exploration import (
+    Floats,
+    Impressions,
+    explore_page,
+    explored_share,
+)
 from xcrossnet_rec.bundle.recommending.index import Mask, Positions
 from xcrossnet_rec.bundle.recommending.items import Items, item_arrays, listing_of
 from xcrossnet_rec.bundle.recommending.retriever import CandidateRetriever, Candidates
@@ -23,6 +30,7 @@ from xcrossnet_rec.bundle.spelling import Row
 from xcrossnet_rec.cells import BadCells
 from xcrossnet_rec.cells.texts import column_of
 from xcrossnet_rec.columns.base import Column
+from xcrossnet_rec.columns.vocabulary import Keys, locate
 from xcrossnet_rec.data.derive.side_table import hash_tokens
 from xcrossnet_rec.errors import UserError
 
@@ -107,6 +115,7 @@ class Recommender(RawScorer):
         context: Row | None,
         rules: PageRules,
         budget: Budget | None = None,
+        impressions: Impressions | None = None,
     ) -> Recommendations:
         context, budget, scores = self._checked(context), budget or Budget(), list[Scores]()
         allowed, drops_seen = rules.allowed.copy(), rules.drop_seen
@@ -137,7 +146,36 @@ class Recommender(RawScorer):
                 merits = np.log(totals.clip(min=1e-30)) + rules.retriever_weight * found.scores
             return found._replace(scores=totals).take(np.argsort(-merits, kind="stable"))
 
-        return Recommendations(self._page(retrieve, count, rank, rules, allowed), scores)
+        best, others = self._page(retrieve, count, rank, rules, allowed)
+        if not rules.explore:
+            return Recommendations(self._listed(best), scores)
+        novelty = (impressions or Impressions()).of_catalogue(self.items, self._impressions)
+        allowed[best.items] = False
+        # Two explored items might break a cap together.
+        most = 1 if rules.caps else inf
+        slots = explore_page(best.items, others, novelty.weights(allowed), rules.explore, most)
+        novelty.add(slots.items)
+        if len(drawn := slots.items[slots.is_explored]):
+            own = self.retriever.scores(query, drawn) if self.retriever else np.zeros(len(drawn))
+            best = Candidates.joined([best, rank(Candidates.of(drawn, own, "explore"))])
+        places = {item: at for at, item in enumerate(best.items.tolist())}
+        page = self._listed(best.take([places[item] for item in slots.items.tolist()]))
+        return Recommendations(slots.stated_in(page), scores)
+
+    def explored(
+        self, ranking: Ranking, top_k: int | None, share: Any, impressions: Impressions
+    ) -> Ranking:
+        """Cut a ranking of all the candidates to `top_k`, and explore among the others."""
+        require_top_k(top_k)
+        ranked, places = ranking.ranked, np.arange(len(ranking.ranked))
+        if not (share := explored_share(share)):
+            return ranking._replace(ranked=ranked[:top_k])
+        keys = hashes_of([x.get("item") for x in ranked], "A candidate", self.reader.schema.format)
+        novelty, size = impressions.of(keys, self._impressions), len(places[:top_k])
+        slots = explore_page(places[:size], places[size:], novelty.weights(places >= size), share)
+        novelty.add(slots.items)
+        page = [ranked[at] | ({"source": "explore"} if at >= size else {}) for at in slots.items]
+        return ranking._replace(ranked=slots.stated_in(page))
 
     def similar(self, item: Any, rules: PageRules) -> list[dict[str, Any]]:
         if self.retriever is None:
@@ -151,7 +189,7 @@ class Recommender(RawScorer):
         allowed = rules.allowed.copy()
         allowed[own] = False
         retrieve = partial(self.retriever.neighbours, own)
-        return self._page(retrieve, CANDIDATES, lambda found: found, rules, allowed)
+        return self._listed(self._page(retrieve, CANDIDATES, lambda x: x, rules, allowed)[0])
 
     def rank(
         self,
@@ -206,9 +244,10 @@ class Recommender(RawScorer):
         rank: Callable[[Candidates], Candidates],
         rules: PageRules,
         allowed: Mask,
-    ) -> list[dict[str, Any]]:
+    ) -> tuple[Candidates, Positions]:
+        """Return it, and the candidates in order. To explore, `allowed` keeps what still fits."""
         page, count = Page(rules), max(count, 2 * rules.top_k)
-        found = rank(retrieve(count, allowed))
+        first = found = rank(retrieve(count, allowed))
         parts = [found.take(page.take(found.items))]
         # Where `max_per` has left room, look ever further, and rank only what gets a place.
         while page.room and len(found.items) >= count:
@@ -216,7 +255,23 @@ class Recommender(RawScorer):
             page.close_full_values(allowed)
             found = retrieve(count := 4 * count, allowed)
             parts.append(rank(found.take(page.take(found.items))))
-        best = Candidates.joined(parts).best_first()
+        if rules.explore:
+            page.close_full_values(allowed)
+        return Candidates.joined(parts).best_first(), first.items
+
+    def _impressions(self, keys: Keys) -> Floats:
+        """Return how many training rows these items had. A retriever counts only its events."""
+        counts = np.zeros(len(keys))
+        if self.popularity:
+            places, found = locate(keys, self.popularity.keys)
+            counts[found] = self.popularity.sums[self.tasks[0].name][places[found], 1]
+        if self.retriever:
+            (items, found), logs = self.items.locate(keys), self.retriever.rule.counts.popularity
+            found &= items < len(logs)
+            counts[found] = np.maximum(counts[found], np.expm1(logs[items[found], 1]))
+        return counts
+
+    def _listed(self, best: Candidates) -> list[dict[str, Any]]:
         columns = self.items.ids(best.items), best.scores.tolist(), best.sources.tolist()
         return [
             {"item": item, "score": score, "source": source}

@@ -27,7 +27,9 @@ from xcrossnet_rec.data.row_parser import Schema
 from xcrossnet_rec.retrieval.scoring import ScoreRule, Weights
 from xcrossnet_rec.settings import Settings
 
-ItemSource = Literal["retriever", "covisitation", "repeat", "popular", "similar", "catalogue"]
+ItemSource = Literal[
+    "retriever", "covisitation", "repeat", "popular", "similar", "catalogue", "explore"
+]
 Tower = Callable[[Vectors, NDArray[np.int64], Vectors, Vectors], Vectors]
 """Gives `[1, L, D]` of one user's items `[1, L, D]`, positions, ages and profile `[1, 1, D]`."""
 

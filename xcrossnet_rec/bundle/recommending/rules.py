@@ -15,6 +15,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
+from xcrossnet_rec.bundle.recommending.exploration import explored_share
 from xcrossnet_rec.bundle.recommending.index import Mask, Positions
 from xcrossnet_rec.bundle.recommending.items import ItemColumn, Items, as_numbers, as_times
 from xcrossnet_rec.bundle.request import TooLarge, as_list
@@ -43,6 +44,7 @@ class PageRules:
     drop_seen: bool | None
     weights: Any  # by the ranker's task
     retriever_weight: float
+    explore: float  # the share of the slots
 
     @classmethod
     def read(
@@ -55,6 +57,7 @@ class PageRules:
         drop_seen: Any = None,
         weights: Any = None,
         retriever_weight: Any = 1.0,
+        explore: Any = 0.0,
     ) -> Self:
         if not (_is_whole(top_k) and 0 <= top_k <= MAX_TOP_K):
             raise BadRows(f"top_k must be a whole number from 0 to {MAX_TOP_K:,}.")
@@ -71,7 +74,8 @@ class PageRules:
             if not (_is_whole(most) and most > 0):
                 raise BadRows(f"{place} must be a whole number of 1 or more.")
             caps.append((column, min(int(most), MAX_TOP_K)))
-        return cls(int(top_k), allowed, caps, drop_seen, weights, float(retriever_weight))
+        shares = float(retriever_weight), explored_share(explore)
+        return cls(int(top_k), allowed, caps, drop_seen, weights, *shares)
 
 
 class Page:

@@ -15,6 +15,7 @@ from xcrossnet_rec.cells.texts import TEXT_OR_ITEMS, may_hold
 from xcrossnet_rec.data.derive.clock import NEVER, Moments
 from xcrossnet_rec.data.derive.side_table import NO_KEY, Hashes, combine
 from xcrossnet_rec.data.read.blocks import plain_name
+from xcrossnet_rec.data.served import NO_FEATURES
 from xcrossnet_rec.hashing import MISSING_KEY, text_keys
 from xcrossnet_rec.settings import Settings
 
@@ -70,7 +71,7 @@ class IdentityRule(Settings):
         for plain, weight in zip(
             columns, text_keys(pa.array(list(columns), "string")), strict=True
         ):
-            if plain not in self.labels and not _FRAMES_INDEX.fullmatch(plain):
+            if plain not in (*self.labels, *NO_FEATURES) and not _FRAMES_INDEX.fullmatch(plain):
                 total += hashed(columns[plain]) * (weight | np.uint64(1))
         mixed = combine([total, moments.view(np.uint64), total])
         return np.where(by_cells, mixed & ~BY_ID, identities)

@@ -92,6 +92,7 @@ def init(
     positive = [*map(str, several(positive)), *given.positive]
     if not (recommend := recommend or not labels or given.split.by == "leave_one_out"):
         draft.data |= label_settings(sample, labels, positive, given, draft.format)
+    roles.adopt_request_log(draft, files)
     _name_roles(draft)
     time = times.find_time(draft) or (find_order(draft) if recommend else None)
     times.report_unread_times(draft, time and time[0])

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from xcrossnet_rec.columns.position import POSITION_NAME
 from xcrossnet_rec.columns.recognition import (
     ITEM_NAME,
     USER_NAME,
@@ -20,12 +21,10 @@ from xcrossnet_rec.data.derive.proposals import propose
 from xcrossnet_rec.data.init.draft import Draft
 from xcrossnet_rec.data.init.times import span_of
 from xcrossnet_rec.data.read.blocks import plain_name
+from xcrossnet_rec.data.read.files import InputFile
+from xcrossnet_rec.data.served import NO_FEATURES, POSITION, REQUEST_ID, log_roles
 from xcrossnet_rec.settings import seconds
 from xcrossnet_rec.tasks.base import Task
-
-_POSITION = re.compile(
-    r"((display|ad|page|list|feed|slot|banner|result|impression)_)?(position|pos|rank|slot)(_(in|on)_\w+)?"
-)
 
 
 def _named(draft: Draft, pattern: re.Pattern[str], columns: Sequence[Cells]) -> list[Cells]:
@@ -93,13 +92,27 @@ def find_item(draft: Draft, user: str | None) -> str | None:
     return None
 
 
+def adopt_request_log(draft: Draft, files: Sequence[InputFile]) -> None:
+    """Take a request log's user and item, and leave out what the server says of its answers."""
+    if (roles := log_roles(files)) is None:
+        return
+    roles = {x: y for x, y in roles.items() if y in draft.cells and not getattr(draft.given, x)}
+    draft.data |= roles
+    draft.given = draft.given.model_copy(update=roles)
+    has_own = any(x != POSITION and is_named(POSITION_NAME, x) for x in draft.cells)
+    for name in draft.cells.keys() & {REQUEST_ID, *NO_FEATURES, *[POSITION] * has_own}:
+        draft.revise(name, None, "the server's own record")
+        if name != draft.given.group and not draft.settings(name):
+            del draft.cells[name]  # so that nothing takes it for a user or a label
+
+
 def propose_fixed_position(draft: Draft) -> None:
     """Serve the position as a constant: it explains clicks, but is unknown before ranking."""
-    for cells in _named(draft, _POSITION, _in_the_log(draft, Holds.ID, Holds.AMOUNT)):
+    for cells in _named(draft, POSITION_NAME, _in_the_log(draft, Holds.ID, Holds.AMOUNT)):
         if cells.share(r"^\d{1,3}$") == 1:
             top = min(map(int, cells.present.to_pylist()))
             reason = f"seems to be the place on the page, so candidates are ranked as if at {top}"
-            draft.revise(cells.name, draft.settings(cells.name) | {"serve_as": top}, reason)
+            draft.revise(cells.name, {"kind": "position", "serve_as": top}, reason)
 
 
 def explain_no_derived(draft: Draft, user: str | None, item: str | None, time: str | None) -> None:

@@ -184,8 +184,9 @@ def fit_encoder(
     """Fit each column. A parent's transforms keep their places, and follow what has drifted."""
     data, parent = inputs.data, inputs.parent
     earlier = (parent and parent.reading.log_columns) or ()
-    schema = inputs.schema.with_log_columns([*staged.header, *earlier])
     join_keys = {x: inputs.joins[name].key for name, own in staged.supplied.items() for x in own}
+    schema = inputs.schema.with_log_columns([*staged.header, *earlier])
+    schema = schema.model_copy(update={"joined": tuple(join_keys), "row_time": inputs.row_time})
 
     features, cells = data.features, _training_data(data, training, vocabularies)
     new = [one for one in features.values() if not (parent and one.name in parent.definitions)]

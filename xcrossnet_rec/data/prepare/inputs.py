@@ -25,6 +25,7 @@ from xcrossnet_rec.data.read.blocks import Block, ReadRequest, plain_name
 from xcrossnet_rec.data.read.files import InputFile, Source, list_files
 from xcrossnet_rec.data.read.formats import read_blocks
 from xcrossnet_rec.data.row_parser import RowParser, Schema
+from xcrossnet_rec.data.served import CLICKED, implied_by_log
 from xcrossnet_rec.data.store.cache import stamp
 from xcrossnet_rec.data.store.event_log import INDEX_FILE, EventLog
 from xcrossnet_rec.errors import UserError
@@ -90,6 +91,11 @@ class InputFiles:
         }
         self.is_round, given = is_round, {} if is_round else given
         self.sources = {x: _listed(files, data.format, f"data.{x}") for x, files in given.items()}
+        self.implied = implied_by_log(data, self.sources.get("train", []))
+        """The keys of `data` that the files bring with them."""
+        if self.implied:
+            self.data = data = with_defaults(data, self.implied)
+            self._check_columns()
         self.adapter_files: dict[str, list[InputFile]] = {}
         if data.adapter:
             from xcrossnet_rec.data.derive.adapting import find_side_files  # brings in Polars
@@ -222,22 +228,22 @@ class InputFiles:
                 f"{derived[0]}, so it needs a split by time: any other would leak held-out labels "
                 "into training. Set data.split.by=time."
             )
-        self._time = None
+        self.row_time = None
         if (reasons or by == "time" or self.is_dated) and source:
             pattern = split.time_format or (declared[0].format if declared else None)
             zone = declared[0].timezone if declared else data.timezone
-            self._time = Timestamp(
+            self.row_time = Timestamp(
                 name=source, source=source, kind="timestamp", format=pattern, timezone=zone
             )
         is_timed = derived or as_of or data.recommends
-        self.schema = schema.model_copy(update={"time": self._time if is_timed else None})
+        self.schema = schema.model_copy(update={"time": self.row_time if is_timed else None})
 
     def row_parser(self, source: str) -> RowParser:
         return RowParser(
             self.schema.model_copy(update={"inputs": tuple(self.staged_inputs)}),
             labelled=True,
             training=True,
-            time=self._time if self.needs_times or source == "train" else None,
+            time=self.row_time if self.needs_times or source == "train" else None,
         )
 
     def format_of(self, join: JoinConfig) -> FormatConfig:
@@ -266,6 +272,7 @@ class InputFiles:
                 "log. Give the derived column another name."
             )
         inputs = row_parser.schema.inputs
+        present = [*present, CLICKED, *(one.source for one in inputs if one.may_be_absent)]
         lacking = (name for name in self.columns if name not in present)
         return {name: [one.parse for one in inputs if one.source == name] for name in lacking}
 

@@ -170,7 +170,7 @@ def _build(
     samples = [name for split in splits.values() for name in split.samples]
     return DatasetManifest(
         fingerprint=fingerprint(inputs.data, contents),
-        defaults=defaults,
+        defaults=defaults | inputs.implied,
         splits=splits,
         statistics=describe(inputs, staged, encoder, counts, state, merge.statistics),
         checksums={name: sha256((entry / "samples").read(name)) for name in samples},

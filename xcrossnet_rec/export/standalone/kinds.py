@@ -16,6 +16,7 @@ from xcrossnet_rec.columns.counter import Counter
 from xcrossnet_rec.columns.cross import PRIME, Crossed
 from xcrossnet_rec.columns.lists import List
 from xcrossnet_rec.columns.number.kind import Number
+from xcrossnet_rec.columns.position import PagePosition
 from xcrossnet_rec.columns.standard_transforms import (
     DAY,
     TREND_START,
@@ -260,6 +261,7 @@ FORMS: dict[type[Column], Callable[[Any, str, GraphEncoder], None]] = {
     Number: _numbers,
     Counter: _numbers,
     Category: _categories,
+    PagePosition: _categories,
     Timestamp: _timestamps,
     Vector: _vector,
     List: _list,

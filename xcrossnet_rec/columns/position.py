@@ -1,0 +1,46 @@
+"""Define `kind: position`, the place on the page, which is learnt as a bias."""
+
+import re
+from typing import Any, ClassVar, Literal
+
+from xcrossnet_rec.columns.base import DataSection, TrainingData
+from xcrossnet_rec.columns.category import Category
+from xcrossnet_rec.columns.standard_transforms import Lookup
+from xcrossnet_rec.columns.transforms import Transforms
+from xcrossnet_rec.errors import UserError
+
+SERVED_POSITION = "served_position"
+"""A request log's. A ranker that is trained on such a log gets this column unasked."""
+POSITION_NAME = re.compile(
+    r"((display|ad|page|list|feed|slot|banner|result|impression|served)_)?"
+    r"(position|pos|rank|slot)(_(in|on)_\w+)?"
+)
+
+
+class Bias(Lookup):
+    """A field that meets no other, and only adds to the logits."""
+
+    type: Literal["bias"] = "bias"  # type: ignore[assignment]
+    is_bias: bool = True
+
+
+class PagePosition(Category):
+    """It explains clicks, but is unknown before ranking. So it cannot change a ranking."""
+
+    is_one_id: ClassVar[bool] = False
+    may_be_absent: ClassVar[bool] = True
+    recognise: ClassVar[Any] = staticmethod(lambda cells, format: None)
+
+    def defaults(self, name: str, data: DataSection) -> dict[str, Any]:
+        if self.hash_size or self.capacity:
+            raise UserError(f"data.columns.{name} is a position, with no hash_size or capacity.")
+        return super().defaults(name, data) | {"serve_as": 1, "hash_size": 0, "capacity": None}
+
+    def hidden_share(self, training: TrainingData) -> float:
+        return 0.0
+
+    def fit(self, training: TrainingData) -> Transforms:
+        return Transforms(fields=(Bias(name=self.name, input=self.name, table=str(self.table)),))
+
+    def extend(self, training: TrainingData, fitted: Transforms) -> Transforms:
+        return Transforms()

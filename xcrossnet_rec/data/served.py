@@ -1,0 +1,58 @@
+"""Name the columns that a server's request log adds to a model's own, and recognise such a log."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from xcrossnet_rec.columns.position import POSITION_NAME, SERVED_POSITION
+from xcrossnet_rec.columns.recognition import is_named
+from xcrossnet_rec.config.data import DataConfig
+from xcrossnet_rec.data.read.blocks import plain_name
+from xcrossnet_rec.data.read.files import InputFile
+from xcrossnet_rec.errors import UserError
+
+REQUEST_ID, POSITION, CLICKED = "request_id", SERVED_POSITION, "served_clicked"
+BUNDLE, ARM, ROUTE, REQUEST = "served_bundle", "served_arm", "served_route", "served_request"
+SOURCE, SCORE, PROPENSITY = "served_source", "served_score", "served_propensity"
+NO_FEATURES = frozenset({CLICKED, BUNDLE, ARM, ROUTE, REQUEST, SOURCE, SCORE, PROPENSITY})
+"""What the server decided, or learnt afterwards. No request holds these."""
+ROLES = {"group": b"xcrossnet.user", "item": b"xcrossnet.item"}
+"""For two keys of `data`, the key of a file's metadata that names their column."""
+UNSETTLED = "unsettled.parquet"
+"""While no server runs, this file holds the rows that may yet be joined to an event."""
+
+
+def is_request_log(files: Sequence[InputFile]) -> bool:
+    return log_roles(files) is not None
+
+
+def log_roles(files: Sequence[InputFile]) -> dict[str, str] | None:
+    """Return the `ROLES` that a log states. None unless the first or last file is a log's."""
+    from pyarrow import parquet
+
+    for file in (one for one in (*files[-1:], *files[:1]) if one.type == "parquet"):
+        with file.open() as stored:
+            schema = parquet.read_schema(stored)
+        if {POSITION, PROPENSITY} <= set(schema.names):
+            stated = {x: (schema.metadata or {}).get(key, b"") for x, key in ROLES.items()}
+            return {x: name.decode(errors="replace") for x, name in stated.items() if name}
+    return None
+
+
+def implied_by_log(data: DataConfig, files: Sequence[InputFile]) -> dict[str, Any]:
+    """Return the keys of `data` that add the position to a ranker which lacks it."""
+    for name, column in data.features.items():
+        if plain_name(column.source) in NO_FEATURES:
+            raise UserError(
+                f"data.columns.{name} reads '{column.source}', which the server writes once it has "
+                "ranked. No request holds it, so remove it from the features."
+            )
+    has_own = any(is_position(one) for one in data.features.values())
+    if data.recommends or has_own or POSITION in data.columns or not is_request_log(files):
+        return {}
+    return {"columns": {POSITION: {"kind": "position"}}}
+
+
+def is_position(column: Any) -> bool:
+    """Tell whether a feature is the place on the page. Its `serve_as` is then the top place."""
+    is_named_so = column.kind == "position" or is_named(POSITION_NAME, column.source)
+    return is_named_so and str(column.serve_as).isdecimal()

@@ -1,0 +1,254 @@
+"""Join a period's events to its requests, and write the rows as one Parquet file.
+
+A server runs this module as a process of its own, so that it never holds up a request. Memory is
+bounded: requests are streamed, and many events are joined a part at a time.
+"""
+
+import os
+import select
+import signal
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from datetime import date
+from itertools import chain
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import parquet
+
+from xcrossnet_rec.columns.vocabulary import Keys
+from xcrossnet_rec.data import served
+from xcrossnet_rec.data.derive.side_table import hash_cells
+from xcrossnet_rec.data.read.blocks import plain_name
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.request_log.folder import (
+    AS_GIVEN,
+    SPOOLS,
+    LogFolder,
+    Record,
+    read_records,
+    size_of,
+    write_tables,
+)
+from xcrossnet_rec.request_log.layout import (
+    LAYOUT_FILE,
+    TYPES,
+    Kind,
+    LogLayout,
+    as_column,
+    common,
+    widened,
+)
+from xcrossnet_rec.storage import explained_os_errors, remove_leftovers, replacing
+from xcrossnet_rec.terminal import echo
+
+GRACE_SECONDS = 1.0
+"""For the workers to append what they have queued."""
+MOST_EXTRA_COLUMNS = 100
+"""That requests may add to the model's own."""
+REMEMBERED_EVENTS = 2_000_000
+"""An event that is sent again is known if it is among so many of the latest."""
+_EVENT_BYTES, _GROUP_CELLS = 16 * 2**20, 1_000_000
+_OWN_KINDS: dict[str, Kind] = {
+    served.REQUEST_ID: "text",
+    served.POSITION: "integer",
+    served.CLICKED: "flag",
+    **dict.fromkeys([served.SCORE, served.PROPENSITY], "number"),
+    **dict.fromkeys([served.SOURCE, served.ROUTE, served.BUNDLE, served.ARM], "text"),
+    served.REQUEST: "text",
+}
+
+
+def settle(folder: LogFolder, now: float) -> None:
+    """Write the file of each period that has closed by `now`, unless another process is at it."""
+    if not (due := [x for x in folder.periods() if x + GRACE_SECONDS <= now]):
+        return
+    with folder.lock("files", wait=False) as is_free:
+        for closes in (x for x in due if is_free and x in folder.periods()):
+            folder.close(closes)
+            join, path = _Join(folder, [closes]), folder.file(closes)
+            if path.exists():  # a killed process wrote it, and someone may have read it
+                join.remember(one["identity"] for one in join.records("events"))
+            else:
+                join.write(path)
+                join.remember(chain.from_iterable(join.identities))
+            for kind in SPOOLS:
+                folder.spool(closes, kind).unlink(missing_ok=True)
+
+
+def show_unsettled(folder: LogFolder) -> None:
+    """With no server left, no event can come. So the open periods' rows are true for now."""
+    settle(folder, time.time())
+    with folder.alone() as is_alone:
+        if is_alone:
+            with folder.lock("files"):
+                _Join(folder, folder.periods()).write(folder.unsettled)
+
+
+def reopen(folder: LogFolder, roles: dict[str, Any]) -> None:
+    """Ready the folder for a server that is starting, and record what its bundle calls things."""
+    with folder.lock("files"):
+        folder.unsettled.unlink(missing_ok=True)
+        for path in (folder.pending, *sorted(folder.path.glob("????-??-??"))[-2:]):
+            remove_leftovers(path)
+        for leftover in folder.path.glob(f".*.{served.UNSETTLED}"):
+            leftover.unlink()
+        is_new = not (folder.path / LAYOUT_FILE).exists()
+        (LogLayout() if is_new else LogLayout.read(folder.path)).write(folder.path, **roles)
+
+
+class _Join:
+    def __init__(self, folder: LogFolder, periods: Sequence[int]) -> None:
+        self._folder, self._periods = folder, periods
+        self._seen_file = folder.pending / "seen.bin"
+        stored = self._seen_file.read_bytes() if self._seen_file.exists() else b""
+        self._seen: Keys = np.frombuffer(stored, np.uint64, len(stored) // 8)
+        self.identities: list[Keys] = []
+        """Of the events that have been written."""
+
+    def records(self, kind: Any) -> Iterator[Record]:
+        return chain.from_iterable(read_records(self._folder.spool(x, kind)) for x in self._periods)
+
+    def write(self, path: Path) -> None:
+        layout = LogLayout.read(self._folder.path)
+        kinds, roles = self._columns(layout), (layout.user or "", layout.item or "")
+        tables = _tables(self._rows(), kinds)
+        if (first := next(tables, None)) is not None:
+            schema = first.schema.with_metadata(
+                dict(zip(served.ROLES.values(), roles, strict=True))
+            )
+            write_tables(path, schema, chain([first], tables))
+
+    def remember(self, identities: Iterable[int]) -> None:
+        if len(new := np.fromiter(identities, np.uint64)):
+            with replacing(self._seen_file) as scratch:
+                np.append(self._seen, new)[-REMEMBERED_EVENTS:].tofile(scratch)
+
+    def _columns(self, layout: LogLayout) -> dict[str, Kind]:
+        """Return the columns of the earlier files and of these records, and store them."""
+        kinds = _OWN_KINDS | layout.columns
+        plain, room = set(map(plain_name, kinds)), MOST_EXTRA_COLUMNS + len(_OWN_KINDS)
+        for record in chain(*map(self.records, SPOOLS)):
+            extra, shared = record.get("extra", ()), record["shared"]
+            cells = {name: [cell] for name, cell in shared.items()} | record["own"]
+            for name in (name for name in cells if name not in kinds):
+                has_room = len(kinds) < room + len(cells) - len(extra)
+                if name not in extra or (has_room and plain_name(name) not in plain):
+                    kinds[name] = "empty"
+                    plain.add(plain_name(name))
+            kinds[record["time"]] = common(kinds[record["time"]], "time")
+            for name in cells.keys() & kinds.keys() - _OWN_KINDS.keys() - {record["time"]}:
+                kinds[name] = widened(kinds[name], cells[name])
+        kinds = {name: kind for name, kind in kinds.items() if name not in _OWN_KINDS} | _OWN_KINDS
+        if kinds != layout.columns:
+            layout.write(self._folder.path, columns=kinds)
+        return kinds
+
+    def _rows(self) -> Iterator[Record]:
+        spools = (self._folder.spool(closes, "events") for closes in self._periods)
+        parts = 1 + sum(one.stat().st_size for one in spools if one.exists()) // _EVENT_BYTES
+
+        def of_part(kind: str, part: int) -> Iterator[Record]:
+            return (x for x in self.records(kind) if crc32(x["id"].encode()) % parts == part)
+
+        for part in range(parts):
+            events: dict[str, dict[int, list[Record]]] = {}
+            for one in of_part("events", part):
+                events.setdefault(one["id"], {}).setdefault(one["keys"][0], []).append(one)
+            identities = []
+            for request in of_part("requests", part):
+                by_item = events.get(request["id"], {})
+                for at, key in enumerate(request["keys"]):
+                    if key in by_item:
+                        _with_events(request, at, by_item[key])
+                yield request
+                identities += [x["identity"] for k in request["keys"] for x in by_item.pop(k, ())]
+            self.identities.append(np.array(identities, np.uint64))
+            yield from self._unjoined([x for own in events.values() for x in own.values()])
+
+    def _unjoined(self, groups: list[list[Record]]) -> Iterator[Record]:
+        """Give a row to each event that found no impression, unless it has had one.
+
+        A late event's is a copy of its impression's, which training takes as a correction.
+        """
+        identities = np.array([one["identity"] for own in groups for one in own], np.uint64)
+        is_new = iter((~np.isin(identities, self._seen)).tolist())
+        self.identities.append(np.unique(identities))
+        groups = [new for own in groups if (new := [one for one in own if next(is_new)])]
+        earlier = self._impressions([own[0] for own in groups])
+        for own in groups:
+            if (row := earlier.get((own[0]["id"], own[0]["keys"][0]))) is None:
+                rows = {"keys": own[0]["keys"], "shared": own[0]["shared"], "own": {}}
+                yield _with_events(rows, 0, own)
+            elif news := [one | {"outcomes": one["positive"]} for one in own if one["positive"]]:
+                yield _with_events({"keys": own[0]["keys"], "shared": row, "own": {}}, 0, news)
+
+    def _impressions(self, events: list[Record]) -> dict[tuple[str, int], dict[str, Any]]:
+        """Find the rows that these events name, in the files of earlier periods."""
+        wanted: dict[tuple[Path, str], set[str]] = {}
+        for one in (one for one in events if one["closes"]):
+            wanted.setdefault((self._folder.file(one["closes"]), one["by"]), set()).add(one["id"])
+        found = {}
+        for (path, by), ids in wanted.items():
+            with suppress(OSError, KeyError, pa.ArrowException):  # it has been pruned
+                rows = parquet.read_table(path, filters=[(served.REQUEST_ID, "in", ids)])
+                rows = rows.drop_columns(list(served.NO_FEATURES))
+                for key, row in zip(hash_cells(rows[by], AS_GIVEN), rows.to_pylist(), strict=True):
+                    cells = {x: y.isoformat() if isinstance(y, date) else y for x, y in row.items()}
+                    found[row[served.REQUEST_ID], int(key)] = cells
+        return found
+
+
+def _with_events(rows: Record, at: int, events: Iterable[Record]) -> Record:
+    """Give a row its events' outcomes. What has happened is never taken back by a later event."""
+    happened, own = set[str](), rows["own"]
+    for event in events:
+        for name in set(event["outcomes"]) - (happened - set(event["positive"])):
+            cells = own.setdefault(name, [rows["shared"].get(name)] * size_of(rows))
+            cells[at] = event["shared"][name]
+        happened.update(event["positive"])
+        if event["is_click"] and served.CLICKED in own:
+            own[served.CLICKED][at] = True
+    return rows
+
+
+def _tables(records: Iterator[Record], kinds: dict[str, Kind]) -> Iterator[pa.Table]:
+    schema = pa.schema([(name, TYPES[kind]) for name, kind in kinds.items()])
+    while True:
+        columns: dict[str, list[Any]] = {name: [] for name in kinds}
+        size = 0
+        for record in records:
+            own, shared, rows = record["own"], record["shared"], size_of(record)
+            for name, cells in columns.items():
+                cells += own[name] if name in own else [shared.get(name)] * rows
+            request = own.get(served.REQUEST, [None])[0] or ""
+            if (size := size + rows * len(kinds) + len(request) // 16) >= _GROUP_CELLS:
+                break
+        if not size:
+            return
+        yield pa.table([as_column(columns[x], kind) for x, kind in kinds.items()], schema=schema)
+
+
+def main(path: str) -> None:
+    """Settle each period as it closes, until the server closes our standard input or dies."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # which a terminal sends to the whole group
+        signal.signal(number, signal.SIG_IGN)
+    os.nice(5)
+    folder, pause = LogFolder(path), 0.2
+    while not select.select([sys.stdin], [], [], pause)[0]:
+        try:
+            with explained_os_errors():
+                settle(folder, time.time())
+            pause = 0.2
+        except UserError as error:
+            echo(f"The request log is behind, and keeps its pending rows. {error}", file=sys.stderr)
+            pause = 30
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

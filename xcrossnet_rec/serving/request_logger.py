@@ -1,0 +1,194 @@
+"""Feed the request log: pages through a queue, and events as they are posted."""
+
+import logging
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from xcrossnet_rec.bundle.events import OWN_ID
+from xcrossnet_rec.bundle.ledger import Ledger
+from xcrossnet_rec.bundle.loaded import Bundle
+from xcrossnet_rec.bundle.spelling import Row
+from xcrossnet_rec.data.derive.clock import SECOND
+from xcrossnet_rec.data.read.blocks import plain_name
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.request_log import joining
+from xcrossnet_rec.request_log.columns import LogColumns
+from xcrossnet_rec.request_log.folder import LogFolder, Record
+from xcrossnet_rec.request_log.forgetting import enter_log, forget_in_log
+from xcrossnet_rec.request_log.records import Served, event_records, impression_id, request_records
+from xcrossnet_rec.request_log.request_id import RequestId
+from xcrossnet_rec.serving.live import LiveBundle
+from xcrossnet_rec.serving.messages import Answered, Refusal
+from xcrossnet_rec.serving.metrics import ServerMetrics
+from xcrossnet_rec.serving.settings import ServerSettings
+from xcrossnet_rec.settings import seconds
+from xcrossnet_rec.storage import explained_os_errors
+from xcrossnet_rec.terminal import printable
+
+_WINDOW, _LONGEST_PERIOD = 600, 3600  # seconds
+_FLUSH_SECONDS = 0.1
+_QUEUED_BYTES, _ITEM_BYTES = 64 * 2**20, 600
+
+_log = logging.getLogger("uvicorn.error")
+
+
+class RequestLogger:
+    """One worker's end of the log."""
+
+    def __init__(
+        self, settings: ServerSettings, bundles: LiveBundle, monitor: ServerMetrics
+    ) -> None:
+        self._folder, self._window = LogFolder(str(settings.log)), settings.log_window
+        self._bundles, self._monitor = bundles, monitor
+        self._queue, self._bytes, self._lock = deque[Served](), 0, threading.Lock()
+        self._known: dict[str, LogColumns] = {}
+
+    def record(self, answered: Answered) -> str:
+        """Queue a page, and return its request id."""
+        bundle, asked, now = answered.bundle, answered.asked, time.time()
+        columns = self._columns(bundle)
+        given = columns.micros(columns.spelling.respelled(asked.context or {}, "context"))
+        micros = round(now * SECOND) if given is None else given
+        id = RequestId.new(micros, self._closes(columns, now))
+        if answered.items:
+            body = asked.model_dump_json(exclude_unset=True).encode()
+            page = Served(id, answered.route, bundle, answered.arm, body, answered.items)
+            with self._lock:
+                if has_room := self._bytes < _QUEUED_BYTES:
+                    self._bytes += len(body) + _ITEM_BYTES * len(page.items)
+                    self._queue.append(page)
+            if not has_room:
+                self._monitor.logged("dropped").inc()
+        return str(id)
+
+    def dated(self, rows: Sequence[Row]) -> list[Row]:
+        """Make each event that names a request the same event as its row in the log will be."""
+        columns = self._columns(self._bundles.current)
+        return [
+            row if record["closes"] is None else _as_logged(columns, row, record)
+            for row, record in zip(rows, event_records(columns, rows, 0), strict=True)
+        ]
+
+    def posted(self, rows: Sequence[Row]) -> None:
+        """File events that are about to be acknowledged."""
+        columns, now = self._columns(self._bundles.current), time.time()
+        records = event_records(columns, rows, round(now * SECOND))
+        try:
+            with explained_os_errors():
+                late = self._folder.append("events", records, self._closes(columns, now))
+        except UserError as error:
+            raise Refusal(503, f"The request log cannot be written. {error}") from None
+        self._monitor.late_events.inc(late)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        stop = threading.Event()
+
+        def write() -> None:
+            while not stop.wait(_FLUSH_SECONDS):
+                self.flush()
+
+        thread = threading.Thread(target=write, name="request-logger")
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+            self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            pages, self._queue, self._bytes = self._queue, deque(), 0
+        for _, own in groupby(sorted(pages, key=lambda x: x.model.id), lambda x: x.model.id):
+            self._write(list(own))
+
+    def _write(self, pages: list[Served]) -> None:
+        columns = self._columns(pages[0].model)
+        try:
+            records = request_records(columns, pages)
+            self._folder.append("requests", records, self._closes(columns, time.time()))
+        except Exception as error:  # whatever it is, the server goes on answering
+            if len(pages) > 1 and not isinstance(error, OSError):  # so one page costs no other
+                for page in pages:
+                    self._write([page])
+                return
+            self._monitor.logged("dropped").inc(len(pages))
+            _log.error("The request log lost %d pages. %s", len(pages), printable(str(error)))
+            return
+        self._monitor.logged("written").inc(len(pages))
+
+    def _columns(self, bundle: Any) -> LogColumns:
+        if (columns := self._known.get(bundle.id)) is None:
+            columns = LogColumns(bundle)
+            self._known = dict([*self._known.items()][-3:]) | {bundle.id: columns}
+        return columns
+
+    def _closes(self, columns: LogColumns, now: float) -> int:
+        """Return the end of the period in which a window that opens now ends."""
+        usual = max(_WINDOW, round(columns.tasks[columns.main].delay or 0))
+        window = seconds(self._window) if self._window else usual
+        period = min(window, _LONGEST_PERIOD)
+        return int((now + window) // period + 1) * period
+
+
+def _as_logged(columns: LogColumns, row: Row, record: Record) -> Row:
+    names = [columns.time.source, *record["outcomes"], *columns.event_ids, columns.main]
+    replaced = set(map(plain_name, names))
+    own = {name: record["shared"][name] for name in names}
+    own[OWN_ID] = impression_id(record["id"], record["keys"][0])
+    return {name: cell for name, cell in row.items() if plain_name(name) not in replaced} | own
+
+
+def _impressions(columns: LogColumns, record: Record) -> Iterator[Row]:
+    own = {name: cells for name, cells in record["own"].items() if name in columns.read}
+    shared = {name: record["shared"][name] for name in columns.read}
+    for at, key in enumerate(record["keys"]):
+        cells = {name: column[at] for name, column in own.items()}
+        yield shared | cells | {OWN_ID: impression_id(record["id"], key)}
+
+
+@contextmanager
+def open_log(settings: ServerSettings, bundles: Sequence[Path]) -> Iterator[None]:
+    """Keep the log's folder for a server and all its workers, and a process that joins its rows."""
+    if settings.log is None:
+        yield
+        return
+    folder, stop = LogFolder(settings.log), threading.Event()
+    for bundle in (x for x in bundles if folder.path.resolve().is_relative_to(x.resolve())):
+        raise UserError(f"--log lies in {bundle}, which each export replaces. Put it beside that.")
+    with explained_os_errors(), folder.lock("serving", shared=True):
+        joining.reopen(folder, LogColumns(Bundle(bundles[0], 1)).roles)
+        for bundle in (one.resolve() for one in bundles):
+            forget_in_log(folder.path, Ledger.read(bundle).forgotten_ids())
+            try:
+                enter_log(bundle, folder.path)
+            except OSError:
+                _log.warning("%s is read-only, so give `forget` the log's folder too.", bundle)
+        joiner = threading.Thread(target=_keep_joining, args=(folder, stop), name="log-joiner")
+        joiner.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            joiner.join()
+    with explained_os_errors():
+        joining.show_unsettled(folder)
+
+
+def _keep_joining(folder: LogFolder, stop: threading.Event) -> None:
+    command = [sys.executable, "-m", joining.__name__, str(folder.path)]
+    while not stop.is_set():
+        with subprocess.Popen(command, stdin=subprocess.PIPE) as process:
+            while process.poll() is None and not stop.wait(0.5):
+                pass
+            process.kill()  # which is safe at any moment
+        stop.wait(5)
