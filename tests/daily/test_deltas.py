@@ -59,6 +59,7 @@ class Trainer:
         self.run.tables = {k: Table(x.read(0, x.rows)) for k, x in self.run.tables.items()}
         self.publisher, self.encoder = Publisher(shop.bundle, shop.runs / "1"), self.run.encoder
         self.first, self.draw = self.publisher.snapshot().number, np.random.default_rng(0)
+        self.publisher.resume()
         self.steps = count()
 
     def update(self, decay=1.0, encoder=None):
@@ -186,7 +187,7 @@ def test_damage_to_the_kept_version_calls_for_a_snapshot(shop, trainer):
     kept = Ledger.read(shop.bundle).folder_of(trainer.publish())
     (kept / "tables.bin.delta-1").write_bytes(b"lost")
     assert trainer.publish() is None
-    trainer.publisher.snapshot()
+    trainer.publisher.snapshot(), trainer.publisher.resume()
     assert scores(shop.bundle) == pytest.approx(expected, abs=1e-6)
     assert trainer.publish() is not None
 

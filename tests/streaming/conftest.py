@@ -51,7 +51,7 @@ def published(monkeypatch):
     """Lists the rows behind each version, and exports none: that takes longer than all the rest."""
     rows = []
 
-    def publish(self, encoder, metrics, save):
+    def publish(self, encoder, metrics, save, is_last):
         rows.append(metrics["stream"]["rows"])
         return len(rows)
 

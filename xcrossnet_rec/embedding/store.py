@@ -97,7 +97,7 @@ class EmbeddingStore:
         for found in self._look_up(batches, training):
             if training and self._touched and (rows := found.batch.rows) is not None:
                 tables = (one.table for one in self.tables.features)
-                self._touch(zip(tables, rows.ids_by_feature(), strict=True))
+                self.touch(zip(tables, rows.ids_by_feature(), strict=True))
             yield found
 
     def track_changes(self) -> None:
@@ -106,10 +106,15 @@ class EmbeddingStore:
         self._decayed = 1.0
         self.id_maps.forgotten_rows.clear()
 
+    def touch(self, rows: Iterable[tuple[str, Any]]) -> None:
+        """Note that these rows of each table have changed."""
+        for table, own in rows if self._touched else ():
+            self._touched[table].add(own)
+
     def take_changes(self) -> Changes:
         """Return the changes since the last call, or since `track_changes`. Call on every rank."""
         for forgotten in self.id_maps.forgotten_rows:
-            self._touch(forgotten.items())
+            self.touch(forgotten.items())
         ranks = self._world.each(lambda: {x: one.rows() for x, one in self._touched.items()})
         rows = {table: union(own[table] for own in ranks) for table in self._touched}
         if self._settings.table_l2 or self._settings.table_optimizer == "adam":
@@ -210,7 +215,7 @@ class EmbeddingStore:
     @torch.no_grad()
     def _start_afresh(self, fresh: ByTable) -> None:
         """Give rows new values and no past. They repeat the first rows' initial values."""
-        self._touch(fresh.items())
+        self.touch(fresh.items())
         for at, shard in enumerate(self.shards):
             if (rows := fresh.get(shard.table)) is None:
                 continue
@@ -232,10 +237,6 @@ class EmbeddingStore:
         """Copy to the device, without waiting for it."""
         is_gpu = self._device.type == "cuda"
         return (values.pin_memory() if is_gpu else values).to(self._device, non_blocking=True)
-
-    def _touch(self, rows: Iterable[tuple[str, Any]]) -> None:
-        for table, own in rows if self._touched else ():
-            self._touched[table].add(own)
 
     def _ids(self, rows: Rows) -> tuple[KeyedJaggedTensor | None, KeyedJaggedTensor | None]:
         """Make the inputs of the pooled and of the jagged collection."""

@@ -34,9 +34,17 @@ from xcrossnet_rec.storage import write_json
 
 
 def build_bundle(
-    run: Predictor, tables: TableWriter, holdout: Source | None, folder: Path
+    run: Predictor,
+    tables: TableWriter,
+    holdout: Source | None,
+    folder: Path,
+    *,
+    is_streamed: bool = False,
 ) -> Check:
-    """Write a bundle with no side tables to an empty folder. One that scores wrongly is refused."""
+    """Write a bundle with no side tables to an empty folder. One that scores wrongly is refused.
+
+    One that `is_streamed` has no `model.onnx`, which the next delta would leave behind.
+    """
     encoder, schema, precision = run.encoder, run.encoder.spec.reading, tables.precision
     if run.config.data.recommends:  # all that it has learnt comes later, as the retriever
         write_json(folder / EXAMPLE, {"context": {schema.group: None}, "top_k": 10})
@@ -48,10 +56,12 @@ def build_bundle(
 
     def write_tables(network: Any, folder: Path) -> TablesFile:
         write_id_maps(folder / IDS, encoder.spec, network.id_maps)
+        if is_streamed:  # `model.onnx` reads the id maps only whole
+            tables.shrink_id_maps(folder)
         return tables.write(folder / TABLES, network.tables)
 
     network, inputs = write_network(run, folder, write_tables)
-    if (lack := standalone.why_impossible(schema)) is None:
+    if (lack := standalone.why_impossible(schema)) is None and not is_streamed:
         standalone.write_standalone(folder, encoder, network, inputs.declared, inputs.tables)
     write_encoder(encoder, folder, encoder.vocabularies)
     if (encoder.folder / POPULARITY_FILE).exists():
@@ -68,6 +78,8 @@ def build_bundle(
         tables=inputs.tables,
     )
     check = checking.check(run, Bundle(folder, threads=1), sample)
+    if is_streamed:
+        return check
     limits = [lack] if lack else standalone.misread_columns(schema, sample.raw)
     return replace(check, graph_limits=tuple(limits))
 

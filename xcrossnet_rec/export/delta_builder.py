@@ -35,7 +35,7 @@ from xcrossnet_rec.data.forgotten import Forgotten
 from xcrossnet_rec.data.popularity import POPULARITY_FILE
 from xcrossnet_rec.data.store.removal import remove_keys
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.export import building
+from xcrossnet_rec.export import building, compaction
 from xcrossnet_rec.export.forgetting_ids import forget_in_vocabularies
 from xcrossnet_rec.export.network import random_inputs
 from xcrossnet_rec.export.row_deltas import Verify, add_ids, add_rows
@@ -72,8 +72,13 @@ class DeltaBuilder:
 
     def __init__(self, snapshot: TrainedRun) -> None:
         """Its model takes each update's dense weights. Its folder is not read again."""
-        self._run, self._id, self._spec = snapshot, snapshot.id, snapshot.encoder.spec
+        self._run, self._id, self._spec = (
+            snapshot,
+            snapshot.id,
+            EncoderSpec.load(snapshot.folder.encoder),
+        )
         snapshot.tables = {}  # which would keep a deleted checkpoint on the disk
+        self._bytes_since_totals = 0
         self._opened: Bundle | None = None  # so that a file is checked once
 
     def follows(self, run_id: str, update: Update) -> bool:
@@ -95,6 +100,7 @@ class DeltaBuilder:
         if update.keys:
             add_ids(staged, *self._slots(update, forgotten), verify)
         if update.encoder:
+            self._write_totals(staged, update.encoder.folder / POPULARITY_FILE, update)
             self._write_encoder(staged, before, update.encoder, forgotten)
             _write_state(staged, before, update.encoder, forgotten)
             encode_side_tables(staged, before)
@@ -120,7 +126,8 @@ class DeltaBuilder:
             for at, name in enumerate(self._spec.layout.tables)
             if name in update.rows
         )
-        layout = add_rows(staged, TABLES, layout, parts, update.decay, verify)
+        if update.decay != 1 or any(map(len, update.rows.values())):
+            layout = add_rows(staged, TABLES, layout, parts, update.decay, verify)
         if update.encoder:  # its tasks' links may have moved
             self._run.layout = recalibrated(update.encoder.layout, self._run.folder.path)
         self._run.model.load_state_dict(update.dense)
@@ -138,11 +145,17 @@ class DeltaBuilder:
                 keys.append(np.where(is_forgotten, FORGOTTEN, own)[rows > 0])
         return np.concatenate(slots), np.concatenate(keys)
 
+    def _write_totals(self, staged: Path, totals: Path, update: Update) -> None:
+        """No score depends on the items' totals. So many of them wait until deltas outweigh them."""
+        self._bytes_since_totals += sum(values.nbytes for values in update.values.values())
+        allowed = max(self._bytes_since_totals, compaction.SMALLEST_SNAPSHOT)
+        if totals.exists() and totals.stat().st_size <= allowed:
+            _remove(staged, totals.name)
+            shutil.copyfile(totals, staged / totals.name)
+            self._bytes_since_totals = 0
+
     def _write_encoder(self, staged: Path, before: Manifest, new: Encoder, ids: Forgotten) -> None:
         """Replace what has changed of it, and drop the encoded tables which that outdates."""
-        if (new.folder / POPULARITY_FILE).exists():
-            _remove(staged, POPULARITY_FILE)
-            shutil.copyfile(new.folder / POPULARITY_FILE, staged / POPULARITY_FILE)
         old, spec = self._spec, new.spec
         names = enumerate(spec.vocabularies)
         tables = {table for at, table in names if _differs(part_name("vocabulary", at), spec, old)}
@@ -201,7 +214,8 @@ def _differs(file: str, new: EncoderSpec, old: EncoderSpec) -> bool:
 def _write_state(staged: Path, before: Manifest, encoder: Encoder, ids: Forgotten) -> None:
     """Give each table of state a delta of the keys that have changed."""
     files = BundleFiles(staged)
-    for name, table in shipped_tables(encoder.folder, encoder.side_tables).items():
+    names: Any = dict.fromkeys(encoder.spec.side_tables)  # so that no join is read
+    for name, table in shipped_tables(encoder.folder, names).items():
         if name not in before.side_tables or not name.startswith(state_name("")):
             continue
         at = before.side_tables.index(name)

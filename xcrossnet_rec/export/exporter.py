@@ -131,7 +131,9 @@ class Export:
         if quantize or safetensors:
             weights.require_network(trained)
         rows = TableWriter(quantize or "fp32", self._served)
-        check = building.build_bundle(trained, rows, holdout, staged)
+        check = building.build_bundle(
+            trained, rows, holdout, staged, is_streamed=self.command == STREAM
+        )
         run, encoder = run.resolve(), trained.encoder
         tables = shipped_tables(encoder.folder, encoder.side_tables, state=self._has_state)
         if retriever := trained if isinstance(trained, TrainedRetriever) else retriever:

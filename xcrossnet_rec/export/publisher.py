@@ -13,7 +13,8 @@ from xcrossnet_rec.export.delta_builder import DeltaBuilder, Update
 from xcrossnet_rec.export.exporter import Export
 from xcrossnet_rec.export.forgetting import Erasure
 from xcrossnet_rec.export.network import Traces, reusing
-from xcrossnet_rec.learners.registry import load_run
+from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
+from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.trained import TrainedRun
 from xcrossnet_rec.storage import explained_os_errors
 
@@ -33,15 +34,28 @@ class Publisher:
         self._traces: Traces = {}
         self._builder: DeltaBuilder | None = None
 
+    def check(self) -> bool:
+        """Raise `Superseded` if a publication would, before any work is done for one."""
+        require_not_superseded(Ledger.read(self._bundle), self._run)
+        return True
+
     def snapshot(self) -> Version:
         """Export the run's checkpoint. Rows that are being served already are not written again."""
-        self._builder = None
         with self._writing() as writer:
             Export(writer, STREAM).of_run(self._run)
-        if isinstance(trained := load_run(self._run), TrainedRun):  # and so no recommender
-            self._builder = DeltaBuilder(trained)
         assert writer.ledger.current is not None
         return writer.ledger.current
+
+    def resume(self) -> bool:
+        """Let the next update start from the run's checkpoint, and tell whether it can have any.
+
+        A recommender cannot: when shared weights move, so does every item's vector.
+        """
+        run, self._builder = RunFolder(self._run), None
+        if not run.config().data.recommends:
+            checkpoint = StoredCheckpoint(run.checkpoint(run.saved_steps()[-1]))
+            self._builder = DeltaBuilder(TrainedRun(run.path, checkpoint))
+        return self._builder is not None
 
     def delta(self, update: Update) -> Version | None:
         """Publish an update. None: only a snapshot will do, and nothing was changed."""

@@ -97,6 +97,7 @@ def _write_item_network(
     tables = {one.table: run.network.tables[one.table] for one in spec.fields}
     stored = writer.write(folder / TABLES, tables, RETRIEVER)
     write_id_maps(folder / IDS, spec, run.network.id_maps)
+    writer.shrink_id_maps(folder, RETRIEVER)
     starts = first_rows({name: table.rows for name, table in tables.items()})
     pooled = NetworkInput(
         name="fields",

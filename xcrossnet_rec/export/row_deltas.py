@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -10,16 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xcrossnet_rec.bundle.deltas import Addresses, RowDelta, delta_file, write_row_delta
+from xcrossnet_rec.bundle.deltas import Addresses, RowDelta, chain_of, delta_file, write_row_delta
 from xcrossnet_rec.bundle.embedding_store import (
     TABLE_STRIDE,
     MappedEmbeddingStore,
     Precision,
     TablesFile,
 )
-from xcrossnet_rec.bundle.files import IDS, BundleFiles
+from xcrossnet_rec.bundle.files import IDS, BundleFiles, map_file
 from xcrossnet_rec.bundle.manifest import Manifest
-from xcrossnet_rec.bundle.recommending.stored import RETRIEVER
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.compaction import files_kept, room_for_deltas
 from xcrossnet_rec.export.embedding_tables import rounded, write_tables
@@ -95,8 +95,7 @@ def _merge(folder: Path, chain: list[str], deltas: Sequence[RowDelta], verify: V
 
 
 def _merged(deltas: Sequence[RowDelta]) -> Iterator[Rows]:
-    every = np.sort(np.concatenate([one.addresses for one in deltas]), kind="stable")  # a merge
-    every, like = every[np.diff(every, prepend=-1) > 0], deltas[0].values
+    every, like = _union([one.addresses for one in deltas]), deltas[0].values
     for addresses in np.array_split(every, 1 + len(every) * like.shape[1] // _VALUES_AT_A_TIME):
         values = np.zeros((len(addresses), like.shape[1]), like.dtype)
         for delta in deltas:
@@ -119,28 +118,40 @@ class TableWriter:
         chunks = (chunk.numpy() for table in own for chunk in table.chunks())
         return write_tables(path, chunks, self.precision, [table.rows for table in own])
 
+    def shrink_id_maps(self, folder: Path, prefix: str = "") -> None:
+        """Turn the id maps that were written there into a delta, if that is smaller."""
+        if not (self.served and (folder / IDS).exists()):
+            return
+        files, new = BundleFiles(self.served), np.frombuffer(map_file(folder / IDS), np.int64)
+        chain, room = _checked_chain(self.served, prefix + IDS)
+        if room < 0 or len(old := np.frombuffer(files.read(chain[0]), np.int64)) != len(new):
+            return
+        slots = _union(
+            [np.flatnonzero(old != new), *(x.addresses for x in files.id_deltas(prefix))]
+        )
+        if len(slots) * 16 <= room_for_deltas(new.nbytes):
+            (folder / IDS).unlink()
+            _link(self.served, chain, folder / IDS)
+            add_ids(folder, slots, new[slots], lambda _: None)
+
     def _write_delta(
         self, served: Path, prefix: str, path: Path, tables: list[StoredTable]
     ) -> TablesFile | None:
         files, sizes = BundleFiles(served), tuple(table.rows for table in tables)
-        try:
-            manifest = Manifest.read(served)
-            holder = manifest.retriever if prefix == RETRIEVER else manifest
-            old = holder.tables.get(path.name) if holder else None
-            form = self.precision, tables[0].width, len(tables)
-            if old is None or (old.precision, old.width, len(old.sizes)) != form:
-                return None
-            chain = files.chain(prefix + path.name)
-            snapshot, *deltas = (manifest.files[name].bytes for name in chain)
-            if (room := room_for_deltas(snapshot) - sum(deltas)) < 0:
-                return None
-            manifest.verify(served, (x for x in manifest.files if x.startswith(chain[0])))
-        except (UserError, KeyError, ValueError):  # it is damaged
+        chain, room = _checked_chain(served, prefix + path.name)
+        if room < 0:
+            return None
+        manifest = Manifest.read(served)
+        old = (manifest.retriever if prefix and manifest.retriever else manifest).tables[path.name]
+        if (old.precision, old.width, len(old.sizes)) != (
+            self.precision,
+            tables[0].width,
+            len(tables),
+        ):
             return None
         store = files.embeddings(chain[0], old)
         scale = _common_scale(store, tables)
-        for number, name in enumerate(chain):
-            link_or_copy(served / name, path.with_name(delta_file(path.name, number)))
+        _link(served, chain, path)
         layout = old.model_copy(update={"resized": () if sizes == old.sizes else sizes})
         try:
             if _is_held(store, tables):
@@ -151,6 +162,29 @@ class TableWriter:
             for name in BundleFiles(path.parent).chain(path.name):
                 path.with_name(name).unlink()
             return None
+
+
+def _checked_chain(bundle: Path, snapshot: str) -> tuple[list[str], int]:
+    """Return a file with its deltas, and how many bytes more those may take: below 0 if none."""
+    with suppress(UserError, OSError):  # it is damaged
+        manifest = Manifest.read(bundle)
+        chain = chain_of(snapshot, manifest.files)
+        if chain and chain == BundleFiles(bundle).chain(snapshot):
+            sizes = [manifest.files[name].bytes for name in chain]
+            if (room := room_for_deltas(sizes[0]) - sum(sizes[1:])) >= 0:
+                manifest.verify(bundle, chain)
+                return chain, room
+    return [], -1
+
+
+def _link(bundle: Path, chain: list[str], snapshot: Path) -> None:
+    for number, name in enumerate(chain):
+        link_or_copy(bundle / name, snapshot.with_name(delta_file(snapshot.name, number)))
+
+
+def _union(parts: list[Addresses]) -> Addresses:
+    every = np.sort(np.concatenate(parts), kind="stable")  # a merge, since each part ascends
+    return every[np.diff(every, prepend=-1) > 0]
 
 
 class _TooMany(Exception):

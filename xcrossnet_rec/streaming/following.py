@@ -92,7 +92,7 @@ class Follower:
         self._world, self._log, self._feed = world, log, feed
         self._loop, self._lesson, self._checkpoints = loop, lesson, checkpoints
         self._position, self._forgotten = position, Forgotten()
-        self._publisher = StreamPublisher(bundle, run, loop.engine, world)
+        self._publisher = StreamPublisher(bundle, run, loop.engine, world, log)
         self._published, self._published_at = world.first(self._read_published), time.monotonic()
         self._changes = {"admitted": 0, "evicted": 0}  # in vocabularies, since the job began
 
@@ -117,6 +117,8 @@ class Follower:
                 if has_caught_up:
                     world.first(partial(self._rest, began, arrival, stop))
             self._checkpoints.save(self._loop, self._position)
+            if not self._publisher.is_saved:
+                self._publish(False, True)
         message = f"Stopped by a signal, and saved after {self._position.read:,} rows."
         raise world.once(Interrupted(f"{message} Run it again to resume."))
 
@@ -244,6 +246,7 @@ class Follower:
     def _publish(self, has_caught_up: bool, is_over: bool) -> None:
         position, last, world = self._position, self._published, self._world
         is_new = position.encoder != last.encoder and (has_caught_up or position.read > last.read)
+        is_new |= is_over and not self._publisher.is_saved
         is_first = has_caught_up and last.version is None
         every = 0 if is_over or is_first else seconds(self._settings.publish_every)
         is_due = world.first(lambda: time.monotonic() - self._published_at >= every)
@@ -254,7 +257,7 @@ class Follower:
             round_folder(self._run, position.encoder),
             partial(self._checkpoints.save, self._loop, position),
         )
-        version = self._publisher.publish(folder, results_of(self._loop, position), save)
+        version = self._publisher.publish(folder, results_of(self._loop, position), save, is_over)
         self._published_at = time.monotonic()
         if version is not None:
             self._published = now = _Published(position.read, position.encoder, version)

@@ -1,33 +1,110 @@
-"""Publish a stream's model as the bundle's next version."""
+"""Publish a stream's model as the bundle's next version: as a delta, unless none will do."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
+from uuid import uuid4
 
-from xcrossnet_rec.bundle.replacement import writing
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
 from xcrossnet_rec.cluster.world import World
-from xcrossnet_rec.export.exporter import Export
+from xcrossnet_rec.data.encoder import Encoder, EncoderSpec
+from xcrossnet_rec.embedding.changes import Changes
+from xcrossnet_rec.export.delta_builder import Update
+from xcrossnet_rec.export.publisher import Publisher, Superseded
+from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
 from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.training_log import TrainingLog
 from xcrossnet_rec.tasks.base import Metrics
 from xcrossnet_rec.training.engine import Engine
+
+T = TypeVar("T")
+_Block = tuple[str, slice, int, NDArray[np.float32]]
+"""A table, a run of its changed rows, a first column, and the values there."""
 
 
 class StreamPublisher:
     """Call its methods on every rank."""
 
-    def __init__(self, bundle: Path, run: RunFolder, engine: Engine, world: World) -> None:
-        self._bundle, self._run, self._engine, self._world = bundle, run, engine, world
+    def __init__(
+        self, bundle: Path, run: RunFolder, engine: Engine, world: World, log: TrainingLog
+    ) -> None:
+        self._publisher, self._run = Publisher(bundle, run.path), run
+        self._engine, self._world, self._log = engine, world, log
+        self._refusal = ""
+        self.went_back()
 
     def went_back(self) -> None:
-        """Note that the engine has been restored from a checkpoint."""
+        """Note that the engine is as the run's newest checkpoint has it."""
+        self._takes_deltas = self._world.first(self._publisher.resume)
+        if self._takes_deltas:
+            self._engine.store.track_changes()
+        self.is_saved = True
+        """Whether the last version is that of a checkpoint, and so one that a later job can use."""
 
-    def publish(self, encoder: Path, metrics: Metrics, save: Callable[[], None]) -> int | None:
+    def publish(
+        self, encoder: Path, metrics: Metrics, save: Callable[[], None], is_last: bool = False
+    ) -> int | None:
         """Publish the engine's weights with a round's `encoder`, and return the version's number.
 
         `save` brings the run's checkpoint, encoder and metrics up to them. None: not published.
         """
+        world, store, publisher = self._world, self._engine.store, self._publisher
+        if not world.first(partial(self._unless_superseded, publisher.check)):
+            return None
+        if self._takes_deltas:
+            if is_last:
+                save()
+            changes = store.take_changes()
+            blocks = [x for own in world.each(partial(self._blocks, changes)) for x in own]
+            update = partial(self._update, changes, blocks, encoder, metrics, is_last)
+            if version := world.first(
+                partial(self._unless_superseded, lambda: publisher.delta(update()))
+            ):
+                self.is_saved = is_last
+                return version.number
         save()
-        return self._world.first(self._export)
+        version = world.first(partial(self._unless_superseded, publisher.snapshot))
+        self.went_back()
+        return version.number if version else None
 
-    def _export(self) -> int:
-        with writing(self._bundle, wait=True) as writer:
-            return Export(writer, "stream").of_run(self._run.path).version
+    def _unless_superseded(self, work: Callable[[], T]) -> T | None:
+        try:
+            return work()
+        except Superseded as refusal:
+            if str(refusal) != self._refusal:
+                self._log.warn(str(refusal))
+            self._refusal = str(refusal)
+            return None
+
+    def _blocks(self, changes: Changes) -> list[_Block]:
+        """Read this rank's part of the changed rows."""
+        store, blocks = self._engine.store, []
+        with store.reading():
+            for shard in store.shards:
+                rows, weight = changes.rows[shard.table], shard.weight
+                own = slice(*rows.searchsorted([shard.row, shard.row + len(weight)]).tolist())
+                values = weight[torch.from_numpy(rows[own] - shard.row).to(weight.device)]
+                blocks.append((shard.table, own, shard.column, values.float().cpu().numpy()))
+        return blocks
+
+    def _update(
+        self, changes: Changes, blocks: list[_Block], folder: Path, metrics: Metrics, is_saved: bool
+    ) -> Update:
+        tables = self._engine.store.tables
+        padded = {x: np.empty((len(y), tables.padded_width), "f4") for x, y in changes.rows.items()}
+        for table, rows, column, block in blocks:
+            padded[table][rows, column : column + block.shape[1]] = block
+        values = {table: one[:, : tables.width] for table, one in padded.items()}
+        dense = {key: one.detach().cpu() for key, one in self._engine.model.state_dict().items()}
+        name = uuid4().hex
+        if is_saved:
+            name = StoredCheckpoint(self._run.checkpoint(metrics["best_step"])).id
+        encoder = Encoder(EncoderSpec.load(folder), folder)
+        held_out = {"valid": metrics["valid"]}
+        return Update(
+            name, dense, changes.rows, values, changes.keys, changes.decay, encoder, held_out
+        )

@@ -80,6 +80,7 @@ def reset_rows(store: EmbeddingStore, rows_of: Callable[[str], NDArray[np.int64]
             rows = rows[(rows >= 0) & (rows < len(shard.weight))]
             if not len(rows):
                 continue
+            store.touch([(shard.table, rows + shard.row)])
             is_reset = torch.zeros(len(shard.weight), dtype=torch.bool)
             is_reset[rows] = True
             is_reset = is_reset.to(shard.weight.device)
