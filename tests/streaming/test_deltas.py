@@ -34,7 +34,7 @@ def clicks(number):
     columns = {"user": [f"u{x}" for x in 15 * number + draw.integers(30, size=ROUND)]}
     columns |= {"item": item, "brand": item // 8, "price": price}
     columns["time"] = START + 10 * (ROUND * number + np.arange(ROUND))
-    return pa.table(columns | {"clicked": 1 * (draw.random(ROUND) < 1 / (1 + np.exp(4 * price)))})
+    return pa.table(columns | {"clicked": 1 * (draw.random(ROUND) < 1 / (1 + np.exp(2 * price)))})
 
 
 @pytest.fixture

@@ -146,7 +146,7 @@ class DeltaBuilder:
         return np.concatenate(slots), np.concatenate(keys)
 
     def _write_totals(self, staged: Path, totals: Path, update: Update) -> None:
-        """No score depends on the items' totals. So many of them wait until deltas outweigh them."""
+        """No score depends on the items' totals, so a large file waits until deltas outweigh it."""
         self._bytes_since_totals += sum(values.nbytes for values in update.values.values())
         allowed = max(self._bytes_since_totals, compaction.SMALLEST_SNAPSHOT)
         if totals.exists() and totals.stat().st_size <= allowed:
