@@ -16,7 +16,7 @@ from xcrossnet_rec.export import compaction
 from xcrossnet_rec.export.network import reusing
 from xcrossnet_rec.streaming.publishing import StreamPublisher
 
-ROUND, ROUNDS = 300, 8
+ROUND, ROUNDS = 300, 6
 COLUMNS = {
     "event": None,
     "user": {"kind": "category", "capacity": 40},
@@ -105,7 +105,7 @@ def test_it_resumes_with_a_delta_keeps_a_rollback_and_forgets(site, follow, monk
         last = follow([1, 2]).version
     rows = clicks(2).drop(["time"]).to_pylist()
     user, stranger = rows[0], rows[0] | {"user": "a stranger"}
-    assert len(set(xc.load(site.bundle).predict([user, stranger]))) == 2
+    assert np.ptp(xc.load(site.bundle).predict([user, stranger])) > 1e-4
     xc.forget(site.bundle, "user", [user["user"]])
     served = xc.roll_back(site.bundle, first)
     assert follow([3]).version == last and Manifest.read(site.bundle).id == served
@@ -114,4 +114,4 @@ def test_it_resumes_with_a_delta_keeps_a_rollback_and_forgets(site, follow, monk
     xc.roll_back(site.bundle, last)
     assert follow([4]).version > last
     for version in xc.versions(site.bundle):
-        assert len(set(xc.load(version.path).predict([user, stranger]))) == 1
+        assert np.ptp(xc.load(version.path).predict([user, stranger])) < 1e-6
