@@ -134,6 +134,7 @@ def files_run(path: Path) -> list[str]:
     """The package's files whose functions run in one `/rank`, after a first with other values."""
     settings = {"bundle": path, "name": "xcrossnet", "threads": 1, "max_rows": CANDIDATES}
     settings |= {"max_body_mb": 1, "max_values": None, "max_queue": 1, "token": None}
+    settings |= {"store": None, "poll_seconds": 1, "log": None}
     app, files = create_app(ServerSettings.model_construct(**settings)), set()
 
     async def ask(body: bytes) -> None:

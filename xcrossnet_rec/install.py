@@ -24,7 +24,7 @@ TORCH, TORCHREC, FBGEMM = "2.13.0", "1.8.0", "1.8.0"
 _CUDA_FBGEMM, _CPU_FBGEMM = "fbgemm-gpu", "fbgemm-gpu-cpu"
 _STACK = ("torch", _CUDA_FBGEMM, _CPU_FBGEMM, "torchrec")
 _PROJECT = "xcrossnet-rec"
-_EXTRAS = ("train", "s3", "kubernetes", "ray", "delta", "mlflow", "kafka")
+_EXTRAS = ("train", "s3", "kubernetes", "ray", "delta", "mlflow", "kafka", "redis")
 # Where the module's name differs.
 _DISTRIBUTIONS = {
     "yaml": "pyyaml",

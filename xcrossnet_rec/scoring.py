@@ -35,9 +35,11 @@ from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.read.files import Source, list_files
 from xcrossnet_rec.data.served import is_request_log
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.frames import is_frame
+from xcrossnet_rec.frames import is_frame, to_arrow
 from xcrossnet_rec.install import explained_imports
 from xcrossnet_rec.learners.registry import load_run
+from xcrossnet_rec.live.follower import LiveModel
+from xcrossnet_rec.live.sqlite_store import SqliteStore
 from xcrossnet_rec.request_log.off_policy import off_policy
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.recommending import open_recommender
@@ -53,7 +55,12 @@ class Scorer:
     """A trained model that takes raw rows. Threads may share one."""
 
     def __init__(self, model: Recommender) -> None:
-        self._model, self._impressions = model, Impressions()
+        self._impressions = Impressions()
+        self._live = LiveModel(model, SqliteStore(None))
+
+    @property
+    def _model(self) -> Recommender:
+        return self._live.latest
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -141,6 +148,36 @@ class Scorer:
         """Return a page of the items most like this one, under the same rules as `recommend`."""
         rules = PageRules.read(self._model.items, top_k, filter, exclude, max_per)
         return self._model.similar(item, rules)
+
+    def observe(self, rows: Any) -> None:
+        """Count events, given as dicts or a data frame, from this object's next answer on.
+
+        Each is a row as the training log has it. A repeat counts once, and corrects the labels of
+        its earlier self. If one is bad, none is taken. Nothing is written to the bundle.
+        """
+        if self._live.lacks_timelines:
+            raise UserError(
+                "Its histories and counters cannot take events. Load a bundle and not a run. If "
+                "an earlier release made the bundle, `xcrossnet retrain` it first."
+            )
+        if not self._live.reads_events:
+            raise UserError(
+                "This model stores no history, counter or retriever, so events change nothing. "
+                "Add one to data.columns, or export with --state."
+            )
+        self._live.post_events(_as_dicts(rows))
+
+    def update_items(self, rows: Any) -> None:
+        """Add, change or withdraw items, for this object alone. See `POST /items`."""
+        self._live.post_items(_as_dicts(rows))
+
+
+def _as_dicts(rows: Any) -> Sequence[Any]:
+    if is_frame(rows):
+        return list(to_arrow(rows).to_pylist())
+    if not isinstance(rows, list | tuple):
+        raise UserError("Give the rows as a list of dicts, or as a pandas, Polars or Arrow table.")
+    return rows
 
 
 @explained_os_errors()

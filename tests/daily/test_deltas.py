@@ -24,6 +24,7 @@ from xcrossnet_rec.export import building, compaction, side_tables
 from xcrossnet_rec.export.delta_builder import Update
 from xcrossnet_rec.export.publisher import Publisher, Superseded
 from xcrossnet_rec.export.row_deltas import TableWriter
+from xcrossnet_rec.live.sqlite_store import SqliteStore
 from xcrossnet_rec.runs.trained import TrainedRun
 from xcrossnet_rec.serving.live import LiveBundle
 from xcrossnet_rec.serving.metrics import ServerMetrics
@@ -113,7 +114,7 @@ def later(two_deployed_days, tmp_path_factory):
 
 
 def server_of(bundle):
-    return LiveBundle(bundle, 1, ServerMetrics())
+    return LiveBundle(bundle, 1, ServerMetrics(), SqliteStore(None))
 
 
 def test_deltas_score_as_a_full_export_through_merges_and_snapshots(

@@ -21,6 +21,15 @@ app = typer.Typer()
 
 BundleFolder = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A bundle folder.")]
 _TOKEN_VARIABLE = "XCROSSNET_TOKEN"
+Store = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URL",
+        envvar="XCROSSNET_STORE",
+        help="Where posted events and items are kept: a folder, or redis://HOST:PORT/DB. Unset: "
+        "BUNDLE.live.",
+    ),
+]
 
 
 @app.command()
@@ -145,9 +154,10 @@ def forget(
     ],
     ids: Annotated[list[str], typer.Argument(metavar="ID...", help="Values of that column.")],
     key: Annotated[str, typer.Option(metavar="COL", help="Such as the column of user ids.")],
+    store: Store = None,
 ) -> None:
-    """Remove some users for good from a bundle, its versions, its runs and their cache."""
-    rows = xc.forget(model, key, ids)
+    """Remove some users for good from a bundle, its versions, its live store and its runs."""
+    rows = xc.forget(model, key, ids, store=store)
     echo(f"Removed {rows:,} stored rows." if rows else "The ids are recorded. No row was left.")
     echo("What the weights have learnt from them stays, and so does their share of others' counts.")
     echo("Remove them from your own files too, and from any copies of the bundle.")
@@ -176,6 +186,10 @@ def serve(
     ] = 64,
     client_seconds: Annotated[float, typer.Option(help="How long a client may stall.")] = 10,
     poll_seconds: Annotated[float, typer.Option(help="How often to look for a new bundle.")] = 1,
+    store: Store = None,
+    max_events: Annotated[
+        int, typer.Option(help="The most events that the store keeps.")
+    ] = 10_000_000,
     token_file: Annotated[
         Path | None,
         typer.Option(help=f"Require the bearer token in this file, or in ${_TOKEN_VARIABLE}."),

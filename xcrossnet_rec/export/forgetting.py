@@ -19,6 +19,7 @@ from xcrossnet_rec.export import forgetting_runs as runs
 from xcrossnet_rec.export.forgetting_ids import forget_in_bundle, id_columns
 from xcrossnet_rec.export.ledger_runs import enter_unrecorded_days, needed_runs
 from xcrossnet_rec.export.side_tables import describe_again, read_side_tables
+from xcrossnet_rec.live.forgetting import forget_in_stores
 from xcrossnet_rec.request_log.forgetting import forget_in_log, logs_of
 from xcrossnet_rec.request_log.layout import LAYOUT_FILE, LogLayout
 from xcrossnet_rec.runs.folder import RunFolder
@@ -175,13 +176,15 @@ def catch_up(writer: LedgerWriter) -> None:
 
 
 @explained_os_errors()
-def forget(model: str | Path, key: str, ids: Iterable[Any]) -> int:
+def forget(
+    model: str | Path, key: str, ids: Iterable[Any], *, store: str | Path | None = None
+) -> int:
     """Remove what is stored under these values of the column `key`, and return how many rows.
 
     Given a bundle, it records the ids in its ledger, and clears the kept versions, the runs,
-    their cache and the request logs. Later days, exports and rollbacks leave the ids out. Given a
-    run or a log, it clears that alone, and a run's cache. What training learnt from the ids stays
-    in the weights.
+    their cache, the request logs, and the live stores that it was served with or that `store`
+    names. Later days, exports and rollbacks leave the ids out. Given a run or a log, it clears
+    that alone, and a run's cache. What training learnt from the ids stays in the weights.
 
     Ids that are stored nowhere are named in a warning. If that is all of them, it is an error.
     """
@@ -190,9 +193,11 @@ def forget(model: str | Path, key: str, ids: Iterable[Any]) -> int:
         raise UserError("Give at least one id to forget.")
     hashes = id_hashes(given)
     wanted = Forgotten({key: hashes.ravel()})
-    clear = _in_a_run if RunFolder(path).header_file.exists() else _in_a_bundle
-    clear = _in_a_log if (path / LAYOUT_FILE).exists() else clear
-    erasure, before = clear(path, key, wanted)
+    clear = _in_a_run if RunFolder(path).header_file.exists() else None
+    if not (clear := _in_a_log if (path / LAYOUT_FILE).exists() else clear):
+        erasure, before = _in_a_bundle(Path(model), key, wanted, store and str(store))
+    else:
+        erasure, before = clear(path, key, wanted)
     for remark in erasure.remarks:
         _log.warning(remark)
     if erasure.faults:
@@ -214,9 +219,11 @@ def forget(model: str | Path, key: str, ids: Iterable[Any]) -> int:
     return erasure.rows
 
 
-def _in_a_bundle(bundle: Path, key: str, wanted: Forgotten) -> tuple[Erasure, Forgotten]:
+def _in_a_bundle(
+    given: Path, key: str, wanted: Forgotten, store: str | None
+) -> tuple[Erasure, Forgotten]:
     """Return what was done, and the ids that had been forgotten before."""
-    if not ledger_folder(bundle).exists():
+    if not ledger_folder(bundle := given.resolve()).exists():
         Manifest.read(bundle)  # before the lock makes a folder of a mistyped name
     with writing(bundle, wait=True) as writer:
         ledger = writer.ledger
@@ -224,6 +231,8 @@ def _in_a_bundle(bundle: Path, key: str, wanted: Forgotten) -> tuple[Erasure, Fo
         _require_column(bundle, key, _columns(ledger))
         before = ledger.forgotten_ids()
         erasure = Erasure(before | wanted)
+        # First, or a server would learn of the ids from the ledger, and leave none to be counted.
+        erasure.rows, erasure.faults = forget_in_stores(given, erasure.ids, store)
         ledger.forgotten = erasure.ids.stored()
         writer.save()
         erasure.everywhere(writer)

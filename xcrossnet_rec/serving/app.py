@@ -22,6 +22,7 @@ from xcrossnet_rec.bundle.recommending.rules import PageRules
 from xcrossnet_rec.bundle.request import Budget
 from xcrossnet_rec.bundle.rows import BadRows
 from xcrossnet_rec.bundle.tensors import OOV
+from xcrossnet_rec.live.locations import open_served_store
 from xcrossnet_rec.serving import messages, openapi, protocol
 from xcrossnet_rec.serving.front import Front, explain
 from xcrossnet_rec.serving.limits import M, RequestQueue, parse_body, values_allowed
@@ -30,8 +31,10 @@ from xcrossnet_rec.serving.messages import Answered, Refusal
 from xcrossnet_rec.serving.metrics import ServerMetrics
 from xcrossnet_rec.serving.request_logger import RequestLogger
 from xcrossnet_rec.serving.settings import ServerSettings
+from xcrossnet_rec.serving.upkeep import Upkeep
+from xcrossnet_rec.serving.writing import WritingRoutes
 
-BUNDLE_HEADER = "X-Bundle-Id"
+BUNDLE_HEADER, STATE_HEADER = "X-Bundle-Id", "X-Live-State"
 _PLURALS = {"probability": "probabilities", "estimate": "estimates"}
 
 
@@ -42,15 +45,19 @@ class Service:
         self._settings = settings
         self._queue = RequestQueue(settings)
         self.monitor = ServerMetrics()
-        self.bundles = LiveBundle(settings.bundle, settings.threads, self.monitor)
+        self.store = open_served_store(
+            settings.bundle, settings.store and settings.store.get_secret_value()
+        )
+        self.bundles = LiveBundle(settings.bundle, settings.threads, self.monitor, self.store)
+        self.writing = WritingRoutes(settings, self.bundles)
+        self.before_events, self.on_events = self.writing.before_events, self.writing.on_events
         self.on_answer: list[Callable[[Answered], None]] = []
         """Each is told of every answer, before it is sent."""
-        self.before_events: list[Callable[[Any], Any]] = []
-        self.on_events: list[Callable[[Any], None]] = []
         self._impressions = Impressions()
         self.log: RequestLogger | None = None
         self.background: list[AbstractContextManager[Any]] = [
-            self.bundles.following(settings.poll_seconds)
+            self.bundles.following(settings.poll_seconds),
+            Upkeep(self.bundles.live, settings).running(),
         ]
         """What runs for as long as the worker does."""
         if settings.log:
@@ -61,7 +68,7 @@ class Service:
 
     def bundle_for(self, context: Mapping[str, Any] | None) -> Bundle:
         """Return the bundle that answers a request. It is asked once for each."""
-        return self.bundles.current
+        return self.bundles.live.current
 
     async def predict(self, request: Request) -> Response:
         """Return a prediction for each raw row, in order."""
@@ -165,6 +172,8 @@ class Service:
         for listener in self.on_answer:
             listener(answered)
         headers = {BUNDLE_HEADER: answered.bundle.manifest.id}
+        if staleness := answered.bundle.staleness:
+            headers[STATE_HEADER], answer["degraded"] = staleness, True
         return Response(
             to_json(answer, inf_nan_mode="null"), media_type="application/json", headers=headers
         )
@@ -243,7 +252,8 @@ def create_app(settings: ServerSettings) -> ASGIApp:
     app.openapi = lambda: openapi.document(  # type: ignore[method-assign]
         app, settings, service.bundles.current
     )
-    direct = service.predict, service.rank, service.recommend, service.similar
+    direct: tuple[Any, ...] = service.predict, service.rank, service.recommend, service.similar
+    direct += service.writing.events, service.writing.items
     return Front(ProxyHeadersMiddleware(app), settings, service.monitor, direct)  # type: ignore[arg-type]
 
 
@@ -252,6 +262,8 @@ def _add_routes(router: APIRouter, service: Service) -> None:
     router.post("/rank", response_model=messages.RankResponse)(service.rank)
     router.post("/recommend", response_model=messages.PageResponse)(service.recommend)
     router.post("/similar", response_model=messages.PageResponse)(service.similar)
+    router.post("/events", response_model=messages.EventsResponse)(service.writing.events)
+    router.post("/items", response_model=messages.ItemsResponse)(service.writing.items)
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
         router.post(f"{model}/infer", response_model=messages.InferResponse)(service.infer)
         router.get(model, response_model_exclude_none=True)(service.model_metadata)

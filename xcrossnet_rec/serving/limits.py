@@ -123,7 +123,9 @@ class TimedConnection(HttpToolsProtocol):
 class RequestQueue:
     """One worker's queue. Only the event loop's thread changes its counts."""
 
-    def __init__(self, settings: ServerSettings) -> None:
+    def __init__(self, settings: ServerSettings, *, blocks: bool = False) -> None:
+        """Work that `blocks` waits for a disk or a network, so it always gets a thread."""
+        self._blocks = blocks
         self._max_queue, self._max_bytes = settings.max_queue, int(settings.max_body_mb * 1e6)
         self._threads = ThreadPoolExecutor(_AT_ONCE, "scoring")
         self._queued = self._bytes_held = 0
@@ -165,7 +167,7 @@ class RequestQueue:
 
         self._queued += 1
         try:
-            if len(body) > _SMALL_BODY:
+            if self._blocks or len(body) > _SMALL_BODY:
                 return await asyncio.get_running_loop().run_in_executor(self._threads, start)
             await asyncio.sleep(0)  # lets all requests that have arrived be counted first
             return start()

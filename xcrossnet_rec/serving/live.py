@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from xcrossnet_rec.bundle.loaded import Bundle
+from xcrossnet_rec.live.follower import LiveModel
+from xcrossnet_rec.live.store import LiveStore
 from xcrossnet_rec.serving.metrics import ServerMetrics
 from xcrossnet_rec.terminal import printable
 
@@ -17,10 +19,15 @@ _log = logging.getLogger("uvicorn.error")
 class LiveBundle:
     """A request takes `current` once and keeps it, so a swap never changes it midway."""
 
-    def __init__(self, path: Path, threads: int, monitor: ServerMetrics) -> None:
+    def __init__(self, path: Path, threads: int, monitor: ServerMetrics, store: LiveStore) -> None:
         self._path, self._threads, self._monitor = path, threads, monitor
         self._seen = self._state()
-        self.current = self._load(None)
+        self.live = LiveModel(self._load(None), store)
+
+    @property
+    def current(self) -> Bundle:
+        """The bundle as it was loaded. `live.current` is the same with all that was posted."""
+        return self.live.base
 
     def refresh(self) -> None:
         """Take up the folder's bundle, if the folder has changed and the bundle is valid."""
@@ -29,7 +36,7 @@ class LiveBundle:
             return
         self._seen = state
         try:
-            self.current = self._load(self.current)
+            self.live.move_to(self._load(self.current))
         except Exception as error:  # whatever is wrong with it, the old bundle still works
             self._monitor.reloaded(succeeded=False)
             _log.error("Keeping bundle %s. %s", self.current.manifest.id, printable(str(error)))

@@ -46,6 +46,10 @@ class Problem(Message):
     error: str
 
 
+class ScoredResponse(Message):
+    degraded: bool = Field(False, description="Given if the answer lacks acknowledged events.")
+
+
 class PredictRequest(Message):
     model_config = ConfigDict(extra="forbid")
 
@@ -53,7 +57,7 @@ class PredictRequest(Message):
     context: dict[str, Any] | None = Field(None, description="Columns that all rows share.")
 
 
-class PredictResponse(Message):
+class PredictResponse(ScoredResponse):
     probabilities: list[float] | None = Field(None, description="The main task's, if binary.")
     estimates: list[float] | None = Field(None, description="The main task's, if a number.")
     tasks: dict[str, list[float]] | None = Field(None, description="Each one's, if several.")
@@ -79,7 +83,7 @@ class RankedCandidate(Message):
     propensity: float | None = Field(None, description=_PROPENSITY)
 
 
-class RankResponse(Message):
+class RankResponse(ScoredResponse):
     request_id: str | None = Field(None, description="If the server keeps a request log.")
     ranked: list[RankedCandidate]
     unknown: list[int] = Field(description="The positions of all unknown ids.")
@@ -125,9 +129,34 @@ class RecommendedItem(Message):
     propensity: float | None = Field(None, description=_PROPENSITY)
 
 
-class PageResponse(Message):
+class PageResponse(ScoredResponse):
     request_id: str
     items: list[RecommendedItem] = Field(description="Best first.")
+
+
+class EventsRequest(Message):
+    model_config = ConfigDict(extra="forbid")
+
+    events: list[Any] = Field(description="One object an event, as a row of the training log.")
+
+
+class ItemsRequest(Message):
+    model_config = ConfigDict(extra="forbid")
+
+    items: list[Any] = Field(
+        description="One object an item: its id, the columns that change, and maybe `withdrawn`."
+    )
+
+
+class ItemsResponse(Message):
+    accepted: int = Field(description="The size of the batch.")
+
+
+class EventsResponse(ItemsResponse):
+    stored: int = Field(description="New events, and corrections of earlier ones.")
+    repeats: int = Field(description="Those that had been posted already.")
+    forgotten: int = Field(description="Those of a forgotten id, which were dropped.")
+    too_old: int = Field(description="Stored ones that the bundle is taken to hold already.")
 
 
 class TensorParameters(Message):

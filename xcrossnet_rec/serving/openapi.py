@@ -25,6 +25,8 @@ _BODIES = {
     "rank": messages.RankRequest,
     "recommend": messages.RecommendRequest,
     "similar": messages.SimilarRequest,
+    "events": messages.EventsRequest,
+    "items": messages.ItemsRequest,
     "infer": messages.InferRequest,
 }
 _CELL_TYPES = ["string", "number", "boolean", "null"]
@@ -43,6 +45,8 @@ def document(app: FastAPI, settings: ServerSettings, bundle: Bundle) -> dict[str
     schemas |= found["$defs"]
     schemas["PredictRequest"]["properties"]["rows"] |= {"maxItems": settings.max_rows}
     schemas["RankRequest"]["properties"]["candidates"] |= {"maxItems": settings.max_rows}
+    schemas["EventsRequest"]["properties"]["events"] |= {"maxItems": settings.max_rows}
+    schemas["ItemsRequest"]["properties"]["items"] |= {"maxItems": settings.max_rows}
 
     examples = {"name": settings.name}
     if settings.token:  # anyone may read this document, so it then tells nothing of the bundle

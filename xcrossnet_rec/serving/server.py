@@ -15,6 +15,7 @@ from uvicorn.supervisors import Multiprocess
 
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.live.locations import open_store
 from xcrossnet_rec.serving.app import create_app
 from xcrossnet_rec.serving.limits import TimedConnection
 from xcrossnet_rec.serving.metrics import SHARED_FOLDER
@@ -42,6 +43,8 @@ def serve(
     client_seconds: float = 10,
     poll_seconds: float = 1,
     token: str | None = None,
+    store: str | Path | None = None,
+    max_events: int = 10_000_000,
     log: str | Path | None = None,
     log_window: str | None = None,
 ) -> None:
@@ -49,13 +52,17 @@ def serve(
 
     Port 0 takes any free one. `threads` and `max_queue` are for each worker. `log` is a folder for
     what was served, joined to the events that come within `log_window`.
+
+    `store` is a folder or a Redis URL for posted events and items, in place of `BUNDLE.live`.
     """
+    store = store and str(store)
     settings = ServerSettings.parse(locals() | {"bundle": Path(bundle).absolute()})
     if token is not None and token.split() != [token]:
         raise UserError("The token is empty or holds spaces. Give one word, or no token.")
     if workers == 1:
         app: ASGIApp | partial[ASGIApp] = create_app(settings)
     else:
+        open_store(store or "")
         Bundle(settings.bundle)  # so that a bad one is one message, not a crash in each worker
         app = partial(_worker_app, settings, os.getpid())
     config = uvicorn.Config(

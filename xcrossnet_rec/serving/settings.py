@@ -24,6 +24,8 @@ class ServerSettings(Settings):
     max_queue: PositiveInt
     client_seconds: PositiveFloat
     poll_seconds: PositiveFloat
+    store: SecretStr | None
+    max_events: PositiveInt
     token: SecretStr | None
     log: Path | None = None
     log_window: Duration | None = None

@@ -50,6 +50,7 @@ class Activity:
         }
         self.users = self._lists[ITEMS][0] if ITEMS in self._lists else None
         """None if the bundle was exported without their events."""
+        self.times = self._lists[TIMES][1].items if TIMES in self._lists else np.zeros(0)
         self._rule, self._by_popularity = rule, by_popularity
         self._covisits = ScoreRule(Weights(near=1), rule.counts, drops_seen=True)
 

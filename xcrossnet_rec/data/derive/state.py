@@ -14,6 +14,9 @@ from xcrossnet_rec.data.derive.side_table import SideTable
 
 AT_CUTOFF, LATEST, TIMELINE = "side", "latest", "timeline"
 LAST_EVENTS, LAST_EVENTS_FILE = "state/__live__/", "last-events.arrow"
+MOST_LAST_EVENTS = 250_000
+ALL_KEYS = 1
+"""Under this key, the timeline of a mean holds the sums over all the others."""
 
 TIME, VALUE, COUNT = "__time__", "__value__", "__count__"
 TIE_BREAK = "__identity__"

@@ -17,7 +17,15 @@ from xcrossnet_rec.data.derive import timeline
 from xcrossnet_rec.data.derive.clock import SECOND, Moments, as_moments
 from xcrossnet_rec.data.derive.derivations import Derivation
 from xcrossnet_rec.data.derive.side_table import KEY, NO_KEY, Header, SideTable, key_part_names
-from xcrossnet_rec.data.derive.state import AT_CUTOFF, COUNT, LATEST, TIME, TIMELINE, VALUE
+from xcrossnet_rec.data.derive.state import (
+    ALL_KEYS,
+    AT_CUTOFF,
+    COUNT,
+    LATEST,
+    TIME,
+    TIMELINE,
+    VALUE,
+)
 from xcrossnet_rec.data.derive.summaries import Replay, Summary
 from xcrossnet_rec.data.derive.timeline import MOMENT
 from xcrossnet_rec.data.encoder import part_name
@@ -198,13 +206,12 @@ class DerivedColumn:
         ]
 
     def _store_timeline(self, encoder: Workspace) -> None:
-        """A mean's sums over all keys come first, under `NO_KEY`."""
         one, schema = self.derivation, next(self._shares(TIMELINE)).schema
-        nobody = {x: pl.lit(0, pl.UInt64) for x in (KEY, *key_part_names(len(one.by)))}
+        everyone = {x: pl.lit(ALL_KEYS, pl.UInt64) for x in (KEY, *key_part_names(len(one.by)))}
         overall = []
         if one.has_prior:
             parts = (self.work.read_table(f"{_PRIOR}-{x}") for x in range(len(self.prior.starts)))
-            running = pl.DataFrame(pa.concat_tables(parts)).with_columns(**nobody)
+            running = pl.DataFrame(pa.concat_tables(parts)).with_columns(**everyone)
             kept = timeline.sums_from_on(running, self.end - one.delay, self.end, self.grain, one)
             overall.append(to_arrow(kept.select(schema.names)))
         header = Header(keys=one.by, cutoff=self.end / SECOND)

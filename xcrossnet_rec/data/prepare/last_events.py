@@ -9,12 +9,16 @@ import pyarrow as pa
 from xcrossnet_rec.data.derive.clock import HOUR, SECOND, Hours
 from xcrossnet_rec.data.derive.derivations import Derivation, EventKeys
 from xcrossnet_rec.data.derive.side_table import KEY, Header, SideTable, key_part_names
-from xcrossnet_rec.data.derive.state import LAST_EVENTS_FILE, TIE_BREAK, TIME, cells_name
+from xcrossnet_rec.data.derive.state import (
+    LAST_EVENTS_FILE,
+    MOST_LAST_EVENTS,
+    TIE_BREAK,
+    TIME,
+    cells_name,
+)
 from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.data.store.event_log import identities_of
-
-MOST_EVENTS = 250_000
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class LastEvents:
         """Return when the hour begins from which enough events come before `end`."""
         own = hours.only(hours.hours * HOUR < end)
         from_here_on = np.cumsum(own.table[::-1, 1])[::-1]
-        return int(own.hours[max(0, (from_here_on >= MOST_EVENTS).sum() - 1)]) * HOUR
+        return int(own.hours[max(0, (from_here_on >= MOST_LAST_EVENTS).sum() - 1)]) * HOUR
 
     def send(self, number: int, rows: ParsedRows, keys: EventKeys, are_events: bool) -> None:
         """Take one source's share."""
@@ -49,8 +53,8 @@ class LastEvents:
         """Join the shares. The `ids` are named as keys, so that `forget` finds their events."""
         table = pa.concat_tables(self.work.read_table(str(number)) for number in range(sources))
         moments, since = table[TIME].to_numpy(), self.since
-        if len(moments) > MOST_EVENTS:
-            since = int(np.partition(moments, -MOST_EVENTS - 1)[-MOST_EVENTS - 1]) + 1
+        if len(moments) > MOST_LAST_EVENTS:
+            since = int(np.partition(moments, -MOST_LAST_EVENTS - 1)[-MOST_LAST_EVENTS - 1]) + 1
         table = table.filter(moments >= since).sort_by([(x, "ascending") for x in (KEY, TIE_BREAK)])
         header = Header(keys=(KEY, *ids), cutoff=self.end / SECOND, notes={"since": since / SECOND})
         with encoder.write(LAST_EVENTS_FILE) as path:

@@ -27,10 +27,13 @@ def read_jsonl(file: InputFile, request: ReadRequest) -> Iterator[PendingBlock]:
             )
         # Python's objects take far more room than their text.
         for rows, line in text.blocks(request.block_bytes // 8 + 1):
-            yield partial(_parse, bytes(rows), line, request, text.origin)
+            yield partial(parse_lines, bytes(rows), line, request, text.origin)
 
 
-def _parse(text: bytes, first_line: int, request: ReadRequest, origin: str) -> Block:
+def parse_lines(
+    text: bytes, first_line: int, request: ReadRequest, origin: str, place: str = "line {}"
+) -> Block:
+    """Read whole lines. Numbers keep their digits, as text."""
     fraction = str if request.format.verbatim_ids else _fraction
     decoder = json.JSONDecoder(parse_int=str, parse_float=fraction, parse_constant=str)
     lines: list[int] = []
@@ -41,13 +44,15 @@ def _parse(text: bytes, first_line: int, request: ReadRequest, origin: str) -> B
         if not line.strip():
             continue
         if isinstance(row := _record(decoder, line.decode()), str):
-            skipped.append(f"{origin}, line {number}: the line is {row}.")
+            skipped.append(f"{origin}, {place.format(number)}: the line is {row}.")
             if request.format.bad_rows == "refuse":
                 raise UserError(f"{skipped[0]} Fix it, or set data.format.bad_rows=skip.")
             continue
         if (layout := layouts.get(keys := tuple(row))) is None:
             names = list(map(_text, keys))
-            found = match_columns(names, request.wanted(_leaves(names)), f"{origin}, line {number}")
+            found = match_columns(
+                names, request.wanted(_leaves(names)), f"{origin}, {place.format(number)}"
+            )
             layout = layouts[keys] = {name: keys[at] for name, at in found.items()}
             cells |= {name: [None] * len(lines) for name in layout if name not in cells}
             match_columns(list(cells), (), origin)  # for its limit on columns
@@ -57,7 +62,7 @@ def _parse(text: bytes, first_line: int, request: ReadRequest, origin: str) -> B
     columns = {name: _column(column) for name, column in cells.items()}
     table = pa.table(columns) if columns else pa.table({"": pa.nulls(len(lines))}).select([])
     header = _leaves(list({_text(key): None for keys in layouts for key in keys}))
-    return Block(table, origin, header, lambda row: f"line {lines[row]}", skipped, sparse=True)
+    return Block(table, origin, header, lambda row: place.format(lines[row]), skipped, sparse=True)
 
 
 def _record(decoder: json.JSONDecoder, line: str) -> dict[str, Any] | str:

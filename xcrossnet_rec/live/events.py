@@ -1,0 +1,241 @@
+"""Check posted events, and read stored ones, as the lines of a JSON log would be read."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pydantic_core import PydanticSerializationError, from_json, to_json
+
+from xcrossnet_rec.bundle.events import OWN_ID, Interactions
+from xcrossnet_rec.bundle.request import TooLarge
+from xcrossnet_rec.bundle.rows import BadRows, blamed_on_rows
+from xcrossnet_rec.bundle.spelling import Row, Spelling
+from xcrossnet_rec.cells import BadCells, Tokens
+from xcrossnet_rec.cells.texts import column_of
+from xcrossnet_rec.columns.base import Column
+from xcrossnet_rec.data.derive.clock import NEVER, SECOND, Moments, spelled
+from xcrossnet_rec.data.derive.derivations import id_input
+from xcrossnet_rec.data.derive.identity import IdentityRule
+from xcrossnet_rec.data.derive.side_table import NO_KEY, hash_tokens
+from xcrossnet_rec.data.read.blocks import Block, plain_name
+from xcrossnet_rec.data.read.jsonl import parse_lines
+from xcrossnet_rec.data.read.nesting import reshaped
+from xcrossnet_rec.data.row_parser import ParsedRows, RowParser, Schema
+from xcrossnet_rec.data.store.event_log import moments_of
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.live.store import Entry
+
+MOST_BYTES = 16_384
+"""Of one event, or of one cell of an item."""
+FUTURE = 300 * SECOND
+"""How far an event's time may be ahead of the server's clock."""
+
+_ORIGIN, _IS_OWN = "In the batch", to_json(OWN_ID)
+
+
+class ParsedEvents(NamedTuple):
+    rows: ParsedRows
+    kept: NDArray[np.int64]  # their positions among those that were given
+
+
+class EventReader:
+    """Reads what one model's state is made of. Any other cell is only part of the identity."""
+
+    def __init__(self, schema: Schema, side: Mapping[str, Any], inputs: Sequence[Column]) -> None:
+        """With no `inputs` the model has no state, and asks nothing of an event."""
+        self._is_read, self._event_id = bool(inputs), schema.event_id
+        changes = {"inputs": tuple(inputs), "weight": None, "item": None, "explode": ()}
+        self._parser = RowParser(schema.model_copy(update=changes), side, labelled=True)
+        self._time = schema.time.source if schema.time and inputs else None
+        labels = {plain_name(x) for x in self._parser.label_columns if x != schema.item}
+        self._rule = IdentityRule(event_id=schema.event_id, labels=tuple(sorted(labels)))
+        wanted = [schema.label, schema.group, self._time, *(one.source for one in inputs)]
+        self._wanted = list(filter(None, wanted)) if inputs else []
+        self._request = self._parser.request(0, [*filter(None, [schema.event_id]), OWN_ID])
+
+    def entries(self, rows: Sequence[Row], bodies: Sequence[bytes], now: int) -> list[Entry]:
+        """Refuse the first bad event, or return them all as they are to be stored."""
+        block = self._block(bodies, everything=True)
+        cells, moments, joined = block.table, np.zeros(len(rows), np.int64), {}
+        if parsed := self._checked(rows, block, now):
+            if self._time and self._time in cells.column_names:
+                moments[parsed.kept], cells = (
+                    moments_of(parsed.rows),
+                    cells.drop_columns(self._time),
+                )
+            joined = self._joined(parsed, block) if len(parsed.kept) == len(rows) else {}
+        format = self._parser.schema.format
+        identities = self._rule.identify(cells, moments, format)
+        if OWN_ID in cells.column_names:
+            no_times = np.full(len(rows), NEVER)
+            own = IdentityRule(event_id=OWN_ID).identify(cells, no_times, format)
+            identities = np.where(own == NO_KEY, identities, own)
+        if joined:  # so that a correction takes back just what was counted
+            each = zip(rows, zip(*joined.values(), strict=True), strict=True)
+            bodies = as_bodies([{**row, **dict(zip(joined, x, strict=True))} for row, x in each])
+        moments = moments if self._time else np.full(len(rows), now)
+        return list(map(Entry, identities.view(np.int64).tolist(), moments.tolist(), bodies))
+
+    def check(self, rows: Sequence[Row], bodies: Sequence[bytes], now: int) -> None:
+        self._checked(rows, self._block(bodies), now)
+
+    def keeping_labels(self, entries: Sequence[Entry], former: Mapping[int, bytes]) -> list[Entry]:
+        """Merge reactions to one impression, in which each label keeps its largest value.
+
+        `former` holds what is stored. Only events with an `OWN_ID` are merged.
+        """
+        latest, merged = dict(former), []
+        for entry in entries:
+            if (body := latest.get(entry.identity, entry.body)) != entry.body and _IS_OWN in body:
+                entry = entry._replace(body=self._with_larger_labels(body, entry.body))
+            latest[entry.identity] = entry.body
+            merged.append(entry)
+        return merged
+
+    def _with_larger_labels(self, former: bytes, body: bytes) -> bytes:
+        (old, new), schema = map(from_json, (former, body)), self._parser.schema
+        for task in (task for task in schema.tasks if old.get(task.name) not in (None, 0)):
+            with suppress(BadCells):
+                cells = column_of([old[task.name], new.get(task.name, old[task.name])])
+                before, now = task.parse(cells, schema.format)[0]
+                new[task.name] = new.get(task.name) if now > before else old[task.name]
+        return to_json(old | new)
+
+    def read(self, bodies: Sequence[bytes]) -> list[ParsedEvents]:
+        """Read stored events, less any that were posted for another model and do not suit this."""
+        try:
+            block = self._block(bodies).filled(self._parser.tables.bare(self._wanted))
+            parsed = self._lenient.parse(block, every_row=True)
+            return [ParsedEvents(parsed.rows, parsed.kept)]
+        except UserError:
+            if not (half := len(bodies) // 2):
+                return []
+        later = (one._replace(kept=one.kept + half) for one in self.read(bodies[half:]))
+        return [*self.read(bodies[:half]), *later]
+
+    @cached_property
+    def _lenient(self) -> RowParser:
+        schema = self._parser.schema
+        format = schema.format.model_copy(update={"bad_rows": "skip"})
+        return replace(self._parser, schema=schema.model_copy(update={"format": format}))
+
+    @cached_property
+    def _strict(self) -> RowParser:
+        schema = self._parser.schema
+        format = schema.format.model_copy(update={"bad_rows": "refuse"})
+        return replace(self._parser, schema=schema.model_copy(update={"format": format}))
+
+    @cached_property
+    def _spelling(self) -> Spelling:
+        schema = self._parser.schema
+        read = {*self._parser.tables.bare(self._wanted), *self._parser.label_columns}
+        return Spelling(read | set(filter(None, [self._event_id])), schema.log_columns)
+
+    def _block(self, bodies: Sequence[bytes], everything: bool = False) -> Block:
+        format = self._strict.schema.format
+        request = replace(self._request, format=format, everything=everything)
+        with blamed_on_rows():
+            block = parse_lines(b"\n".join(bodies), 0, request, _ORIGIN, "events[{}]")
+            return reshaped(block, request)
+
+    def _checked(self, rows: Sequence[Row], block: Block, now: int) -> ParsedEvents | None:
+        if not self._is_read:
+            return None
+        with blamed_on_rows():
+            self._spelling.refuse_slips(rows, None, "events[{}]")
+            self._refuse_absent(rows, block)
+            parsed = self._strict.parse(block.filled(self._bare), every_row=True)
+        moments = moments_of(parsed.rows)
+        for at in np.flatnonzero((moments <= NEVER) | (moments > now + FUTURE))[: bool(self._time)]:
+            place = f"events[{parsed.kept[at]}], column '{self._time}'"
+            if moments[at] <= NEVER:
+                raise BadRows(f"{place}: the time is missing. Say when the event happened.")
+            raise BadRows(
+                f"{place}: {spelled(int(moments[at]))} UTC is over {FUTURE // SECOND // 60} "
+                f"minutes ahead of the server's clock, {spelled(now)} UTC. Check its unit and zone."
+            )
+        return ParsedEvents(parsed.rows, parsed.kept)
+
+    @property
+    def _bare(self) -> tuple[str, ...]:
+        """What an event must give. An adapter asks for its own columns."""
+        return () if self._parser.schema.adapter else self._parser.tables.bare(self._wanted)
+
+    def _refuse_absent(self, rows: Sequence[Row], block: Block) -> None:
+        """A null says that a value is missing. A key that is left out is more often a mistake."""
+        table, tables = block.table, self._parser.tables
+        present = {name for name in table.column_names if not table[name].null_count}
+        if not (self._bare and tables.lacking(self._wanted, present)):
+            return
+        layouts = {tuple(row): at for at, row in reversed(list(enumerate(rows)))}
+        for keys, at in sorted(layouts.items(), key=lambda pair: pair[1]):
+            plain = {plain_name(str(key)) for key in keys}
+            given = [
+                name
+                for name in (*self._wanted, *self._bare)
+                if not plain.isdisjoint(map(plain_name, (name, name.partition(".")[0])))
+            ]
+            for name in tables.lacking(self._wanted, given)[:1]:
+                fix = "Say when it happened" if name == self._time else "Add it"
+                raise BadRows(f"events[{at}] has no column '{name}'. {fix}.")
+
+    def _joined(self, parsed: ParsedEvents, block: Block) -> dict[str, list[str | None]]:
+        """Return the ids that side tables gave, by column."""
+        found = {}
+        for one in self._parser.schema.inputs:
+            tokens: Any = parsed.rows.columns[one.name]
+            is_joined = one.source in self._parser.tables.needs and isinstance(tokens, Tokens)
+            if is_joined and one.source not in block.table.column_names:
+                found[one.source] = [x or None for x in tokens.values.take(tokens.codes).tolist()]
+        return found
+
+
+def interaction_inputs(schema: Schema) -> list[Column]:
+    """Return what a retriever reads of an event, beside its label."""
+    return [id_input(str(schema.group)), id_input(str(schema.item))]
+
+
+def as_interactions(
+    schema: Schema, rows: ParsedRows, signs: Any, received: Moments, since: int
+) -> Interactions:
+    """Keep the positive events from `since` on that have a user and an item."""
+    users, items = (rows.columns[one.name] for one in interaction_inputs(schema))
+    assert isinstance(users, Tokens) and isinstance(items, Tokens)
+    is_event = (np.asarray(rows.labels) > 0) & ~users.missing & ~items.missing
+    times = rows.times if schema.time and rows.times is not None else received / SECOND
+    at = np.flatnonzero(is_event & (times >= since / SECOND))
+    ids = items.values.take(items.codes[at]).cast(pa.large_string())
+    return Interactions(hash_tokens(users)[at], hash_tokens(items)[at], ids, times[at], signs[at])
+
+
+def as_bodies(rows: Sequence[Any], place: str = "events[{}]") -> list[bytes]:
+    """Spell each row as a line of JSON."""
+    bodies = []
+    for at, row in enumerate(rows):
+        if not isinstance(row, Mapping):
+            raise BadRows(f"{place.format(at)} is not an object of column names and values.")
+        try:
+            bodies.append(body := to_json(row, inf_nan_mode="null", fallback=_plain))
+        except PydanticSerializationError:
+            raise BadRows(
+                f"{place.format(at)} holds a value that is not text, a number, a time or null, nor "
+                "a list or an object of those. Fix it."
+            ) from None
+        if len(body) > MOST_BYTES:
+            raise TooLarge(
+                f"{place.format(at)} has {len(body):,} bytes, and the limit is {MOST_BYTES:,}. "
+                "Leave out its long values."
+            )
+    return bodies
+
+
+def _plain(cell: Any) -> Any:
+    """Spell a value of NumPy's or pandas'."""
+    if isinstance(cell, Mapping):
+        return dict(cell)
+    return column_of([cell])[0].as_py()

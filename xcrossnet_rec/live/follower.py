@@ -1,0 +1,225 @@
+"""Keep a model in step with a live store, and post to that store."""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple
+
+from xcrossnet_rec.bundle.events import OWN_ID
+from xcrossnet_rec.data.derive.clock import DAY, NEVER, SECOND
+from xcrossnet_rec.data.forgotten import Forgotten
+from xcrossnet_rec.live.events import as_bodies
+from xcrossnet_rec.live.forgetting import are_forgotten, forget_in_store
+from xcrossnet_rec.live.store import EVENTS, ITEMS, Entry, Head, LiveStore, StoreDown, Topic
+from xcrossnet_rec.live.view import LiveView, M
+
+RETENTION = 30 * DAY
+"""For so long the store keeps an event that the bundle holds, for a rollback."""
+
+_LONGEST_WAIT = 2.0  # seconds, for which a request waits until the state has caught up
+
+_log = logging.getLogger("uvicorn.error")
+
+
+class Receipt(NamedTuple):
+    """Counts what became of a batch."""
+
+    stored: int
+    repeats: int
+    forgotten: int
+    too_old: int
+    """Of the stored events, those that the bundle is taken to hold already."""
+
+
+class LiveModel(Generic[M]):
+    """A model with all that its store holds. Threads may share one."""
+
+    def __init__(self, base: M, store: LiveStore) -> None:
+        self.store, self._view = store, LiveView(base)
+        self._advancing = threading.Lock()
+        self._forgotten, self._refused = Forgotten(), Forgotten()  # the store's, and the ledger's
+        self._stale: M | None = None  # answers until `catch_up` succeeds
+
+    @property
+    def base(self) -> M:
+        """The model as it was loaded."""
+        return self._view.base
+
+    @property
+    def current(self) -> M:
+        """The model with all that was acknowledged before now, or else one with a `staleness`."""
+        if (stale := self._stale) is not None:
+            return stale
+        try:
+            if not self._reach(self.store.head(), time.monotonic() + _LONGEST_WAIT):
+                self._stale = self._view.stale("behind")
+        except StoreDown as error:
+            self._degrade(error)
+        return self._stale or self._view.current
+
+    @property
+    def latest(self) -> M:
+        """The model as far as the store has been read, which covers this object's own posts."""
+        return self._view.current
+
+    @property
+    def reads_events(self) -> bool:
+        """Whether an event can change its answers."""
+        return "" not in self._view.readers
+
+    @property
+    def lacks_timelines(self) -> bool:
+        """Whether it has stored histories or counters that cannot take events."""
+        state, stored = self._view.state, self.base.reader.tables.cutoff is not None
+        return stored and len(state.timelines) < len(state.derivations)
+
+    @property
+    def end(self) -> float | None:
+        """The time of the newest event that it knows, in seconds, if it knows any."""
+        view = self._view
+        newest = max(view.state.end, view.retriever_span[1], view.newest)
+        return newest / SECOND if newest > NEVER else None
+
+    @property
+    def last_received(self) -> float | None:
+        """When the store last got an event, by this machine's clock or another server's."""
+        return self._view.last_received / SECOND if self._view.last_received > NEVER else None
+
+    def catch_up(self) -> None:
+        """Read all that the store holds, however long that takes. Raises `StoreDown`."""
+        try:
+            read, head = self._view.head, self.store.head()
+            if read.epoch == head.epoch and (read.events > head.events or read.items > head.items):
+                self.store.start_epoch(Forgotten())  # it has lost its last writes
+                head = self.store.head()
+            self._reach(head, None)
+        except StoreDown as error:
+            self._degrade(error)
+            raise
+        if self._stale is not None and self._stale.staleness == "degraded":
+            _log.info("The store %s is back.", self.store.location)
+        self._stale = None
+
+    def move_to(self, base: M) -> None:
+        """Go over to another bundle. The former one answers until this one has caught up."""
+        view = LiveView(base)
+        try:
+            view.head = Head((head := self.store.head()).epoch, 0, 0)
+            while not _has_reached(view, head):
+                view.advance(self.store, head)
+        except StoreDown:
+            self._stale = view.without_events()
+        with self._advancing:
+            if view.head.epoch != self._view.head.epoch:  # the forgotten ids are to be read again
+                view = LiveView(base)
+            self._view = view
+
+    def post_events(self, rows: Sequence[Any], *, replace: bool = True) -> Receipt:
+        """Store them durably, or none of them. Without `replace`, a repeat corrects nothing."""
+        bodies, now = as_bodies(rows), time.time_ns() // 1000
+        if not bodies:
+            return Receipt(0, 0, 0, 0)
+        self._require_store()
+        first, *others = self._view.readers.values()
+        entries = first.entries(rows, bodies, now)
+        for reader in others:
+            reader.check(rows, bodies, now)
+        if replace and (
+            own := [x.identity for x, y in zip(entries, rows, strict=True) if OWN_ID in y]
+        ):
+            entries = first.keeping_labels(entries, self.store.latest(own))
+        stored, allowed = self._append(EVENTS, entries, now, replace)
+        since = self._view.since
+        too_old = min(sum(one.moment < since for one in allowed), stored)
+        return Receipt(stored, len(allowed) - stored, len(entries) - len(allowed), too_old)
+
+    def post_items(self, rows: Sequence[Any]) -> None:
+        """Store them durably, or none of them."""
+        self._require_store()
+        entries = self._view.items.entries(rows, self._view.posted)
+        if entries:
+            self._append(ITEMS, entries, time.time_ns() // 1000, replace=True)
+
+    def refuse(self, forgotten: Forgotten) -> None:
+        """Keep the ids of a bundle's ledger out, and clear the store if it does not know them."""
+        self._refused = forgotten
+        if forgotten - self._forgotten and forgotten - self.store.forgotten():
+            forget_in_store(self.store, forgotten)
+
+    def trim(self, most: int) -> int:
+        """Drop the events that are past a limit. Returns how many of them the bundle lacks."""
+        first_kept, end = self.store.head().events - most, self._view.base_end
+        oldest, lost, count = time.time_ns() // 1000 - RETENTION, 0, 1
+        while entries := self.store.read(EVENTS, 0, count):
+            gone = [
+                one
+                for one in entries
+                if one.number <= first_kept or (one.received < oldest and one.moment < end)
+            ]
+            if gone:
+                self.store.delete(EVENTS, gone)
+            lost += sum(one.moment >= end for one in gone)
+            if len(gone) < len(entries):
+                break
+            count = min(8 * count, 2048)
+        return lost
+
+    def _require_store(self) -> None:
+        """Catch up, since events are joined with the items that another worker has just taken."""
+        if self._stale is None or self._stale.staleness == "degraded":
+            self.catch_up()
+
+    def _append(
+        self, topic: Topic, entries: Sequence[Entry], now: int, replace: bool
+    ) -> tuple[int, list[Entry]]:
+        """Return how many were stored, and those that are of no forgotten id."""
+        while True:
+            with self._advancing:
+                epoch, forgotten = self._view.head.epoch, self._forgotten | self._refused
+            marks = are_forgotten([one.body for one in entries], forgotten)
+            allowed = [one for one, is_gone in zip(entries, marks, strict=True) if not is_gone]
+            distinct = list({one.identity: one for one in allowed}.values())
+            stored = self.store.append(topic, distinct, now, epoch, replace)
+            if stored is not None:
+                break
+            self._reach(self.store.head(), None)
+        try:  # here, so that no request has to
+            if self._stale is None:
+                self._reach(self.store.head(), None)
+        except StoreDown as error:
+            self._degrade(error)
+        return stored, allowed
+
+    def _reach(self, head: Head, deadline: float | None) -> bool:
+        """Advance to `head`, a step at a time, and tell whether that was done by the deadline."""
+        while not _has_reached(self._view, head):
+            left = -1 if deadline is None else deadline - time.monotonic()
+            if (deadline is not None and left <= 0) or not self._advancing.acquire(timeout=left):
+                return False
+            try:
+                if head.epoch != self._view.head.epoch:
+                    head = self._begin_epoch()
+                elif not _has_reached(self._view, head):
+                    self._view.advance(self.store, head)
+            finally:
+                self._advancing.release()
+        return True
+
+    def _begin_epoch(self) -> Head:
+        head = self.store.head()  # another thread may have seen a later one
+        if head.epoch != self._view.head.epoch:
+            self._forgotten, view = self.store.forgotten(), LiveView(self.base)
+            view.head = Head(head.epoch, 0, 0)
+            self._view = view
+        return head
+
+    def _degrade(self, error: StoreDown) -> None:
+        if self._stale is None or self._stale.staleness != "degraded":
+            _log.error("%s Answering from the bundle's own state until it is back.", error)
+            self._stale = self._view.without_events()
+
+
+def _has_reached(view: LiveView[Any], head: Head) -> bool:
+    own = view.head
+    return own.epoch == head.epoch and own.events >= head.events and own.items >= head.items

@@ -1,0 +1,51 @@
+"""Find a bundle's live stores: its own in `BUNDLE.live/`, and any that it has been served with."""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+
+from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.install import explained_imports
+from xcrossnet_rec.live.sqlite_store import SqliteStore
+from xcrossnet_rec.live.store import LiveStore
+from xcrossnet_rec.storage import replacing
+
+_NOTE = "other-store-{}.txt"
+
+
+def live_folder(bundle: Path) -> Path:
+    """It lies beside a symbolic link, so that pointing that at another bundle keeps the events."""
+    bundle = bundle.resolve() if bundle.name in ("", "..") else bundle.absolute()
+    return bundle.with_name(f"{bundle.name}.live")
+
+
+def open_store(location: str | Path) -> LiveStore:
+    """Open a Redis URL, or a folder."""
+    scheme, is_url, _ = str(location).partition("://")
+    if not is_url:
+        return SqliteStore(Path(location).expanduser().absolute())
+    if scheme not in ("redis", "rediss", "unix"):
+        raise UserError(f"--store takes a folder or a redis:// URL, and not {scheme[:20]}://.")
+    with explained_imports():
+        from xcrossnet_rec.live.redis_store import RedisStore
+    return RedisStore(str(location))
+
+
+def open_served_store(bundle: Path, location: str | None) -> LiveStore:
+    """Open a server's store, and leave word of it for `forget` where that is possible."""
+    store = open_store(location or live_folder(bundle))
+    name = _NOTE.format(hashlib.sha256(store.location.encode()).hexdigest()[:8])
+    for note in {live_folder(x) / name for x in (bundle, bundle.resolve())}:
+        if str(note.parent) != store.location and not note.exists():
+            with suppress(OSError, UserError), replacing(note) as scratch:
+                scratch.write_text(store.location)
+    return store
+
+
+def noted_stores(bundle: Path) -> dict[str, Path]:
+    """Return the locations of all that a bundle may have, each with the file that says so."""
+    found = {}
+    for folder in map(live_folder, (bundle, bundle.resolve())):
+        found[str(folder)] = folder
+        found |= {note.read_text(): note for note in sorted(folder.glob(_NOTE.format("*")))}
+    return found
