@@ -5,7 +5,6 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from benchmarks.ledger_kills import translating_once
 from tests.purchases import QUICK, purchases
 from xcrossnet_rec import (
     UserError,
@@ -18,6 +17,7 @@ from xcrossnet_rec import (
     retrain,
     train,
 )
+from xcrossnet_rec.export.network import reusing
 from xcrossnet_rec.hashing import fingerprints_of
 from xcrossnet_rec.runs.retriever import TrainedRetriever
 from xcrossnet_rec.runs.trained import TrainedRun
@@ -74,10 +74,10 @@ def vectors(run, table, texts):
 
 @pytest.fixture(scope="module")
 def first_day(tmp_path_factory):
-    folder, graphs = tmp_path_factory.mktemp("capacity"), {}
-    with translating_once(graphs):
+    folder, traces = tmp_path_factory.mktemp("capacity"), {}
+    with reusing(traces):
         retrain(config := settings(folder), folder / "run", folder / "bundle", quiet=True)
-    return config, folder, graphs
+    return config, folder, traces
 
 
 def test_it_needs_no_vocabulary_and_learns(first_day):
@@ -113,12 +113,12 @@ def test_the_run_the_bundle_and_the_standalone_graph_know_the_same_ids(first_day
 def test_forget_leaves_no_key_of_a_user_anywhere_and_the_next_day_admits_new_ids(
     first_day, tmp_path
 ):
-    _, _, graphs = first_day
+    _, _, traces = first_day
     config, bundle = settings(tmp_path), tmp_path / "bundle"
 
     def run_day(day):
         rows = {"data.train": write_day(tmp_path, day), "train.epochs": 1} if day else {}
-        with translating_once(graphs):
+        with reusing(traces):
             return retrain(config, tmp_path / f"run-{day}", bundle, rows, quiet=True)
 
     def holders(text):

@@ -10,15 +10,23 @@ from xcrossnet_rec.columns.id_map import FORGOTTEN, FREE, IdMap
 from xcrossnet_rec.embedding.admission import IdMapShard
 
 
-def steps(count, size=200, seed=0, drift=20):
+def count(shard, keys):
+    return shard.answer(keys, counting=True)
+
+
+def find(shard, keys):
+    return shard.answer(keys, counting=False).rows
+
+
+def steps(number, size=200, seed=0, drift=20):
     random = np.random.default_rng(seed)
-    return [keys_of(random.zipf(1.1, size) % 10**6 + drift * step) for step in range(count)]
+    return [keys_of(random.zipf(1.1, size) % 10**6 + drift * step) for step in range(number)]
 
 
 def test_with_room_an_id_gets_its_row_in_the_step_of_its_last_needed_sighting():
     shard, seen, held = IdMapShard(20_000, min_count=3), Counter(), {}
     for keys in steps(30):
-        rows, fresh, evicted = shard.count(keys)
+        rows, fresh, evicted = count(shard, keys)
         seen.update(keys.tolist())
         assert (rows > 0).tolist() == [seen[key] >= 3 for key in keys.tolist()]
         found = {key: row for key, row in zip(keys.tolist(), rows.tolist(), strict=True) if row}
@@ -32,7 +40,7 @@ def test_with_room_an_id_gets_its_row_in_the_step_of_its_last_needed_sighting():
 def test_no_two_ids_share_a_row_and_every_change_of_hands_is_reported(capacity, min_count):
     shard, owners, evictions, admissions = IdMapShard(capacity, min_count), {}, 0, 0
     for keys in steps(80):
-        rows, fresh, evicted = shard.count(keys)
+        rows, fresh, evicted = count(shard, keys)
         admissions, evictions = admissions + len(fresh), evictions + evicted
         owners = {row: key for row, key in owners.items() if row not in fresh}
         for key, row in zip(keys[rows > 0].tolist(), rows[rows > 0].tolist(), strict=True):
@@ -46,30 +54,30 @@ def test_no_two_ids_share_a_row_and_every_change_of_hands_is_reported(capacity, 
 def test_neither_the_ranks_nor_the_order_of_a_batch_changes_anything():
     whole, shards = IdMapShard(200, 2), [IdMapShard(200, 2, rank, 3) for rank in range(3)]
     for keys in steps(60):
-        whole.count(keys)
+        count(whole, keys)
         owners = keys % 200 // (32 * shards[0].buckets_a_rank)
         for rank, shard in enumerate(shards):
-            shard.count(keys[owners == rank][::-1].copy())
+            count(shard, keys[owners == rank][::-1].copy())
     for name, array in whole.arrays.items():
         assert (np.concatenate([shard.arrays[name] for shard in shards]) == array).all()
 
 
 def test_ids_in_use_outlast_a_flood_of_others_and_idle_ones_lose_their_rows():
     shard, regular, idle = IdMapShard(256, 1), keys_of(np.arange(50)), keys_of(np.arange(50, 100))
-    rows = shard.count(np.tile(np.append(regular, idle), 100))[0][:50]
+    rows = count(shard, np.tile(np.append(regular, idle), 100))[0][:50]
     for step in range(1, 201):
-        shard.count(np.append(regular, keys_of(np.arange(100) + 100 * step)))
-        assert (shard.find(regular) == rows).all()
-        assert step > 50 or shard.find(idle).all()  # their many sightings count for a while
-    assert not shard.find(idle).any()
+        count(shard, np.append(regular, keys_of(np.arange(100) + 100 * step)))
+        assert (find(shard, regular) == rows).all()
+        assert step > 50 or find(shard, idle).all()  # their many sightings count for a while
+    assert not find(shard, idle).any()
 
 
 def test_a_hidden_id_gets_no_row_and_a_forgotten_one_begins_again():
     shard, keys = IdMapShard(64, 2), keys_of(np.arange(3))
-    rows, *_ = shard.count(np.array([FREE, FREE, *keys[:2], *keys]))
+    rows, *_ = count(shard, np.array([FREE, FREE, *keys[:2], *keys]))
     assert (rows > 0).tolist() == [False, False, True, True, True, True, False]
     assert IdMap(shard.arrays["ids"], 64).find(np.array([FREE])).tolist() == [0]
     assert shard.forget(keys[1:]).tolist() == [rows[3]]
     assert not any(np.isin(keys[1:], array).any() for array in shard.arrays.values())
     assert shard.arrays["ids"].ravel()[rows[3] - 1] == FORGOTTEN
-    assert shard.count(keys)[0].tolist() == [rows[2], 0, 0]
+    assert count(shard, keys)[0].tolist() == [rows[2], 0, 0]

@@ -8,7 +8,7 @@ buckets, and a key can only be in its own. So a row never moves, and any run of 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,14 @@ FREE, FORGOTTEN = 0, -1
 IdKeys = NDArray[np.int64]
 
 _KEYS_AT_A_TIME = 1 << 12  # whose buckets stay in the processor's cache
+
+
+class Answer(NamedTuple):
+    """What an id map makes of a step's keys."""
+
+    rows: NDArray[np.int64]  # each key's, or 0
+    fresh: NDArray[np.int64]  # those that it has just given out
+    evicted: int  # how many of them another id had held
 
 
 def bucket_count(capacity: int) -> int:

@@ -17,10 +17,11 @@ from llvmlite import ir
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from xcrossnet_rec.columns.id_map import BUCKET, FORGOTTEN, FREE, IdKeys, bucket_count
+from xcrossnet_rec.columns.id_map import BUCKET, FORGOTTEN, FREE, Answer, IdKeys, bucket_count
 
 MOST_COUNT = np.iinfo(np.int16).max
-_AHEAD = 8  # keys, whose buckets are on their way from memory while this one's is searched
+_NO_SLOT = np.int32((MOST_COUNT + 1) * BUCKET)
+_AHEAD = 16  # keys, whose buckets are on their way from memory while this one's is searched
 
 
 class IdMapShard:
@@ -40,48 +41,26 @@ class IdMapShard:
         }
         """All its state, under the names that a checkpoint has for it."""
 
-    def find(self, keys: IdKeys) -> NDArray[np.int64]:
-        """Return each key's row, or 0."""
-        rows = np.zeros(len(keys), np.int64)
-        self._find(keys, rows, 0)
-        return rows
-
-    def count(self, keys: IdKeys) -> tuple[NDArray[np.int64], NDArray[np.int64], int]:
-        """Count a step's keys, and return their rows as they then are.
-
-        Also return the rows that were given out, and how many of them another id had held.
-        """
-        rows = np.zeros(len(keys), np.int64)
-        self._find(keys, rows, 1)
-        missed = np.sort(keys[rows == 0])
-        fresh, evicted = _admit(
-            missed, self._buckets(missed), *self.arrays.values(), self._usable, self._min_count
-        )
+    def answer(self, keys: IdKeys, counting: bool) -> Answer:
+        """Find the rows of a step's keys, as they are after `counting` those."""
+        rows, where = np.empty_like(keys), (self.capacity, self.first)
+        ids, counts, *waiting = self.arrays.values()
+        if not (_find(keys, ids, counts, *where, counting, rows) and counting):
+            return Answer(rows, rows[:0], 0)
+        missed = keys[rows == 0]
+        missed.sort()
+        fresh, evicted = _admit(missed, ids, counts, *waiting, *where, self._min_count)
         if len(fresh):
-            self._find(keys, rows, 0)
-        return rows, fresh + self.first * BUCKET + 1, evicted
+            _find(keys, ids, counts, *where, False, rows)
+        return Answer(rows, fresh, evicted)
 
     def forget(self, keys: IdKeys) -> NDArray[np.int64]:
         """Make these ids unknown, and return the rows that they held."""
-        rows = self.find(keys)
-        rows = rows[rows > 0]
-        self.arrays["ids"].reshape(-1)[rows - 1 - self.first * BUCKET] = FORGOTTEN
-        waiting, buckets = self.arrays["waiting_ids"], self._buckets(keys)
-        at, places = np.nonzero(waiting[buckets] == keys[:, None])
-        waiting[buckets[at], places] = FORGOTTEN
-        return rows
-
-    @property
-    def _usable(self) -> int:
-        """Count the slots from its first to the table's last."""
-        return self.capacity - self.first * BUCKET
-
-    def _buckets(self, keys: IdKeys) -> NDArray[np.int64]:
-        return keys % self.capacity // BUCKET - self.first
-
-    def _find(self, keys: IdKeys, rows: NDArray[np.int64], gain: int) -> None:
-        ids, counts = self.arrays["ids"], self.arrays["counts"]
-        _find(keys, self._buckets(keys), ids, counts, self.first, gain, rows)
+        rows, buckets = self.answer(keys, False).rows, keys % self.capacity // BUCKET - self.first
+        for ids in (self.arrays["ids"], self.arrays["waiting_ids"]):
+            at, slots = np.nonzero(ids[buckets] == keys[:, None])
+            ids[buckets[at], slots] = FORGOTTEN
+        return rows[rows > 0]
 
 
 def _compiled(function: Callable[..., Any]) -> Any:
@@ -119,70 +98,83 @@ def _slot_of(ids: Any, bucket: int, key: int) -> int:
     """Return -1 if it has none. With no branch, the loop is a few vector instructions."""
     found = 0
     for slot in range(BUCKET):
-        found |= (slot + 1) * (ids[bucket, slot] == key)
+        found |= slot + 1 if ids[bucket, slot] == key else 0
     return min(found, BUCKET) - 1
 
 
 @_compiled
 def _weakest(counts: Any, bucket: int, slots: int, start: int) -> int:
     """Return the slot with the lowest count. Of equal ones, the first from `start` on."""
-    lowest = np.int32((MOST_COUNT + 1) * BUCKET)
-    for slot in range(slots):
-        lowest = min(lowest, np.int32(counts[bucket, slot] * BUCKET + (slot - start) % BUCKET))
-    return int((lowest + start) % BUCKET)
+    lowest = _NO_SLOT
+    for slot in range(BUCKET):
+        merit = np.int32(counts[bucket, slot] * BUCKET + ((slot - start) & (BUCKET - 1)))
+        lowest = min(lowest, merit if np.int32(slot) < np.int32(slots) else _NO_SLOT)
+    return int((lowest + start) & (BUCKET - 1))
 
 
 @_compiled
-def _find(keys: Any, buckets: Any, ids: Any, counts: Any, first: int, gain: int, rows: Any) -> None:
+def _find(
+    keys: Any, ids: Any, counts: Any, capacity: int, first: int, counting: bool, rows: Any
+) -> int:
+    """Fill `rows`, and return how many keys have none."""
+    missed = 0
     for at in range(len(keys)):
         if at + _AHEAD < len(keys):
-            _fetch(ids, buckets[at + _AHEAD])
-            _fetch(counts, buckets[at + _AHEAD])
-        bucket = buckets[at]
-        slot = -1 if keys[at] == FREE else _slot_of(ids, bucket, keys[at])
-        rows[at] = 0 if slot < 0 else (first + bucket) * BUCKET + slot + 1
-        if gain and slot >= 0:
-            counts[bucket, slot] = min(counts[bucket, slot] + gain, MOST_COUNT)
+            ahead = keys[at + _AHEAD] % capacity // BUCKET - first
+            _fetch(ids, ahead)
+            if counting:
+                _fetch(counts, ahead)
+        bucket, rows[at] = keys[at] % capacity // BUCKET - first, 0
+        if keys[at] == FREE:
+            continue
+        slot = _slot_of(ids, bucket, keys[at])
+        if slot < 0:
+            missed += 1
+            continue
+        rows[at] = (first + bucket) * BUCKET + slot + 1
+        if counting:
+            counts[bucket, slot] = min(counts[bucket, slot] + 1, MOST_COUNT)
+    return missed
 
 
 @_compiled
 def _admit(
     keys: Any,
-    buckets: Any,
     ids: Any,
     counts: Any,
     waiting_ids: Any,
     waiting_counts: Any,
     misses: Any,
-    usable: int,
+    capacity: int,
+    first: int,
     min_count: int,
 ) -> tuple[Any, int]:
-    """Take the ascending keys that have no row. Return the slots given out, and the evictions."""
+    """Take the ascending keys that have no row. Return the rows given out, and the evictions."""
     # No bucket misses so often before it has met more ids than it has slots and places.
     period = 2 * BUCKET * max(4, min_count)
     fresh, admitted, evicted, times = np.empty(len(keys), np.int64), 0, 0, 0
     for at in range(len(keys)):
         if at + _AHEAD < len(keys):
-            ahead = buckets[at + _AHEAD]
+            ahead = keys[at + _AHEAD] % capacity // BUCKET - first
             _fetch(waiting_ids, ahead)
             _fetch(waiting_counts, ahead)
             _fetch(counts, ahead)
             _fetch(misses, ahead)
-        key, bucket, times = keys[at], buckets[at], times + 1
+        key, times = keys[at], times + 1
         if at + 1 < len(keys) and keys[at + 1] == key:
             continue
-        count, times = times, 0
+        bucket, count, times = key % capacity // BUCKET - first, times, 0
         if key == FREE:
             continue
         turn, place = misses[bucket, 0], _slot_of(waiting_ids, bucket, key)
         count = min(count + (waiting_counts[bucket, place] if place >= 0 else 0), MOST_COUNT)
-        slot = -1
+        slot, start = -1, (first + bucket) * BUCKET
         if count >= min_count:
-            slot = _weakest(counts, bucket, min(BUCKET, usable - bucket * BUCKET), turn)
+            slot = _weakest(counts, bucket, capacity - start, turn)
         if slot >= 0 and count >= counts[bucket, slot]:
             evicted += counts[bucket, slot] > 0
             ids[bucket, slot], counts[bucket, slot] = key, count
-            fresh[admitted] = bucket * BUCKET + slot
+            fresh[admitted] = start + slot + 1
             admitted += 1
             if place >= 0:
                 waiting_ids[bucket, place], waiting_counts[bucket, place] = FREE, 0

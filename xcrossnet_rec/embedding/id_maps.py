@@ -7,16 +7,14 @@ their buckets, and come back as rows.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
-from torch import Tensor
 
 from xcrossnet_rec.cluster.world import World
-from xcrossnet_rec.columns.id_map import BUCKET, IdKeys
+from xcrossnet_rec.columns.id_map import BUCKET, Answer, IdKeys
 from xcrossnet_rec.data.layout import Layout, Rows
 
 Numbers = NDArray[np.int64]
@@ -37,7 +35,7 @@ class IdMaps:
             table: [at for at, one in enumerate(layout.id_fields) if one.table == table]
             for table in self.shards
         }
-        self.totals: dict[str, Tensor] = {x: torch.zeros(2, dtype=torch.int64) for x in self.shards}
+        self.totals: ByTable = {table: np.zeros(2, np.int64) for table in self.shards}
         """Each table's admissions and evictions so far, on all ranks together."""
         self.forgotten_rows: list[ByTable] = []
         """Those that `forget` has taken away, until someone clears the list."""
@@ -106,36 +104,39 @@ class IdMaps:
 
     def _ask(self, keys: dict[str, IdKeys], counting: bool) -> tuple[ByTable, ByTable]:
         """Return the rows of each table's keys, and the rows that were given out on any rank."""
-        ranks, tables = self._world.size, list(keys)
-        orders: dict[str, Any] = dict.fromkeys(tables, slice(None))
-        sent = [[own] for own in keys.values()]
-        for at, (table, own) in enumerate(keys.items() if ranks > 1 else ()):
+        if self._world.size == 1:
+            answers = {x: self.shards[x].answer(own, counting) for x, own in keys.items()}
+        else:
+            answers = self._ask_the_ranks(keys, counting)
+        for table, (_, fresh, evicted) in answers.items():
+            self.totals[table] += len(fresh), evicted
+        rows = {table: one.rows for table, one in answers.items()}
+        return rows, {table: one.fresh for table, one in answers.items() if len(one.fresh)}
+
+    def _ask_the_ranks(self, keys: dict[str, IdKeys], counting: bool) -> dict[str, Answer]:
+        ranks, orders, sent = self._world.size, [], []
+        for table, own in keys.items():
             owners = self._owners(table, own)
-            orders[table] = order = owners.argsort(kind="stable")
-            sent[at] = np.split(own[order], np.bincount(owners, minlength=ranks).cumsum()[:-1])
+            orders.append(owners.argsort(kind="stable"))
+            ends = np.bincount(owners, minlength=ranks).cumsum()
+            sent.append(np.split(own[orders[-1]], ends[:-1]))
 
         replies: list[list[Numbers]] = []
-        for shard, parts in zip(self.shards.values(), self._exchange(sent), strict=True):
-            asked = np.concatenate(parts)
-            rows, fresh, evicted = (
-                shard.count(asked) if counting else (shard.find(asked), asked[:0], 0)
-            )
-            answers = np.split(rows, np.cumsum([*map(len, parts[:-1])], dtype=int))
-            replies += [answers, [fresh] * ranks, [np.array([len(fresh), evicted])] * ranks]
+        for table, asked in zip(keys, self._exchange(sent), strict=True):
+            rows, fresh, evicted = self.shards[table].answer(np.concatenate(asked), counting)
+            by_rank = np.split(rows, np.cumsum([len(own) for own in asked[:-1]]))
+            replies += [by_rank, [fresh] * ranks, [np.array([evicted])] * ranks]
 
-        found, given_out, received = {}, {}, iter(self._exchange(replies))
-        for table in tables:
-            found[table] = np.empty_like(keys[table])
-            found[table][orders[table]] = np.concatenate(next(received))
-            given_out[table] = np.concatenate(next(received))
-            self.totals[table].numpy()[:] += np.sum(next(received), axis=0)
-        return found, given_out
+        answers, received = {}, map(np.concatenate, self._exchange(replies))
+        for table, order in zip(keys, orders, strict=True):
+            rows = np.empty_like(order)
+            rows[order] = next(received)
+            answers[table] = Answer(rows, next(received), int(next(received).sum()))
+        return answers
 
     def _exchange(self, sent: list[list[Numbers]]) -> list[list[Numbers]]:
         """Send each `sent[part][rank]` to that rank. Return what came, by part and rank."""
-        if (group := self._world.control) is None:
-            return sent
-        by_rank = list(zip(*sent, strict=True))
+        group, by_rank = self._world.control, list(zip(*sent, strict=True))
         sizes = torch.tensor([[len(part) for part in parts] for parts in by_rank])
         dist.all_to_all_single(coming := torch.empty_like(sizes), sizes, group=group)
         values = torch.from_numpy(np.concatenate([*chain.from_iterable(by_rank)]))

@@ -225,11 +225,11 @@ class EmbeddingStore:
             if at not in self._fresh_values:
                 drawn = self._drawn(shard, 0).to(shard.weight.dtype).contiguous()
                 self._fresh_values[at] = self._sent(drawn)
-            places = np.stack([rows - shard.row, rows % _SEEDED_ROWS])
+            places = np.stack([rows - shard.row, rows & (_SEEDED_ROWS - 1)])
             own, drawn = self._sent(torch.from_numpy(places))
             values = self._fresh_values[at].index_select(0, drawn)
             for weight in (shard.weight, *self.averages[at : at + 1]):
-                weight.index_put_((own,), values.to(weight.dtype))
+                weight.index_copy_(0, own, values.to(weight.dtype))
             for state in shard.state.values():
                 state.index_fill_(0, own, 0)
 

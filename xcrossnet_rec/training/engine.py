@@ -172,7 +172,9 @@ class Engine:
         maps, state = self.store.id_maps, {}
         for table in tables:
             shard = maps.shards[table]
-            state[table_key(table, "id_totals")] = Pieces.whole(maps.totals[table])
+            state[table_key(table, "id_totals")] = Pieces.whole(
+                torch.from_numpy(maps.totals[table])
+            )
             for part, array in shard.arrays.items():
                 if len(array):
                     shape = Size([bucket_count(shard.capacity), array.shape[1]])

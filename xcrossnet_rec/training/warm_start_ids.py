@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from xcrossnet_rec.cluster.world import World
@@ -74,5 +73,5 @@ def _adopt(
     most = np.iinfo(shard.arrays["counts"].dtype).max
     shard.arrays["ids"][:] = np.append(FREE, ids)[own]
     shard.arrays["counts"][:] = np.append(0, counts.clip(1, most))[own]
-    engine.store.id_maps.totals[table].copy_(torch.tensor([fits.sum(), 0]))
+    engine.store.id_maps.totals[table][:] = fits.sum(), 0
     return np.append(0, sources[: shard.capacity])
