@@ -15,8 +15,8 @@ USER = {"reader": "r5", "device": "x"}
 
 @pytest.fixture(autouse=True)
 def seeded(monkeypatch):
-    draw = np.random.default_rng(0)
-    monkeypatch.setattr(exploration, "_random", lambda: draw)
+    draw, usual = np.random.default_rng(0), np.random.default_rng
+    monkeypatch.setattr(np.random, "default_rng", lambda *seed: usual(*seed) if seed else draw)
 
 
 @pytest.mark.parametrize(

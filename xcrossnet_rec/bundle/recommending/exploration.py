@@ -22,7 +22,6 @@ from xcrossnet_rec.columns.vocabulary import Keys
 RUNNERS_UP = 0.25
 """Their share of the explored slots."""
 _COUNTS = 2**23
-_random = np.random.default_rng
 
 Places = NDArray[np.integer]
 Floats = NDArray[np.float64]
@@ -58,7 +57,7 @@ def explore_page(
     `novelty` `[I]` weighs the items that may take a slot, and is 0 for the page's own and all
     others. It is overwritten. `runners_up` come best first.
     """
-    random = _random()
+    random = np.random.default_rng()
     slots, runners_up = len(page), runners_up[novelty[runners_up] > 0]
     expected, by_rank = min(share * slots, most), 1 / np.arange(1, len(runners_up) + 1)
     chances: Any = novelty  # of being anywhere on the page
@@ -75,7 +74,7 @@ def explore_page(
     items, propensities = page[order], placed * (1 - total / max(slots, 1))
     taken = random.permutation(slots)[: len(drawn)]
     items[taken], propensities[taken] = drawn, chances[drawn] / slots
-    return Slots(items, np.isin(np.arange(slots), taken), propensities)
+    return Slots(items, items != page[order], propensities)
 
 
 class Impressions:
