@@ -46,9 +46,6 @@ class LoggingServer(ExitStack):
 
     def post(self, route, status=200, **body):
         self._turn += 1
-        if route == "events":
-            service = self.services[self._turn % 2]
-            return service.log.posted(service.log.dated(body["events"]))
         answer = self._clients[self._turn % 2].post(f"/{route}", json=body)
         assert answer.status_code == status, answer.text
         return answer.json()

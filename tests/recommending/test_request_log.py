@@ -7,13 +7,25 @@ from collections import Counter
 from datetime import UTC, datetime
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
 from tests.recommending.bookshop import ranker_config, recommender_config
 from tests.recommending.logging_server import LoggingServer
 from tests.serving.running import running_server, wait_until
-from xcrossnet_rec import UserError, evaluate, forget, init, load, prepare, serve, train
+from xcrossnet_rec import (
+    UserError,
+    evaluate,
+    export_bundle,
+    forget,
+    init,
+    load,
+    load_config,
+    prepare,
+    serve,
+    train,
+)
 from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.data.read.files import list_files
 from xcrossnet_rec.request_log import joining
@@ -52,7 +64,7 @@ def browse(server, requests, **rules):
         server.now += 20
         reader = draw.randrange(40)
         context = {"reader": f"r{reader}", "device": draw.choice("xy")}
-        page = server.post("recommend", context=context, top_k=4, drop_seen=False, **rules)
+        page = server.post("recommend", context=context, top_k=4, **{"drop_seen": False} | rules)
         for at, one in enumerate(page["items"]):
             if draw.random() < (0.9 if one["item"] % 4 == reader % 4 else 0.3) / (1 + at) ** 2:
                 clicks.append(click(page, at, context["reader"]))
@@ -165,6 +177,54 @@ def test_a_full_queue_drops_pages_and_still_answers(server, monkeypatch):
     assert b'logged_requests_total{outcome="dropped"} 2' in server.services[0].metrics().body
 
 
+@pytest.mark.parametrize(
+    ("event", "message"),
+    [
+        ({"book": None}, "events[1] has a request_id but no 'book'"),
+        ({"book": [1]}, "events[1], column 'book', must be one"),
+        ({"bought": "maybe"}, "events[1], column 'bought': 'maybe' is not a binary"),
+        ({"time": "soon"}, "events[1], column 'time'"),
+    ],
+)
+def test_nothing_of_a_bad_batch_is_logged(server, event, message):
+    page = server.post("recommend", context=CONTEXT, top_k=2)
+    answer = server.post("events", 422, events=[click(page), click(page, 1) | event])
+    assert message in answer["error"]
+    assert "events[0] is not an object" in server.post("events", 422, events=[7])["error"]
+    server.wait()
+    assert bought(server) == [0, 0]
+
+
+def test_the_state_is_the_same_before_and_after_a_retrain_on_the_log(tmp_path, start):
+    """So impressions count at once, and a click that was both posted and logged counts once."""
+    counters = {"shown": {"kind": "counter", "by": "book"}}
+    counters["rate"] = {"kind": "counter", "by": "book", "of": "bought"}
+    changes = {"data.columns": counters, "data.lag": "1s", "data.split.test": 0}
+    config = load_config(ranker_config(tmp_path), changes | {"train.max_steps": 1})
+    train(config, tmp_path / "first", quiet=True)
+    server = start(export_bundle(tmp_path / "first", tmp_path / "exported").path)
+
+    def state(model):
+        ids = [(book, f"r{book % 40}") for book in range(120)]
+        rows = pa.table(list(zip(*ids, strict=True)), ["book", "reader"])
+        return model.reader.tables.fill(rows, ["shown", "rate", "book_history"])[0]
+
+    frozen = state(server.services[0].bundles.current)
+    browse(server, 60)
+    before = state(server.services[0].bundle_for(None))
+    assert sum(before["shown"].to_pylist()) == sum(frozen["shown"].to_pylist()) + 240
+    day = {"train.init_from": str(tmp_path / "first"), "data.train": str(server.log)}
+    train(config, tmp_path / "second", day, quiet=True)
+    export_bundle(tmp_path / "second", server.bundle)
+    server.services[0].bundles.refresh()
+    for model in (server.services[0].bundles.current, server.services[0].bundle_for(None)):
+        assert model.reader.fixed == {"served_position": 1}
+        after = state(model)
+        assert after["book_history"].to_pylist() == before["book_history"].to_pylist()
+        for name in ("shown", "rate"):
+            assert after[name].to_pylist() == pytest.approx(before[name].to_pylist(), abs=1e-6)
+
+
 def test_only_our_own_ids_are_read():
     id = RequestId.new(-5, 1_720_000_000)
     assert RequestId.parse(str(id)) == id
@@ -214,17 +274,20 @@ def test_a_recommender_learns_only_what_was_clicked(start, books_bundle, tmp_pat
 
 
 def test_evaluate_weighs_the_slots_that_the_model_would_have_filled_alike(server, ranker_bundle):
-    browse(server, 60, explore=0.3, filter={"in_stock": 1})
+    browse(server, 40, explore=0.3, filter={"in_stock": 1}, drop_seen=True)
     for bundle in (server.bundle, ranker_bundle):
         model, weights, rows = load(bundle), [], server.rows()
         for row in rows:
             if row["served_request"]:
                 asked = json.loads(row["served_request"]) | {"explore": 0}
+                asked["context"]["time"] = row["time"].isoformat()
                 page = model.recommend(**asked)
             is_alike = page[row["served_position"] - 1]["item"] == row["book"]
             weights.append(is_alike / row["served_propensity"])
+            if row["bought"]:
+                model.observe([{name: row[name] for name in ("reader", "book", "time", "bought")}])
         found = evaluate(bundle, server.log)["off_policy"]
-        assert (found["requests"], found["slots"]) == (60, 240)
+        assert (found["requests"], found["slots"]) == (40, 160)
         if any(weights):
             assert found["value"] == pytest.approx(np.average(bought(server), weights=weights))
             assert found["low"] <= found["value"] <= found["high"]

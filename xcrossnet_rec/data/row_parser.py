@@ -81,6 +81,11 @@ class Schema(Settings):
         """The main task's."""
         return self.tasks[0].name
 
+    @property
+    def counts_every_row(self) -> bool:
+        """Whether it is a recommender's with no label. A row that was only shown is still none."""
+        return getattr(self.tasks[0], "item", None) == self.label
+
     def check_spellings(self, parts: Sequence[Mapping[str, Iterable[str]]], origin: str) -> None:
         """Refuse labels that make sense in each block's `label_spellings`, but not in all."""
         for task in self.tasks:
@@ -188,7 +193,7 @@ class RowParser:
                 layouts.append([name for name in format.names if name not in unknown])
         names = (*raw, *self._task_names, *self._required, schema.weight, schema.group, *keep)
         names += (schema.item if self.labelled else None,)
-        names += (CLICKED if self.labelled and schema.label == schema.item else None,)
+        names += (CLICKED if self.labelled and schema.counts_every_row else None,)
         names += (*self.tables.keys, schema.time.source if schema.time else None)
         wanted = [name for name in dict.fromkeys(names) if name is not None]
         return ReadRequest(
@@ -334,9 +339,7 @@ class RowParser:
             for at, task in enumerate(schema.tasks):
                 targets[:, at], spelled = read(task.name, task.parse) or (np.nan, ())
                 spellings[task.name] = sorted(spelled)
-            if (
-                schema.label == schema.item and CLICKED in present
-            ):  # what was only shown is no event
+            if schema.counts_every_row and CLICKED in present:
                 targets[(read(CLICKED, _SHOWN.parse) or [1])[0] == 0] = 0
             targets = Outcomes(schema.tasks).implied(targets)
             weights = read(schema.weight, _weights)

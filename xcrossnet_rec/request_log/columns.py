@@ -63,6 +63,13 @@ class LogColumns:
         return list(dict.fromkeys(filter(None, found)))
 
     @cached_property
+    def counted(self) -> list[str]:
+        """Those of them that the live state is made of."""
+        found = {self.time.source, self.user, self.item, *self.tasks, *self._join_keys}
+        found |= {name for one in self.derived for name in _counted_by(one.derivation)}
+        return [name for name in self.read if name in found]
+
+    @cached_property
     def unwanted(self) -> set[str]:
         """What training makes or joins itself. A file that had these would change the model."""
         joined = (name for one in self._schemas for name in one.joined)
@@ -131,9 +138,12 @@ def iso_time(micros: int) -> str:
 def _read_by(schema: Schema) -> list[Any]:
     names: list[Any] = [schema.group, schema.item, schema.weight, schema.event_id]
     for one in schema.inputs:
-        rule = one.derivation
-        names += [*rule.by, getattr(rule, "item", None), _outcome(rule)] if rule else [one.source]
+        names += _counted_by(one.derivation) if one.derivation else [one.source]
     return names
+
+
+def _counted_by(derivation: Any) -> list[Any]:
+    return [*derivation.by, getattr(derivation, "item", None), _outcome(derivation)]
 
 
 def _outcome(derivation: Any) -> str | None:

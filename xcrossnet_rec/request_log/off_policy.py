@@ -1,6 +1,7 @@
 """Estimate the clicks that a model would have had, by giving it a log's requests."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, groupby
 from typing import Any
 from zlib import crc32
@@ -9,6 +10,7 @@ import numpy as np
 import pyarrow.compute as pc
 from pydantic_core import from_json
 
+from xcrossnet_rec.bundle.events import OWN_ID
 from xcrossnet_rec.bundle.recommending.recommender import Recommender
 from xcrossnet_rec.bundle.recommending.rules import PageRules, hashes_of
 from xcrossnet_rec.bundle.rows import BadRows
@@ -22,6 +24,8 @@ from xcrossnet_rec.data.served import (
     ROUTE,
 )
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.live.follower import LiveModel
+from xcrossnet_rec.live.sqlite_store import SqliteStore
 from xcrossnet_rec.request_log.columns import LogColumns
 from xcrossnet_rec.request_log.estimate import self_normalised
 from xcrossnet_rec.request_log.folder import AS_GIVEN
@@ -29,7 +33,7 @@ from xcrossnet_rec.request_log.reading import read_log
 
 MOST_REQUESTS = 50_000
 """Of a longer log, a fixed sample of about this many is replayed."""
-_REWARD = "__reward__"
+_ROWS_AT_A_TIME, _REWARD = 500, "__reward__"
 
 Page = list[dict[str, Any]]
 """One request's rows."""
@@ -42,16 +46,19 @@ def off_policy(model: Recommender, source: Source) -> dict[str, Any]:
         return {"message": "No request has `explore`, so the log says nothing of other pages."}
     weights, rewards, groups = list[float](), list[float](), list[int]()
     users, replayed, faults = dict[Any, int](), 0, list[str]()
+    state = _Replay(model, columns)
     for number, page in enumerate(_pages(model, columns, source)):
         first = page[0]
         is_sampled = crc32(f"{number}".encode()) < 2**32 * MOST_REQUESTS / requests
-        if first[PROPENSITY] == 1 or not is_sampled:
-            continue
         try:
-            matches = _matches(model, columns, page, longest)
+            if first[PROPENSITY] in (None, 1) or not is_sampled:
+                continue
+            matches = _matches(state.before(page), columns, page, longest)
         except BadRows as error:
             faults.append(faults[0] if faults else str(error))
             continue
+        finally:
+            state.add(page)
         replayed += 1
         user = first.get(columns.user or "")
         group = users.setdefault((number,) if user is None else str(user), len(users))
@@ -67,6 +74,38 @@ def off_policy(model: Recommender, source: Source) -> dict[str, Any]:
     if estimate := self_normalised(np.array(weights), np.array(rewards), np.array(groups, np.intp)):
         return found | {"logged": float(np.mean(rewards))} | estimate._asdict()
     return {"message": "No logged slot holds the item that this model would put there."} | found
+
+
+class _Replay:
+    """Gives the model the log's earlier rows, as a server would have been given its events."""
+
+    def __init__(self, model: Recommender, columns: LogColumns) -> None:
+        self._live, self._columns = LiveModel(model, SqliteStore(None)), columns
+        self._rows, self._users = list[dict[str, Any]](), set[Any]()
+
+    def add(self, page: Page) -> None:
+        columns = self._columns
+        for row in page if self._live.reads_events else ():
+            if row[_REWARD] > 0 or columns.derived or row[PROPENSITY] is None:
+                self._rows.append({name: row[name] for name in (*columns.counted, CLICKED)})
+                if row[REQUEST_ID]:
+                    self._rows[-1][OWN_ID] = (
+                        f"{row[REQUEST_ID]}-{row.get(columns.item or POSITION)}"
+                    )
+                self._users.update([row.get(columns.user or "")] * (row[_REWARD] > 0))
+        if len(self._rows) >= _ROWS_AT_A_TIME:
+            self._post()
+
+    def before(self, page: Page) -> Recommender:
+        """It knows all of this user's clicks, and all but the last few rows of the others."""
+        if page[0].get(self._columns.user or "") in self._users:
+            self._post()
+        return self._live.latest
+
+    def _post(self) -> None:
+        with suppress(BadRows):  # the rows lack what its state is made of, so that stays frozen
+            self._live.post_events(self._rows)
+        self._rows, self._users = [], set()
 
 
 def _explored(source: Source) -> tuple[int, int]:
@@ -100,8 +139,12 @@ def _pages(model: Recommender, columns: LogColumns, source: Source) -> Iterator[
             rewards = columns.targets(columns.main, label)
         return table.append_column(_REWARD, [rewards]).to_pylist()
 
-    every = enumerate(chain.from_iterable(map(rows, filter(len, read_log(source, wanted)))))
-    for _, page in groupby(every, lambda pair: pair[1][REQUEST_ID] or pair[0]):
+    every = enumerate(
+        chain.from_iterable(map(rows, filter(len, read_log(source, wanted, every_row=True))))
+    )
+    for _, page in groupby(
+        every, lambda pair: (pair[1][PROPENSITY] and pair[1][REQUEST_ID]) or pair[0]
+    ):
         yield [row for _, row in page]
 
 

@@ -13,8 +13,10 @@ from xcrossnet_rec.data.served import PROPENSITY
 _BLOCK_BYTES = 8 * 2**20
 
 
-def read_log(source: Source, columns: Sequence[str]) -> Iterator[pa.Table]:
-    """Yield these columns in order, without the rows of late events and of those with no request.
+def read_log(
+    source: Source, columns: Sequence[str], *, every_row: bool = False
+) -> Iterator[pa.Table]:
+    """Yield these columns in order. Late events and those with no request need `every_row`.
 
     A column that a file lacks is null. A request's rows are consecutive, but may span two tables.
     """
@@ -23,4 +25,5 @@ def read_log(source: Source, columns: Sequence[str]) -> Iterator[pa.Table]:
     for file in list_files(source, request.format):
         for pending in read_blocks(file, request):
             table = pending().table
-            yield table.filter(table[PROPENSITY].is_valid()).select(list(dict.fromkeys(columns)))
+            table = table if every_row else table.filter(table[PROPENSITY].is_valid())
+            yield table.select(list(dict.fromkeys(columns)))

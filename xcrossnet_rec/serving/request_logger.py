@@ -12,18 +12,18 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from xcrossnet_rec.bundle.events import OWN_ID
 from xcrossnet_rec.bundle.ledger import Ledger
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.spelling import Row
 from xcrossnet_rec.data.derive.clock import SECOND
-from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.live.events import FUTURE
 from xcrossnet_rec.request_log import joining
 from xcrossnet_rec.request_log.columns import LogColumns
-from xcrossnet_rec.request_log.folder import LogFolder, Record
+from xcrossnet_rec.request_log.events import as_logged, event_records
+from xcrossnet_rec.request_log.folder import LogFolder
 from xcrossnet_rec.request_log.forgetting import enter_log, forget_in_log
-from xcrossnet_rec.request_log.records import Served, event_records, impression_id, request_records
+from xcrossnet_rec.request_log.pages import Served, request_records, shown_rows
 from xcrossnet_rec.request_log.request_id import RequestId
 from xcrossnet_rec.serving.live import LiveBundle
 from xcrossnet_rec.serving.messages import Answered, Refusal
@@ -34,7 +34,7 @@ from xcrossnet_rec.storage import explained_os_errors
 from xcrossnet_rec.terminal import printable
 
 _WINDOW, _LONGEST_PERIOD = 600, 3600  # seconds
-_FLUSH_SECONDS = 0.1
+_FLUSH_SECONDS, _ROWS_AT_A_TIME = 0.1, 2000
 _QUEUED_BYTES, _ITEM_BYTES = 64 * 2**20, 600
 
 _log = logging.getLogger("uvicorn.error")
@@ -73,7 +73,7 @@ class RequestLogger:
         """Make each event that names a request the same event as its row in the log will be."""
         columns = self._columns(self._bundles.current)
         return [
-            row if record["closes"] is None else _as_logged(columns, row, record)
+            row if record["closes"] is None else as_logged(columns, row, record)
             for row, record in zip(rows, event_records(columns, rows, 0), strict=True)
         ]
 
@@ -125,6 +125,16 @@ class RequestLogger:
             _log.error("The request log lost %d pages. %s", len(pages), printable(str(error)))
             return
         self._monitor.logged("written").inc(len(pages))
+        if columns.derived and not pages[0].model.staleness:
+            # A counter must see what was not clicked, as it does in training.
+            latest = time.time() * SECOND + FUTURE
+            present = (x for x, page in zip(records, pages, strict=True) if page.id.micros < latest)
+            rows = [row for one in present for row in shown_rows(columns, one)]
+            for start in range(0, len(rows), _ROWS_AT_A_TIME):
+                try:  # without replacing, since a click may have come first
+                    self._bundles.live.post_events(rows[start:][:_ROWS_AT_A_TIME], replace=False)
+                except UserError as error:
+                    _log.warning("The live state lacks some impressions. %s", printable(str(error)))
 
     def _columns(self, bundle: Any) -> LogColumns:
         if (columns := self._known.get(bundle.id)) is None:
@@ -138,22 +148,6 @@ class RequestLogger:
         window = seconds(self._window) if self._window else usual
         period = min(window, _LONGEST_PERIOD)
         return int((now + window) // period + 1) * period
-
-
-def _as_logged(columns: LogColumns, row: Row, record: Record) -> Row:
-    names = [columns.time.source, *record["outcomes"], *columns.event_ids, columns.main]
-    replaced = set(map(plain_name, names))
-    own = {name: record["shared"][name] for name in names}
-    own[OWN_ID] = impression_id(record["id"], record["keys"][0])
-    return {name: cell for name, cell in row.items() if plain_name(name) not in replaced} | own
-
-
-def _impressions(columns: LogColumns, record: Record) -> Iterator[Row]:
-    own = {name: cells for name, cells in record["own"].items() if name in columns.read}
-    shared = {name: record["shared"][name] for name in columns.read}
-    for at, key in enumerate(record["keys"]):
-        cells = {name: column[at] for name, column in own.items()}
-        yield shared | cells | {OWN_ID: impression_id(record["id"], key)}
 
 
 @contextmanager
