@@ -134,6 +134,20 @@ def fused_tables(trial: Trial) -> str:
     return f"{len(names)} optimizers, with decay and averages, are within {max(gaps):.0e}"
 
 
+def capacity(trial: Trial) -> str:
+    own = {"data.capacity": 100, "train.table_optimizer": "adagrad", "train.table_eps": 0.01}
+    own |= {"train.average_steps": 5, "train.validate_every": 10}
+    on_cpu = trial.train("capacity-cpu", own | {"sharding.type": "none", "train.device": "cpu"})
+    mixed = {"C1": "row_wise", "C2": "column_wise", "C3": "data_parallel"}
+    trial.train("capacity", own | {"train.max_steps": 10})
+    run = trial.train("capacity", own | {"sharding.tables": mixed}, trial.ranks)
+    ours, theirs = (json.loads((x / "metrics.json").read_text())["id_maps"] for x in (run, on_cpu))
+    if ours != theirs or not (evicted := sum(one["evicted"] for one in ours.values())):
+        raise Failed(f"the id maps hold {ours}, and those of the CPU {theirs}")
+    gap = trial.gap(run, on_cpu, 1e-3)
+    return f"after {evicted:,} evictions, on {trial.ranks} rank(s), within {gap:.0e} of the CPU"
+
+
 def nccl(trial: Trial) -> str:
     import torch
 
@@ -188,7 +202,10 @@ def compiled(trial: Trial) -> str:
 
 PARTS: dict[str, Callable[[Trial], str]] = {
     part.__name__: part
-    for part in (kernels, tests, sharding, fused_tables, nccl, bf16, resume, export, compiled)
+    for part in (
+        *(kernels, tests, sharding, fused_tables, capacity),
+        *(nccl, bf16, resume, export, compiled),
+    )
 }
 
 

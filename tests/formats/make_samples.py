@@ -74,7 +74,10 @@ RUNS = {
         "tasks": {"sharing": "ple", "experts": 1, "expert_hidden": [2], "tower_hidden": [2]},
         "history": {"encoder": "din", "size": 2},
     },
-    "unfinished": {"train.epochs": 2, "train.average_steps": 3, "train.sweep_every": 2},
+    "unfinished": {
+        **{"train.epochs": 2, "train.average_steps": 3, "train.sweep_every": 2},
+        "data.columns.user": {"kind": "category", "hash_size": None, "capacity": 8},
+    },
     "blend": {"blend.trees": True},
     "gbdt": {"model.name": "gbdt", "model.trees": 5, "model.leaf_rows": 5},
 }
@@ -83,7 +86,7 @@ RECOMMENDER = {
         **{key: CONFIG["data"][key] for key in ("train", "cache", "group")},
         "labels": {"item": {"kind": "next_item", "where": "clicked"}},
         "joins": [{"files": "items.csv", "key": "item", "prefix": "item_"}],
-        "columns": {"item_price": "number", "item_tags": "list"},
+        "columns": {"item_price": "number", "item_tags": {"kind": "list", "capacity": 8}},
         "split": {"time": "time"},
     },
     "model": {"name": "sasrec", "embedding_dim": 4, "max_length": 3, "layers": 1},

@@ -3,11 +3,14 @@
 from collections import Counter
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from sklearn.utils import murmurhash3_32
 
 from tests.training.made_up import keys_of
 from xcrossnet_rec.columns.id_map import FORGOTTEN, FREE, IdMap
 from xcrossnet_rec.embedding.admission import IdMapShard
+from xcrossnet_rec.hashing import fingerprints_of
 
 
 def count(shard, keys):
@@ -21,6 +24,13 @@ def find(shard, keys):
 def steps(number, size=200, seed=0, drift=20):
     random = np.random.default_rng(seed)
     return [keys_of(random.zipf(1.1, size) % 10**6 + drift * step) for step in range(number)]
+
+
+def test_an_ids_key_and_bucket_are_stored_and_so_never_change():
+    high, low = murmurhash3_32("auser-7"), murmurhash3_32("user-7", positive=True)
+    keys = fingerprints_of(pa.array(["user-7"]))
+    assert keys.tolist() == [key := high * 2**32 + low]
+    assert count(IdMapShard(1000, 1), keys).rows.tolist() == [key % 1000 // 32 * 32 + 1]
 
 
 def test_with_room_an_id_gets_its_row_in_the_step_of_its_last_needed_sighting():
