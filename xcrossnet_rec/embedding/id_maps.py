@@ -22,7 +22,7 @@ ByTable = dict[str, Numbers]
 
 
 class IdMaps:
-    """Call its methods on every rank, except `statistics`."""
+    """Call its methods on every rank, except `statistics` and `summary`."""
 
     def __init__(self, layout: Layout, world: World) -> None:
         self._world, self.shards = world, {}
@@ -50,6 +50,16 @@ class IdMaps:
             table: {"ids": admitted - evicted, "admitted": admitted, "evicted": evicted}
             for table, (admitted, evicted) in totals.items()
         }
+
+    def summary(self) -> str:
+        """Say how full the tables are."""
+        admitted, evicted = sum(self.totals.values(), np.zeros(2, np.int64))
+        shares = {x: one["ids"] / self.shards[x].capacity for x, one in self.statistics().items()}
+        fullest = max(shares, key=shares.__getitem__)
+        return (
+            f"Tables with a capacity hold {admitted - evicted:,} ids, and have evicted "
+            f"{evicted:,}. The fullest, {fullest}, is {shares[fullest]:.0%} full."
+        )
 
     def resolve(self, batch: Rows, counting: bool) -> tuple[Rows, ByTable]:
         """Put rows in the place of a batch's keys, after `counting` them.

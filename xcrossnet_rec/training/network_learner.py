@@ -96,11 +96,8 @@ class NetworkLearner(Learner):
         )
         trainer.fit()
         metrics = trainer.results()
-        for table, counts in metrics.get("id_maps", {}).items():
-            job.log.say(
-                f"The table {table} has rows for {counts['ids']:,} ids, of a capacity of "
-                f"{data.layout.tables[table] - 1:,}, and has evicted {counts['evicted']:,}."
-            )
+        if store.id_maps:
+            job.log.say(store.id_maps.summary())
         return metrics
 
     def _source(self, job: FitJob) -> BatchSource:
