@@ -52,7 +52,7 @@ def follow(folder: Path, size: int, options: Any, costs: Any) -> None:
     def timed(*arguments: Any) -> Any:
         clocks = time.perf_counter(), time.process_time()
         number = publish(*arguments)
-        costs.put((number, time.perf_counter() - clocks[0], time.process_time() - clocks[1]))
+        costs.send((number, time.perf_counter() - clocks[0], time.process_time() - clocks[1]))
         return number
 
     StreamPublisher.publish = timed  # type: ignore[method-assign, assignment]
@@ -127,12 +127,13 @@ def measure(folder: Path, size: int, options: Any) -> None:
     (folder / "logs").mkdir()
     write_events(folder / "logs", 0, options.events)
     processes = multiprocessing.get_context("spawn")
-    costs = processes.Queue()
-    trainer = processes.Process(target=follow, args=(folder, size, options, costs))
+    costs, sender = processes.Pipe(duplex=False)
+    trainer = processes.Process(target=follow, args=(folder, size, options, sender))
     trainer.start()
+    sender.close()
 
     def report(what: str, waited: str = "") -> None:
-        number, seconds, cpu_seconds = costs.get(timeout=1200)
+        number, seconds, cpu_seconds = costs.recv()
         (version,) = (one for one in xc.versions(folder / "bundle") if one.number == number)
         figures = f"{version.added_bytes / 1e6:,.2f} | {seconds:.2f} | {cpu_seconds:.2f} | {waited}"
         print(f"| {size:,} | {what} | {figures} |", flush=True)
