@@ -88,7 +88,7 @@ def test_a_server_scores_each_version_as_its_full_export_does(site, follow, tmp_
         finally:
             stop.set()
             asking.join()
-        assert server.metric("xcrossnet_reloads_total", outcome="failure") == 0
+        assert server.metric("xcrossnet_reloads_total", outcome="refused") == 0
     assert len({version for version, _ in answers}) >= ROUNDS - 1
     for version, found in answers:
         np.testing.assert_allclose(found, expected[version], rtol=0, atol=1e-6)
