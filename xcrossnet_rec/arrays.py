@@ -123,15 +123,17 @@ class SortedIndex:
         at = self.keys.searchsorted(keys)
         return self.rows.take(at, mode="clip") * (self.keys.take(at, mode="clip") == keys)
 
+    def find_one(self, key: int) -> int:
+        """For a single key, NumPy's calls cost several times what the search does."""
+        at = bisect_left(known := self.keys.data, key)
+        return int(self.rows.item(at)) if at < len(known) and known[at] == key else 0
+
 
 def find_in_each(indexes: Sequence[SortedIndex], keys: NDArray[np.uint64]) -> NDArray[np.int32]:
     """Find each row of `[n, B]` keys in its own index."""
     if keys.shape[1] != 1:
         return np.array([index.find(own) for index, own in zip(indexes, keys, strict=True)])
-    rows = []  # for a single key, NumPy's calls cost several times what the search does
-    for index, key in zip(indexes, keys.ravel().tolist(), strict=True):
-        at = bisect_left(known := index.keys.data, key)
-        rows.append(index.rows.item(at) if at < len(known) and known[at] == key else 0)
+    rows = [x.find_one(key) for x, key in zip(indexes, keys.ravel().tolist(), strict=True)]
     return np.array(rows, np.int32)[:, None]
 
 

@@ -12,6 +12,7 @@ import xcrossnet_rec as xc
 from benchmarks.stream_kills import START
 from tests.serving.running import running_server, wait_until
 from xcrossnet_rec.bundle.manifest import Manifest
+from xcrossnet_rec.data.forgotten import id_hashes
 from xcrossnet_rec.export import compaction
 from xcrossnet_rec.export.network import reusing
 from xcrossnet_rec.streaming.publishing import StreamPublisher
@@ -22,6 +23,8 @@ COLUMNS = {
     "user": {"kind": "category", "capacity": 40},
     "item": {"kind": "category", "capacity": 64},
     "brand": {"kind": "category", "max_size": 12},
+    "brands": {"kind": "sequence", "target": "brand", "max_length": 2}
+    | {"from_log": {"by": ["item"], "item": "brand"}},
     "history": {"kind": "sequence", "target": "item", "max_length": 3}
     | {"from_log": {"by": ["user"], "item": "item"}},
 }
@@ -93,6 +96,7 @@ def test_a_server_scores_each_version_as_its_full_export_does(site, follow, tmp_
     for version, found in answers:
         np.testing.assert_allclose(found, expected[version], rtol=0, atol=1e-6)
     assert {"tables.bin.delta-2", "ids.bin.delta-2", "features-0.bin.delta-1"} <= files
+    assert {"vocabulary-0.arrow.delta-2", "features-2.bin.delta-1"} <= files
     assert "model.onnx" not in files
     model = xc.scoring.open_model(site.bundle)
     assert model.unseen(model.score_rows(rows[:25], None))["user"].any(), "no id was evicted"
@@ -107,6 +111,7 @@ def test_it_resumes_with_a_delta_keeps_a_rollback_and_forgets(site, follow, monk
     user, stranger = rows[0], rows[0] | {"user": "a stranger"}
     assert np.ptp(xc.load(site.bundle).predict([user, stranger])) > 1e-4
     xc.forget(site.bundle, "user", [user["user"]])
+    xc.forget(site.bundle, "brand", [9])  # which only a delta of its vocabulary has
     served = xc.roll_back(site.bundle, first)
     assert follow([3]).version == last and Manifest.read(site.bundle).id == served
     assert capsys.readouterr().err.count(f"--to {last}`") == 1
@@ -115,3 +120,6 @@ def test_it_resumes_with_a_delta_keeps_a_rollback_and_forgets(site, follow, monk
     assert follow([4]).version > last
     for version in xc.versions(site.bundle):
         assert np.ptp(xc.load(version.path).predict([user, stranger])) < 1e-6
+        signs = [one.tobytes() for one in id_hashes([user["user"], 9]).ravel()]
+        holders = [x for x in version.path.glob("[iv]*") for one in signs if one in x.read_bytes()]
+        assert not holders

@@ -1,7 +1,8 @@
 """Name the deltas of a bundle's files, and read those that hold rows.
 
 A large file is a snapshot, over which `FILE.delta-1`, `FILE.delta-2` and so on lie in that order.
-A side table's deltas are side tables. Those of embedding tables and of id maps hold end to end:
+A side table's deltas are side tables. Those of embedding tables, id maps and vocabularies hold
+end to end:
 
     values     [n, width], padded to 8 bytes
     addresses  int64 [n], ascending: which rows they are
@@ -12,6 +13,7 @@ import re
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,8 +21,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from xcrossnet_rec.arrays import spans
-from xcrossnet_rec.columns.vocabulary import locate
+from xcrossnet_rec.arrays import SortedIndex, spans
+from xcrossnet_rec.columns.vocabulary import Keys, Vocabulary, locate
 from xcrossnet_rec.storage import replacing
 
 Addresses = NDArray[np.int64]
@@ -96,6 +98,44 @@ class PatchedBuckets:
                 owners, places = np.arange(len(keys)).repeat(counts), spans(starts, counts)
                 keys[owners, delta.addresses[places] - borders[0, owners]] = delta.values[places, 0]
         return keys
+
+
+class PatchedVocabulary(SortedIndex):
+    """A vocabulary under deltas, which give a key its row, or 0, and its frequency's bits."""
+
+    def __init__(self, snapshot: Vocabulary, deltas: Sequence[RowDelta]) -> None:
+        self.keys, self.rows = snapshot.keys, snapshot.rows
+        self._snapshot, self._deltas = snapshot, deltas
+
+    @cached_property
+    def values(self) -> pa.Array:
+        last = max(int(one.values[:, 0].max(initial=0)) for one in self._deltas)
+        return pa.nulls(max(len(self._snapshot), last + 1))
+
+    @cached_property
+    def frequency(self) -> NDArray[np.float32]:
+        found = np.resize(self._snapshot.frequency, len(self))
+        for rows, bits in (one.values.T for one in self._deltas):
+            found.view(np.int32)[rows] = bits
+        return found
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def find(self, keys: Keys) -> NDArray[np.int32]:
+        found = np.zeros((len(keys), 2), np.int32)
+        found[:, 0] = super().find(keys)
+        for delta in self._deltas:
+            delta.apply(keys.view(np.int64), found)
+        return found[:, 0]
+
+    def find_one(self, key: int) -> int:
+        address = key - (key >> 63 << 64)
+        for delta in reversed(self._deltas):
+            at = delta.addresses.searchsorted(address)
+            if at < len(delta.addresses) and delta.addresses[at] == address:
+                return int(delta.values[at, 0])
+        return super().find_one(key)
 
 
 def write_row_delta(

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
 
-from xcrossnet_rec.bundle.deltas import PatchedBuckets, RowDelta, chain_of
+from xcrossnet_rec.bundle.deltas import PatchedBuckets, PatchedVocabulary, RowDelta, chain_of
 from xcrossnet_rec.bundle.embedding_store import MappedEmbeddingStore, TablesFile
 from xcrossnet_rec.columns.encoder import FeatureEncoder
 from xcrossnet_rec.columns.id_map import IdMap, by_feature, first_slots, stored_maps
 from xcrossnet_rec.columns.vocabulary import Vocabulary
 from xcrossnet_rec.data.derive.side_table import layered
-from xcrossnet_rec.data.encoder import SPEC_FILE, EncoderSpec, part_path
+from xcrossnet_rec.data.encoder import SPEC_FILE, EncoderSpec, part_name
 
 T = TypeVar("T")
 IDS = "ids.bin"  # the id maps of the tables with a capacity
@@ -70,13 +70,24 @@ class BundleFiles:
 
     def encoder(self, prefix: str = "") -> FeatureEncoder:
         spec, kind = self.spec(prefix), f"{prefix}vocabulary"
-        paths = {x: part_path(self.folder, kind, at) for at, x in enumerate(spec.vocabularies)}
+        names = {table: part_name(kind, at) for at, table in enumerate(spec.vocabularies)}
 
         def load() -> FeatureEncoder:
-            known = {x: Vocabulary.load(path, self.read(path.name)) for x, path in paths.items()}
-            return spec.feature_encoder(known)
+            return spec.feature_encoder({x: self.vocabulary(name) for x, name in names.items()})
 
-        return self.once(load, "encoder", [prefix + SPEC_FILE, *(x.name for x in paths.values())])
+        read = [name for name in self.names if name.startswith(f"{kind}-")]
+        return self.once(load, "encoder", [prefix + SPEC_FILE, *read])
+
+    def vocabulary(self, name: str) -> Vocabulary:
+        def load() -> Vocabulary:
+            snapshot = Vocabulary.load(self.folder / name, self.read(name))
+            deltas = self.vocabulary_deltas(name)
+            return cast(Vocabulary, PatchedVocabulary(snapshot, deltas)) if deltas else snapshot
+
+        return self.once(load, "vocabulary", self.chain(name))
+
+    def vocabulary_deltas(self, name: str) -> list[RowDelta]:
+        return [RowDelta.read(self.read(x), np.int32, 2) for x in self.chain(name)[1:]]
 
 
 def map_file(path: Path) -> pa.Buffer:

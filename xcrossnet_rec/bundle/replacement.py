@@ -59,6 +59,7 @@ class LedgerWriter:
 
     def __init__(self, bundle: Path) -> None:
         self.bundle, self._folder = bundle, ledger_folder(bundle)
+        self._verified: set[object] = set()
         _require_ledger(self._folder)
         finish_exchange(bundle)
         self.ledger = ledger = Ledger.read(bundle)
@@ -83,12 +84,22 @@ class LedgerWriter:
     def copy(self, source: Path) -> Path:
         """Check a bundle, and return a scratch copy. Its files may only be replaced."""
         manifest, folder = Manifest.read(source), self.scratch()
-        manifest.verify(source)
         for name, file in manifest.files.items():
+            self._verify(manifest, source, name)
             is_large = file.bytes >= _LINKED_FROM_BYTES
             (link_or_copy if is_large else shutil.copyfile)(source / name, folder / name)
         shutil.copyfile(source / MANIFEST, folder / MANIFEST)
         return folder
+
+    def _verify(self, manifest: Manifest, folder: Path, name: str) -> None:
+        """Read a large file only once, however many versions share it."""
+        file, key = manifest.files[name], None
+        with suppress(OSError):
+            stat = (folder / name).stat()
+            key = file.sha256, stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns
+        if key not in self._verified or file.bytes < _LINKED_FROM_BYTES:
+            manifest.verify(folder, [name])
+            self._verified.add(key)
 
     def link(self, source: Path) -> Path:
         """Return a scratch copy of a kept version that reads and writes none of its files."""
@@ -173,7 +184,7 @@ class LedgerWriter:
                 names = {file: name for name, file in manifest.files.items()}
                 for name, file in [pair for pair in missing.items() if pair[1] in names]:
                     if not (staged / name).samefile(folder / names[file]):
-                        manifest.verify(folder, [names[file]])
+                        self._verify(manifest, folder, names[file])
                         os.link(folder / names[file], link := staged.with_name("link"))
                         link.replace(staged / name)
                     del missing[name]

@@ -84,12 +84,17 @@ class Forgotten:
             for table, sources in self._dynamic_sources(schema).items()
         }
 
+    def marks_in_table(self, schema: Schema, table: str, hashes: Hashes) -> NDArray[np.bool_]:
+        """Mark the forgotten ones among the values of any of the columns that share a table."""
+        marked = np.zeros(hashes.shape, bool)
+        for one in schema.inputs:
+            if one.table_name == table and one.source in self:
+                marked |= self.marks(one.source, hashes)
+        return marked
+
     def marks_in_map(self, schema: Schema, table: str, keys: IdKeys) -> NDArray[np.bool_]:
         """Mark the forgotten ones among the keys of a table's id map."""
-        marked = np.zeros(keys.shape, bool)
-        for source in self._dynamic_sources(schema).get(table, ()):
-            marked |= self.marks(source, keys.view(np.uint64))
-        return marked
+        return self.marks_in_table(schema, table, keys.view(np.uint64))
 
     def _dynamic_sources(self, schema: Schema) -> dict[str, list[str]]:
         sources: dict[str, list[str]] = {}

@@ -1,7 +1,6 @@
 """Building a bundle from a run, and checking it against that run."""
 
 import shutil
-from collections.abc import Collection
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -63,7 +62,7 @@ def build_bundle(
     network, inputs = write_network(run, folder, write_tables)
     if (lack := standalone.why_impossible(schema)) is None and not is_streamed:
         standalone.write_standalone(folder, encoder, network, inputs.declared, inputs.tables)
-    write_encoder(encoder, folder, encoder.vocabularies)
+    write_encoder(encoder, folder)
     if (encoder.folder / POPULARITY_FILE).exists():
         shutil.copyfile(encoder.folder / POPULARITY_FILE, folder / POPULARITY_FILE)
     write_json(folder / EXAMPLE, {"rows": checking.made_up_rows(encoder, 1, {})})
@@ -113,10 +112,8 @@ def write_network(
     return network, inputs
 
 
-def write_encoder(encoder: Encoder, folder: Path, tables: Collection[str]) -> None:
-    """Write its spec, and the vocabularies of these tables, which keep their ids' hashes alone."""
-    paths = [part_path(folder, "vocabulary", at) for at in range(len(encoder.vocabularies))]
-    for path, (table, vocabulary) in zip(paths, encoder.vocabularies.items(), strict=True):
-        if table in tables:
-            replace(vocabulary, values=pa.nulls(len(vocabulary))).save(path)
+def write_encoder(encoder: Encoder, folder: Path, *, vocabularies: bool = True) -> None:
+    """Write what scoring needs of it. The vocabularies keep their ids' hashes, and not the ids."""
+    for at, one in enumerate(encoder.vocabularies.values() if vocabularies else ()):
+        replace(one, values=pa.nulls(len(one))).save(part_path(folder, "vocabulary", at))
     encoder.spec.model_copy(update={"side_tables": ()}).save(folder / SPEC_FILE, ())

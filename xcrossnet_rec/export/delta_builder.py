@@ -28,7 +28,8 @@ from xcrossnet_rec.bundle.manifest import (
 from xcrossnet_rec.bundle.network import OnnxNetwork
 from xcrossnet_rec.columns.id_map import FORGOTTEN, IdKeys, first_slots
 from xcrossnet_rec.columns.transforms import Transform
-from xcrossnet_rec.data.derive.side_table import layers_of
+from xcrossnet_rec.columns.vocabulary import Keys
+from xcrossnet_rec.data.derive.side_table import SideTable, layers_of
 from xcrossnet_rec.data.derive.state import shipped_tables, state_name
 from xcrossnet_rec.data.encoder import Encoder, EncoderSpec, part_name, write_side_table
 from xcrossnet_rec.data.forgotten import Forgotten
@@ -36,12 +37,12 @@ from xcrossnet_rec.data.popularity import POPULARITY_FILE
 from xcrossnet_rec.data.store.removal import remove_keys
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export import building, compaction
-from xcrossnet_rec.export.forgetting_ids import forget_in_vocabularies
 from xcrossnet_rec.export.network import random_inputs
 from xcrossnet_rec.export.row_deltas import Verify, add_ids, add_rows
 from xcrossnet_rec.export.side_tables import encode_side_tables
 from xcrossnet_rec.export.state_check import TOLERANCE, largest_difference
-from xcrossnet_rec.export.state_deltas import layers_for
+from xcrossnet_rec.export.state_deltas import NO_KEYS, layers_for
+from xcrossnet_rec.export.vocabulary_deltas import add_vocabulary, keys_holding
 from xcrossnet_rec.runs.recalibration import recalibrated
 from xcrossnet_rec.runs.trained import TrainedRun
 
@@ -101,8 +102,8 @@ class DeltaBuilder:
             add_ids(staged, *self._slots(update, forgotten), verify)
         if update.encoder:
             self._write_totals(staged, update.encoder.folder / POPULARITY_FILE, update)
-            self._write_encoder(staged, before, update.encoder, forgotten)
-            _write_state(staged, before, update.encoder, forgotten)
+            outdated = self._write_encoder(staged, before, update.encoder, forgotten, verify)
+            _write_state(staged, before, update.encoder, outdated, forgotten)
             encode_side_tables(staged, before)
         known = {
             name: file
@@ -154,28 +155,37 @@ class DeltaBuilder:
             shutil.copyfile(totals, staged / totals.name)
             self._bytes_since_totals = 0
 
-    def _write_encoder(self, staged: Path, before: Manifest, new: Encoder, ids: Forgotten) -> None:
-        """Replace what has changed of it, and drop the encoded tables which that outdates."""
-        old, spec = self._spec, new.spec
-        names = enumerate(spec.vocabularies)
-        tables = {table for at, table in names if _differs(part_name("vocabulary", at), spec, old)}
-        changed = {
-            one.input
-            for one, former in zip(_transforms(spec), _transforms(old), strict=True)
-            if one != former or getattr(one, "table", None) in tables
-        }
-        if not changed:
-            return
-        building.write_encoder(new, staged, tables)
-        if tables:
-            forget_in_vocabularies(staged, spec, ids)
-        sources, files = (
-            {x.source for x in spec.reading.inputs if x.name in changed},
-            BundleFiles(staged),
-        )
-        for at in range(len(before.side_tables)):
-            if sources & set(files.side_table(side_file(at)).column_names):
-                _remove(staged, *files.chain(features_file(at)))
+    def _write_encoder(
+        self, staged: Path, before: Manifest, new: Encoder, ids: Forgotten, verify: Verify
+    ) -> dict[str, Keys]:
+        """Bring it up to date. Return, by table of state, the keys that it now encodes otherwise.
+
+        Any other encoded table that it outdates is dropped.
+        """
+        old, spec, moved = self._spec, new.spec, {}
+        for at, (table, vocabulary) in enumerate(new.vocabularies.items()):
+            if _differs(name := part_name("vocabulary", at), spec, old):
+                unwanted = ids.marks_in_table(spec.reading, table, vocabulary.keys)
+                moved[table] = add_vocabulary(staged, name, vocabulary, unwanted, verify)
+        pairs = zip(_transforms(spec), _transforms(old), strict=True)
+        if refitted := {one.input for one, former in pairs if one != former}:
+            building.write_encoder(new, staged, vocabularies=False)
+        files, outdated = BundleFiles(staged), {}
+        for at, name in enumerate(before.side_tables):
+            if not (encoded := files.chain(features_file(at))):
+                continue
+            table = SideTable(files.side_table(side_file(at)))
+            columns = [one for one in spec.reading.inputs if one.source in table.columns]
+            found = [
+                keys_holding(table.table, own, values, spec.reading.format)
+                for of, values in moved.items()
+                if len(values) and (own := [one for one in columns if one.table_name == of])
+            ]
+            outdated[name] = np.concatenate([NO_KEYS, *found])
+            is_whole = len(outdated[name]) and not name.startswith(state_name(""))
+            if is_whole or any(one.name in refitted for one in columns):
+                _remove(staged, *encoded)
+        return outdated
 
     def _check(self, staged: Path) -> None:
         """Refuse a version that a server would, or whose network is not the model."""
@@ -211,7 +221,9 @@ def _differs(file: str, new: EncoderSpec, old: EncoderSpec) -> bool:
     return (new.checksums or {}).get(file) != (old.checksums or {}).get(file, "")
 
 
-def _write_state(staged: Path, before: Manifest, encoder: Encoder, ids: Forgotten) -> None:
+def _write_state(
+    staged: Path, before: Manifest, encoder: Encoder, outdated: Mapping[str, Keys], ids: Forgotten
+) -> None:
     """Give each table of state a delta of the keys that have changed."""
     files = BundleFiles(staged)
     names: Any = dict.fromkeys(encoder.spec.side_tables)  # so that no join is read
@@ -219,9 +231,11 @@ def _write_state(staged: Path, before: Manifest, encoder: Encoder, ids: Forgotte
         if name not in before.side_tables or not name.startswith(state_name("")):
             continue
         at = before.side_tables.index(name)
-        layers = layers_for(table, served := files.side_table(side_file(at)))
+        served, also = files.side_table(side_file(at)), outdated.get(name, NO_KEYS)
+        layers = layers_for(table, served, also)
         kept, former = len(layers) - 1, layers_of(served)
-        if len(layers) == len(former) and layers[-1].equals(former[-1], check_metadata=True):
+        is_held = len(layers) == len(former) and layers[-1].equals(former[-1], check_metadata=True)
+        if is_held and not len(also):
             continue
         for one in (side_file(at), features_file(at)):
             _remove(staged, *files.chain(one)[kept:])

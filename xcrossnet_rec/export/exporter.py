@@ -168,7 +168,7 @@ class Export:
     def of_bundle(self, source: Path) -> ExportReport:
         """Keep a bundle's model and state, with another catalogue or without the state."""
         writer, is_own = self.writer, source == self.writer.bundle
-        staged = writer.copy_serving() if is_own else writer.copy(source)
+        staged = writer.copy_serving() if is_own else _copy_of(source, writer)
         tables = side_tables.read_side_tables(staged)
         if self.retriever is not None:
             retriever = self._chosen_retriever(source, Manifest.read(staged).graph is None)
@@ -280,6 +280,16 @@ def _with_state_of(staged: Path, tables: Tables, run: Path) -> Tables:
         theirs[SEQUENCES] = sequences_table(SequenceLog(encoder.folder, encoder.spec))
     schema = Manifest.read(staged).reading
     return side_tables.with_state_of(schema, tables, encoder.spec.reading, theirs)
+
+
+def _copy_of(source: Path, writer: LedgerWriter) -> Path:
+    """Copy another bundle: from its kept version, if a stream swaps its folder meanwhile."""
+    try:
+        return writer.copy(source)
+    except (UserError, OSError):
+        if (current := (theirs := Ledger.read(source)).current) and current.command == STREAM:
+            return writer.copy(theirs.folder_of(current))
+        raise
 
 
 def _lineage_of(source: Path, writer: LedgerWriter) -> Lineage:

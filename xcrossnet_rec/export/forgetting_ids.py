@@ -10,13 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from xcrossnet_rec.bundle.deltas import write_row_delta
 from xcrossnet_rec.bundle.files import BundleFiles
 from xcrossnet_rec.bundle.manifest import EXAMPLE, IDS, VOCABULARY, side_file
 from xcrossnet_rec.bundle.recommending.stored import RETRIEVER
 from xcrossnet_rec.columns.id_map import FORGOTTEN, first_slots
 from xcrossnet_rec.columns.vocabulary import IdStatistics, Vocabulary
 from xcrossnet_rec.data.derive.side_table import SideTable
-from xcrossnet_rec.data.encoder import SPEC_FILE, EncoderSpec, part_path
+from xcrossnet_rec.data.encoder import SPEC_FILE, EncoderSpec, part_name, part_path
 from xcrossnet_rec.data.forgotten import Forgotten
 from xcrossnet_rec.data.row_parser import Schema
 from xcrossnet_rec.data.store.removal import remove_keys
@@ -56,6 +57,7 @@ def forget_in_bundle(folder: Path, forgotten: Forgotten) -> Removed:
             )
             files.append(VOCABULARY)
         in_maps = _forget_in_id_maps(folder, prefix, spec, forgotten)
+        in_maps |= _forget_in_vocabulary_deltas(folder, kind, spec, forgotten)
         counts, files = counts | in_maps, [*files, *in_maps]
     if _forget_in_example(folder / EXAMPLE, forgotten):
         files.append(EXAMPLE)
@@ -94,6 +96,23 @@ def forget_in_vocabularies(
                 _with_stand_ins(counted, ~marked, text_keys(texts)).save(path)
                 changed[at] = rows
     return changed
+
+
+def _forget_in_vocabulary_deltas(
+    folder: Path, kind: str, spec: EncoderSpec, forgotten: Forgotten
+) -> dict[str, int]:
+    """Drop the ids' entries, and return how many each file that was replaced had."""
+    files, counts = BundleFiles(folder), {}
+    for at, table in enumerate(spec.vocabularies):
+        snapshot = part_name(kind, at)
+        for name, delta in zip(
+            files.chain(snapshot)[1:], files.vocabulary_deltas(snapshot), strict=True
+        ):
+            marked = forgotten.marks_in_table(spec.reading, table, delta.addresses.view(np.uint64))
+            if marked.any():
+                write_row_delta(folder / name, [(delta.addresses[~marked], delta.values[~marked])])
+                counts[name] = int(marked.sum())
+    return counts
 
 
 def _forget_in_id_maps(

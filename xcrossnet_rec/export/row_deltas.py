@@ -47,7 +47,7 @@ def add_rows(
     parts = ((addresses, rounded(values, layout.precision)) for addresses, values in parts)
     write_row_delta(folder / delta_file(name, len(files.chain(name))), parts, scale)
     store, chain = files.embeddings(name, layout), files.chain(name)
-    if _merge(folder, chain, store.deltas, verify):
+    if merge_deltas(folder, chain, store.deltas, verify):
         return layout
     for one in chain:
         (folder / one).unlink()  # it stays readable where it is mapped
@@ -71,7 +71,7 @@ def add_ids(folder: Path, slots: Addresses, keys: NDArray[np.int64], verify: Ver
     write_row_delta(
         folder / delta_file(IDS, len(files.chain(IDS))), [(slots[is_new], keys[is_new])]
     )
-    if _merge(folder, chain := files.chain(IDS), deltas := files.id_deltas(), verify):
+    if merge_deltas(folder, chain := files.chain(IDS), deltas := files.id_deltas(), verify):
         return
     with replacing(folder / IDS) as scratch:
         whole = np.memmap(shutil.copyfile(folder / IDS, scratch), np.int64, "r+")
@@ -82,7 +82,9 @@ def add_ids(folder: Path, slots: Addresses, keys: NDArray[np.int64], verify: Ver
         (folder / name).unlink()
 
 
-def _merge(folder: Path, chain: list[str], deltas: Sequence[RowDelta], verify: Verify) -> bool:
+def merge_deltas(
+    folder: Path, chain: list[str], deltas: Sequence[RowDelta], verify: Verify
+) -> bool:
     """Merge the newest deltas, if they are too many. False: only a new snapshot will do."""
     kept = files_kept([(folder / name).stat().st_size for name in chain])
     verify(chain[kept:-1])
@@ -184,7 +186,7 @@ def _link(bundle: Path, chain: list[str], snapshot: Path) -> None:
 
 def _union(parts: list[Addresses]) -> Addresses:
     every = np.sort(np.concatenate(parts), kind="stable")  # a merge, since each part ascends
-    return every[np.diff(every, prepend=-1) > 0]
+    return every[np.append(True, every[1:] != every[:-1])[: len(every)]]
 
 
 class _TooMany(Exception):

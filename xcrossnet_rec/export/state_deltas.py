@@ -1,6 +1,6 @@
 """Find the keys whose histories or counters have changed, and make a delta of their rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import polars as pl
@@ -19,6 +19,8 @@ from xcrossnet_rec.data.derive.side_table import (
 from xcrossnet_rec.data.derive.state import state_name
 from xcrossnet_rec.export.compaction import files_kept, room_for_deltas
 
+NO_KEYS = np.zeros(0, np.uint64)
+
 
 def as_deltas(
     tables: Mapping[str, pa.Table], served: Mapping[str, pa.Table]
@@ -32,29 +34,33 @@ def as_deltas(
     }
 
 
-def layers_for(table: pa.Table, served: pa.Table) -> list[pa.Table]:
-    """Return a snapshot and deltas that hold `table`. All but the last are layers of `served`."""
+def layers_for(table: pa.Table, served: pa.Table, also: Hashes = NO_KEYS) -> list[pa.Table]:
+    """Return a snapshot and deltas that hold `table`. All but the last are layers of `served`.
+
+    The last one `also` holds these keys, even if their rows are as they were.
+    """
     new, old, layers = SideTable(table), SideTable(served), layers_of(served)
     is_alike = new.schema == old.schema and new.header.defaults == old.header.defaults
     if not is_alike or room_for_deltas(layers[0].nbytes) < 0:
         return [new.table]
-    digests = _digests(new.table)
-    delta = _delta(new, digests, layers)
+    (keys, ours), (former, theirs) = _digests(new.table), _digests(old.table)
+    places, is_same = locate(keys, former)
+    is_same[is_same] = ours[is_same] == theirs[places[is_same]]
+    changed = [keys[~is_same], former[~locate(former, keys)[1]], also]
+    delta = _delta(new, old, np.concatenate(changed))
     if not len(delta) and new.header == old.header:
         return layers
     if not (kept := files_kept([one.nbytes for one in (*layers, delta)])):
         return [new.table]
-    return [*layers[:kept], delta if kept == len(layers) else _delta(new, digests, layers[:kept])]
+    if merged := [one[KEY].to_numpy() for one in layers[kept:]]:
+        delta = _delta(new, SideTable(layered(layers[:kept])), np.concatenate([*changed, *merged]))
+    return [*layers[:kept], delta]
 
 
-def _delta(new: SideTable, digests: tuple[Hashes, Hashes], layers: Sequence[pa.Table]) -> pa.Table:
-    old = SideTable(layered(layers))
-    (keys, ours), (former, theirs) = digests, _digests(old.table)
-    places, found = locate(keys, former)
-    found[found] = ours[found] == theirs[places[found]]
-    changed = new.rows_of(keys[~found])
-
-    gone = old.rows_of(former[~locate(former, keys)[1]])
+def _delta(new: SideTable, old: SideTable, keys: Hashes) -> pa.Table:
+    """Return these keys' new rows, and a mark for each that has only old ones."""
+    changed = new.rows_of(keys)
+    gone = old.rows_of(keys[~locate(keys, changed[KEY].to_numpy())[1]])
     gone = gone.take(np.unique(gone[KEY].to_numpy(), return_index=True)[1])
     # What they held goes. Their keys' parts stay, since `forget` finds a row by them.
     names = {KEY, *key_part_names(len(new.keys))}
