@@ -35,7 +35,7 @@ def clicks(number):
     draw = np.random.default_rng(number)
     price, item = draw.normal(size=ROUND).round(3), 20 * number + draw.integers(40, size=ROUND)
     columns = {"user": [f"u{x}" for x in 15 * number + draw.integers(30, size=ROUND)]}
-    columns |= {"item": item, "brand": item // 8, "price": price}
+    columns |= {"item": item, "brand": [f"b{x // 8}" for x in item], "price": price}
     columns["time"] = START + 10 * (ROUND * number + np.arange(ROUND))
     return pa.table(columns | {"clicked": 1 * (draw.random(ROUND) < 1 / (1 + np.exp(2 * price)))})
 
@@ -111,7 +111,7 @@ def test_it_resumes_with_a_delta_keeps_a_rollback_and_forgets(site, follow, monk
     user, stranger = rows[0], rows[0] | {"user": "a stranger"}
     assert np.ptp(xc.load(site.bundle).predict([user, stranger])) > 1e-4
     xc.forget(site.bundle, "user", [user["user"]])
-    xc.forget(site.bundle, "brand", [9])  # which only a delta of its vocabulary has
+    xc.forget(site.bundle, "brand", ["b9"])  # which only a delta of its vocabulary has
     served = xc.roll_back(site.bundle, first)
     assert follow([3]).version == last and Manifest.read(site.bundle).id == served
     assert capsys.readouterr().err.count(f"--to {last}`") == 1
@@ -120,6 +120,6 @@ def test_it_resumes_with_a_delta_keeps_a_rollback_and_forgets(site, follow, monk
     assert follow([4]).version > last
     for version in xc.versions(site.bundle):
         assert np.ptp(xc.load(version.path).predict([user, stranger])) < 1e-6
-        signs = [one.tobytes() for one in id_hashes([user["user"], 9]).ravel()]
+        signs = [one.tobytes() for one in id_hashes([user["user"], "b9"]).ravel()]
         holders = [x for x in version.path.glob("[iv]*") for one in signs if one in x.read_bytes()]
         assert not holders
