@@ -150,9 +150,8 @@ def compare(live: tuple[str, int], frozen: tuple[str, int], source: Any, options
     for name, own in zip(("live", "frozen"), taken, strict=True):
         median, high = np.percentile(own, [50, 99])
         print(f"/recommend, {name}: median {median:.2f} ms, p99 {high:.2f}, of {len(own):,}")
-    print(
-        f"Live state takes {(ratio := np.median(taken[0]) / np.median(taken[1])):.2f} times as long."
-    )
+    ratio = np.median(taken[0]) / np.median(taken[1])
+    print(f"Live state takes {ratio:.2f} times as long.")
     return bool(ratio <= SLOWDOWN and rate >= 0.99 * RATE)
 
 

@@ -40,6 +40,11 @@ def early(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def whole(tmp_path_factory):
+    return model_of(prepare(market_config(tmp_path_factory.mktemp("whole"), LOG)))
+
+
+@pytest.fixture(scope="session")
 def market_bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("market")
     small = {"model": {"name": "dnn", "embedding_dim": 4, "hidden": [8]}, "sharding.type": "none"}

@@ -28,11 +28,6 @@ from xcrossnet_rec.live.follower import LiveModel
 from xcrossnet_rec.live.sqlite_store import SqliteStore
 
 
-@pytest.fixture(scope="module")
-def whole(tmp_path_factory):
-    return model_of(prepare(market_config(tmp_path_factory.mktemp("whole"), LOG)))
-
-
 @pytest.fixture(scope="module", params=[(1, 0), (2, 2), (3, 24)])
 def case(request, tmp_path_factory):
     """A seeded log and a lag in hours, the model of its first days, and each row's true cells."""

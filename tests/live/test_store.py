@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 
 from tests.live.conftest import KNOWN, LOG
-from tests.live.market import assert_same_state, cell
+from tests.live.market import DAY, assert_same_state, cell
 from tests.live.redis_server import RedisServer
 from tests.serving.running import wait_until
 from xcrossnet_rec import UserError
 from xcrossnet_rec.bundle.events import OWN_ID
+from xcrossnet_rec.data.derive.state import LAST_EVENTS
 from xcrossnet_rec.data.forgotten import Forgotten, id_hashes
-from xcrossnet_rec.live import follower
+from xcrossnet_rec.live import follower, view
 from xcrossnet_rec.live.follower import LiveModel
 from xcrossnet_rec.live.forgetting import forget_in_store
 from xcrossnet_rec.live.locations import open_store
@@ -94,6 +95,31 @@ def test_forgotten_ids_leave_the_files_and_are_not_stored_again(early, location,
     assert not is_on_disk()
     other.post_events(NEW[20:])
     assert_same_state(live.current, other.current)
+
+
+def test_another_bundle_is_spared_what_it_holds_and_the_items(early, whole, monkeypatch):
+    monkeypatch.setattr(view, "_MARKED_EVERY", 10)
+    monkeypatch.delitem(whole.reader.side_tables, LAST_EVENTS)  # so its own end is the border
+    live, asked = LiveModel(early, store := SqliteStore(None)), []
+    live.post_items([{"item": 3, "price": 1}])
+    later = [row | {"time": row["time"] + 9 * DAY} for row in NEW[:5]]
+    for rows in (NEW[:30], NEW[30:], later):
+        live.post_events(rows)
+    read = store.read
+    monkeypatch.setattr(store, "read", lambda *place: asked.append(place) or read(*place))
+    live.move_to(whole)
+    assert asked == [(EVENTS, len(NEW))]
+    assert_same_state(live.current, LiveModel(whole, store).current)
+    assert live.current.reader.parse({"item": [3], "user": [None]}, "{}").columns["price"] == 1
+
+
+def test_a_request_does_not_wait_long_for_a_model_that_is_behind(early, store, monkeypatch):
+    (writer := LiveModel(early, store)).post_events(NEW)
+    monkeypatch.setattr(follower, "_LONGEST_WAIT", 0)
+    assert (live := LiveModel(early, store)).current.staleness == "behind"
+    live.catch_up()
+    assert live.current.staleness is None
+    assert_same_state(live.current, writer.current)
 
 
 def test_stored_events_that_another_model_cannot_read_are_passed_over(early, store):

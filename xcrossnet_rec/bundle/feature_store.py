@@ -170,7 +170,11 @@ class FeatureTable:
             shutil.copyfileobj(items, file)
 
     def _encode(self, rows: pa.Table | pa.RecordBatch) -> Features:
-        return self._store.encode({name: rows[name] for name in self.features}, self._place)
+        raw = {name: rows[name] for name in self.features}
+        if self.is_listing:
+            return self._store.encode(raw, self._place)
+        blanks = {_BLANK + name: np.asarray(cells.is_null()) for name, cells in raw.items()}
+        return self._store.encoder.encode(raw, self._place) | blanks  # state has no markers
 
     def _unknown(self) -> Features:
         """Return the features of a key that the table lacks."""

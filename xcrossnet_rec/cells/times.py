@@ -38,6 +38,7 @@ _COMPACT |= {17: "%Y%m%d%H%M%S%3f"}
 _ISO_CLOCK = r"(19|20)\d\d-\d\d-\d\d[ T]\d\d:\d\d(:\d\d(\.\d{1,9})?)?"
 _ISO = re.compile(rf"{_ISO_CLOCK}Z?", re.ASCII)
 _EPOCH = re.compile(r"1[0-8]\d{8}(\d{3})?", re.ASCII)  # seconds or milliseconds, and no date
+_SECONDS = re.compile(r"1[0-8]\d{8}(\.\d+)?", re.ASCII)
 # What follows a clock: `+02:00[Europe/Zurich]`, `GMT+0200 (...)` or `CEST`, and in C a year.
 _ZONE = (
     r"(?P<clock>\d:\d\d(?:[.,]\d+)?(?: ?[AaPp][Mm]\b)?|(?:T|\d{6})\d{6}(?:\.\d+)?)"
@@ -131,6 +132,8 @@ def _usual(texts: tuple[str, ...], pattern: str | None, zone: str | None) -> Mic
         return None
     if all(map(_EPOCH.fullmatch, texts)):
         return np.array([text.ljust(16, "0") for text in texts], np.float64)
+    if all(map(_SECONDS.fullmatch, texts)):
+        return np.round(np.array(texts, np.float64) * SECOND)
     if all(map(_ISO.fullmatch, texts)):
         with suppress(ValueError):  # such as the 30th of February
             bare = [text.removesuffix("Z")[:26] for text in texts]

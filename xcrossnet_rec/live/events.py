@@ -1,6 +1,6 @@
 """Check posted events, and read stored ones, as the lines of a JSON log would be read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -46,8 +46,17 @@ class ParsedEvents(NamedTuple):
 class EventReader:
     """Reads what one model's state is made of. Any other cell is only part of the identity."""
 
-    def __init__(self, schema: Schema, side: Mapping[str, Any], inputs: Sequence[Column]) -> None:
-        """With no `inputs` the model has no state, and asks nothing of an event."""
+    def __init__(
+        self,
+        schema: Schema,
+        side: Mapping[str, Any],
+        inputs: Sequence[Column],
+        other: "EventReader | None" = None,
+    ) -> None:
+        """With no `inputs` the model has no state, and asks nothing of an event.
+
+        Its blocks suit the `other` reader too, so that a batch is decoded once for both.
+        """
         self._is_read, self._event_id = bool(inputs), schema.event_id
         changes = {"inputs": tuple(inputs), "weight": None, "item": None, "explode": ()}
         self._parser = RowParser(schema.model_copy(update=changes), side, labelled=True)
@@ -56,11 +65,18 @@ class EventReader:
         self._rule = IdentityRule(event_id=schema.event_id, labels=tuple(sorted(labels)))
         wanted = [schema.label, schema.group, self._time, *(one.source for one in inputs)]
         self._wanted = list(filter(None, wanted)) if inputs else []
-        self._request = self._parser.request(0, [*filter(None, [schema.event_id]), OWN_ID])
+        also = [
+            *filter(None, [schema.event_id]),
+            OWN_ID,
+            *(other._request.columns if other else ()),
+        ]
+        self._request, self._other = self._parser.request(0, also), other
 
     def entries(self, rows: Sequence[Row], bodies: Sequence[bytes], now: int) -> list[Entry]:
         """Refuse the first bad event, or return them all as they are to be stored."""
         block = self._block(bodies, everything=True)
+        if self._other:
+            self._other._checked(rows, block, now)
         cells, moments, joined = block.table, np.zeros(len(rows), np.int64), {}
         if parsed := self._checked(rows, block, now):
             if self._time and self._time in cells.column_names:
@@ -80,9 +96,6 @@ class EventReader:
             bodies = as_bodies([{**row, **dict(zip(joined, x, strict=True))} for row, x in each])
         moments = moments if self._time else np.full(len(rows), now)
         return list(map(Entry, identities.view(np.int64).tolist(), moments.tolist(), bodies))
-
-    def check(self, rows: Sequence[Row], bodies: Sequence[bytes], now: int) -> None:
-        self._checked(rows, self._block(bodies), now)
 
     def keeping_labels(self, entries: Sequence[Entry], former: Mapping[int, bytes]) -> list[Entry]:
         """Merge reactions to one impression, in which each label keeps its largest value.
@@ -106,17 +119,20 @@ class EventReader:
                 new[task.name] = new.get(task.name) if now > before else old[task.name]
         return to_json(old | new)
 
-    def read(self, bodies: Sequence[bytes]) -> list[ParsedEvents]:
-        """Read stored events, less any that were posted for another model and do not suit this."""
+    def read(self, bodies: Sequence[bytes], first: int = 0) -> Iterator[list[ParsedEvents]]:
+        """Yield stored events as this reader has them, and then as the other does.
+
+        Any that were posted for another model, and do not suit this one, are left out.
+        """
         try:
-            block = self._block(bodies).filled(self._parser.tables.bare(self._wanted))
-            parsed = self._lenient.parse(block, every_row=True)
-            return [ParsedEvents(parsed.rows, parsed.kept)]
+            block, readers = self._block(bodies), filter(None, (self, self._other))
+            found = [x._lenient.parse(block.filled(x._bare), every_row=True) for x in readers]
         except UserError:
-            if not (half := len(bodies) // 2):
-                return []
-        later = (one._replace(kept=one.kept + half) for one in self.read(bodies[half:]))
-        return [*self.read(bodies[:half]), *later]
+            if half := len(bodies) // 2:
+                yield from self.read(bodies[:half], first)
+                yield from self.read(bodies[half:], first + half)
+        else:
+            yield [ParsedEvents(one.rows, first + one.kept) for one in found]
 
     @cached_property
     def _lenient(self) -> RowParser:

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Generic, NamedTuple
 
 from xcrossnet_rec.bundle.events import OWN_ID
@@ -12,11 +13,12 @@ from xcrossnet_rec.data.forgotten import Forgotten
 from xcrossnet_rec.live.events import as_bodies
 from xcrossnet_rec.live.forgetting import are_forgotten, forget_in_store
 from xcrossnet_rec.live.store import EVENTS, ITEMS, Entry, Head, LiveStore, StoreDown, Topic
-from xcrossnet_rec.live.view import LiveView, M
+from xcrossnet_rec.live.view import BEHIND, DEGRADED, LiveView, M
 
 RETENTION = 30 * DAY
 """For so long the store keeps an event that the bundle holds, for a rollback."""
 
+_BROKEN = "broken"  # the epoch of a view that is to be made again
 _LONGEST_WAIT = 2.0  # seconds, for which a request waits until the state has caught up
 
 _log = logging.getLogger("uvicorn.error")
@@ -53,7 +55,7 @@ class LiveModel(Generic[M]):
             return stale
         try:
             if not self._reach(self.store.head(), time.monotonic() + _LONGEST_WAIT):
-                self._stale = self._view.stale("behind")
+                self._stale = self._view.stale(BEHIND)
         except StoreDown as error:
             self._degrade(error)
         return self._stale or self._view.current
@@ -66,7 +68,7 @@ class LiveModel(Generic[M]):
     @property
     def reads_events(self) -> bool:
         """Whether an event can change its answers."""
-        return "" not in self._view.readers
+        return self._view.reads_events
 
     @property
     def lacks_timelines(self) -> bool:
@@ -97,23 +99,21 @@ class LiveModel(Generic[M]):
         except StoreDown as error:
             self._degrade(error)
             raise
-        if self._stale is not None and self._stale.staleness == "degraded":
+        if self._stale is not None and self._stale.staleness == DEGRADED:
             _log.info("The store %s is back.", self.store.location)
         self._stale = None
 
     def move_to(self, base: M) -> None:
         """Go over to another bundle. The former one answers until this one has caught up."""
-        view = LiveView(base)
-        try:
-            view.head = Head((head := self.store.head()).epoch, 0, 0)
-            while not _has_reached(view, head):
+        view = self._view.moved_to(base)
+        with suppress(StoreDown):  # which the next request finds out too
+            head = self.store.head()
+            while view.head.epoch == head.epoch and not _has_reached(view, head):
                 view.advance(self.store, head)
-        except StoreDown:
-            self._stale = view.without_events()
         with self._advancing:
-            if view.head.epoch != self._view.head.epoch:  # the forgotten ids are to be read again
-                view = LiveView(base)
-            self._view = view
+            self._view = view if view.head.epoch == self._view.head.epoch else LiveView(base)
+            if stale := self._stale:
+                self._stale = self._view.stale(str(stale.staleness))
 
     def post_events(self, rows: Sequence[Any], *, replace: bool = True) -> Receipt:
         """Store them durably, or none of them. Without `replace`, a repeat corrects nothing."""
@@ -121,14 +121,11 @@ class LiveModel(Generic[M]):
         if not bodies:
             return Receipt(0, 0, 0, 0)
         self._require_store()
-        first, *others = self._view.readers.values()
-        entries = first.entries(rows, bodies, now)
-        for reader in others:
-            reader.check(rows, bodies, now)
+        entries = (reader := self._view.reader).entries(rows, bodies, now)
         if replace and (
             own := [x.identity for x, y in zip(entries, rows, strict=True) if OWN_ID in y]
         ):
-            entries = first.keeping_labels(entries, self.store.latest(own))
+            entries = reader.keeping_labels(entries, self.store.latest(own))
         stored, allowed = self._append(EVENTS, entries, now, replace)
         since = self._view.since
         too_old = min(sum(one.moment < since for one in allowed), stored)
@@ -149,9 +146,10 @@ class LiveModel(Generic[M]):
 
     def trim(self, most: int) -> int:
         """Drop the events that are past a limit. Returns how many of them the bundle lacks."""
-        first_kept, end = self.store.head().events - most, self._view.base_end
+        first_kept, view = self.store.head().events - most, self._view
         oldest, lost, count = time.time_ns() // 1000 - RETENTION, 0, 1
         while entries := self.store.read(EVENTS, 0, count):
+            end = view.base_end
             gone = [
                 one
                 for one in entries
@@ -167,7 +165,7 @@ class LiveModel(Generic[M]):
 
     def _require_store(self) -> None:
         """Catch up, since events are joined with the items that another worker has just taken."""
-        if self._stale is None or self._stale.staleness == "degraded":
+        if self._stale is None or self._stale.staleness == DEGRADED:
             self.catch_up()
 
     def _append(
@@ -202,6 +200,13 @@ class LiveModel(Generic[M]):
                     head = self._begin_epoch()
                 elif not _has_reached(self._view, head):
                     self._view.advance(self.store, head)
+            except StoreDown:
+                raise
+            except Exception as error:  # a step that is half done must not be done twice
+                self._view = LiveView(self.base, _BROKEN)
+                raise StoreDown(
+                    f"The store {self.store.location} cannot be applied: {error!r}."
+                ) from error
             finally:
                 self._advancing.release()
         return True
@@ -209,15 +214,14 @@ class LiveModel(Generic[M]):
     def _begin_epoch(self) -> Head:
         head = self.store.head()  # another thread may have seen a later one
         if head.epoch != self._view.head.epoch:
-            self._forgotten, view = self.store.forgotten(), LiveView(self.base)
-            view.head = Head(head.epoch, 0, 0)
-            self._view = view
+            self._forgotten = self.store.forgotten()
+            self._view = LiveView(self.base, head.epoch)
         return head
 
     def _degrade(self, error: StoreDown) -> None:
-        if self._stale is None or self._stale.staleness != "degraded":
+        if self._stale is None or self._stale.staleness != DEGRADED:
             _log.error("%s Answering from the bundle's own state until it is back.", error)
-            self._stale = self._view.without_events()
+            self._stale = self._view.stale(DEGRADED)
 
 
 def _has_reached(view: LiveView[Any], head: Head) -> bool:

@@ -60,6 +60,11 @@ class ItemReader:
         read = {self.item, *self.columns, *self._time_name, WITHDRAW}
         self._spelling = Spelling(read, reader.schema.log_columns or (), reader.schema.pivot)
 
+    def reads_like(self, other: "ItemReader") -> bool:
+        """Tell whether both make the same table of the same entries."""
+        names = "item", "columns", "_inputs", "_format", "_time"
+        return all(getattr(self, name) == getattr(other, name) for name in names)
+
     def entries(self, rows: Sequence[Any], posted: PostedItems | None) -> list[Entry]:
         """Refuse the first bad item, or return all their cells as they are to be stored."""
         if not self.has_catalogue:

@@ -6,7 +6,8 @@ add up over the runs, so an event is taken back by adding it with a count of -1.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -45,7 +46,9 @@ class Run:
 
     def __getitem__(self, at: Any) -> "Run":
         parts: Any = self.keys, self.times, self.counts, self.values, self.ties
-        return Run(*(x if x is None else x.take(at) for x in parts))
+        return Run(
+            *(x.take(at) if isinstance(x, pa.Array) else x if x is None else x[at] for x in parts)
+        )
 
     @classmethod
     def joined(cls, runs: Sequence["Run"]) -> Self:
@@ -84,18 +87,42 @@ class Run:
             order[at] = rows[np.lexsort([*ties, times[at], owners[at]])]
         return order
 
-    def before(self, keys: Hashes, moments: Moments) -> tuple[Any, Any]:
-        """Return where each key's rows begin, and where those from before its moment end."""
-        starts, ends = self.keys.searchsorted(keys), self.keys.searchsorted(keys, "right")
-        at = np.flatnonzero((starts < ends) & (self.times[ends - 1] >= moments))
-        if len(at):  # bisect within the rows of those keys that have later ones
-            low, size, moments = starts[at], ends[at] - starts[at], moments[at]
+    def ends_before(self, keys: Hashes, moments: Moments) -> NDArray[np.intp]:
+        """Return where each key's rows from before its moment end, or would."""
+        ends = self.keys.searchsorted(keys, "right")
+        is_later = (self.times[ends - 1] >= moments) & (self.keys[ends - 1] == keys)
+        if len(at := is_later.nonzero()[0]):  # bisect within those keys' rows
+            low, moments = self.keys.searchsorted(keys[at]), moments[at]
+            size = ends[at] - low
             for _ in range(int(size.max() - 1).bit_length()):
                 half = size >> 1
                 low += half * (self.times[low + half - 1] < moments)
                 size -= half
             ends[at] = low
-        return starts, ends
+        return ends
+
+
+@dataclass(frozen=True)
+class _Sums(Run):
+    """A counter's run, whose `running` count and total are each key's so far."""
+
+    running: tuple[Floats, ...] = ()
+    first: int = NEVER
+    last: int = -NEVER
+    """No event lies outside those two moments."""
+
+    def before(self, keys: Hashes, moments: Moments, span: tuple[int, int], half_life: int) -> Any:
+        """Return `[2, B]`. `span` has the least of the `moments` and the greatest."""
+        if span[1] <= self.first:
+            return 0.0
+        is_all = span[0] > self.last
+        rows = (
+            self.keys.searchsorted(keys, "right") if is_all else self.ends_before(keys, moments)
+        ) - 1
+        weights = (self.keys[rows] == keys) & (rows >= 0)
+        if half_life:
+            weights = weights * np.exp2(np.minimum(self.times[rows] - moments, 0) / half_life)
+        return np.array([one[rows] for one in self.running]) * weights
 
 
 class LiveTimeline:
@@ -123,7 +150,20 @@ class LiveTimeline:
 
     def cells(self, keys: Hashes, times: Moments, end: int) -> pa.Array:
         """Return the raw cells of requests at these `times`, when the events reach to `end`."""
-        return self._cells(keys, self.derivation.live_moments(times, end).clip(self._floor))
+        return self._cells(keys, np.maximum(self.derivation.live_moments(times, end), self._floor))
+
+    def _runs_of(self, keys: Hashes) -> Iterator[tuple[Any, Run]]:
+        """Yield the bundle's runs and then the posted ones, each with the keys that it may hold."""
+        for at, batch in self._stored.batches_of(keys) if self._whole is None else ():
+            yield at, self._of_batch(batch)
+        for run in (*(self._whole or ()), *self.runs):
+            yield slice(None), run
+
+    @cached_property
+    def _whole(self) -> list[Run] | None:
+        """The bundle's one run, unless it has several that the keys must be shared among."""
+        batches = [] if self._stored.layers[1:] else self._stored.table.to_batches()
+        return [*map(self._of_batch, filter(len, batches))] if len(batches) == 1 else None
 
     def _horizon(self, run: Run, now: int) -> int:
         """Return the moment before which no request will ask any more."""
@@ -137,6 +177,9 @@ class LiveTimeline:
     def _indexed(self, run: Run) -> Run:
         return run
 
+    def _of_batch(self, batch: pa.RecordBatch) -> Run:
+        raise NotImplementedError
+
     def _folded(self, run: Run, now: int) -> Run:
         """Replace old events with the few that stand for them, so that memory follows the keys."""
         raise NotImplementedError
@@ -146,27 +189,26 @@ class LiveTimeline:
 
 
 class LiveHistory(LiveTimeline):
-    def _cells(self, keys: Hashes, moments: Moments) -> pa.Array:
-        most, everyone = self.derivation.items, np.arange(len(keys))
-        found = [
-            Run(everyone[:0], moments[:0], np.zeros(0), pa.array([], "large_string"), keys[:0])
-        ]
-        for at, run in (*self._stored_runs(keys), *((everyone, run) for run in self.runs)):
-            starts, ends = run.before(keys[at], moments[at])
-            if (lengths := np.minimum(ends - starts, most + _SPARE_ITEMS)).any():
-                own = run[spans(ends - lengths, lengths)]
-                found.append(Run(at.repeat(lengths), own.times, own.counts, own.values, own.ties))
-        events = Run.joined(found).condensed()
-        rows = np.arange(len(events)).repeat(events.counts.clip(0).astype(np.intp))
-        ends = events.keys[rows].searchsorted(everyone, "right")
-        lengths = np.minimum(np.diff(ends, prepend=0), most)
-        items = events.values.take(rows[spans(ends - lengths, lengths)])
-        return pa.LargeListArray.from_arrays(np.append(0, lengths.cumsum()), items)
+    def _of_batch(self, batch: pa.RecordBatch) -> Run:
+        keys, times, ties = (batch[name].to_numpy() for name in (KEY, TIME, TIE_BREAK))
+        return Run(keys, times, np.broadcast_to(1.0, len(keys)), batch[VALUE], ties)
 
-    def _stored_runs(self, keys: Hashes) -> Iterator[tuple[Any, Run]]:
-        for at, batch in self._stored.batches_of(keys):
-            known, times, ties = (batch[name].to_numpy() for name in (KEY, TIME, TIE_BREAK))
-            yield at, Run(known, times, _Ones(), batch[VALUE], ties)  # type: ignore[arg-type]
+    def _cells(self, keys: Hashes, moments: Moments) -> pa.Array:
+        most, everyone, found = self.derivation.items, np.arange(len(keys)), []
+        for at, run in self._runs_of(keys):
+            ends = run.ends_before(keys[at], moments[at])
+            lengths = np.minimum(ends - run.keys.searchsorted(keys[at]), most + _SPARE_ITEMS)
+            if lengths.any():
+                own = run[spans(ends - lengths, lengths)]
+                found.append(replace(own, keys=everyone[at].repeat(lengths)))
+        if not found:
+            return pa.array([[]] * len(keys), pa.large_list(pa.large_string()))
+        events = Run.joined(found).condensed()
+        rows = np.arange(len(events)).repeat(np.maximum(events.counts, 0).astype(np.intp))
+        ends = events.keys[rows].searchsorted(np.arange(len(keys) + 1))
+        lengths = np.minimum(ends[1:] - ends[:-1], most)
+        items = events.values.take(rows[spans(ends[1:] - lengths, lengths)])
+        return pa.LargeListArray.from_arrays(np.concatenate([[0], lengths.cumsum()]), items)
 
     def _folded(self, run: Run, now: int) -> Run:
         is_old = run.times < self._horizon(run, now)
@@ -174,19 +216,6 @@ class LiveHistory(LiveTimeline):
         is_old[old[-reach:]] = False
         is_old[old[:-reach]] = run.keys[old[:-reach]] == run.keys[old[reach:]]
         return run[np.flatnonzero(~is_old)]
-
-
-class _Ones:
-    """The counts of a bundle's events, which take no room."""
-
-    def take(self, at: Any) -> Floats:
-        return np.ones(len(at))
-
-
-@dataclass(frozen=True)
-class _SummedRun(Run):
-    running: tuple[Floats, Floats] | None = None
-    """Each key's count and total so far, at each of its events."""
 
 
 class LiveCounter(LiveTimeline):
@@ -200,53 +229,40 @@ class LiveCounter(LiveTimeline):
         return Run.joined([overall, events])
 
     def _indexed(self, run: Run) -> Run:
-        return _SummedRun(run.keys, run.times, run.counts, run.values, None, self._running(run))
+        span = int(run.times.min()), int(run.times.max())
+        return _Sums(run.keys, run.times, run.counts, run.values, None, self._running(run), *span)
+
+    def _of_batch(self, batch: pa.RecordBatch) -> Run:
+        keys, times, counts, totals = (batch[x].to_numpy() for x in (KEY, TIME, COUNT, VALUE))
+        return _Sums(keys, times, counts, totals, None, (counts, totals), NEVER, self.end - 1)
 
     def _cells(self, keys: Hashes, moments: Moments) -> pa.Array:
-        one, size = self.derivation, len(keys)
+        one, size, span = self.derivation, len(keys), (int(moments.min()), int(moments.max()))
         if one.has_prior:
-            overall = moments[:1] if (moments == moments[0]).all() else moments
-            keys, moments = (
-                np.append(keys, np.full(len(overall), ALL_KEYS, "u8")),
-                np.append(moments, overall),
-            )
-        if one.window:
-            both = self._sums(np.tile(keys, 2), np.append(moments, moments - one.window))
-            sums = both[:, : len(keys)] - both[:, len(keys) :]
-        else:
-            sums = self._sums(keys, moments)
+            overall = moments[:1] if span[0] == span[1] else moments
+            keys = np.concatenate([keys, np.full(len(overall), ALL_KEYS, "u8")])
+            moments = np.concatenate([moments, overall])
+        sums, opening = np.zeros((2, len(keys))), (span[0] - one.window, span[1] - one.window)
+        run: Any
+        for at, run in self._runs_of(keys):
+            if not one.window or run.last >= opening[0]:
+                sums[:, at] += run.before(keys[at], moments[at], span, one.half_life)
+            if one.window and run.last >= opening[0]:
+                sums[:, at] -= run.before(keys[at], moments[at] - one.window, opening, 0)
         sums *= sums[0] > (0 if one.half_life else _DUST)
-        own = sums[:, :size]
         if one.has_prior:
-            return one.means(*own, *sums[:, size:])
-        return pa.array(own[0].astype(np.float32))
-
-    def _sums(self, keys: Hashes, moments: Moments) -> Floats:
-        """Return `[2, B]`: the count and the total before each moment."""
-        sums, half_life = np.zeros((2, len(keys))), self.derivation.half_life
-        runs: list[tuple[Any, Any]] = [(slice(None), run) for run in self.runs]
-        for at, batch in self._stored.batches_of(keys):
-            known, times, counts, totals = (batch[x].to_numpy() for x in (KEY, TIME, COUNT, VALUE))
-            runs.append((at, _SummedRun(known, times, counts, totals, None, (counts, totals))))
-        for at, run in runs:
-            starts, ends = run.before(keys[at], moments[at])
-            last, weights = ends - 1, starts < ends
-            if half_life:
-                ages = (moments[at] - run.times[last]).clip(0)
-                weights = weights * np.exp2(-ages / half_life)
-            for row, running in zip(sums, run.running, strict=True):
-                row[at] += weights * running[last]
-        return sums
+            return one.means(*sums[:, :size], *sums[:, size:])
+        return pa.array(sums[0].astype(np.float32))
 
     def _running(self, run: Run) -> tuple[Floats, Floats]:
         sums, places = np.stack([run.counts, run.values]), np.arange(len(run))
         firsts = np.maximum.accumulate(places * _begins(run.keys))
         if half_life := self.derivation.half_life:
             # Each pass doubles the number of its key's events that a row has taken in.
-            step = 1
-            while len(places := places[places - firsts[places] >= step]):
-                weights = np.exp2((run.times[places - step] - run.times[places]) / half_life)
-                sums[:, places] += weights * sums[:, places - step]
+            step, ranks = 1, places - firsts
+            while (has_earlier := ranks[step:] >= step).any():
+                ages = np.minimum(run.times[:-step] - run.times[step:], 0)
+                sums[:, step:] += has_earlier * np.exp2(ages / half_life) * sums[:, :-step]
                 step *= 2
         else:
             total = sums.cumsum(axis=1)

@@ -11,7 +11,7 @@ from xcrossnet_rec.bundle.posted_items import PostedItems
 from xcrossnet_rec.bundle.recommending.recommender import Recommender
 from xcrossnet_rec.data.derive.clock import NEVER, as_moments
 from xcrossnet_rec.data.derive.derivations import event_inputs
-from xcrossnet_rec.data.derive.state import MOST_LAST_EVENTS
+from xcrossnet_rec.data.derive.state import MOST_LAST_EVENTS, state_name
 from xcrossnet_rec.live.events import EventReader, as_interactions, interaction_inputs
 from xcrossnet_rec.live.items import ItemReader
 from xcrossnet_rec.live.state import LiveState
@@ -19,18 +19,43 @@ from xcrossnet_rec.live.store import EVENTS, ITEMS, Head, LiveStore, StoredEntry
 
 M = TypeVar("M", bound=Recommender)
 
+BEHIND, DEGRADED = "behind", "degraded"
+"""Why a model is stale: it is still reading the store, or the store is down."""
+_MARKED_EVERY = 10_000  # events
+
 
 class LiveView(Generic[M]):
     """One thread at a time advances it. Any may take `current`."""
 
-    def __init__(self, base: M) -> None:
+    def __init__(self, base: M, epoch: str = "") -> None:
         self.base = self.current = base
-        self.head = Head("", 0, 0)
+        self.head = Head(epoch, 0, 0)
         """How far the store has been read."""
-        self.posted: PostedItems | None = None
+        self._items_read: tuple[int, PostedItems | None] = 0, None
         self.last_received = self.newest = NEVER
         self._first = 0  # the number of the first event that was read
         self._is_state_used = False
+        self._marks: list[tuple[int, int]] = []  # an event's number, and the newest moment so far
+
+    def moved_to(self, base: M) -> "LiveView[M]":
+        """Return another bundle's view, which is spared what it would read in vain.
+
+        So a delta costs what was posted after its state, and not all that the store holds.
+        """
+        view, (head, posted) = LiveView(base, self.head.epoch), self._items_read
+        if posted and view.items.reads_like(self.items):
+            view._take_items(posted._replace(changed=posted.keys))
+            view.head, view._items_read = view.head._replace(items=head), (head, posted)
+        view.last_received = self.last_received
+        view._marks = [mark for mark in self._marks if mark[1] < view.since]
+        if view._marks:
+            view.head = view.head._replace(events=view._marks[-1][0])
+            view.newest = view._marks[-1][1]
+        return view
+
+    @property
+    def posted(self) -> PostedItems | None:
+        return self._items_read[1]
 
     @cached_property
     def state(self) -> LiveState:
@@ -40,20 +65,23 @@ class LiveView(Generic[M]):
     def items(self) -> ItemReader:
         return ItemReader(self.base)
 
+    @property
+    def reads_events(self) -> bool:
+        return bool(self.state.timelines or self.base.retriever)
+
     @cached_property
-    def readers(self) -> dict[str, EventReader]:
-        """Those of the ranker and of the retriever. The first says what an event is known by."""
-        reader, retriever, found = self.current.reader, self.base.retriever, {}
-        # State is no source of an event's columns.
-        joins = {name: x for name, x in reader.tables.tables.items() if x.header.cutoff is None}
-        side = {x: reader.side_tables[x] for x in reader.side_tables.keys() - reader.tables.tables}
-        if self.state.timelines:
-            inputs = event_inputs(self.state.derivations)
-            found["ranker"] = EventReader(reader.schema, joins | side, inputs)
+    def reader(self) -> EventReader:
+        """It reads for a ranker with state first, and then for a retriever."""
+        reader, retriever, found = self.current.reader, self.base.retriever, None
+        joins = {
+            x: one for x, one in reader.side_tables.items() if not x.startswith(state_name(""))
+        }
         if retriever:
             schema = retriever.spec.reading
-            found["retriever"] = EventReader(schema, joins | side, interaction_inputs(schema))
-        return found or {"": EventReader(reader.schema, {}, ())}
+            found = EventReader(schema, joins, interaction_inputs(schema))
+        if self.state.timelines:
+            return EventReader(reader.schema, joins, event_inputs(self.state.derivations), found)
+        return found or EventReader(reader.schema, {}, ())
 
     @cached_property
     def retriever_span(self) -> tuple[int, int]:
@@ -70,19 +98,19 @@ class LiveView(Generic[M]):
     @property
     def since(self) -> int:
         """An earlier event changes nothing."""
-        starts = [self.state.since] * ("ranker" in self.readers)
-        return min(starts + [self.retriever_span[0]] * ("retriever" in self.readers), default=NEVER)
+        starts = [self.state.since] * bool(self.state.timelines)
+        return min(starts + [self.retriever_span[0]] * bool(self.base.retriever), default=NEVER)
 
     @property
     def base_end(self) -> int:
         """The bundle's state has reached this moment."""
         ends = [one.end for one in self.state.timelines]
-        return min(ends + [self.retriever_span[1]] * ("retriever" in self.readers), default=2**62)
+        return min(ends + [self.retriever_span[1]] * bool(self.base.retriever), default=2**62)
 
     def advance(self, store: LiveStore, head: Head) -> None:
         """Apply some more of what the store holds up to `head`. Items come first, for the joins."""
         topic = ITEMS if self.head.items < head.items else EVENTS
-        is_wanted = self.items.has_catalogue if topic == ITEMS else "" not in self.readers
+        is_wanted = self.items.has_catalogue if topic == ITEMS else self.reads_events
         entries = store.read(topic, getattr(self.head, topic)) if is_wanted else []
         if entries:
             (self._add_items if topic == ITEMS else self._add_events)(entries)
@@ -91,26 +119,27 @@ class LiveView(Generic[M]):
         )
 
     def stale(self, staleness: str) -> M:
-        model = copy(self.current)
+        """A degraded model has the bundle's own state, but a withdrawn item must stay away."""
+        model = copy(self.current if staleness == BEHIND else self.base)
+        if staleness == DEGRADED and (posted := self.posted):
+            model = model.with_items(posted._replace(changed=posted.keys))
         model.staleness = staleness
         return model
 
-    def without_events(self) -> M:
-        """Return the bundle's own state, with the posted items: a withdrawn one must stay away."""
-        posted = self.posted and self.posted._replace(changed=self.posted.keys)
-        model = self.base.with_items(posted) if posted else copy(self.base)
-        model.staleness = "degraded"
-        return model
-
     def _add_items(self, entries: Sequence[StoredEntry]) -> None:
-        self.posted = self.items.merged(self.posted, entries)
-        self.current = self.current.with_items(self.posted)
-        vars(self).pop("readers", None)
+        self._take_items(posted := self.items.merged(self.posted, entries))
+        self._items_read = entries[-1].number, posted
+
+    def _take_items(self, posted: PostedItems) -> None:
+        self.current = self.current.with_items(posted)
+        vars(self).pop("reader", None)
 
     def _add_events(self, entries: Sequence[StoredEntry]) -> None:
         self._first, since = self._first or entries[0].number, self.since
         self.last_received = entries[-1].received
         self.newest = max(self.newest, max(one.moment for one in entries))
+        if entries[-1].number >= (self._marks[-1][0] if self._marks else 0) + _MARKED_EVERY:
+            self._marks.append((entries[-1].number, self.newest))
         changes = []
         for one in entries:
             if one.replaced >= self._first:
@@ -121,14 +150,16 @@ class LiveView(Generic[M]):
             return
         bodies, *columns = zip(*changes, strict=True)
         identities, signs, received = (np.array(one, np.int64) for one in columns)
-        model, readers = self.current, self.readers
-        for rows, at in readers["ranker"].read(bodies) if "ranker" in readers else ():
-            self.state.add(rows, identities.view(np.uint64)[at], signs[at], received[at])
-        if self.state.is_used and not self._is_state_used:
-            model, self._is_state_used = model.with_tables(self.state.tables(model.reader)), True
-        if model.retriever:
-            schema, since = model.retriever.spec.reading, self.retriever_span[0]
-            for rows, at in readers["retriever"].read(bodies):
+        model = self.current
+        for parts in self.reader.read(bodies):
+            if self.state.timelines:
+                rows, at = parts[0]
+                self.state.add(rows, identities.view(np.uint64)[at], signs[at], received[at])
+            if model.retriever:
+                (rows, at), schema = parts[-1], model.retriever.spec.reading
+                since = self.retriever_span[0]
                 events = as_interactions(schema, rows, signs[at].astype("i1"), received[at], since)
                 model = model.with_events(events) if len(events.users) else model
+        if self.state.is_used and not self._is_state_used:
+            model, self._is_state_used = model.with_tables(self.state.tables(model.reader)), True
         self.current = model

@@ -36,7 +36,10 @@ class Upkeep:
 
         def keep_up() -> None:
             while not stop.wait(_CATCH_UP_SECONDS):
-                self.step()
+                try:
+                    self.step()
+                except Exception as error:  # a stale model is renewed here alone, so go on
+                    self._say("fault", f"The live store could not be looked after: {error!r}")
 
         self.step()
         thread = threading.Thread(target=keep_up, name="store-follower")
