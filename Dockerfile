@@ -20,7 +20,7 @@ WORKDIR /app
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY xcrossnet_rec xcrossnet_rec
 # KubeRay submits and probes through the servers that come with ray[default].
-RUN pip install --constraint constraints.txt ".[$BUILD,delta,faiss,mlflow,ray,s3]" "ray[default]" \
+RUN pip install --constraint constraints.txt ".[$BUILD,delta,faiss,mlflow,ray,redis,s3]" "ray[default]" \
     && pip install --constraint constraints.txt --no-deps torchrec \
     && rm -rf build xcrossnet_rec *.egg-info
 COPY configs configs

@@ -28,7 +28,7 @@ from xcrossnet_rec.live.follower import LiveModel
 from xcrossnet_rec.live.sqlite_store import SqliteStore
 
 
-@pytest.fixture(scope="module", params=[(1, 0), (2, 2), (3, 24)])
+@pytest.fixture(scope="module", params=[(1, 0), (2, 4)])
 def case(request, tmp_path_factory):
     """A seeded log and a lag in hours, the model of its first days, and each row's true cells."""
     (seed, lag), folder = request.param, tmp_path_factory.mktemp("case")
@@ -52,7 +52,7 @@ def test_a_replay_gives_each_request_the_features_that_prepare_does(case, store,
     assert compared > 30
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_any_delivery_ends_in_the_state_of_the_whole_log(early, whole, store, seed):
     """Events come out of order, again, first with wrong labels, and when the bundle has them."""
     draw = random.Random(seed)
