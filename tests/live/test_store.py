@@ -116,7 +116,8 @@ def test_another_bundle_is_spared_what_it_holds_and_the_items(early, whole, monk
 def test_a_request_does_not_wait_long_for_a_model_that_is_behind(early, store, monkeypatch):
     (writer := LiveModel(early, store)).post_events(NEW)
     monkeypatch.setattr(follower, "_LONGEST_WAIT", 0)
-    assert (live := LiveModel(early, store)).current.staleness == "behind"
+    live = LiveModel(early, store)
+    assert live.current.staleness == "behind"
     live.catch_up()
     assert live.current.staleness is None
     assert_same_state(live.current, writer.current)
