@@ -16,7 +16,7 @@ LEAVE_ONE_OUT = {"data.split.by": "leave_one_out"}
 
 def asked(log, split):
     """Each query's items, with its target last."""
-    ids, (_, histories, targets) = log.catalogue.ids.to_pylist(), log.queries(split)
+    ids, (_, histories, targets, _) = log.catalogue.ids.to_pylist(), log.queries(split)
     return sorted([ids[x] for x in (*histories[[at]].flat(), t)] for at, t in enumerate(targets))
 
 

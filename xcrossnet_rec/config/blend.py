@@ -1,8 +1,10 @@
 """Define the `blend` section of a config."""
 
-from pydantic import PositiveInt
+from typing import Annotated
 
-from xcrossnet_rec.settings import Settings
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator
+
+from xcrossnet_rec.settings import Duration, Settings, as_several, seconds
 
 
 class BlendConfig(Settings):
@@ -16,3 +18,13 @@ class BlendConfig(Settings):
     counts: bool = True
     """`next_item`: add popularity, transitions, co-visits and repeats to the network's score, and
     weigh them on validation rows."""
+    windows: Annotated[tuple[Duration, ...], BeforeValidator(as_several), Field(max_length=8)] = ()
+    """`next_item` with a `data.lag` under `1h`: the spans, such as `[10m, 1h]`, over which trending
+    items are counted. Unset: by how fast the log's items turn over, and none if they stay."""
+
+    @field_validator("windows")
+    @classmethod
+    def _hold_events(cls, windows: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(map(seconds, windows)):
+            raise ValueError("a window must be a second or more")
+        return windows

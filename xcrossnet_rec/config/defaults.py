@@ -19,7 +19,7 @@ FOLLOW_THE_DATA = frozenset(
     [
         *(f"data.{key}" for key in ("buckets", "bins", "min_count", "min_oov_share", "trend")),
         *("data.split.by", "data.labels.NAME.weight"),
-        *("model.embedding_dim", "tasks.sharing", "blend.trees"),
+        *("model.embedding_dim", "tasks.sharing", "blend.trees", "blend.windows"),
         *(f"train.{key}" for key in ("epochs", "validate_every", "batch_size", "warmup_steps")),
         *(f"train.{key}" for key in ("dense_lr", "table_lr", "table_eps", "table_decay")),
         "train.average_steps",
@@ -134,6 +134,7 @@ class SequenceSizes(NamedTuple):
     events: int  # that it learns to predict
     users: int  # who have any
     items: int
+    windows: tuple[str, ...] = ()  # that suit how fast the items turn over, on live state
 
 
 def retriever_defaults(config: Config, sizes: SequenceSizes, table_rows: int) -> Values:
@@ -168,7 +169,8 @@ def retriever_defaults(config: Config, sizes: SequenceSizes, table_rows: int) ->
     values |= {} if train.max_steps is not None else {"epochs": epochs}
     if not train.init_from:  # whose epochs also read earlier events, and are validated one by one
         values["validate_every"] = steps * ceil(min(epochs / 8, max(3, 100 / steps)))
-    return {"model": model, "train": values}
+    blend = {"windows": sizes.windows} if sizes.windows else {}
+    return {"model": model, "train": values, "blend": blend}
 
 
 def _width(rows: int, table_rows: int, has_history: bool) -> int:

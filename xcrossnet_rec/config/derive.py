@@ -6,7 +6,10 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.cells.zones import Zone
-from xcrossnet_rec.settings import Duration, Files, Keys, Settings, Text, Texts, as_several
+from xcrossnet_rec.settings import Duration, Files, Keys, Settings, Text, Texts, as_several, seconds
+
+LIVE_LAG = 3600
+"""A `lag` of fewer seconds means that the server is sent events as they happen."""
 
 
 class PivotConfig(Settings):
@@ -74,11 +77,16 @@ class DeriveKeys(Settings):
     """`merge` counts and learns an event once, however often it is given. With `keep`, every row
     is an event of its own."""
     lag: Duration = "1d"
-    """How old a row must be before histories and counters know of it: as stale as when served."""
+    """How old a row must be before histories and counters know of it: as stale as when served.
+    Under `1h` means live state: held-out rows, and a recommender's counts, then follow it too."""
     engine: Literal["local", "ray"] = "local"
     """Where `prepare` runs: on threads, or on Ray (at `RAY_ADDRESS`, or else started here)."""
     local_cache: Text | None = None
     """Where each machine copies a `cache` that is in an object store. Unset: under `TMPDIR`."""
+
+    @property
+    def is_live(self) -> bool:
+        return seconds(self.lag) < LIVE_LAG
 
     @model_validator(mode="after")
     def _ids_are_used(self) -> Self:

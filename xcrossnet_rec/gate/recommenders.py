@@ -18,14 +18,15 @@ class HeldOutEvents:
     """A day's validation events.
 
     Every model ranks them with the day's catalogue, sequences and counts, so that only what was
-    learnt is compared.
+    learnt is compared. The day's own ranks are by weights that were fitted to other users.
     """
 
     def __init__(self, run: Path) -> None:
         self._day = TrainedRetriever(run)
 
     def score(self, run: Path) -> ScoredRows:
-        ranks = TrainedRetriever(run).ranks_on(self._day, "valid")
+        day, is_own = self._day, run == self._day.folder.path
+        ranks = day.ranks("valid") if is_own else TrainedRetriever(run).ranks_on(day, "valid")
         events = RankedEvents.of_ranks(self._day.layout.tasks[0], *ranks)
         baselines = self._day.folder.final_metrics()["valid"]["baselines"]
         return ScoredRows(events, events.metrics() | {"baselines": baselines})

@@ -1,5 +1,6 @@
 """Weigh a retriever's product against the counts, on validation queries."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.typing import NDArray
 from scipy.optimize import minimize
 
 from xcrossnet_rec.retrieval.counts import TERMS, seen_items
+from xcrossnet_rec.retrieval.live_counts import stacked
 from xcrossnet_rec.retrieval.metrics import Embedded
 from xcrossnet_rec.retrieval.pairs import from_keys, pair_keys
 from xcrossnet_rec.retrieval.scoring import NETWORK_ALONE, ScoreRule, Weights
@@ -23,18 +25,23 @@ def fit_weights(embedded: Embedded, rule: ScoreRule) -> Weights:
     is not among them would be missed under any weights, and is left out.
     """
     at = np.flatnonzero(embedded.queries.histories.lengths)[:_QUERIES]
+    if not len(at):
+        return NETWORK_ALONE
     wanted = np.array([term != "repeats" or not rule.drops_seen for term in TERMS])
-    trial = rule.counts.terms(embedded.queries.histories[at[:200]], wanted)
-    at = at[: int(_PAIRS / (len(trial.rows) / 200 + 2 * _CANDIDATES))]
-    embedded = replace(embedded, queries=embedded.queries.take(at), users=embedded.users[at])
-    _, histories, targets = embedded.queries
+    _, histories, _, live = embedded.queries.take(at[:200])
+    size = len(rule.terms(histories, wanted, live).rows) + sum(len(x.risen[0]) for x in live or ())
+    at = at[: int(_PAIRS / (size / 200 + 2 * _CANDIDATES))]
+    embedded = embedded.take(at)
+    _, histories, targets, live = embedded.queries
 
-    counted = rule.counts.terms(histories, wanted)
+    counted = rule.terms(histories, wanted, live)
+    risen = stacked([one.risen for one in live]).summed() if live else counted.take(slice(0))
     best = embedded.ranking(replace(rule, weights=NETWORK_ALONE), _CANDIDATES).best
     popular = np.argsort(-rule.counts.popularity[:, 0], kind="stable")[:_CANDIDATES]
     of_counts = pair_keys(counted.rows, counted.items)
     of_popular = pair_keys(np.arange(len(at))[:, None], popular).ravel()
-    keys = np.sort(np.concatenate([of_counts, pair_keys(best.rows, best.items), of_popular]))
+    others = (pair_keys(one.rows, one.items) for one in (best, risen))
+    keys = np.sort(np.concatenate([of_counts, of_popular, *others]))
     keys = keys[np.diff(keys, prepend=-1) > 0]
     pairs = from_keys(keys, np.zeros((len(keys), len(TERMS)), np.float32))
     pairs.values[keys.searchsorted(of_counts)] = counted.values
@@ -44,18 +51,29 @@ def fit_weights(embedded: Embedded, rule: ScoreRule) -> Weights:
     if not has_target.any():
         return NETWORK_ALONE
     rows, items, terms = pairs.take(has_target[pairs.rows])
-    columns = [embedded.products(rows, items), rule.counts.popularity[items], terms]
-    fitted = _conditional_logit(np.column_stack(columns), rows, items == targets[rows])
-    return Weights(**dict(zip(Weights.model_fields, embedded.each(lambda: fitted)[0], strict=True)))
+    popularity = rule.counts.popularity[items]
+    if live:
+        fades = np.array([one.fade for one in live])
+        popularity[:, 0] = popularity[:, 0] * fades[rows] + risen.values_at(rows, items)
+    features = np.column_stack([embedded.products(rows, items), popularity, terms])
+    signed = ("total",) if live else ("recent", "total")  # a boost cannot be negative
+    fitted = _conditional_logit(features, rows, items == targets[rows], signed)
+    return Weights(**dict(zip(NETWORK_ALONE.linear, embedded.each(lambda: fitted)[0], strict=True)))
 
 
 def _conditional_logit(
-    features: NDArray[np.float32], rows: NDArray[np.integer], is_target: NDArray[np.bool_]
+    features: NDArray[np.float32],
+    rows: NDArray[np.integer],
+    is_target: NDArray[np.bool_],
+    signed: Collection[str],
 ) -> list[float]:
-    """Maximise the likelihood of each row's target among its `[P, F]` features."""
+    """Maximise the likelihood of each row's target among its `[P, F]` features.
+
+    Only the `signed` weights may be negative.
+    """
     starts = np.flatnonzero(np.diff(rows, prepend=-1))
     sizes, values = np.diff(starts, append=len(rows)), features.T.astype(np.float64, order="C")
-    of_targets, prior = values[:, is_target].sum(1), np.array([*dict(NETWORK_ALONE).values()])
+    of_targets, prior = values[:, is_target].sum(1), np.array([*NETWORK_ALONE.linear.values()])
 
     def loss(weights: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
         scores = weights @ values
@@ -66,6 +84,6 @@ def _conditional_logit(
         gradient = values @ (odds / sums.repeat(sizes)) - of_targets + _RIDGE * shift
         return total / len(starts), gradient / len(starts)
 
-    bounds = [(None if name in ("recent", "total") else 0, None) for name in Weights.model_fields]
+    bounds = [(None if name in signed else 0, None) for name in NETWORK_ALONE.linear]
     found = minimize(loss, prior, jac=True, method="L-BFGS-B", bounds=bounds, tol=1e-7)
     return [round(weight, 3) for weight in found.x.tolist()]

@@ -1,7 +1,8 @@
 """What a log's events say by being counted: popularity, transitions and co-visits."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -16,8 +17,8 @@ NEIGHBOURS = 100
 """The most items that each item keeps counts of."""
 WINDOW = 10
 """Events up to this many places apart are co-visits, and a query reads this many of its newest."""
-_FADING = 0.7  # what each of those is worth, against the next
-_NEAR_SCALE, _NEAR_SMOOTHING = 8, 2
+FADING = 0.7  # what each of those is worth, against the next
+NEAR_SCALE, NEAR_SMOOTHING = 8, 2
 _EVENTS_AT_A_TIME = 500_000
 TERMS = ("follows", "near", "repeats")
 
@@ -33,13 +34,7 @@ class Neighbours:
     @classmethod
     def of(cls, blocks: Iterable[Pairs], size: int) -> Self:
         """Add up pairs' values, which come in ascending blocks of the catalogue's `size` items."""
-
-        def most_counted(pairs: Pairs) -> Pairs:
-            keys, places = np.unique(pair_keys(pairs.rows, pairs.items), return_inverse=True)
-            sums = np.bincount(places, pairs.values).astype(np.float32)
-            return from_keys(keys, sums).best(NEIGHBOURS)
-
-        rows, items, counts = Pairs.joined(map(most_counted, blocks))
+        rows, items, counts = Pairs.joined(x.summed().best(NEIGHBOURS) for x in blocks)
         return cls(rows.searchsorted(np.arange(size + 1)), items.astype(np.int32), counts)
 
     def around(self, sources: Pairs) -> Pairs:
@@ -55,14 +50,30 @@ class Counts:
     popularity: NDArray[np.float32]  # [I, 2]: the logs of each item's recent events, and of all
     follows: Neighbours  # what came next
     near: Neighbours  # what came within `WINDOW` places, as a cosine
+    first_seen: NDArray[np.float64]  # [I]: the time of each item's first event, or infinity
+    end: float  # the time up to which events have faded
+    half_life: float
 
     @classmethod
-    def of(cls, histories: Ragged, recency: NDArray[np.float64], size: int) -> Self:
-        """Count users' events. `recency` says what each still counts for, from 1 down to 0."""
+    def of(
+        cls,
+        histories: Ragged,
+        times: NDArray[np.float64],
+        size: int,
+        half_life: float = np.inf,
+        faded: NDArray[np.float64] | None = None,
+    ) -> Self:
+        """Count users' events, whose `times` lie end to end.
+
+        `faded` says what each still counts for, where that does not follow from its time.
+        """
+        faded = recency(times, half_life) if faded is None else faded
         items, ends = histories.flat(), histories.lengths.cumsum().repeat(histories.lengths)
-        total, recent = np.bincount(items, None, size), np.bincount(items, recency, size)
+        total, recent = np.bincount(items, None, size), np.bincount(items, faded, size)
+        first_seen = np.full(size, np.inf)
+        np.minimum.at(first_seen, items, times)
         recent = recent + total / (total.max(initial=0) + 1)  # to order those with nothing recent
-        norms = (total + _NEAR_SMOOTHING) ** 0.5
+        norms = (total + NEAR_SMOOTHING) ** 0.5
         order = np.argsort(items, kind="stable")  # so that a block holds all of its items' events
         ordered = items[order]
         blocks = np.split(
@@ -75,18 +86,36 @@ class Counts:
 
         def near(events: NDArray[np.intp]) -> Pairs:
             first, then, values = Pairs.joined(apart(events, 1 + gap) for gap in range(WINDOW))
-            return Pairs(first, then, _NEAR_SCALE * values / norms[first] / norms[then])
+            return Pairs(first, then, NEAR_SCALE * values / norms[first] / norms[then])
 
         return cls(
             np.log1p(np.stack([recent, total], axis=1)).astype(np.float32),
             Neighbours.of((apart(events, 1) for events in blocks), size),
             Neighbours.of(map(near, blocks), size),
+            first_seen,
+            _end(times),
+            half_life,
         )
 
-    def terms(self, histories: Ragged, wanted: NDArray[np.bool_]) -> Pairs:
-        """Compute `[P, TERMS]` for distinct pairs, in order. Only the `wanted` terms are filled."""
+    @cached_property
+    def recent_events(self) -> float:
+        """Add up all items' faded events."""
+        return max(float(np.expm1(self.popularity[:, 0]).sum()), 1.0)
+
+    @cached_property
+    def most_recent_events(self) -> float:
+        """Return the most popular item's."""
+        return max(float(np.expm1(self.popularity[:, 0].max(initial=0))), 1.0)
+
+    def terms(
+        self, histories: Ragged, wanted: NDArray[np.bool_], added: Sequence[Pairs] = ()
+    ) -> Pairs:
+        """Compute `[P, TERMS]` for distinct pairs, in order. Only the `wanted` terms are filled.
+
+        `added` holds further counts of the first terms.
+        """
         parts = {
-            at: source(histories)
+            at: Pairs.joined([source(histories), *added[at : at + 1]])
             for at, source in enumerate((self._following, self._nearby, seen_items))
             if wanted[at]
         }
@@ -107,6 +136,7 @@ class Counts:
     def save(self, path: Path) -> None:
         parts = {"follows": vars(self.follows), "near": vars(self.near)}
         arrays = {f"{name}/{key}": x for name, own in parts.items() for key, x in own.items()}
+        arrays |= {"first_seen": self.first_seen, "fading": np.array([self.end, self.half_life])}
         write_arrays(path, {"popularity": self.popularity.ravel(), **arrays})
 
     @classmethod
@@ -117,7 +147,18 @@ class Counts:
             Neighbours(*(arrays[f"{name}/{key}"] for key in ("ends", "items", "counts")))
             for name in ("follows", "near")
         )
-        return cls(arrays["popularity"].reshape(-1, 2), follows, near)
+        popularity = arrays["popularity"].reshape(-1, 2)
+        return cls(popularity, follows, near, arrays["first_seen"], *arrays["fading"].tolist())
+
+
+def recency(times: NDArray[np.float64], half_life: float) -> NDArray[np.float64]:
+    """Say what each event still counts for, from 1 down to 0."""
+    return np.exp2(-np.maximum(_end(times) - times, 0) / half_life)
+
+
+def _end(times: NDArray[np.float64]) -> float:
+    """A few times far in the future do not move the present."""
+    return float(np.quantile(times, 0.999, method="lower")) if len(times) else 0.0
 
 
 def seen_items(histories: Ragged) -> Pairs:
@@ -136,4 +177,4 @@ def _newest(histories: Ragged, count: int) -> Pairs:
     """List those events, each worth less than the next."""
     rows, items, _ = seen_items(kept := newest(histories, count))
     places_back = (starts_of(kept.lengths) + kept.lengths - 1)[rows] - np.arange(len(rows))
-    return Pairs(rows, items, (_FADING**places_back).astype(np.float32))
+    return Pairs(rows, items, (FADING**places_back).astype(np.float32))

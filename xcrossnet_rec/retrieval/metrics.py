@@ -1,7 +1,7 @@
 """Rank each query's target among all items, in bounded memory and with the items split by rank."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from xcrossnet_rec.arrays import Ragged
 from xcrossnet_rec.retrieval.counts import seen_items
 from xcrossnet_rec.retrieval.pairs import Pairs, contenders
-from xcrossnet_rec.retrieval.scoring import ScoreRule, Vectors
+from xcrossnet_rec.retrieval.scoring import Live, ScoreRule, Vectors
 
 Each = Callable[[Callable[[], Any]], list[Any]]
 """Runs a function on every rank, and gathers the results."""
@@ -30,9 +30,11 @@ class Queries(NamedTuple):
     users: NDArray[np.int64]  # [Q]
     histories: Ragged
     targets: NDArray[np.integer]  # [Q]
+    live: Live = None
 
     def take(self, at: Any) -> "Queries":
-        return Queries(self.users[at], self.histories[at], self.targets[at])
+        live = self.live and [self.live[one] for one in np.arange(len(self.live))[at]]
+        return Queries(self.users[at], self.histories[at], self.targets[at], live or None)
 
 
 class EventRanking(NamedTuple):
@@ -54,13 +56,30 @@ class Embedded:
         self, rule: ScoreRule, top_k: Sequence[int]
     ) -> tuple[dict[str, Any], NDArray[np.float64]]:
         """Compute the metrics, and each query's rank. Call it on every rank."""
-        ranking = self.ranking(rule, max(top_k[0], min(max(top_k), _MOST_LISTED)))
-        return summary(ranking, top_k, len(rule.counts.popularity)), ranking.ranks
+        return self.judged_in_parts([(slice(None), rule)], top_k)
+
+    def judged_in_parts(
+        self, parts: Sequence[tuple[Any, ScoreRule]], top_k: Sequence[int]
+    ) -> tuple[dict[str, Any], NDArray[np.float64]]:
+        """Do so with a rule of its own for each part of the queries."""
+        count, rows = max(top_k[0], min(max(top_k), _MOST_LISTED)), np.arange(len(self.users))
+        ranks, listed = np.zeros(len(rows)), []
+        for at, rule in parts:
+            ranks[at], best = self.take(at).ranking(rule, count)
+            listed.append(best._replace(rows=rows[at][best.rows]))
+        best = Pairs.joined(listed)
+        ranking = EventRanking(ranks, best.take(np.argsort(best.rows, kind="stable")))
+        return summary(ranking, top_k, len(parts[0][1].counts.popularity)), ranks
+
+    def take(self, at: Any) -> "Embedded":
+        """Keep some of the queries."""
+        return replace(self, queries=self.queries.take(at), users=self.users[at])
 
     def ranking(self, rule: ScoreRule, count: int) -> EventRanking:
         """Rank the targets, and find the `count` first items. Call it on every rank."""
-        matrix, targets = rule.item_matrix(self.items, self.start), self.queries.targets
-        vectors, rows = rule.queries(self.users, self.queries.histories), np.arange(len(targets))
+        (_, histories, targets, live), rows = self.queries, np.arange(len(self.users))
+        matrix = rule.item_matrix(self.items, self.start)
+        vectors = rule.queries(self.users, histories, live)
         own = self._products(vectors, matrix, rows, targets)
         found = self.each(lambda: self._scan(rule, vectors, matrix, own, count))
         best = Pairs.joined(pairs for _, pairs in found).best(count)
@@ -73,6 +92,16 @@ class Embedded:
     def products(self, rows: NDArray[np.integer], items: NDArray[np.integer]) -> Vectors:
         """Multiply the network's vectors of some pairs. Call it on every rank."""
         return self._products(self.users, self.items, rows, items)
+
+    def scores(self, rule: ScoreRule, rows: NDArray[np.integer], items: Any) -> Vectors:
+        """Score some pairs, whose rows ascend. Call it on every rank."""
+        vectors = rule.queries(self.users, self.queries.histories, self.queries.live)
+        scores = self._products(vectors, rule.item_matrix(self.items, self.start), rows, items)
+        for first in range(0, len(vectors), _QUERIES_AT_A_TIME):
+            _, histories, _, live = self.queries.take(slice(first, first + _QUERIES_AT_A_TIME))
+            at = slice(*rows.searchsorted([first, first + _QUERIES_AT_A_TIME]))
+            scores[at] += rule.boosts(histories, live).values_at(rows[at] - first, items[at])
+        return scores
 
     def _products(self, left: Vectors, right: Vectors, rows: Any, items: Any) -> Vectors:
         def share() -> Vectors:
@@ -92,8 +121,8 @@ class Embedded:
         ahead, best = np.zeros(len(vectors)), [Pairs(none, none, np.zeros(0, np.float32))]
         for first in range(0, len(vectors), _QUERIES_AT_A_TIME):
             block = slice(first, first + _QUERIES_AT_A_TIME)
-            _, histories, targets = self.queries.take(block)
-            changes = [rule.boosts(histories)]
+            _, histories, targets, live = self.queries.take(block)
+            changes = [rule.boosts(histories, live)]
             if rule.drops_seen:
                 seen = seen_items(histories)
                 changes.append(seen._replace(values=seen.values * -np.inf))

@@ -23,6 +23,17 @@ class Pairs(NamedTuple):
     def take(self, at: Any) -> "Pairs":
         return Pairs(self.rows[at], self.items[at], self.values[at])
 
+    def summed(self) -> "Pairs":
+        """Add up the values of equal pairs. The result ascends by row and then by item."""
+        keys, places = np.unique(pair_keys(self.rows, self.items), return_inverse=True)
+        return from_keys(keys, np.bincount(places, self.values, len(keys)).astype(np.float32))
+
+    def values_at(self, rows: NDArray[np.integer], items: NDArray[np.integer]) -> Any:
+        """Look pairs up among these, which must ascend. One that is not here has 0."""
+        keys, asked = np.append(pair_keys(self.rows, self.items), 2**62), pair_keys(rows, items)
+        at = keys.searchsorted(asked)
+        return np.append(self.values, np.float32(0))[at] * (keys[at] == asked)
+
     def best(self, count: int) -> "Pairs":
         """Keep each row's highest values, in order. Ties go to the lower item."""
         ordered = self.take(np.lexsort((self.items, -self.values, self.rows)))

@@ -4,9 +4,8 @@ So an index over `item_matrix` finds the best items among those with no boost, a
 are scored beside them. An item is known by its position in the catalogue, and the lower wins a tie.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +13,14 @@ from pydantic import NonNegativeFloat
 
 from xcrossnet_rec.arrays import Ragged
 from xcrossnet_rec.retrieval.counts import TERMS, Counts
+from xcrossnet_rec.retrieval.live_counts import LiveTerms, stacked
 from xcrossnet_rec.retrieval.pairs import Pairs
+from xcrossnet_rec.retrieval.trends import TrendRanker
 from xcrossnet_rec.settings import Settings
-from xcrossnet_rec.storage import read_json, write_json
 
 Vectors = NDArray[np.float32]
-
-RULE_FILE, COUNTS_FILE = "score-rule.json", "counts.arrow"
+Live = Sequence[LiveTerms] | None
+"""For each query, what the events since the stored counts change. None: there are no such events."""
 
 
 class Weights(Settings):
@@ -38,6 +38,16 @@ class Weights(Settings):
     """How often it came soon after the user's last few, against how common they and it are."""
     repeats: NonNegativeFloat = 0.0
     """How often this user has had it."""
+    trends: TrendRanker | None = None
+    """Gives a further boost to the items that are trending."""
+
+    @property
+    def linear(self) -> dict[str, float]:
+        return self.model_dump(exclude={"trends"})
+
+    @property
+    def windows(self) -> tuple[float, ...]:
+        return self.trends.windows if self.trends else ()
 
 
 NETWORK_ALONE = Weights(network=1)
@@ -74,7 +84,7 @@ class ScoreRule:
         matrix[:, :-2], matrix[: len(popularity), -2:] = vectors, popularity
         return matrix
 
-    def queries(self, vectors: Vectors, histories: Ragged) -> Vectors:
+    def queries(self, vectors: Vectors, histories: Ragged, live: Live = None) -> Vectors:
         """Widen users' `[B, D]` vectors likewise. With no history, recent popularity decides."""
         queries = np.zeros((len(vectors), vectors.shape[1] + 2), np.float32)
         queries[:, :-2] = vectors * np.float32(self.weights.network)
@@ -82,21 +92,34 @@ class ScoreRule:
         is_new = histories.lengths == 0
         queries[is_new] = 0
         queries[is_new, -2] = 1
+        if live is not None:
+            queries[:, -2] *= [one.fade for one in live]
         return queries
 
-    def boosts(self, histories: Ragged) -> Pairs:
+    def boosts(self, histories: Ragged, live: Live = None) -> Pairs:
         """Return what is added to the scores of distinct pairs, by row and then by item."""
+        counted = self.counted(histories, live)
+        if live is None:
+            return counted
+        return Pairs.joined([counted, self.trending(histories, live)]).summed()
+
+    def counted(self, histories: Ragged, live: Live = None) -> Pairs:
+        """Return the boosts that come of transitions, co-visits and repeats."""
         weights = np.array([getattr(self.weights, term) for term in TERMS], np.float32)
-        rows, items, terms = self.counts.terms(histories, weights > 0)
+        rows, items, terms = self.terms(histories, weights > 0, live)
         return Pairs(rows, items, sum(map(np.multiply, terms.T, weights)))
 
-    def save(self, folder: Path) -> None:
-        self.counts.save(folder / COUNTS_FILE)
-        rule = {"weights": self.weights.model_dump(), "drops_seen": self.drops_seen}
-        write_json(folder / RULE_FILE, rule)
+    def terms(self, histories: Ragged, wanted: NDArray[np.bool_], live: Live = None) -> Pairs:
+        """Compute `[P, TERMS]` of those boosts, before their weights."""
+        parts = () if live is None else ([x.follows for x in live], [x.near for x in live])
+        return self.counts.terms(histories, wanted, [stacked(part) for part in parts])
 
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        rule = read_json(folder / RULE_FILE)
-        weights = Weights.parse(rule["weights"], f"{folder / RULE_FILE} is damaged, at weights")
-        return cls(weights, Counts.load(folder / COUNTS_FILE), rule["drops_seen"])
+    def trending(self, histories: Ragged, live: Sequence[LiveTerms]) -> Pairs:
+        """Return the boosts that come of the items' newest events. A pair may have two."""
+        weights = np.where(histories.lengths, max(self.weights.recent, 0), 1).astype(np.float32)
+        rows, items, rises = stacked([one.risen for one in live])
+        parts = [Pairs(rows, items, rises * weights[rows]).take(weights[rows] > 0)]
+        if self.weights.trends:
+            rows, items, features = stacked([one.trending for one in live])
+            parts.append(Pairs(rows, items, self.weights.trends.boosts(features)))
+        return Pairs.joined(parts)

@@ -23,9 +23,10 @@ from xcrossnet_rec.data.sequences.stored import BORDERS, ITEMS, TIMES, Catalogue
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.models.registry import BASELINE_MODELS, network_class
 from xcrossnet_rec.retrieval.scoring import ScoreRule, Vectors, Weights
+from xcrossnet_rec.retrieval.trends import TrendRanker
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.predictor import Predictor
-from xcrossnet_rec.storage import replacing
+from xcrossnet_rec.storage import read_json, replacing, write_json
 
 if TYPE_CHECKING:
     from xcrossnet_rec.runs.trained import TrainedRun
@@ -42,7 +43,27 @@ def reader_of(config: Config, log: SequenceLog) -> SequenceReader:
 def save_ranks(run: RunFolder, split: str, log: SequenceLog, ranks: NDArray[np.float64]) -> None:
     """Users are stored by number, which names no one but tells whose queries go together."""
     with replacing(run.predictions_file(split)) as scratch, scratch.open("wb") as file:
-        np.save(file, np.stack([log.queries(split).users, ranks], axis=1))
+        np.save(file, np.stack([log.bare_queries(split).users, ranks], axis=1))
+
+
+def save_trends(run: RunFolder, trends: TrendRanker | None) -> None:
+    run.trends_file.unlink(missing_ok=True)
+    if trends:
+        run.path.mkdir(exist_ok=True)
+        write_json(run.trends_file, trends.model_dump())
+
+
+def read_trends(run: RunFolder) -> TrendRanker | None:
+    if not (path := run.trends_file).exists():
+        return None
+    return TrendRanker.parse(read_json(path), f"{path} is damaged, at trends")
+
+
+def read_weights(run: RunFolder) -> Weights:
+    metrics = run.final_metrics()
+    if (trends := read_trends(run)) is None and "windows" in metrics:
+        raise UserError(f"{run.trends_file} is missing. Copy the run again, or train it afresh.")
+    return Weights.parse(metrics["weights"] | {"trends": trends}, "weights")
 
 
 class TrainedRetriever(Predictor):
@@ -50,7 +71,7 @@ class TrainedRetriever(Predictor):
 
     def __init__(self, path: str | Path) -> None:
         super().__init__(path)
-        self.weights = Weights.parse(self.folder.final_metrics()["weights"], "weights")
+        self.weights = read_weights(self.folder)
         self.max_length: int = self.config.model.own_settings.get("max_length", 1)
 
     @cached_property
@@ -78,7 +99,7 @@ class TrainedRetriever(Predictor):
     def id(self) -> str:
         if self.network:
             return self.network.id
-        parts = [self.weights, self.folder.header()["data_fingerprint"]]
+        parts = [self.weights.linear, self.folder.header()["data_fingerprint"]]
         return hashlib.sha256(str(parts).encode()).hexdigest()[:16]
 
     def rule(self, split: str = "latest") -> ScoreRule:
@@ -107,7 +128,7 @@ class TrainedRetriever(Predictor):
 
     def ranks_on(self, other: "TrainedRetriever", split: str) -> Ranks:
         """Rank another run's queries in its catalogue and with its counts, but by this model."""
-        log, queries = other.log, other.log.queries(split)
+        log, queries = other.log, other.log.queries(split, self.weights.windows)
         embedded = without_network(queries, log.size)
         if self.network:
             own = reader_of(self.config, self.log)

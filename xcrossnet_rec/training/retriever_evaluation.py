@@ -1,7 +1,8 @@
 """Judge a retriever over the whole catalogue, of which each rank scores a part."""
 
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +11,13 @@ from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.data.sequences.batches import SequenceReader
 from xcrossnet_rec.data.sequences.embedding import Embedder
 from xcrossnet_rec.learners.base import FitJob
+from xcrossnet_rec.learners.trend_ranker import fit_trends
 from xcrossnet_rec.retrieval.metrics import Embedded, Queries
 from xcrossnet_rec.retrieval.scoring import NETWORK_ALONE, Vectors, Weights
+from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.progress import Progress
-from xcrossnet_rec.runs.retriever import reader_of, save_ranks
+from xcrossnet_rec.runs.retriever import read_trends, reader_of, save_ranks, save_trends
+from xcrossnet_rec.settings import seconds
 from xcrossnet_rec.tasks.base import Metrics
 from xcrossnet_rec.tasks.metric import Metric
 from xcrossnet_rec.training.acceleration import matmul_precision
@@ -35,7 +39,7 @@ class RetrieverEvaluator(Evaluator):
         self, engine: Engine, progress: Progress, after_batch: Callable[[], None] = lambda: None
     ) -> Metrics:
         log = self._job.data.sequences
-        queries, reader = log.queries("valid"), reader_of(self._config, log)
+        queries, reader = log.bare_queries("valid"), reader_of(self._config, log)
         events = np.minimum(queries.histories.lengths, reader.max_length).cumsum()
         limits = _WATCHED_QUERIES, events.searchsorted(_WATCHED_EVENTS), _WATCHED_SCORES // log.size
         queries = queries.take(slice(max(min(limits), _FEWEST_QUERIES)))
@@ -45,13 +49,20 @@ class RetrieverEvaluator(Evaluator):
     def results(self, engine: Engine, best: Progress, valid: Metrics) -> Metrics:
         job, log = self._job, self._job.data.sequences
         reader = reader_of(self._config, log)
-        embedded = {x: self._embed(engine, reader, log.queries(x), best) for x in held_out(job)}
-        judged = cache(lambda split, weights: judge(job, embedded[split], split, weights))
+        queries = {split: log.queries(split, self._windows) for split in held_out(job)}
+        embedded = {x: self._embed(engine, reader, own, best) for x, own in queries.items()}
+        known: dict[tuple[str, Weights], Judgement] = {}
+
+        def judged(split: str, weights: Weights) -> Judgement:
+            if (split, weights) not in known:
+                known[split, weights] = judge(job, embedded[split], split, weights)
+            return known[split, weights]
+
         if not self._config.blend.counts:
             return report(job, NETWORK_ALONE, judged)
-        from xcrossnet_rec.learners.count_blend import fit_weights  # brings in SciPy
-
-        fitted = fit_weights(embedded["valid"], log.rule(NETWORK_ALONE, "valid"))
+        fitted = self._fit(embedded["valid"])
+        if self._config.train.init_from:
+            known["valid", fitted] = self._judged_out_of_fold(embedded["valid"])
         tried = {weights: judged("valid", weights)[0] for weights in (fitted, NETWORK_ALONE)}
         baselines = job.data.splits["valid"].popularity or {}
         tried |= {log.baselines[name]: metrics for name, metrics in baselines.items()}
@@ -64,8 +75,38 @@ class RetrieverEvaluator(Evaluator):
 
     def of_parent(self, engine: Engine, reader: SequenceReader, weights: Weights) -> Metrics:
         """Judge a warm start's parent on the new validation queries, with the new counts."""
-        embedded = self._embed(engine, reader, reader.log.queries("valid"), Progress())
+        queries = reader.log.queries("valid", weights.windows)
+        embedded = self._embed(engine, reader, queries, Progress())
         return with_baselines(self._job, "valid", judge(self._job, embedded, "valid", weights)[0])
+
+    @cached_property
+    def _windows(self) -> tuple[float, ...]:
+        blend, is_live = self._config.blend, self._job.data.sequences.lag is not None
+        return tuple(sorted(set(map(seconds, blend.windows)))) if blend.counts and is_live else ()
+
+    def _fit(self, embedded: Embedded) -> Weights:
+        from xcrossnet_rec.learners.count_blend import fit_weights  # brings in SciPy
+
+        log = self._job.data.sequences
+        weights = fit_weights(embedded, log.rule(NETWORK_ALONE, "valid"))
+        if not self._windows:
+            return weights
+        earlier = read_trends(RunFolder(self._job.run.parent))
+        earlier = earlier if earlier and earlier.windows == self._windows else None
+        trends = fit_trends(embedded, log.rule(weights, "valid"), self._windows, earlier)
+        return weights.model_copy(update={"trends": trends})
+
+    def _judged_out_of_fold(self, embedded: Embedded) -> Judgement:
+        """Rank each half of the users with weights fitted to the other half.
+
+        The gate sets a day's figures against a model that has not seen the day.
+        """
+        log, top_k = self._job.data.sequences, self._job.data.layout.tasks[0].top_k
+        is_odd = embedded.queries.users % 2 == 1
+        halves = [half for half in (is_odd, ~is_odd) if half.any()]
+        fitted = [self._fit(embedded.take(~x)) if len(halves) > 1 else NETWORK_ALONE for x in halves]
+        rules = [log.rule(weights, "valid") for weights in fitted]
+        return embedded.judged_in_parts(list(zip(halves, rules, strict=True)), top_k)
 
     def _embed(
         self,
@@ -113,9 +154,11 @@ def with_baselines(job: FitJob, split: str, metrics: Metrics) -> Metrics:
 
 def report(job: FitJob, weights: Weights, judged: Callable[[str, Weights], Judgement]) -> Metrics:
     """Store the ranks, and return the held-out splits' metrics with their baselines."""
-    log, metrics = job.data.sequences, {}
+    log, metrics = job.data.sequences, dict[str, Any]()
     for split in held_out(job):
         own, ranks = judged(split, weights)
         job.world.first(partial(save_ranks, job.run, split, log, ranks))
         metrics[split] = with_baselines(job, split, own)
-    return metrics | {"weights": dict(weights), "items": log.size, "drops_seen": log.drops_seen}
+    job.world.first(partial(save_trends, job.run, weights.trends))
+    metrics |= {"weights": weights.linear, "items": log.size, "drops_seen": log.drops_seen}
+    return metrics | ({"windows": list(weights.windows)} if weights.trends else {})

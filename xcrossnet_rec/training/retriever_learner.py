@@ -14,7 +14,7 @@ from xcrossnet_rec.learners.base import FitJob, Learner, around
 from xcrossnet_rec.models.registry import BASELINE_MODELS
 from xcrossnet_rec.retrieval.scoring import Weights
 from xcrossnet_rec.runs.folder import RunFolder
-from xcrossnet_rec.runs.retriever import reader_of
+from xcrossnet_rec.runs.retriever import read_weights, reader_of, save_trends
 from xcrossnet_rec.tasks.base import Metrics
 from xcrossnet_rec.training.engine import Engine
 from xcrossnet_rec.training.network_learner import NetworkLearner
@@ -41,7 +41,9 @@ class RetrieverWarmStart(WarmStart):
         items, users = (x.as_before(tables, data.fresh_rows) for x in (reader.items, reader.users))
         evaluator = RetrieverEvaluator(self._config, job)
         parent = replace(reader, items=items, users=users)
-        return evaluator.of_parent(engine, parent, Weights.parse(self._metrics["weights"]))
+        weights = job.world.first(lambda: read_weights(self._run))
+        job.world.first(lambda: save_trends(RunFolder(job.run.parent), weights.trends))
+        return evaluator.of_parent(engine, parent, weights)
 
 
 class RetrieverLearner(NetworkLearner):
@@ -60,6 +62,8 @@ class RetrieverLearner(NetworkLearner):
                 f"A retriever reads only what describes an item or a user, so it leaves out "
                 f"{', '.join(unused)}. Remove that from data.columns, or join it by their id."
             )
+        if self.config.blend.windows and job.data.sequences.lag is None:
+            job.log.warn("blend.windows is unused: it needs a data.lag under 1h and a time split.")
         return super().fit(job)
 
     def _source(self, job: FitJob) -> SequenceSource:

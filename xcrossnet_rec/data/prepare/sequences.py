@@ -1,6 +1,6 @@
 """Turn a recommender's rows into a catalogue, users' sequences, their counts and the baselines."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -27,13 +27,17 @@ from xcrossnet_rec.data.sequences.attributes import feature_column, list_array, 
 from xcrossnet_rec.data.sequences.embedding import without_network
 from xcrossnet_rec.data.sequences.stored import LEARNT, TRAIN, VALID, SequenceLog
 from xcrossnet_rec.errors import UserError
-from xcrossnet_rec.retrieval.counts import Counts
+from xcrossnet_rec.retrieval.counts import Counts, recency
 from xcrossnet_rec.retrieval.metrics import gains
 from xcrossnet_rec.retrieval.pairs import pair_keys
+from xcrossnet_rec.retrieval.turnover import Turnover
+from xcrossnet_rec.settings import seconds
 from xcrossnet_rec.tasks.base import Metrics
 
 _MANY_REPEATS = 0.05  # of the events. With fewer, a seen item is a wasted place on the page
 _QUERIES, _SCORES = (2000, 50_000), 2**33
+_LIVE_QUERIES = 20_000  # each is counted for by itself
+_CUTS, _EVENTS_A_CUT, _EVENTS_BEFORE = 16, 500, 1 << 17
 _HALF_LIVES = (np.inf, *0.5 ** np.arange(1, 13))  # as shares of the time that the log spans
 _HALF_LIFE_IN_EVENTS = 3
 
@@ -163,8 +167,12 @@ class _Writer:
             users, is_known = np.arange(len(keys)).repeat(lengths), events.roles < VALID
             pairs = pair_keys(users, catalogue.searchsorted(events.items))[is_known]
             repeats = len(np.unique(pairs)) < (1 - _MANY_REPEATS) * len(pairs)
-        most = self.data.split.max_queries or np.clip(_SCORES // len(catalogue), *_QUERIES)
-        notes = {"drops_seen": float(not repeats), "max_queries": float(most)}
+        notes, most = {"drops_seen": float(not repeats)}, _SCORES // len(catalogue)
+        if self.data.is_live and self.data.split.by != "leave_one_out" and events.times.any():
+            learnt = events.take((events.roles < VALID) & (events.times != 0) & (not self.is_round))
+            turnover, most = Turnover.of(learnt.items, learnt.times), min(most, _LIVE_QUERIES)
+            notes |= {"lag": seconds(self.data.lag), **(turnover._asdict() if turnover else {})}
+        notes["max_queries"] = float(self.data.split.max_queries or np.clip(most, *_QUERIES))
         notes["by_user"] = float(self.data.split.by == "leave_one_out")
         header = Header(keys=(str(self.data.group),), notes=notes)
         self._write(stored.USERS_FILE, header, {KEY: keys, **columns})
@@ -194,15 +202,23 @@ class _Writer:
     def _write_counts(self, log: SequenceLog) -> None:
         """Under `leave_one_out` no moment lies between the splits, so only training counts."""
         by_user = log.is_split_by_user
-        half_life = np.inf if by_user else _best_half_life(log)
+        half_life = np.inf if by_user else self._half_life(log)
         for split, role in stored.BORDERS.items():
             if role == VALID or (not by_user and (log.roles.items == role - 1).any()):
                 histories = replace(log.items, lengths=log.lengths_before(role))
                 times = replace(histories, items=log.times.items).flat()
-                recency = _lateness(histories) if by_user else _recency(times, half_life)
+                faded = _lateness(histories) if by_user else None
                 with self.encoder.folder.write(stored.counts_file(split)) as path:
-                    Counts.of(histories, recency, log.size).save(path)
+                    Counts.of(histories, times, log.size, half_life, faded).save(path)
                 self.encoder.folder.read(stored.counts_file(split))  # from an object store
+
+    def _half_life(self, log: SequenceLog) -> float:
+        """A round keeps its parent's, as does a day on live state, whose trends were fitted to it."""
+        for table in self._former(stored.USERS_FILE):
+            if self.is_round or log.lag == SideTable(table).header.notes.get("lag", -1):
+                assert self.parent is not None
+                return Counts.load(self.parent.folder.read(stored.counts_file("valid"))).half_life
+        return _best_half_life(log)
 
     def _write(self, name: str, header: Header, columns: dict[str, Any]) -> None:
         table = pa.table(columns)
@@ -220,12 +236,6 @@ def _last_copies(values: Hashes, others: Hashes) -> NDArray[np.bool_]:
     return marks
 
 
-def _recency(times: NDArray[np.float64], half_life: float) -> NDArray[np.float64]:
-    """Fade events by their age. A few times far in the future do not move the present."""
-    now = np.quantile(times, 0.999, method="lower") if len(times) else 0.0
-    return np.exp2(-np.maximum(now - times, 0) / half_life)
-
-
 def _lateness(histories: Ragged) -> NDArray[np.float64]:
     """Fade each event by how many of its user's came later, where no one moment is the present."""
     ends = histories.lengths.cumsum().repeat(histories.lengths)
@@ -240,13 +250,26 @@ def _best_half_life(log: SequenceLog) -> float:
     if not len(times) or not (span := float(np.diff(np.quantile(times, [0.01, 0.99]))[0])):
         return np.inf
     targets = log.items.items[log.roles.items == role]
+    trials = [(items, times, targets)] if log.lag is None else list(_live_trials(log, role))
 
-    def merit(share: float) -> float:
-        counts = np.bincount(items, _recency(times, share * span), log.size)
+    def gain(items: Any, times: Any, targets: Any, half_life: float) -> float:
+        counts = np.bincount(items, recency(times, half_life), log.size)
         ranks = log.size - np.sort(counts).searchsorted(counts[targets])
         return float(gains("ndcg@50", ranks.astype(float)).mean())
 
-    return float(max(_HALF_LIVES, key=merit) * span)
+    return float(span * max(_HALF_LIVES, key=lambda x: sum(gain(*one, x * span) for one in trials)))
+
+
+def _live_trials(log: SequenceLog, role: int) -> Iterator[tuple[Any, Any, Any]]:
+    """Yield the items and times known at some moments of a role, and the items just after."""
+    events = np.flatnonzero(log.roles.items <= role)
+    events = events[np.argsort(log.times.items[events], kind="stable")]
+    items, times = log.items.items[events], log.times.items[events]
+    held_out = np.flatnonzero(log.roles.items[events] == role)
+    for part in filter(len, np.array_split(held_out, _CUTS)):
+        end = times.searchsorted(times[part[0]] - (log.lag or 0))
+        known = slice(max(end - _EVENTS_BEFORE, 0), end)
+        yield items[known], times[known], items[part[:_EVENTS_A_CUT]]
 
 
 def _baselines(log: SequenceLog, split: str, top_k: Sequence[int]) -> Metrics:

@@ -1,9 +1,10 @@
 """Open a recommender's catalogue, users' sequences and counts, in its encoder's folder."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,13 +18,16 @@ from xcrossnet_rec.data.encoder import EncoderSpec
 from xcrossnet_rec.data.sequences.attributes import Attributes, feature_column, ragged
 from xcrossnet_rec.hashing import uniform
 from xcrossnet_rec.retrieval.counts import Counts
+from xcrossnet_rec.retrieval.live_counts import LiveTerms, terms_at
 from xcrossnet_rec.retrieval.metrics import Queries
+from xcrossnet_rec.retrieval.recent_events import COUNTED, EventBlock, RecentEvents, moments_of
 from xcrossnet_rec.retrieval.scoring import (
     BASELINE_WEIGHTS,
     PAPERS_BASELINE_WEIGHTS,
     ScoreRule,
     Weights,
 )
+from xcrossnet_rec.retrieval.turnover import Turnover
 
 CATALOGUE_FILE, USERS_FILE = "catalogue-rows.arrow", "users.arrow"
 ID, ITEMS, TIMES, ROLES = "id", "items", "times", "__roles__"
@@ -56,6 +60,9 @@ class SequenceLog:
         self.drops_seen = bool(users.header.notes["drops_seen"])
         self.is_split_by_user = bool(users.header.notes.get("by_user"))
         self.baselines = PAPERS_BASELINE_WEIGHTS if self.is_split_by_user else BASELINE_WEIGHTS
+        self.lag = users.header.notes.get("lag")
+        """On live state, the seconds after which a held-out query knows an event. Else None."""
+        self._live_terms: dict[Any, list[LiveTerms]] = {}
         self.catalogue = CatalogueIds(items.table[KEY].to_numpy(), as_array(items.table[ID]))
         self.user_keys: NDArray[np.uint64] = users.table[KEY].to_numpy()
         self.item_keys, self.times, self.roles = (
@@ -83,7 +90,9 @@ class SequenceLog:
         is_trained[self.roles.starts] = False  # nothing comes before a user's first event
         events = self._count_by_user(is_trained)
         users = int(np.count_nonzero(events))
-        return SequenceSizes(int(events.sum()), users, self.size)
+        notes = [self.header.notes.get(name) for name in Turnover._fields]
+        windows = () if None in notes else Turnover._make(notes).windows
+        return SequenceSizes(int(events.sum()), users, self.size, windows)
 
     @property
     def unused_columns(self) -> list[str]:
@@ -102,18 +111,59 @@ class SequenceLog:
         sums = np.cumulative_sum(marks, include_initial=True)
         return np.asarray(sums[self.roles.starts + self.roles.lengths] - sums[self.roles.starts])
 
-    def queries(self, split: str) -> Queries:
-        """Draw a held-out split's events in a fixed order, so that the first are a fair sample."""
+    def queries(self, split: str, windows: Sequence[float] = ()) -> Queries:
+        """Draw a held-out split's events in a fixed order, so that the first are a fair sample.
+
+        On live state each also has the terms that a server would count for it, over `windows`.
+        """
+        events, queries = self._drawn(split)
+        if self.lag is None or not len(events):
+            return queries
+        if (key := (split, *windows)) not in self._live_terms:
+            self._live_terms[key] = self._count_live(split, windows, events, queries.histories)
+        return queries._replace(live=self._live_terms[key])
+
+    def bare_queries(self, split: str) -> Queries:
+        """Draw the same events without those terms, which take time."""
+        return self._drawn(split)[1]
+
+    def _drawn(self, split: str) -> tuple[NDArray[np.intp], Queries]:
         events = np.flatnonzero(self.roles.items == BORDERS[split])
         users = self.roles.starts.searchsorted(events, "right") - 1
         lengths = events - self.roles.starts[users]
         draws = uniform(self.user_keys[users].view(np.int64) ^ lengths, _SAMPLE)
         at = np.argsort(draws, kind="stable")[: int(self.header.notes["max_queries"])]
-        histories = Ragged(self.items.items, self.roles.starts[users[at]], lengths[at])
-        return Queries(users[at], histories, self.items.items[events[at]])
+        events, users, lengths = events[at], users[at], lengths[at]
+        starts = self.roles.starts[users]
+        if self.lag is not None:
+            moments = moments_of(self.times.items[events], self.lag)
+            while (late := (lengths > 0) & (self.times.items[starts + lengths - 1] >= moments)).any():
+                lengths -= late
+        histories = Ragged(self.items.items, starts, lengths)
+        return events, Queries(users, histories, self.items.items[events])
 
-    def rule(self, weights: Weights, split: str) -> ScoreRule:
-        """Score with what had been counted when `valid` or `test` began, or with the `latest`."""
+    def _count_live(
+        self, split: str, windows: Sequence[float], events: NDArray[np.intp], histories: Ragged
+    ) -> list[LiveTerms]:
+        assert self.lag is not None
+        times, counts = self.times.items, self.counts(split)
+        numbers = np.where(self.roles.items < BORDERS[split], COUNTED, 0)
+        moments, first_seen = moments_of(times[events], self.lag), self.counts("latest").first_seen
+        # Without windows, a server too looks only at the events that came after its counts.
+        wanted = (times < moments.max()) & ((numbers != COUNTED) | bool(windows))
+        recent = RecentEvents.of(EventBlock.of(self.items, times, numbers).take(wanted))
+        terms: list[Any] = [None] * len(events)
+        at_moment = lru_cache(1)(lambda x: terms_at(recent.before(x), counts, windows, first_seen))
+        for at in np.argsort(moments).tolist():
+            own = slice(start := histories.starts[at], start + histories.lengths[at])
+            terms[at] = at_moment(moments[at])(histories.items[own], times[own.stop - 1])
+        return terms
+
+    def counts(self, split: str) -> Counts:
+        """Return what had been counted when `valid` or `test` began, or the `latest`."""
         names = list(BORDERS)[: list(BORDERS).index(split) + 1]
         *_, path = filter(Path.exists, (self.folder / counts_file(name) for name in names))
-        return ScoreRule(weights, Counts.load(path), self.drops_seen)
+        return Counts.load(path)
+
+    def rule(self, weights: Weights, split: str) -> ScoreRule:
+        return ScoreRule(weights, self.counts(split), self.drops_seen)
