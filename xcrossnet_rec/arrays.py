@@ -60,6 +60,15 @@ def spans(starts: NDArray[np.int64], lengths: NDArray[np.integer]) -> NDArray[np
     return np.repeat(starts.ravel() - starts_of(counts), counts) + np.arange(counts.sum())
 
 
+def last_copies(values: NDArray[Any], others: NDArray[Any]) -> NDArray[np.bool_]:
+    """Mark the last copies of each value, as many as `others` has of it."""
+    order, others = np.argsort(values, kind="stable"), np.sort(others)
+    ordered, marks = values[order], np.zeros(len(values), bool)
+    copies = others.searchsorted(ordered, "right") - others.searchsorted(ordered)
+    marks[order] = ordered.searchsorted(ordered, "right") - np.arange(len(values)) <= copies
+    return marks
+
+
 def stacked(rows: Sequence[NDArray[Any]], size: int, dtype: DTypeLike) -> NDArray[Any]:
     """Return `[len(rows), size]`. A row of one value is repeated."""
     if size == 1 and rows:

@@ -26,6 +26,7 @@ from xcrossnet_rec.bundle.manifest import (
 )
 from xcrossnet_rec.bundle.network import OnnxNetwork, Scoring, open_session
 from xcrossnet_rec.bundle.recommending.activity import Past
+from xcrossnet_rec.bundle.recommending.item_vectors import ItemEmbedder
 from xcrossnet_rec.bundle.recommending.recommender import Recommender
 from xcrossnet_rec.bundle.recommending.stored import INDEX_SPEC, open_retriever
 from xcrossnet_rec.bundle.rows import RowReader
@@ -151,7 +152,9 @@ class Bundle(Recommender):
             manifest.id, reader, encoder, network, manifest.oov_columns, popularity, encoded
         )
         if manifest.retriever and INDEX_SPEC in manifest.files:  # the gate's copy has no index
-            self.retriever = open_retriever(manifest.retriever, files, side, self._threads)
+            spec, threads = manifest.retriever, self._threads
+            embed = ItemEmbedder(spec, files, threads).all
+            self.retriever = open_retriever(spec, files, side, embed, threads)
 
     def _network(self) -> tuple[FeatureEncoder, Scoring]:
         manifest, files = self.manifest, self.files

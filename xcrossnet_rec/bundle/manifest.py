@@ -12,8 +12,10 @@ from xcrossnet_rec.bundle.deltas import split_name
 from xcrossnet_rec.bundle.embedding_store import Precision, TablesFile
 from xcrossnet_rec.bundle.files import IDS as IDS
 from xcrossnet_rec.bundle.network import NetworkInput
+from xcrossnet_rec.bundle.recommending.activity import SEQUENCES
+from xcrossnet_rec.bundle.recommending.items import TRAINED_ITEMS
 from xcrossnet_rec.bundle.recommending.retriever import RetrieverSpec
-from xcrossnet_rec.bundle.recommending.stored import FILE_NAME, INDEX
+from xcrossnet_rec.bundle.recommending.stored import COUNTS, FEATURES, FILE_NAME, INDEX, RETRIEVER
 from xcrossnet_rec.bundle.rows import CATALOGUE
 from xcrossnet_rec.bundle.tensors import TensorSpec
 from xcrossnet_rec.data.encoder import SPEC_FILE
@@ -112,6 +114,9 @@ class Manifest(Settings):
     def parts(self) -> dict[Part, str]:
         """Return a digest of each part that it has. A run that learnt nothing has no new model."""
         owners = {file: part_of_table(name) for name, file in self.side_files.items()}
+        if SEQUENCES in self.side_files:  # a refused day brings a retriever its counts and items
+            of_a_day = RETRIEVER + COUNTS, RETRIEVER + FEATURES, self.side_files[TRAINED_ITEMS]
+            owners |= dict.fromkeys(of_a_day, "state")
         found: dict[Part, list[str]] = {"model": []}
         for name, file in self.files.items():
             if not name.startswith(_DERIVED) and not name.endswith(_DESCRIBING):

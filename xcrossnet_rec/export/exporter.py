@@ -20,6 +20,7 @@ from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export import side_tables
 from xcrossnet_rec.export.catalogue import choose_catalogue, source_of
 from xcrossnet_rec.export.forgetting import catch_up
+from xcrossnet_rec.export.later_counts import with_counts_of
 from xcrossnet_rec.export.ledger_runs import enter_run
 from xcrossnet_rec.export.report import Catalogue, Check, ExportReport, Retrieval
 from xcrossnet_rec.export.retriever_choice import (
@@ -276,10 +277,13 @@ class Export:
 def _with_state_of(staged: Path, tables: Tables, run: Path) -> Tables:
     encoder = Encoder.load(RunFolder(run).encoder)
     theirs = shipped_tables(encoder.folder, encoder.side_tables)
-    if RunFolder(run).config().data.recommends:
-        theirs[SEQUENCES] = sequences_table(SequenceLog(encoder.folder, encoder.spec))
+    if recommends := RunFolder(run).config().data.recommends:
+        theirs[SEQUENCES] = sequences_table(log := SequenceLog(encoder.folder, encoder.spec))
     schema = Manifest.read(staged).reading
-    return side_tables.with_state_of(schema, tables, encoder.spec.reading, theirs)
+    tables = side_tables.with_state_of(schema, tables, encoder.spec.reading, theirs)
+    if recommends and tables.get(SEQUENCES) is theirs[SEQUENCES]:
+        return with_counts_of(staged, tables, encoder, log)
+    return tables
 
 
 def _copy_of(source: Path, writer: LedgerWriter) -> Path:

@@ -14,6 +14,7 @@ from torch.export import Dim
 from xcrossnet_rec.bundle.files import BundleFiles
 from xcrossnet_rec.bundle.manifest import IDS, NETWORK, TABLES, WEIGHTS
 from xcrossnet_rec.bundle.network import PREDICTIONS, NetworkInput
+from xcrossnet_rec.bundle.recommending.item_vectors import ItemEmbedder
 from xcrossnet_rec.bundle.recommending.retriever import RetrieverSpec
 from xcrossnet_rec.bundle.recommending.stored import (
     COUNTS,
@@ -30,7 +31,6 @@ from xcrossnet_rec.data.sequences.attributes import list_array
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.embedding_tables import first_rows, write_id_maps
 from xcrossnet_rec.export.graph import Graph
-from xcrossnet_rec.export.indexing import ItemEmbedder
 from xcrossnet_rec.export.network import to_onnx
 from xcrossnet_rec.export.row_deltas import TableWriter
 from xcrossnet_rec.export.state_check import TOLERANCE, largest_difference
@@ -155,7 +155,9 @@ def _check(run: TrainedRetriever, spec: RetrieverSpec, folder: Path) -> None:
     """Compare some items' vectors, and the user's after the shortest and longest runs of them."""
     expected, draw = run.item_vectors(), np.random.default_rng(0)
     items = draw.permutation(len(expected))[:_CHECKED_ITEMS]
-    gaps = [largest_difference(ItemEmbedder(spec, folder).trained(items), expected[items])]
+    gaps = [
+        largest_difference(ItemEmbedder(spec, BundleFiles(folder)).trained(items), expected[items])
+    ]
     ours, theirs = open_tower(spec, BundleFiles(folder), 1), torch_tower(run)
     assert ours and theirs
     for length in {1, min(3, run.max_length), run.max_length}:

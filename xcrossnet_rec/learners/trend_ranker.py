@@ -81,7 +81,7 @@ def _fit(choices: _Choices, windows: Sequence[float], earlier: TrendRanker | Non
         scores = batch.scores + torch.nn.functional.pad(boosts, (0, 1))
         return torch.nn.functional.cross_entropy(scores, batch.chosen)
 
-    steps = _CHECKS * min(len(learning.chosen) // 32 + 1, _STEPS // _CHECKS))
+    steps = _CHECKS * min(len(learning.chosen) // 32 + 1, _STEPS // _CHECKS)
     rate = _LEARNING_RATE / (10 if earlier else 1)
     optimizer = torch.optim.AdamW(weights, rate, weight_decay=_WEIGHT_DECAY)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)

@@ -80,13 +80,14 @@ class RecentEvents:
             return events
         return events.take(slice(events.times.searchsorted(events.times[0], "right"), None))
 
-    def changed(self, added: EventBlock, removed: EventBlock) -> Self:
-        """Take out the events that have the times and numbers of `removed`, and put others in."""
+    def changed(self, added: EventBlock, times: Any, numbers: Any) -> Self:
+        """Take out the events that have these `times` and `numbers`, and put others in."""
         blocks, added = [], added.by_time()
         firsts = [-np.inf, *(block.times[0] for block in self.blocks[1:]), np.inf]
         borders = added.times.searchsorted(firsts)
         for at, block in enumerate(self.blocks or [NO_EVENTS]):
-            gone = removed.numbers[_within(removed, block)]
+            first, last = block.times[[0, -1]] if len(block.times) else (np.inf, np.inf)
+            gone = numbers[(times >= first) & (times <= last)]
             block = block.take(~np.isin(block.numbers, gone)) if len(gone) else block
             blocks += _with(block, added.take(slice(*borders[at : at + 2])))
         sizes = np.cumsum([len(block.times) for block in reversed(blocks)])
@@ -96,11 +97,6 @@ class RecentEvents:
 def moments_of(times: NDArray[np.float64], lag: float) -> NDArray[np.float64]:
     """Return the moment from before which each event knows others. Equal times never do."""
     return np.nextafter(times - lag, np.inf) if lag else times
-
-
-def _within(events: EventBlock, block: EventBlock) -> NDArray[np.bool_]:
-    first, last = (block.times[0], block.times[-1]) if len(block.times) else (np.inf, np.inf)
-    return (events.times >= first) & (events.times <= last)
 
 
 def _with(block: EventBlock, added: EventBlock) -> list[EventBlock]:

@@ -20,7 +20,7 @@ from xcrossnet_rec.settings import Settings
 
 Vectors = NDArray[np.float32]
 Live = Sequence[LiveTerms] | None
-"""For each query, what the events since the stored counts change. None: there are no such events."""
+"""For each query, what the events since the stored counts change. None: there are none."""
 
 
 class Weights(Settings):

@@ -7,13 +7,19 @@ import pyarrow as pa
 
 from xcrossnet_rec.bundle.recommending.activity import ITEMS, PROFILE, PROFILES, SEQUENCES, TIMES
 from xcrossnet_rec.bundle.recommending.index import Vectors
-from xcrossnet_rec.bundle.recommending.items import TRAINED_ITEMS, listing_of, tables_of_items
+from xcrossnet_rec.bundle.recommending.items import (
+    TRAINED_ITEMS,
+    Listing,
+    listing_of,
+    tables_of_items,
+)
 from xcrossnet_rec.bundle.recommending.recommender import Recommender
 from xcrossnet_rec.bundle.recommending.retriever import RetrieverSpec, Tower
 from xcrossnet_rec.bundle.recommending.stored import exact_retriever, index_arrays
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.data.derive.feature_lookup import SideTables
 from xcrossnet_rec.data.derive.side_table import KEY, SPELLED, Header, SideTable
+from xcrossnet_rec.data.encoder import Encoder
 from xcrossnet_rec.data.sequences.attributes import list_array
 from xcrossnet_rec.data.sequences.stored import SequenceLog
 from xcrossnet_rec.models.registry import display_name
@@ -29,23 +35,28 @@ def retriever_spec(run: TrainedRetriever) -> RetrieverSpec:
         max_length=run.max_length,
         weights=run.weights,
         drops_seen=run.log.drops_seen,
+        is_live=run.log.lag is not None,
     )
 
 
 def retriever_tables(run: TrainedRetriever) -> dict[str, pa.Table]:
     """Return the side tables of its items, and of its users' events and profiles."""
     log, users = run.log, run.users().table
-    item, joins = str(log.spec.reading.item), RowReader(log.spec.reading, run.encoder.side_tables)
-    cells = pa.table({item: log.catalogue.ids, **log.item_cells})
-    cells = SideTables(tables_of_items(joins, item), joins.schema.format).fill(cells)[0]
-    items = dict(zip(cells.column_names[1:], cells.columns[1:], strict=True))
-    items = {KEY: log.catalogue.keys, SPELLED: log.catalogue.ids, **items}
-    tables = {TRAINED_ITEMS: _side_table(item, items)}
+    tables = {TRAINED_ITEMS: items_table(run.encoder, log)}
     if "profile" in users.column_names:
         tables[PROFILES] = _side_table(
             log.header.keys[0], {KEY: users[KEY], PROFILE: users["profile"]}
         )
     return tables | {SEQUENCES: sequences_table(log)}
+
+
+def items_table(encoder: Encoder, log: SequenceLog) -> pa.Table:
+    """It holds the raw cells of the catalogue's items, from the log and from its joins."""
+    item, joins = str(log.spec.reading.item), RowReader(log.spec.reading, encoder.side_tables)
+    cells = pa.table({item: log.catalogue.ids, **log.item_cells})
+    cells = SideTables(tables_of_items(joins, item), joins.schema.format).fill(cells)[0]
+    items = dict(zip(cells.column_names[1:], cells.columns[1:], strict=True))
+    return _side_table(item, {KEY: log.catalogue.keys, SPELLED: log.catalogue.ids, **items})
 
 
 def sequences_table(log: SequenceLog) -> pa.Table:
@@ -61,7 +72,12 @@ def open_recommender(run: TrainedRetriever) -> Recommender:
     listing = listing_of(reader, spec.item, run.catalogue.keys)
     arrays = index_arrays(listing, spec.reading, rule.item_matrix(run.item_vectors()))
     model = Recommender(run.id, reader, None, None, (), None, {})
-    model.retriever = exact_retriever(spec, arrays, rule.counts, tables, torch_tower(run))
+
+    def embed(some: Listing) -> Vectors:
+        return run.vectors_of(some.cells())
+
+    side = run.encoder.side_tables | tables
+    model.retriever = exact_retriever(spec, arrays, rule.counts, side, torch_tower(run), embed)
     return model
 
 

@@ -43,7 +43,7 @@ def reader_of(config: Config, log: SequenceLog) -> SequenceReader:
 def save_ranks(run: RunFolder, split: str, log: SequenceLog, ranks: NDArray[np.float64]) -> None:
     """Users are stored by number, which names no one but tells whose queries go together."""
     with replacing(run.predictions_file(split)) as scratch, scratch.open("wb") as file:
-        np.save(file, np.stack([log.bare_queries(split).users, ranks], axis=1))
+        np.save(file, np.stack([log.drawn(split)[1].users, ranks], axis=1))
 
 
 def save_trends(run: RunFolder, trends: TrendRanker | None) -> None:
@@ -108,6 +108,10 @@ class TrainedRetriever(Predictor):
     def item_vectors(self) -> Vectors:
         """Compute the catalogue's, `[I, D]`."""
         return self._vectors(self.log.item_attributes, self.log.size)
+
+    def vectors_of(self, items: pa.Table) -> Vectors:
+        """Compute `[n, D]` for a raw table of items, from whichever of their columns it has."""
+        return self._vectors(self._encoded(items), len(items))
 
     def users(self, split: str = "latest") -> SideTable:
         """Return each user's item keys and times from before `split`, with any `profile`."""

@@ -28,6 +28,7 @@ from xcrossnet_rec.data.store.event_log import EventLog
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.models.registry import BASELINE_MODELS
 from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.retriever import read_trends, save_trends
 from xcrossnet_rec.runs.settings import config_changes, resolved
 from xcrossnet_rec.runs.training_log import TrainingLog
 from xcrossnet_rec.storage import link_folder, remove_folder
@@ -170,6 +171,7 @@ class Starter:
             )
         link_folder(parent.encoder, round_folder(self.run, 0))
         config, figures = self._begun(config), task_figures(spec.layout.tasks, metrics["valid"])
+        save_trends(self.run, read_trends(parent))
         position = Position(
             offsets=offsets or self._after_learnt_files(config),
             usual={} if config.data.recommends else with_round({}, list(figures), 0),

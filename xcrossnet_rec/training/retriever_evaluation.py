@@ -39,7 +39,7 @@ class RetrieverEvaluator(Evaluator):
         self, engine: Engine, progress: Progress, after_batch: Callable[[], None] = lambda: None
     ) -> Metrics:
         log = self._job.data.sequences
-        queries, reader = log.bare_queries("valid"), reader_of(self._config, log)
+        queries, reader = log.drawn("valid")[1], reader_of(self._config, log)
         events = np.minimum(queries.histories.lengths, reader.max_length).cumsum()
         limits = _WATCHED_QUERIES, events.searchsorted(_WATCHED_EVENTS), _WATCHED_SCORES // log.size
         queries = queries.take(slice(max(min(limits), _FEWEST_QUERIES)))
@@ -104,7 +104,9 @@ class RetrieverEvaluator(Evaluator):
         log, top_k = self._job.data.sequences, self._job.data.layout.tasks[0].top_k
         is_odd = embedded.queries.users % 2 == 1
         halves = [half for half in (is_odd, ~is_odd) if half.any()]
-        fitted = [self._fit(embedded.take(~x)) if len(halves) > 1 else NETWORK_ALONE for x in halves]
+        fitted = [
+            self._fit(embedded.take(~x)) if len(halves) > 1 else NETWORK_ALONE for x in halves
+        ]
         rules = [log.rule(weights, "valid") for weights in fitted]
         return embedded.judged_in_parts(list(zip(halves, rules, strict=True)), top_k)
 

@@ -41,9 +41,9 @@ class RetrieverWarmStart(WarmStart):
         items, users = (x.as_before(tables, data.fresh_rows) for x in (reader.items, reader.users))
         evaluator = RetrieverEvaluator(self._config, job)
         parent = replace(reader, items=items, users=users)
-        weights = job.world.first(lambda: read_weights(self._run))
-        job.world.first(lambda: save_trends(RunFolder(job.run.parent), weights.trends))
-        return evaluator.of_parent(engine, parent, weights)
+        fitted = job.world.first(lambda: read_weights(self._run))
+        job.world.first(lambda: save_trends(RunFolder(job.run.parent), fitted.trends))
+        return evaluator.of_parent(engine, parent, fitted)
 
 
 class RetrieverLearner(NetworkLearner):

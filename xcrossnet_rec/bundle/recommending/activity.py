@@ -1,29 +1,37 @@
 """Look up what people have done: a user's own events, what is popular, and what goes together.
 
-Retrieval asks nothing else about events. These answers are as of the export.
+Retrieval asks nothing else about events. The answers are those of the export, and of any events
+that have been posted since.
 """
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import time
+from collections.abc import Callable, Mapping
+from copy import copy
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from xcrossnet_rec.arrays import Ragged
+from xcrossnet_rec.arrays import Ragged, last_copies
+from xcrossnet_rec.bundle.events import Interactions
 from xcrossnet_rec.bundle.recommending.index import Mask, Positions, Vectors
+from xcrossnet_rec.bundle.recommending.items import Items
+from xcrossnet_rec.bundle.recommending.posted_events import PostedEvents, UserEvents
 from xcrossnet_rec.columns.vocabulary import Keys, locate
-from xcrossnet_rec.data.derive.side_table import KEY, SideTable
+from xcrossnet_rec.data.derive.side_table import KEY, NO_KEY, SideTable, combine
 from xcrossnet_rec.data.derive.state import state_name
 from xcrossnet_rec.data.sequences.attributes import ragged
-from xcrossnet_rec.retrieval.scoring import ScoreRule, Weights
+from xcrossnet_rec.retrieval.live_counts import terms_at
+from xcrossnet_rec.retrieval.recent_events import COUNTED, SPAN, EventBlock, RecentEvents
+from xcrossnet_rec.retrieval.scoring import Live, ScoreRule
 
 SEQUENCES = state_name("retriever's sequences")
 PROFILES = "retriever's profiles"
 """The side tables of users' events, and of the vectors of their own attributes."""
 ITEMS, TIMES, PROFILE = "__items__", "__times__", "__profile__"  # so that no row is given them
-
-Scored = tuple[Positions, Vectors]
+_STORED_IN_WINDOWS = 4 * SPAN  # more than a query reads, for one whose time is a little earlier
 
 
 class Past(NamedTuple):
@@ -32,6 +40,7 @@ class Past(NamedTuple):
     items: Keys
     times: NDArray[np.float64]
     profile: Vectors | None = None  # [D], made of the user's own attributes
+    moment: float = np.inf  # everyone's events count if they are from before it
 
 
 NO_PAST = Past(np.zeros(0, np.uint64), np.zeros(0))
@@ -41,43 +50,145 @@ class Activity:
     """Items are known by their positions, and users by their hashes. Threads may share one."""
 
     def __init__(
-        self, side_tables: Mapping[str, pa.Table], rule: ScoreRule, by_popularity: Positions
+        self,
+        side_tables: Mapping[str, pa.Table],
+        rule: ScoreRule,
+        items: Items,
+        by_popularity: Positions,
     ) -> None:
         self._lists = {
             column: (table[KEY].to_numpy(), ragged(table[column]))
-            for name, column in ((SEQUENCES, ITEMS), (SEQUENCES, TIMES), (PROFILES, PROFILE))
+            for name, columns in ((SEQUENCES, (ITEMS, TIMES)), (PROFILES, (PROFILE,)))
             if name in side_tables and (table := SideTable(side_tables[name]).table) is not None
+            for column in columns
         }
         self.users = self._lists[ITEMS][0] if ITEMS in self._lists else None
         """None if the bundle was exported without their events."""
         self.times = self._lists[TIMES][1].items if TIMES in self._lists else np.zeros(0)
-        self._rule, self._by_popularity = rule, by_popularity
-        self._covisits = ScoreRule(Weights(near=1), rule.counts, drops_seen=True)
+        """Those of all the stored events."""
+        self._rule, self._by_popularity, self._opened_at = rule, by_popularity, time.time()
+        self._posted: PostedEvents | None = None
+        self._first_seen = rule.counts.first_seen
+        self._recent = self._newest_stored(items) if rule.weights.windows else RecentEvents()
+        self._first_seen = self._seen_with(*self._recent.blocks)
 
-    def past(self, user: Keys) -> Past:
-        """Return the events of the one user in `[1]`."""
-        own: dict[str, Any] = dict(zip((ITEMS, TIMES, PROFILE), NO_PAST, strict=True))
+    @property
+    def is_live(self) -> bool:
+        return self._posted is not None
+
+    def past(self, user: Keys, moment: float = np.inf) -> Past:
+        """Return the events of the one user in `[1]` from before `moment`."""
+        own: dict[str, Any] = dict(zip((ITEMS, TIMES, PROFILE), NO_PAST, strict=False))
         for column, (users, lists) in self._lists.items():
             places, found = locate(user, users)
             own[column] = lists[places].flat() if found[0] else own[column]
-        return Past(*own.values())
+        items, times = own[ITEMS][is_known := own[TIMES] < moment], own[TIMES]
+        times = times[is_known]
+        if self._posted and len((posted := self._posted.newest(user, moment)).times):
+            _, more, later, _ = posted.in_order()
+            order = np.argsort(times := np.append(times, later), kind="stable")
+            items, times = np.append(items, more)[order], times[order]
+        return Past(items, times, own[PROFILE], moment)
+
+    def live(self, history: Positions, last_time: float, moment: float) -> Live:
+        """Return what the newest events from before `moment` change for one user."""
+        if not self._recent.blocks:
+            return None
+        if moment > self._recent.end:
+            return [self._present(history, last_time)]
+        return [self._terms_at(moment)(history, last_time)]
 
     def popular(self, count: int, allowed: Mask) -> Positions:
-        """Return the allowed items that had most events of late, in order."""
-        reach = 2 * count + 1
+        """Return the allowed items that had most stored events of late, and then added ones."""
+        reach, stored = 2 * count + 1, len(self._by_popularity)
         while True:
             first = self._by_popularity[:reach]
             if len(found := first[allowed[first]]) >= count or len(first) < reach:
-                return found[:count]
+                return np.append(found, stored + np.flatnonzero(allowed[stored:]))[:count]
             reach *= 16
 
-    def boosts(self, history: Positions) -> Scored:
-        """Return what counts of transitions, co-visits and repeats add to some items' scores."""
-        return self._rule.boosts(one_history(history))[1:]
+    def with_events(self, events: Interactions, items: Items, has_times: bool) -> Self:
+        """Return a copy that knows them too, but for those that the bundle holds.
 
-    def covisited(self, item: Positions) -> Scored:
-        """Return the items that came near the one in `[1]`, with the logs of their counts."""
-        return self._covisits.boosts(one_history(item))[1:]
+        Copies share their users' events. The one that was opened has none, and stays so.
+        """
+        other, times = copy(self), events.times.clip(min=0) + 0.0  # with no negative zero
+        posted = other._posted = self._posted or PostedEvents()
+        given = UserEvents(events.users, events.items, times, posted.numbers(len(times)))
+        users, since = np.unique(given.users), float(times.min())
+        stored, known = self._stored(users), posted.since(users, since)
+        is_new = ~self._is_stored(given, stored, has_times)
+        added, undone = (given.take(is_new & (events.signs == sign)) for sign in (1, -1))
+        own = UserEvents.joined(known, added)
+        is_gone = last_copies(_identities(own), _identities(undone))
+        posted.change(added, own.take(is_gone))
+
+        # An event that comes late, or is taken back, changes what came before its user's next.
+        is_last = np.diff(stored.users, append=NO_KEY) != 0
+        near = stored.take(is_last | np.roll(stored.times >= since, -1))
+        whole = UserEvents.joined(near, own.take(~is_gone)).in_order()
+        block = _block(whole, items)
+        block = block.take((block.numbers != COUNTED) & (block.times >= since) & (block.items >= 0))
+        outdated = known.take(known.times >= since)
+        other._recent = self._recent.changed(block, outdated.times, outdated.numbers)
+        other._first_seen = self._seen_with(block)
+        vars(other).pop("_present", None)
+        return other
+
+    @cached_property
+    def _present(self) -> Callable[[Positions, float], Any]:
+        return self._terms_at(np.inf)
+
+    def _terms_at(self, moment: float) -> Callable[[Positions, float], Any]:
+        rule, events = self._rule, self._recent.before(moment)
+        return terms_at(events, rule.counts, rule.weights.windows, self._first_seen)
+
+    def _stored(self, users: Keys) -> UserEvents:
+        """Return the events that the bundle holds of these ascending users."""
+        if self.users is None:
+            return UserEvents(users[:0], users[:0], np.zeros(0), np.zeros(0, np.int64))
+        places, found = locate(users, self.users)
+        items, times = (self._lists[column][1][places[found]] for column in (ITEMS, TIMES))
+        owners = users[found].repeat(items.lengths)
+        return UserEvents(owners, items.flat(), times.flat(), np.full(len(owners), COUNTED))
+
+    def _is_stored(self, events: UserEvents, stored: UserEvents, has_times: bool) -> Mask:
+        """Without times, an event is taken to be one if it came before the bundle was opened."""
+        if has_times:
+            stored = stored.take(stored.times >= events.times.min())
+            return np.isin(_identities(events), _identities(stored))
+        is_had = np.isin(combine(events[:2]), combine(stored[:2]))
+        return is_had & (events.times < self._opened_at)
+
+    def _newest_stored(self, items: Items) -> RecentEvents:
+        if self.users is None or not len(times := self.times):
+            return RecentEvents()
+        since = np.partition(times, at := max(len(times) - _STORED_IN_WINDOWS, 0))[at]
+        owners = self._lists[TIMES][1].starts.searchsorted(np.flatnonzero(times >= since), "right")
+        block = _block(self._stored(self.users[np.unique(owners - 1)]), items)
+        return RecentEvents.of(block.take((block.times >= since) & (block.items >= 0)))
+
+    def _seen_with(self, *blocks: EventBlock) -> NDArray[np.float64]:
+        """Return each item's first time, with these events too. Only trends need it."""
+        first_seen = self._first_seen
+        for times, items, *_ in blocks if self._rule.weights.windows else ():
+            is_first = (items >= len(first_seen)) | (times < first_seen.take(items, mode="clip"))
+            if is_first.any():
+                lacking = max(int(items.max()) + 1 - len(first_seen), 0)
+                first_seen = np.append(first_seen, np.full(lacking, np.inf))
+                np.minimum.at(first_seen, items[is_first], times[is_first])
+        return first_seen
+
+
+def _block(events: UserEvents, items: Items) -> EventBlock:
+    """The events lie user after user. An item with no position gets -1."""
+    positions, known = items.locate(events.items)
+    lengths = np.unique(events.users, return_counts=True)[1]
+    return EventBlock.of(Ragged.of(np.where(known, positions, -1), lengths), *events[2:])
+
+
+def _identities(events: UserEvents) -> Keys:
+    return combine([events.users, events.items, events.times.view(np.uint64)])
 
 
 def one_history(items: Positions) -> Ragged:

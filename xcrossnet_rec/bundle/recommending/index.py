@@ -4,6 +4,7 @@ A small catalogue is searched exactly. A large one gets a Faiss index: inverted 
 codes of each item's offset from its list's centre, whose shortlist is then scored exactly.
 """
 
+from collections.abc import Callable
 from math import ceil, sqrt
 from types import ModuleType
 from typing import Any, Self
@@ -11,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from xcrossnet_rec.columns.vocabulary import locate
 from xcrossnet_rec.install import InstallError, pip
 from xcrossnet_rec.settings import Settings
 
@@ -47,6 +49,10 @@ class ExactIndex:
         """An item's vector is its row of `vectors` `[I, D]`, times its value of `scales` `[I]`."""
         self.vectors, self.scales = vectors, scales
 
+    def rows(self, items: Positions) -> Vectors:
+        """Return some items' vectors, before their scales."""
+        return self.vectors[items]
+
     def scores(self, query: Vectors, items: Positions | slice) -> Vectors:
         products = self.vectors[items] @ query
         return products if self.scales is None else products * self.scales[items]
@@ -57,6 +63,40 @@ class ExactIndex:
         if len(items) * _GATHER_COST < len(allowed):
             return items[largest(self.scores(query, items), count)]
         return items[largest(self.scores(query, slice(None))[items], count)]
+
+
+class ChangedIndex(ExactIndex):
+    """Another index, with some items replaced or added. Those are searched exactly beside it."""
+
+    def __init__(self, base: ExactIndex, own: ExactIndex, positions: Positions) -> None:
+        """The `positions` of its `own` items ascend, and include all that are past the `base`."""
+        super().__init__(base.vectors, base.scales)
+        self._base, self._own, self._positions = base, own, positions
+        self._replaced = positions[: positions.searchsorted(len(base.vectors))]
+
+    def rows(self, items: Positions) -> Vectors:
+        return self._either(items, lambda index, at: index.rows(at))
+
+    def scores(self, query: Vectors, items: Positions | slice) -> Vectors:
+        if not isinstance(items, slice):
+            return self._either(items, lambda index, at: index.scores(query, at))
+        added = np.zeros(len(self._positions) - len(self._replaced), np.float32)
+        scores = np.append(self._base.scores(query, slice(None)), added)
+        scores[self._positions] = self._own.scores(query, slice(None))
+        return scores[items]
+
+    def search(self, query: Vectors, count: int, allowed: Mask) -> Positions:
+        unchanged = allowed[: len(self.vectors)].copy()
+        unchanged[self._replaced] = False
+        own = self._positions[self._own.search(query, count, allowed[self._positions])]
+        items = np.sort(np.append(self._base.search(query, count, unchanged), own))
+        return items[largest(self.scores(query, items), count)]
+
+    def _either(self, items: Positions, ask: Callable[[ExactIndex, Positions], Vectors]) -> Vectors:
+        places, is_own = locate(items, self._positions)  # type: ignore[arg-type]
+        values = ask(self._base, np.where(is_own, 0, items))
+        values[is_own] = ask(self._own, places[is_own])
+        return values
 
 
 class FaissIndex(ExactIndex):
@@ -151,6 +191,11 @@ class FaissIndex(ExactIndex):
         least = float(self.scores(query, best[-1:])[0])
         scores = self.scores(query, self.search(query, len(best), allowed))
         return float(np.mean(scores >= least - 1e-6 * abs(least)))
+
+
+def unit_scales(vectors: Vectors) -> Vectors:
+    """Return what brings each of `[I, D]` to a length of 1."""
+    return 1 / np.maximum(np.sqrt(np.einsum("id,id->i", vectors, vectors)), np.float32(1e-12))
 
 
 def largest(scores: NDArray[np.floating], count: int) -> Positions:

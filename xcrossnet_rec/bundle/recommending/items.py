@@ -1,7 +1,8 @@
 """Hold the items that can be recommended, with their columns in a form that rules can test."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -16,6 +17,7 @@ from xcrossnet_rec.bundle.recommending.index import Mask, Positions
 from xcrossnet_rec.bundle.rows import CATALOGUE, RowReader
 from xcrossnet_rec.cells import (
     BadCells,
+    Tokens,
     as_array,
     holds_lists,
     matches,
@@ -59,21 +61,44 @@ class ItemColumn:
     @classmethod
     def of(cls, cells: Any, format: FormatConfig, separator: str | None) -> Self:
         """With a `separator` the cells are lists. Raises `BadCells` for nested records."""
-        if separator:
-            tokens = parse_lists(cells, format, separator, limit=None)
-        else:
-            tokens = parse_categories(cells, format)
-        ends = None if tokens.lengths is None else np.append(0, tokens.lengths.cumsum(dtype="i8"))
-        order, ordered = np.arange(len(tokens.keys)), {}
-        for kind, parse in {"numbers": as_numbers, "times": as_times}.items():
+        tokens = _tokens(cells, format, separator)
+        for kind, parse in _ORDERS.items():
             with suppress(BadCells):
                 parse(tokens.values[:16], format)  # most columns fail at once
-                values = parse(tokens.values, format)
-                ordered[kind] = values[order := np.argsort(values, kind="stable")]
-                break
+                amounts = {kind: parse(tokens.values, format)}
+                return cls._coded(tokens.keys, tokens.codes, tokens.lengths, amounts)
+        return cls._coded(tokens.keys, tokens.codes, tokens.lengths, {})
+
+    @classmethod
+    def _coded(cls, keys: Keys, places: Any, lengths: Any, amounts: dict[str, Any]) -> Self:
+        """`places` are among the `keys`, and any `amounts` lie as those do."""
+        order, ordered = np.arange(len(keys)), {}
+        for kind, values in amounts.items():
+            ordered[kind] = values[order := np.argsort(values, kind="stable")]
         key_codes = np.argsort(order)
-        codes = key_codes.astype(np.min_scalar_type(len(order))).take(tokens.codes)
-        return cls(tokens.keys, key_codes, codes, ends, **ordered)
+        codes = key_codes.astype(np.min_scalar_type(len(order))).take(places)
+        ends = None if lengths is None else np.append(0, lengths.cumsum(dtype="i8"))
+        return cls(keys, key_codes, codes, ends, **ordered)
+
+    def with_cells(
+        self, items: Positions, cells: Any, format: FormatConfig, separator: str | None
+    ) -> Self:
+        """Replace or add some items' cells. Among numbers or times, any other passes no bound."""
+        tokens = _tokens(cells, format, separator)
+        keys = np.union1d(self.keys, tokens.keys)
+        old, new = keys.searchsorted(self.keys), keys.searchsorted(tokens.keys)
+        amounts = {kind: np.zeros(len(keys)) for kind in _ORDERS if vars(self)[kind] is not None}
+        for kind, values in amounts.items():
+            values[new] = _readable(tokens.values, format, _ORDERS[kind])
+            values[old] = vars(self)[kind][self.key_codes]
+        places = np.append(old[np.argsort(self.key_codes)][self.codes], new[tokens.codes])
+        stored = len(self.codes) if self.ends is None else len(self.ends) - 1
+        rows = np.arange(max(stored, int(items.max()) + 1))
+        rows[items] = stored + np.arange(len(items))
+        if self.ends is None:
+            return self._coded(keys, places[rows], None, amounts)
+        lists = Ragged.of(places, np.append(np.diff(self.ends), np.asarray(tokens.lengths)))[rows]
+        return self._coded(keys, lists.flat(), lists.lengths, amounts)
 
     def marking(self, keys: Keys) -> Mask:
         """Return `[V]`: the codes of these hashes."""
@@ -125,17 +150,39 @@ class Items:
         self.id_type = self._ids.type
         self.listed: Mask = arrays["listed"].view(bool)
         """Which may be shown. Others have left the catalogue, but still count in a history."""
-        self.columns = {
+        names, separators = (arrays[part].to_pylist() for part in ("columns", "separators"))
+        self.columns: Mapping[str, ItemColumn] = {
             name: ItemColumn(*(arrays.get(f"{at}/{x}") for x in ItemColumn.__dataclass_fields__))
-            for at, name in enumerate(arrays["columns"].to_pylist())
+            for at, name in enumerate(names)
         }
+        self.separators: dict[str, str | None] = dict(zip(names, separators, strict=True))
+        self._later_ids: dict[int, Any] = {}
 
     def __len__(self) -> int:
         return len(self.listed)
 
     def ids(self, items: Positions) -> list[Any]:
         """They are integers if all the catalogue's are, and otherwise text."""
-        return list(self._ids.take(items).to_pylist())
+        stored = self._ids.take(np.minimum(items, len(self._ids) - 1)).to_pylist()
+        return list(map(self._later_ids.get, items.tolist(), stored))
+
+    def with_items(self, keys: Keys, ids: pa.Array, listed: Mask) -> tuple[Self, Positions]:
+        """Return a copy that has these ascending hashes too, and their positions in it.
+
+        Its `columns` are left to do.
+        """
+        other, (positions, known) = copy(self), self.locate(keys)
+        positions[~known] = added = np.arange(len(self), len(self) + np.count_nonzero(~known))
+        if len(added):
+            at = self.keys.searchsorted(keys[~known])
+            other.keys = np.insert(self.keys, at, keys[~known])
+            other._positions = np.insert(self._positions, at, added)
+        other.listed = np.append(self.listed, listed[~known])
+        other.listed[positions] = listed
+        are_whole = matches(ids, _WHOLE) & pa.types.is_integer(self.id_type)
+        own = (int(x) if whole else x for x, whole in zip(ids.to_pylist(), are_whole, strict=True))
+        other._later_ids = self._later_ids | dict(zip(positions.tolist(), own, strict=True))
+        return other, positions
 
     def locate(self, keys: Keys) -> tuple[Positions, Mask]:
         """Return the position of each id's hash, and whether it has one."""
@@ -202,14 +249,15 @@ def item_arrays(listing: Listing, schema: Schema) -> dict[str, Any]:
     are_whole = matches(ids, _WHOLE).all()
     arrays = {"keys": keys[order], "positions": order, "listed": listed.view(np.uint8)}
     arrays["ids"] = ids.cast(pa.int64()).to_numpy() if are_whole else ids
-    names: list[str] = []
+    names: dict[str, str | None] = {}
     for name, column in zip(cells.column_names, map(as_array, cells.columns), strict=True):
         with suppress(BadCells):  # no rule can test a record, or a page of text
             separator = separators[name] if name in separators else _separator(name, column, format)
             parts = vars(ItemColumn.of(column, format, separator))
             arrays |= {f"{len(names)}/{part}": x for part, x in parts.items() if x is not None}
-            names.append(name)
-    return arrays | {"columns": pa.array(names, pa.string())}
+            names[name] = separator
+    listed_by = {"columns": [*names], "separators": [*names.values()]}
+    return arrays | {part: pa.array(x, pa.string()) for part, x in listed_by.items()}
 
 
 def as_numbers(texts: pa.Array, format: FormatConfig) -> NDArray[np.float64]:
@@ -228,6 +276,24 @@ def as_numbers(texts: pa.Array, format: FormatConfig) -> NDArray[np.float64]:
 
 def as_times(texts: pa.Array, format: FormatConfig) -> NDArray[np.float64]:
     return parse_times(texts, format, None)
+
+
+_ORDERS = {"numbers": as_numbers, "times": as_times}
+
+
+def _readable(texts: pa.Array, format: FormatConfig, parse: Any) -> NDArray[np.float64]:
+    """Parse what can be, and take the rest for missing."""
+    while True:
+        try:
+            return np.asarray(parse(texts, format))
+        except BadCells as fault:
+            texts = pc.if_else(fault.rows, "", texts)
+
+
+def _tokens(cells: Any, format: FormatConfig, separator: str | None) -> Tokens:
+    if separator:
+        return parse_lists(cells, format, separator, limit=None)
+    return parse_categories(cells, format)
 
 
 def _separator(name: str, column: pa.Array, format: FormatConfig) -> str | None:

@@ -1,9 +1,10 @@
 """Find a user's best items in the whole catalogue, or those that are most like an item."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +13,18 @@ from xcrossnet_rec.bundle.embedding_store import TablesFile
 from xcrossnet_rec.bundle.events import Interactions
 from xcrossnet_rec.bundle.network import NetworkInput
 from xcrossnet_rec.bundle.posted_items import PostedItems
-from xcrossnet_rec.bundle.recommending.activity import NO_PAST, Activity, Past, Scored, one_history
-from xcrossnet_rec.bundle.recommending.index import ExactIndex, Mask, Positions, Vectors, largest
+from xcrossnet_rec.bundle.recommending.activity import NO_PAST, Activity, Past, one_history
+from xcrossnet_rec.bundle.recommending.changed_items import IndexedItems
+from xcrossnet_rec.bundle.recommending.index import (
+    ExactIndex,
+    Mask,
+    Positions,
+    Vectors,
+    largest,
+    unit_scales,
+)
 from xcrossnet_rec.bundle.recommending.items import Items
-from xcrossnet_rec.bundle.request import Budget
+from xcrossnet_rec.bundle.request import Budget, Present
 from xcrossnet_rec.bundle.rows import BadRows, blamed_on_rows
 from xcrossnet_rec.bundle.spelling import Row, Spelling
 from xcrossnet_rec.cells import BadCells, lacks_value, parse_lists
@@ -24,7 +33,8 @@ from xcrossnet_rec.columns.encoder import quoted_cell
 from xcrossnet_rec.columns.vocabulary import locate
 from xcrossnet_rec.data.derive.side_table import NO_KEY, hash_cells, hash_tokens
 from xcrossnet_rec.data.row_parser import Schema
-from xcrossnet_rec.retrieval.scoring import ScoreRule, Weights
+from xcrossnet_rec.retrieval.pairs import Pairs
+from xcrossnet_rec.retrieval.scoring import Live, ScoreRule, Weights
 from xcrossnet_rec.settings import Settings
 
 ItemSource = Literal[
@@ -32,6 +42,9 @@ ItemSource = Literal[
 ]
 Tower = Callable[[Vectors, NDArray[np.int64], Vectors, Vectors], Vectors]
 """Gives `[1, L, D]` of one user's items `[1, L, D]`, positions, ages and profile `[1, 1, D]`."""
+Scored = tuple[Positions, Vectors]
+_LATEST = 2.0**40  # seconds
+_CO_VISITS = Weights(near=1, recent=0.01)
 
 
 class RetrieverSpec(Settings):
@@ -44,6 +57,8 @@ class RetrieverSpec(Settings):
     max_length: int
     weights: Weights
     drops_seen: bool
+    is_live: bool = False
+    """Whether its weights were fitted to counts of the events up to `data.lag` before each."""
     network: tuple[NetworkInput, ...] = ()
     """The inputs of the graph that gives items their vectors. A baseline has none."""
     tables: dict[str, TablesFile] = {}  # noqa: RUF012, pydantic copies it
@@ -81,6 +96,19 @@ class Query(NamedTuple):
     history: Positions  # all the user's items, oldest first
     vector: Vectors  # [D + 2]
     boosts: Scored  # its items ascend
+    trending: Positions  # ascending: those that owe most of their boost to their newest events
+    live: Live
+
+    @classmethod
+    def of(cls, rule: ScoreRule, vector: Vectors, history: Positions, live: Live) -> "Query":
+        """`vector` `[1, D]` is the network's."""
+        histories = one_history(history)
+        boosts = counted = rule.counted(histories, live)
+        trending = history[:0]
+        if live:
+            boosts = Pairs.joined([counted, rule.trending(histories, live)]).summed()
+            trending = boosts.items[boosts.values > 2 * counted.values_at(*boosts[:2])]
+        return cls(history, rule.queries(vector, histories, live)[0], boosts[1:], trending, live)
 
 
 @dataclass(frozen=True)
@@ -88,14 +116,22 @@ class CandidateRetriever:
     """A trained recommender, opened. Threads may share one."""
 
     spec: RetrieverSpec
-    items: Items
+    indexed: IndexedItems
     rule: ScoreRule
     activity: Activity
     tower: Tower | None
-    by_product: ExactIndex
-    """Over the rule's item matrix."""
-    by_angle: ExactIndex
-    """Over the items' own vectors, scaled to a length of 1."""
+
+    @property
+    def items(self) -> Items:
+        return self.indexed.items
+
+    @property
+    def by_product(self) -> ExactIndex:
+        return self.indexed.by_product
+
+    @property
+    def by_angle(self) -> ExactIndex:
+        return self.indexed.by_angle
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
@@ -108,11 +144,19 @@ class CandidateRetriever:
     def spelling(self) -> Spelling:
         return Spelling(self.columns, self.spec.reading.log_columns)
 
-    def with_events(self, events: Interactions) -> "CandidateRetriever":
-        return self
+    def with_events(self, events: Interactions) -> Self:
+        """Return a copy that knows them, and their items. Call it only on the newest copy."""
+        indexed = self.indexed.with_met(events.items, events.ids)
+        activity = self.activity.with_events(events, indexed.items, bool(self.spec.reading.time))
+        return self._copy(indexed=indexed, activity=activity)
 
-    def with_items(self, posted: PostedItems) -> "CandidateRetriever":
-        return self
+    def with_items(self, posted: PostedItems) -> Self:
+        return self._copy(indexed=self.indexed.with_posted(posted)) if len(posted.changed) else self
+
+    def _copy(self, **changes: Any) -> Self:
+        """It keeps what this has worked out, as `replace` would not."""
+        vars(other := copy(self)).update(changes)
+        return other
 
     def query(self, context: Row, budget: Budget) -> Query:
         return self.query_of(self._past(context, budget))
@@ -120,17 +164,17 @@ class CandidateRetriever:
     def query_of(self, past: Past) -> Query:
         """Events of items that the catalogue never had are passed over."""
         positions, known = self.items.locate(past.items)
-        history, vectors = positions[known], self.by_angle.vectors
-        vector = np.zeros((1, vectors.shape[1]), np.float32)
+        history, times = positions[known], past.times[known]
+        vector = np.zeros((1, self.by_angle.vectors.shape[1]), np.float32)
         if self.tower and len(history):
             read = slice(-self.spec.max_length, None)
-            newest, times = history[read], past.times[known][read]
-            places, ages = np.arange(len(newest)), (times[-1] - times).astype(np.float32)
+            newest = self.by_angle.rows(history[read])
+            places, ages = np.arange(len(newest)), (times[-1] - times[read]).astype(np.float32)
             profile = vector if past.profile is None else past.profile[None]
-            states = self.tower(vectors[newest][None], places[None], ages[None], profile[None])
+            states = self.tower(newest[None], places[None], ages[None], profile[None])
             vector = states[:, -1]
-        vector = self.rule.queries(vector, one_history(history))[0]
-        return Query(history, vector, self.activity.boosts(history))
+        live = self.activity.live(history, times[-1] if len(times) else 0.0, past.moment)
+        return Query.of(self.rule, vector, history, live)
 
     def scores(self, query: Query, items: Positions) -> Vectors:
         scores, (boosted, boosts) = self.by_product.scores(query.vector, items), query.boosts
@@ -155,20 +199,22 @@ class CandidateRetriever:
         counted = firsts[best] >= len(found) if has_network else firsts[best] < len(boosted)
         result.sources[counted] = "covisitation"
         result.sources[counted & locate(result.items, np.sort(query.history))[1]] = "repeat"  # type: ignore[arg-type]
+        result.sources[locate(result.items, query.trending)[1]] = "popular"  # type: ignore[arg-type]
         return result
 
     def neighbours(self, item: Positions, count: int, allowed: Mask) -> Candidates:
         """Return the items most like the one in `[1]`, or for `[0]` the popular ones."""
         if self.tower and len(item):
-            assert self.by_angle.scales is not None
-            query = self.by_angle.vectors[item[0]] * self.by_angle.scales[item[0]]
+            query = (own := self.by_angle.rows(item))[0] * unit_scales(own)
             found = self.by_angle.search(query, count, allowed)
             return Candidates.of(found, self.by_angle.scores(query, found), "similar")
-        by_popularity = self.query_of(NO_PAST)
-        if len(item):  # a baseline has no vectors, but it has counts
-            vector, boosts = by_popularity.vector * np.float32(0.01), self.activity.covisited(item)
-            by_popularity = by_popularity._replace(vector=vector, boosts=boosts)
-        return self.retrieve(by_popularity, count, allowed)
+        if not len(item):
+            return self.retrieve(self.query_of(NO_PAST), count, allowed)
+        rule = replace(
+            self.rule, weights=_CO_VISITS
+        )  # a baseline has no vectors, but it has counts
+        query = Query.of(rule, np.zeros((1, 0), "f4"), item, self.activity.live(item, 0, np.inf))
+        return self.retrieve(query, count, allowed)
 
     def _past(self, context: Row, budget: Budget) -> Past:
         """A history in the context takes the place of the stored one, which ends at its time."""
@@ -183,11 +229,14 @@ class CandidateRetriever:
                 cell = quoted_cell(cells[name])
                 raise BadRows(f"context, column '{name}': {cell} {fault.reason}.") from None
 
-        key = read(user, hash_cells)
-        past = self.activity.past(key)
+        key, moment = read(user, hash_cells), np.inf
+        if time and dated[0] in cells and not isinstance(cells[dated[0]], Present):
+            moment = np.fmin(read(dated[0], time.parse)[0], np.inf)
+        past = self.activity.past(key, moment)
         if history in cells and (given := read(history, _lists)) is not None:
             budget.spend(len(given.codes))
-            items, times = hash_tokens(given), np.zeros(len(given.codes))
+            # With no times, these are taken to have happened just now.
+            items, times = hash_tokens(given), np.full(len(given.codes), _LATEST)
             if time and (listed := read(dated[1], _lists)) is not None:
                 times = read(dated[1], lambda _, format: time.parse(_texts(listed), format))
                 if len(times) != len(items) or np.isnan(times).any():
@@ -198,14 +247,11 @@ class CandidateRetriever:
                 f"The context has no '{user}'. Give the user's id, or null for a new visitor, or "
                 f"list their items in '{history}'."
             )
-        if self.activity.users is None and key[0] != NO_KEY:
+        if self.activity.users is None and not self.activity.is_live and key[0] != NO_KEY:
             raise BadRows(
                 f"The bundle was exported with --no-state, so list the user's items in '{history}'."
             )
-        if time and dated[0] in cells:
-            kept = ~(past.times >= read(dated[0], time.parse)[0])
-            return past._replace(items=past.items[kept], times=past.times[kept])
-        return past
+        return past if time else past._replace(times=past.times * 0)  # and not when they arrived
 
 
 def _lists(cells: list[Any], format: FormatConfig) -> Any:

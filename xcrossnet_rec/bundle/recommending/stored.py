@@ -18,9 +18,17 @@ from xcrossnet_rec.arrays import MappedArrays
 from xcrossnet_rec.bundle.files import BundleFiles
 from xcrossnet_rec.bundle.network import open_session
 from xcrossnet_rec.bundle.recommending.activity import Activity
-from xcrossnet_rec.bundle.recommending.index import ExactIndex, FaissIndex, Tuning, Vectors
-from xcrossnet_rec.bundle.recommending.items import Items, Listing, item_arrays
+from xcrossnet_rec.bundle.recommending.changed_items import Embed, IndexedItems
+from xcrossnet_rec.bundle.recommending.index import (
+    ExactIndex,
+    FaissIndex,
+    Tuning,
+    Vectors,
+    unit_scales,
+)
+from xcrossnet_rec.bundle.recommending.items import Items, Listing, item_arrays, tables_of_items
 from xcrossnet_rec.bundle.recommending.retriever import CandidateRetriever, RetrieverSpec, Tower
+from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.data.row_parser import Schema
 from xcrossnet_rec.retrieval.counts import Counts
 from xcrossnet_rec.retrieval.scoring import ScoreRule
@@ -53,16 +61,20 @@ def faiss_file(name: str) -> str:
 
 def index_arrays(listing: Listing, schema: Schema, matrix: Vectors) -> dict[str, Any]:
     """Lay out all that retrieval needs by position. `matrix` is the rule's, `[I, D + 2]`."""
-    lengths = np.sqrt(np.einsum("id,id->i", matrix[:, :-2], matrix[:, :-2]))
     return item_arrays(listing, schema) | {
         "matrix": matrix.reshape(-1),
-        "scales": 1 / np.maximum(lengths, np.float32(1e-12)),
+        "scales": unit_scales(matrix[:, :-2]),
         "by_popularity": np.argsort(-matrix[:, -2], kind="stable").astype(np.int32),
     }
 
 
 def exact_retriever(
-    spec: RetrieverSpec, arrays: Any, counts: Counts, side_tables: Tables, tower: Tower | None
+    spec: RetrieverSpec,
+    arrays: Any,
+    counts: Counts,
+    side_tables: Tables,
+    tower: Tower | None,
+    embed: Embed,
 ) -> CandidateRetriever:
     """Open `index_arrays`, with no Faiss index."""
     items, rule = (
@@ -70,17 +82,19 @@ def exact_retriever(
         ScoreRule(spec.weights, counts, spec.drops_seen),
     )
     matrix = arrays["matrix"].reshape(len(items), -1)
-    activity = Activity(side_tables, rule, arrays["by_popularity"])
+    activity = Activity(side_tables, rule, items, arrays["by_popularity"])
     indexes = ExactIndex(matrix), ExactIndex(matrix[:, :-2], arrays["scales"])
-    return CandidateRetriever(spec, items, rule, activity, tower, *indexes)
+    tables = tables_of_items(RowReader(spec.reading, side_tables), spec.item)
+    indexed = IndexedItems(items, *indexes, spec.item, tables, embed)
+    return CandidateRetriever(spec, indexed, rule, activity, tower)
 
 
 def open_retriever(
-    spec: RetrieverSpec, files: BundleFiles, side_tables: Tables, threads: int | None
+    spec: RetrieverSpec, files: BundleFiles, side_tables: Tables, embed: Embed, threads: int | None
 ) -> CandidateRetriever:
     arrays = MappedArrays(files.folder / INDEX_ITEMS, files.read(INDEX_ITEMS))
     tower = open_tower(spec, files, threads)
-    exact = exact_retriever(spec, arrays, read_counts(files), side_tables, tower)
+    exact = exact_retriever(spec, arrays, read_counts(files), side_tables, tower, embed)
 
     def load(name: str, tuning: Tuning) -> FaissIndex:
         return FaissIndex.load(getattr(exact, name), files.read(faiss_file(name)), tuning)
@@ -90,7 +104,7 @@ def open_retriever(
         x: files.once(partial(load, x, tuning), x, [INDEX_SPEC, INDEX_ITEMS, faiss_file(x)])
         for x, tuning in stated.faiss.items()
     }
-    return replace(exact, **indexes)
+    return replace(exact, indexed=replace(exact.indexed, **indexes))
 
 
 def read_counts(files: BundleFiles) -> Counts:

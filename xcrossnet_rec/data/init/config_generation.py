@@ -123,7 +123,8 @@ def init(
 
 def _config_of(draft: Draft, overrides: Overrides) -> Config:
     columns = {name: decision.settings for name, decision in draft.decisions.items()}
-    config = load_config({"data": draft.data | {"columns": columns}}, overrides)
+    blend = {"blend": draft.blend} if draft.blend else {}
+    config = load_config({"data": draft.data | {"columns": columns}, **blend}, overrides)
     # What was found of these includes what was given, so they go on top of the overrides.
     whole = {key: draft.data[key] for key in draft.data.keys() & _COMPLETED}
     whole["columns"] = {x: {"trusted": True} for x in draft.trusted if draft.settings(x)}

@@ -23,6 +23,7 @@ class Draft:
     decisions: dict[str, Decision] = field(default_factory=dict)
     joined_by: dict[str, str] = field(default_factory=dict)  # the key that brings a joined column
     data: dict[str, Any] = field(default_factory=dict)  # the keys of `data`, but for `columns`
+    blend: dict[str, Any] = field(default_factory=dict)
     formats: dict[str, FormatConfig] = field(default_factory=dict)  # of the joined columns
     header: Sequence[str] = ()  # the log's columns in their order, the labels included
     tables: dict[str, str] = field(default_factory=dict)  # the side table that each key leads to

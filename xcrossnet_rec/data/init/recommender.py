@@ -15,6 +15,7 @@ from xcrossnet_rec.data.init.interactions import find_user_and_item
 from xcrossnet_rec.data.init.labels import classes, sampled_targets
 from xcrossnet_rec.data.init.positives import find_positives
 from xcrossnet_rec.data.init.sampling import Sample
+from xcrossnet_rec.data.init.turnover import propose_windows
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.tasks.binary import BinaryTask
 
@@ -45,6 +46,11 @@ def draft_recommender(
     draft.findings.pop("Group", None)
     draft.findings = {"Task": _task(draft, sample, user, item, rows)} | draft.findings
     _split(draft, user, time)
+    if time and draft.data["split"]["by"] != "leave_one_out":
+        windows = propose_windows(
+            draft, item.codes[rows], time[1][rows], len(rows), sample.total_rows
+        )
+        draft.blend |= {"windows": list(windows)} if windows else {}
     times.leave_out_other_times(draft, time and time[0])
     _keep_attributes(draft, user, item)
     parts = {user.name: "the user, who is known by their events"}

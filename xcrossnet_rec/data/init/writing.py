@@ -51,6 +51,7 @@ _OF_A_RECOMMENDER: dict[Key, str] = {
     ("data", "labels"): "each user's next item is found in the whole catalogue",
     ("data", "group"): "the user",
     ("data", "item"): "what is recommended",
+    ("blend", "windows"): "trending items are counted over these, beside their age",
     ("data", "split", "by"): "time, or leave_one_out as in papers",
 }
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from xcrossnet_rec.arrays import Ragged
+from xcrossnet_rec.arrays import Ragged, last_copies
 from xcrossnet_rec.cells import as_array
 from xcrossnet_rec.columns.transforms import Transform
 from xcrossnet_rec.columns.vocabulary import Vocabulary
@@ -195,7 +195,7 @@ class _Writer:
                 given_again.append(own.identities)
         for table in self._former(stored.USERS_FILE, self.earlier):
             old = _Events.learnt(table)
-            parts.insert(0, old.take(~_last_copies(old.identities, np.concatenate(given_again))))
+            parts.insert(0, old.take(~last_copies(old.identities, np.concatenate(given_again))))
         events = _Events(*map(np.concatenate, zip(*parts, strict=True)))
         return events.take(np.lexsort((events.times, events.roles.clip(TRAIN), events.users)))
 
@@ -213,7 +213,7 @@ class _Writer:
                 self.encoder.folder.read(stored.counts_file(split))  # from an object store
 
     def _half_life(self, log: SequenceLog) -> float:
-        """A round keeps its parent's, as does a day on live state, whose trends were fitted to it."""
+        """A round keeps its parent's. So does a day on live state, to suit the parent's trends."""
         for table in self._former(stored.USERS_FILE):
             if self.is_round or log.lag == SideTable(table).header.notes.get("lag", -1):
                 assert self.parent is not None
@@ -225,15 +225,6 @@ class _Writer:
         with self.encoder.folder.write(name) as path:
             SideTable.write(path, header, table.schema, [table])
         self.encoder.folder.read(name)  # from an object store
-
-
-def _last_copies(values: Hashes, others: Hashes) -> NDArray[np.bool_]:
-    """Mark the last copies of each value, as many as `others` has of it."""
-    order, others = np.argsort(values, kind="stable"), np.sort(others)
-    ordered, marks = values[order], np.zeros(len(values), bool)
-    copies = others.searchsorted(ordered, "right") - others.searchsorted(ordered)
-    marks[order] = ordered.searchsorted(ordered, "right") - np.arange(len(values)) <= copies
-    return marks
 
 
 def _lateness(histories: Ragged) -> NDArray[np.float64]:
@@ -252,12 +243,12 @@ def _best_half_life(log: SequenceLog) -> float:
     targets = log.items.items[log.roles.items == role]
     trials = [(items, times, targets)] if log.lag is None else list(_live_trials(log, role))
 
-    def gain(items: Any, times: Any, targets: Any, half_life: float) -> float:
+    def gain(half_life: float, items: Any, times: Any, targets: Any) -> float:
         counts = np.bincount(items, recency(times, half_life), log.size)
         ranks = log.size - np.sort(counts).searchsorted(counts[targets])
         return float(gains("ndcg@50", ranks.astype(float)).mean())
 
-    return float(span * max(_HALF_LIVES, key=lambda x: sum(gain(*one, x * span) for one in trials)))
+    return float(span * max(_HALF_LIVES, key=lambda x: sum(gain(x * span, *one) for one in trials)))
 
 
 def _live_trials(log: SequenceLog, role: int) -> Iterator[tuple[Any, Any, Any]]:

@@ -116,18 +116,15 @@ class SequenceLog:
 
         On live state each also has the terms that a server would count for it, over `windows`.
         """
-        events, queries = self._drawn(split)
+        events, queries = self.drawn(split)
         if self.lag is None or not len(events):
             return queries
         if (key := (split, *windows)) not in self._live_terms:
             self._live_terms[key] = self._count_live(split, windows, events, queries.histories)
         return queries._replace(live=self._live_terms[key])
 
-    def bare_queries(self, split: str) -> Queries:
-        """Draw the same events without those terms, which take time."""
-        return self._drawn(split)[1]
-
-    def _drawn(self, split: str) -> tuple[NDArray[np.intp], Queries]:
+    def drawn(self, split: str) -> tuple[NDArray[np.intp], Queries]:
+        """Return those events' places, and their queries without the terms, which take time."""
         events = np.flatnonzero(self.roles.items == BORDERS[split])
         users = self.roles.starts.searchsorted(events, "right") - 1
         lengths = events - self.roles.starts[users]
@@ -137,7 +134,9 @@ class SequenceLog:
         starts = self.roles.starts[users]
         if self.lag is not None:
             moments = moments_of(self.times.items[events], self.lag)
-            while (late := (lengths > 0) & (self.times.items[starts + lengths - 1] >= moments)).any():
+            while (
+                late := (lengths > 0) & (self.times.items[starts + lengths - 1] >= moments)
+            ).any():
                 lengths -= late
         histories = Ragged(self.items.items, starts, lengths)
         return events, Queries(users, histories, self.items.items[events])

@@ -58,7 +58,7 @@ def ranking_section(runs: Mapping[str, RunFolder]) -> dict[str, Any]:
 
 
 def _segments(log: SequenceLog, split: str, events: RankedEvents) -> dict[str, Table]:
-    _, histories, targets, _ = log.bare_queries(split)
+    _, histories, targets, _ = log.drawn(split)[1]
     if len(targets) != len(events):  # `forget` has taken users out since
         return {}
     counts = np.bincount(log.items.items[log.roles.items < BORDERS[split]], minlength=log.size)

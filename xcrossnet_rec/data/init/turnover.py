@@ -1,0 +1,23 @@
+"""Propose the windows over which to count items that come and go."""
+
+from typing import Any
+
+from xcrossnet_rec.data.init.draft import Draft
+from xcrossnet_rec.retrieval.turnover import Turnover, round_span
+
+
+def propose_windows(
+    draft: Draft, items: Any, times: Any, sampled: int, rows: int
+) -> tuple[str, ...]:
+    """Return none unless the state is live. `sampled` of the log's `rows` gave these events."""
+    if (turnover := Turnover.of(items, times)) is None:
+        return ()
+    rate = turnover.events_a_second * max(rows / sampled, 1)
+    windows = turnover._replace(events_a_second=rate).windows if draft.given.is_live else ()
+    found = (
+        f"half of the events are of items that are under about {round_span(turnover.usual_age)} old"
+    )
+    advice = "To follow them, post events to the server, and add data.lag=60s"
+    used = f"So their age counts, and their events in the last {', '.join(windows)}"
+    draft.findings["Turnover"] = f"{found}. {used if windows else advice}"
+    return windows
