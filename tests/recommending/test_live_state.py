@@ -66,7 +66,7 @@ def assert_same_terms(ours, names, theirs, their_names):
 @pytest.mark.parametrize(("seed", "span"), [(1, 1 << 14), (2, 100)])
 def test_a_replay_gives_each_request_the_counts_that_prepare_does(
     news_bundle,
-    store,
+    store,  # noqa: F811
     tmp_path,
     monkeypatch,
     seed,

@@ -78,7 +78,7 @@ class DeriveKeys(Settings):
     is an event of its own."""
     lag: Duration = "1d"
     """How old a row must be before histories and counters know of it: as stale as when served.
-    Under `1h` means live state: held-out rows, and a recommender's counts, then follow it too."""
+    `1s` to `59m` means live state, which held-out rows and a recommender's counts see too."""
     engine: Literal["local", "ray"] = "local"
     """Where `prepare` runs: on threads, or on Ray (at `RAY_ADDRESS`, or else started here)."""
     local_cache: Text | None = None
@@ -86,7 +86,8 @@ class DeriveKeys(Settings):
 
     @property
     def is_live(self) -> bool:
-        return seconds(self.lag) < LIVE_LAG
+        """No server gets events with no delay at all, so a lag of 0 is not taken for that."""
+        return 0 < seconds(self.lag) < LIVE_LAG
 
     @model_validator(mode="after")
     def _ids_are_used(self) -> Self:

@@ -95,8 +95,8 @@ class RecentEvents:
 
 
 def moments_of(times: NDArray[np.float64], lag: float) -> NDArray[np.float64]:
-    """Return the moment from before which each event knows others. Equal times never do."""
-    return np.nextafter(times - lag, np.inf) if lag else times
+    """Return the moment from before which each event knows others: those at least `lag` older."""
+    return np.nextafter(times - lag, np.inf)
 
 
 def _with(block: EventBlock, added: EventBlock) -> list[EventBlock]:
