@@ -12,13 +12,15 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from xcrossnet_rec.bundle.files import BundleFiles
-from xcrossnet_rec.bundle.manifest import IDS, NETWORK, TABLES, WEIGHTS
+from xcrossnet_rec.bundle.manifest import IDS, TABLES
 from xcrossnet_rec.bundle.network import PREDICTIONS, NetworkInput
 from xcrossnet_rec.bundle.recommending.item_vectors import ItemEmbedder
 from xcrossnet_rec.bundle.recommending.retriever import RetrieverSpec
 from xcrossnet_rec.bundle.recommending.stored import (
     COUNTS,
     FEATURES,
+    ITEM_GRAPH,
+    ITEM_WEIGHTS,
     RETRIEVER,
     TOWER,
     TOWER_WEIGHTS,
@@ -115,10 +117,10 @@ def _write_item_network(
         inputs.append((floats, (getattr(one, "length", 1),)))
     examples = [(torch.zeros(6, *shape), {0: Dim.DYNAMIC}) for _, shape in inputs]
     module, graph = _ItemVectors(run.network.model, spec), Graph()
-    translated = to_onnx(module, examples, run.config.model.name, folder / WEIGHTS)
+    translated = to_onnx(module, examples, run.config.model.name, folder / ITEM_WEIGHTS)
     fed = [graph.input(one.name, np.float32, ["rows", *shape]) for one, shape in inputs]
     graph.output(graph.inline(translated, fed), np.float32, ["rows", stored.width], PREDICTIONS)
-    onnx.save(graph.model(), folder / NETWORK)
+    onnx.save(graph.model(), folder / ITEM_GRAPH)
     return {"network": tuple(one for one, _ in inputs), "tables": {TABLES: stored}}
 
 

@@ -8,13 +8,13 @@ from contextlib import contextmanager, suppress
 
 from xcrossnet_rec.bundle.ledger import LEDGER_FILE, Ledger, ledger_folder
 from xcrossnet_rec.bundle.loaded import Bundle
+from xcrossnet_rec.config.derive import LIVE_LAG
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.live.follower import LiveModel
 from xcrossnet_rec.live.store import StoreDown
 from xcrossnet_rec.serving.settings import ServerSettings
 from xcrossnet_rec.terminal import printable
 
-LIVE_LAG = 3600
 _CATCH_UP_SECONDS, _TRIM_SECONDS = 0.1, 5
 _QUIET_SECONDS, _QUIET_LAGS = 300, 5  # for so long no event may come before the server says so
 _REMINDER_SECONDS = 3600

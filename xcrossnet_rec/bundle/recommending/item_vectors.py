@@ -4,7 +4,6 @@ import numpy as np
 
 from xcrossnet_rec.arrays import Ragged, starts_of
 from xcrossnet_rec.bundle.files import BundleFiles
-from xcrossnet_rec.bundle.manifest import NETWORK, WEIGHTS
 from xcrossnet_rec.bundle.network import OnnxNetwork, batches
 from xcrossnet_rec.bundle.posted_items import POSTED
 from xcrossnet_rec.bundle.recommending import stored
@@ -37,7 +36,9 @@ class ItemEmbedder:
                 x.key: ragged(table[feature_column(x)]) for x in self._encoder.transforms
             }
             stores = {x: files.embeddings(RETRIEVER + x, one) for x, one in spec.tables.items()}
-            session = stored.retriever_session(files, NETWORK, WEIGHTS, threads)
+            session = stored.retriever_session(
+                files, stored.ITEM_GRAPH, stored.ITEM_WEIGHTS, threads
+            )
             self._network = OnnxNetwork(
                 session, spec.network, stores, (), 0, files.id_maps(RETRIEVER)
             )

@@ -35,8 +35,9 @@ from xcrossnet_rec.retrieval.scoring import ScoreRule
 from xcrossnet_rec.settings import Settings
 
 RETRIEVER, INDEX = "retriever-", "index-"
-# These follow `RETRIEVER`, as do an encoder's and a network's files, which make items' vectors.
+# These follow `RETRIEVER`, as do an encoder's and the tables' files, which make items' vectors.
 TOWER, TOWER_WEIGHTS = "tower.onnx", "tower.bin"
+ITEM_GRAPH, ITEM_WEIGHTS = "network.onnx", "weights.bin"
 COUNTS, FEATURES = "counts.arrow", "features.arrow"
 INDEX_SPEC, INDEX_ITEMS = f"{INDEX}spec.json", f"{INDEX}items.arrow"
 FILE_NAME = re.compile(rf"({RETRIEVER}|{INDEX})[a-z]+(-\d+)?\.(onnx|bin|arrow|json|faiss)")
