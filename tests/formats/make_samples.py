@@ -2,7 +2,7 @@
 
     python tests/formats/make_samples.py tests/formats/project-vN
 
-It uses the public functions alone. A stored sample is never made again: for a new version, widen
+It calls the public functions alone. A stored sample is never made again: for a new version, widen
 this script to hold what is new, and add one.
 """
 
@@ -15,10 +15,12 @@ import tempfile
 import unicodedata
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import yaml
 
 import xcrossnet_rec as xc
+from xcrossnet_rec.export import compaction
 
 HOME = "/project"  # stands for wherever the sample lies
 
@@ -198,6 +200,7 @@ if __name__ == "__main__":
     out = Path(sys.argv[1]).absolute()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        make()
+        with mock.patch.multiple(compaction, SMALLEST_SNAPSHOT=0, LARGEST_SHARE=100):
+            make()  # so that files this small get deltas
         store(Path.cwd(), out)
         (out / "expected.json").write_text(json.dumps(expectations(), indent=1) + "\n")
