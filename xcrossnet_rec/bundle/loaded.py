@@ -48,7 +48,9 @@ class CheckedFiles(BundleFiles):
     def __init__(self, folder: Path, former: "CheckedFiles | None") -> None:
         super().__init__(folder)
         self._made: dict[Hashable, Any] = {}
-        self._offered = {} if former is None else former._offered | former._made
+        self._offered: dict[Hashable, Any] = (
+            {} if former is None else former._offered | former._made
+        )
 
     def open(self) -> Manifest:
         self._manifest = manifest = Manifest.read(self.folder)

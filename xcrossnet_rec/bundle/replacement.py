@@ -40,6 +40,8 @@ def writing(bundle: Path, *, wait: bool = False) -> Iterator["LedgerWriter"]:
     if bundle.parent.name == "versions" and (bundle.parent.parent / LEDGER_FILE).exists():
         raise UserError(f"{bundle} is a kept version. Name the bundle that is served.")
     bundle.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(UserError):  # a stream takes the lock often, and for a moment
+        wait = wait or any(run.published for run in Ledger.read(bundle).runs)
     with locked(bundle.with_name(f".{bundle.name}.lock"), wait=wait) as lock:
         if lock is None:
             raise UserError(f"Another job is replacing {bundle}. Wait for it to end.")

@@ -174,10 +174,10 @@ class DeltaBuilder:
         for at, name in enumerate(before.side_tables):
             if not (encoded := files.chain(features_file(at))):
                 continue
-            table = SideTable(files.side_table(side_file(at)))
-            columns = [one for one in spec.reading.inputs if one.source in table.columns]
+            side = SideTable(files.side_table(side_file(at)))
+            columns = [one for one in spec.reading.inputs if one.source in side.columns]
             found = [
-                keys_holding(table.table, own, values, spec.reading.format)
+                keys_holding(side.table, own, values, spec.reading.format)
                 for of, values in moved.items()
                 if len(values) and (own := [one for one in columns if one.table_name == of])
             ]

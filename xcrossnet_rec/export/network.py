@@ -3,7 +3,7 @@
 import gc
 import logging
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import chain
@@ -24,7 +24,7 @@ from xcrossnet_rec.export.graph import OPSET
 from xcrossnet_rec.export.speedups import speed_up
 from xcrossnet_rec.models.base import History, Inputs, Model
 
-Traces = dict[Hashable, Any]
+Traces = dict[Any, Any]
 
 _EXTERNAL_FROM_BYTES = 1 << 16
 _TRACES = ContextVar[Traces]("traces")
