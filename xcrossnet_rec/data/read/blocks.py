@@ -61,6 +61,7 @@ class Block:
     skipped: list[str] = field(default_factory=list)  # why each malformed row was left out
     sparse: bool = False  # as JSON is, whose writers leave out null values
     lacking: Sequence[str] = ()  # optional columns that the file lacks, which `table` has as nulls
+    size: int | None = None  # about the bytes that its rows take decoded, if the reader knows
     file: int = 0  # its number, where several files are read together
 
     def place(self, row: int) -> str:
@@ -149,20 +150,28 @@ def match_columns(header: Sequence[str], wanted: Sequence[str], origin: str) -> 
             f"{origin} has {len(header):,} columns, and the limit is {MAX_COLUMNS:,}. "
             "Keep only those that the model needs."
         )
+    positions, doubled = _matched(tuple(header), tuple(wanted))
+    for name, count in doubled:
+        raise UserError(f"{origin} has {count} columns named '{name}'. Rename all but one.")
+    return dict(positions)
+
+
+@lru_cache(16)  # file after file has the same header
+def _matched(
+    header: tuple[str, ...], wanted: tuple[str, ...]
+) -> tuple[dict[str, int], list[tuple[str, int]]]:
     alike: dict[str, list[int]] = {}
     for position, name in enumerate(header):
         alike.setdefault(plain_name(name), []).append(position)
-    positions = {}
+    positions, doubled = {}, []
     for name in wanted:
         found = alike.get(plain_name(name), [])
         found = [position for position in found if header[position].strip() == name] or found
         if len(found) > 1:
-            raise UserError(
-                f"{origin} has {len(found)} columns named '{name}'. Rename all but one."
-            )
+            doubled.append((name, len(found)))
         if found:
             positions[name] = found[0]
-    return positions
+    return positions, doubled
 
 
 def table_block(table: pa.Table, wanted: Sequence[str], origin: str, first_row: int = 1) -> Block:
@@ -195,7 +204,9 @@ def _leaves(name: str, column: Any, depth: int = 0) -> Iterator[tuple[str, Any]]
     type = column.type
     if depth > MAX_NESTING:
         raise UserError(f"'{name[:60]}' is nested deeper than the limit of {MAX_NESTING} levels.")
-    if pa.types.is_struct(type) and type != TEXT_OR_ITEMS:
+    if type.id in _PLAIN:
+        yield name, column
+    elif pa.types.is_struct(type) and type != TEXT_OR_ITEMS:
         for key, child in zip(type.names, column.flatten(), strict=True):
             yield from _leaves(f"{name}.{key}", child, depth + 1)
     elif pa.types.is_map(type):

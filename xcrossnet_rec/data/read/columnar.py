@@ -283,14 +283,20 @@ def _blocks(stored: _Stored, file: InputFile, request: ReadRequest) -> Iterator[
                 f"of {MAX_ROW_BYTES >> 20} MB. Shorten it, or leave it out."
             )
         for run in runs_of_rows(sizes, request.block_bytes):
-            yield partial(_block, table[run], wanted, header, origin, first_row + run.start)
+            place = origin, first_row + run.start
+            yield partial(_block, table[run], wanted, header, *place, int(sizes[run].sum()))
         first_row += len(table)
 
 
 def _block(
-    table: pa.Table, wanted: Sequence[str], header: Sequence[str], origin: str, first_row: int
+    table: pa.Table,
+    wanted: Sequence[str],
+    header: Sequence[str],
+    origin: str,
+    first_row: int,
+    size: int,
 ) -> Block:
-    return replace(table_block(table, wanted, origin, first_row), header=header)
+    return replace(table_block(table, wanted, origin, first_row), header=header, size=size)
 
 
 def stated_rows(file: InputFile) -> int | None:

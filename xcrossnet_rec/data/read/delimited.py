@@ -298,7 +298,8 @@ class _TextRows:
             self._refuse_swallowed_rows()
         table = table.select([str(at) for at in positions.values()])
         table = table.rename_columns(list(positions)) if positions else table
-        return Block(table, self.origin, dialect.names, self._locate, faults)
+        size = len(standard) + 4 * len(table) * len(positions)
+        return Block(table, self.origin, dialect.names, self._locate, faults, size=size)
 
     def _read_csv(self, standard: Bytes, used: list[str], step: int) -> tuple[pa.Table, list[int]]:
         """Return the columns at the `used` positions as text, and the widths of ragged rows."""

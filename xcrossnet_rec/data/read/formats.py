@@ -49,7 +49,8 @@ def _completed(pending: PendingBlock, file: InputFile, request: ReadRequest) -> 
     ]
     for name in lacking:
         table = table.append_column(name, pa.nulls(table.num_rows, pa.string()))
-    return replace(block, table=table, lacking=lacking)
+    size = None if request.explode or request.pivot else block.size
+    return replace(block, table=table, lacking=lacking, size=size)
 
 
 def is_blank(file: InputFile, format: FormatConfig) -> bool:

@@ -21,7 +21,7 @@ def runs_of_blocks(blocks: Iterable[Block], most_bytes: float) -> Iterator[list[
     """Gather consecutive blocks that have the same columns, and that fit `most_bytes` together."""
     run, held = list[Block](), 0
     for block in blocks:
-        size = max(int(row_bytes(block.table).sum()), _ROW_BYTES * len(block.table))
+        size = max(block.size or int(row_bytes(block.table).sum()), _ROW_BYTES * len(block.table))
         if run and (held + size > most_bytes or not _are_alike(run[-1], block)):
             yield run
             run, held = [], 0
