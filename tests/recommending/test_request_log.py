@@ -211,13 +211,13 @@ def test_the_state_is_the_same_before_and_after_a_retrain_on_the_log(tmp_path, s
 
     frozen = state(server.services[0].bundles.current)
     browse(server, 60)
-    before = state(server.services[0].bundle_for(None))
+    before = state(server.services[0].bundles.live.current)
     assert sum(before["shown"].to_pylist()) == sum(frozen["shown"].to_pylist()) + 240
     day = {"train.init_from": str(tmp_path / "first"), "data.train": str(server.log)}
     train(config, tmp_path / "second", day, quiet=True)
     export_bundle(tmp_path / "second", server.bundle)
     server.services[0].bundles.refresh()
-    for model in (server.services[0].bundles.current, server.services[0].bundle_for(None)):
+    for model in (server.services[0].bundles.current, server.services[0].bundles.live.current):
         assert model.reader.fixed == {"served_position": 1}
         after = state(model)
         assert after["book_history"].to_pylist() == before["book_history"].to_pylist()

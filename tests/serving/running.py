@@ -9,7 +9,12 @@ from dataclasses import dataclass
 from tempfile import TemporaryFile
 
 import httpx
+from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
+
+from xcrossnet_rec import serve
+from xcrossnet_rec.serving.app import create_app
+from xcrossnet_rec.serving.settings import ServerSettings
 
 
 @dataclass
@@ -28,6 +33,18 @@ class Server:
         return sum(
             s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
         )
+
+    def gauges(self, name, **labels):
+        """Return a value for each column or task."""
+        families = text_string_to_metric_families(self.client.get("/metrics").text)
+        samples = (s for one in families for s in one.samples if s.name == f"xcrossnet_{name}")
+        own = (s for s in samples if labels.items() <= s.labels.items())
+        return {s.labels.get("column", s.labels.get("task")): s.value for s in own}
+
+    def post(self, route, status=200, **body):
+        answer = self.client.post(f"/{route}", json=body, headers={"Connection": "close"})
+        assert answer.status_code == status, answer.text
+        return answer
 
     def log(self):
         self.log_file.seek(0)
@@ -50,6 +67,14 @@ def running_server(bundle, *options):
                 yield Server(found[0], client, process, log)
         finally:
             process.terminate()
+
+
+@contextmanager
+def in_process(bundle, **options):
+    """One worker, with no socket."""
+    given = serve.__kwdefaults__ | {"bundle": bundle, "port": 0, "poll_seconds": 0.05} | options
+    with TestClient(create_app(ServerSettings.parse(given)), "http://127.0.0.1") as client:
+        yield Server("", client, None, None)
 
 
 def wait_until(condition, seconds=60):

@@ -17,6 +17,7 @@ from xcrossnet_rec.bundle.manifest import (
     GRAPH,
     IDS,
     NETWORK,
+    PROFILE,
     TABLES,
     VOCABULARY,
     WEIGHTS,
@@ -25,6 +26,7 @@ from xcrossnet_rec.bundle.manifest import (
     features_file,
 )
 from xcrossnet_rec.bundle.network import OnnxNetwork, Scoring, open_session
+from xcrossnet_rec.bundle.profile import Distribution, Profile
 from xcrossnet_rec.bundle.recommending.activity import Past
 from xcrossnet_rec.bundle.recommending.item_vectors import ItemEmbedder
 from xcrossnet_rec.bundle.recommending.recommender import Recommender
@@ -127,6 +129,10 @@ class Bundle(Recommender):
         """Load either of its graphs, with the encoder that feeds it."""
         return {NETWORK: self._network, GRAPH: self._standalone}[name]()
 
+    def trained(self, kind: str, name: str) -> Distribution | None:
+        """Return what its profile says of a `column` or a `task`, if anything."""
+        return self.profile.distributions[kind].get(name) if self.profile else None
+
     def try_out(self) -> None:
         """Refuse it unless its example scores, and a click on its first item finds others."""
         found: list[Any] = []
@@ -141,6 +147,10 @@ class Bundle(Recommender):
     def _load(self, files: CheckedFiles) -> None:
         self.files, self.manifest = files, (manifest := files.open())
         self.example = parse_json(files.read(EXAMPLE).to_pybytes()).get("rows", [])
+        self.profile: Profile | None = None
+        self.profile_id = manifest.files[PROFILE].sha256 if PROFILE in manifest.files else ""
+        if self.profile_id:
+            self.profile = files.once(self._read_profile, "profile", [PROFILE])
         side = {name: files.side_table(file) for name, file in manifest.side_files.items()}
         chains = {x: files.chain(features_file(at)) for at, x in enumerate(manifest.side_tables)}
         encoded = {name: [*map(files.read, chain)] for name, chain in chains.items() if chain}
@@ -157,6 +167,10 @@ class Bundle(Recommender):
             spec, threads = manifest.retriever, self._threads
             embed = ItemEmbedder(spec, files, threads).all
             self.retriever = open_retriever(spec, files, side, embed, threads)
+
+    def _read_profile(self) -> Profile:
+        content = parse_json(self.manifest.contents(self.path, PROFILE))
+        return Profile.parse(content, f"{self.path / PROFILE} is damaged, at profile")
 
     def _network(self) -> tuple[FeatureEncoder, Scoring]:
         manifest, files = self.manifest, self.files

@@ -25,17 +25,17 @@ from xcrossnet_rec.errors import DamagedFile, UserError
 from xcrossnet_rec.migrations.bundle import FORMAT, RETIRED_FILES, read_manifest
 from xcrossnet_rec.settings import Settings
 
-MANIFEST, EXAMPLE = "manifest.json", "example.json"
+MANIFEST, EXAMPLE, PROFILE = "manifest.json", "example.json", "profile.json"
 NETWORK, WEIGHTS = "network.onnx", "weights.bin"
 TABLES, EFFECTS = "tables.bin", "effects.bin"  # a network's, and those of trees or a linear model
 GRAPH, VOCABULARY = "model.onnx", "vocabulary.bin"  # for other programs
 
 _NAMED = {MANIFEST, EXAMPLE, NETWORK, WEIGHTS, TABLES, EFFECTS, GRAPH, VOCABULARY}
-_NAMED |= {IDS, SPEC_FILE, POPULARITY_FILE, *RETIRED_FILES}
+_NAMED |= {IDS, PROFILE, SPEC_FILE, POPULARITY_FILE, *RETIRED_FILES}
 _NUMBERED = re.compile(r"(side|vocabulary)-\d+\.arrow|features-\d+\.bin")
 _DERIVED = ("features-", INDEX)
 """How the names begin of the files that are made from the others."""
-_DESCRIBING = (SPEC_FILE, POPULARITY_FILE)
+_DESCRIBING = (SPEC_FILE, POPULARITY_FILE, PROFILE)
 """How the names end of those that also describe the day's rows, even if none was learnt."""
 
 Part = Literal["model", "catalogue", "state"]

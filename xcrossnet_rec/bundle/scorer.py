@@ -168,6 +168,17 @@ class RawScorer:
         self.store.fill(features, request.budget, is_dated)
         return self.encoder.combine(features)
 
+    def parse_whole(self, columns: Mapping[str, list[Any]]) -> ParsedRows:
+        """Parse a request's `whole_rows`, with the stored values that `encode` would look up."""
+        time, schema = self.reader.time or "", self.reader.schema
+        if Present not in map(type, columns.get(time, ())):
+            return self.reader.parse(columns, ScoringRequest.place)
+        undated = [None if isinstance(cell, Present) else cell for cell in columns[time]]
+        rows = self.reader.parse({**columns, time: undated}, ScoringRequest.place)
+        for one in (one for one in schema.inputs if one.source == time):
+            rows.columns[one.name] = one.parse(columns[time], schema.format)
+        return rows
+
     def _score(self, request: ScoringRequest) -> tuple[Features, Scores]:
         if not request.size:
             oov = np.zeros((0, len(self.oov_columns)), np.float32)

@@ -1,4 +1,4 @@
-"""Define the commands `compare`, `tune`, `explain` and `report`."""
+"""Define the commands `compare`, `tune`, `explain`, `readout` and `report`."""
 
 import json
 import shlex
@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import xcrossnet_rec as xc
-from xcrossnet_rec.cli.arguments import AsJson, ConfigFile, OverrideList, RunArgument
+from xcrossnet_rec.cli.arguments import AsJson, ConfigFile, OverrideList
 from xcrossnet_rec.terminal import echo
 
 app = typer.Typer()
@@ -87,29 +87,54 @@ def tune(
 
 @app.command()
 def explain(
-    run: RunArgument,
+    run: Annotated[Path, typer.Argument(metavar="MODEL", help="A run folder or a bundle.")],
     file: Annotated[
         str | None,
-        typer.Argument(metavar="[FILE]", help="Raw rows that --row counts in. No label is needed."),
+        typer.Argument(metavar="[FILE]", help="Raw rows, or for a bundle also a request's body."),
     ] = None,
     row: Annotated[
-        int, typer.Option(help="The row to explain, from 0: of FILE, or of the validation split.")
+        int,
+        typer.Option(help="The row to explain, from 0: of FILE, or of a run's validation split."),
     ] = 0,
-    rows: Annotated[int, typer.Option(help="How many validation rows to measure on.")] = 10_000,
+    rows: Annotated[int, typer.Option(help="The validation rows to measure a run on.")] = 10_000,
     task: Annotated[
         str | None, typer.Option(metavar="LABEL", help="The task to explain. Unset: the main one.")
     ] = None,
+    store: Annotated[
+        str | None, typer.Option(metavar="URL", help="A bundle's live store, as for `serve`.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show which columns and pairs of columns a model relies on, and why it scored one row so."""
+    """Show why a model scored one row as it did, and which columns and pairs a run relies on."""
     from xcrossnet_rec.display import print_sections
 
-    explanation = xc.explain(run, file, row=row, rows=rows, task=task)
+    explanation = xc.explain(run, file, row=row, rows=rows, task=task, store=store)
     if as_json:
         echo(json.dumps(explanation, indent=2))
         return
     print_sections(explanation.sections())
-    echo(f"Wrote {run / 'explanation.json'} and {run / 'report.html'}.")
+    if "bundle" not in explanation:
+        echo(f"Wrote {run / 'explanation.json'} and {run / 'report.html'}.")
+
+
+@app.command()
+def readout(
+    log: Annotated[Path, typer.Argument(metavar="LOG", help="The folder of `serve --log`.")],
+    experiment: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Unset: the latest in the log.")
+    ] = None,
+    share: Annotated[
+        float | None, typer.Option(help="The part that ran at this --share. Unset: the latest.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare the two bundles of an A/B test. A sample ratio mismatch ends with status 3."""
+    from xcrossnet_rec.display import print_sections
+
+    found = xc.readout(log, experiment=experiment, share=share)
+    echo(json.dumps(found, indent=2)) if as_json else print_sections(found.sections())
+    if found["is_mismatched"]:
+        raise typer.Exit(3)
 
 
 @app.command()

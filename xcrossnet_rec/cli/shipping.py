@@ -190,6 +190,20 @@ def serve(
     max_events: Annotated[
         int, typer.Option(help="The most events that the store keeps.")
     ] = 10_000_000,
+    treatment: Annotated[
+        Path | None, typer.Option(metavar="BUNDLE", help="A second bundle, for an A/B test.")
+    ] = None,
+    share: Annotated[
+        float | None, typer.Option(help="The share of the users that get it. Unset: 0.5.")
+    ] = None,
+    experiment: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="It decides who they are. Unset: that folder's name."),
+    ] = None,
+    split_by: Annotated[
+        str | None,
+        typer.Option(metavar="COL", help="The context's key to split by. Unset: the user's."),
+    ] = None,
     token_file: Annotated[
         Path | None,
         typer.Option(help=f"Require the bearer token in this file, or in ${_TOKEN_VARIABLE}."),

@@ -34,6 +34,16 @@ def is_missing(cells: Parsed) -> NDArray[np.bool_]:
     return np.isnan(cells if cells.ndim == 1 else cells[:, 0])
 
 
+def magnitudes(cells: Parsed) -> NDArray[np.float64] | None:
+    """Return each number, list's length or vector's norm. Ids and times have no size to compare."""
+    if isinstance(cells, Tokens):
+        return None if cells.lengths is None else cells.lengths.astype(np.float64)
+    if cells.dtype != np.float32:
+        return None
+    wide = cells.astype(np.float64)
+    return wide if wide.ndim == 1 else np.asarray(np.linalg.norm(wide, axis=1))
+
+
 DataSection = Any
 """A config's `data` section. It holds the columns, so they cannot import its class."""
 

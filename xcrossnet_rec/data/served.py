@@ -11,9 +11,13 @@ from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.errors import UserError
 
 REQUEST_ID, POSITION, CLICKED = "request_id", SERVED_POSITION, "served_clicked"
-BUNDLE, ARM, ROUTE, REQUEST = "served_bundle", "served_arm", "served_route", "served_request"
+BUNDLE, ROUTE, REQUEST = "served_bundle", "served_route", "served_request"
 SOURCE, SCORE, PROPENSITY = "served_source", "served_score", "served_propensity"
-NO_FEATURES = frozenset({CLICKED, BUNDLE, ARM, ROUTE, REQUEST, SOURCE, SCORE, PROPENSITY})
+EXPERIMENT, SHARE, ARM, UNIT = "served_experiment", "served_share", "served_arm", "served_unit"
+CONTROL, TREATMENT = "control", "treatment"  # the arms
+NO_FEATURES = frozenset(
+    {CLICKED, BUNDLE, ROUTE, REQUEST, SOURCE, SCORE, PROPENSITY, EXPERIMENT, SHARE, ARM, UNIT}
+)
 """What the server decided, or learnt afterwards. No request holds these."""
 ROLES = {"group": b"xcrossnet.user", "item": b"xcrossnet.item"}
 """For two keys of `data`, the key of a file's metadata that names their column."""

@@ -18,7 +18,6 @@ from xcrossnet_rec.experiments.reports import report
 from xcrossnet_rec.experiments.summaries import Explanation
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.trained import TrainedRun
-from xcrossnet_rec.storage import explained_os_errors
 
 MAX_ROWS = 1_000_000
 MAX_COLUMNS = 1000
@@ -29,22 +28,12 @@ _PAIR_ROWS = 500
 _BACKGROUND_ROWS = 500
 
 
-@explained_os_errors()
-def explain(
-    run: str | Path,
-    source: str | Path | None = None,
-    *,
-    row: int = 0,
-    rows: int = 10_000,
-    task: str | None = None,
+def explain_run(
+    run: str | Path, source: str | Path | None, row: int, rows: int, task: str | None
 ) -> dict[str, Any]:
-    """Measure a finished run on up to `rows` validation rows, and return `explanation.json`.
-
-    `row` is the one to explain, counted from 0 in `source` or else in the validation split.
-    `task` is a label, by default the main one. It writes that file in the run, and `report.html`.
-    """
-    if not 2 <= rows <= MAX_ROWS or row < 0:
-        raise UserError(f"--rows takes 2 to {MAX_ROWS:,}, and --row counts from 0.")
+    """Measure a finished run, and write `explanation.json` and `report.html` in it."""
+    if not 2 <= rows <= MAX_ROWS:
+        raise UserError(f"--rows takes 2 to {MAX_ROWS:,}.")
     folder = RunFolder(run)
     if (data := folder.config().data).recommends:
         raise UserError(

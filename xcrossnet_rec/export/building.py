@@ -23,6 +23,7 @@ from xcrossnet_rec.export import checking
 from xcrossnet_rec.export.embedding_tables import write_id_maps
 from xcrossnet_rec.export.graph import Graph
 from xcrossnet_rec.export.network_inputs import NetworkInputs, WriteTables
+from xcrossnet_rec.export.profiling import write_profile
 from xcrossnet_rec.export.report import Check
 from xcrossnet_rec.export.row_deltas import TableWriter
 from xcrossnet_rec.export.speedups import gather_elements
@@ -76,7 +77,10 @@ def build_bundle(
         network=inputs.declared,
         tables=inputs.tables,
     )
-    check = checking.check(run, Bundle(folder, threads=1), sample)
+    check = checking.check(run, bundle := Bundle(folder, threads=1), sample)
+    write_profile(run, bundle, sample, folder, is_streamed=is_streamed)
+    keys = {key: value for key, value in bundle.manifest if key not in ("id", "files")}
+    Manifest.write(folder, bundle.manifest.files, **keys)
     if is_streamed:
         return check
     limits = [lack] if lack else standalone.misread_columns(schema, sample.raw)

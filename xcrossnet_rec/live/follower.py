@@ -71,6 +71,14 @@ class LiveModel(Generic[M]):
         return self._view.reads_events
 
     @property
+    def has_state(self) -> bool:
+        return self.reads_events or self.base.reader.tables.cutoff is not None
+
+    @property
+    def has_catalogue(self) -> bool:
+        return self._view.items.has_catalogue
+
+    @property
     def lacks_timelines(self) -> bool:
         """Whether it has stored histories or counters that cannot take events."""
         state, stored = self._view.state, self.base.reader.tables.cutoff is not None
@@ -130,6 +138,13 @@ class LiveModel(Generic[M]):
         since = self._view.since
         too_old = min(sum(one.moment < since for one in allowed), stored)
         return Receipt(stored, len(allowed) - stored, len(entries) - len(allowed), too_old)
+
+    def check_events(self, rows: Sequence[Any]) -> None:
+        """Refuse events that another model is to post, if this one could not count them."""
+        if self.reads_events and (bodies := as_bodies(rows)):
+            self._require_store()
+            for reader in self._view.readers.values():
+                reader.check(rows, bodies, time.time_ns() // 1000)
 
     def post_items(self, rows: Sequence[Any]) -> None:
         """Store them durably, or none of them."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.install import explained_imports
-from xcrossnet_rec.live.sqlite_store import SqliteStore
+from xcrossnet_rec.live.sqlite_store import FILE, SqliteStore
 from xcrossnet_rec.live.store import LiveStore
 from xcrossnet_rec.storage import replacing
 
@@ -40,6 +40,17 @@ def open_served_store(bundle: Path, location: str | None) -> LiveStore:
             with suppress(OSError, UserError), replacing(note) as scratch:
                 scratch.write_text(store.location)
     return store
+
+
+def served_store(bundle: Path, location: str | Path | None) -> LiveStore:
+    """Open the store at `location`, or else the one that the bundle has been served with."""
+    if location is None:
+        own, notes = live_folder(bundle), noted_stores(bundle)
+        others = [x for x in notes if notes[x].is_file() and not (own / FILE).exists()]
+        return open_store(max(others, key=lambda x: notes[x].stat().st_mtime, default=own))
+    if "://" not in str(location) and not (Path(location).expanduser() / FILE).exists():
+        raise UserError(f"{location} holds no events or items. Give the --store of `serve`.")
+    return open_store(location)
 
 
 def noted_stores(bundle: Path) -> dict[str, Path]:

@@ -94,7 +94,7 @@ class LogColumns:
     @property
     def roles(self) -> dict[str, Any]:
         names = {"user": self.user, "item": self.item, "time": self.time.source}
-        return names | {"labels": tuple(self.tasks)}
+        return names | {"tasks": tuple(map(_for_cells, self.tasks.values()))}
 
     def micros(self, cells: Row) -> int | None:
         """Return the time that a context or an event gives."""
@@ -106,9 +106,7 @@ class LogColumns:
 
     def targets(self, name: str, cells: list[Any]) -> NDArray[np.float32]:
         """Parse a label's cells, with NaN where it is not given. Raises `BadCells`."""
-        keys = self.tasks[name].model_dump(include={"name", "positive", "negative"})
-        task = BinaryTask(**keys, optional=True) if self.tasks[name].is_event else self.tasks[name]
-        return task.parse(cells, self.format)[0]
+        return _for_cells(self.tasks[name]).parse(cells, self.format)[0]
 
     def positive(self, name: str) -> Any:
         """Return a cell that says that the label's event has happened."""
@@ -133,6 +131,12 @@ class LogColumns:
 
 def iso_time(micros: int) -> str:
     return f"{np.datetime64(micros, 'us')}Z"
+
+
+def _for_cells(task: Task) -> Task:
+    """Return what parses the label's cells, any of which may be blank."""
+    keys = task.model_dump(include={"name", "positive", "negative"})
+    return BinaryTask(**keys, optional=True) if task.is_event else task
 
 
 def _read_by(schema: Schema) -> list[Any]:

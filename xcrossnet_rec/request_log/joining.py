@@ -60,7 +60,9 @@ _OWN_KINDS: dict[str, Kind] = {
     served.CLICKED: "flag",
     **dict.fromkeys([served.SCORE, served.PROPENSITY], "number"),
     **dict.fromkeys([served.SOURCE, served.ROUTE, served.BUNDLE, served.ARM], "text"),
-    served.REQUEST: "text",
+    **dict.fromkeys([served.REQUEST, served.EXPERIMENT], "text"),
+    served.SHARE: "number",
+    served.UNIT: "integer",
 }
 
 

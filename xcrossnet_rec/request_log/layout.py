@@ -11,6 +11,7 @@ from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.settings import Settings
 from xcrossnet_rec.storage import StoredFormat
+from xcrossnet_rec.tasks.registry import AnyTask
 
 LAYOUT_FILE = "_log.json"
 _FORMAT = StoredFormat()
@@ -33,8 +34,8 @@ class LogLayout(Settings):
     user: str | None = None
     item: str | None = None
     time: str = "time"
-    labels: tuple[str, ...] = ()
-    """The main one first. Like the three above, they are those of the latest server's bundle."""
+    tasks: tuple[AnyTask, ...] = ()
+    """Main first. Like the three above, the labels are those of the latest server's bundle."""
     columns: dict[str, Kind] = {}  # noqa: RUF012, pydantic copies it
     cleared: dict[str, list[str]] = {}  # noqa: RUF012
     """The forgotten ids of which no file holds a row."""

@@ -30,7 +30,8 @@ class Served(NamedTuple):
     id: RequestId
     route: str
     model: Recommender
-    arm: str | None
+    assigned: Mapping[str, Any]
+    """Its cells of an experiment, if it is part of one."""
     body: bytes
     items: list[dict[str, Any]]
 
@@ -100,7 +101,7 @@ def _request_record(columns: LogColumns, page: Served) -> Record:
     shared = (
         columns.blank | fixed | shared | extra | {columns.time.source: iso_time(page.id.micros)}
     )
-    shared |= {served.REQUEST_ID: str(page.id), served.ROUTE: page.route, served.ARM: page.arm}
+    shared |= {served.REQUEST_ID: str(page.id), served.ROUTE: page.route, **page.assigned}
     shared[served.BUNDLE] = page.model.id
     record = {"id": str(page.id), "closes": page.id.closes, "time": columns.time.source}
     return record | {"extra": list(extra), "shared": shared, "own": own}

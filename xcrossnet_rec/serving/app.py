@@ -1,7 +1,7 @@
 """Define the server's routes."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from typing import Any
 from uuid import uuid4
@@ -22,19 +22,18 @@ from xcrossnet_rec.bundle.recommending.rules import PageRules
 from xcrossnet_rec.bundle.request import Budget
 from xcrossnet_rec.bundle.rows import BadRows
 from xcrossnet_rec.bundle.tensors import OOV
-from xcrossnet_rec.live.locations import open_served_store
 from xcrossnet_rec.serving import messages, openapi, protocol
+from xcrossnet_rec.serving.arms import Arms
+from xcrossnet_rec.serving.drift import DriftMonitor
 from xcrossnet_rec.serving.front import Front, explain
 from xcrossnet_rec.serving.limits import M, RequestQueue, parse_body, values_allowed
-from xcrossnet_rec.serving.live import LiveBundle
 from xcrossnet_rec.serving.messages import Answered, Refusal
 from xcrossnet_rec.serving.metrics import ServerMetrics
 from xcrossnet_rec.serving.request_logger import RequestLogger
 from xcrossnet_rec.serving.settings import ServerSettings
-from xcrossnet_rec.serving.upkeep import Upkeep
 from xcrossnet_rec.serving.writing import WritingRoutes
 
-BUNDLE_HEADER, STATE_HEADER = "X-Bundle-Id", "X-Live-State"
+BUNDLE_HEADER, STATE_HEADER, ARM_HEADER = "X-Bundle-Id", "X-Live-State", "X-Arm"
 _PLURALS = {"probability": "probabilities", "estimate": "estimates"}
 
 
@@ -45,30 +44,21 @@ class Service:
         self._settings = settings
         self._queue = RequestQueue(settings)
         self.monitor = ServerMetrics()
-        self.store = open_served_store(
-            settings.bundle, settings.store and settings.store.get_secret_value()
-        )
-        self.bundles = LiveBundle(settings.bundle, settings.threads, self.monitor, self.store)
-        self.writing = WritingRoutes(settings, self.bundles)
+        self.arms = Arms(settings, self.monitor)
+        self.bundles, self.drift = self.arms.control, DriftMonitor(self.arms.live)
+        self.writing = WritingRoutes(settings, [*self.arms.live.values()])
         self.before_events, self.on_events = self.writing.before_events, self.writing.on_events
-        self.on_answer: list[Callable[[Answered], None]] = []
+        self.on_answer: list[Callable[[Answered], None]] = [self.drift.on_answer]
         """Each is told of every answer, before it is sent."""
         self._impressions = Impressions()
         self.log: RequestLogger | None = None
-        self.background: list[AbstractContextManager[Any]] = [
-            self.bundles.following(settings.poll_seconds),
-            Upkeep(self.bundles.live, settings).running(),
-        ]
+        self.background = [*self.arms.background, self.drift.running()]
         """What runs for as long as the worker does."""
         if settings.log:
             self.log = RequestLogger(settings, self.bundles, self.monitor)
             self.background.append(self.log.writing())
             self.before_events.append(self.log.dated)
             self.on_events.append(self.log.posted)
-
-    def bundle_for(self, context: Mapping[str, Any] | None) -> Bundle:
-        """Return the bundle that answers a request. It is asked once for each."""
-        return self.bundles.live.current
 
     async def predict(self, request: Request) -> Response:
         """Return a prediction for each raw row, in order."""
@@ -118,43 +108,45 @@ class Service:
 
     def metrics(self) -> Response:
         """Prometheus metrics, summed over the workers."""
-        report = self.monitor.report(self.bundles.current.manifest.oov_columns)
+        report = self.monitor.report(self.bundles.current.manifest.oov_columns, self.drift)
         return Response(report, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     def _predict(self, body: bytes) -> Response:
         asked, budget = self._read(messages.PredictRequest, body)
         self._limit_rows(len(asked.rows))
-        bundle = self.bundle_for(asked.context)
+        bundle, arm = self.arms.choose(asked.context)
         scores = bundle.score_rows(asked.rows, asked.context, budget)
         each = scores.predictions.T.tolist()
         answer: dict[str, Any] = {_PLURALS[bundle.tasks[0].output]: each[0]}
         if len(each) > 1:
             answer["tasks"] = dict(zip(bundle.task_names, each, strict=True))
-        return self._answer(Answered("predict", bundle, asked, [scores], []), answer)
+        return self._answer(Answered("predict", bundle, asked, [scores], [], assigned=arm), answer)
 
     def _rank(self, body: bytes) -> Response:
         asked, budget = self._read(messages.RankRequest, body)
         self._limit_rows(len(asked.candidates))
-        bundle = self.bundle_for(asked.context)
+        bundle, arm = self.arms.choose(asked.context)
         top_k = None if asked.explore else asked.top_k
         found = bundle.rank(asked.context, asked.candidates, top_k, asked.weights, budget)
         found = bundle.explored(found, asked.top_k, asked.explore, self._impressions)
         self.monitor.unknown_items.inc(len(found.unknown))
-        answered = Answered("rank", bundle, asked, [found.scores], found.ranked)
+        answered = Answered("rank", bundle, asked, [found.scores], found.ranked, assigned=arm)
         answer: dict[str, Any] = {"request_id": self.log.record(answered)} if self.log else {}
         return self._answer(answered, answer | {"ranked": found.ranked, "unknown": found.unknown})
 
     def _recommend(self, body: bytes) -> Response:
         asked, budget = self._read(messages.RecommendRequest, body)
-        bundle = self.bundle_for(asked.context)
+        bundle, arm = self.arms.choose(asked.context)
         found = bundle.recommend(asked.context, _rules(bundle, asked), budget, self._impressions)
-        return self._page(Answered("recommend", bundle, asked, found.scores, found.items))
+        return self._page(
+            Answered("recommend", bundle, asked, found.scores, found.items, assigned=arm)
+        )
 
     def _similar(self, body: bytes) -> Response:
         asked, _ = self._read(messages.SimilarRequest, body)
-        bundle = self.bundle_for(None)
+        bundle, arm = self.arms.choose(None)
         items = bundle.similar(asked.item, _rules(bundle, asked))
-        return self._page(Answered("similar", bundle, asked, [], items))
+        return self._page(Answered("similar", bundle, asked, [], items, assigned=arm))
 
     def _read(self, kind: type[M], body: bytes) -> tuple[M, Budget]:
         most = self._max_values(self.bundles.current)
@@ -172,6 +164,8 @@ class Service:
         for listener in self.on_answer:
             listener(answered)
         headers = {BUNDLE_HEADER: answered.bundle.manifest.id}
+        if answered.assigned.cells:
+            headers[ARM_HEADER] = answered.assigned.arm
         if staleness := answered.bundle.staleness:
             headers[STATE_HEADER], answer["degraded"] = staleness, True
         return Response(
@@ -184,10 +178,12 @@ class Service:
         cells = sum(tensor.shape[0] * tensor.shape[1] for tensor in request.inputs)
         Budget(self._max_values(bundle)).spend(cells)
         try:
-            scores = bundle.score_inputs(protocol.read_tensors(bundle.manifest, request, binary))
+            inputs = protocol.read_tensors(bundle.manifest, request, binary)
+            scores = bundle.score_inputs(inputs)
         except BadRows as error:
             raise Refusal(400, str(error)) from None
         self._count(bundle, scores)
+        self.drift.on_tensors(bundle, inputs, scores)
         outputs: dict[str, Any] = {
             name: scores.predictions[:, task] for name, task in bundle.outputs.items()
         }

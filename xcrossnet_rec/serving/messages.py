@@ -9,6 +9,7 @@ from xcrossnet_rec.bundle.network import Scores
 from xcrossnet_rec.bundle.recommending.retriever import ItemSource
 from xcrossnet_rec.bundle.recommending.rules import MAX_EXCLUDED, MAX_TOP_K
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.serving.split import Assignment
 
 _EXPLORE = "The share of the slots that goes by lot, mostly to items with few impressions."
 _PROPENSITY = "With `explore`, the chance that it had of this slot."
@@ -34,7 +35,7 @@ class Answered(NamedTuple):
     items: list[dict[str, Any]]
     """The page or the ranked candidates, best first."""
     request_id: str | None = None
-    arm: str | None = None
+    assigned: Assignment = Assignment()
     """The side of a split that answered."""
 
 

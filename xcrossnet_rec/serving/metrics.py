@@ -7,6 +7,7 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.registry import Collector
 
 from xcrossnet_rec.bundle.recommending.retriever import ItemSource
 
@@ -49,15 +50,12 @@ class ServerMetrics:
     def reloaded(self, succeeded: bool) -> None:
         self._reloads.labels("taken" if succeeded else "refused").inc()
 
-    def report(self, columns: Sequence[str]) -> bytes:
+    def report(self, columns: Sequence[str], other: Collector) -> bytes:
         """The metrics of all workers, with a series for each column even while it is zero."""
         for column in columns:
             self.oov(column)
-        if SHARED_FOLDER not in os.environ:
-            return generate_latest(self._registry)
-        workers = CollectorRegistry()
-        MultiProcessCollector(workers)
-        return generate_latest(workers)
+        own = MultiProcessCollector(None) if SHARED_FOLDER in os.environ else self._registry
+        return generate_latest(own) + generate_latest(other)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"xcrossnet_{name}", meaning, labels, registry=self._registry)

@@ -60,7 +60,7 @@ class RequestLogger:
         id = RequestId.new(micros, self._closes(columns, now))
         if answered.items:
             body = asked.model_dump_json(exclude_unset=True).encode()
-            page = Served(id, answered.route, bundle, answered.arm, body, answered.items)
+            page = Served(id, answered.route, bundle, answered.assigned.cells, body, answered.items)
             with self._lock:
                 if has_room := self._bytes < _QUEUED_BYTES:
                     self._bytes += len(body) + _ITEM_BYTES * len(page.items)

@@ -21,6 +21,7 @@ from xcrossnet_rec.serving.limits import TimedConnection
 from xcrossnet_rec.serving.metrics import SHARED_FOLDER
 from xcrossnet_rec.serving.request_logger import open_log
 from xcrossnet_rec.serving.settings import ServerSettings
+from xcrossnet_rec.serving.split import TrafficSplit
 from xcrossnet_rec.signals import die_with, on_stop
 from xcrossnet_rec.terminal import echo
 
@@ -47,6 +48,10 @@ def serve(
     max_events: int = 10_000_000,
     log: str | Path | None = None,
     log_window: str | None = None,
+    treatment: str | Path | None = None,
+    share: float | None = None,
+    experiment: str | None = None,
+    split_by: str | None = None,
 ) -> None:
     """Serve a bundle over HTTP until SIGTERM or SIGINT, then finish the open requests.
 
@@ -54,7 +59,11 @@ def serve(
     what was served, joined to the events that come within `log_window`.
 
     `store` is a folder or a Redis URL for posted events and items, in place of `BUNDLE.live`.
+
+    A `share` of the users, by default half, get the bundle `treatment`. They are chosen by a hash
+    of the `experiment`'s name and the context's key `split_by`.
     """
+    treatment = treatment and os.path.abspath(treatment)  # noqa: PTH100, a link keeps its name
     store = store and str(store)
     settings = ServerSettings.parse(locals() | {"bundle": Path(bundle).absolute()})
     if token is not None and token.split() != [token]:
@@ -63,7 +72,8 @@ def serve(
         app: ASGIApp | partial[ASGIApp] = create_app(settings)
     else:
         open_store(store or "")
-        Bundle(settings.bundle)  # so that a bad one is one message, not a crash in each worker
+        # So that a bad one is one message, and not a crash in each worker.
+        TrafficSplit.of(settings, list(map(Bundle, settings.bundles)))
         app = partial(_worker_app, settings, os.getpid())
     config = uvicorn.Config(
         app,
@@ -79,7 +89,7 @@ def serve(
     # uvicorn raises the signal again once it has stopped. For us that is an ordinary end.
     with (
         on_stop(),
-        open_log(settings, [settings.bundle]),
+        open_log(settings, settings.bundles),
         _listen(host, port) as listener,
         suppress(KeyboardInterrupt),
     ):

@@ -29,6 +29,14 @@ class ServerSettings(Settings):
     token: SecretStr | None
     log: Path | None = None
     log_window: Duration | None = None
+    treatment: Path | None = None
+    share: float | None = Field(None, gt=0, lt=1)
+    experiment: str | None = Field(None, min_length=1, max_length=100)
+    split_by: str | None = Field(None, min_length=1)
+
+    @property
+    def bundles(self) -> list[Path]:
+        return [self.bundle, *filter(None, [self.treatment])]
 
     @field_validator("log", mode="before")
     @classmethod
@@ -36,6 +44,12 @@ class ServerSettings(Settings):
         if re.match(r"\w+:/", str(log)):
             raise ValueError("it must be a folder on a disk. Copy its files to an object store")
         return log and Path(log).expanduser().absolute()
+
+    @model_validator(mode="after")
+    def _split_is_used(self) -> Self:
+        if not self.treatment and (self.share or self.experiment or self.split_by):
+            raise ValueError("--share, --experiment and --split-by need --treatment")
+        return self
 
     @model_validator(mode="after")
     def _window_is_used(self) -> Self:

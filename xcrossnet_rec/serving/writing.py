@@ -1,6 +1,6 @@
 """Define the routes that write, `/events` and `/items`, and say who may call them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
 from typing import Any
@@ -9,10 +9,11 @@ from urllib.parse import urlsplit
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
+from xcrossnet_rec.bundle.loaded import Bundle
+from xcrossnet_rec.live.follower import LiveModel
 from xcrossnet_rec.live.store import StoreDown
 from xcrossnet_rec.serving import messages
 from xcrossnet_rec.serving.limits import M, RequestQueue, parse_body, values_allowed
-from xcrossnet_rec.serving.live import LiveBundle
 from xcrossnet_rec.serving.messages import Refusal
 from xcrossnet_rec.serving.settings import ServerSettings
 
@@ -26,8 +27,9 @@ _GIVE_TOKEN = "Start the server with --token-file FILE, and send 'Authorization:
 class WritingRoutes:
     """Each coroutine answers one route, and its docstring describes that route."""
 
-    def __init__(self, settings: ServerSettings, bundles: LiveBundle) -> None:
-        self._settings, self._bundles = settings, bundles
+    def __init__(self, settings: ServerSettings, models: Sequence[LiveModel[Bundle]]) -> None:
+        """The `models` share a store, so a batch is posted through one of them."""
+        self._settings, self._models = settings, models
         self._queue = RequestQueue(settings, blocks=True)  # so that a slow disk holds up no page
         self.before_events: list[Callable[[Rows], Rows]] = []
         """Each may change a batch, before it is checked."""
@@ -48,8 +50,11 @@ class WritingRoutes:
         rows = self._limited(self._read(messages.EventsRequest, body).events)
         for change in self.before_events:
             rows = change(rows)
+        first, *others = sorted(self._models, key=lambda one: not one.reads_events)
         try:
-            receipt = self._bundles.live.post_events(rows)
+            for other in others:
+                other.check_events(rows)
+            receipt = first.post_events(rows)
         except StoreDown as error:
             raise _unavailable(error) from None
         for listener in self.on_events:
@@ -59,13 +64,13 @@ class WritingRoutes:
     def _items(self, body: bytes) -> Response:
         rows = self._limited(self._read(messages.ItemsRequest, body).items)
         try:
-            self._bundles.live.post_items(rows)
+            max(self._models, key=lambda one: one.has_catalogue).post_items(rows)
         except StoreDown as error:
             raise _unavailable(error) from None
         return JSONResponse({"accepted": len(rows)})
 
     def _read(self, kind: type[M], body: bytes) -> M:
-        columns = len(self._bundles.current.reader.schema.log_columns or ())
+        columns = len(self._models[0].base.reader.schema.log_columns or ())
         return parse_body(kind, body, values_allowed(self._settings, columns))
 
     def _limited(self, rows: Rows) -> Rows:

@@ -218,6 +218,15 @@ class Recommender(RawScorer):
         unscored = Scores(np.zeros((len(ids), 0)), np.zeros((len(ids), 0), np.float32))
         return Ranking(ranked, np.flatnonzero(~known).tolist(), unscored)
 
+    def request_of(self, route: str, context: Row | None, rows: Any) -> ScoringRequest:
+        """Return what the ranker scores for a route's rows, candidates or recommended ids."""
+        if route == "rank":
+            return ScoringRequest.of_candidates(self.reader, context, rows)
+        if route != "recommend":
+            return ScoringRequest.of_rows(self.reader, rows, context)
+        shared = self._shared(self._checked(context))
+        return ScoringRequest(len(rows), {self._item: rows}, shared).admitted(self.reader)
+
     def lacking(self, context: Row) -> tuple[str, ...]:
         """Return the ranker's columns that neither a context nor the catalogue supplies."""
         given = [self._item, *self._assumed(context), *self.reader.fixed, *context]

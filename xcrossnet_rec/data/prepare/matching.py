@@ -191,5 +191,4 @@ def _hours_in(chunk: Chunk) -> list[tuple[int, list[int]]]:
     """Return each block's file, and the hours of its rows."""
     files, rows = zip(*chunk.blocks, strict=True)
     moments = np.split(moments_of(chunk.read(())), np.cumsum(rows)[:-1])
-    hours = (Hours.of(one).hours.tolist() if len(one) else [] for one in moments)
-    return list(zip(files, hours, strict=True))
+    return [(x, Hours.of(y).hours.tolist()) for x, y in zip(files, moments, strict=True) if len(y)]
