@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from tests.recommending.bookshop import ranker_config, recommender_config
+from tests.recommending.bookshop import purchases, ranker_config, recommender_config
 from tests.recommending.logging_server import LoggingServer
 from tests.serving.running import running_server, wait_until
 from xcrossnet_rec import (
@@ -23,9 +23,11 @@ from xcrossnet_rec import (
     load,
     load_config,
     prepare,
+    retrain,
     serve,
     train,
 )
+from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.data.read.files import list_files
 from xcrossnet_rec.request_log import joining
@@ -265,9 +267,17 @@ def test_a_ranker_learns_the_position_as_a_bias_and_init_leaves_the_record_out(s
 def test_a_recommender_learns_only_what_was_clicked(start, books_bundle, tmp_path):
     server = start(books_bundle)
     clicks = browse(server, 100)
-    config = recommender_config(tmp_path, "covisitation")
-    data = prepare(config, {"data.train": str(server.log)})
-    assert len(data.sequences.items.items) == len(clicks)
+    for file in server.folder.files():  # as if the server had not known this attribute
+        table = parquet.read_table(file)
+        at = table.schema.get_field_index("binding")
+        parquet.write_table(table.set_column(at, "binding", pa.nulls(len(table), "string")), file)
+    config = recommender_config(tmp_path, "covisitation", by="time")
+    bundle, before = tmp_path / "daily", len(list(purchases()))
+    retrain(config, tmp_path / "first", bundle, quiet=True)
+    # A tenth of the rows count, where all did the day before, and that is no fault of the day.
+    retrain(config, tmp_path / "second", bundle, {"data.train": str(server.log)}, quiet=True)
+    assert len(Bundle(bundle).retriever.activity.times) == before + len(clicks)
+    assert len(load(bundle).recommend({}, 200, filter={"binding": "paper"})) == 40
     labels = init(server.log).config.data.labels
     assert labels["book"].where == "clicked"
     assert evaluate(server.bundle, server.log)["off_policy"].keys() == {"message"}

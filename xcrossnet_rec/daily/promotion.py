@@ -98,9 +98,14 @@ class Promotion:
         usual = (shipped and shipped.valid) or report.get("own_valid")
         shares = (shipped and shipped.commonest) or {}
         tasks, parent = self._encoder.layout.tasks, report.get("run")
+        drift = report.get("drift", ())
+        self._note(of_request_log=(is_served := self._encoder.spec.reading.has_read_request_log))
+        if usual and is_served and not self._was_served(shipped):
+            usual = None  # the rates of other pages say nothing of those that the model chooses
+            drift = () if tasks[0].recommends else drift  # which keeps the attributes that it knew
         faults = [
             *checks.label_faults(tasks, valid, self._parents_figures(report), usual, limits),
-            *checks.lost_columns(report.get("drift", ()), self._day.commonest or {}, shares),
+            *checks.lost_columns(drift, self._day.commonest or {}, shares),
         ]
         runs = {"Its parent": parent}
         runs["The usual day"] = last.path if last and shipped else parent
@@ -111,6 +116,11 @@ class Promotion:
                 + "".join(f"\n  {one}" for one in faults)
                 + "".join(f"\n{name} is {run}." for name, run in runs.items() if run)
             )
+
+    def _was_served(self, usual: Day | None) -> bool:
+        if usual and usual.valid:
+            return usual.of_request_log
+        return EncoderSpec.load(RunFolder(self._run.parent).encoder).reading.has_read_request_log
 
     def judge(self, bundle: Path | None) -> Verdict | None:
         """Judge the run against the serving `bundle` or, if that was lost, against its run."""

@@ -19,6 +19,8 @@ class Day(Settings):
     """The run whose events it continues, where that is not its parent."""
     inputs: str | None = None
     """A digest of the files that it was trained on."""
+    of_request_log: bool = False
+    """Whether its lineage had begun to learn from a server's request log."""
     is_repeat: bool = False
     """Whether the lineage had learnt its rows already, so that it trained on nothing."""
     replaces: str | None

@@ -21,7 +21,7 @@ from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.config.derive import PivotConfig
 from xcrossnet_rec.data.derive.feature_lookup import SideTables
 from xcrossnet_rec.data.read.blocks import MAX_COLUMNS, Block, ReadRequest, lies_in, runs_of_rows
-from xcrossnet_rec.data.served import CLICKED
+from xcrossnet_rec.data.served import CLICKED, PROPENSITY
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.settings import Settings, seconds
 from xcrossnet_rec.tasks.binary import BinaryTask
@@ -85,6 +85,11 @@ class Schema(Settings):
     def counts_every_row(self) -> bool:
         """Whether it is a recommender's with no label. A row that was only shown is still none."""
         return getattr(self.tasks[0], "item", None) == self.label
+
+    @property
+    def has_read_request_log(self) -> bool:
+        """Whether any training file of its lineage was a server's."""
+        return PROPENSITY in (self.log_columns or ())
 
     def check_spellings(self, parts: Sequence[Mapping[str, Iterable[str]]], origin: str) -> None:
         """Refuse labels that make sense in each block's `label_spellings`, but not in all."""

@@ -1,6 +1,7 @@
 """Name the columns that a server's request log adds to a model's own, and recognise such a log."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from xcrossnet_rec.columns.position import POSITION_NAME, SERVED_POSITION
@@ -9,6 +10,7 @@ from xcrossnet_rec.config.data import DataConfig
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.settings import as_several
 
 REQUEST_ID, POSITION, CLICKED = "request_id", SERVED_POSITION, "served_clicked"
 BUNDLE, ROUTE, REQUEST = "served_bundle", "served_route", "served_request"
@@ -21,8 +23,14 @@ NO_FEATURES = frozenset(
 """What the server decided, or learnt afterwards. No request holds these."""
 ROLES = {"group": b"xcrossnet.user", "item": b"xcrossnet.item"}
 """For two keys of `data`, the key of a file's metadata that names their column."""
+LAYOUT_FILE = "_log.json"
 UNSETTLED = "unsettled.parquet"
 """While no server runs, this file holds the rows that may yet be joined to an event."""
+
+
+def names_request_log(files: Any) -> bool:
+    """Tell whether `data.train` names a log's own folder, which may have no rows yet."""
+    return any(Path(one, LAYOUT_FILE).expanduser().is_file() for one in as_several(files or ()))
 
 
 def is_request_log(files: Sequence[InputFile]) -> bool:

@@ -14,6 +14,7 @@ from xcrossnet_rec.data.derive.feature_lookup import SideTables
 from xcrossnet_rec.data.encoder import EncoderSpec
 from xcrossnet_rec.data.forgotten import Forgotten, id_hashes
 from xcrossnet_rec.data.read.blocks import plain_name
+from xcrossnet_rec.data.served import LAYOUT_FILE
 from xcrossnet_rec.errors import DamagedFile, UserError
 from xcrossnet_rec.export import forgetting_runs as runs
 from xcrossnet_rec.export.forgetting_ids import forget_in_bundle, id_columns
@@ -21,7 +22,7 @@ from xcrossnet_rec.export.ledger_runs import enter_unrecorded_days, needed_runs
 from xcrossnet_rec.export.side_tables import describe_again, read_side_tables
 from xcrossnet_rec.live.forgetting import forget_in_stores
 from xcrossnet_rec.request_log.forgetting import forget_in_log, logs_of
-from xcrossnet_rec.request_log.layout import LAYOUT_FILE, LogLayout
+from xcrossnet_rec.request_log.layout import LogLayout
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.storage import explained_os_errors
 

@@ -36,7 +36,6 @@ from xcrossnet_rec.request_log.folder import (
     write_tables,
 )
 from xcrossnet_rec.request_log.layout import (
-    LAYOUT_FILE,
     TYPES,
     Kind,
     LogLayout,
@@ -47,7 +46,7 @@ from xcrossnet_rec.request_log.layout import (
 from xcrossnet_rec.storage import explained_os_errors, remove_leftovers, replacing
 from xcrossnet_rec.terminal import echo
 
-GRACE_SECONDS = 1.0
+GRACE_SECONDS = 1.5
 """For the workers to append what they have queued."""
 MOST_EXTRA_COLUMNS = 100
 """That requests may add to the model's own."""
@@ -100,7 +99,7 @@ def reopen(folder: LogFolder, roles: dict[str, Any]) -> None:
             remove_leftovers(path)
         for leftover in folder.path.glob(f".*.{served.UNSETTLED}"):
             leftover.unlink()
-        is_new = not (folder.path / LAYOUT_FILE).exists()
+        is_new = not (folder.path / served.LAYOUT_FILE).exists()
         (LogLayout() if is_new else LogLayout.read(folder.path)).write(folder.path, **roles)
 
 

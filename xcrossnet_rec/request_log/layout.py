@@ -8,12 +8,12 @@ import pyarrow as pa
 from pydantic_core import to_json
 
 from xcrossnet_rec.data.read.blocks import plain_name
+from xcrossnet_rec.data.served import LAYOUT_FILE
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.settings import Settings
 from xcrossnet_rec.storage import StoredFormat
 from xcrossnet_rec.tasks.registry import AnyTask
 
-LAYOUT_FILE = "_log.json"
 _FORMAT = StoredFormat()
 
 Kind = Literal["empty", "flag", "integer", "number", "time", "text", "list"]

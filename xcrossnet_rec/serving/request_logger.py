@@ -34,7 +34,7 @@ from xcrossnet_rec.storage import explained_os_errors
 from xcrossnet_rec.terminal import printable
 
 _WINDOW, _LONGEST_PERIOD = 600, 3600  # seconds
-_FLUSH_SECONDS, _ROWS_AT_A_TIME = 0.1, 2000
+_FLUSH_SECONDS, _ROWS_AT_A_TIME = 0.5, 2000
 _QUEUED_BYTES, _ITEM_BYTES = 64 * 2**20, 600
 
 _log = logging.getLogger("uvicorn.error")

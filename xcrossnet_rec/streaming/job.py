@@ -12,6 +12,7 @@ from xcrossnet_rec.daily.lineage import serving_run_id, starting_point
 from xcrossnet_rec.data.encoder import EncoderSpec
 from xcrossnet_rec.data.forgotten import Forgotten
 from xcrossnet_rec.data.sequences.stored import VALID
+from xcrossnet_rec.data.served import names_request_log
 from xcrossnet_rec.embedding.planning import check_kernels
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.export.forgetting import catch_up
@@ -104,6 +105,9 @@ def _follow(
         if isinstance(lesson, RetrieverLesson):
             figures = lesson.score_events(folder, VALID).figures(slice(None))
             position = position.moved(usual=with_round({}, figures, 0))
+        is_served = world.first(lambda: names_request_log(config.data.train))
+        if is_served and not EncoderSpec.load(folder).reading.has_read_request_log:
+            position = position.moved(usual={})  # other pages' rates say nothing of the server's
         checkpoints.save(loop, position)
     world.first(lambda: remove_folder(run.scratch))
     follower = Follower(config, run, bundle, world, log, feed, loop, lesson, checkpoints, position)

@@ -153,11 +153,16 @@ class Recommender(RawScorer):
         allowed[best.items] = False
         # Two explored items might break a cap together.
         most = 1 if rules.caps else inf
-        slots = explore_page(best.items, others, novelty.weights(allowed), rules.explore, most)
+        slots = explore_page(
+            best.items, others.items, novelty.weights(allowed), rules.explore, most
+        )
         novelty.add(slots.items)
-        if len(drawn := slots.items[slots.is_explored]):
-            own = self.retriever.scores(query, drawn) if self.retriever else np.zeros(len(drawn))
-            best = Candidates.joined([best, rank(Candidates.of(drawn, own, "explore"))])
+        drawn = slots.items[slots.is_explored]
+        scored = others.take(np.isin(others.items, drawn))
+        best = Candidates.joined([best, Candidates.of(scored.items, scored.scores, "explore")])
+        if self.retriever and len(drawn := np.setdiff1d(drawn, scored.items)):
+            unscored = Candidates.of(drawn, self.retriever.scores(query, drawn), "explore")
+            best = Candidates.joined([best, rank(unscored)])
         places = {item: at for at, item in enumerate(best.items.tolist())}
         page = self._listed(best.take([places[item] for item in slots.items.tolist()]))
         return Recommendations(slots.stated_in(page), scores)
@@ -253,7 +258,7 @@ class Recommender(RawScorer):
         rank: Callable[[Candidates], Candidates],
         rules: PageRules,
         allowed: Mask,
-    ) -> tuple[Candidates, Positions]:
+    ) -> tuple[Candidates, Candidates]:
         """Return it, and the candidates in order. To explore, `allowed` keeps what still fits."""
         page, count = Page(rules), max(count, 2 * rules.top_k)
         first = found = rank(retrieve(count, allowed))
@@ -266,7 +271,7 @@ class Recommender(RawScorer):
             parts.append(rank(found.take(page.take(found.items))))
         if rules.explore:
             page.close_full_values(allowed)
-        return Candidates.joined(parts).best_first(), first.items
+        return Candidates.joined(parts).best_first(), first
 
     def _impressions(self, keys: Keys) -> Floats:
         """Return how many training rows these items had. A retriever counts only its events."""

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import find_latest
 from xcrossnet_rec.cells import Tokens, as_array
+from xcrossnet_rec.columns.base import is_missing, take
 from xcrossnet_rec.columns.transforms import Transform
 from xcrossnet_rec.data.derive.feature_lookup import SideTables
 from xcrossnet_rec.data.derive.side_table import Hashes
@@ -71,19 +72,29 @@ def _change_rate(keys: NDArray[np.int64], cells: Hashes) -> float:
 
 def logged_pieces(
     encoder: Encoder, features: Sequence[Transform], chunks: Sequence[Chunk], side: str
-) -> list[Piece]:
-    """Encode each key's latest row of each chunk."""
-    pieces: list[Piece] = []
+) -> tuple[list[Piece], list[Piece]]:
+    """Encode each key's latest cells of each chunk: those that say nothing, and the others.
+
+    A log may leave out an attribute, as a server's does, and the known value then stands.
+    """
+    pieces: tuple[list[Piece], list[Piece]] = [], []
+    schema = encoder.spec.reading
+    joined = {one.name for one in schema.inputs if one.source in schema.joined}
     for chunk in chunks if features else ():
-        rows = chunk.read(list({one.input for one in features}))
+        rows = chunk.read(names := sorted({one.input for one in features}))
         order = np.arange(rows.size) if rows.times is None else rows.times.argsort(kind="stable")
-        keys = chunk.extra(KEYS[side]).view(np.uint64)[order[::-1]]
-        distinct, from_end = np.unique(keys, return_index=True)
-        rows = rows.take(order[::-1][from_end])
-        columns = _columns(features, encoder.features.transform(rows.columns))
-        pieces.append(
-            (distinct, columns | (_cells(encoder, rows.columns) if side == "item" else {}))
-        )
+        keys, alike = chunk.extra(KEYS[side]).view(np.uint64), dict[bytes, list[str]]()
+        for name in names:
+            is_given = ~is_missing(rows.columns[name]) | (name in joined)
+            alike.setdefault(is_given.tobytes(), []).append(name)
+        for marks, own in alike.items():
+            for is_given, found in enumerate(pieces):
+                if len(at := order[np.frombuffer(marks, bool)[order] == is_given][::-1]):
+                    distinct, from_end = np.unique(keys[at], return_index=True)
+                    cells = {name: take(rows.columns[name], at[from_end]) for name in own}
+                    columns = _columns(features, encoder.features.transform(cells))
+                    raw = _cells(encoder, cells) if side == "item" else {}
+                    found.append((distinct, columns | raw))
     return pieces
 
 

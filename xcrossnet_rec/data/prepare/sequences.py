@@ -125,7 +125,8 @@ class _Writer:
                     rows = ragged(columns[feature_column(one)])
                     columns[feature_column(one)] = list_array(replace(rows, items=keys[rows.items]))
         chunks = sorted(self.chunks, key=lambda chunk: chunk.last)
-        return [*former, *attributes.logged_pieces(encoder, self._features(side), chunks, side)]
+        blank, given = attributes.logged_pieces(encoder, self._features(side), chunks, side)
+        return [*blank, *former, *given]
 
     def _write_catalogue(self, encoder: Encoder) -> Hashes:
         """It holds every item of the log, of the joins by item, and of the parent's catalogue."""
