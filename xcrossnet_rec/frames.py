@@ -1,6 +1,5 @@
 """Convert pandas, Polars and Arrow tables, which may stand wherever a file does."""
 
-import sys
 import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -22,19 +21,23 @@ class Frame(Protocol):
 
 
 def is_frame(value: Any) -> bool:
-    polars = sys.modules.get("polars")
-    is_lazy = polars is not None and isinstance(value, polars.LazyFrame)
-    return is_lazy or hasattr(type(value), "__arrow_c_stream__")
+    return _is_a(value, "polars.LazyFrame") or hasattr(type(value), "__arrow_c_stream__")
+
+
+def _is_a(value: Any, name: str) -> bool:
+    """Go by the class's name: its library may be absent, or half imported by another thread."""
+    kinds = type(value).__mro__
+    return any(f"{x.__module__.partition('.')[0]}.{x.__name__}" == name for x in kinds)
 
 
 def to_arrow(
     frame: Any, choose: Callable[[Sequence[str]], Sequence[int]] | None = None
 ) -> pa.Table:
     """Convert a frame. `choose` picks the columns by their names, and the others become nulls."""
-    polars, pandas = sys.modules.get("polars"), sys.modules.get("pandas")
-    if polars and isinstance(frame, polars.DataFrame | polars.LazyFrame):
-        return _from_polars(frame.collect() if isinstance(frame, polars.LazyFrame) else frame)
-    if not (pandas and isinstance(frame, pandas.DataFrame)):
+    frame = frame.collect() if _is_a(frame, "polars.LazyFrame") else frame
+    if _is_a(frame, "polars.DataFrame"):
+        return _from_polars(frame)
+    if not _is_a(frame, "pandas.DataFrame"):
         try:
             return pa.table(frame)
         except (pa.ArrowException, TypeError) as error:
