@@ -38,6 +38,7 @@ from xcrossnet_rec.gate.verdict import Margins, Verdict
 from xcrossnet_rec.install import explained_imports
 from xcrossnet_rec.learners.registry import load_run
 from xcrossnet_rec.runs.folder import RunFolder
+from xcrossnet_rec.runs.predictor import Predictor
 from xcrossnet_rec.runs.recommending import sequences_table
 from xcrossnet_rec.runs.retriever import TrainedRetriever
 from xcrossnet_rec.storage import explained_os_errors
@@ -123,12 +124,7 @@ class Export:
             from xcrossnet_rec.export import building, weights
             from xcrossnet_rec.export.row_deltas import TableWriter
         ledger, staged, trained = self.writer.ledger, self.writer.scratch(), load_run(run)
-        if isinstance(trained, TrainedRetriever) and (quantize or safetensors or self.triton):
-            raise UserError(
-                f"{run} is a recommender, and --quantize, --safetensors and --triton are for a "
-                "ranker. Leave them out."
-            )
-        retriever = self._chosen_retriever(run, isinstance(trained, TrainedRetriever))
+        retriever = self._retriever_for(trained, bool(quantize or safetensors or self.triton))
         if quantize or safetensors:
             weights.require_network(trained)
         rows = TableWriter(quantize or "fp32", self._served)
@@ -137,7 +133,7 @@ class Export:
         )
         run, encoder = run.resolve(), trained.encoder
         tables = shipped_tables(encoder.folder, encoder.side_tables, state=self._has_state)
-        if retriever := trained if isinstance(trained, TrainedRetriever) else retriever:
+        if retriever:
             tables = with_retriever(staged, tables, retriever, self._served)
         elif self.retriever is None:
             tables = with_served_retriever(staged, tables, self.writer)
@@ -151,14 +147,8 @@ class Export:
         catalogue, stored = self._catalogue(staged, tables, lineage.state)
         verdict = None
         if baseline is not None and holdout is not None:
-            contest = staged, baseline, margins or Margins(), trained.config
-            if retriever is trained:
-                side_tables.store(staged, catalogue | tables)
-                verdict = LaterEvents(holdout).judge(*contest)
-            else:
-                # The gate sees state as it was when training ended. Only then does it move on.
-                side_tables.store(staged, catalogue | encoder.side_tables, encoded=False)
-                verdict = Holdout.of_files(holdout, encoder.spec.reading).judge(*contest)
+            gate = _staged_gate(staged, trained, catalogue, tables, holdout)
+            verdict = gate.judge(staged, baseline, margins or Margins(), trained.config)
             verdict.enforce()
         if safetensors:
             weights.write_safetensors(trained, Path(safetensors))
@@ -206,6 +196,16 @@ class Export:
         if self.state is None:
             return not side_tables.leaves_state_out(*self.writer.ledger.copies())
         return self.state
+
+    def _retriever_for(self, run: Predictor, has_ranker_options: bool) -> TrainedRetriever | None:
+        """Return the one to write: the run itself, or any that was named to go before it."""
+        path, own = run.folder.path, run if isinstance(run, TrainedRetriever) else None
+        if own and has_ranker_options:
+            raise UserError(
+                f"{path} is a recommender, and --quantize, --safetensors and --triton are for a "
+                "ranker. Leave them out."
+            )
+        return self._chosen_retriever(path, own is not None) or own
 
     def _chosen_retriever(self, model: Path, recommends: bool) -> TrainedRetriever | None:
         if recommends and self.retriever is not None:
@@ -272,6 +272,18 @@ class Export:
             gate=verdict,
             **vars(replace(check, sample=(), ranked_rows=ranked)),
         )
+
+
+def _staged_gate(
+    staged: Path, run: Predictor, catalogue: Tables, tables: Tables, holdout: Source
+) -> Holdout | LaterEvents:
+    """Give the staged bundle the tables with which its kind is judged, and return the judge."""
+    if Manifest.read(staged).graph is None:
+        side_tables.store(staged, catalogue | tables)
+        return LaterEvents(holdout)
+    # A ranker is judged on the state as it was when training ended. Only then does that move on.
+    side_tables.store(staged, catalogue | run.encoder.side_tables, encoded=False)
+    return Holdout.of_files(holdout, run.encoder.spec.reading)
 
 
 def _with_state_of(staged: Path, tables: Tables, run: Path) -> Tables:
