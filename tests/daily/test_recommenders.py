@@ -130,6 +130,26 @@ def test_a_baseline_is_retrained_too(shop, tmp_path):
     assert (done.verdict, done.parent) == ("accepted", str(tmp_path / "day-0"))
 
 
+def test_a_forgotten_product_leaves_the_others_counts_as_they_were(shop, tmp_path):
+    def day(number, rows):
+        rows.assign(clicked=1).to_csv(file := tmp_path / f"{number}.csv", index=False)
+        settings = {"data.train": str(file), "model.name": "covisitation"}
+        settings["data.cache"] = str(tmp_path / "cache")
+        retrain(shop[0], tmp_path / f"day-{number}", tmp_path / "bundle", settings, quiet=True)
+
+    def pages(model, top_k):
+        model = load(tmp_path / model, threads=1)
+        found = (model.recommend({"product_id_history": [f"p{x}"]}, top_k) for x in range(8, 59))
+        return [one["item"] for page in found for one in page]
+
+    day(0, purchases())
+    forget(tmp_path / "bundle", "product_id", ["p7"])
+    assert pages("day-0", 2) == pages("bundle", 2)
+    day(1, purchases(1))
+    assert pages("bundle", 1) == [f"p{x + 1}" for x in range(8, 59)]
+    assert "p7" not in pages("bundle", PRODUCTS)
+
+
 def test_a_ranker_does_not_continue_a_recommender(shop, tmp_path):
     ranker = init(shop[0].data.train, "clicked").config
     with pytest.raises(UserError, match="serves a recommender"):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from xcrossnet_rec.arrays import Ragged
-from xcrossnet_rec.retrieval import metrics
+from xcrossnet_rec.retrieval import metrics, recounting
 from xcrossnet_rec.retrieval.counts import Counts
 from xcrossnet_rec.retrieval.metrics import Embedded, Queries, gains, summary
 from xcrossnet_rec.retrieval.packing import Packing
@@ -84,6 +84,37 @@ def test_transitions_and_repeats_are_counted_within_users(monkeypatch):
     follows = {(r, b): n for r, own in queries for (a, b), n in pairs.items() if [a] == own[-1:]}
     assert boosts(follows=1) == follows
     assert boosts(repeats=1) == Counter((row, item) for row, own in queries for item in own)
+
+
+def follows_of(counts):
+    own = counts.follows
+    rows = np.arange(len(own.ends) - 1).repeat(np.diff(own.ends))
+    return dict(zip(zip(rows, own.items, strict=True), own.counts, strict=True))
+
+
+def test_a_small_log_is_counted_again_exactly_and_a_large_one_where_it_changed(monkeypatch):
+    random = np.random.default_rng(0)
+    log = histories(random, 2000)
+    before = Counts.of(log[:1990], np.ones(log.starts[1990]), ITEMS)
+    times = np.arange(len(log.items), dtype=float)
+    exact = follows_of(Counts.of(log, times, ITEMS))
+    monkeypatch.setattr(recounting, "EVENTS_AN_ITEM", len(times))
+    assert follows_of(Counts.of(log, times, ITEMS, former=before)) == exact
+
+    monkeypatch.setattr(recounting, "_FEWEST_PAIRS", 0)
+    after = Counts.of(log, times, ITEMS, former=before)
+    is_counted = after.counted != before.counted
+    assert 0 < after.counted[is_counted].sum() < after.counted.sum() / 10
+    kept = {pair: n for pair, n in follows_of(before).items() if not is_counted[pair[0]]}
+    assert follows_of(after) == kept | {x: n for x, n in exact.items() if is_counted[x[0]]}
+
+
+def test_a_common_items_newest_events_stand_for_all(monkeypatch):
+    monkeypatch.setattr(recounting, "EVENTS_AN_ITEM", 4)
+    log = Ragged.of(np.array([0, 1] * 4 + [0, 2] * 8), np.full(12, 2))
+    former = Counts.of(log[:1], np.ones(2), 3)
+    counts = Counts.of(log, -np.arange(24.0), 3, former=former)
+    assert follows_of(counts) == {(0, 1): 12}
 
 
 def test_an_item_added_since_the_counts_has_none():

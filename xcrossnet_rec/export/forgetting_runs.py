@@ -17,6 +17,7 @@ from xcrossnet_rec.data.derive.side_table import SideTable, hash_cells
 from xcrossnet_rec.data.encoder import SPEC_FILE, EncoderSpec, is_part
 from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.forgotten import Forgotten
+from xcrossnet_rec.data.sequences.removal import remove_items
 from xcrossnet_rec.data.store import cache
 from xcrossnet_rec.data.store.removal import remove_rows
 from xcrossnet_rec.errors import UserError
@@ -132,7 +133,8 @@ def _forget_in_encoder(folder: Path, forgotten: Forgotten, shared: Path | None) 
     spec.verify(folder)  # or new checksums would vouch for old damage
     try:
         link_folder(folder, staged)
-        removed = remove_rows(staged, spec, forgotten, shared)
+        removed = remove_items(staged, spec, forgotten)
+        removed += remove_rows(staged, spec, forgotten, shared)
         rows = forget_in_vocabularies(staged, spec, forgotten)
         if removed or rows:
             RunFolder(folder.parent).tree_rows.unlink(missing_ok=True)  # encoded, so with no keys

@@ -1,10 +1,10 @@
 """What a log's events say by being counted: popularity, transitions and co-visits."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import MappedArrays, Ragged, spans, starts_of, write_arrays
 from xcrossnet_rec.retrieval.pairs import Pairs, from_keys, pair_keys
+from xcrossnet_rec.retrieval.recounting import newest_events, stalest_items
 
 NEIGHBOURS = 100
 """The most items that each item keeps counts of."""
@@ -37,6 +38,21 @@ class Neighbours:
         rows, items, counts = Pairs.joined(x.summed().best(NEIGHBOURS) for x in blocks)
         return cls(rows.searchsorted(np.arange(size + 1)), items.astype(np.int32), counts)
 
+    def moved(self, places: NDArray[np.integer], size: int) -> Self:
+        """Give the items their `places` in another catalogue, in their order. -1 drops one."""
+        rows, items = places.repeat(np.diff(self.ends)), places[self.items].astype(np.int32)
+        kept = (rows >= 0) & (items >= 0)
+        ends = rows[kept].searchsorted(np.arange(size + 1))
+        return type(self)(ends, items[kept], self.counts[kept])
+
+    def completed(self, former: Self, is_new: NDArray[np.bool_]) -> Self:
+        """Take the `former` neighbours of the items whose own are not new."""
+        starts = np.where(is_new, self.ends[:-1], len(self.items) + former.ends[:-1])
+        lengths = np.where(is_new, np.diff(self.ends), np.diff(former.ends))
+        at, ends = spans(starts, lengths), np.append(0, lengths.cumsum())
+        items, counts = np.append(self.items, former.items), np.append(self.counts, former.counts)
+        return type(self)(ends, items[at], counts[at])
+
     def around(self, sources: Pairs) -> Pairs:
         """Replace each pair by its item's neighbours, whose counts its value multiplies."""
         starts, ends = (self.ends.take(sources.items + x, mode="clip") for x in (0, 1))
@@ -53,6 +69,7 @@ class Counts:
     first_seen: NDArray[np.float64]  # [I]: the time of each item's first event, or infinity
     end: float  # the time up to which events have faded
     half_life: float
+    counted: NDArray[np.float64]  # [I]: the co-visits that each item began, when last counted
 
     @classmethod
     def of(
@@ -62,10 +79,12 @@ class Counts:
         size: int,
         half_life: float = np.inf,
         faded: NDArray[np.float64] | None = None,
+        former: "Counts | None" = None,
     ) -> Self:
         """Count users' events, whose `times` lie end to end.
 
-        `faded` says what each still counts for, where that does not follow from its time.
+        `faded` says what each still counts for, where that does not follow from its time. With
+        `former` counts of the same catalogue, items that have changed little keep their neighbours.
         """
         faded = recency(times, half_life) if faded is None else faded
         items, ends = histories.flat(), histories.lengths.cumsum().repeat(histories.lengths)
@@ -74,27 +93,50 @@ class Counts:
         np.minimum.at(first_seen, items, times)
         recent = recent + total / (total.max(initial=0) + 1)  # to order those with nothing recent
         norms = (total + NEAR_SMOOTHING) ** 0.5
-        order = np.argsort(items, kind="stable")  # so that a block holds all of its items' events
-        ordered = items[order]
+        counted = np.bincount(items, np.minimum(ends - 1 - np.arange(len(items)), WINDOW), size)
+        if former:
+            is_stale = stalest_items(counted, former.counted, total)
+            order = newest_events(items, times, is_stale)
+            worth = (total / np.bincount(items[order], None, size).clip(1)).astype(np.float32)
+        else:
+            order, worth = np.argsort(items, kind="stable"), np.ones(size, np.float32)
+        ordered = items[order]  # so that a block holds all of its items' events
         blocks = np.split(
             order, ordered.searchsorted(ordered[_EVENTS_AT_A_TIME::_EVENTS_AT_A_TIME])
         )
 
         def apart(events: NDArray[np.intp], gap: int) -> Pairs:
             at = events[events + gap < ends[events]]
-            return Pairs(items[at], items[at + gap], np.full(len(at), gap**-0.5, np.float32))
+            return Pairs(items[at], items[at + gap], worth[items[at]] * gap**-0.5)
 
         def near(events: NDArray[np.intp]) -> Pairs:
             first, then, values = Pairs.joined(apart(events, 1 + gap) for gap in range(WINDOW))
             return Pairs(first, then, NEAR_SCALE * values / norms[first] / norms[then])
 
-        return cls(
-            np.log1p(np.stack([recent, total], axis=1)).astype(np.float32),
-            Neighbours.of((apart(events, 1) for events in blocks), size),
-            Neighbours.of(map(near, blocks), size),
-            first_seen,
-            _end(times),
-            half_life,
+        follows = Neighbours.of((apart(events, 1) for events in blocks), size)
+        nearby = Neighbours.of(map(near, blocks), size)
+        if former:
+            follows = follows.completed(former.follows, is_stale)
+            nearby = nearby.completed(former.near, is_stale)
+            counted = np.where(is_stale, counted, former.counted)
+        popularity = np.log1p(np.stack([recent, total], axis=1)).astype(np.float32)
+        return cls(popularity, follows, nearby, first_seen, _end(times), half_life, counted)
+
+    def moved(self, places: NDArray[np.integer], size: int) -> Self:
+        """Give the items their `places` in another catalogue, in their order. -1 drops one."""
+
+        def spread(values: NDArray[Any], absent: float = 0) -> NDArray[Any]:
+            result = np.full((size, *values.shape[1:]), absent, values.dtype)
+            result[places[places >= 0]] = values[places >= 0]
+            return result
+
+        return replace(
+            self,
+            popularity=spread(self.popularity),
+            follows=self.follows.moved(places, size),
+            near=self.near.moved(places, size),
+            first_seen=spread(self.first_seen, np.inf),
+            counted=spread(self.counted),
         )
 
     @cached_property
@@ -137,7 +179,9 @@ class Counts:
         parts = {"follows": vars(self.follows), "near": vars(self.near)}
         arrays = {f"{name}/{key}": x for name, own in parts.items() for key, x in own.items()}
         arrays |= {"first_seen": self.first_seen, "fading": np.array([self.end, self.half_life])}
-        write_arrays(path, {"popularity": self.popularity.ravel(), **arrays})
+        write_arrays(
+            path, {"popularity": self.popularity.ravel(), "counted": self.counted, **arrays}
+        )
 
     @classmethod
     def load(cls, path: Path, content: pa.Buffer | None = None) -> Self:
@@ -147,8 +191,13 @@ class Counts:
             Neighbours(*(arrays[f"{name}/{key}"] for key in ("ends", "items", "counts")))
             for name in ("follows", "near")
         )
-        popularity = arrays["popularity"].reshape(-1, 2)
-        return cls(popularity, follows, near, arrays["first_seen"], *arrays["fading"].tolist())
+        popularity, (end, half_life) = (
+            arrays["popularity"].reshape(-1, 2),
+            arrays["fading"].tolist(),
+        )
+        return cls(
+            popularity, follows, near, arrays["first_seen"], end, half_life, arrays["counted"]
+        )
 
 
 def recency(times: NDArray[np.float64], half_life: float) -> NDArray[np.float64]:

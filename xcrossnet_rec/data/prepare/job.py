@@ -32,7 +32,7 @@ from xcrossnet_rec.data.prepare.recording import Recording
 from xcrossnet_rec.data.prepare.sequences import write_sequences
 from xcrossnet_rec.data.prepare.splitting import Splitter, assign_splits, decide_defaults
 from xcrossnet_rec.data.prepare.staging import Staged, Staging
-from xcrossnet_rec.data.sequences.stored import CATALOGUE_FILE, USERS_FILE
+from xcrossnet_rec.data.sequences.stored import SEQUENCE_FILES
 from xcrossnet_rec.data.store.cache import Lease, add_alias, find_entry, open_cache, short_hash
 from xcrossnet_rec.data.store.dataset import MANIFEST_FILE, PARENT_VALID, DatasetManifest, Prepared
 from xcrossnet_rec.data.store.event_log import IDENTITY, EventLog
@@ -191,7 +191,7 @@ def _shared_parent(inputs: InputFiles, work: Workspace) -> StoredEncoder | None:
 def _shared_log(inputs: InputFiles, work: Workspace) -> EventLog:
     if inputs.data.engine == "local":
         return inputs.log
-    sequences = [CATALOGUE_FILE, USERS_FILE] * bool(inputs.data.recommends and inputs.parent)
+    sequences = filter(inputs.log.encoder.exists, SEQUENCE_FILES if inputs.parent else ())
     _copy(inputs.log.encoder, work / "parent log", [*inputs.log.index.files, *sequences])
     return replace(inputs.log, encoder=work / "parent log")
 

@@ -29,7 +29,6 @@ from xcrossnet_rec.data.sequences.stored import LEARNT, TRAIN, VALID, SequenceLo
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.retrieval.counts import Counts, recency
 from xcrossnet_rec.retrieval.metrics import gains
-from xcrossnet_rec.retrieval.pairs import pair_keys
 from xcrossnet_rec.retrieval.turnover import Turnover
 from xcrossnet_rec.settings import seconds
 from xcrossnet_rec.tasks.base import Metrics
@@ -40,6 +39,7 @@ _LIVE_QUERIES = 20_000  # each is counted for by itself
 _CUTS, _EVENTS_A_CUT, _EVENTS_BEFORE = 16, 500, 1 << 17
 _HALF_LIVES = (np.inf, *0.5 ** np.arange(1, 13))  # as shares of the time that the log spans
 _HALF_LIFE_IN_EVENTS = 3
+_SAMPLED_EVENTS = 1 << 19
 
 
 class _Events(NamedTuple):
@@ -61,6 +61,17 @@ class _Events(NamedTuple):
 
     def take(self, at: Any) -> "_Events":
         return _Events(*(column[at] for column in self))
+
+    @classmethod
+    def ordered(cls, parts: Sequence["_Events"]) -> "_Events":
+        """Order them by user and time. Those of one moment stay in the parts' order."""
+        events = cls(*map(np.concatenate, zip(*parts, strict=True)))
+        return events.take(np.lexsort((events.times, events.roles.clip(TRAIN), events.users)))
+
+    def among(self, others: "_Events") -> "_Events":
+        """Insert them between other users' events. Both are in order."""
+        at = others.users.searchsorted(self.users)
+        return _Events._make(np.insert(x, at, own) for x, own in zip(others, self, strict=True))
 
 
 def write_sequences(
@@ -152,7 +163,8 @@ class _Writer:
 
     def _write_users(self, encoder: Encoder, catalogue: Hashes) -> None:
         events = self._events()
-        keys, lengths = np.unique(events.users, return_counts=True)
+        firsts = np.flatnonzero(np.diff(events.users, prepend=~events.users[:1]))
+        keys, lengths = events.users[firsts], np.diff(firsts, append=len(events.users))
         if not (self.is_round or (events.roles == VALID).any()):
             raise UserError(
                 "No validation row is an event with a user and an item, so nothing could judge "
@@ -165,8 +177,8 @@ class _Writer:
 
         repeats = encoder.spec.reading.tasks[0].repeats  # type: ignore[attr-defined]
         if repeats is None:
-            users, is_known = np.arange(len(keys)).repeat(lengths), events.roles < VALID
-            pairs = pair_keys(users, catalogue.searchsorted(events.items))[is_known]
+            some = events.take(slice(_SAMPLED_EVENTS))  # users go by their hashes, so it is fair
+            pairs = combine([some.users, some.items])[some.roles < VALID]
             repeats = len(np.unique(pairs)) < (1 - _MANY_REPEATS) * len(pairs)
         notes, most = {"drops_seen": float(not repeats)}, _SCORES // len(catalogue)
         if self.data.is_live and self.data.split.by != "leave_one_out" and events.times.any():
@@ -179,8 +191,8 @@ class _Writer:
         self._write(stored.USERS_FILE, header, {KEY: keys, **columns})
 
     def _events(self) -> _Events:
-        """Order all events by user and time. Those of one moment stay in the files' order."""
-        parts, given_again = [], [np.zeros(0, np.uint64)]
+        """Order all events. The earlier ones of a user who has no new row are only copied."""
+        parts, given_again, touched = [], [np.zeros(0, np.uint64)], []
         for chunk in self.chunks:
             rows, roles = chunk.read([]), np.full(chunk.rows, LEARNT, np.int8)
             for role, split in enumerate(SPLITS):
@@ -189,29 +201,43 @@ class _Writer:
             times = np.where(times > NO_TIME, times, 0)
             users, items = (np.asarray(x).view(np.uint64) for x in (rows.groups, rows.items))
             own = _Events(users, items, times, roles)
+            touched.append(users)
             parts.append(own.take(is_event(chunk) & (roles != LEARNT)))
             if chunk.is_held_back or chunk.is_learnt:
                 given_again.append(parts[-1].identities)
             elif rows.times is not None:  # so a row that is no longer positive takes its event back
                 given_again.append(own.identities)
         for table in self._former(stored.USERS_FILE, self.earlier):
-            old = _Events.learnt(table)
-            parts.insert(0, old.take(~last_copies(old.identities, np.concatenate(given_again))))
-        events = _Events(*map(np.concatenate, zip(*parts, strict=True)))
-        return events.take(np.lexsort((events.times, events.roles.clip(TRAIN), events.users)))
+            is_touched = np.isin(table[KEY].to_numpy(), np.concatenate(touched))
+            is_touched = is_touched.repeat(ragged(table[stored.ITEMS]).lengths)
+            every = _Events.learnt(table)
+            old = every.take(is_touched)
+            old = old.take(~last_copies(old.identities, np.concatenate(given_again)))
+            return _Events.ordered([old, *parts]).among(every.take(~is_touched))
+        return _Events.ordered(parts)
 
     def _write_counts(self, log: SequenceLog) -> None:
         """Under `leave_one_out` no moment lies between the splits, so only training counts."""
         by_user = log.is_split_by_user
-        half_life = np.inf if by_user else self._half_life(log)
+        half_life, former = np.inf if by_user else self._half_life(log), self._former_counts(log)
         for split, role in stored.BORDERS.items():
             if role == VALID or (not by_user and (log.roles.items == role - 1).any()):
                 histories = replace(log.items, lengths=log.lengths_before(role))
                 times = replace(histories, items=log.times.items).flat()
                 faded = _lateness(histories) if by_user else None
+                counts = Counts.of(histories, times, log.size, half_life, faded, former)
                 with self.encoder.folder.write(stored.counts_file(split)) as path:
-                    Counts.of(histories, times, log.size, half_life, faded).save(path)
+                    counts.save(path)
                 self.encoder.folder.read(stored.counts_file(split))  # from an object store
+                former = former and counts
+
+    def _former_counts(self, log: SequenceLog) -> Counts | None:
+        """Return the lineage's latest, by the new catalogue's positions. A first run has none."""
+        for table in self._former(stored.CATALOGUE_FILE, self.earlier):
+            *_, name = filter(self.earlier.exists, map(stored.counts_file, stored.BORDERS))
+            places = log.catalogue.keys.searchsorted(table[KEY].to_numpy())
+            return Counts.load(self.earlier.read(name)).moved(places, log.size)
+        return None
 
     def _half_life(self, log: SequenceLog) -> float:
         """A round keeps its parent's. So does a day on live state, to suit the parent's trends."""
@@ -237,8 +263,9 @@ def _lateness(histories: Ragged) -> NDArray[np.float64]:
 def _best_half_life(log: SequenceLog) -> float:
     """Choose the one with which popularity best predicts the validation events, or the newest."""
     role = min(log.roles.items.max(), VALID)
-    is_known = log.roles.items < role
-    items, times = log.items.items[is_known], log.times.items[is_known]
+    known = np.flatnonzero(log.roles.items < role)
+    known = known[:: 1 + len(known) // (4 * _SAMPLED_EVENTS)]
+    items, times = log.items.items[known], log.times.items[known]
     if not len(times) or not (span := float(np.diff(np.quantile(times, [0.01, 0.99]))[0])):
         return np.inf
     targets = log.items.items[log.roles.items == role]

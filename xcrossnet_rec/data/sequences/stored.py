@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import Ragged
@@ -50,6 +51,10 @@ def counts_file(split: str) -> str:
     return f"counts-{split}.arrow"
 
 
+SEQUENCE_FILES = (CATALOGUE_FILE, USERS_FILE, *map(counts_file, BORDERS))
+"""What a continued run reads of an earlier one's, as far as that has them."""
+
+
 class SequenceLog:
     """U users' E events, user after user and each user's oldest first. Its files are mapped."""
 
@@ -81,14 +86,14 @@ class SequenceLog:
     @cached_property
     def items(self) -> Ragged:
         """Each user's items, as positions in the catalogue."""
-        positions = self.catalogue.keys.searchsorted(self.item_keys.items).astype(np.int32)
+        positions = pc.index_in(self.item_keys.items, pa.array(self.catalogue.keys)).to_numpy()
         return replace(self.item_keys, items=positions)
 
     @property
     def sizes(self) -> SequenceSizes:
         is_trained = self.roles.items == TRAIN
         is_trained[self.roles.starts] = False  # nothing comes before a user's first event
-        events = self._count_by_user(is_trained)
+        events = self.count_by_user(is_trained)
         users = int(np.count_nonzero(events))
         notes = [self.header.notes.get(name) for name in Turnover._fields]
         windows = () if None in notes else Turnover._make(notes).windows
@@ -105,9 +110,9 @@ class SequenceLog:
 
     def lengths_before(self, role: int) -> NDArray[np.int64]:
         """Count each user's events of lower roles."""
-        return self._count_by_user(self.roles.items < role)
+        return self.count_by_user(self.roles.items < role)
 
-    def _count_by_user(self, marks: NDArray[np.bool_]) -> NDArray[np.int64]:
+    def count_by_user(self, marks: NDArray[np.bool_]) -> NDArray[np.int64]:
         sums = np.cumulative_sum(marks, include_initial=True)
         return np.asarray(sums[self.roles.starts + self.roles.lengths] - sums[self.roles.starts])
 
