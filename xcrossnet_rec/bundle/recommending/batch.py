@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from xcrossnet_rec.bundle.blocks import ModelWorker
 from xcrossnet_rec.bundle.recommending.recommender import Recommender
+from xcrossnet_rec.bundle.recommending.retriever import Query
 from xcrossnet_rec.bundle.recommending.rules import PageRules
 from xcrossnet_rec.bundle.rows import BadRows
 from xcrossnet_rec.cells import is_empty
@@ -20,7 +21,7 @@ from xcrossnet_rec.data.read.formats import is_blank, read_blocks
 from xcrossnet_rec.errors import UserError
 
 OUTPUTS = ("rank", "item", "score", "source")
-_USERS_AT_A_TIME, _BLOCK_BYTES = 512, 2**21
+_USERS_AT_A_TIME, _QUERIES_AT_A_TIME, _BLOCK_BYTES = 512, 32, 2**21
 
 
 class Users(NamedTuple):
@@ -53,9 +54,10 @@ class BatchRecommender(ModelWorker[Recommender]):
 
     def __call__(self, users: Users) -> pa.Table:
         pages = []
-        for context, place in zip(users.contexts, users.places, strict=True):
+        queries = self._queries(users.contexts)
+        for context, place, query in zip(users.contexts, users.places, queries, strict=True):
             try:
-                pages.append(self._model.recommend(context, self._rules).items)
+                pages.append(self._model.recommend(context, self._rules, query=query).items)
             except BadRows as error:
                 raise UserError(f"{place}: {error}") from None
         sizes, items = list(map(len, pages)), list(chain.from_iterable(pages))
@@ -66,6 +68,15 @@ class BatchRecommender(ModelWorker[Recommender]):
         for (name, cells), type in zip(columns.items(), types, strict=True):
             table = table.append_column(name, pa.array(cells, type))
         return table
+
+    def _queries(self, contexts: list[dict[str, Any]]) -> Iterator[Query | None]:
+        retriever = self._model.retriever
+        for start in range(0, len(contexts), _QUERIES_AT_A_TIME):
+            block = contexts[start : start + _QUERIES_AT_A_TIME]
+            try:
+                yield from retriever.queries(block) if retriever else [None] * len(block)
+            except BadRows:  # which its own page then raises, with its place
+                yield from [None] * len(block)
 
     def tables(self, source: Source, executor: Executor) -> Iterator[pa.Table]:
         """Yield the pages in the users' order."""

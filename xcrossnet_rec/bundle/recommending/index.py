@@ -5,6 +5,7 @@ codes of each item's offset from its list's centre, whose shortlist is then scor
 """
 
 from collections.abc import Callable
+from functools import partial
 from math import ceil, sqrt
 from types import ModuleType
 from typing import Any, Self
@@ -19,6 +20,8 @@ from xcrossnet_rec.settings import Settings
 Vectors = NDArray[np.float32]
 Positions = NDArray[np.integer]
 Mask = NDArray[np.bool_]
+Search = Callable[[int, Mask], Positions]
+"""Gives one query's best so many of the allowed items."""
 
 EXACT_UP_TO = 50_000
 """The most items that are searched with no index."""
@@ -64,6 +67,16 @@ class ExactIndex:
             return items[largest(self.scores(query, items), count)]
         return items[largest(self.scores(query, slice(None))[items], count)]
 
+    def searches(self, queries: Vectors) -> list[Search]:
+        """Prepare the search of each of `[B, D]` queries. One product for all is far quicker."""
+
+        def search(scores: Vectors, count: int, allowed: Mask) -> Positions:
+            items = np.flatnonzero(allowed)
+            return items[largest(scores[items], count)]
+
+        products = queries @ self.vectors.T
+        return [partial(search, x if self.scales is None else x * self.scales) for x in products]
+
 
 class ChangedIndex(ExactIndex):
     """Another index, with some items replaced or added. Those are searched exactly beside it."""
@@ -91,6 +104,9 @@ class ChangedIndex(ExactIndex):
         own = self._positions[self._own.search(query, count, allowed[self._positions])]
         items = np.sort(np.append(self._base.search(query, count, unchanged), own))
         return items[largest(self.scores(query, items), count)]
+
+    def searches(self, queries: Vectors) -> list[Search]:
+        return [partial(self.search, query) for query in queries]
 
     def _either(self, items: Positions, ask: Callable[[ExactIndex, Positions], Vectors]) -> Vectors:
         places, is_own = locate(items, self._positions)  # type: ignore[arg-type]
@@ -175,6 +191,9 @@ class FaissIndex(ExactIndex):
         items = np.sort(np.append(items, self._outliers[far]))
         items = items[np.diff(items, prepend=-1) > 0]
         return items[largest(self.scores(query, items), count)]
+
+    def searches(self, queries: Vectors) -> list[Search]:
+        return [partial(self.search, query) for query in queries]
 
     def _probes(self, query: Vectors, count: int, allowed: Mask, left: int) -> int:
         """Count the nearest lists to read, or give 0 if the filter leads away from those."""

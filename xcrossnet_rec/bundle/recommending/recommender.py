@@ -21,7 +21,7 @@ from xcrossnet_rec.bundle.recommending.exploration import (
 )
 from xcrossnet_rec.bundle.recommending.index import Mask, Positions
 from xcrossnet_rec.bundle.recommending.items import Items, item_arrays, listing_of
-from xcrossnet_rec.bundle.recommending.retriever import CandidateRetriever, Candidates
+from xcrossnet_rec.bundle.recommending.retriever import CandidateRetriever, Candidates, Query
 from xcrossnet_rec.bundle.recommending.rules import Page, PageRules, hashes_of
 from xcrossnet_rec.bundle.request import Budget, ScoringRequest, as_list, present_time
 from xcrossnet_rec.bundle.rows import BadRows, blamed_on_rows, quoted
@@ -116,14 +116,16 @@ class Recommender(RawScorer):
         rules: PageRules,
         budget: Budget | None = None,
         impressions: Impressions | None = None,
+        query: Query | None = None,
     ) -> Recommendations:
+        """`query` is the retriever's of this context, if that has been made already."""
         context, budget, scores = self._checked(context), budget or Budget(), list[Scores]()
         allowed, drops_seen = rules.allowed.copy(), rules.drop_seen
         if drops_seen is None:
             drops_seen = self.retriever.spec.drops_seen if self.retriever else True
         retrieve: Retrieve
         if self.retriever:
-            query = self.retriever.query(context, budget)
+            query = query or self.retriever.query(context, budget)
             allowed[query.history] &= not drops_seen
             retrieve, count = partial(self.retriever.retrieve, query), CANDIDATES
         else:
@@ -160,7 +162,7 @@ class Recommender(RawScorer):
         drawn = slots.items[slots.is_explored]
         scored = others.take(np.isin(others.items, drawn))
         best = Candidates.joined([best, Candidates.of(scored.items, scored.scores, "explore")])
-        if self.retriever and len(drawn := np.setdiff1d(drawn, scored.items)):
+        if self.retriever and query and len(drawn := np.setdiff1d(drawn, scored.items)):
             unscored = Candidates.of(drawn, self.retriever.scores(query, drawn), "explore")
             best = Candidates.joined([best, rank(unscored)])
         places = {item: at for at, item in enumerate(best.items.tolist())}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -19,6 +19,7 @@ from xcrossnet_rec.bundle.recommending.index import (
     ExactIndex,
     Mask,
     Positions,
+    Search,
     Vectors,
     largest,
     unit_scales,
@@ -98,6 +99,7 @@ class Query(NamedTuple):
     boosts: Scored  # its items ascend
     trending: Positions  # ascending: those that owe most of their boost to their newest events
     live: Live
+    search: Search | None = None  # if it was prepared together with other queries'
 
     @classmethod
     def of(cls, rule: ScoreRule, vector: Vectors, history: Positions, live: Live) -> "Query":
@@ -161,6 +163,12 @@ class CandidateRetriever:
     def query(self, context: Row, budget: Budget) -> Query:
         return self.query_of(self._past(context, budget))
 
+    def queries(self, contexts: Iterable[Row]) -> list[Query]:
+        """Make several, whose searches share what work they can."""
+        queries = [self.query(context, Budget()) for context in contexts]
+        searches = self.by_product.searches(np.array([one.vector for one in queries]))
+        return [one._replace(search=x) for one, x in zip(queries, searches, strict=True)]
+
     def query_of(self, past: Past) -> Query:
         """Events of items that the catalogue never had are passed over."""
         positions, known = self.items.locate(past.items)
@@ -186,7 +194,7 @@ class CandidateRetriever:
         """Return the best `count` of the allowed items, in order."""
         has_network = bool(query.vector[:-2].any())
         if has_network or query.vector[-1] or query.vector[-2] <= 0:
-            found = self.by_product.search(query.vector, count, allowed)
+            found = (query.search or partial(self.by_product.search, query.vector))(count, allowed)
         else:
             found = self.activity.popular(count, allowed)
         boosted = query.boosts[0][allowed[query.boosts[0]]]
