@@ -62,7 +62,7 @@ def main() -> None:
         start = time.process_time()
         full = Counts.of(items, times.flat(), log.size)
         print(f"\nOne full count of the co-visits takes {time.process_time() - start:.1f} CPU s.")
-        embedded = without_network(log.bare_queries("valid"), log.size)
+        embedded = without_network(log.queries("valid"), log.size)
         for name, counts in {"the lineage's": log.counts("valid"), "the full": full}.items():
             metrics, _ = embedded.judged(ScoreRule(Weights(near=1), counts, log.drops_seen), [10])
             print(f"NDCG@10 of {name} co-visits on the last day: {metrics['ndcg@10']:.4f}")
