@@ -110,6 +110,17 @@ def test_the_run_the_bundle_and_the_standalone_graph_know_the_same_ids(first_day
     assert (alone.oov == ours.oov[:1]).all()
 
 
+def test_a_stored_history_and_a_live_event_reach_the_rows_that_a_given_history_does(first_day):
+    _, folder, _ = first_day
+    log, model = pd.read_csv(folder / "day-0.csv", dtype=str), load(folder / "bundle", threads=1)
+    row = {"user": "user-9", "item": "7", "shop": "north", "tags": None}
+    seen = log["item"][log["user"] == "user-9"].replace(np.nan, None).tolist()
+    stored = model.predict([row])
+    assert stored == model.predict([row | {"seen": seen}]) != model.predict([row | {"seen": []}])
+    model.observe([row | {"time": int(log["time"].max()) + 60, "click": 1}])
+    assert stored != model.predict([row]) == model.predict([row | {"seen": [*seen, "7"]}])
+
+
 def test_forget_leaves_no_key_of_a_user_anywhere_and_the_next_day_admits_new_ids(
     first_day, tmp_path
 ):
