@@ -164,7 +164,8 @@ def retriever_defaults(config: Config, sizes: SequenceSizes, table_rows: int) ->
 
     # Beside the counts, a network gains little from more, unless those are very few steps.
     most = min(max(18, 2000 // steps), _MOST_EPOCHS)
-    epochs = min(max(round(_EVENTS_TO_TRAIN / events), 4), most)
+    # Where items turn over, most of those that it learns are gone by the time that it serves.
+    epochs = min(max(round(_EVENTS_TO_TRAIN / (4 if sizes.windows else 1) / events), 4), most)
     epochs = 2 if train.init_from else epochs  # more passes over one day soon overfit it
     values |= {} if train.max_steps is not None else {"epochs": epochs}
     if not train.init_from:  # whose epochs also read earlier events, and are validated one by one
