@@ -56,8 +56,19 @@ def test_a_good_day_is_deployed_and_a_worse_model_is_not(run_day, tmp_path):
     assert knows(tmp_path / "bundle", last_purchase(rows))
 
     ruin = {"blend.counts": False, "train.dense_lr": 3.0, "train.table_lr": 3.0}
-    with pytest.raises(GateRefused, match=r"NDCG@10 is [\d.]+ lower .* with p ="):
-        run_day(2, rows := purchases(4), ruin, drop_margin=1)
+    rows = purchases(4)
+    rows.loc[rows.index % 8 == 0, "product_id"] = "a new hit"
+    rows.loc[rows.index % 8 == 1, "product_id"] = "p7"
+    with pytest.raises(
+        GateRefused, match=r"(?s)NDCG@10 is [\d.]+ lower .* with p =.*, with new state"
+    ):
+        run_day(2, rows, ruin, drop_margin=1)
+    assert {one["item"] for one in load(tmp_path / "bundle").recommend({}, 2)} == {
+        "a new hit",
+        "p7",
+    }
+    counts = load(tmp_path / "bundle").recommend({"product_id_history": ["a new hit"]}, 5)
+    assert "p7" in [one["item"] for one in counts]
     assert knows(tmp_path / "bundle", last_purchase(rows))  # its events count all the same
 
 

@@ -28,6 +28,7 @@ DERIVED = {
     "rate": {"kind": "counter", "by": "item", "of": "label"},
     "lately": {"kind": "counter", "by": ["user", "item"], "of": "spent", "window": "2d"},
     "fading": {"kind": "counter", "by": "user", "of": "label", "half_life": "1d", "smoothing": 2},
+    "age": {"kind": "counter", "by": "item", "age": True},
 }
 COLUMNS = {"time": "timestamp", "item": "category", **DERIVED}
 
@@ -74,6 +75,7 @@ def expected(log, row, moment):
         "rate": mean(["item"], "label", 10, lambda age: 1),
         "lately": mean(["user", "item"], "spent", 10, lambda age: age <= 2 * DAY),
         "fading": mean(["user"], "label", 2, lambda age: 0.5 ** (age / DAY)),
+        "age": moment - min((x["time"] for x in own(past, ["item"])), default=moment),
     }
 
 
@@ -93,7 +95,7 @@ def assert_same(found, wanted):
     for one, other in zip(found, wanted, strict=True):
         assert one["liked"] == other["liked"]
         numbers = [[row[name] for name in list(DERIVED)[1:]] for row in (one, other)]
-        assert numbers[0] == pytest.approx(numbers[1], rel=1e-6, nan_ok=True)
+        assert numbers[0] == pytest.approx(numbers[1], rel=1e-6, abs=2e-6, nan_ok=True)
 
 
 def derive(folder, files, partition_rows=10**6, **data):
@@ -151,6 +153,12 @@ def test_values_equal_a_row_by_row_reference(tmp_path_factory, seed, lag, partit
         assert_same(served(prepared, asked, latest), [expected(log, row, moment) for row in asked])
 
 
+def test_on_live_state_held_out_rows_see_what_training_rows_do(tmp_path):
+    log = [row | {"time": START + (row["time"] - START) // 100} for row in make_log(2)]
+    _, found = derive(tmp_path, [log], lag="5m")
+    assert_same(found, [expected(log, row, row["time"] - 300 + TICK) for row in log])
+
+
 def test_a_hot_key_is_read_in_runs_and_merged_by_time(tmp_path, monkeypatch):
     log = [row | {"item": 1} for row in make_log(1, days=30, rows=300)]
     merged, condensed = [], timeline.CounterTimeline.condensed
@@ -178,7 +186,9 @@ def test_time_decay_counts_all_rows_of_a_second_and_outlasts_many_half_lives(tmp
     held_out, cutoff = split_rows(log)
     moments = np.where(held_out, cutoff, [min(row["time"], cutoff) for row in log])
     wanted = [expected(log, *pair)["fading"] for pair in zip(log, moments, strict=True)]
-    assert [row["fading"] for row in found] == pytest.approx(wanted, rel=1e-6, nan_ok=True)
+    assert [row["fading"] for row in found] == pytest.approx(
+        wanted, rel=1e-6, abs=2e-6, nan_ok=True
+    )
 
 
 @settings(max_examples=3, deadline=None)

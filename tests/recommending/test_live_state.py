@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from collections import Counter
 from itertools import pairwise
 
@@ -13,7 +14,7 @@ from tests.recommending.bookshop import BOOKS, NEW_BOOKS, histories, purchases
 from tests.recommending.newsroom import HOURS, LAG, START, clicks, interactions, news_config
 from tests.retrieval.walks import written
 from tests.serving.shop import write_csv
-from xcrossnet_rec import evaluate, export_bundle, load, prepare, train
+from xcrossnet_rec import evaluate, export_bundle, init, load, prepare, train
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.recommending import changed_items
 from xcrossnet_rec.bundle.recommending.index import ChangedIndex, ExactIndex, FaissIndex
@@ -301,3 +302,32 @@ def test_only_the_newest_events_are_kept(monkeypatch):
         recent = recent.changed(block, np.zeros(0), np.zeros(0, int))
     assert 100 <= sum(len(block.times) for block in recent.blocks) < 120
     assert recent.before(1990).times.tolist() == sorted(x for x in every if x < 1990)[-10:]
+
+
+def test_a_clock_that_runs_fast_does_not_empty_the_windows(news_bundle):
+    base, now = Bundle(news_bundle).retriever, time.time()
+    rows = [{"user": f"new {at}", "item": "a story", "time": now - 400} for at in range(20)]
+    stray = {"user": "early", "item": "another", "time": now + 3600}
+    retriever = base.with_events(interactions([*rows, stray]))
+    trending = by_id(retriever.query({}, Budget()).live[0].trending, retriever.items.ids)
+    assert trending.keys() == {"a story", "another"}
+
+
+@pytest.mark.parametrize("label", [None, "clicked"])
+def test_init_proposes_windows_and_an_age_where_items_turn_over(tmp_path, label):
+    def drafted(items, *overrides):
+        rows = [
+            {"user_id": row["user"], "item_id": item, "time": row["time"]}
+            | ({label: at % 3 == 0} if label else {})
+            for at, (row, item) in enumerate(zip(LOG, items, strict=True))
+        ]
+        report = init(written(tmp_path / "log.parquet", rows), label, overrides=overrides)
+        own = [x for x in report.config.data.features.values() if x.kind == "counter"]
+        windows = {x.window for x in own if x.window} | {*report.config.blend.windows}
+        return windows, any(x.age for x in own), report.findings.get("Turnover")
+
+    items = [row["item"] for row in LOG]
+    assert drafted(items, "data.lag=60s")[:2] == ({"10m"}, bool(label))
+    assert drafted(np.random.default_rng(0).permutation(items), "data.lag=60s") == (set(), 0, None)
+    windows, has_age, finding = drafted(items, "data.lag=2h")
+    assert not (windows or has_age) and "data.lag=60s" in finding

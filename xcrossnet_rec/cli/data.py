@@ -49,10 +49,10 @@ def prepare(config: ConfigFile, overrides: OverrideList = None) -> None:
         matched = f"{join.match_rate:.2%} of rows match"
         echo(printable(f"Joined {join.origin} on {key} ({matched}): {columns}."))
     if state := statistics.state:
-        echo(
-            f"Histories and counters stop at {_moment(state.cutoff)} for validation and test, "
-            f"and at {_moment(state.end)} in a bundle."
-        )
+        until = f"stop at {_moment(state.cutoff)} for validation and test, and"
+        if loaded.data.is_live:
+            until = f"are {loaded.data.lag} old for every row, and stop"
+        echo(f"Histories and counters {until} at {_moment(state.end)} in a bundle.")
     for warning in [*statistics.warnings(), *leaks.leak_warnings(prepared.leaks, loaded.data)]:
         echo(printable(warning))
     echo(f"Prepared in {prepared.location}")

@@ -19,6 +19,8 @@ class Counter(Number):
     """In place of a window: a row's weight halves in this time."""
     smoothing: NonNegativeFloat | None = None
     """With `of`: how many rows' worth of the overall mean each mean begins with. Unset: 10."""
+    age: bool = False
+    """In place of a count: the seconds since the first such row, and 0 if there is none."""
 
     own_defaults: ClassVar[dict[str, Any]] = {"buckets": "none"}  # as fields they gain nothing
     recognise: ClassVar[Any] = staticmethod(lambda cells, format: None)
@@ -31,6 +33,8 @@ class Counter(Number):
             raise ValueError("a window or half_life must be a second or more")
         if self.smoothing is not None and self.of is None:
             raise ValueError("smoothing applies to a mean. Set `of`, or remove it")
+        if self.age and (self.of or span):
+            raise ValueError("an age takes no `of`, window or half_life. Remove that")
         return self
 
     @property

@@ -12,6 +12,11 @@ LIVE_LAG = 3600
 """A `lag` of fewer seconds means that the server is sent events as they happen."""
 
 
+def is_live(lag: int) -> bool:
+    """No server gets events with no delay at all, so a lag of 0 seconds is not taken for that."""
+    return 0 < lag < LIVE_LAG
+
+
 class PivotConfig(Settings):
     """Turns pairs of a name and a value into a column for each name."""
 
@@ -86,8 +91,7 @@ class DeriveKeys(Settings):
 
     @property
     def is_live(self) -> bool:
-        """No server gets events with no delay at all, so a lag of 0 is not taken for that."""
-        return 0 < seconds(self.lag) < LIVE_LAG
+        return is_live(seconds(self.lag))
 
     @model_validator(mode="after")
     def _ids_are_used(self) -> Self:

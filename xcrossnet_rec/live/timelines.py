@@ -15,7 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from xcrossnet_rec.arrays import spans
-from xcrossnet_rec.data.derive.clock import DAY, NEVER, Moments, as_moments
+from xcrossnet_rec.data.derive.clock import DAY, NEVER, SECOND, Moments, as_moments
 from xcrossnet_rec.data.derive.derivations import Derivation
 from xcrossnet_rec.data.derive.side_table import KEY, NO_KEY, Hashes, SideTable
 from xcrossnet_rec.data.derive.state import ALL_KEYS, COUNT, TIE_BREAK, TIME, VALUE
@@ -283,8 +283,26 @@ class LiveCounter(LiveTimeline):
         return Run(run.keys, times, run.counts * weights, run.values * weights).condensed()
 
 
+class LiveAge(LiveTimeline):
+    def _cells(self, keys: Hashes, moments: Moments) -> pa.Array:
+        """A key's first event in each run counts, unless it only takes another back."""
+        firsts = moments.copy()
+        runs: list[tuple[Any, Any]] = [(slice(None), run) for run in self.runs]
+        for at, batch in self._stored.batches_of(keys):
+            runs.append((at, Run(*(batch[x].to_numpy() for x in (KEY, TIME, COUNT, VALUE)))))
+        for at, run in runs:
+            rows = run.keys.searchsorted(keys[at]).clip(max=len(run) - 1)
+            counts = (run.keys[rows] == keys[at]) & (run.counts[rows] > 0)
+            firsts[at] = np.minimum(firsts[at], np.where(counts, run.times[rows], firsts[at]))
+        return pa.array(((moments - firsts) / SECOND).astype(np.float32))
+
+    def _folded(self, run: Run, now: int) -> Run:
+        return run[np.flatnonzero(_begins(run.keys) | (run.times >= self._horizon(run, now)))]
+
+
 def live_timeline(derivation: Derivation, stored: SideTable) -> LiveTimeline:
-    return (LiveHistory if derivation.item else LiveCounter)(derivation, stored)
+    kind = LiveHistory if derivation.item else LiveAge if derivation.is_age else LiveCounter
+    return kind(derivation, stored)
 
 
 def _begins(*columns: NDArray[Any]) -> NDArray[np.bool_]:

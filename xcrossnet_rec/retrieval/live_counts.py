@@ -45,11 +45,20 @@ def stacked(parts: Sequence[Valued], dtype: Any = np.float32) -> Pairs:
 
 
 def terms_at(
-    events: EventBlock, counts: Counts, windows: Sequence[float], first_seen: Floats
+    events: EventBlock,
+    counts: Counts,
+    windows: Sequence[float],
+    first_seen: Floats,
+    now: float = np.inf,
 ) -> Callable[[NDArray[np.integer], float], LiveTerms]:
-    """Return what gives any user's terms after these events, as `LiveCounts.terms` does."""
+    """Return what gives any user's terms after these events, as `LiveCounts.terms` does.
+
+    An event that is dated after `now` counts, but does not move the windows.
+    """
     if len(events.times):
-        return LiveCounts(events, counts, windows, first_seen).terms
+        return LiveCounts(
+            events, counts, windows, first_seen, min(float(events.times[-1]), now)
+        ).terms
     return lambda history, last_time: _no_terms(windows)
 
 
@@ -64,10 +73,15 @@ class LiveCounts:
     """The part that all users share at one moment, for the K items that the events have."""
 
     def __init__(
-        self, events: EventBlock, counts: Counts, windows: Sequence[float], first_seen: Floats
+        self,
+        events: EventBlock,
+        counts: Counts,
+        windows: Sequence[float],
+        first_seen: Floats,
+        end: float,
     ) -> None:
         """`events` and `windows` ascend, and are at least one. `first_seen` covers their items."""
-        self._events, self._counts, self._end = events, counts, float(events.times[-1])
+        self._events, self._counts, self._end = events, counts, end
         # Number the items from the least recent on, without a sort or a pass over the catalogue.
         items, places = events.items.astype(np.intp), _PLACES[: len(events.items)]
         self._numbers = np.empty(int(items.max()) + 1, np.int32)
@@ -83,7 +97,7 @@ class LiveCounts:
         kept, most = self._kept(), counts.most_recent_events
         ages = (self._end - events.times[new]).astype(np.float32) / np.float32(counts.half_life)
         # A product of tiny floats is slow, and an event that old counts for nothing either way.
-        rises = self._tally(new, np.exp2(-np.minimum(ages, 60))) / (1 + kept * recent)
+        rises = self._tally(new, np.exp2(-ages.clip(0, 60))) / (1 + kept * recent)
         # An index holds the stored logs, so one factor fades them all, as it does the largest.
         self._fade = max(float(np.log1p(kept * most) / np.log1p(most)), _LEAST_FADE)
         self._risen = self._most(np.log1p(rises))

@@ -71,6 +71,7 @@ class Activity:
         self._first_seen = rule.counts.first_seen
         self._recent = self._newest_stored(items) if rule.weights.windows else RecentEvents()
         self._first_seen = self._seen_with(*self._recent.blocks)
+        self._stored_end = max(self._recent.end, rule.counts.end)
 
     @property
     def is_live(self) -> bool:
@@ -94,7 +95,7 @@ class Activity:
         """Return what the newest events from before `moment` change for one user."""
         if not self._recent.blocks:
             return None
-        if moment > self._recent.end:
+        if moment == np.inf or self._recent.end < min(moment, time.time()):
             return [self._present(history, last_time)]
         return [self._terms_at(moment)(history, last_time)]
 
@@ -137,11 +138,11 @@ class Activity:
 
     @cached_property
     def _present(self) -> Callable[[Positions, float], Any]:
-        return self._terms_at(np.inf)
+        return self._terms_at(np.inf, max(time.time(), self._stored_end))
 
-    def _terms_at(self, moment: float) -> Callable[[Positions, float], Any]:
+    def _terms_at(self, moment: float, now: float = np.inf) -> Callable[[Positions, float], Any]:
         rule, events = self._rule, self._recent.before(moment)
-        return terms_at(events, rule.counts, rule.weights.windows, self._first_seen)
+        return terms_at(events, rule.counts, rule.weights.windows, self._first_seen, now)
 
     def _stored(self, users: Keys) -> UserEvents:
         """Return the events that the bundle holds of these ascending users."""

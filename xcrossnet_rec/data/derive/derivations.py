@@ -14,6 +14,7 @@ from xcrossnet_rec.columns.category import Category
 from xcrossnet_rec.columns.number.kind import Number
 from xcrossnet_rec.columns.sequence import FromLog
 from xcrossnet_rec.config.data import DataConfig
+from xcrossnet_rec.config.derive import is_live
 from xcrossnet_rec.data.derive.clock import SECOND, Moments, as_moments
 from xcrossnet_rec.data.derive.side_table import Hashes, combine, hash_tokens
 from xcrossnet_rec.data.read.blocks import plain_name
@@ -53,6 +54,8 @@ class Derivation:
     """The most that a history holds."""
     has_prior = False
     """Whether it is a mean, which is smoothed towards that of all keys."""
+    is_age = False
+    """Whether it is the time since the key's first event."""
     window, half_life, smoothing = 0, 0, 0.0
 
     def __init__(self, column: Any, columns: Mapping[str, Any], data: _Reading, lag: int) -> None:
@@ -64,7 +67,7 @@ class Derivation:
             # A missing item takes no place in a history, but its attributes stay in step with it.
             self._leading_item = (leader.derivation if leader and leader.derivation else rule).item
         else:
-            outcome, self.has_prior = rule.of, rule.of is not None
+            outcome, self.has_prior, self.is_age = rule.of, rule.of is not None, rule.age
             self.window, self.half_life = (
                 seconds(x or "0") * SECOND for x in (rule.window, rule.half_life)
             )
@@ -80,6 +83,7 @@ class Derivation:
             self.numbers = (Number(kind="number", name=f"\0number/{outcome}", source=outcome),)
         delay = 0 if self._task is None else Outcomes(data.tasks).delays[self._task]
         self.delay = round(max(delay, 0) * SECOND)
+        self.is_live = is_live(lag)
         # Rows of one moment never see each other.
         self.lag = max(lag * SECOND, self.delay, self._tick)
         for key in (key for key in self.by if plain_name(key) in labels):
@@ -91,7 +95,10 @@ class Derivation:
     @cached_property
     def signature(self) -> str:
         """Return all that decides what a summary of its events holds."""
-        return repr((self.ids, self._outcome, self.items, self.window, self.half_life))
+        return (
+            repr((self.ids, self._outcome, self.items, self.window, self.half_life))
+            + "age" * self.is_age
+        )
 
     def is_followed_in(self, signatures: Mapping[str, str | None]) -> bool:
         """Tell whether an event log has summaries of this very column. None vouches for any."""

@@ -9,9 +9,16 @@ MAX_OUTCOMES = 3
 
 
 def propose(
-    user: str, item: str, item_attributes: Sequence[str], tasks: Sequence[Task]
+    user: str,
+    item: str,
+    item_attributes: Sequence[str],
+    tasks: Sequence[Task],
+    windows: Sequence[str] = (),
 ) -> dict[str, dict[str, Any]]:
-    """Return entries for `data.columns`. `item_attributes`, like an author, come finest first."""
+    """Return entries for `data.columns`. `item_attributes`, like an author, come finest first.
+
+    With `windows`, for items that turn over, it adds their age and their counts and rates in each.
+    """
     main = tasks[0]
     history = {"by": user, "item": item} | ({"where": main.name} if main.is_event else {})
     columns: dict[str, dict[str, Any]] = {
@@ -24,4 +31,9 @@ def propose(
     for keys, task in means:
         name = "_".join([*keys, task.name, "rate" if task.is_event else "mean"])
         columns[name] = {"kind": "counter", "by": keys, "of": task.name}
+    columns |= {f"{item}_age": {"kind": "counter", "by": [item], "age": True}} if windows else {}
+    for window in windows:
+        counter = {"kind": "counter", "by": [item], "window": window}
+        columns[f"{item}_count_{window}"] = counter
+        columns[f"{item}_{main.name}_{window}"] = counter | {"of": main.name}
     return columns

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from xcrossnet_rec.data.derive.clock import NEVER, Moments
+from xcrossnet_rec.data.derive.clock import NEVER, SECOND, Moments
 from xcrossnet_rec.data.derive.derivations import Derivation
 from xcrossnet_rec.data.derive.side_table import KEY
 from xcrossnet_rec.data.derive.state import COUNT, TIE_BREAK, TIME, VALUE
@@ -130,6 +130,23 @@ class CounterTimeline(Timeline):
 
     def from_on(self, moment: int, end: int, grain: int) -> pl.DataFrame:
         return sums_from_on(self._running, moment, end, grain, self.derivation)
+
+
+class AgeTimeline(CounterTimeline):
+    """It keeps each key's first event, and answers with the seconds since in place of a count."""
+
+    def __init__(self, events: pl.DataFrame, derivation: Derivation) -> None:
+        super().__init__(events.filter(_is_first(KEY)), derivation)
+
+    def answers(self, questions: pl.DataFrame) -> pl.Series:
+        micros = (questions[MOMENT] - _as_of(questions, self._running)[TIME]).fill_null(0)
+        return pl.DataFrame({COUNT: micros / SECOND, VALUE: 0.0 * micros}).to_struct(VALUE)
+
+
+def timeline_of(derivation: Derivation) -> type[Timeline]:
+    if derivation.item:
+        return HistoryTimeline
+    return AgeTimeline if derivation.is_age else CounterTimeline
 
 
 def sums_from_on(

@@ -279,7 +279,7 @@ def _look_across_columns(draft: Draft, sample: Sample, data: DataConfig, time: T
     if time:
         times.cut_by_time(draft, *time, main)
     if user and item and time:
-        roles.propose_derived(draft, user, item, time[1], tasks)
+        roles.propose_derived(draft, user, item, time[1], tasks, sample.total_rows)
     else:
         roles.explain_no_derived(draft, user, item, time and time[0])
 

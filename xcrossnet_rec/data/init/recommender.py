@@ -48,7 +48,7 @@ def draft_recommender(
     _split(draft, user, time)
     if time and draft.data["split"]["by"] != "leave_one_out":
         windows = propose_windows(
-            draft, item.codes[rows], time[1][rows], len(rows), sample.total_rows
+            draft, item.codes[rows], time[1][rows], sample.total_rows / len(rows)
         )
         draft.blend |= {"windows": list(windows)} if windows else {}
     times.leave_out_other_times(draft, time and time[0])

@@ -20,6 +20,7 @@ from xcrossnet_rec.columns.recognition import (
 from xcrossnet_rec.data.derive.proposals import propose
 from xcrossnet_rec.data.init.draft import Draft
 from xcrossnet_rec.data.init.times import span_of
+from xcrossnet_rec.data.init.turnover import propose_windows
 from xcrossnet_rec.data.read.blocks import plain_name
 from xcrossnet_rec.data.read.files import InputFile
 from xcrossnet_rec.data.served import NO_FEATURES, POSITION, REQUEST_ID, log_roles
@@ -128,7 +129,12 @@ def explain_no_derived(draft: Draft, user: str | None, item: str | None, time: s
 
 
 def propose_derived(
-    draft: Draft, user: str, item: str, times: NDArray[np.float64], tasks: Sequence[Task]
+    draft: Draft,
+    user: str,
+    item: str,
+    times: NDArray[np.float64],
+    tasks: Sequence[Task],
+    rows: int,
 ) -> None:
     """Add a history and counters, but only with `--join` or `data.lag`: they hold state."""
     given, title = draft.given, "History and counters"
@@ -145,7 +151,8 @@ def propose_derived(
         attributes = [one for one in draft.holding(Holds.ID) if one.name not in (user, item)]
         attributes = [one for one in attributes if one.describes(draft.cells[item])]
         attributes.sort(key=lambda cells: -len(cells.present))
-        columns = propose(user, item, [one.name for one in attributes], tasks)
+        windows = propose_windows(draft, draft.cells[item].codes, times, rows / len(times))
+        columns = propose(user, item, [one.name for one in attributes], tasks, windows)
         for name in (name for name in columns if name not in draft.cells):
             draft.decisions[name] = Decision(columns[name], "made from the log's earlier rows")
         draft.data["lag"] = given.lag

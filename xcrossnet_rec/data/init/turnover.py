@@ -6,13 +6,11 @@ from xcrossnet_rec.data.init.draft import Draft
 from xcrossnet_rec.retrieval.turnover import Turnover, round_span
 
 
-def propose_windows(
-    draft: Draft, items: Any, times: Any, sampled: int, rows: int
-) -> tuple[str, ...]:
-    """Return none unless the state is live. `sampled` of the log's `rows` gave these events."""
+def propose_windows(draft: Draft, items: Any, times: Any, scale: float) -> tuple[str, ...]:
+    """Return none unless the state is live. The log has `scale` times the sample's events."""
     if (turnover := Turnover.of(items, times)) is None:
         return ()
-    rate = turnover.events_a_second * max(rows / sampled, 1)
+    rate = turnover.events_a_second * max(scale, 1)
     windows = turnover._replace(events_a_second=rate).windows if draft.given.is_live else ()
     found = (
         f"half of the events are of items that are under about {round_span(turnover.usual_age)} old"

@@ -70,7 +70,7 @@ class DerivedColumn:
 
     @property
     def _kind(self) -> type[timeline.Timeline]:
-        return timeline.HistoryTimeline if self.derivation.item else timeline.CounterTimeline
+        return timeline.timeline_of(self.derivation)
 
     @property
     def _cutoffs(self) -> dict[str, int]:
@@ -79,6 +79,7 @@ class DerivedColumn:
     def moments(self, times: Moments, role: Any) -> Moments:
         """Return the moment from before which each row knows the events."""
         one = self.derivation
+        role = np.where((role == HELD_OUT) & one.is_live, KEPT, role)  # as a server would answer
         own = np.where(role == HELD_OUT, times - one.delay, one.moments(times))
         return np.minimum(own, np.where(role == KEPT, self.end, self.cutoff) - one.delay)
 

@@ -81,7 +81,7 @@ class StateStatistics(Settings):
     """Of histories and counters. Times are seconds since 1970."""
 
     cutoff: float
-    """Validation and test rows know the log's rows from before this."""
+    """Validation and test rows know the log's rows from before this, unless the state is live."""
     end: float
     """A bundle knows those from before this."""
     added: tuple[str, ...] = ()
