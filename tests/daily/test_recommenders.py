@@ -57,8 +57,8 @@ def test_a_good_day_is_deployed_and_a_worse_model_is_not(run_day, tmp_path):
 
     ruin = {"blend.counts": False, "train.dense_lr": 3.0, "train.table_lr": 3.0}
     rows = purchases(4)
-    rows.loc[rows.index % 8 == 0, "product_id"] = "a new hit"
-    rows.loc[rows.index % 8 == 1, "product_id"] = "p7"
+    rows.loc[rows.index % 8 == 6, "product_id"] = "a new hit"
+    rows.loc[rows.index % 8 == 7, "product_id"] = "p7"
     with pytest.raises(
         GateRefused, match=r"(?s)NDCG@10 is [\d.]+ lower .* with p =.*, with new state"
     ):

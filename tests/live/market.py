@@ -27,7 +27,7 @@ DERIVED = {
     "busy": {"kind": "counter", "by": "seller", "window": "9h"},
     "lately": {"kind": "counter", "by": ["user", "seller"], "of": "spent", "window": "2d"},
     "fading": {"kind": "counter", "by": "user", "of": "label", "half_life": "1d", "smoothing": 2},
-    "age": {"kind": "counter", "by": ["user", "item"], "age": True},
+    "age": {"kind": "counter", "by": ["user", "seller"], "age": True},
     "kept": {"kind": "counter", "by": "item", "of": "returned", "half_life": "2d"},
 }
 EVERYONE = [{"user": f"u{user}", "item": item} for user in range(1, 7) for item in range(9)]
