@@ -24,6 +24,7 @@ from xcrossnet_rec.cluster.components import stream as component
 from xcrossnet_rec.cluster.job import Job
 from xcrossnet_rec.data.store.event_log import EventLog
 from xcrossnet_rec.errors import Interrupted
+from xcrossnet_rec.export import compaction
 from xcrossnet_rec.streaming import following
 
 
@@ -171,7 +172,10 @@ def test_it_follows_a_topic_until_a_signal_stops_it(site, published, monkeypatch
     assert learnt(site.run) == (997, 997)
 
 
-def test_a_recommender_learns_new_items(site, tmp_path):
+def test_a_recommender_learns_new_items(site, tmp_path, monkeypatch):
+    monkeypatch.setattr(compaction, "SMALLEST_SNAPSHOT", 0)
+    monkeypatch.setattr(compaction, "LARGEST_SHARE", 9)
+
     def day(number, items):
         draw = np.random.default_rng(number)
         users = np.arange(60).repeat(10)
@@ -194,6 +198,10 @@ def test_a_recommender_learns_new_items(site, tmp_path):
     assert (summary.version, summary.refused) == (2, 0) and summary.metrics["recall@10"] > 0.5
     page = xc.load(site.bundle).recommend({"user": "nobody"}, top_k=40)
     assert {int(one["item"]) for one in page} == set(range(33))
+    assert len(list(site.bundle.glob("*.delta-1"))) >= 2, "of the tables and of the users' events"
+    ours, run = (xc.load(x).recommend({"user": 70}) for x in (site.bundle, site.run))
+    assert [one["item"] for one in ours] == [one["item"] for one in run]
+    assert [one["score"] for one in ours] == pytest.approx([one["score"] for one in run], abs=1e-5)
 
 
 def test_the_component_carries_the_option_to_every_rank(tmp_path):

@@ -76,7 +76,7 @@ def _queries(retriever: CandidateRetriever, listing: Listing) -> dict[str, Vecto
     """Draw queries as requests will bring them: of stored users, or else of one click each."""
     draw, users = np.random.default_rng(0), retriever.activity.users
     items = draw.choice(np.flatnonzero(listing.listed), _QUERIES)
-    chosen = () if users is None else draw.permutation(users)[:_QUERIES, None]
+    chosen = draw.permutation(users)[:_QUERIES, None]
     pasts = [*map(retriever.activity.past, chosen)]
     pasts += [Past(key, np.zeros(1)) for key in listing.keys[items[len(pasts) :], None]]
     by_user = [retriever.query_of(pasts[at]).vector for at in draw.permutation(_QUERIES)]

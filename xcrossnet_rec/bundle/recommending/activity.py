@@ -19,10 +19,10 @@ from xcrossnet_rec.bundle.events import Interactions
 from xcrossnet_rec.bundle.recommending.index import Mask, Positions, Vectors
 from xcrossnet_rec.bundle.recommending.items import Items
 from xcrossnet_rec.bundle.recommending.posted_events import PostedEvents, UserEvents
-from xcrossnet_rec.columns.vocabulary import Keys, locate
-from xcrossnet_rec.data.derive.side_table import KEY, NO_KEY, SideTable, combine
+from xcrossnet_rec.bundle.recommending.user_lists import UserLists
+from xcrossnet_rec.columns.vocabulary import Keys
+from xcrossnet_rec.data.derive.side_table import NO_KEY, SideTable, combine
 from xcrossnet_rec.data.derive.state import state_name
-from xcrossnet_rec.data.sequences.attributes import ragged
 from xcrossnet_rec.retrieval.live_counts import terms_at
 from xcrossnet_rec.retrieval.recent_events import COUNTED, SPAN, EventBlock, RecentEvents
 from xcrossnet_rec.retrieval.scoring import Live, ScoreRule
@@ -57,15 +57,11 @@ class Activity:
         by_popularity: Positions,
     ) -> None:
         self._lists = {
-            column: (table[KEY].to_numpy(), ragged(table[column]))
+            column: UserLists(SideTable(side_tables[name]), column)
             for name, columns in ((SEQUENCES, (ITEMS, TIMES)), (PROFILES, (PROFILE,)))
-            if name in side_tables and (table := SideTable(side_tables[name]).table) is not None
+            if name in side_tables
             for column in columns
         }
-        self.users = self._lists[ITEMS][0] if ITEMS in self._lists else None
-        """None if the bundle was exported without their events."""
-        self.times = self._lists[TIMES][1].items if TIMES in self._lists else np.zeros(0)
-        """Those of all the stored events."""
         self._rule, self._by_popularity, self._opened_at = rule, by_popularity, time.time()
         self._posted: PostedEvents | None = None
         self._first_seen = rule.counts.first_seen
@@ -74,15 +70,29 @@ class Activity:
         self._stored_end = max(self._recent.end, rule.counts.end)
 
     @property
+    def has_users(self) -> bool:
+        """False if the bundle was exported without their events."""
+        return ITEMS in self._lists
+
+    @property
+    def users(self) -> Keys:
+        return self._lists[ITEMS].users if self.has_users else np.zeros(0, np.uint64)
+
+    @property
+    def times(self) -> NDArray[np.float64]:
+        """Those of all the stored events."""
+        return self._lists[TIMES].every().items if self.has_users else np.zeros(0)
+
+    @property
     def is_live(self) -> bool:
         return self._posted is not None
 
     def past(self, user: Keys, moment: float = np.inf) -> Past:
         """Return the events of the one user in `[1]` from before `moment`."""
         own: dict[str, Any] = dict(zip((ITEMS, TIMES, PROFILE), NO_PAST, strict=False))
-        for column, (users, lists) in self._lists.items():
-            places, found = locate(user, users)
-            own[column] = lists[places].flat() if found[0] else own[column]
+        for column, stored in self._lists.items():
+            found, lists = stored.of(user)
+            own[column] = lists.flat() if found[0] else own[column]
         items, times = own[ITEMS][is_known := own[TIMES] < moment], own[TIMES]
         times = times[is_known]
         if self._posted and len((posted := self._posted.newest(user, moment)).times):
@@ -146,10 +156,9 @@ class Activity:
 
     def _stored(self, users: Keys) -> UserEvents:
         """Return the events that the bundle holds of these ascending users."""
-        if self.users is None:
+        if not self.has_users:
             return UserEvents(users[:0], users[:0], np.zeros(0), np.zeros(0, np.int64))
-        places, found = locate(users, self.users)
-        items, times = (self._lists[column][1][places[found]] for column in (ITEMS, TIMES))
+        (found, items), (_, times) = (self._lists[column].of(users) for column in (ITEMS, TIMES))
         owners = users[found].repeat(items.lengths)
         return UserEvents(owners, items.flat(), times.flat(), np.full(len(owners), COUNTED))
 
@@ -162,10 +171,10 @@ class Activity:
         return is_had & (events.times < self._opened_at)
 
     def _newest_stored(self, items: Items) -> RecentEvents:
-        if self.users is None or not len(times := self.times):
+        if not self.has_users or not len(times := (lists := self._lists[TIMES].every()).items):
             return RecentEvents()
         since = np.partition(times, at := max(len(times) - _STORED_IN_WINDOWS, 0))[at]
-        owners = self._lists[TIMES][1].starts.searchsorted(np.flatnonzero(times >= since), "right")
+        owners = lists.starts.searchsorted(np.flatnonzero(times >= since), "right")
         block = _block(self._stored(self.users[np.unique(owners - 1)]), items)
         return RecentEvents.of(block.take((block.times >= since) & (block.items >= 0)))
 

@@ -255,7 +255,7 @@ class CandidateRetriever:
                 f"The context has no '{user}'. Give the user's id, or null for a new visitor, or "
                 f"list their items in '{history}'."
             )
-        if self.activity.users is None and not self.activity.is_live and key[0] != NO_KEY:
+        if not (self.activity.has_users or self.activity.is_live) and key[0] != NO_KEY:
             raise BadRows(
                 f"The bundle was exported with --no-state, so list the user's items in '{history}'."
             )
