@@ -157,31 +157,37 @@ def restarted_server(bundle: Path) -> Iterator[Any]:
 
 
 def kill_repeatedly(
-    config: Config, site: Path, kills: int, ranks: int, seed: int, restart: Any = None
+    config: Config,
+    site: Path,
+    kills: int,
+    ranks: int,
+    seed: int,
+    restart: Any = None,
+    longest_wait: float = 0.0,
+    job: Any = catch_up,
 ) -> list[str]:
-    """Kill the job a little after each second round begins, and then let it catch up."""
+    """Kill the job a little after every fourth round begins."""
     chance, victims = random.Random(seed), []
     for kill in range(kills):
-        job = Ranks(ranks, catch_up, config, site)
-        wait_until(job, lambda kill=kill: rounds_begun(site / "run") >= 2 * kill + 2)
-        time.sleep(chance.expovariate(1 / 0.15))
+        running = Ranks(ranks, job, config, site)
+        wait_until(running, lambda kill=kill: rounds_begun(site / "run") >= 4 * kill + 2)
+        time.sleep(chance.uniform(0, longest_wait))
         if restart and (site / "bundle").exists() and chance.random() < 0.5:
             restart()
             victims.append("the server")
         chosen = chance.choice([range(ranks), *([rank] for rank in range(ranks))])
         for rank in chosen:
-            job.processes[rank].kill()
+            running.processes[rank].kill()
         victims.append("the trainer" if len(chosen) == ranks else f"rank {chosen[0]}")
-        for process in job.processes:  # as the launcher does with a rank that is left waiting
+        for process in running.processes:  # as the launcher does with a rank that is left waiting
             process.join(0.2)
             process.kill()
-        job.outcomes()
-    run_ranks(ranks, catch_up, config, site)
+        running.outcomes()
     return victims
 
 
 def trial(options: argparse.Namespace, folder: Path) -> dict[str, bool]:
-    total, site, checks = ROUND * (2 * options.kills + 8), folder / "killed", {}
+    total, site, checks = ROUND * (5 * options.kills + 12), folder / "killed", {}
     parts = [events(first, ROUND) for first in range(0, total, ROUND)]
     if options.kafka:
         (topic := Topic()).send(pa.concat_tables(parts).to_pylist())
@@ -194,8 +200,15 @@ def trial(options: argparse.Namespace, folder: Path) -> dict[str, bool]:
     with restarted_server(site / "bundle") as restart:
         urls: list[str] = []
         victims = kill_repeatedly(
-            config, site, options.kills, options.ranks, options.seed, lambda: urls.append(restart())
+            config,
+            site,
+            options.kills,
+            options.ranks,
+            options.seed,
+            lambda: urls.append(restart()),
+            0.5,
         )
+        run_ranks(options.ranks, catch_up, config, site)
         print(f"{total:,} events. Killed: {', '.join(victims)}.")
         checks["each event was learnt once"] = learnt(site / "run") == (total, total)
         checks["each event is counted once in the bundle"] = counted(site / "bundle") == total

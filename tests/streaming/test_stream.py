@@ -1,6 +1,7 @@
 """`stream`, on the real engine."""
 
 import os
+import shutil
 import signal
 import threading
 import time
@@ -9,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
+from sklearn.metrics import roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import xcrossnet_rec as xc
@@ -22,6 +24,8 @@ from benchmarks.stream_kills import (
 )
 from xcrossnet_rec.cluster.components import stream as component
 from xcrossnet_rec.cluster.job import Job
+from xcrossnet_rec.data.encoder import EncoderSpec
+from xcrossnet_rec.data.store import compaction
 from xcrossnet_rec.data.store.event_log import EventLog
 from xcrossnet_rec.errors import Interrupted
 from xcrossnet_rec.export import compaction
@@ -54,6 +58,12 @@ def test_it_starts_cold_resumes_and_forgets(site, capsys):
     rows = events(10**4, 50).to_pylist()
     assert np.allclose(xc.load(site.bundle).predict(rows), xc.load(site.run).predict(rows), 0, 1e-6)
 
+    parquet.write_table(
+        later := events(4 * ROUND, 2000), holdout := site.run.with_name("later.parquet")
+    )
+    best = roc_auc_score(later["clicked"], -later["price"].to_numpy())
+    assert xc.evaluate(site.bundle, holdout)["auc"] > best - 0.02
+
     xc.forget(site.bundle, "user", ["u3"])
     assert [letter["row"]["user"] for letter in site.letters()] == ["u4"]
     site.add(1)
@@ -62,23 +72,19 @@ def test_it_starts_cold_resumes_and_forgets(site, capsys):
     assert counted(site.bundle) == logged_events(site) == len(users) - users.count("u3")
 
 
-@pytest.mark.parametrize(
-    "change",
-    [lambda x: np.roll(x, 1), lambda x: x * (np.arange(len(x)) % 3 == 0)],
-    ids=["shuffled", "lost"],
-)
-def test_a_spell_of_broken_labels_is_never_learnt_counted_or_published(site, published, change):
-    site.add(5)
-    site.add(2, with_labels(change))
+def test_spells_of_broken_labels_are_never_learnt_counted_or_published(site, published):
+    site.add(4)
+    site.add(1, with_labels(lambda labels: np.roll(labels, 1)))
     site.add(2)
+    site.add(1, with_labels(lambda labels: labels * (np.arange(ROUND) % 3 == 0)))
+    site.add(1)
     summary = site.catch_up({"stream.publish_every": "0", "stream.max_rows": 4 * ROUND})
     assert (summary.learnt, summary.refused) == (7 * ROUND, 2 * ROUND)
     assert learnt(site.run) == (7 * ROUND, 7 * ROUND) and logged_events(site) == 7 * ROUND
-    assert published == sorted(set(published)) and published[-1] == 7 * ROUND
-    causes = [letter["cause"] for letter in site.letters()]
-    assert [f"{x * ROUND}.parquet, row 1 to" in c for x, c in zip((5, 6), causes, strict=True)] == [
-        True
-    ] * 2
+    assert published == sorted(published) and published[-1] == 7 * ROUND
+    shuffled, lost = (letter["cause"] for letter in site.letters())
+    assert f"{4 * ROUND}.parquet, row 1 to" in shuffled and "the AUC is 0." in shuffled
+    assert f"{7 * ROUND}.parquet, row 1 to" in lost and "the click rate is 0.1" in lost
 
 
 def test_too_many_bad_rows_stop_it_and_lose_nothing(site, published):
@@ -94,16 +100,35 @@ def test_too_many_bad_rows_stop_it_and_lose_nothing(site, published):
         site.catch_up({"data.columns.price": "category"})
 
 
-def test_labels_wait_for_their_delay_and_repeats_count_once(site, published):
-    delayed = {"data.labels": {"clicked": {"kind": "binary", "delay": "4000s"}}}
+@pytest.mark.parametrize("is_main", [True, False])
+def test_labels_wait_for_their_delay_and_are_judged_once_they_mature(site, published, is_main):
+    def bought(change):
+        return lambda rows: rows.append_column(
+            "bought", pa.array(change(rows["clicked"].to_numpy()))
+        )
+
+    labels = {"bought": {"kind": "binary", "delay": f"{10 * ROUND}s"}}
+    delayed = {"data.labels": labels if is_main else {"clicked": "binary"} | labels}
     delayed |= {"data.repeats": "merge", "data.event_id": "event", "data.label": "label"}
-    site.add(3)
-    assert site.catch_up(delayed).learnt == 2 * ROUND
-    parquet.write_table(events(2 * ROUND, ROUND), site.logs / "again.parquet")
-    site.add(8)
-    assert site.catch_up(delayed).learnt == 10 * ROUND
-    assert learnt(site.run) == (10 * ROUND, 10 * ROUND) and logged_events(site) == 11 * ROUND
-    assert len(EventLog.open(site.run / "encoder").index.segments) < 8, "small files were kept"
+    site.add(3, bought(lambda clicks: clicks))
+    site.catch_up(delayed)
+    assert learnt(site.run)[1] == (2 if is_main else 3) * ROUND
+    shutil.copy(site.logs / f"{2 * ROUND}.parquet", site.logs / "0-again.parquet")
+    site.add(1, bought(lambda clicks: 1 - clicks))
+    site.add(3, bought(lambda clicks: clicks))
+    summary = site.catch_up(delayed)
+    (letter,) = site.letters()
+    assert "delayed labels of the rows from 2025-02-20 00:39:5" in letter["cause"]
+    # The last file's are pending, and the inverted ones are gone.
+    log, schema = (
+        EventLog.open(site.run / "encoder"),
+        EncoderSpec.load(site.run / "encoder").reading,
+    )
+    labels = np.concatenate([log.read(x, schema).targets[:, -1] for x in log.index.segments])
+    assert (len(labels), np.isnan(labels).sum()) == (7 * ROUND, ROUND)
+    assert sum(part.rows for part in log.index.kept) == ROUND
+    assert learnt(site.run)[1] == (5 if is_main else 7) * ROUND
+    assert summary.refused == ROUND * is_main
 
 
 def test_rows_get_the_features_that_prepare_gives_them(site, published, monkeypatch):
@@ -123,16 +148,19 @@ def test_rows_get_the_features_that_prepare_gives_them(site, published, monkeypa
         return transform(self, rows, training_rows)
 
     monkeypatch.setattr(encoder, "transform", noting)
-    site.add(1)
+    monkeypatch.setattr(compaction, "_FILES", 2)
+    site.add(3)
     site.catch_up(overrides)
-    site.add(9)
+    assert EventLog.open(site.run / "encoder").index.summaries, "the next rounds start from these"
+    site.add(5)
     found.clear()
     site.catch_up(overrides)
+    assert len(EventLog.open(site.run / "encoder").index.segments) < 8, "small files were kept"
     ours, found[:] = np.concatenate(found), []
     xc.prepare(settings(site.logs, overrides | {"data.cache": str(site.logs.parent / "cache")}))
     theirs = np.concatenate(found)
-    theirs = theirs[np.argsort(theirs[:, 0])][ROUND:]
-    assert len(theirs) >= 7 * ROUND
+    theirs = theirs[np.argsort(theirs[:, 0])][3 * ROUND :]
+    assert len(theirs) >= 3 * ROUND
     np.testing.assert_allclose(ours[: len(theirs)], theirs, rtol=1e-6)
 
 
@@ -148,6 +176,10 @@ def test_it_goes_on_from_the_run_that_is_served(site, published):
     assert summary.metrics["auc"] > 0.8 and logged_events(site) == 4 * ROUND
     with pytest.raises(xc.UserError, match="did not start"):
         xc.stream(config, first, site.bundle)
+
+    stopped, site.run = site.run, site.run.parent / "elsewhere/run"
+    site.add(1)
+    assert site.catch_up({"data.repeats": "merge", "train.init_from": str(stopped)}).read == ROUND
 
 
 def test_it_follows_a_topic_until_a_signal_stops_it(site, published, monkeypatch):

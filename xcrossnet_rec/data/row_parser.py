@@ -154,7 +154,7 @@ class RowParser:
     labelled: bool = False
     training: bool = False  # then every label, the weight and the group are required
     time: Timestamp | None = None
-    on_bad_row: Callable[[int, str], None] | None = None
+    on_bad_row: Callable[[int, str], object] | None = None
     """If set, every bad row is left out, and this is told its place in the block and the cause."""
 
     @cached_property

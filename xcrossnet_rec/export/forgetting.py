@@ -155,8 +155,8 @@ class Erasure:
     def defer(self, path: Path) -> None:
         self.is_deferred = True
         self.remarks.append(
-            f"A job is using {path}. A `retrain` clears it as it ends. After any other job, run "
-            "this command again."
+            f"A job is using {path}. A `stream` clears it after its round, and a `retrain` as it "
+            "ends. After any other job, run this command again."
         )
 
 

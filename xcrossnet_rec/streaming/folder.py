@@ -75,6 +75,12 @@ class FolderSource:
             offsets[self._key(file)] = [rows, malformed, size]
         return offsets
 
+    def inherited(self, offsets: Offsets, earlier: Path) -> Offsets:
+        return {
+            key if "://" in key else os.path.relpath(earlier.resolve() / key, self._run): offset
+            for key, offset in offsets.items()
+        }
+
     def close(self) -> None:
         if self._open:
             self._open[3].close()

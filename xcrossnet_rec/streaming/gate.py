@@ -6,6 +6,7 @@ judged whole and in parts, against the rounds that were accepted before it.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from math import sqrt
 from typing import Any, Literal, NamedTuple
@@ -15,6 +16,7 @@ import numpy as np
 from xcrossnet_rec.config.stream import StreamConfig
 from xcrossnet_rec.tasks.base import Metrics, Task
 from xcrossnet_rec.tasks.metric import of_task, title
+from xcrossnet_rec.tasks.outcomes import Outcomes
 
 _PARTS, _FEWEST_ROWS = (1, 4, 16, 64), 200  # of a round, and in a part
 _STANDARD_ERRORS = 4  # a round has many figures, and a day many rounds
@@ -32,6 +34,7 @@ class Figure(NamedTuple):
     rows: int
     spread: float = 0.0  # its standard error on one row
     expected: float | None = None  # the rate that the model predicted, before it learnt any row
+    is_delayed: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,26 +52,26 @@ class Finding(NamedTuple):
     """Of the round, that the smallest part in which a fault shows has."""
     is_throughout: bool = False
     """Whether all parts of that size show one."""
+    is_delayed: bool = False
+    """Whether all faults are of tasks with a delay."""
 
 
 def task_figures(
     tasks: Sequence[Task], metrics: Metrics, *, has_learnt: bool = True
 ) -> Iterator[Figure]:
     """Yield each task's order and rate. A model that learns soon predicts even a broken rate."""
-    for at, task in enumerate(tasks):
+    for at, (task, delay) in enumerate(zip(tasks, Outcomes(tuple(tasks)).delays, strict=True)):
         own = of_task(metrics, task.name, at)
         if own.get(task.error) is None:
             continue
+        figure = partial(Figure, rows=own["rows"], is_delayed=bool(delay > 0))
         if (order := own[task.ordering]) is not None:
             name = f"{task.name} " * task.optional + title(task.ordering)
-            spread = task.standard_error(own) * sqrt(own["rows"])
-            yield Figure(name, "order", order, own["rows"], spread)
+            yield figure(name, "order", order, spread=task.standard_error(own) * sqrt(own["rows"]))
         if (labels := task.label_summary(own)).mean is not None:
             ratio = None if has_learnt else own.get("calibration")
-            expected = None if ratio is None else ratio * labels.mean
-            yield Figure(
-                labels.name, "rate", labels.mean, own["rows"], sqrt(labels.variance), expected
-            )
+            expected, spread = None if ratio is None else ratio * labels.mean, sqrt(labels.variance)
+            yield figure(labels.name, "rate", labels.mean, spread=spread, expected=expected)
 
 
 def round_figures(rates: Mapping[str, float], rows: int) -> list[Figure]:
@@ -77,10 +80,12 @@ def round_figures(rates: Mapping[str, float], rows: int) -> list[Figure]:
 
 def judge(scores: Scores, others: Sequence[Figure], usual: Usual, limits: StreamConfig) -> Finding:
     """`others` are figures of the whole round."""
+    faulty: list[Figure] = []
 
     def faults_of(figures: Sequence[Figure]) -> list[str]:
-        found = (_fault(one, usual[one.name][0], limits) for one in figures if one.name in usual)
-        return list(filter(None, found))
+        found = {x: _fault(x, usual[x.name][0], limits) for x in figures if x.name in usual}
+        faulty.extend(filter(found.get, found))
+        return list(filter(None, found.values()))
 
     finding = Finding(faults_of(others))
     for parts in (x for x in _PARTS if usual and (x == 1 or scores.size >= x * _FEWEST_ROWS)):
@@ -89,7 +94,7 @@ def judge(scores: Scores, others: Sequence[Figure], usual: Usual, limits: Stream
         if any(each):
             faults = finding.faults or next(filter(None, each))
             finding = Finding(faults, 1 / parts, all(each) and parts > 1)
-    return finding
+    return finding._replace(is_delayed=all(one.is_delayed for one in faulty))
 
 
 def with_round(usual: Usual, figures: Sequence[Figure], min_rows: int) -> dict[str, Any]:

@@ -25,11 +25,12 @@ from xcrossnet_rec.storage import explained_os_errors, remove_folder, write_json
 from xcrossnet_rec.streaming.feed import Feed, open_source
 from xcrossnet_rec.streaming.following import Follower, StreamSummary
 from xcrossnet_rec.streaming.gate import with_round
+from xcrossnet_rec.streaming.learning import RoundLearner
 from xcrossnet_rec.streaming.lessons import RankerLesson, RetrieverLesson
 from xcrossnet_rec.streaming.position import Position
 from xcrossnet_rec.streaming.rounds import round_folder
 from xcrossnet_rec.streaming.saving import StreamCheckpoints, position_of
-from xcrossnet_rec.streaming.start import Start, Starter, resumed, streamable
+from xcrossnet_rec.streaming.start import Start, Starter, describe, resumed, streamable
 from xcrossnet_rec.training.allocator import freeing_tables, keeping_freed_memory
 from xcrossnet_rec.training.library_logs import quiet_libraries
 from xcrossnet_rec.training.loop import StepLoop
@@ -66,7 +67,7 @@ def stream(
         given, forgotten = world.first(lambda: _begin(given, run, bundle, held))
         require_shared("--out", run.path, world)
         start = None
-        if world.first(run.saved_steps):
+        if world.first(run.has_results):
             given = world.first(lambda: resumed(given, run, log))
         else:
             start = Starter(run, world, log, source, forgotten, until_idle).start(given)
@@ -102,7 +103,7 @@ def _follow(
     else:
         assert start is not None
         position = _take_weights(start, loop, world, log)
-        if isinstance(lesson, RetrieverLesson):
+        if isinstance(lesson, RetrieverLesson) and not position.usual:
             figures = lesson.score_events(folder, VALID).figures(slice(None))
             position = position.moved(usual=with_round({}, figures, 0))
         is_served = world.first(lambda: names_request_log(config.data.train))
@@ -110,8 +111,8 @@ def _follow(
             position = position.moved(usual={})  # other pages' rates say nothing of the server's
         checkpoints.save(loop, position)
     world.first(lambda: remove_folder(run.scratch))
-    follower = Follower(config, run, bundle, world, log, feed, loop, lesson, checkpoints, position)
-    return follower.follow()
+    learner = RoundLearner(config.stream, world, log, feed, loop, lesson, checkpoints, position)
+    return Follower(learner, run, bundle).follow()
 
 
 def _take_weights(start: Start, loop: StepLoop, world: World, log: TrainingLog) -> Position:
@@ -138,16 +139,14 @@ def _begin(
         catch_up(writer)
         held.enter_context(run.locked())
         ledger, path = writer.ledger, run.path.resolve()
-        if not run.saved_steps():
+        if not run.has_results():
             run.check_settings(config)
             if serving_run_id(bundle) and not config.train.init_from:
                 config = load_config(config, {"train.init_from": str(_serving_run(ledger, run))})
-        if ledger.run(path) is None:
-            enter_run(ledger, path, "exported")
-            if parent := config.train.init_from:
-                parent = Path(parent).expanduser().resolve()
-                if parent.is_dir() and not ledger.run(parent):
-                    enter_run(ledger, parent, "ancestor")
+            describe(run, config)  # so that a start which fails can be tried again
+        parent = Path(config.train.init_from or path).expanduser().resolve()
+        for folder in (x for x in (parent, path) if x.is_dir() and not ledger.run(x)):
+            enter_run(ledger, folder, "exported" if folder == path else "ancestor")
         if ledger.current:
             writer.save()
         return config, ledger.forgotten_ids()

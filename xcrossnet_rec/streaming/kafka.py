@@ -66,6 +66,9 @@ class KafkaSource:
     def after(self, files: list[InputFile], request: ReadRequest) -> Offsets:
         return {}
 
+    def inherited(self, offsets: Offsets, earlier: Path) -> Offsets:
+        return offsets
+
     def close(self) -> None:
         self._consumer.close()
 
@@ -167,7 +170,7 @@ class KafkaSource:
             elif time.monotonic() - heard > PATIENCE_SECONDS:
                 raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
             for one in batch:
-                at, offset, error = one.partition(), one.offset(), one.error()
+                at, offset, error = one.partition() or 0, one.offset() or 0, one.error()
                 if error and error.code() != KafkaError._PARTITION_EOF:
                     raise KafkaException(error)
                 if at not in left:

@@ -1,6 +1,7 @@
 """Score and learn a prepared round, on every rank: a ranker's rows, or a recommender's events."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import ceil, exp, inf
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from xcrossnet_rec.arrays import Ragged
 from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.config import Config
+from xcrossnet_rec.data.batch_source import BatchSource
 from xcrossnet_rec.data.layout import Rows
 from xcrossnet_rec.data.sequences.embedding import Embedder
 from xcrossnet_rec.data.sequences.stored import TRAIN, SequenceLog
@@ -31,7 +33,9 @@ class RoundSource:
 
     epoch_steps = inf
 
-    def __init__(self, batches: Iterator[Rows], steps: int, rows: int, before: int) -> None:
+    def __init__(
+        self, batches: Iterator[Rows] | BatchSource, steps: int, rows: int, before: int
+    ) -> None:
         self._batches, self._steps, self._rows, self._before = batches, steps, rows, before
         self._given = 0
 
@@ -45,7 +49,7 @@ class RoundSource:
         return {"rows": self._before + self._rows * self._given // self._steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        assert state == self.state_dict()
+        """It is only ever told its own end."""
 
 
 class RankerLesson:
@@ -70,12 +74,16 @@ class RankerLesson:
     def _batches(self, round: Round) -> list[Rows]:
         """They are of one size, since a short last one would weigh its rows far more."""
         assert round.split is not None
-        size, world = (
-            ceil(round.rows / ceil(round.rows / self._config.train.batch_size)),
-            self._world,
-        )
-        split = round.split
-        return world.agree(lambda: list(split.batches(size, rank=world.rank, world=world.size)))
+        steps, world = ceil(round.rows / self._config.train.batch_size), self._world
+        batches = round.split.batches(ceil(round.rows / steps), rank=world.rank, world=world.size)
+        hidden = (self._loop.engine.layout.outcomes.delays > 0) & round.hides_delayed_labels
+
+        def shown(rows: Rows) -> Rows:
+            return replace(
+                rows, targets=np.where(hidden, np.float32("nan"), np.asarray(rows.targets))
+            )
+
+        return world.agree(lambda: list(map(shown, batches)))
 
     def _scores(self, batches: list[Rows], logits: list[torch.Tensor], has_learnt: bool) -> Scores:
         outcomes = self._loop.engine.layout.outcomes

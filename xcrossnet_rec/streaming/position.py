@@ -16,6 +16,8 @@ class Suspect(NamedTuple):
     size: int
     """They are judged again in rounds of this size, before they are learnt. 0: never learnt."""
     cause: str
+    is_delayed: bool
+    """Whether only labels with a delay were at fault."""
 
 
 class Position(Settings):

@@ -1,9 +1,11 @@
 """Take a delivery through `prepare`'s stages, from one round's encoder folder to the next one's.
 
 The layout never changes, since one engine learns all rounds. A vocabulary grows into the spare
-rows of its table. The two folders share every file that the round leaves as it was.
+rows of its table. The two folders share every file that the round leaves as it was. Its
+state tables cost as much as there are keys, so they are made apart, when they are wanted.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,18 +16,18 @@ from numpy.typing import NDArray
 
 from xcrossnet_rec.columns.vocabulary import IdStatistics, Vocabulary
 from xcrossnet_rec.config.data import DataConfig
-from xcrossnet_rec.data.derive.clock import DAY
+from xcrossnet_rec.data.derive.clock import DAY, NEVER, SECOND, Hours, spelled
 from xcrossnet_rec.data.encoder import SPEC_FILE, EncoderSpec, is_part, part_name
 from xcrossnet_rec.data.executors.engines import Executor, InOrder
 from xcrossnet_rec.data.executors.workspace import Workspace
 from xcrossnet_rec.data.forgotten import Forgotten
-from xcrossnet_rec.data.prepare.baselines import fit_popularity
 from xcrossnet_rec.data.prepare.deriving import derive_columns
 from xcrossnet_rec.data.prepare.encoding import ShardEncoding
 from xcrossnet_rec.data.prepare.fates import with_fates
 from xcrossnet_rec.data.prepare.fitting import fit_vocabularies, followed
 from xcrossnet_rec.data.prepare.held_back import held_back
 from xcrossnet_rec.data.prepare.inputs import InputFiles, StoredEncoder
+from xcrossnet_rec.data.prepare.matching import Matcher
 from xcrossnet_rec.data.prepare.merging import SPLIT, MergedEvents
 from xcrossnet_rec.data.prepare.recording import Recording
 from xcrossnet_rec.data.prepare.sequences import write_sequences
@@ -33,15 +35,19 @@ from xcrossnet_rec.data.prepare.splitting import Splitter, TrainingRows, assign_
 from xcrossnet_rec.data.prepare.staging import Staged
 from xcrossnet_rec.data.read.blocks import ReadRequest
 from xcrossnet_rec.data.sequences.stored import BORDERS, USERS_FILE, counts_file
-from xcrossnet_rec.data.store.compaction import compacted
+from xcrossnet_rec.data.store.compaction import compact
 from xcrossnet_rec.data.store.event_log import IDENTITY, EventLog
+from xcrossnet_rec.data.store.removal import remove_labels
 from xcrossnet_rec.data.store.shards import Split
 from xcrossnet_rec.runs.dead_letters import Letter
 from xcrossnet_rec.runs.folder import RunFolder
-from xcrossnet_rec.storage import remove_folder
+from xcrossnet_rec.storage import exchange_folders, link_folder, remove_folder
 from xcrossnet_rec.streaming.position import Position
 from xcrossnet_rec.streaming.sources import Delivery
 from xcrossnet_rec.streaming.staging import DeliveredInputs, DeliveryStaging
+from xcrossnet_rec.tasks.outcomes import Outcomes
+
+_STALE_FILE = "stale-state"  # marks a folder whose state tables are still an earlier round's
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,9 @@ class Round:
     admitted: int = 0
     missing_rates: dict[str, float] = field(default_factory=dict)
     warnings: Sequence[str] = ()
+    former_end: int = NEVER
+    """Where the event log ended before it."""
+    hides_delayed_labels: bool = False
 
     def reused_in(self, table: str) -> NDArray[np.int64]:
         return self.reused_rows.get(table, np.zeros(0, np.int64))
@@ -68,6 +77,25 @@ class Round:
 
 def round_folder(run: RunFolder, number: int) -> Path:
     return run.rounds / str(number)
+
+
+def without_matured_labels(round: Round, outcomes: Outcomes) -> tuple[Round, str]:
+    """Take the labels that matured in a round out of its event log, and of what it teaches.
+
+    Also say which rows those are. Where the main label has a delay, the whole rows had waited.
+    """
+    assert round.folder is not None
+    log, delays = EventLog.open(round.folder), outcomes.delays
+    delays = np.maximum(delays, delays[0])
+    spans = {
+        name: (round.former_end - int(delay * SECOND), log.index.end - int(delay * SECOND))
+        for name, delay in zip(outcomes.names, delays, strict=True)
+        if delay > 0
+    }
+    remove_labels(log, spans)
+    first, last = next(iter(spans.values()))
+    span = f"the rows {f'from {spelled(first)} ' * (first > NEVER)}up to {spelled(last)}"
+    return replace(round, rows=0 if delays[0] > 0 else round.rows, hides_delayed_labels=True), span
 
 
 class RoundPreparer:
@@ -111,7 +139,39 @@ class RoundPreparer:
         after = after.moved(encoder=number, joins=inputs.stamp)
         round = self._build(executor, merge, staged, folder, after)
         forgotten.write(folder.folder)
-        return replace(round, warnings=merge.statistics.notes)
+        return replace(round, warnings=merge.statistics.notes, former_end=inputs.log.index.end)
+
+    def is_stale(self, number: int) -> bool:
+        return (round_folder(self._run, number) / _STALE_FILE).exists()
+
+    def refresh_state(self, number: int) -> None:
+        """Bring a round's histories and counters up to its log, for all keys, if they lag."""
+        folder, staged = round_folder(self._run, number).resolve(), self._work / "refreshed"
+        if not self.is_stale(number):
+            return
+        remove_folder(self._work.folder)
+        link_folder(folder, staged.folder)
+        inputs = DeliveredInputs(self._data, [], Forgotten()).continuing(folder)
+        index, spec = inputs.log.index, EncoderSpec.load(folder)
+        if (hours := Hours.parse(index.hours)).events:
+            nothing = Matcher([], inputs.log, inputs.schema, self._work)
+            merge = MergedEvents(
+                inputs,
+                inputs.log,
+                nothing,
+                (),
+                hours,
+                end=index.end,
+                changed=index.end,
+                chunks=defaultdict(list),
+            )
+            splitter, log = Splitter(inputs.cut, 0, 0, ()), EventLog(staged)
+            _, summaries, _ = derive_columns(InOrder(), merge, splitter, self._work, log)
+            replace(log, index=index).change(summaries=tuple(summaries))
+            _complete(staged, spec, StoredEncoder(spec, Workspace(str(folder))))
+        (staged.folder / _STALE_FILE).unlink()
+        exchange_folders(staged.folder, folder)
+        remove_folder(staged.folder)
 
     def _build(
         self,
@@ -128,9 +188,13 @@ class RoundPreparer:
         summaries, needed_from = list[Any](), merge.horizon
         if inputs.derivations:
             work = self._work / "derived"
-            _, summaries, needed_from = derive_columns(executor, merge, splitter, work, log)
+            _, summaries, needed_from = derive_columns(
+                executor, merge, splitter, work, log, with_state=False
+            )
+            folder.folder.mkdir(parents=True, exist_ok=True)
+            (folder.folder / _STALE_FILE).touch()
         Recording(merge, log, parent.spec.layout.outcomes, needed_from).run(executor, (), summaries)
-        compacted(EventLog.open(folder.folder))
+        compact(EventLog.open(folder.folder))
 
         # Rows are numbered on through the stream, so that no draw is the same in every round.
         chunks = merge.chunks[SPLIT] + held_back(executor, merge, splitter)
@@ -166,8 +230,6 @@ class RoundPreparer:
             encoding = ShardEncoding(self._work, encoder, None, 0, training.sizes, kept, True)
             stored = encoding.run(executor, chunks)[0]["train"]
             split = Split(self._work / "shards", stored.record, stored.shards)
-            if inputs.schema.item:
-                fit_popularity(chunks, parent, encoder)
         admitted, reused = 0, {}
         for table in encoder.spec.vocabularies:
             fresh = IdStatistics.load(encoder.part("history", table)).fresh_rows.astype(np.int64)

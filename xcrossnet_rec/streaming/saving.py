@@ -1,11 +1,13 @@
 """Keep a stream's checkpoints, each with the encoder folder of its round."""
 
+import math
 import time
 from contextlib import suppress
 from typing import Any
 
 from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.config import Config
+from xcrossnet_rec.data.forgotten import Forgotten
 from xcrossnet_rec.errors import DamagedFile, UserError
 from xcrossnet_rec.runs.checkpoint.manager import CheckpointManager
 from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
@@ -23,8 +25,10 @@ from xcrossnet_rec.storage import (
     write_json,
 )
 from xcrossnet_rec.streaming.position import Position
-from xcrossnet_rec.streaming.rounds import round_folder
+from xcrossnet_rec.streaming.rounds import RoundPreparer, round_folder
 from xcrossnet_rec.training.loop import StepLoop
+
+_STATE_SHARE = 0.2  # of the time, at most, goes to the state of all keys between checkpoints
 
 
 def position_of(progress: Progress) -> Position:
@@ -39,6 +43,7 @@ class StreamCheckpoints:
     def __init__(self, config: Config, run: RunFolder, world: World, log: TrainingLog) -> None:
         self._run, self._world, self._log = run, world, log
         self._manager = CheckpointManager(run, config.checkpoint.keep, world)
+        self._preparer, self._state_is_cheap_from = RoundPreparer(config.data, run), -math.inf
         self.saved: Position | None = None
         self._saved_at, self._every = time.monotonic(), seconds(config.stream.checkpoint_every)
         self._needed: set[int] = set()  # the rounds whose folders the checkpoints have
@@ -70,15 +75,35 @@ class StreamCheckpoints:
     def save(self, loop: StepLoop, position: Position) -> None:
         if position == self.saved:
             return
-        progress, folder = loop.progress, round_folder(self._run, position.encoder)
+        progress = loop.progress
         progress.best_step, progress.source = progress.step, position.model_dump(mode="json")
-        self._world.first(
-            lambda: [flush_to_disk(x) for x in (*folder.glob("*/"), folder, folder.parent)]
-        )
+        self._world.first(lambda: self._settle(position.encoder))
         with loop.engine.store.reading():
             self._manager.save(loop.engine.state(), progress)
         self._world.first(lambda: self._present(loop, position))
         self.saved, self._saved_at = position, time.monotonic()
+
+    def refresh_state(self, position: Position, *, if_cheap: bool) -> bool:
+        """Update the histories and counters, unless that is put off. Tell whether they are new."""
+
+        def refresh() -> bool:
+            if not if_cheap or time.monotonic() >= self._state_is_cheap_from:
+                self._refresh(position.encoder)
+            return not self._preparer.is_stale(position.encoder)
+
+        return self._world.first(refresh)
+
+    def _refresh(self, number: int) -> None:
+        began = time.monotonic()
+        self._preparer.refresh_state(number)
+        cheap_from = began + (time.monotonic() - began) / _STATE_SHARE
+        self._state_is_cheap_from = max(self._state_is_cheap_from, cheap_from)
+
+    def _settle(self, number: int) -> None:
+        self._refresh(number)
+        folder = round_folder(self._run, number)
+        for path in (*folder.glob("*/"), folder, folder.parent):
+            flush_to_disk(path)
 
     def drop_old_rounds(self, position: Position) -> None:
         """Call it on the first rank."""
@@ -90,7 +115,12 @@ class StreamCheckpoints:
         """Give the run the encoder and the metrics of its newest checkpoint."""
         run, staged = self._run, self._run.scratch / "encoder"
         remove_folder(staged)
-        link_folder(round_folder(run, position.encoder), staged)
+        folder = round_folder(run, position.encoder)
+        if (ids := Forgotten.read(run.encoder)) - Forgotten.read(
+            folder
+        ):  # `forget` lists them there
+            (ids | Forgotten.read(folder)).write(folder)
+        link_folder(folder, staged)
         run.metrics_file.unlink(missing_ok=True)  # so that nothing reads the two half changed
         finish_exchange(run.encoder)
         exchange_folders(staged, run.encoder)

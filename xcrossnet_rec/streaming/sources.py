@@ -65,6 +65,9 @@ class RowSource(Protocol):
     def after(self, files: list[InputFile], request: ReadRequest) -> Offsets:
         """Return the offsets that pass over these of its files."""
 
+    def inherited(self, offsets: Offsets, earlier: Path) -> Offsets:
+        """Take over the offsets of the stream in another run folder."""
+
     def files(self) -> list[InputFile]:
         """List its files, if it has any."""
 

@@ -1,6 +1,7 @@
 """Choose a new stream's settings and first encoder, or check that a stored one can go on."""
 
 from dataclasses import dataclass
+from functools import partial
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from xcrossnet_rec.data.store.dataset import Prepared
 from xcrossnet_rec.data.store.event_log import EventLog
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.models.registry import BASELINE_MODELS
+from xcrossnet_rec.runs.checkpoint.stored import StoredCheckpoint
 from xcrossnet_rec.runs.folder import RunFolder
 from xcrossnet_rec.runs.retriever import read_trends, save_trends
 from xcrossnet_rec.runs.settings import config_changes, resolved
@@ -36,6 +38,7 @@ from xcrossnet_rec.streaming.feed import POLL_SECONDS, pause
 from xcrossnet_rec.streaming.gate import task_figures, with_round
 from xcrossnet_rec.streaming.position import Position
 from xcrossnet_rec.streaming.rounds import RoundPreparer, round_folder
+from xcrossnet_rec.streaming.saving import position_of
 from xcrossnet_rec.streaming.sources import Offsets, RowSource
 from xcrossnet_rec.streaming.staging import DeliveredInputs
 from xcrossnet_rec.training.job import learner_of, train
@@ -54,8 +57,10 @@ _NOT_FOR_STREAMS = {
     "data.valid": None,
     "data.test": None,
 }
-_FREE_DATA = ("data.train", "data.format.", "data.joins", "data.cache", "data.local_cache")
-_FREE_DATA += ("data.workers", "data.chunk_mb", "data.engine", "data.min_count", "data.lag")
+_FREE_DATA = (
+    *(f"data.{key}" for key in ("train", "format.", "joins", "lag", "min_count")),
+    *(f"data.{key}" for key in ("cache", "local_cache", "workers", "chunk_mb", "engine")),
+)
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,11 @@ class Start:
     position: Position
     parent: Path | None = None
     """The run whose weights it starts from."""
+
+
+def describe(run: RunFolder, config: Config) -> None:
+    """Record a stream's settings. It keeps no prepared data, so its cache is only a name."""
+    run.describe(config, FINGERPRINT, run.scratch / "cache" / FINGERPRINT)
 
 
 def streamable(config: Config, log: TrainingLog) -> Config:
@@ -97,12 +107,13 @@ def resumed(config: Config, run: RunFolder, log: TrainingLog) -> Config:
         x for key, x in changes if key.startswith("data.") and not key.startswith(_FREE_DATA)
     ]:
         raise run.refusal("with other settings", fixed)
-    return config.spelled_out()
+    describe(run, config := config.spelled_out())
+    return config
 
 
 @dataclass(frozen=True)
 class Starter:
-    """Its methods are called on every rank. Only the first has a `source`."""
+    """Its methods are called on every rank. Only the first reads the `source`."""
 
     run: RunFolder
     world: World
@@ -114,7 +125,8 @@ class Starter:
     def start(self, config: Config) -> Start:
         """Leave the folder of round 0, and the run's settings."""
         world, run, offsets = self.world, self.run, Offsets()
-        world.first(lambda: [remove_folder(x) for x in (run.scratch, run.rounds)])
+        for leftover in (run.scratch, run.rounds):
+            world.first(partial(remove_folder, leftover))
         config = config.with_defaults(stream_defaults(config))
         if config.train.init_from:
             parent = Path(config.train.init_from).expanduser()
@@ -142,7 +154,6 @@ class Starter:
         link_folder(data.encoder_path, folder := round_folder(self.run, 0))
         remove_folder(folder / EVENT_LOG)
         EventLog(Workspace(str(folder))).save()
-        (folder / POPULARITY_FILE).unlink(missing_ok=True)
         return Start(self._begun(config), Position())
 
     def _continuing(self, config: Config, parent: RunFolder, offsets: Offsets) -> Start:
@@ -170,11 +181,16 @@ class Starter:
                 "that it starts from. Change them with `xcrossnet retrain` first."
             )
         link_folder(parent.encoder, round_folder(self.run, 0))
-        config, figures = self._begun(config), task_figures(spec.layout.tasks, metrics["valid"])
+        config, usual = self._begun(config), {}
         save_trends(self.run, read_trends(parent))
+        if parent.header()["data_fingerprint"] == FINGERPRINT:
+            last = position_of(StoredCheckpoint(parent.checkpoint(metrics["best_step"])).progress)
+            offsets, usual = self.source.inherited(last.offsets, parent.path), last.usual
+        elif not config.data.recommends:
+            usual = with_round({}, list(task_figures(spec.layout.tasks, metrics["valid"])), 0)
         position = Position(
-            offsets=offsets or self._after_learnt_files(config),
-            usual={} if config.data.recommends else with_round({}, list(figures), 0),
+            offsets=self._after_learnt_files(config) | offsets,
+            usual=usual,
             results={key: value for key, value in metrics.items() if key not in ("test", "blend")},
         )
         return Start(config, position, parent.path)
@@ -217,6 +233,7 @@ class Starter:
     def _begun(self, config: Config) -> Config:
         """Give round 0's vocabularies room to grow, and record the settings."""
         folder = round_folder(self.run, 0)
+        (folder / POPULARITY_FILE).unlink(missing_ok=True)  # that baseline would soon be too weak
         encoder, tables = Encoder(spec := EncoderSpec.load(folder), folder), {}
         for table, (column, *_) in vocabulary_columns(config.data.features).items():
             counts = encoder.history(table).counts
@@ -234,7 +251,7 @@ class Starter:
         rate = min(main.mean, 1 - main.mean) if main.is_event and not main.recommends else 1
         least = max(_FEWEST_ROWS, ceil(_POSITIVES / rate / spec.negative_keep))
         config = load_config(config, {"stream.min_rows": config.stream.min_rows or least})
-        self.run.describe(config, FINGERPRINT, self.run.scratch / "cache" / FINGERPRINT)
+        describe(self.run, config)
         return config
 
 

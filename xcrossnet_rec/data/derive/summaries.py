@@ -13,7 +13,6 @@ from xcrossnet_rec.data.derive.clock import DAY, HOUR, NEVER, WEEK
 from xcrossnet_rec.data.derive.derivations import Derivation
 from xcrossnet_rec.settings import Settings
 
-_SLACK = 6 * HOUR  # by which the next day's rows may precede this day's last at no cost
 _NEWEST = 3  # summaries stay, beside one a week
 
 
@@ -34,7 +33,7 @@ class Span:
     horizon: int  # nothing before it will change again
     changed: int  # the earliest event that is added or replaced now
     asked: int  # the earliest row that needs an answer now
-    to_be_asked: int  # the same in the next run, if its rows come on time
+    to_be_asked: int  # the same in the next run, if its rows come about on time
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Replay:
             return cls(start, max(since, asked), (), needed, floor, True)
         known = max(since, start.through if start else span.first)
         moments = [floor // DAY * DAY] * (known < floor - WEEK)
-        moments.append((span.to_be_asked - one.lag - _SLACK) // HOUR * HOUR)
+        moments.append((span.to_be_asked - one.lag) // HOUR * HOUR)
         fresh = {x for x in moments if x > known} - {x.moment for x in valid}
         return cls(start, since, tuple(sorted(fresh)), valid, floor, False)
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from xcrossnet_rec.arrays import spans
 from xcrossnet_rec.cells import Tokens, as_array
@@ -16,7 +17,14 @@ from xcrossnet_rec.cells.format import FormatConfig
 from xcrossnet_rec.data.derive import timeline
 from xcrossnet_rec.data.derive.clock import SECOND, Moments, as_moments
 from xcrossnet_rec.data.derive.derivations import Derivation
-from xcrossnet_rec.data.derive.side_table import KEY, NO_KEY, Header, SideTable, key_part_names
+from xcrossnet_rec.data.derive.side_table import (
+    KEY,
+    NO_KEY,
+    Hashes,
+    Header,
+    SideTable,
+    key_part_names,
+)
 from xcrossnet_rec.data.derive.state import (
     ALL_KEYS,
     AT_CUTOFF,
@@ -58,6 +66,7 @@ class DerivedColumn:
     prior: Shuffle  # a mean's events of all keys, by time
     sources: int
     work: Workspace
+    asked_keys: Hashes | None = None  # ascending. If given, no other is replayed and no state kept
 
     @property
     def name(self) -> str:
@@ -86,6 +95,11 @@ class DerivedColumn:
     def events_of(self, rows: pl.DataFrame) -> pl.DataFrame:
         return self._kind.events_of(rows, self.name).filter(pl.col(KEY) != NO_KEY)
 
+    def of_asked_keys(self, table: pa.Table) -> pa.Table:
+        if self.asked_keys is None:
+            return table
+        return table.filter(pc.is_in(table[KEY], pa.array(self.asked_keys)))
+
     def send_to_prior(self, sender: int, events: pl.DataFrame) -> None:
         self.prior.send(sender, [to_arrow(timeline.by_moment(events))])
 
@@ -95,7 +109,8 @@ class DerivedColumn:
         def items() -> Iterator[pa.Table]:
             for tokens in columns:
                 yield pa.table({KEY: tokens.keys, VALUE: tokens.values})
-            for batch in self._summary().table[VALUE].chunks if self.replay.start else ():
+            stored = self.of_asked_keys(self._summary().table) if self.replay.start else None
+            for batch in stored[VALUE].chunks if stored else ():
                 yield pa.table({KEY: text_keys(texts := batch.unique()), VALUE: texts})
 
         found = to_arrow(scan(items()).unique(KEY).sort(KEY).collect(engine="streaming"))
@@ -123,6 +138,12 @@ class DerivedColumn:
                     yield to_arrow(rows.select(ROW, known.answers(rows.select(KEY, moments))))
 
         self.answers.send(part, answers())
+        if one.item:
+            items: Tokens = self._stored(_ITEMS)
+            codes = items.keys.searchsorted(known.events[VALUE].to_numpy()).astype(np.uint32)
+            write_columns(self.work, f"{_ITEMS}-{part}", {_ITEMS: codes})
+        if self.asked_keys is not None:
+            return
         shares = {}
         for moment in self.replay.moments:
             summary = known.summary(moment)
@@ -131,9 +152,6 @@ class DerivedColumn:
         shares[TIMELINE] = to_arrow(known.from_on(self.end - one.delay, self.end, self.grain))
         states = {name: known.state(cutoff - one.delay) for name, cutoff in self._cutoffs.items()}
         if one.item:
-            items: Tokens = self._stored(_ITEMS)
-            codes = items.keys.searchsorted(known.events[VALUE].to_numpy()).astype(np.uint32)
-            write_columns(self.work, f"{_ITEMS}-{part}", {_ITEMS: codes})
             for name, events in shares.items():
                 texts = items.values.take(items.keys.searchsorted(events[VALUE].to_numpy()))
                 shares[name] = _with_values(events, texts)
@@ -159,6 +177,8 @@ class DerivedColumn:
         summary = summary.select(events.columns) if start else events.clear()
         if self.derivation.has_prior:
             self.send_to_prior(self.sources + part, summary)
+        if self.asked_keys is not None:
+            summary = summary.filter(pl.col(KEY).is_in(pl.Series(self.asked_keys).implode()))
         if overlaps:
             return kind.ordered(pl.concat([summary, events]), are_in_order=False)
         events = kind.ordered(events, are_in_order=len(held) == 1)
@@ -169,6 +189,7 @@ class DerivedColumn:
         batches = summary.between(*key_range(part, self.partitions))
         stored = pa.Table.from_batches(batches, summary.table.schema)
         if self.derivation.item:
+            stored = self.of_asked_keys(stored)
             stored = _with_values(stored, pa.array(text_keys(as_array(stored[VALUE]))))
         moments = pl.Series(TIME, as_moments(stored[TIME].to_numpy()))
         return pl.DataFrame(stored).with_columns(moments)
@@ -183,6 +204,8 @@ class DerivedColumn:
                 running = timeline.overall_sums(last, events, one)
                 self.work.write_table(f"{_PRIOR}-{part}", to_arrow(running))
                 last = running[-1:]
+        if self.asked_keys is not None:
+            return []
 
         def store(share: str, folder: Workspace, name: str) -> None:
             with folder.write(name) as path:

@@ -19,7 +19,7 @@ from xcrossnet_rec.cells import BadCells
 from xcrossnet_rec.data.derive import timeline
 from xcrossnet_rec.data.derive.clock import HOUR, NEVER, SECOND, Hours, as_moments
 from xcrossnet_rec.data.derive.derivations import EventKeys, event_ids, id_input
-from xcrossnet_rec.data.derive.side_table import KEY, SideTable, key_columns
+from xcrossnet_rec.data.derive.side_table import KEY, Hashes, SideTable, key_columns
 from xcrossnet_rec.data.derive.state import TIE_BREAK, TIME
 from xcrossnet_rec.data.derive.summaries import Replay, Span, Summary
 from xcrossnet_rec.data.executors.engines import Executor, until_cancelled
@@ -46,6 +46,8 @@ from xcrossnet_rec.hashing import key_starts
 PARTITION_ROWS = 1_000_000
 MAX_PARTITIONS = 1024
 _OVERLAP = 0.05  # of the training rows may be later than the first held-out one
+# By so much the next day's rows, or the next round's, may precede the last at no cost.
+_SLACK, _ROUND_SLACK = 6 * HOUR, HOUR
 _EXACT_EVENTS, _STEPS = 2_000_000, 256  # a bundle ships a window of more events in so many steps
 
 
@@ -67,20 +69,34 @@ class _Source:
 
 
 def derive_columns(
-    executor: Executor, merge: MergedEvents, splitter: Splitter, work: Workspace, log: EventLog
+    executor: Executor,
+    merge: MergedEvents,
+    splitter: Splitter,
+    work: Workspace,
+    log: EventLog,
+    *,
+    with_state: bool = True,
 ) -> Derived:
-    """Give each chunk its derived columns, and the encoder of the new `log` their state."""
+    """Give each chunk its derived columns, and the encoder of the new `log` their state.
+
+    Without the state and new summaries, only the chunks' own keys and times are replayed.
+    """
     inputs, before = merge.inputs, merge.log.index
     cutoff, first_asked = _cutoff(executor, merge, splitter)
     main_delay = round(max(0, merge.outcomes.delays[0]) * SECOND)
     first = int(merge.hours.hours[0]) * HOUR
-    span = Span(first, merge.horizon, merge.changed, first_asked, merge.end - main_delay)
+    next_asked = merge.end - main_delay - (_ROUND_SLACK if inputs.is_round else _SLACK)
+    span = Span(first, merge.horizon, merge.changed, first_asked, next_asked)
     followed = {one.column.name for one in inputs.derivations if one.is_followed_in(before.columns)}
     stored = [one for one in before.summaries if one.column in followed]
     replays = [Replay.of(one, stored, span) for one in inputs.derivations]
-    sources = _sources(merge, since := min(replay.since for replay in replays))
+    until, asked_keys = merge.end, dict[tuple[str, ...], Hashes]()
+    if not with_state:
+        replays = [replace(replay, moments=()) for replay in replays]
+        until, asked_keys = _asked(merge)
+    sources = _sources(merge, since := min(replay.since for replay in replays), until)
     since = max(since, merge.horizon, LastEvents.first_hour(merge.hours, merge.end))
-    last = LastEvents(inputs.derivations, since, merge.end, work / "last")
+    last = LastEvents(inputs.derivations, since, merge.end, work / "last") if with_state else None
 
     # Reading each summary here checks it once for all the partitions.
     starts = [replay.start.file for replay in replays if replay.start]
@@ -106,6 +122,7 @@ def derive_columns(
             prior=Shuffle(work / f"prior-{at}", TIME, _time_starts(merge.hours, replay.since)),
             sources=len(sources),
             work=work / f"state-{at}",
+            asked_keys=asked_keys.get(one.by),
         )
         for at, (one, replay) in enumerate(zip(inputs.derivations, replays, strict=True))
     ]
@@ -113,7 +130,8 @@ def derive_columns(
     send = partial(_send_rows, merge, columns, splitter, last)
     executor.map(send, list(enumerate(sources)), stage="partition")
     ids = event_ids(inputs.derivations, inputs.schema.group)
-    executor.map(lambda x: last.store(len(sources), ids, x), [log.encoder], stage="last events")
+    if last:
+        executor.map(lambda x: last.store(len(sources), ids, x), [log.encoder], stage="last events")
     histories = [column for column in columns if column.derivation.item]
     executor.map(partial(_store_items, merge, sources), histories, stage="items")
     tasks = list(product(dict.fromkeys(keys), range(parts)))
@@ -174,7 +192,19 @@ def _cutoff(executor: Executor, merge: MergedEvents, splitter: Splitter) -> tupl
     return cutoff, min(merge.changed, cutoff)
 
 
-def _sources(merge: MergedEvents, since: int) -> list[_Source]:
+def _asked(merge: MergedEvents) -> tuple[int, dict[tuple[str, ...], Hashes]]:
+    """Return the moment from which the chunks' rows know no event, and their keys."""
+    inputs, until = merge.inputs, NEVER
+    found = {one.by: [np.zeros(0, np.uint64)] for one in inputs.derivations}
+    for source in (x for x in _sources(merge, merge.end, NEVER) if x.asks):
+        keys = EventKeys.of(_read(merge, source), inputs.derivations, inputs.schema.group)
+        until = max(until, *(int(one.moments(keys.moments).max()) for one in inputs.derivations))
+        for by, own in found.items():
+            own.append(key_columns([keys.ids[name] for name in by])[KEY])
+    return min(until, merge.end), {by: np.unique(np.concatenate(x)) for by, x in found.items()}
+
+
+def _sources(merge: MergedEvents, since: int, until: int) -> list[_Source]:
     """List the chunks that ask first. Most of them are events too, and so are sent just once."""
     events = {chunk.name: chunk for chunk in merge.chunks[EVENTS]}
     sources = [
@@ -185,7 +215,7 @@ def _sources(merge: MergedEvents, since: int) -> list[_Source]:
     ]
     sources += [_Source(chunk, chunk.rows, False, True) for chunk in events.values()]
     segments = enumerate(merge.log.index.segments, len(merge.matcher.chunks))
-    read = {at: x.rows for at, x in segments if x.last >= since and x.first < merge.end}
+    read = {at: x.rows for at, x in segments if x.last >= since and x.first < until}
     return sources + [_Source(at, rows, False, True) for at, rows in read.items()]
 
 
@@ -218,7 +248,7 @@ def _send_rows(
     merge: MergedEvents,
     columns: Sequence[DerivedColumn],
     splitter: Splitter,
-    last: LastEvents,
+    last: LastEvents | None,
     task: tuple[int, _Source],
 ) -> None:
     """Shuffle a source's rows by each key."""
@@ -226,7 +256,8 @@ def _send_rows(
     rows = _read(merge, source)
     keys = EventKeys.of(rows, merge.inputs.derivations, merge.inputs.schema.group)
     moments, hashes, ties = keys
-    last.send(number, rows, keys, source.counts)
+    if last:
+        last.send(number, rows, keys, source.counts)
     shared = {
         TIME: moments,
         TIE_BREAK: ties * source.counts,
@@ -241,7 +272,7 @@ def _send_rows(
         table = pa.table(cells)
         if not source.asks:
             table = table.filter(moments >= min(column.replay.since for column in sharing))
-        sharing[0].rows.send(number, [table])
+        sharing[0].rows.send(number, [sharing[0].of_asked_keys(table)])
         for column in (column for column in sharing if column.derivation.has_prior):
             column.send_to_prior(number, column.events_of(pl.DataFrame(table)))
 

@@ -2,16 +2,18 @@
 
 The identities are shuffled into partitions, in each of which Polars pairs up the copies. Only rows
 of the hours that two files share take part, unless events have ids, whose time may be corrected.
+In a stream, such a time may be corrected by up to an hour.
 """
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from xcrossnet_rec.data.derive.clock import HOUR, NEVER, Hours
@@ -61,6 +63,7 @@ class Matcher:
     log: EventLog
     schema: Schema
     work: Workspace
+    is_round: bool = False  # of a stream, whose cost must not grow with the log
     results: Sequence[tuple[str, int, Sequence[int]]] = ()  # a folder, its senders, their sources
 
     @cached_property
@@ -86,7 +89,7 @@ class Matcher:
         holders = Counter(hour for hours in by_file.values() for hour in hours)
         shared = np.array(sorted(hour for hour, count in holders.items() if count > 1), np.int64)
         results = [self._match(executor, at, rule, shared, found) for at, rule in enumerate(rules)]
-        return type(self)(self.chunks, self.log, self.schema, self.work, results)
+        return replace(self, results=results)
 
     def _match(
         self,
@@ -96,25 +99,38 @@ class Matcher:
         shared: NDArray[np.int64],
         hours: Sequence[Sequence[int]],
     ) -> tuple[str, int, Sequence[int]]:
+        near = np.unique([hour + gap for own in hours for hour in own for gap in (-1, 0, 1)])
+
         def is_shared(part: LogPart) -> bool:
-            return bool(((shared >= part.first // HOUR) & (shared <= part.last // HOUR)).any())
+            if rule.event_id and not (self.is_round and part.first > NEVER):
+                return True
+            among = near if rule.event_id else shared
+            return bool(((among >= part.first // HOUR) & (among <= part.last // HOUR)).any())
 
         takes_part = [bool(rule.event_id or np.isin(own, shared).any()) for own in hours]
-        takes_part += [x.rule == rule and bool(rule.event_id or is_shared(x)) for x in self.parts]
+        takes_part += [x.rule == rule and is_shared(x) for x in self.parts]
         if not (sources := np.flatnonzero(takes_part).tolist()):
             return "", 0, ()
         rows = int(np.diff(self._starts)[sources].sum())
         parts = min(rows // PARTITION_ROWS + 1, _MAX_PARTITIONS)
         copies = Shuffle(self.work / f"copies-{at}", KEY, key_starts(parts))
-        send = partial(self._send, copies, at, shared)
+        new = (identities_of(chunk.read([IDENTITY]), at) for chunk in self.chunks)
+        given = pa.array(np.concatenate(list(new))) if self.is_round else None
+        send = partial(self._send, copies, at, shared, given)
         executor.map(send, list(enumerate(sources)), stage=f"identify events {at or ''}".strip())
         pair = partial(self._pair, copies, len(sources), f"matches-{at}")
         touched = executor.map(pair, range(parts), stage=f"find repeats {at or ''}".strip())
         return f"matches-{at}", parts, sorted({source for some in touched for source in some})
 
     def _send(
-        self, copies: Shuffle, rule: int, shared: NDArray[np.int64], task: tuple[int, int]
+        self,
+        copies: Shuffle,
+        rule: int,
+        shared: NDArray[np.int64],
+        given: pa.Array | None,
+        task: tuple[int, int],
     ) -> None:
+        """If all the new rows' identities are `given`, no other is sent."""
         sender, source = task
         if source < len(self.chunks):
             chunk = self.chunks[source]
@@ -129,6 +145,7 @@ class Matcher:
         moments = moments_of(rows)
         may_match = np.isin(moments // HOUR, shared) | (identities & BY_ID).astype(bool)
         may_match &= (identities != NO_KEY) & ((moments >= horizon) | (moments == NEVER))
+        may_match &= given is None or np.asarray(pc.is_in(identities, given))
         at = np.flatnonzero(may_match)
         labels = np.asarray(rows.columns.get(OFFERED, has_labels(rows)))[at]
         table = {

@@ -76,7 +76,8 @@ class MergedEvents:
         digests: Sequence[str],
         work: Workspace,
     ) -> Self:
-        matcher = Matcher(chunks, log, inputs.schema, work).run(executor, inputs.identity_rules)
+        matcher = Matcher(chunks, log, inputs.schema, work, inputs.is_round)
+        matcher = matcher.run(executor, inputs.identity_rules)
         return cls(inputs, log, matcher, digests)._with_clock(executor)
 
     @cached_property

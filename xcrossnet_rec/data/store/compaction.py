@@ -1,7 +1,6 @@
 """Merge an event log's small files, of which a stream adds some with every round."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -17,16 +16,9 @@ from xcrossnet_rec.data.store.event_log import EventLog, LogPart, moments_of
 _FILES, _ROWS = 8, 250_000  # that are merged at a time, and that a merged file may hold
 
 
-def compacted(log: EventLog) -> EventLog:
-    """Replace runs of small files in the log's own folder, and save its index."""
-    index = log.index
-    segments, kept = (tuple(_merged(log, parts)) for parts in (index.segments, index.kept))
-    result = replace(log, index=index.model_copy(update={"segments": segments, "kept": kept}))
-    if gone := set(index.files) - set(result.index.files):
-        result.save()
-        for name in gone:
-            (log.encoder.folder / name).unlink()
-    return result
+def compact(log: EventLog) -> None:
+    segments, kept = (tuple(_merged(log, parts)) for parts in (log.index.segments, log.index.kept))
+    log.change(segments=segments, kept=kept)
 
 
 def _merged(log: EventLog, parts: Sequence[LogPart]) -> Iterator[LogPart]:

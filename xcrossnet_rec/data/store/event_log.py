@@ -39,6 +39,8 @@ INDEX_FILE = f"{EVENT_LOG}/log.json"
 # Two columns of rows that no feature can be named.
 IDENTITY = "\0identity"  # [B, R], by each of R rules. Stored rows go by the first
 OFFERED = "\0offered"  # [B, T]: whether the label was learnt, or is kept until it can be
+_NAMES: dict[tuple[Any, ...], str] = {}
+_NAMES_KEPT = 10_000
 
 
 class LogPart(Settings):
@@ -98,10 +100,17 @@ class EventLog:
         with self.encoder.write(INDEX_FILE) as path:
             FORMAT.write(path, self.index.model_dump(mode="json"))
 
+    def change(self, **fields: Any) -> None:
+        """Store another index in this log's folder, and remove the files that it does not name."""
+        if (index := self.index.model_copy(update=fields)) != self.index:
+            replace(self, index=index).save()
+        for name in set(self.index.files) - set(index.files):
+            (self.encoder.folder / name).unlink()
+
     def path(self, file: str) -> Path:
         """Return a local path that holds the file, checked."""
         path = self.encoder.read(file)
-        if file.startswith(f"{EVENT_LOG}/") and _name_of(path) != file:
+        if file.startswith(f"{EVENT_LOG}/") and _checked_name(path) != file:
             raise DamagedFile(f"{path} is damaged: it is cut short or changed. {RESTORE}")
         return path
 
@@ -167,6 +176,17 @@ class EventLog:
 
 def _name_of(path: Path) -> str:
     return f"{EVENT_LOG}/{sha256(path)[:32]}.arrow"
+
+
+def _checked_name(path: Path) -> str:
+    """A file is hashed once, however many stages and rounds read it through their own links."""
+    status = path.stat()
+    key = path.name, status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+    if (name := _NAMES.get(key)) is None:
+        if len(_NAMES) >= _NAMES_KEPT:
+            _NAMES.clear()
+        name = _NAMES[key] = _name_of(path)
+    return name
 
 
 def moments_of(rows: ParsedRows) -> Moments:

@@ -1,5 +1,7 @@
 """Remove forgotten ids from an encoder's folder: its event log, its state and its joins."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from xcrossnet_rec.data.store.event_log import (
     LogPart,
     forgotten_rows,
     hours_of,
+    moments_of,
 )
 from xcrossnet_rec.storage import link_or_copy, replacing
 
@@ -52,6 +55,26 @@ def remove_keys(path: Path, target: Path, forgotten: Forgotten) -> int:
     return table.write_without(target, marks) if marks else 0
 
 
+def remove_labels(log: EventLog, spans: Mapping[str, tuple[int, int]]) -> None:
+    """Leave each task without a label in the events from its first moment to before its second."""
+    index, segments = log.index, []
+    for part in index.segments:
+        own = {
+            x: span for x, span in spans.items() if span[0] <= part.last and part.first < span[1]
+        }
+        if own.keys() & set(part.tasks):
+            log.path(part.file)
+            rows = read_rows(log.encoder, part.file, None)
+            targets, moments = np.array(rows.targets), moments_of(rows)
+            for at, (first, end) in enumerate(own.get(task, (0, 0)) for task in part.tasks):
+                targets[(moments >= first) & (moments < end), at] = np.nan
+            part = part.model_copy(update=log.write_rows(replace(rows, targets=targets)))
+        segments.append(part)
+    changed = min(first for first, _ in spans.values())
+    summaries = tuple(x for x in index.summaries if x.is_base or x.moment <= changed)
+    log.change(segments=tuple(segments), summaries=summaries)
+
+
 def _remove_events(log: EventLog, spec: EncoderSpec, forgotten: Forgotten) -> int:
     index, schema = log.index, spec.reading
     removed, lost = 0, list[Hours]()
@@ -82,12 +105,6 @@ def _remove_events(log: EventLog, spec: EncoderSpec, forgotten: Forgotten) -> in
             one, removed = one.model_copy(update={"file": log.add(scratch)}), removed + count
             scratch.unlink()
         summaries.append(one)
-    changes = {"segments": segments, "kept": kept, "summaries": tuple(summaries)}
-    index = index.model_copy(
-        update=changes | {"hours": (Hours.parse(index.hours) - hours).stored()}
-    )
-    if index != log.index:
-        EventLog(log.encoder, index).save()
-    for name in set(log.index.files) - set(index.files):
-        (log.encoder.folder / name).unlink()
+    left = (Hours.parse(index.hours) - hours).stored()
+    log.change(segments=segments, kept=kept, summaries=tuple(summaries), hours=left)
     return removed

@@ -1,0 +1,162 @@
+"""Learn a stream's rounds, and go back from those that the gate refuses.
+
+A round that fails as it is learnt becomes a suspect. Training goes back to the last checkpoint,
+learns the rounds since again, and then scores each part of the suspect before it learns that part.
+"""
+
+import time
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from xcrossnet_rec.cluster.world import World
+from xcrossnet_rec.config.stream import StreamConfig
+from xcrossnet_rec.data.forgotten import Forgotten
+from xcrossnet_rec.runs.dead_letters import Letter
+from xcrossnet_rec.runs.training_log import TrainingLog
+from xcrossnet_rec.streaming import gate
+from xcrossnet_rec.streaming.feed import Arrival, Feed
+from xcrossnet_rec.streaming.gate import Finding, Scores
+from xcrossnet_rec.streaming.lessons import RankerLesson
+from xcrossnet_rec.streaming.position import Position, Suspect
+from xcrossnet_rec.streaming.rounds import Round, without_matured_labels
+from xcrossnet_rec.streaming.saving import StreamCheckpoints
+from xcrossnet_rec.tasks.metric import flat, headline
+from xcrossnet_rec.training.loop import StepLoop
+from xcrossnet_rec.training.warm_start_tables import fade_sums, reset_rows
+
+# Adagrad's sums lose a tenth every so many steps, or a frequent id would in the end stop learning.
+_FADING_STEPS, _KEPT_SHARE = 2000, 0.9
+
+
+@dataclass
+class RoundLearner:
+    """Every rank runs it, and all hold the same `position`."""
+
+    settings: StreamConfig
+    world: World
+    log: TrainingLog
+    feed: Feed
+    loop: StepLoop
+    lesson: RankerLesson
+    checkpoints: StreamCheckpoints
+    position: Position
+    returns: int = 0
+    """How often it has gone back to a checkpoint."""
+    _changes: dict[str, int] = field(default_factory=lambda: {"admitted": 0, "evicted": 0})
+
+    def take(self, arrival: Arrival, round: Round) -> bool:
+        """Learn a round or pass over it. Return False if its rows have to be read again."""
+        position, lesson, scores = self.position, self.lesson, None
+        suspect, delays = position.suspect, self.loop.engine.layout.outcomes.delays
+        if round.rows and (suspect or position.is_in_spell or not lesson.scores_as_it_learns):
+            scores = lesson.score(round)
+        finding = self._judge(round, scores)
+        if suspect and not suspect.size:
+            finding = Finding([suspect.cause], is_delayed=suspect.is_delayed)
+        if finding.faults:
+            is_small = round.after.read - position.read < 2 * self.feed.min_rows
+            if not (suspect or finding.is_throughout or is_small):
+                self.position = position.moved(suspects=self._suspects(round, finding))
+                self.world.first(partial(self.feed.letters.drop_after, position.round))
+                return False
+            if not (round.folder and (finding.is_delayed or delays[0] > 0)):
+                self._pass_over(arrival, round, finding.faults[0])
+                return True
+            round, scores = self._withdraw(round, finding.faults[0]), None
+
+        self._reset_reused_rows(round)
+        if round.rows:
+            steps = self.loop.progress.step
+            scores = lesson.learn(round) or scores
+            if lesson.scores_as_it_learns and (learnt := self._judge(round, scores)).faults:
+                self._go_back(round, learnt)
+                return False
+            if periods := self.loop.progress.step // _FADING_STEPS - steps // _FADING_STEPS:
+                fade_sums(self.loop.engine.store, _KEPT_SHARE**periods)
+        self._keep(arrival, round, scores, is_in_spell=bool(finding.faults))
+        return True
+
+    def _judge(self, round: Round, scores: Scores | None) -> Finding:
+        if scores is None:
+            return Finding([])
+        others = gate.round_figures(round.missing_rates, round.rows)
+        return gate.judge(scores, others, self.position.usual, self.settings)
+
+    def _suspects(self, round: Round, finding: Finding) -> tuple[Suspect, ...]:
+        """Add a round to them. One that has passed beforehand and still failed is never learnt."""
+        position, saved = self.position, self.checkpoints.saved
+        start, end, is_delayed = position.read, round.after.read, finding.is_delayed
+        size = max(self.feed.min_rows, int((end - start) * finding.share))
+        if earlier := position.suspect:
+            size, is_delayed = 0, is_delayed and bool(earlier.size)
+        to_come = (x for x in position.suspects if saved is None or x.end > saved.read)
+        return *to_come, Suspect(start, end, size, finding.faults[0], is_delayed)
+
+    def _go_back(self, round: Round, finding: Finding) -> None:
+        suspects = self._suspects(round, finding)
+        position = self.checkpoints.restore(self.loop, self.checkpoints.newest())
+        self.position, self.returns = position.moved(suspects=suspects), self.returns + 1
+        self.log.warn(
+            f"The gate refuses a round: {finding.faults[0]}. Training goes back to step "
+            f"{self.loop.progress.step:,}, and judges those rows again in parts."
+        )
+
+    def _pass_over(self, arrival: Arrival, round: Round, cause: str) -> None:
+        """The round's folder is dropped, so its rows never enter the counters."""
+        position, after = self.position, round.after
+        rows = after.read - position.read - (after.dead - position.dead)
+        kept = after.model_dump(include={"offsets", "round", "read", "dead"})
+        self.position = position.moved(**kept, refused=position.refused + rows, is_in_spell=True)
+        self._note(round, f"{arrival.span}: the gate refused these {rows:,} rows, since {cause}.")
+        self._report(arrival, None)
+
+    def _withdraw(self, round: Round, cause: str) -> Round:
+        """The fault lies in labels that have just matured, and not in the rows that just came."""
+        outcomes = self.loop.engine.layout.outcomes
+        left, span = self.world.first(partial(without_matured_labels, round, outcomes))
+        self._note(round, f"The gate refused the delayed labels of {span}, since {cause}.")
+        refused = left.after.refused + round.rows - left.rows
+        return replace(left, after=left.after.moved(refused=refused))
+
+    def _note(self, round: Round, text: str) -> None:
+        add = partial(self.feed.letters.add, round.after.round, [Letter(text)], Forgotten())
+        self.world.first(add)
+        self.log.warn(text)
+
+    def _keep(
+        self, arrival: Arrival, round: Round, scores: Scores | None, is_in_spell: bool
+    ) -> None:
+        position, least = round.after, self.feed.min_rows
+        if scores and scores.size:
+            others = gate.round_figures(round.missing_rates, round.rows)
+            usual = gate.with_round(position.usual, [*scores.figures(slice(None)), *others], least)
+            is_telling = round.rows >= least / 2 or "valid" not in position.results
+            results = position.results | ({"valid": scores.metrics} if is_telling else {})
+            position = position.moved(usual=usual, results=results, is_in_spell=False)
+        is_in_spell |= position.is_in_spell
+        self.position = position.moved(rows=position.rows + round.rows, is_in_spell=is_in_spell)
+        for warning in round.warnings:
+            self.log.warn(warning)
+        self._report(arrival, scores)
+
+    def _reset_reused_rows(self, round: Round) -> None:
+        self._changes["admitted"] += round.admitted
+        self._changes["evicted"] += sum(map(len, round.reused_rows.values()))
+        if any(map(len, round.reused_rows.values())):
+            self.world.agree(lambda: reset_rows(self.loop.engine.store, round.reused_in))
+
+    def _report(self, arrival: Arrival, scores: Scores | None) -> None:
+        position, step = self.position, self.loop.progress.step
+        self.world.first(partial(self.checkpoints.drop_old_rounds, position))
+        lag = max(0.0, time.time() - arrival.arrived) if arrival.arrived else 0.0
+        counts = position.model_dump(include={"read", "rows", "dead", "refused"})
+        maps = self.loop.engine.store.id_maps.statistics().values()
+        counts |= {x: count + sum(one[x] for one in maps) for x, count in self._changes.items()}
+        self.log.plot("stream", step, counts | {"lag_seconds": lag, "backlog": arrival.backlog})
+        if scores and scores.size:
+            self.log.plot("progressive", step, flat(scores.metrics))
+            self.log.say(
+                f"step {step:,}  {position.rows:,} rows  progressive {headline(scores.metrics)}  "
+                f"lag {lag:,.0f} s, {arrival.backlog:,} {self.feed.unit}  "
+                f"ids +{counts['admitted']:,} -{counts['evicted']:,}"
+            )
