@@ -28,7 +28,7 @@ from pyarrow import parquet
 
 from benchmarks.kills import wait_until
 from benchmarks.week import ask, takes_up
-from tests.ranks import Ranks, run_ranks
+from tests.ranks import CONTEXT, Ranks, run_ranks
 from xcrossnet_rec import load, load_config, stream
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.cells.format import FormatConfig
@@ -231,6 +231,7 @@ def trial(options: argparse.Namespace, folder: Path) -> dict[str, bool]:
 
 
 def main() -> None:
+    CONTEXT.set_forkserver_preload([__spec__.name, "torch._dynamo"])
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kafka", action="store_true")
     for name, default in {"kills": 12, "ranks": 2, "seed": 0}.items():

@@ -163,7 +163,7 @@ def test_ids_keep_their_vectors_when_a_capacity_is_added_or_changed(tmp_path):
         assert metrics["id_maps"]["item"]["ids"] == 30
         assert (vectors(tmp_path / str(day), "item", items) == expected).all()
     with pytest.raises(UserError, match="'item' had a capacity and now has none"):
-        prepare(load_config(config, {"train.init_from": str(tmp_path / "2")}))
+        prepare(config, {"train.init_from": str(tmp_path / "2"), "data.columns.item.capacity": 0})
 
 
 def test_a_recommender_gains_a_capacity_and_is_exported(tmp_path):

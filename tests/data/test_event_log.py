@@ -357,7 +357,7 @@ def test_a_day_reads_only_the_latest_events_and_shares_the_others(tmp_path, monk
 def test_a_forgotten_user_leaves_the_log_and_stays_out(tmp_path):
     days = [make_day(day) for day in range(6)]
     lineage = Lineage(tmp_path).give([row for day in days[:4] for row in day]).give(days[4])
-    folder, forgotten = lineage.run / "encoder", Forgotten({"user": id_hashes(["u1"])[0]})
+    folder, forgotten = lineage.run / "encoder", Forgotten({"user": id_hashes(["u1"])[0, :1]})
     spec = Encoder.load(folder).spec
 
     def holders():

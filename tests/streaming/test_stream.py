@@ -25,7 +25,6 @@ from benchmarks.stream_kills import (
 from xcrossnet_rec.cluster.components import stream as component
 from xcrossnet_rec.cluster.job import Job
 from xcrossnet_rec.data.encoder import EncoderSpec
-from xcrossnet_rec.data.store import compaction
 from xcrossnet_rec.data.store.event_log import EventLog
 from xcrossnet_rec.errors import Interrupted
 from xcrossnet_rec.export import compaction
@@ -148,7 +147,7 @@ def test_rows_get_the_features_that_prepare_gives_them(site, published, monkeypa
         return transform(self, rows, training_rows)
 
     monkeypatch.setattr(encoder, "transform", noting)
-    monkeypatch.setattr(compaction, "_FILES", 2)
+    monkeypatch.setattr("xcrossnet_rec.data.store.compaction._FILES", 2)
     site.add(3)
     site.catch_up(overrides)
     assert EventLog.open(site.run / "encoder").index.summaries, "the next rounds start from these"

@@ -78,6 +78,12 @@ def _values(config: Config, stored: Config, left_out: frozenset[str]) -> dict[st
             for name, theirs in values["data"][section].items()
             if theirs and key in theirs and ours.get(name) and ours[name].kind == theirs["kind"]
         }
+    if "capacity" not in config.data.model_fields_set:  # a stream chooses its columns' own
+        for name, one in config.data.columns.items():
+            capacity = getattr(theirs := stored.data.columns.get(name), "capacity", None)
+            is_open = one and not one.model_fields_set & {"hash_size", "max_size"}
+            if capacity and one and theirs and is_open and one.kind == theirs.kind:
+                data["columns"].setdefault(name, {})["capacity"] = capacity
     if stored.data.columns.get(SERVED_POSITION) and SERVED_POSITION not in config.data.columns:
         data["columns"][SERVED_POSITION] = values["data"]["columns"][SERVED_POSITION]
     sections = {name: values[name] for name in ("model", "history", "tasks", "blend")}

@@ -157,6 +157,6 @@ class RoundLearner:
             self.log.plot("progressive", step, flat(scores.metrics))
             self.log.say(
                 f"step {step:,}  {position.rows:,} rows  progressive {headline(scores.metrics)}  "
-                f"lag {lag:,.0f} s, {arrival.backlog:,} {self.feed.unit}  "
+                f"lag {lag:,.0f} s, {self.feed.unit} unread {arrival.backlog:,}  "
                 f"ids +{counts['admitted']:,} -{counts['evicted']:,}"
             )

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import partial
 from math import ceil
 from pathlib import Path
-from typing import Any
 
 from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.config import Config, load_config
@@ -97,7 +96,7 @@ def resumed(config: Config, run: RunFolder, log: TrainingLog) -> Config:
             f"another --out and set train.init_from={run.path}."
         )
     stored = run.config()
-    own = _own_capacities(config, stored) | {"stream": {"min_rows": stored.stream.min_rows}}
+    own = {"stream": {"min_rows": stored.stream.min_rows}}
     config = run.continued(config).with_defaults(own)
     config = config.model_copy(update={"data": with_column_defaults(config.data)})
     for change in run.check_settings(config):
@@ -161,7 +160,6 @@ class Starter:
             raise UserError(f"train.init_from: {parent.path} is not a run folder. Check the path.")
         metrics, spec = parent.final_metrics(), EncoderSpec.load(parent.encoder)
         spec.verify(parent.encoder)
-        config = config.with_defaults(_own_capacities(config, parent.config()))
         child = as_child(load_config(config, {"train.init_from": str(parent.path)}))
         child = load_config(child, {"train.init_from": config.train.init_from})
         config = resolved(child, spec.layout, _ASSUMED_ROWS)
@@ -265,13 +263,3 @@ def _capacities(config: Config, data: Prepared) -> dict[str, dict[str, int]]:
             capacity = room_for(len(counts), int(counts.sum()))
             chosen |= {one.name: {"capacity": capacity} for one in columns}
     return chosen
-
-
-def _own_capacities(config: Config, stored: Config) -> dict[str, Any]:
-    """Return the capacities that a stored run gave its columns, as defaults for `config`."""
-    columns = {
-        name: one.model_dump(include={"capacity"}, exclude_none=True)
-        for name, one in stored.data.columns.items()
-        if one and (ours := config.data.columns.get(name)) and ours.kind == one.kind
-    }
-    return {"data": {"columns": columns}}
