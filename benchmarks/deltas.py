@@ -86,12 +86,11 @@ def seconds_until_served(folder: Path, address: str, number: int, events: int) -
     return time.perf_counter() - start
 
 
-def latencies(folder: Path, versions: list[Any], swaps: int, rows: int) -> str:
+def latencies(folder: Path, versions: list[Any], swaps: int, rows: list[Any]) -> str:
     """Compare the requests from a swap until its first answer with as many before it."""
     served, staged = folder / "replayed", folder / "staged"
     link_folder(versions[0].path, served)
-    known = parquet.read_table(folder / "logs/0001.parquet").drop(["clicked"]).to_pylist()
-    body, usual, applying, took = json.dumps({"rows": known[:rows]}), [], [], []
+    body, usual, applying, took = json.dumps({"rows": rows}), [], [], []
 
     def ask(times: list[float]) -> str:
         start = time.perf_counter()
@@ -148,7 +147,10 @@ def measure(folder: Path, size: int, options: Any) -> None:
     finally:
         trainer.kill()
         trainer.join()
-    print(latencies(folder, xc.versions(folder / "bundle")[1:-1], options.swaps, options.rows))
+    rows = parquet.read_table(folder / "logs/0001.parquet").drop(["clicked"]).to_pylist()
+    print(
+        latencies(folder, xc.versions(folder / "bundle")[1:-1], options.swaps, rows[: options.rows])
+    )
 
 
 def main() -> None:
