@@ -2,7 +2,9 @@
 
 import logging
 import os
+import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +16,7 @@ from xcrossnet_rec.serving.metrics import ServerMetrics
 from xcrossnet_rec.terminal import printable
 
 _log = logging.getLogger("uvicorn.error")
+_WORK_SECONDS, _PAUSE_SECONDS = 0.0003, 0.0006
 
 
 class LiveBundle:
@@ -36,7 +39,9 @@ class LiveBundle:
             return
         self._seen = state
         try:
-            self.live.move_to(self._load(self.current))
+            with _giving_way():
+                bundle = self._load(self.current)
+            self.live.move_to(bundle)
         except Exception as error:  # whatever is wrong with it, the old bundle still works
             self._monitor.reloaded(succeeded=False)
             _log.error("Keeping bundle %s. %s", self.current.manifest.id, printable(str(error)))
@@ -72,3 +77,24 @@ class LiveBundle:
         except OSError:
             return None
         return {(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats}
+
+
+@contextmanager
+def _giving_way() -> Iterator[None]:
+    """Have this thread pause often, since it shares the interpreter's lock with requests.
+
+    A request lets go of that lock in each call to NumPy, and could wait 5 ms to get it back.
+    """
+    former, due = sys.getprofile(), 0.0
+
+    def pause(*_: object) -> None:
+        nonlocal due
+        if time.perf_counter() > due:
+            time.sleep(_PAUSE_SECONDS)
+            due = time.perf_counter() + _WORK_SECONDS
+
+    sys.setprofile(pause)
+    try:
+        yield
+    finally:
+        sys.setprofile(former)

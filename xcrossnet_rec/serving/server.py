@@ -1,5 +1,6 @@
 """Run the server: its socket, its workers and its stop."""
 
+import gc
 import os
 import socket
 import sys
@@ -69,6 +70,7 @@ def serve(
     if token is not None and token.split() != [token]:
         raise UserError("The token is empty or holds spaces. Give one word, or no token.")
     if workers == 1:
+        gc.freeze()  # or freeing each replaced bundle would walk through all that was imported
         app: ASGIApp | partial[ASGIApp] = create_app(settings)
     else:
         open_store(store or "")
@@ -115,6 +117,7 @@ def _supervise(config: uvicorn.Config, listener: socket.socket) -> None:
 
 def _worker_app(settings: ServerSettings, supervisor: int) -> ASGIApp:
     die_with(supervisor)  # an orphan would go on holding the port
+    gc.freeze()
     try:
         return create_app(settings)
     except UserError as error:
