@@ -34,7 +34,7 @@ def export(folder: Path) -> Path:
     draw = random.Random(0)
     rows = [f"{START - x},{x % 9},{x % ITEMS},{draw.randrange(2)}" for x in range(1, 2001)]
     (folder / "log.csv").write_text("\n".join(["time,user,item,clicked", *rows]))
-    counters = {"shown": {"kind": "counter", "by": "item", "scale": "none"}}
+    counters = {"shown": {"kind": "counter", "by": "item"}}
     counters["rate"] = {"kind": "counter", "by": "item", "of": "clicked"}
     data = {"train": folder / "log.csv", "cache": folder / "cache", "label": "clicked", "lag": "1m"}
     data |= {"columns": {"item": "category", **counters}, "split": {"by": "time", "time": "time"}}
