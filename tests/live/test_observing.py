@@ -56,7 +56,7 @@ def test_a_click_is_seen_at_once_and_only_after_its_time(model):
     [
         (EVENT | {"spent": "a lot"}, r"events\[2\], column 'spent': 'a lot' is not a number"),
         (EVENT | {"label": "maybe"}, r"events\[2\], column 'label': 'maybe' is not a binary"),
-        (EVENT | {"time": "soon"}, r"events\[2\], column 'time': 'soon'"),
+        (EVENT | {"time": "soon"}, r"events\[2\], column 'time': 'soon' .* form. Fix it.$"),
         (EVENT | {"time": None}, r"events\[2\], column 'time': the time is missing"),
         (EVENT | {"time": time.time() + 86_400}, r"events\[2\], column 'time'.*5 minutes ahead"),
         (EVENT | {"user": ["u1", "u2"]}, r"events\[2\], column 'user'"),
@@ -65,6 +65,11 @@ def test_a_click_is_seen_at_once_and_only_after_its_time(model):
         ({k.replace("ret", "rte"): x for k, x in EVENT.items()}, r"events\[2\] has 'rteurned'"),
         (EVENT | {"note": "x" * 20_000}, r"events\[2\] has 20,\d+ bytes, and the limit is 16,384"),
         (EVENT | {"note": object()}, r"events\[2\] holds a value that is not text"),
+        (EVENT | {"user": {"id": "u1"}}, r"^events\[2\], column 'user': an object is not"),
+        (
+            EVENT | dict.fromkeys(map(str, range(300))),
+            r"^events\[2\]: the rows so far have 307 col",
+        ),
         ("u1,3", r"events\[2\] is not an object"),
     ],
 )

@@ -96,6 +96,8 @@ def test_while_redis_is_down_answers_are_marked_and_events_refused(bundle, cells
         answer = server.client.post("/rank", json={"context": USER, "candidates": [1]})
         assert answer.headers["X-Live-State"] == "degraded" and answer.json()["degraded"]
         assert served(server) == scores(load(bundle))
+        assert server.metric("xcrossnet_stale_answers_total", cause="degraded") == 2
+        assert server.metric("xcrossnet_events_total", outcome="stored") == len(NEW)
         for route, rows in {"events": [EVENT], "items": [{"item": 1}]}.items():
             refused = server.client.post(f"/{route}", json={route: rows})
             assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")

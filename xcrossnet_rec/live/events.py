@@ -1,7 +1,8 @@
 """Check posted events, and read stored ones, as the lines of a JSON log would be read."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from xcrossnet_rec.bundle.events import OWN_ID, Interactions
 from xcrossnet_rec.bundle.request import TooLarge
-from xcrossnet_rec.bundle.rows import BadRows, blamed_on_rows
+from xcrossnet_rec.bundle.rows import BadRows
 from xcrossnet_rec.bundle.spelling import Row, Spelling
 from xcrossnet_rec.cells import BadCells, Tokens
 from xcrossnet_rec.cells.texts import column_of
@@ -31,11 +32,14 @@ from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.live.store import Entry
 
 MOST_BYTES = 16_384
-"""Of one event, or of one cell of an item."""
+"""Of one event or item."""
+OTHER_COLUMNS = 200
+"""How many more columns a batch may have than the training log."""
 FUTURE = 300 * SECOND
 """How far an event's time may be ahead of the server's clock."""
 
-_ORIGIN, _IS_OWN = "In the batch", to_json(OWN_ID)
+_ORIGIN, _IS_OWN = "The batch", to_json(OWN_ID)
+_OF_THE_CONFIG = re.compile(r"\. (Fix it, or |Make the column |Add it to data\.|Set data\.).*")
 
 
 class ParsedEvents(NamedTuple):
@@ -155,14 +159,17 @@ class EventReader:
     def _block(self, bodies: Sequence[bytes], everything: bool = False) -> Block:
         format = self._strict.schema.format
         request = replace(self._request, format=format, everything=everything)
-        with blamed_on_rows():
-            block = parse_lines(b"\n".join(bodies), 0, request, _ORIGIN, "events[{}]")
+        known = self._parser.schema.log_columns or self._parser.schema.inputs
+        most = max(len(known), len(request.columns)) + OTHER_COLUMNS
+        with _blamed_on_events():
+            block = parse_lines(b"\n".join(bodies), 0, request, _ORIGIN, "events[{}]", most)
             return reshaped(block, request)
 
     def _checked(self, rows: Sequence[Row], block: Block, now: int) -> ParsedEvents | None:
         if not self._is_read:
             return None
-        with blamed_on_rows():
+        with _blamed_on_events():
+            self._refuse_objects(rows)
             self._spelling.refuse_slips(rows, None, "events[{}]")
             self._refuse_absent(rows, block)
             parsed = self._strict.parse(block.filled(self._bare), every_row=True)
@@ -181,6 +188,16 @@ class EventReader:
     def _bare(self) -> tuple[str, ...]:
         """What an event must give. An adapter asks for its own columns."""
         return () if self._parser.schema.adapter else self._parser.tables.bare(self._wanted)
+
+    def _refuse_objects(self, rows: Sequence[Row]) -> None:
+        """A file's reader would take an object's text for an id."""
+        for name in self._wanted:
+            cells = [row.get(name) for row in rows]
+            if dict in (types := list(map(type, cells))):
+                raise BadRows(
+                    f"events[{types.index(dict)}], column '{name}': an object is not a single "
+                    "value. Fix it."
+                )
 
     def _refuse_absent(self, rows: Sequence[Row], block: Block) -> None:
         """A null says that a value is missing. A key that is left out is more often a mistake."""
@@ -209,6 +226,16 @@ class EventReader:
             if is_joined and one.source not in block.table.column_names:
                 found[one.source] = [x or None for x in tokens.values.take(tokens.codes).tolist()]
         return found
+
+
+@contextmanager
+def _blamed_on_events() -> Iterator[None]:
+    """Advice to change the config is of no use to one who posts."""
+    try:
+        yield
+    except UserError as error:
+        message = str(error).removeprefix(f"{_ORIGIN}, ")
+        raise BadRows(_OF_THE_CONFIG.sub(". Fix it.", message)) from None
 
 
 def interaction_inputs(schema: Schema) -> list[Column]:

@@ -46,7 +46,7 @@ class Service:
         self.monitor = ServerMetrics()
         self.arms = Arms(settings, self.monitor)
         self.bundles, self.drift = self.arms.control, DriftMonitor(self.arms.live)
-        self.writing = WritingRoutes(settings, [*self.arms.live.values()])
+        self.writing = WritingRoutes(settings, [*self.arms.live.values()], self.monitor)
         self.before_events, self.on_events = self.writing.before_events, self.writing.on_events
         self.on_answer: list[Callable[[Answered], None]] = [self.drift.on_answer]
         """Each is told of every answer, before it is sent."""
@@ -168,6 +168,7 @@ class Service:
             headers[ARM_HEADER] = answered.assigned.arm
         if staleness := answered.bundle.staleness:
             headers[STATE_HEADER], answer["degraded"] = staleness, True
+            self.monitor.stale(staleness).inc()
         return Response(
             to_json(answer, inf_nan_mode="null"), media_type="application/json", headers=headers
         )

@@ -38,6 +38,10 @@ class ServerMetrics:
         logged = self._counter("logged_requests", "Pages for the request log.", "outcome")
         self.logged = cache(logged.labels)
         self.late_events = self._counter("late_events", "Events past their request's window.")
+        self.events = cache(self._counter("events", "Posted events.", "outcome").labels)
+        self.stale = cache(
+            self._counter("stale_answers", "Answers that lack events.", "cause").labels
+        )
         self._reloads = self._counter("reloads", "Replaced bundles, a worker.", "outcome")
         for outcome in ("taken", "refused"):
             self._reloads.labels(outcome)

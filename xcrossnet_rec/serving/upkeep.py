@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from xcrossnet_rec.bundle.ledger import LEDGER_FILE, Ledger, ledger_folder
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.config.derive import LIVE_LAG
-from xcrossnet_rec.config.derive import LIVE_LAG
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.live.follower import LiveModel
 from xcrossnet_rec.live.store import StoreDown

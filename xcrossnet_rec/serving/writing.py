@@ -15,6 +15,7 @@ from xcrossnet_rec.live.store import StoreDown
 from xcrossnet_rec.serving import messages
 from xcrossnet_rec.serving.limits import M, RequestQueue, parse_body, values_allowed
 from xcrossnet_rec.serving.messages import Refusal
+from xcrossnet_rec.serving.metrics import ServerMetrics
 from xcrossnet_rec.serving.settings import ServerSettings
 
 Rows = list[Any]
@@ -27,7 +28,10 @@ _GIVE_TOKEN = "Start the server with --token-file FILE, and send 'Authorization:
 class WritingRoutes:
     """Each coroutine answers one route, and its docstring describes that route."""
 
-    def __init__(self, settings: ServerSettings, models: Sequence[LiveModel[Bundle]]) -> None:
+    def __init__(
+        self, settings: ServerSettings, models: Sequence[LiveModel[Bundle]], monitor: ServerMetrics
+    ) -> None:
+        self._monitor = monitor
         """The `models` share a store, so a batch is posted through one of them."""
         self._settings, self._models = settings, models
         self._queue = RequestQueue(settings, blocks=True)  # so that a slow disk holds up no page
@@ -57,6 +61,8 @@ class WritingRoutes:
             receipt = first.post_events(rows)
         except StoreDown as error:
             raise _unavailable(error) from None
+        for outcome, count in receipt._asdict().items():
+            self._monitor.events(outcome).inc(count)
         for listener in self.on_events:
             listener(rows)
         return JSONResponse({"accepted": len(rows), **receipt._asdict()})

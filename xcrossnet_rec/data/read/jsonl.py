@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from xcrossnet_rec.cells.format import MAX_NESTING
+from xcrossnet_rec.cells.format import MAX_COLUMNS, MAX_NESTING
 from xcrossnet_rec.cells.texts import column_of, float_text
 from xcrossnet_rec.data.read.blocks import Block, PendingBlock, ReadRequest, match_columns
 from xcrossnet_rec.data.read.files import InputFile
@@ -31,7 +31,12 @@ def read_jsonl(file: InputFile, request: ReadRequest) -> Iterator[PendingBlock]:
 
 
 def parse_lines(
-    text: bytes, first_line: int, request: ReadRequest, origin: str, place: str = "line {}"
+    text: bytes,
+    first_line: int,
+    request: ReadRequest,
+    origin: str,
+    place: str = "line {}",
+    most_columns: int = MAX_COLUMNS,
 ) -> Block:
     """Read whole lines. Numbers keep their digits, as text."""
     fraction = str if request.format.verbatim_ids else _fraction
@@ -55,7 +60,12 @@ def parse_lines(
             )
             layout = layouts[keys] = {name: keys[at] for name, at in found.items()}
             cells |= {name: [None] * len(lines) for name in layout if name not in cells}
-            match_columns(list(cells), (), origin)  # for its limit on columns
+            if len(cells) > most_columns:
+                raise UserError(
+                    f"{origin}, {place.format(number)}: the rows so far have {len(cells):,} "
+                    f"columns, and the limit is {most_columns:,}. Keep only those that the model "
+                    "needs."
+                )
         for name, column in cells.items():
             column.append(row[layout[name]] if name in layout else None)
         lines.append(number)
