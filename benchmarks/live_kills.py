@@ -72,8 +72,12 @@ class Process:
         self._start()
 
     def kill_a_worker(self) -> None:
-        workers = [x for x in self.process.children() if "spawn_main" in " ".join(x.cmdline())]
-        random.choice(workers).kill()
+        while True:  # until one has come back, if both are dead
+            with suppress(psutil.NoSuchProcess, IndexError):
+                children = filter(_is_alive, self.process.children())
+                workers = [x for x in children if "spawn_main" in " ".join(x.cmdline())]
+                return random.choice(workers).kill()
+            time.sleep(0.05)
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -127,6 +127,7 @@ def test_an_event_is_joined_with_a_posted_item_and_taken_back_as_it_was_counted(
     ("bad", "message"),
     [
         ({"item": 9, "price": "cheap"}, r"items\[1\], column 'price': 'cheap' is not a number"),
+        ({"item": 9, "seller": ["s1"]}, r"items\[1\], column 'seller'.* is not a single value"),
         ({"price": 3}, r"items\[1\] has no 'item'"),
         ({"item": 9, "pricce": 3}, r"items\[1\] has 'pricce'"),
         ({"item": 9, "withdrawn": "no"}, r"items\[1\], column 'withdrawn'"),

@@ -122,7 +122,7 @@ class ItemReader:
                     if refuse:
                         place = f"{_PLACE.format(bad[0])}, column '{name}'"
                         cell = quoted_cell(cells[bad[0]])
-                        raise BadRows(f"{place}: {cell} {fault.reason}. {fault.fix}") from None
+                        raise BadRows(f"{place}: {cell} {fault.reason}. Fix it.") from None
                     for at in bad:
                         cells[at] = None
 
@@ -157,7 +157,7 @@ class ItemReader:
         column = column_of(cells, numbers=is_number)
         texts = as_text(column, self._format, flat=True)
         for one in inputs:
-            one.parse(texts, self._format)
+            one.parse(column, self._format)
         return pc.if_else(column.is_valid(), texts, None)
 
 
