@@ -31,10 +31,11 @@ from xcrossnet_rec.columns.base import Column
 from xcrossnet_rec.columns.category import Category
 from xcrossnet_rec.columns.encoder import FeatureEncoder, Features, RawColumns
 from xcrossnet_rec.columns.transforms import FieldTransform, Transform
-from xcrossnet_rec.data.derive.side_table import KEY, SideTable, key_columns
+from xcrossnet_rec.data.derive.side_table import KEY, Hashes, Header, SideTable, key_columns
 
 # Beside a model's features, rows carry what it takes to look more up. No column has these names.
 _TIME, _KEY, _BLANK, _FOUND = "\0time", "\0key/", "\0blank/", "\0found/"
+_TEXTS = pa.large_list(pa.large_string())
 _ROWS_AT_A_TIME = 1 << 14
 # What counts as one value of a request. Stored values cost far less than JSON's.
 _RAW_BYTES, _ENCODED_BYTES, _ENCODED_ITEMS = 32, 256, 8
@@ -77,7 +78,9 @@ class FeatureStore:
         """In the order in which they are asked."""
         for name, table in side.tables.items():
             columns = [column for column in table.columns if column in reader.known]
-            if name not in files:
+            if isinstance(table, ComputedTable):
+                self.tables[name] = ComputedFeatureTable(self, name, table, columns)
+            elif name not in files:
                 self.tables[name] = FeatureTable(self, name, table, columns)
             elif len(files[name]) == 1:
                 self.tables[name] = MappedFeatureTable(self, name, table, columns, files[name][0])
@@ -170,15 +173,48 @@ class FeatureTable:
             shutil.copyfileobj(items, file)
 
     def _encode(self, rows: pa.Table | pa.RecordBatch) -> Features:
-        raw = {name: rows[name] for name in self.features}
-        if self.is_listing:
-            return self._store.encode(raw, self._place)
-        blanks = {_BLANK + name: np.asarray(cells.is_null()) for name, cells in raw.items()}
-        return self._store.encoder.encode(raw, self._place) | blanks  # state has no markers
+        return self._store.encode({name: rows[name] for name in self.features}, self._place)
 
     def _unknown(self) -> Features:
         """Return the features of a key that the table lacks."""
         return self._encode(self.raw.defaults(list(self.features)))
+
+
+class ComputedTable(SideTable):
+    """A side table that stores no row, and computes those that it is asked for, as of a time."""
+
+    def __init__(self, header: Header, columns: tuple[str, ...]) -> None:
+        super().__init__(SideTable.of(header, pa.table({KEY: np.zeros(0, np.uint64)})).table)
+        self.columns, self.is_as_of = columns, True
+
+    def cells(self, keys: Hashes, columns: Sequence[str], times: Any) -> dict[str, list[Any]]:
+        """Return Python's values, of which a few cost far less than Arrow's."""
+        raise NotImplementedError
+
+    def lookup(
+        self, parts: Sequence[Hashes], columns: Sequence[str] | None = None, times: Any = None
+    ) -> tuple[pa.Table, NDArray[np.bool_]]:
+        keys = key_columns(parts)[KEY]
+        cells = self.cells(keys, self.columns if columns is None else columns, times)
+        types = {
+            name: _TEXTS if x and isinstance(x[0], list) else "f4" for name, x in cells.items()
+        }
+        arrays = {name: pa.array(x, types[name], from_pandas=True) for name, x in cells.items()}
+        return pa.table(arrays), np.ones(len(keys), bool)
+
+
+class ComputedFeatureTable(FeatureTable):
+    raw: ComputedTable
+
+    def lookup(self, keys: Sequence[Any], times: Any, budget: Budget) -> tuple[Features, Any]:
+        if times is not None:
+            *keys, times = np.broadcast_arrays(*keys, times)
+        key = keys[0] if len(keys) == 1 else key_columns(np.broadcast_arrays(*keys))[KEY]
+        cells, found = self.raw.cells(key, list(self.features), times), np.ones(len(key), bool)
+        lists = (one for own in cells.values() if isinstance(own[0], list) for one in own)
+        budget.spend(sum(map(len, lists)) // _ENCODED_ITEMS)
+        blanks = dict.fromkeys((_BLANK + name for name in cells), ~found)  # nothing comes after it
+        return self._store.encoder.encode(cells, self._place) | blanks, found
 
 
 class MappedFeatureTable(FeatureTable):

@@ -143,8 +143,7 @@ class LiveModel(Generic[M]):
         """Refuse events that another model is to post, if this one could not count them."""
         if self.reads_events and (bodies := as_bodies(rows)):
             self._require_store()
-            for reader in self._view.readers.values():
-                reader.check(rows, bodies, time.time_ns() // 1000)
+            self._view.reader.entries(rows, bodies, time.time_ns() // 1000)
 
     def post_items(self, rows: Sequence[Any]) -> None:
         """Store them durably, or none of them."""

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from xcrossnet_rec.bundle.feature_store import ComputedTable
 from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.data.derive.clock import NEVER, SECOND, Moments, as_moments
 from xcrossnet_rec.data.derive.derivations import Derivation, EventKeys, id_input, tick_of
@@ -142,27 +143,22 @@ class HeldEvents:
         return combine([moments.view(np.uint64), *(ids[name] for name in self._own)])
 
 
-class LiveTable(SideTable):
-    """Stands in for the state tables of one key, and computes its rows when it is asked."""
+class LiveTable(ComputedTable):
+    """Stands in for the state tables of one key."""
 
     def __init__(
         self, state: LiveState, stored: SideTable, timelines: Sequence[LiveTimeline]
     ) -> None:
-        super().__init__(SideTable.of(stored.header, pa.table({KEY: np.zeros(0, "u8")})).table)
-        self._state, self.is_as_of = state, True
+        self._state = state
         self._timelines = {one.derivation.column.source: one for one in timelines}
-        self.columns = tuple(self._timelines)
+        super().__init__(stored.header, tuple(self._timelines))
 
-    def lookup(
-        self, parts: Sequence[Hashes], columns: Sequence[str] | None = None, times: Any = None
-    ) -> tuple[pa.Table, NDArray[np.bool_]]:
+    def cells(self, keys: Hashes, columns: Sequence[str], times: Any) -> dict[str, list[Any]]:
         """A row with no time sees every event."""
-        keys, end = key_columns(parts)[KEY], self._state.end
-        moments = np.full(len(keys), NEVER) if times is None else as_moments(times.copy())
-        moments[moments <= NEVER] = end
-        names = self.columns if columns is None else columns
-        cells = {name: self._timelines[name].cells(keys, moments, end) for name in names}
-        return pa.table(cells), np.ones(len(keys), bool)
+        moments = np.full(len(keys), end := self._state.end)
+        if times is not None:
+            moments = np.where(np.isnan(times), end, as_moments(times))
+        return {name: self._timelines[name].cells(keys, moments, end) for name in columns}
 
 
 def _run(one: Derivation, keys: EventKeys, signs: Any, cells: pa.Array) -> Run:

@@ -6,15 +6,16 @@ add up over the runs, so an event is taken back by adding it with a count of -1.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from xcrossnet_rec.arrays import spans
 from xcrossnet_rec.data.derive.clock import DAY, NEVER, SECOND, Moments, as_moments
 from xcrossnet_rec.data.derive.derivations import Derivation
 from xcrossnet_rec.data.derive.side_table import KEY, NO_KEY, Hashes, SideTable
@@ -25,6 +26,7 @@ SINGLE_EVENTS = 100_000
 WINDOW_EVENTS, WINDOW_STEPS = 250_000, 256
 """A window that holds more events than that moves in so many steps."""
 _SMALLEST_RUN, _GROWTH = 1024, 6
+_FEW_BATCHES = 2  # of a bundle's timeline are all asked, which is quicker than choosing
 _SPARE_ITEMS = 8  # beyond a history's length, which move up when others are taken back
 _DUST = 1e-9  # what rounding leaves of a count that was taken back
 
@@ -111,18 +113,17 @@ class _Sums(Run):
     last: int = -NEVER
     """No event lies outside those two moments."""
 
-    def before(self, keys: Hashes, moments: Moments, span: tuple[int, int], half_life: int) -> Any:
-        """Return `[2, B]`. `span` has the least of the `moments` and the greatest."""
-        if span[1] <= self.first:
-            return 0.0
-        is_all = span[0] > self.last
-        rows = (
-            self.keys.searchsorted(keys, "right") if is_all else self.ends_before(keys, moments)
-        ) - 1
-        weights = (self.keys[rows] == keys) & (rows >= 0)
+    def before(self, keys: Hashes, moments: Moments, earliest: int, half_life: int) -> Any:
+        """Return the counts and totals from before the `moments`. `earliest` is their least."""
+        if earliest > self.last:
+            rows = self.keys.searchsorted(keys, "right") - 1
+            weights = self.keys[rows] == keys
+        else:
+            rows = self.ends_before(keys, moments) - 1
+            weights = (self.keys[rows] == keys) & (rows >= 0)
         if half_life:
             weights = weights * np.exp2(np.minimum(self.times[rows] - moments, 0) / half_life)
-        return np.array([one[rows] for one in self.running]) * weights
+        return self.running[0][rows] * weights, self.running[1][rows] * weights
 
 
 class LiveTimeline:
@@ -148,22 +149,22 @@ class LiveTimeline:
             merged = self._folded(merged, int(np.median(events.times)))
         self.runs = (*runs, *map(self._indexed, filter(len, [merged])))
 
-    def cells(self, keys: Hashes, times: Moments, end: int) -> pa.Array:
+    def cells(self, keys: Hashes, times: Moments, end: int) -> list[Any]:
         """Return the raw cells of requests at these `times`, when the events reach to `end`."""
         return self._cells(keys, np.maximum(self.derivation.live_moments(times, end), self._floor))
 
-    def _runs_of(self, keys: Hashes) -> Iterator[tuple[Any, Run]]:
+    def _runs_of(self, keys: Hashes) -> Iterator[tuple[Any, Any]]:
         """Yield the bundle's runs and then the posted ones, each with the keys that it may hold."""
-        for at, batch in self._stored.batches_of(keys) if self._whole is None else ():
-            yield at, self._of_batch(batch)
-        for run in (*(self._whole or ()), *self.runs):
+        if len(stored := self._stored_runs) > _FEW_BATCHES or self._stored.layers[1:]:
+            for at, batch in self._stored.batches_of(keys):
+                yield at, self._of_batch(batch)
+            stored = []
+        for run in (*stored, *self.runs):
             yield slice(None), run
 
     @cached_property
-    def _whole(self) -> list[Run] | None:
-        """The bundle's one run, unless it has several that the keys must be shared among."""
-        batches = [] if self._stored.layers[1:] else self._stored.table.to_batches()
-        return [*map(self._of_batch, filter(len, batches))] if len(batches) == 1 else None
+    def _stored_runs(self) -> list[Run]:
+        return [self._of_batch(x) for x in self._stored.layers[-1].table.to_batches() if len(x)]
 
     def _horizon(self, run: Run, now: int) -> int:
         """Return the moment before which no request will ask any more."""
@@ -184,7 +185,7 @@ class LiveTimeline:
         """Replace old events with the few that stand for them, so that memory follows the keys."""
         raise NotImplementedError
 
-    def _cells(self, keys: Hashes, moments: Moments) -> pa.Array:
+    def _cells(self, keys: Hashes, moments: Moments) -> list[Any]:
         raise NotImplementedError
 
 
@@ -193,22 +194,19 @@ class LiveHistory(LiveTimeline):
         keys, times, ties = (batch[name].to_numpy() for name in (KEY, TIME, TIE_BREAK))
         return Run(keys, times, np.broadcast_to(1.0, len(keys)), batch[VALUE], ties)
 
-    def _cells(self, keys: Hashes, moments: Moments) -> pa.Array:
-        most, everyone, found = self.derivation.items, np.arange(len(keys)), []
+    def _cells(self, keys: Hashes, moments: Moments) -> list[Any]:
+        found: list[list[Any]] = [[] for _ in keys]
+        most, everyone = self.derivation.items, np.arange(len(keys))
         for at, run in self._runs_of(keys):
             ends = run.ends_before(keys[at], moments[at])
-            lengths = np.minimum(ends - run.keys.searchsorted(keys[at]), most + _SPARE_ITEMS)
-            if lengths.any():
-                own = run[spans(ends - lengths, lengths)]
-                found.append(replace(own, keys=everyone[at].repeat(lengths)))
-        if not found:
-            return pa.array([[]] * len(keys), pa.large_list(pa.large_string()))
-        events = Run.joined(found).condensed()
-        rows = np.arange(len(events)).repeat(np.maximum(events.counts, 0).astype(np.intp))
-        ends = events.keys[rows].searchsorted(np.arange(len(keys) + 1))
-        lengths = np.minimum(ends[1:] - ends[:-1], most)
-        items = events.values.take(rows[spans(ends[1:] - lengths, lengths)])
-        return pa.LargeListArray.from_arrays(np.concatenate([[0], lengths.cumsum()]), items)
+            starts = np.maximum(run.keys.searchsorted(keys[at]), ends - most - _SPARE_ITEMS)
+            for owner, start, end in zip(
+                *(x.tolist() for x in (everyone[at], starts, ends)), strict=True
+            ):
+                if start < end:
+                    parts = run.times, run.ties, run.counts, run.values
+                    found[owner] += zip(*(one[start:end].tolist() for one in parts), strict=True)
+        return [_items_of(events)[-most:] for events in found]
 
     def _folded(self, run: Run, now: int) -> Run:
         is_old = run.times < self._horizon(run, now)
@@ -236,23 +234,27 @@ class LiveCounter(LiveTimeline):
         keys, times, counts, totals = (batch[x].to_numpy() for x in (KEY, TIME, COUNT, VALUE))
         return _Sums(keys, times, counts, totals, None, (counts, totals), NEVER, self.end - 1)
 
-    def _cells(self, keys: Hashes, moments: Moments) -> pa.Array:
-        one, size, span = self.derivation, len(keys), (int(moments.min()), int(moments.max()))
+    def _cells(self, keys: Hashes, moments: Moments) -> list[Any]:
+        one, size, times = self.derivation, len(keys), moments.tolist()
+        earliest, latest = min(times), max(times)
         if one.has_prior:
-            overall = moments[:1] if span[0] == span[1] else moments
+            overall = moments[:1] if earliest == latest else moments
             keys = np.concatenate([keys, np.full(len(overall), ALL_KEYS, "u8")])
             moments = np.concatenate([moments, overall])
-        sums, opening = np.zeros((2, len(keys))), (span[0] - one.window, span[1] - one.window)
-        run: Any
+        counts, totals = sums = np.zeros((2, len(keys)))
         for at, run in self._runs_of(keys):
-            if not one.window or run.last >= opening[0]:
-                sums[:, at] += run.before(keys[at], moments[at], span, one.half_life)
-            if one.window and run.last >= opening[0]:
-                sums[:, at] -= run.before(keys[at], moments[at] - one.window, opening, 0)
-        sums *= sums[0] > (0 if one.half_life else _DUST)
+            if run.first >= latest or (one.window and run.last < earliest - one.window):
+                continue
+            count, total = run.before(keys[at], moments[at], earliest, one.half_life)
+            if one.window and run.first < latest - one.window:
+                left = run.before(keys[at], moments[at] - one.window, earliest - one.window, 0)
+                count, total = count - left[0], total - left[1]
+            counts[at] += count
+            totals[at] += total
+        sums *= counts > (0 if one.half_life else _DUST)
         if one.has_prior:
-            return one.means(*sums[:, :size], *sums[:, size:])
-        return pa.array(sums[0].astype(np.float32))
+            counts = one.means(counts[:size], totals[:size], counts[size:], totals[size:])
+        return list(counts.tolist())
 
     def _running(self, run: Run) -> tuple[Floats, Floats]:
         sums, places = np.stack([run.counts, run.values]), np.arange(len(run))
@@ -284,17 +286,17 @@ class LiveCounter(LiveTimeline):
 
 
 class LiveAge(LiveTimeline):
-    def _cells(self, keys: Hashes, moments: Moments) -> pa.Array:
+    def _of_batch(self, batch: pa.RecordBatch) -> Run:
+        return Run(*(batch[x].to_numpy() for x in (KEY, TIME, COUNT, VALUE)))
+
+    def _cells(self, keys: Hashes, moments: Moments) -> list[Any]:
         """A key's first event in each run counts, unless it only takes another back."""
         firsts = moments.copy()
-        runs: list[tuple[Any, Any]] = [(slice(None), run) for run in self.runs]
-        for at, batch in self._stored.batches_of(keys):
-            runs.append((at, Run(*(batch[x].to_numpy() for x in (KEY, TIME, COUNT, VALUE)))))
-        for at, run in runs:
+        for at, run in self._runs_of(keys):
             rows = run.keys.searchsorted(keys[at]).clip(max=len(run) - 1)
             counts = (run.keys[rows] == keys[at]) & (run.counts[rows] > 0)
             firsts[at] = np.minimum(firsts[at], np.where(counts, run.times[rows], firsts[at]))
-        return pa.array(((moments - firsts) / SECOND).astype(np.float32))
+        return list(((moments - firsts) / SECOND).tolist())
 
     def _folded(self, run: Run, now: int) -> Run:
         return run[np.flatnonzero(_begins(run.keys) | (run.times >= self._horizon(run, now)))]
@@ -303,6 +305,21 @@ class LiveAge(LiveTimeline):
 def live_timeline(derivation: Derivation, stored: SideTable) -> LiveTimeline:
     kind = LiveHistory if derivation.item else LiveAge if derivation.is_age else LiveCounter
     return kind(derivation, stored)
+
+
+def _items_of(events: list[tuple[int, int, float, str | None]]) -> list[str | None]:
+    """Put a history's items in order, less those that were taken back.
+
+    Each event is its time, its tie, its count and its item, which one that takes back may lack.
+    """
+    events.sort(key=itemgetter(0, 1))
+    if all(event[2] == 1 for event in events):
+        return [event[3] for event in events]
+    items: list[str | None] = []
+    for _, copies in groupby(events, itemgetter(0, 1)):
+        *_, counts, texts = zip(*copies, strict=True)
+        items += [next((text for text in texts if text is not None), None)] * round(sum(counts))
+    return items
 
 
 def _begins(*columns: NDArray[Any]) -> NDArray[np.bool_]:

@@ -116,11 +116,11 @@ class Derivation:
         """
         return np.maximum(self.moments(times), np.minimum(times, end) - self.delay)
 
-    def means(self, counts: Any, totals: Any, *overall: Any) -> pa.Array:
+    def means(self, counts: Any, totals: Any, *overall: Any) -> NDArray[np.float32]:
         """Smooth each key's mean towards that of the `overall` count and total."""
         with np.errstate(invalid="ignore", divide="ignore"):  # missing while nothing is known
             means = (totals + self.smoothing * overall[1] / overall[0]) / (counts + self.smoothing)
-        return pa.array(means.astype(np.float32), mask=~np.isfinite(means))
+        return np.where(np.isfinite(means), means, np.nan).astype(np.float32)
 
     def cells(self, columns: Mapping[str, Any], targets: Any, new: NDArray[np.bool_]) -> pa.Array:
         """Return each row's amount or item's key, and null if it does not count or is not `new`."""

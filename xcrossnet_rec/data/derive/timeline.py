@@ -192,7 +192,8 @@ def counter_cells(
     if not derivation.has_prior:
         return pa.array(counts.astype(np.float32))
     prior = _sums_at(pl.Series(MOMENT, moments), overall, derivation)
-    return derivation.means(counts, totals, *(x.to_numpy() for x in prior))
+    means = derivation.means(counts, totals, *(x.to_numpy() for x in prior))
+    return pa.array(means, from_pandas=True)
 
 
 def _running_sums(derivation: Derivation) -> pl.Expr:
