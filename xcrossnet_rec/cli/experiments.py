@@ -101,7 +101,12 @@ def explain(
         str | None, typer.Option(metavar="LABEL", help="The task to explain. Unset: the main one.")
     ] = None,
     store: Annotated[
-        str | None, typer.Option(metavar="URL", help="A bundle's live store, as for `serve`.")
+        str | None,
+        typer.Option(
+            metavar="URL",
+            envvar="XCROSSNET_STORE",
+            help="A bundle's live store. Unset: the one that it has been served with.",
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

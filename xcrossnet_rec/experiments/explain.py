@@ -35,8 +35,8 @@ def explain(
         return explain_bundle(Path(run), source, row, task, store)
     if not Path(run).exists():
         raise UserError(f"{run} does not exist. Name the --out of `xcrossnet train` or `export`.")
-    if store is not None or isinstance(source, Mapping):
-        raise UserError(f"{run} is no bundle. A request and --store go with a bundle.")
+    if isinstance(source, Mapping):
+        raise UserError(f"{run} is a run, which takes a file of rows. Give a request to its bundle.")
     with explained_imports():
         from xcrossnet_rec.experiments.explanation import explain_run
     return explain_run(run, source, row, rows, task)
