@@ -36,7 +36,9 @@ def explain(
     if not Path(run).exists():
         raise UserError(f"{run} does not exist. Name the --out of `xcrossnet train` or `export`.")
     if isinstance(source, Mapping):
-        raise UserError(f"{run} is a run, which takes a file of rows. Give a request to its bundle.")
+        raise UserError(
+            f"{run} is a run, which takes a file of rows. Give a request to its bundle."
+        )
     with explained_imports():
         from xcrossnet_rec.experiments.explanation import explain_run
     return explain_run(run, source, row, rows, task)

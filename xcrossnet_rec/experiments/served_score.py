@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from xcrossnet_rec.arrays import Ragged
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.recommending.rules import PageRules
-from xcrossnet_rec.bundle.request import ScoringRequest
 from xcrossnet_rec.cells import Tokens
 from xcrossnet_rec.columns.base import Column, Parsed, is_missing
 from xcrossnet_rec.columns.encoder import Features
@@ -22,6 +21,7 @@ from xcrossnet_rec.data.row_parser import ParsedRows
 from xcrossnet_rec.data.scoring_input import read_parsed
 from xcrossnet_rec.display import Result, Sections, figure, from_lines
 from xcrossnet_rec.errors import UserError
+from xcrossnet_rec.experiments.retriever_terms import retriever_terms
 from xcrossnet_rec.live.follower import LiveModel
 from xcrossnet_rec.live.locations import served_store
 from xcrossnet_rec.serving import messages
@@ -29,29 +29,41 @@ from xcrossnet_rec.serving import messages
 _ORDERS = 256  # in which the columns are given their values
 _ITEMS_SHOWN, _COLUMNS_SHOWN = 5, 20
 _MOST_BODY_BYTES = 2**24
+_FAR = 10
+_BASELINES = "a typical row", "a row with no values"
 
 
 class ServedExplanation(Result):
-    """Holds a served score, and each column's share of it."""
+    """Holds a served score, and the share of it that each column or a retriever's term has."""
 
     def sections(self) -> Sections:
         row, output = self["row"], self["output"]
         lines = [
-            {"Column": x["column"], "Value": x["value"], "Effect": figure(x["effect"], "+.4f")}
-            | {"Note": x["note"] or ""}
-            for at, x in enumerate(row["effects"])
-            if at < _COLUMNS_SHOWN or x["note"]
+            {
+                key.title(): figure(x, "+.4f") if key == "effect" else x or ""
+                for key, x in one.items()
+            }
+            for at, one in enumerate(row["effects"])
+            if at < _COLUMNS_SHOWN or one["note"]
         ]
         item = f", item {row['item']}" if "item" in row else ""
-        title = f"Row {row['number']}{item}: {output} {row[output]:.6g} for {self['task']!r}"
-        scale = "logit" if output == "probability" else output
+        title = f"Row {row['number']}{item}: {output} {row[output]:.6g}"
+        if "typical" in row:
+            title += f" for {self['task']!r}"
+            sums = (
+                f"The effects add up to its {'logit' if output == 'probability' else output} less "
+                f"that of {self['baseline']}, whose {output} is {row['typical']:.4g}."
+            )
+        else:
+            last = ", ".join(map(str, row["last_items"]))
+            sums = f"The terms add up to the score. The user has {row['events']:,} events"
+            sums += f", lately with {last}." if last else "."
         remarks = [
-            f"The effects add up to this row's {scale} less that of {self['baseline']}, whose "
-            f"{output} is {row['typical']:.4g}.",
+            sums,
             self["store"] and f"The events and items in {self['store']} count.",
             self["state"] and f"The state reaches {self['state']}.",
         ]
-        table = from_lines(lines, "Column", "Value", "Note")
+        table = from_lines(lines, "Column", "Term", "Value", "Note")
         return {title: table, **dict.fromkeys(filter(None, remarks))}
 
 
@@ -61,40 +73,56 @@ def explain_bundle(
     live = LiveModel(Bundle(path), served_store(path, store))
     live.catch_up()
     model = live.current
-    if not model.has_ranker:
-        raise UserError(
-            f"explain takes a bundle that scores rows, and {path} has only a retriever. Each item "
-            "of a page has a `source`, which says what found it."
-        )
     if task is not None and task not in model.task_names:
         raise UserError(f"--task is '{task}', and it predicts: {', '.join(model.task_names)}.")
-    at, about = model.task_names.index(task) if task else 0, dict[str, Any]()
-    if (body := {"rows": model.example} if source is None else _as_body(source)) is None:
+    at = model.task_names.index(task) if task else 0
+    example = {"rows": model.example} if model.has_ranker else {}
+    body, about = example if source is None else _as_body(source), {}
+    if body is not None:
+        route, context, row = _row_of_request(model, body, number)
+        about = {} if isinstance(row, Mapping) else {"item": row}
+    if model.retriever and not model.has_ranker:
+        if not about:
+            raise UserError(
+                f"{path} is a recommender. Give a request's body, with a context and maybe item "
+                'ids as candidates: {"context": {...}, "candidates": [...]}.'
+            )
+        found = retriever_terms(model.retriever, context or {}, row)
+    elif body is None:
         parsed = _row_of_file(model, source, number)
-        features = model.encoder.transform(parsed.columns)
+        found = _column_effects(model, model.encoder.transform(parsed.columns), parsed, at)
     else:
-        request, about = _row_of_request(model, body, number)
+        request = model.request_of(route, context, [row])
         features, parsed = model.encode(request), model.parse_whole(request.whole_rows())
+        found = _column_effects(model, features, parsed, at)
+    return ServedExplanation(
+        bundle=model.id,
+        model=model.manifest.model,
+        task=model.task_names[at],
+        output=model.tasks[at].output if model.has_ranker else "score",
+        **{"baseline": _BASELINES[model.profile is None]} if model.has_ranker else {},
+        state=spelled(int(live.end * SECOND)) if live.has_state and live.end else None,
+        store=live.store.location if any(live.store.head()[1:]) else None,
+        row={"number": number, **about, **found},
+    )
 
-    output, scores = model.tasks[at].output, model.network(model.encoder.combine(features), 1)
-    shares, typical = _shapley(model, features, at)
+
+def _column_effects(
+    model: Bundle, features: Features, parsed: ParsedRows, task: int
+) -> dict[str, Any]:
+    scores = model.network(model.encoder.combine(features), 1)
+    shares, typical = _shapley(model, features, task)
     unknown = dict(zip(model.oov_columns, scores.oov[0].tolist(), strict=True))
     effects: list[dict[str, Any]] = [
         {"column": one.name, "value": _spelled(one, parsed.columns[one.name]), "effect": share}
         | {"note": _note(model, one, parsed.columns[one.name], unknown.get(one.name, 0))}
         for one, share in zip(model.reader.schema.inputs, shares.tolist(), strict=True)
     ]
-    return ServedExplanation(
-        bundle=model.id,
-        model=model.manifest.model,
-        task=model.task_names[at],
-        output=output,
-        baseline="a typical row" if model.profile else "a row with no values",
-        state=live.end and spelled(int(live.end * SECOND)),
-        store=live.store.location if any(live.store.head()[1:]) else None,
-        row={"number": number, **about, output: scores.predictions[0, at].item()}
-        | {"typical": typical, "effects": sorted(effects, key=lambda one: -abs(one["effect"]))},
-    )
+    return {
+        model.tasks[task].output: scores.predictions[0, task].item(),
+        "typical": typical,
+        "effects": sorted(effects, key=lambda one: -abs(one["effect"])),
+    }
 
 
 def _as_body(source: Any) -> Mapping[str, Any] | None:
@@ -110,27 +138,23 @@ def _as_body(source: Any) -> Mapping[str, Any] | None:
     return None
 
 
-def _row_of_request(
-    model: Bundle, body: Mapping[str, Any], number: int
-) -> tuple[ScoringRequest, dict[str, Any]]:
-    """Return one of its rows or candidates, or else the item at that place of its page."""
-    context, about = body.get("context"), {}
+def _row_of_request(model: Bundle, body: Mapping[str, Any], number: int) -> tuple[str, Any, Any]:
+    """Return its route, its context, and one of its rows, its candidates or its page's items."""
+    context, rows = body.get("context"), body.get("rows", body.get("candidates"))
     route = "predict" if "rows" in body else "rank" if "candidates" in body else "recommend"
-    rows = body.get("rows", body.get("candidates"))
     if route == "recommend":
         rules = {key: body[key] for key in body.keys() - {"context", "explore"}}
         if unknown := sorted(rules.keys() - messages.RecommendRequest.model_fields):
             raise UserError(f"A request has no key {unknown[0]!r}. Give `rows` or `candidates`.")
         page = model.recommend(context, PageRules.read(model.items, **rules))
         rows = [one["item"] for one in page.items]
-    if not isinstance(rows, list):
+    elif not isinstance(rows, list):
         raise UserError("Give a request's rows or candidates as a list.")
+    else:  # so that it is refused as a server would, with a fault named by its own row
+        model.score_rows(rows, context) if route == "predict" else model.rank(context, rows)
     if number >= len(rows):
         raise UserError(f"--row is {number}, counted from 0, and the request has {len(rows):,}.")
-    model.encode(model.request_of(route, context, rows))  # so that a fault is named by its own row
-    if not isinstance(rows[number], Mapping):
-        about["item"] = rows[number]
-    return model.request_of(route, context, [rows[number]]), about
+    return route, context, rows[number]
 
 
 def _row_of_file(model: Bundle, source: Any, number: int) -> ParsedRows:
@@ -199,8 +223,12 @@ def _note(model: Bundle, column: Column, cell: Parsed, unknown: float) -> str | 
         return "never missing in training" if trained and not trained.missing else None
     if unknown:
         return f"{unknown:.0%} unknown to the model" if column.is_jagged else "unknown to the model"
-    if trained and trained.quantiles and not column.width:
-        low, high = trained.quantiles[0], trained.quantiles[-1]
-        if not low <= cell[0] <= high:  # type: ignore[index]
-            return f"outside training's {low:,.6g} to {high:,.6g}"
+    if not (trained and trained.quantiles) or column.width or isinstance(cell, Tokens):
+        return None
+    least, low, *_, high, greatest = trained.quantiles
+    if not least <= cell[0] <= greatest:
+        return f"outside training's {least:,.6g} to {greatest:,.6g}"
+    # A few zeros in training would otherwise hide a smaller unit.
+    if 0 < cell[0] < low / _FAR:
+        return f"far below training's usual {low:,.6g} to {high:,.6g}"
     return None
