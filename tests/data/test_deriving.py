@@ -111,6 +111,7 @@ def derive(folder, files, partition_rows=10**6, **data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(deriving, "derive_columns", watched)
         patch.setattr(deriving, "PARTITION_ROWS", partition_rows)
+        patch.setattr("xcrossnet_rec.data.prepare.pieces.MOST_FILES", 1)  # a chunk for each file
         return prepare(config(folder, paths, COLUMNS, **{"split": {"by": "time"}, **data})), found
 
 

@@ -82,6 +82,13 @@ def test_of_a_page_the_returned_items_count_with_their_stored_values(server):
     ]
 
 
+def test_an_odd_cell_that_the_model_ignores_costs_no_answer_and_no_sample(server):
+    nested = json.loads("[" * 150 + "]" * 150)
+    server.post("predict", rows=[ROWS[0] | {"notes": nested, "serial": 10**40}])
+    server.post("predict", rows=[])
+    assert server.gauges("column_mean", data="served")["age"] == pytest.approx(ROWS[0]["age"])
+
+
 def test_tensors_count_too(shop_bundle):
     with in_process(shop_bundle) as server:
         assert server.client.post(INFER, json={"inputs": TENSORS}).status_code == 200

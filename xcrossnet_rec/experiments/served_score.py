@@ -95,6 +95,8 @@ def explain_bundle(
         request = model.request_of(route, context, [row])
         features, parsed = model.encode(request), model.parse_whole(request.whole_rows())
         found = _column_effects(model, features, parsed, at)
+    head = live.store.head()
+    has_posts = (head.events and live.reads_events) or (head.items and live.has_catalogue)
     return ServedExplanation(
         bundle=model.id,
         model=model.manifest.model,
@@ -102,7 +104,7 @@ def explain_bundle(
         output=model.tasks[at].output if model.has_ranker else "score",
         **{"baseline": _BASELINES[model.profile is None]} if model.has_ranker else {},
         state=spelled(int(live.end * SECOND)) if live.has_state and live.end else None,
-        store=live.store.location if any(live.store.head()[1:]) else None,
+        store=live.store.location if has_posts else None,
         row={"number": number, **about, **found},
     )
 
