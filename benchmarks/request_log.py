@@ -65,7 +65,6 @@ def cost(bundle: Path, folder: Path, options: Any) -> None:
             start = time.process_time()
             log.append("requests", request_records(columns, pages), 1000)
             spent["page"] += (middle := time.process_time()) - start
-            event_records(columns, clicks, 0)  # the server reads a batch before and after storing
             log.append("events", event_records(columns, clicks, 0), 1000)
             spent["event"] += time.process_time() - middle
         seconds, peak = subprocess.check_output([sys.executable, "-c", SETTLE, log.path]).split()

@@ -71,11 +71,13 @@ def label_faults(
     parent: Metrics | None,
     usual: Metrics | None,
     limits: Limits,
+    is_served: bool = False,
 ) -> Iterator[str]:
     """Describe what is wrong with the day's labels.
 
     `valid` and `parent` are the new model's and its parent's metrics on the day, and `usual` is an
-    earlier day's own.
+    earlier day's own. If the rows are what a model `is_served`, a better one raises their rate and
+    makes them harder to tell apart, so by default only a fall in the rate is a fault.
     """
     main = tasks[0]
     if valid[main.ordering] is None:
@@ -90,8 +92,9 @@ def label_faults(
     for at, task in enumerate(tasks if usual else ()):
         now, before = of_task(valid, task.name, at), of_task(usual or {}, task.name, at)
         if before.get(task.ordering) is not None and now[task.error] is not None:
-            yield from _drop(task, now, before, limits.drop_margin)
-            yield from _shift(task, now, before, limits.rate_factor)
+            if not is_served or limits.drop_margin is not None:
+                yield from _drop(task, now, before, limits.drop_margin)
+            yield from _shift(task, now, before, limits.rate_factor, is_served)
 
 
 def _drop(task: Task, now: Metrics, before: Metrics, given: float | None) -> Iterator[str]:
@@ -107,9 +110,11 @@ def _drop(task: Task, now: Metrics, before: Metrics, given: float | None) -> Ite
         )
 
 
-def _shift(task: Task, now: Metrics, before: Metrics, given: float | None) -> Iterator[str]:
+def _shift(
+    task: Task, now: Metrics, before: Metrics, given: float | None, may_rise: bool
+) -> Iterator[str]:
     new, old = task.label_summary(now), task.label_summary(before)
-    if new.mean is None or not old.mean:
+    if new.mean is None or not old.mean or (may_rise and given is None and new.mean > old.mean):
         return
     factor = RATE_FACTOR if given is None else given
     error = sqrt(max(new.variance, old.variance) * (1 / now["rows"] + 1 / before["rows"]))

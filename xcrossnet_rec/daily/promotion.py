@@ -104,7 +104,9 @@ class Promotion:
             usual = None  # the rates of other pages say nothing of those that the model chooses
             drift = () if tasks[0].recommends else drift  # which keeps the attributes that it knew
         faults = [
-            *checks.label_faults(tasks, valid, self._parents_figures(report), usual, limits),
+            *checks.label_faults(
+                tasks, valid, self._parents_figures(report), usual, limits, is_served
+            ),
             *checks.lost_columns(drift, self._day.commonest or {}, shares),
         ]
         runs = {"Its parent": parent}

@@ -21,7 +21,7 @@ from xcrossnet_rec.live.events import FUTURE
 from xcrossnet_rec.request_log import joining
 from xcrossnet_rec.request_log.columns import LogColumns
 from xcrossnet_rec.request_log.events import as_logged, event_records
-from xcrossnet_rec.request_log.folder import LogFolder
+from xcrossnet_rec.request_log.folder import LogFolder, Record
 from xcrossnet_rec.request_log.forgetting import enter_log, forget_in_log
 from xcrossnet_rec.request_log.pages import Served, request_records, shown_rows
 from xcrossnet_rec.request_log.request_id import RequestId
@@ -38,6 +38,12 @@ _FLUSH_SECONDS, _ROWS_AT_A_TIME = 0.5, 2000
 _QUEUED_BYTES, _ITEM_BYTES = 64 * 2**20, 600
 
 _log = logging.getLogger("uvicorn.error")
+
+
+class EventBatch(list[Row]):
+    """Events for the store, with their records for the log, so that they are read only once."""
+
+    records: list[Record]
 
 
 class RequestLogger:
@@ -69,21 +75,23 @@ class RequestLogger:
                 self._monitor.logged("dropped").inc()
         return str(id)
 
-    def dated(self, rows: Sequence[Row]) -> list[Row]:
+    def dated(self, rows: Sequence[Row]) -> EventBatch:
         """Make each event that names a request the same event as its row in the log will be."""
         columns = self._columns(self._bundles.current)
-        return [
+        records = event_records(columns, rows, round(time.time() * SECOND))
+        batch = EventBatch(
             row if record["closes"] is None else as_logged(columns, row, record)
-            for row, record in zip(rows, event_records(columns, rows, 0), strict=True)
-        ]
+            for row, record in zip(rows, records, strict=True)
+        )
+        batch.records = records
+        return batch
 
-    def posted(self, rows: Sequence[Row]) -> None:
-        """File events that are about to be acknowledged."""
-        columns, now = self._columns(self._bundles.current), time.time()
-        records = event_records(columns, rows, round(now * SECOND))
+    def posted(self, batch: Any) -> None:
+        """File an `EventBatch` that is about to be acknowledged."""
+        closes = self._closes(self._columns(self._bundles.current), time.time())
         try:
             with explained_os_errors():
-                late = self._folder.append("events", records, self._closes(columns, now))
+                late = self._folder.append("events", batch.records, closes)
         except UserError as error:
             raise Refusal(503, f"The request log cannot be written. {error}") from None
         self._monitor.late_events.inc(late)
