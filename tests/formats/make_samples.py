@@ -2,8 +2,8 @@
 
     python tests/formats/make_samples.py tests/formats/project-vN
 
-It calls the public functions alone. A stored sample is never made again: for a new version, widen
-this script to hold what is new, and add one.
+It calls the public functions, but for the request log. A stored sample is never made again: for a
+new version, widen this script to hold what is new, and add one.
 """
 
 import json
@@ -20,7 +20,15 @@ from unittest import mock
 import yaml
 
 import xcrossnet_rec as xc
+from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.export import compaction
+from xcrossnet_rec.request_log import joining
+from xcrossnet_rec.request_log.columns import LogColumns
+from xcrossnet_rec.request_log.events import event_records
+from xcrossnet_rec.request_log.folder import LogFolder
+from xcrossnet_rec.request_log.pages import Served, request_records
+from xcrossnet_rec.request_log.reading import read_log
+from xcrossnet_rec.request_log.request_id import RequestId
 
 HOME = "/project"  # stands for wherever the sample lies
 
@@ -152,8 +160,29 @@ def make():
     xc.export_bundle("runs/finished", "bundle", items="items.csv", key="item")
     xc.train(RECOMMENDER, "recommender", quiet=True)
     xc.export_bundle("recommender", "pages", items="items.csv")
+    log_pages()
     xc.compare("config.yaml", "study", STUDY)
     xc.tune("config.yaml", "search", SEARCH)
+
+
+def log_pages(bundle="pages", folder="served"):
+    """Write a request log as a killed server leaves it: one period settled, and one pending."""
+    model, log = Bundle(bundle), LogFolder(folder)
+    columns, items = LogColumns(model), xc.load(bundle).recommend({}, 2)
+    joining.reopen(log, columns.roles)
+    for closes in (1_710_000_000, 1_710_000_600):
+        id, body = RequestId.new(closes * 10**6, closes), b'{"context": {"user": "u3"}}'
+        page = Served(id, "recommend", model, {}, body, items)
+        log.append("requests", request_records(columns, [page]), closes)
+        click = {"request_id": str(id), "user": "u3", "item": items[1]["item"]}
+        log.append("events", event_records(columns, [click], 0), closes)
+        joining.settle(log, 1_710_000_100)
+
+
+def logged(folder="served"):
+    """Settle what is pending, and return each row's label."""
+    joining.settle(LogFolder(folder), 2e9)
+    return [x for table in read_log(folder, ["clicked"]) for x in table["clicked"].to_pylist()]
 
 
 def scores(model):
@@ -177,6 +206,7 @@ def expectations():
     """What this release makes of the project, which it leaves changed."""
     models = [*(f"runs/{name}" for name in RUNS), "bundle", "days/2", "serving"]
     expected = {"runs": RUNS, "scores": {model: scores(model) for model in models}}
+    expected["logged"] = {"served": logged()}
     expected["ranked"] = {"bundle": ranked("bundle")}
     expected["recommended"] = {model: recommended(model) for model in ("recommender", "pages")}
     xc.train("config.yaml", "runs/unfinished", RUNS["unfinished"], quiet=True)

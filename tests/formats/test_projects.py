@@ -8,7 +8,16 @@ from pathlib import Path
 import pytest
 
 import xcrossnet_rec as xc
-from tests.formats.make_samples import HOME, MARGINS, SEARCH, STUDY, ranked, recommended, scores
+from tests.formats.make_samples import (
+    HOME,
+    MARGINS,
+    SEARCH,
+    STUDY,
+    logged,
+    ranked,
+    recommended,
+    scores,
+)
 from xcrossnet_rec.data.derive.state import shipped_tables
 from xcrossnet_rec.data.encoder import Encoder
 
@@ -46,6 +55,8 @@ def test_runs_and_bundles_score_as_they_did(expected):
         assert ranked(model) == pytest.approx(then, abs=1e-6), model
     for model, then in expected.get("recommended", {}).items():
         assert recommended(model) == pytest.approx(then, abs=1e-5), model
+    for folder, then in expected.get("logged", {}).items():
+        assert logged(folder) == then
 
 
 def test_a_finished_run_is_not_trained_again_and_has_a_report(expected):

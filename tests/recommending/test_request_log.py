@@ -29,11 +29,13 @@ from xcrossnet_rec import (
 )
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.cells.format import FormatConfig
+from xcrossnet_rec.daily.checks import Limits, label_faults
 from xcrossnet_rec.data.read.files import list_files
 from xcrossnet_rec.request_log import joining
 from xcrossnet_rec.request_log.folder import LogFolder
 from xcrossnet_rec.request_log.request_id import RequestId
 from xcrossnet_rec.serving import request_logger
+from xcrossnet_rec.tasks.binary import BinaryTask
 
 CONTEXT = {"reader": "r5", "device": "x"}
 
@@ -227,6 +229,19 @@ def test_the_state_is_the_same_before_and_after_a_retrain_on_the_log(tmp_path, s
             assert after[name].to_pylist() == pytest.approx(before[name].to_pylist(), abs=1e-6)
 
 
+def test_better_pages_are_no_broken_day_but_lost_clicks_are():
+    def faults(rate, *limits):
+        usual = {"rows": 50_000, "auc": 0.85, "logloss": 0.2, "positive_rate": 0.06}
+        day = usual | {"auc": 0.7, "positive_rate": rate}
+        return list(
+            label_faults([BinaryTask(name="label")], day, None, usual, Limits(*limits), True)
+        )
+
+    assert not faults(0.15)
+    assert len(faults(0.02)) == 1
+    assert len(faults(0.15, 0.05, 1.5)) == 2
+
+
 def test_only_our_own_ids_are_read():
     id = RequestId.new(-5, 1_720_000_000)
     assert RequestId.parse(str(id)) == id
@@ -274,7 +289,7 @@ def test_a_recommender_learns_only_what_was_clicked(start, books_bundle, tmp_pat
     config = recommender_config(tmp_path, "covisitation", by="time")
     bundle, before = tmp_path / "daily", len(list(purchases()))
     retrain(config, tmp_path / "first", bundle, quiet=True)
-    # A tenth of the rows count, where all did the day before, and that is no fault of the day.
+    # Few of the rows count, where all did the day before, and that is no fault of the day.
     retrain(config, tmp_path / "second", bundle, {"data.train": str(server.log)}, quiet=True)
     assert len(Bundle(bundle).retriever.activity.times) == before + len(clicks)
     assert len(load(bundle).recommend({}, 200, filter={"binding": "paper"})) == 40
