@@ -1,6 +1,6 @@
 """Measure what the request log costs, and check it while servers are killed.
 
-    python -m benchmarks.request_log cost BUNDLE [--pages 20000 80000]
+    python -m benchmarks.request_log cost BUNDLE [--pages 20000 100000]
     python -m benchmarks.request_log kills BUNDLE [--kills 4]
 
 BUNDLE must answer `/recommend` for `{"user_id": N}`, as those of `closed_loop --out` do.
@@ -141,7 +141,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("check", choices=["cost", "kills"])
     parser.add_argument("bundle", type=Path)
-    parser.add_argument("--pages", type=int, nargs="+", default=[20_000, 80_000])
+    parser.add_argument("--pages", type=int, nargs="+", default=[20_000, 100_000])
     parser.add_argument("--kills", type=int, default=4)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -1,9 +1,19 @@
+import numpy as np
 import pytest
 
 from tests.recommending.bookshop import BOOKS, NEW_BOOKS, ranker_config, recommender_config
 from tests.serving.conftest import operators_listed_once  # noqa: F401
 from tests.serving.shop import write_csv
 from xcrossnet_rec import export_bundle, train
+
+
+@pytest.fixture
+def seeded_lots(monkeypatch):
+    """Exploration draws from a generator with no seed."""
+    draw, usual = np.random.default_rng(0), np.random.default_rng
+    monkeypatch.setattr(
+        np.random, "default_rng", lambda seed=None: draw if seed is None else usual(seed)
+    )
 
 
 def trained(factory, name, config):

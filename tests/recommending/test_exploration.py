@@ -13,10 +13,7 @@ from xcrossnet_rec.request_log.estimate import self_normalised
 USER = {"reader": "r5", "device": "x"}
 
 
-@pytest.fixture(autouse=True)
-def seeded(monkeypatch):
-    draw, usual = np.random.default_rng(0), np.random.default_rng
-    monkeypatch.setattr(np.random, "default_rng", lambda *seed: usual(*seed) if seed else draw)
+pytestmark = pytest.mark.usefixtures("seeded_lots")
 
 
 @pytest.mark.parametrize(

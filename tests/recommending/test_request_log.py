@@ -38,6 +38,7 @@ from xcrossnet_rec.serving import request_logger
 from xcrossnet_rec.tasks.binary import BinaryTask
 
 CONTEXT = {"reader": "r5", "device": "x"}
+pytestmark = pytest.mark.usefixtures("seeded_lots")
 
 
 @pytest.fixture
@@ -187,6 +188,7 @@ def test_a_full_queue_drops_pages_and_still_answers(server, monkeypatch):
         ({"book": None}, "events[1] has a request_id but no 'book'"),
         ({"book": [1]}, "events[1], column 'book', must be one"),
         ({"bought": "maybe"}, "events[1], column 'bought': 'maybe' is not a binary"),
+        ({"bougth": 0}, "events[1] has 'bougth' and no column 'bought'"),
         ({"time": "soon"}, "events[1], column 'time'"),
     ],
 )

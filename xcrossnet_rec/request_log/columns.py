@@ -14,7 +14,7 @@ from xcrossnet_rec.cells import BadCells
 from xcrossnet_rec.columns.timestamp.kind import Timestamp, own_time
 from xcrossnet_rec.data.derive.clock import SECOND
 from xcrossnet_rec.data.row_parser import Schema
-from xcrossnet_rec.data.served import is_position
+from xcrossnet_rec.data.served import POSITION, is_position
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.tasks.base import Task
 from xcrossnet_rec.tasks.binary import BinaryTask
@@ -33,6 +33,8 @@ class LogColumns:
         )
         self._schemas, self.format = schemas, schemas[0].format
         self.user, self.item = model.user, retriever.spec.item if retriever else reader.item
+        self.key = self.item or POSITION
+        """What tells a page's rows apart."""
         times = (one.row_time or one.time or own_time(one.inputs) for one in schemas)
         self.time = next(filter(None, times), Timestamp(kind="timestamp", source="time"))
         tasks = [task for one in schemas for task in one.tasks if task.name != one.item]
@@ -84,6 +86,10 @@ class LogColumns:
     @cached_property
     def spelling(self) -> Spelling:
         return Spelling({*self.read, *self.unwanted}, None, self._schemas[0].pivot)
+
+    @cached_property
+    def label_spelling(self) -> Spelling:
+        return Spelling(self.tasks, [*self.read, *(self._schemas[0].log_columns or ())])
 
     @cached_property
     def blank(self) -> dict[str, Any]:

@@ -27,43 +27,45 @@ def event_records(columns: LogColumns, rows: Sequence[Row], now: int) -> list[Re
     for at in (at for at, row in enumerate(rows) if not isinstance(row, dict)):
         raise BadRows(f"events[{at}] is not an object of column names and values.")
     with blamed_on_rows():
+        columns.label_spelling.refuse_slips(rows, None, "events[{}]")  # which would be clicks
         given = [columns.spelling.respelled(x, f"events[{at}]") for at, x in enumerate(rows)]
-    ids = [RequestId.parse(row.get(served.REQUEST_ID)) for row in rows]
-    # A model with no item's column knows a candidate only by its place in the answer.
-    key = columns.item or served.POSITION
-    cells = [
-        (row if columns.item is None else own).get(key)
-        for row, own in zip(rows, given, strict=True)
-    ]
-    keys = item_keys(cells, f"events[{{}}], column '{key}',")
-    for at in (at for at, id in enumerate(ids) if id and not keys[at]):
-        raise BadRows(f"events[{at}] has a request_id but no '{key}'. Say which item it is for.")
+    by = columns.key
+    cells = [own.get(by, row.get(by)) for row, own in zip(rows, given, strict=True)]
+    keys = item_keys(cells, f"events[{{}}], column '{by}',")
     happened, times = _settle_labels(columns, given), _times(columns, given)
     columns.without_bad_cells(given)
 
     records = []
-    for row, own, id, key_of, positive, time in zip(
-        rows, given, ids, keys, happened, times, strict=True
-    ):
-        is_named = any(own.get(x) is not None for x in columns.event_ids)
+    for at, (row, own, positive) in enumerate(zip(rows, given, happened, strict=True)):
+        id, time = RequestId.parse(row.get(served.REQUEST_ID)), times[at]
+        own = {name: cell for name, cell in own.items() if cell is not None}
+        shared = columns.blank | {name: own[name] for name in own.keys() & columns.blank.keys()}
+        known_by: Any = sorted(row.items())
         if id:
-            name, known_by = str(id), to_json([str(id), key_of, sorted(positive)])
-            own |= dict.fromkeys(columns.event_ids, impression_id(name, key_of))
-        else:  # with neither an id nor a time, nothing tells a repeat from a second event
-            known_by = (
-                to_json(sorted(row.items())) if is_named or time is not None else uuid4().bytes
-            )
-        identity = blake2b(known_by, digest_size=8).hexdigest()
-        shared = columns.blank | {
-            x: y for x, y in own.items() if x in columns.read and y is not None
-        }
-        shared[columns.time.source] = iso_time(id.micros if id else now if time is None else time)
-        shared |= {served.REQUEST_ID: name} if id else {}
-        record = {"id": name if id else identity, "closes": id and id.closes, "keys": [key_of]}
-        record |= {"identity": int(identity, 16), "time": columns.time.source, "own": {}}
-        record |= {"shared": shared, "by": key, "is_click": columns.main in positive}
-        outcomes = [x for x in columns.outcomes if own.get(x) is not None]
-        records.append(record | {"outcomes": outcomes, "positive": positive})
+            if not keys[at]:
+                raise BadRows(f"events[{at}] has a request_id but no '{by}'. Say which was chosen.")
+            known_by, time = [str(id), keys[at], sorted(positive)], id.micros
+            shared |= dict.fromkeys(columns.event_ids, impression_id(str(id), keys[at]))
+            shared[served.REQUEST_ID] = str(id)
+        elif time is None and columns.event_ids.isdisjoint(own):
+            known_by = uuid4().hex  # nothing tells a repeat from a second event
+        shared[columns.time.source] = iso_time(now if time is None else time)
+        identity = blake2b(to_json(known_by), digest_size=8).hexdigest()
+        records.append(
+            {
+                "id": str(id or identity),
+                "closes": id and id.closes,
+                "identity": int(identity, 16),
+                "by": by,
+                "keys": [keys[at]],
+                "time": columns.time.source,
+                "shared": shared,
+                "own": {},
+                "outcomes": [name for name in columns.outcomes if name in own],
+                "positive": positive,
+                "is_click": columns.main in positive,
+            }
+        )
     return records
 
 

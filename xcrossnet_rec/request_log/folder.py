@@ -33,7 +33,13 @@ from xcrossnet_rec.locks import locked
 from xcrossnet_rec.storage import replacing
 
 Record = dict[str, Any]
-"""Rows on their way to a file. `shared` has one cell for all of them, and `own` one for each."""
+"""A page's rows or an event's one, on their way to a file.
+
+`shared` has one cell for all the rows, `own` one for each, and `keys` their items' hashes. `id` is
+the request's, `closes` its period, and `time` the name of that column. A page lists the `extra`
+columns that its model does not read. An event lists the `outcomes` that it gives, and
+which are `positive`.
+"""
 Spool = Literal["requests", "events"]
 SPOOLS: tuple[Spool, ...] = ("requests", "events")
 

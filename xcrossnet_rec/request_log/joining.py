@@ -99,8 +99,13 @@ def reopen(folder: LogFolder, roles: dict[str, Any]) -> None:
             remove_leftovers(path)
         for leftover in folder.path.glob(f".*.{served.UNSETTLED}"):
             leftover.unlink()
-        is_new = not (folder.path / served.LAYOUT_FILE).exists()
-        (LogLayout() if is_new else LogLayout.read(folder.path)).write(folder.path, **roles)
+        _layout_of(folder).write(folder.path, **roles)
+
+
+def _layout_of(folder: LogFolder) -> LogLayout:
+    """The folder may be new, or have been emptied under a running server."""
+    is_known = (folder.path / served.LAYOUT_FILE).exists()
+    return LogLayout.read(folder.path) if is_known else LogLayout()
 
 
 class _Join:
@@ -116,7 +121,7 @@ class _Join:
         return chain.from_iterable(read_records(self._folder.spool(x, kind)) for x in self._periods)
 
     def write(self, path: Path) -> None:
-        layout = LogLayout.read(self._folder.path)
+        layout = _layout_of(self._folder)
         kinds, roles = self._columns(layout), (layout.user or "", layout.item or "")
         tables = _tables(self._rows(), kinds)
         if (first := next(tables, None)) is not None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import datetime, timedelta
 from itertools import chain, groupby
 from typing import Any
 from zlib import crc32
@@ -34,6 +35,7 @@ from xcrossnet_rec.request_log.reading import read_log
 MOST_REQUESTS = 50_000
 """Of a longer log, a fixed sample of about this many is replayed."""
 _ROWS_AT_A_TIME, _REWARD = 500, "__reward__"
+_STALEST = timedelta(seconds=10)
 
 Page = list[dict[str, Any]]
 """One request's rows."""
@@ -89,16 +91,17 @@ class _Replay:
             if row[_REWARD] > 0 or columns.derived or row[PROPENSITY] is None:
                 self._rows.append({name: row[name] for name in (*columns.counted, CLICKED)})
                 if row[REQUEST_ID]:
-                    self._rows[-1][OWN_ID] = (
-                        f"{row[REQUEST_ID]}-{row.get(columns.item or POSITION)}"
-                    )
+                    self._rows[-1][OWN_ID] = f"{row[REQUEST_ID]}-{row[columns.key]}"
                 self._users.update([row.get(columns.user or "")] * (row[_REWARD] > 0))
         if len(self._rows) >= _ROWS_AT_A_TIME:
             self._post()
 
     def before(self, page: Page) -> Recommender:
-        """It knows all of this user's clicks, and all but the last few rows of the others."""
-        if page[0].get(self._columns.user or "") in self._users:
+        """It knows all of this user's clicks, and the others' rows but for the last seconds'."""
+        time, first = self._columns.time.source, page[0]
+        ends = [row[time] for row in (*self._rows[:1], first) if isinstance(row[time], datetime)]
+        is_stale = len(ends) == 2 and abs(ends[1] - ends[0]) > _STALEST
+        if is_stale or first.get(self._columns.user or "") in self._users:
             self._post()
         return self._live.latest
 
@@ -161,7 +164,7 @@ def _matches(model: Recommender, columns: LogColumns, page: Page, longest: int) 
     context, time = dict(asked.pop("context", None) or {}), columns.time.source
     if context and columns.micros(columns.spelling.respelled(context, "context")) is None:
         context[time] = first[time]
-    if hasattr(context.get(time), "isoformat"):
+    if isinstance(context.get(time), datetime):
         context[time] = context[time].isoformat()
     asked.pop("explore", None)
     if first[ROUTE] == "rank":

@@ -40,7 +40,7 @@ def request_records(columns: LogColumns, pages: Sequence[Served]) -> list[Record
     """All the pages are one model's, and none is empty."""
     records = [_request_record(columns, page) for page in pages]
     columns.without_bad_cells(one["shared"] for one in records)
-    ids = [x for one in records for x in one["own"].get(columns.item or served.POSITION, ())]
+    ids = [x for one in records for x in one["own"][columns.key]]
     keys, stored = item_keys(ids, "An item"), _stored_cells(columns, pages[0].model, ids)
     start = 0
     for record in records:

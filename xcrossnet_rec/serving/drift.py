@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from xcrossnet_rec.bundle.profile import TALLY_SIZE, measure
 from xcrossnet_rec.columns.encoder import RawColumns
 from xcrossnet_rec.data.served import CONTROL
 from xcrossnet_rec.live.follower import LiveModel
+from xcrossnet_rec.serving.background import in_background
 from xcrossnet_rec.serving.drift_report import SCORE_BOUNDS, ArmSums, fading, report
 from xcrossnet_rec.serving.messages import Answered
 from xcrossnet_rec.serving.metrics import SHARED_FOLDER
@@ -94,11 +95,8 @@ class DriftMonitor:
             if row:
                 watched.sample.offer(route, context, len(scores), row)
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        stop = threading.Event()
-
-        def watch() -> None:
+    def running(self) -> AbstractContextManager[None]:
+        def watch(stop: threading.Event) -> None:
             due = 0.0
             while not stop.wait(_TICK_SECONDS):
                 started = time.thread_time()
@@ -106,13 +104,7 @@ class DriftMonitor:
                 if looks:
                     due = time.monotonic() + (time.thread_time() - started) / _BUSY_SHARE
 
-        thread = threading.Thread(target=watch, name="drift-monitor")
-        thread.start()
-        try:
-            yield
-        finally:
-            stop.set()
-            thread.join()
+        return in_background("drift-monitor", watch)
 
     def collect(self) -> Iterator[Metric]:
         """Even this worker's sums are read from their file, so that no count ever goes back."""

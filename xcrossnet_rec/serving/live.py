@@ -3,15 +3,15 @@
 import logging
 import os
 import sys
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.live.follower import LiveModel
 from xcrossnet_rec.live.store import LiveStore
+from xcrossnet_rec.serving.background import repeating
 from xcrossnet_rec.serving.metrics import ServerMetrics
 from xcrossnet_rec.terminal import printable
 
@@ -49,21 +49,8 @@ class LiveBundle:
             self._monitor.reloaded(succeeded=True)
             _log.info("Now serving bundle %s.", self.current.manifest.id)
 
-    @contextmanager
-    def following(self, seconds: float) -> Iterator[None]:
-        stop = threading.Event()
-
-        def follow() -> None:
-            while not stop.wait(seconds):
-                self.refresh()
-
-        thread = threading.Thread(target=follow, name="bundle-watcher")
-        thread.start()
-        try:
-            yield
-        finally:
-            stop.set()
-            thread.join()
+    def following(self, seconds: float) -> AbstractContextManager[None]:
+        return repeating("bundle-watcher", seconds, self.refresh)
 
     def _load(self, former: Bundle | None) -> Bundle:
         bundle = Bundle(self._path, self._threads, former)

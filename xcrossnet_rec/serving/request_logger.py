@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from xcrossnet_rec.request_log.folder import LogFolder, Record
 from xcrossnet_rec.request_log.forgetting import enter_log, forget_in_log
 from xcrossnet_rec.request_log.pages import Served, request_records, shown_rows
 from xcrossnet_rec.request_log.request_id import RequestId
+from xcrossnet_rec.serving.background import in_background, repeating
 from xcrossnet_rec.serving.live import LiveBundle
 from xcrossnet_rec.serving.messages import Answered, Refusal
 from xcrossnet_rec.serving.metrics import ServerMetrics
@@ -98,19 +100,10 @@ class RequestLogger:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        stop = threading.Event()
-
-        def write() -> None:
-            while not stop.wait(_FLUSH_SECONDS):
-                self.flush()
-
-        thread = threading.Thread(target=write, name="request-logger")
-        thread.start()
         try:
-            yield
+            with repeating("request-logger", _FLUSH_SECONDS, self.flush):
+                yield
         finally:
-            stop.set()
-            thread.join()
             self.flush()
 
     def flush(self) -> None:
@@ -141,7 +134,7 @@ class RequestLogger:
             for start in range(0, len(rows), _ROWS_AT_A_TIME):
                 try:  # without replacing, since a click may have come first
                     self._bundles.live.post_events(rows[start:][:_ROWS_AT_A_TIME], replace=False)
-                except UserError as error:
+                except Exception as error:  # this thread must go on, as above
                     _log.warning("The live state lacks some impressions. %s", printable(str(error)))
 
     def _columns(self, bundle: Any) -> LogColumns:
@@ -164,7 +157,7 @@ def open_log(settings: ServerSettings, bundles: Sequence[Path]) -> Iterator[None
     if settings.log is None:
         yield
         return
-    folder, stop = LogFolder(settings.log), threading.Event()
+    folder = LogFolder(settings.log)
     for bundle in (x for x in bundles if folder.path.resolve().is_relative_to(x.resolve())):
         raise UserError(f"--log lies in {bundle}, which each export replaces. Put it beside that.")
     with explained_os_errors(), folder.lock("serving", shared=True):
@@ -175,13 +168,8 @@ def open_log(settings: ServerSettings, bundles: Sequence[Path]) -> Iterator[None
                 enter_log(bundle, folder.path)
             except OSError:
                 _log.warning("%s is read-only, so give `forget` the log's folder too.", bundle)
-        joiner = threading.Thread(target=_keep_joining, args=(folder, stop), name="log-joiner")
-        joiner.start()
-        try:
+        with in_background("log-joiner", partial(_keep_joining, folder)):
             yield
-        finally:
-            stop.set()
-            joiner.join()
     with explained_os_errors():
         joining.show_unsettled(folder)
 

@@ -1,7 +1,6 @@
 """Look after a worker's live store: read it ahead of requests, bound it, and say what is amiss."""
 
 import logging
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +11,7 @@ from xcrossnet_rec.config.derive import LIVE_LAG
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.live.follower import LiveModel
 from xcrossnet_rec.live.store import StoreDown
+from xcrossnet_rec.serving.background import repeating
 from xcrossnet_rec.serving.settings import ServerSettings
 from xcrossnet_rec.terminal import printable
 
@@ -32,23 +32,16 @@ class Upkeep:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Read the whole store before the worker takes a request, and then keep up."""
-        stop = threading.Event()
 
         def keep_up() -> None:
-            while not stop.wait(_CATCH_UP_SECONDS):
-                try:
-                    self.step()
-                except Exception as error:  # a stale model is renewed here alone, so go on
-                    self._say("fault", f"The live store could not be looked after: {error!r}")
+            try:
+                self.step()
+            except Exception as error:  # a stale model is renewed here alone, so go on
+                self._say("fault", f"The live store could not be looked after: {error!r}")
 
         self.step()
-        thread = threading.Thread(target=keep_up, name="store-follower")
-        thread.start()
-        try:
+        with repeating("store-follower", _CATCH_UP_SECONDS, keep_up):
             yield
-        finally:
-            stop.set()
-            thread.join()
 
     def step(self) -> None:
         with suppress(StoreDown):  # which the model has logged, or will at the next step
