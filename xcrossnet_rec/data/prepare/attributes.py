@@ -88,8 +88,8 @@ def logged_pieces(
             is_given = ~is_missing(rows.columns[name]) | (name in joined)
             alike.setdefault(is_given.tobytes(), []).append(name)
         for marks, own in alike.items():
-            for is_given, found in enumerate(pieces):
-                if len(at := order[np.frombuffer(marks, bool)[order] == is_given][::-1]):
+            for is_filled, found in enumerate(pieces):
+                if len(at := order[np.frombuffer(marks, bool)[order] == is_filled][::-1]):
                     distinct, from_end = np.unique(keys[at], return_index=True)
                     cells = {name: take(rows.columns[name], at[from_end]) for name in own}
                     columns = _columns(features, encoder.features.transform(cells))
