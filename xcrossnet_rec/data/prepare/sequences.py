@@ -178,8 +178,8 @@ class _Writer:
         repeats = encoder.spec.reading.tasks[0].repeats  # type: ignore[attr-defined]
         if repeats is None:
             some = events.take(slice(_SAMPLED_EVENTS))  # users go by their hashes, so it is fair
-            pairs = combine([some.users, some.items])[some.roles < VALID]
-            repeats = len(np.unique(pairs)) < (1 - _MANY_REPEATS) * len(pairs)
+            pairs = np.sort(combine([some.users, some.items])[some.roles < VALID])
+            repeats = np.count_nonzero(np.diff(pairs) == 0) > _MANY_REPEATS * len(pairs)
         notes, most = {"drops_seen": float(not repeats)}, _SCORES // len(catalogue)
         if self.data.is_live and self.data.split.by != "leave_one_out" and events.times.any():
             learnt = events.take((events.roles < VALID) & (events.times != 0) & (not self.is_round))
