@@ -212,7 +212,7 @@ def trial(options: argparse.Namespace, folder: Path) -> dict[str, bool]:
         print(f"{total:,} events. Killed: {', '.join(victims)}.")
         checks["each event was learnt once"] = learnt(site / "run") == (total, total)
         checks["each event is counted once in the bundle"] = counted(site / "bundle") == total
-        rows = parts[-1].drop_columns("clicked").to_pylist()[:50]
+        rows = parts[-1].drop_columns(["clicked", "time"]).to_pylist()[:50]
         expected = load(site / "bundle").predict(rows)
         if not options.kafka:
             run_ranks(options.ranks, catch_up, config, unbroken := folder / "unbroken")

@@ -50,7 +50,8 @@ class FolderSource:
     def read(self, offsets: Offsets, request: ReadRequest, wanted: Wanted) -> Delivery:
         files = {self._key(file): file for file in self.files()}
         # Deleted files are let go, so that the offsets are no more than the folder holds.
-        delivery = Delivery({key: at for key, at in offsets.items() if key in files or not files})
+        kept = (x for x in offsets if x in files or not files or (self._run / x).exists())
+        delivery = Delivery({key: offsets[key] for key in kept})
         unread = [(x, file) for x, file in files.items() if _has_more(file, offsets.get(x))]
         for key, file in unread:
             if delivery.rows < wanted.enough:

@@ -48,7 +48,9 @@ class StreamSummary:
         counts = {"learnt": self.learnt, "dead letters": self.dead_letters, "refused": self.refused}
         parts = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
         bundle = (
-            f"The bundle is version {self.version}." if self.version else "Nothing is published."
+            f"It has published version {self.version}."
+            if self.version
+            else "It has published nothing."
         )
         return f"Caught up after {self.read:,} rows{': ' * bool(parts)}{parts}. {bundle}"
 
