@@ -131,7 +131,8 @@ class Admission:
         def best(among: NDArray[np.bool_], limit: int | None) -> NDArray[np.int64]:
             # Where all else is equal, a value that has a row stays in it.
             at = np.flatnonzero(among)
-            merit = (seen[at].astype(np.int64) << 44) + (counts[at] << 1) + (rows[at] > 0)
+            ages = np.minimum(self.generation - seen[at].astype(np.int64), 2**18)
+            merit = (counts[at] << 1) + (rows[at] > 0) - (ages << 44)
             return at[np.argsort(-merit, kind="stable")[:limit]]
 
         eligible = (rows > 0) | ((counts >= self.min_count) & (seen == self.generation))

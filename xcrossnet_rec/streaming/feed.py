@@ -77,9 +77,8 @@ class Feed:
             return Arrival()
         arrival = Arrival(None, "", delivery.backlog, delivery.arrived, delivery.is_settling)
         # A backlog beside few rows means gaps in a topic's offsets, which must not hold it up.
-        has_gaps = (
-            delivery.backlog and not delivery.is_settling and delivery.offsets != position.offsets
-        )
+        has_moved = delivery.offsets != position.offsets
+        has_gaps = has_moved and delivery.backlog and not delivery.is_settling
         is_tail = self.until_idle and delivery.rows and not delivery.is_settling
         if delivery.rows < self.min_rows and not (is_tail or has_gaps):
             if delivery.rows:

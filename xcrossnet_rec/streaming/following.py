@@ -47,12 +47,9 @@ class StreamSummary:
     def __str__(self) -> str:
         counts = {"learnt": self.learnt, "dead letters": self.dead_letters, "refused": self.refused}
         parts = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
-        bundle = (
-            f"It has published version {self.version}."
-            if self.version
-            else "It has published nothing."
-        )
-        return f"Caught up after {self.read:,} rows{': ' * bool(parts)}{parts}. {bundle}"
+        version = f"version {self.version}" if self.version else "nothing"
+        rows = f"{self.read:,} rows{': ' * bool(parts)}{parts}"
+        return f"Caught up after {rows}. It has published {version}."
 
 
 class _Published(NamedTuple):
@@ -136,10 +133,8 @@ class Follower:
             return
         self._forget()
         is_whole = learner.checkpoints.refresh_state(position, if_cheap=not is_over)
-        folder, results = (
-            round_folder(self._run, position.encoder),
-            results_of(learner.loop, position),
-        )
+        folder = round_folder(self._run, position.encoder)
+        results = results_of(learner.loop, position)
         version = self._publisher.publish(folder, results, self._save, is_over)
         self._published_at = time.monotonic()
         if version is not None:
@@ -166,11 +161,8 @@ class Follower:
         def clear() -> Schema:
             forget_in_run(self._run, ids)
             with writing(self._bundle, wait=True) as writer:
-                entry, asked = (
-                    writer.ledger.run(self._run.path.resolve()),
-                    writer.ledger.forgotten_ids(),
-                )
-                if entry and not asked - ids:
+                asked = writer.ledger.forgotten_ids()
+                if (entry := writer.ledger.run(self._run.path.resolve())) and not asked - ids:
                     entry.forgotten = len(asked)
                     writer.save()
             return EncoderSpec.load(self._run.encoder).reading

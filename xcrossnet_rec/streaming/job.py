@@ -118,9 +118,8 @@ def _follow(
 def _take_weights(start: Start, loop: StepLoop, world: World, log: TrainingLog) -> Position:
     world.agree(loop.engine.store.initialise)
     if start.parent:
-        WarmStart(
-            load_config(start.config, {"train.init_from": str(start.parent)}), world
-        ).copy_into(loop.engine)
+        child = load_config(start.config, {"train.init_from": str(start.parent)})
+        WarmStart(child, world).copy_into(loop.engine)
     origin = f"from {start.config.train.init_from}" if start.config.train.init_from else "cold"
     log.say(
         f"Starting {start.config.model.name} {origin}: "

@@ -146,11 +146,11 @@ class RetrieverLesson(RankerLesson):
         wins = np.where(was_learnt[targets], (1 + np.sign(gaps)) / 2, np.nan)
 
         def figures(part: slice) -> list[Figure]:
-            known = wins[part][~np.isnan(wins[part])]
-            name = "match of items to their users"
-            return (
-                [Figure(name, "order", float(known.mean()), len(known), 0.5)] if len(known) else []
-            )
+            if not len(known := wins[part][~np.isnan(wins[part])]):
+                return []
+            return [
+                Figure("match of items to users", "order", float(known.mean()), len(known), 0.5)
+            ]
 
         return Scores(count, metrics, figures)
 

@@ -60,7 +60,6 @@ class Round:
     """None if it has no valid row, and so changes nothing."""
     rows: int = 0
     """Those that are ready to be learnt."""
-    positives: int = 0
     split: Split | None = None
     reused_rows: dict[str, NDArray[np.int64]] = field(default_factory=dict)
     """By table, the rows that a vocabulary took from one value and gave to another."""
@@ -100,11 +99,8 @@ def without_matured_labels(round: Round, outcomes: Outcomes) -> tuple[Round, str
 
 class RoundPreparer:
     def __init__(self, data: DataConfig, run: RunFolder) -> None:
-        self._data, self._run, self._work = (
-            data,
-            run,
-            Workspace(str(run.scratch.resolve() / "round")),
-        )
+        self._data, self._run = data, run
+        self._work = Workspace(str(run.scratch.resolve() / "round"))
 
     def request(self, forgotten: Forgotten) -> ReadRequest:
         return DeliveryStaging(DeliveredInputs(self._data, [], forgotten), self._work).request()
@@ -114,19 +110,16 @@ class RoundPreparer:
     ) -> Round:
         """Prepare the round that follows `before`, and add its bad rows to `letters`."""
         number, executor = before.round + 1, InOrder()
-        after = before.moved(
-            offsets=delivery.offsets, round=number, read=before.read + delivery.rows
-        )
+        read = before.read + delivery.rows
+        after = before.moved(offsets=delivery.offsets, round=number, read=read)
         former, folder = (
             Workspace(str(round_folder(self._run, x).resolve())) for x in (before.encoder, number)
         )
         remove_folder(self._work.folder)
         remove_folder(folder.folder)
         inputs = DeliveredInputs(self._data, delivery.blocks, forgotten).continuing(former.folder)
-        staging = DeliveryStaging(
-            inputs, self._work, former if inputs.stamp == before.joins else None
-        )
-        staged = staging.stage(executor, letters)
+        joined = former if inputs.stamp == before.joins else None
+        staged = DeliveryStaging(inputs, self._work, joined).stage(executor, letters)
         if not staged.chunks:
             return Round(after)
 
@@ -155,16 +148,8 @@ class RoundPreparer:
         index, spec = inputs.log.index, EncoderSpec.load(folder)
         if (hours := Hours.parse(index.hours)).events:
             nothing = Matcher([], inputs.log, inputs.schema, self._work)
-            merge = MergedEvents(
-                inputs,
-                inputs.log,
-                nothing,
-                (),
-                hours,
-                end=index.end,
-                changed=index.end,
-                chunks=defaultdict(list),
-            )
+            merge = MergedEvents(inputs, inputs.log, nothing, (), hours, chunks=defaultdict(list))
+            merge = replace(merge, end=index.end, changed=index.end)
             splitter, log = Splitter(inputs.cut, 0, 0, ()), EventLog(staged)
             _, summaries, _ = derive_columns(InOrder(), merge, splitter, self._work, log)
             replace(log, index=index).change(summaries=tuple(summaries))
@@ -209,14 +194,14 @@ class RoundPreparer:
             if rows >= 2 * after.followed[0] or day > after.followed[1]:
                 spec = spec.model_copy(update=dict(followed(executor, inputs, training, {}, spec)))
                 after = after.moved(followed=(rows, day))
-            round = self._encode(executor, inputs, training, parent, StoredEncoder(spec, folder))
-            round = replace(round, after=after)
+            round = Round(after, folder.folder, training.rows, missing_rates=training.missing_rates)
+            round = self._encode(round, inputs, training, parent, StoredEncoder(spec, folder))
         _complete(folder, spec, parent)
         return round
 
     def _encode(
         self,
-        executor: Executor,
+        round: Round,
         inputs: InputFiles,
         training: TrainingRows,
         parent: StoredEncoder,
@@ -228,23 +213,14 @@ class RoundPreparer:
         else:
             kept = [IDENTITY, *(one.name for one in inputs.kept_inputs)]
             encoding = ShardEncoding(self._work, encoder, None, 0, training.sizes, kept, True)
-            stored = encoding.run(executor, chunks)[0]["train"]
+            stored = encoding.run(InOrder(), chunks)[0]["train"]
             split = Split(self._work / "shards", stored.record, stored.shards)
         admitted, reused = 0, {}
         for table in encoder.spec.vocabularies:
             fresh = IdStatistics.load(encoder.part("history", table)).fresh_rows.astype(np.int64)
             reused[table] = fresh[fresh < len(Vocabulary.load(parent.part("vocabulary", table)))]
             admitted += len(fresh)
-        return Round(
-            Position(),
-            encoder.folder.folder,
-            training.rows,
-            training.positives,
-            split,
-            reused,
-            admitted,
-            training.missing_rates,
-        )
+        return replace(round, split=split, reused_rows=reused, admitted=admitted)
 
 
 def _complete(folder: Workspace, spec: EncoderSpec, parent: StoredEncoder) -> None:

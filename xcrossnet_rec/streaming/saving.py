@@ -116,10 +116,9 @@ class StreamCheckpoints:
         run, staged = self._run, self._run.scratch / "encoder"
         remove_folder(staged)
         folder = round_folder(run, position.encoder)
-        if (ids := Forgotten.read(run.encoder)) - Forgotten.read(
-            folder
-        ):  # `forget` lists them there
-            (ids | Forgotten.read(folder)).write(folder)
+        # `forget` lists its ids in the run's own encoder alone.
+        if (listed := Forgotten.read(run.encoder)) - (known := Forgotten.read(folder)):
+            (listed | known).write(folder)
         link_folder(folder, staged)
         run.metrics_file.unlink(missing_ok=True)  # so that nothing reads the two half changed
         finish_exchange(run.encoder)
@@ -130,15 +129,13 @@ class StreamCheckpoints:
         self._needed = set()
         for step in run.saved_steps():
             with suppress(DamagedFile):
-                self._needed.add(
-                    position_of(StoredCheckpoint(run.checkpoint(step)).progress).encoder
-                )
+                progress = StoredCheckpoint(run.checkpoint(step)).progress
+                self._needed.add(position_of(progress).encoder)
         self.drop_old_rounds(position)
 
 
 def results_of(loop: StepLoop, position: Position) -> dict[str, Any]:
     """Return what `metrics.json` holds."""
     counts = position.model_dump(include={"round", "read", "rows", "dead", "refused"})
-    return (
-        position.results | loop.statistics() | {"best_step": loop.progress.step, "stream": counts}
-    )
+    own = {"best_step": loop.progress.step, "stream": counts}
+    return position.results | loop.statistics() | own

@@ -101,10 +101,8 @@ def resumed(config: Config, run: RunFolder, log: TrainingLog) -> Config:
     config = config.model_copy(update={"data": with_column_defaults(config.data)})
     for change in run.check_settings(config):
         log.warn(f"{change}.")
-    changes = config_changes(stored, config).items()
-    if fixed := [
-        x for key, x in changes if key.startswith("data.") and not key.startswith(_FREE_DATA)
-    ]:
+    of_data = {x: y for x, y in config_changes(stored, config).items() if x.startswith("data.")}
+    if fixed := [change for key, change in of_data.items() if not key.startswith(_FREE_DATA)]:
         raise run.refusal("with other settings", fixed)
     describe(run, config := config.spelled_out())
     return config
@@ -142,9 +140,8 @@ class Starter:
         first, _ = self._of_first_rows(config)
         data = prepare(first, report=self.log.preparing)
         if capacities := _capacities(config.with_defaults({"data": data.defaults}), data):
-            config, first = (
-                x.with_defaults({"data": {"columns": capacities}}) for x in (config, first)
-            )
+            own = {"data": {"columns": capacities}}
+            config, first = config.with_defaults(own), first.with_defaults(own)
             data = prepare(first, report=self.log.preparing)
         for warning in data.statistics.model_copy(update={"skipped_rows": 0}).warnings():
             self.log.warn(warning)
