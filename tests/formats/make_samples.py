@@ -163,6 +163,15 @@ def make():
     log_pages()
     xc.compare("config.yaml", "study", STUDY)
     xc.tune("config.yaml", "search", SEARCH)
+    Path("arriving").mkdir()
+    Path("arriving/1.csv").write_text(Path("rows.csv").read_text() + "a,short,row\n")
+    streamed()
+
+
+def streamed():
+    """Let the stream catch up with its folder."""
+    overrides = ["data.train=arriving", "data.max_size=32", "stream.drop_margin=1"]
+    return xc.stream("config.yaml", "stream", "streamed", overrides, until_idle=True, quiet=True)
 
 
 def log_pages(bundle="pages", folder="served"):
@@ -211,6 +220,8 @@ def expectations():
     expected["recommended"] = {model: recommended(model) for model in ("recommender", "pages")}
     xc.train("config.yaml", "runs/unfinished", RUNS["unfinished"], quiet=True)
     xc.retrain("config.yaml", "days/3", "serving", ["data.train=day-3.csv"], **MARGINS)
+    shutil.copyfile("day-2.csv", "arriving/2.csv")
+    expected["streamed"] = {"learnt": streamed().learnt, "scores": scores("streamed")}
     return expected | {"later": {model: scores(model) for model in ("runs/unfinished", "serving")}}
 
 
@@ -222,7 +233,7 @@ def store(folder, out):
     prepared = Path(prepared).name
     locks = shutil.ignore_patterns("*.lock")
     shutil.copytree(folder / "cache" / prepared, out / "cache" / prepared, ignore=locks)
-    for path in [*out.rglob("*.json"), *out.rglob("*.yaml")]:
+    for path in [*out.rglob("*.json*"), *out.rglob("*.yaml")]:
         path.write_bytes(path.read_bytes().replace(bytes(folder), HOME.encode()))
 
 

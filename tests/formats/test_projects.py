@@ -17,6 +17,7 @@ from tests.formats.make_samples import (
     ranked,
     recommended,
     scores,
+    streamed,
 )
 from xcrossnet_rec.data.derive.state import shipped_tables
 from xcrossnet_rec.data.encoder import Encoder
@@ -99,6 +100,15 @@ def test_a_lineage_takes_its_next_day(expected):
     assert scores("serving") == pytest.approx(expected["later"]["serving"], abs=1e-3)
     xc.roll_back("serving")
     assert scores("serving") == pytest.approx(expected["scores"]["serving"], abs=1e-6)
+
+
+@pytest.mark.parametrize("project", [x for x, then in EXPECTED.items() if "streamed" in then])
+def test_a_stream_goes_on_from_its_offsets(project, tmp_path, monkeypatch):
+    then = open_project(project, tmp_path, monkeypatch)["streamed"]
+    shutil.copyfile("day-2.csv", "arriving/2.csv")
+    summary = streamed()
+    assert (summary.learnt, summary.dead_letters) == (then["learnt"], 1)
+    assert scores("streamed") == pytest.approx(then["scores"], abs=0.01)
 
 
 def test_a_study_runs_no_trial_again(expected):

@@ -203,16 +203,16 @@ def test_it_follows_a_topic_until_a_signal_stops_it(site, published, monkeypatch
     assert learnt(site.run) == (997, 997)
 
 
-def test_a_recommender_learns_new_items(site, tmp_path, monkeypatch):
+def test_a_recommender_learns_new_items_and_refuses_mixed_up_ones(site, tmp_path, monkeypatch):
     monkeypatch.setattr(compaction, "SMALLEST_SNAPSHOT", 0)
     monkeypatch.setattr(compaction, "LARGEST_SHARE", 9)
 
-    def day(number, items):
+    def day(number, items, order=lambda chosen: chosen):
         draw = np.random.default_rng(number)
         users = np.arange(60).repeat(10)
         chosen = (draw.integers(items, size=60).repeat(10) + np.tile(np.arange(10), 60)) % items
         times = 1_740_000_000 + number * 10_000 + np.tile(np.arange(10), 60) * 100 + users
-        rows = pa.table({"user": users + 60 * number, "item": chosen, "time": times})
+        rows = pa.table({"user": users + 60 * number, "item": order(chosen), "time": times})
         parquet.write_table(rows.sort_by("time"), site.logs / f"{number}.parquet")
 
     data = {"train": str(site.logs), "group": "user", "labels": {"item": "next_item"}}
@@ -233,6 +233,10 @@ def test_a_recommender_learns_new_items(site, tmp_path, monkeypatch):
     ours, run = (xc.load(x).recommend({"user": 70}) for x in (site.bundle, site.run))
     assert [one["item"] for one in ours] == [one["item"] for one in run]
     assert [one["score"] for one in ours] == pytest.approx([one["score"] for one in run], abs=1e-5)
+
+    day(2, 33, np.random.default_rng(0).permutation)
+    summary = xc.stream(config, site.run, site.bundle, until_idle=True, quiet=True)
+    assert summary.refused == 600 and "match of items" in site.letters()[0]["cause"]
 
 
 def test_the_component_carries_the_option_to_every_rank(tmp_path):
