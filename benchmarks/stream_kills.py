@@ -231,7 +231,7 @@ def trial(options: argparse.Namespace, folder: Path) -> dict[str, bool]:
 
 
 def main() -> None:
-    CONTEXT.set_forkserver_preload([__spec__.name, "torch._dynamo"])
+    CONTEXT.set_forkserver_preload(["xcrossnet_rec.streaming.job", "torch._dynamo"])
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kafka", action="store_true")
     for name, default in {"kills": 12, "ranks": 2, "seed": 0}.items():
