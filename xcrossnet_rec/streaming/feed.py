@@ -97,10 +97,8 @@ class Feed:
             )
         warnings = [*delivery.notes, *round.warnings]
         if letters:
-            first = letters[0].cause
-            warnings.append(
-                f"{len(letters):,} bad rows went to {self.letters.path}, such as {first}"
-            )
+            bad = f"{len(letters):,} of {delivery.rows:,} rows"
+            warnings.append(f"{bad} went to {self.letters.path}, such as {letters[0].cause}")
         after = round.after.moved(dead=position.dead + len(letters))
         return replace(
             arrival, round=replace(round, after=after, warnings=warnings), span=delivery.span

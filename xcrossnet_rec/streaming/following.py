@@ -45,7 +45,7 @@ class StreamSummary:
     """The progressive metrics of the last round that had enough rows."""
 
     def __str__(self) -> str:
-        counts = {"learnt": self.learnt, "dead letters": self.dead_letters, "refused": self.refused}
+        counts = {"learnt": self.learnt, "bad": self.dead_letters, "refused": self.refused}
         parts = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
         version = f"version {self.version}" if self.version else "nothing"
         rows = f"{self.read:,} rows{': ' * bool(parts)}{parts}"
