@@ -16,6 +16,7 @@ _ENCODING = (
     *("min_count", "max_size", "hash_size", "min_oov_share", "max_waiting", "oov_frequency"),
     *("timezone", "capacity"),
 )
+_OTHER_SIZES = frozenset({"hash_size", "max_size"})
 _LENGTH = frozenset({"epochs", "max_steps"})
 # These fit one run's rows, so a child decides them anew.
 _SCHEDULE = _LENGTH | {
@@ -81,8 +82,8 @@ def _values(config: Config, stored: Config, left_out: frozenset[str]) -> dict[st
     if "capacity" not in config.data.model_fields_set:  # a stream chooses its columns' own
         for name, one in config.data.columns.items():
             capacity = getattr(theirs := stored.data.columns.get(name), "capacity", None)
-            is_open = one and not one.model_fields_set & {"hash_size", "max_size"}
-            if capacity and one and theirs and is_open and one.kind == theirs.kind:
+            is_alike = one and theirs and one.kind == theirs.kind
+            if capacity and one and is_alike and not one.model_fields_set & _OTHER_SIZES:
                 data["columns"].setdefault(name, {})["capacity"] = capacity
     if stored.data.columns.get(SERVED_POSITION) and SERVED_POSITION not in config.data.columns:
         data["columns"][SERVED_POSITION] = values["data"]["columns"][SERVED_POSITION]
