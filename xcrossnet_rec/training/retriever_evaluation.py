@@ -27,6 +27,7 @@ from xcrossnet_rec.training.evaluation import Evaluator
 # The most that a validation during training may cost. The reported metrics take every query.
 _WATCHED_QUERIES, _WATCHED_EVENTS, _WATCHED_SCORES = 12_000, 400_000, 2**30
 _FEWEST_QUERIES = 500
+_CLEAR_LEAD = 1.03
 
 Judgement = tuple[Metrics, NDArray[np.float64]]
 """A split's metrics, and each query's rank."""
@@ -93,8 +94,23 @@ class RetrieverEvaluator(Evaluator):
             return weights
         earlier = read_trends(RunFolder(self._job.run.parent))
         earlier = earlier if earlier and earlier.windows == self._windows else None
-        trends = fit_trends(embedded, log.rule(weights, "valid"), self._windows, earlier)
-        return weights.model_copy(update={"trends": trends})
+
+        def with_trends(linear: Weights) -> Weights:
+            trends = fit_trends(embedded, log.rule(linear, "valid"), self._windows, earlier)
+            return linear.model_copy(update={"trends": trends})
+
+        def merit(own: Weights) -> float:
+            return float(
+                judge(self._job, embedded, "valid", own)[0][self._job.data.layout.tasks[0].ordering]
+            )
+
+        # Validation comes straight after training, when the network still knows most of the items.
+        # Later it favours ones that are gone, so it needs a clear lead to be kept.
+        whole = with_trends(weights)
+        if not (whole.trends and weights.network):
+            return whole
+        fresh = with_trends(weights.model_copy(update={"network": 0.0, "total": 0.0}))
+        return whole if merit(whole) > _CLEAR_LEAD * merit(fresh) else fresh
 
     def _judged_out_of_fold(self, embedded: Embedded) -> Judgement:
         """Rank each half of the users with weights fitted to the other half.
