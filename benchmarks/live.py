@@ -29,6 +29,7 @@ from xcrossnet_rec.config.defaults import training_defaults
 
 RATE, SLOWDOWN, GROWTH = 5000, 1.3, 1.1
 ITEMS, USERS, START = 100_000, 20_000, 1_700_000_000 + 30 * 86_400
+BULK = 10  # batches are posted as one while memory is watched
 CLICKS = {"by": "user", "item": "item", "where": "clicked"}
 DERIVED = {
     "item_history": {"kind": "sequence", "target": "item", "from_log": CLICKS},
@@ -157,17 +158,18 @@ def compare(live: tuple[str, int], frozen: tuple[str, int], source: Any, options
 
 def watch_memory(live: tuple[str, int], source: Any, options: Any) -> bool:
     """Count the server's own pages, less those of files, which the system may take back."""
-    process, peaks, tenth = psutil.Process(live[1]), [], options.events // options.batch // 10
+    process, peaks, size = psutil.Process(live[1]), [], BULK * options.batch
+    tenth = options.events // size // 10
     print("| Events | Peak MB | Events a CPU second |\n| --- | --- | --- |")
     with closing(Client(live[0])) as client:
         for part in range(1, 11):
             peak, before = 0, cpu_clock(live[1])()
             for _ in range(tenth):
-                client.post("events", events=next(source))
+                client.post("events", events=[row for _ in range(BULK) for row in next(source)])
                 peak = max(peak, (memory := process.memory_info()).rss - memory.shared)
-            rate = tenth * options.batch / (cpu_clock(live[1])() - before)
+            rate = tenth * size / (cpu_clock(live[1])() - before)
             print(
-                f"| {part * tenth * options.batch:,} | {peak / 1e6:,.0f} | {rate:,.0f} |",
+                f"| {part * tenth * size:,} | {peak / 1e6:,.0f} | {rate:,.0f} |",
                 flush=True,
             )
             peaks.append(peak)
