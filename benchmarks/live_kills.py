@@ -154,7 +154,7 @@ def trial(bundle: Path, folder: Path, with_redis: bool, kills: int) -> bool:
     (alone := xc.load(bundle)).observe(sent)
     gap = np.abs(np.array(served) - alone.predict(rows)).max()
     print(f"{'Redis' if with_redis else 'Embedded'}: {len(sent):,} events, {dict(tally)}")
-    print(f"  lost {-errors.clip(max=0).sum():.0f}, counted twice {errors.clip(0).sum():.0f}")
+    print(f"  lost {abs(errors.clip(max=0).sum()):.0f}, counted twice {errors.clip(0).sum():.0f}")
     print(f"  the running workers' scores are within {gap:.1e} of an unbroken model's")
     return not errors.any() and gap < 1e-6
 

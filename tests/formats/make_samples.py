@@ -10,12 +10,14 @@ import json
 import os
 import random
 import shutil
+import subprocess
 import sys
 import tempfile
 import unicodedata
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
+from urllib import request
 
 import yaml
 
@@ -104,6 +106,7 @@ RECOMMENDER = {
     "checkpoint": {"keep": 1},
 }
 CONTEXT = {"user": "u3", "time": "2024-03-04 12:00:00", "seen": ["3", "4"]}
+EVENT = {"user": "u3", "time": "2024-03-04 10:00:00", "item": "5"}
 STUDY = ["compare.models=[fm, gbdt]", "compare.seeds=1"]
 SEARCH = ["tune.trials=2"]
 MARGINS = {"auc_margin": 1, "calibration_margin": 1, "drop_margin": 1, "rate_factor": 9}
@@ -129,6 +132,19 @@ def write_rows(path, day, rows=240, awkward=True):
         ]
         lines.append(",".join(map(str, cells)))
     Path(path).write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def serving(bundle):
+    """Yield what posts to a server of the bundle."""
+    command = [sys.executable, "-m", "xcrossnet_rec", "serve", bundle, "--port=0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            url, direct = server.stdout.readline().split()[-1], request.ProxyHandler({})
+            send = request.build_opener(direct).open
+            yield lambda route, **body: json.load(send(f"{url}/{route}", json.dumps(body).encode()))
+        finally:
+            server.terminate()
 
 
 def stop(step, metrics):
@@ -158,6 +174,10 @@ def make():
     xc.recalibrate("runs/finished", "day-2.csv")
     xc.explain("runs/finished")
     xc.export_bundle("runs/finished", "bundle", items="items.csv", key="item")
+    with serving("bundle") as post:
+        for clicked in (0, 1):  # an event, and its correction
+            post("events", events=[EVENT | {"clicked": clicked}])
+        post("items", items=[{"item": "4", "price": 0.5}])
     xc.train(RECOMMENDER, "recommender", quiet=True)
     xc.export_bundle("recommender", "pages", items="items.csv")
     log_pages()
@@ -207,6 +227,14 @@ def ranked(model):
     }
 
 
+def ranked_live(bundle):
+    """Rank with what its store holds, to which a repeat adds nothing."""
+    with serving(bundle) as post:
+        assert post("events", events=[EVENT | {"clicked": 1}])["repeats"] == 1
+        found = post("rank", context=CONTEXT, candidates=["3", "4", "5"])["ranked"]
+    return {str(one["index"]): one["score"] for one in found}
+
+
 def recommended(model):
     return {str(one["item"]): one["score"] for one in xc.load(model).recommend({"user": "u3"})}
 
@@ -217,6 +245,7 @@ def expectations():
     expected = {"runs": RUNS, "scores": {model: scores(model) for model in models}}
     expected["logged"] = {"served": logged()}
     expected["ranked"] = {"bundle": ranked("bundle")}
+    expected["live"] = {"bundle": ranked_live("bundle")}
     expected["recommended"] = {model: recommended(model) for model in ("recommender", "pages")}
     xc.train("config.yaml", "runs/unfinished", RUNS["unfinished"], quiet=True)
     xc.retrain("config.yaml", "days/3", "serving", ["data.train=day-3.csv"], **MARGINS)
@@ -227,7 +256,7 @@ def expectations():
 
 def store(folder, out):
     """Copy it with one cache entry, no page and no trace of where it was made."""
-    left_out = ["cache", "tensorboard", "*.html", "*.lock", "__pycache__", ".in-use"]
+    left_out = ["cache", "tensorboard", "*.html", "*.lock", "*-shm", "__pycache__", ".in-use"]
     shutil.copytree(folder, out, ignore=shutil.ignore_patterns(*left_out))
     prepared = json.loads(Path("runs/finished/run.json").read_text())["prepared_data"]
     prepared = Path(prepared).name

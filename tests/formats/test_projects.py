@@ -9,12 +9,15 @@ import pytest
 
 import xcrossnet_rec as xc
 from tests.formats.make_samples import (
+    CONTEXT,
+    EVENT,
     HOME,
     MARGINS,
     SEARCH,
     STUDY,
     logged,
     ranked,
+    ranked_live,
     recommended,
     scores,
     streamed,
@@ -54,6 +57,8 @@ def test_runs_and_bundles_score_as_they_did(expected):
         assert scores(model) == pytest.approx(then, abs=1e-6), model
     for model, then in expected.get("ranked", {}).items():
         assert ranked(model) == pytest.approx(then, abs=1e-6), model
+    for model, then in expected.get("live", {}).items():
+        assert ranked_live(model) == pytest.approx(then, abs=1e-6), model
     for model, then in expected.get("recommended", {}).items():
         assert recommended(model) == pytest.approx(then, abs=1e-5), model
     for folder, then in expected.get("logged", {}).items():
@@ -98,6 +103,10 @@ def test_a_lineage_takes_its_next_day(expected):
     day = xc.retrain("config.yaml", "days/3", "serving", ["data.train=day-3.csv"], **MARGINS)
     assert (day.verdict, Path(day.parent).name) == ("accepted", "2")
     assert scores("serving") == pytest.approx(expected["later"]["serving"], abs=1e-3)
+    if (model := xc.load("serving"))._live.has_state:  # so the day's bundle takes events
+        before = model.rank(CONTEXT, ["5"])
+        model.observe([EVENT | {"clicked": 1}])
+        assert model.rank(CONTEXT, ["5"]) != before
     xc.roll_back("serving")
     assert scores("serving") == pytest.approx(expected["scores"]["serving"], abs=1e-6)
 

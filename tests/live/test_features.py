@@ -22,7 +22,10 @@ from tests.live.market import (
     replay,
 )
 from xcrossnet_rec import prepare
+from xcrossnet_rec.bundle.recommending.recommender import Recommender
+from xcrossnet_rec.bundle.rows import RowReader
 from xcrossnet_rec.data.prepare import deriving
+from xcrossnet_rec.export.side_tables import with_state_of
 from xcrossnet_rec.live import timelines
 from xcrossnet_rec.live.follower import LiveModel
 from xcrossnet_rec.live.sqlite_store import SqliteStore
@@ -84,6 +87,18 @@ def test_a_late_event_that_the_bundle_lacks_counts(whole, tmp_path):
     live = LiveModel(lacking, SqliteStore(None))
     live.post_events(LOG[90:120])
     assert_same_state(live.current, whole)
+
+
+def test_a_model_that_is_given_later_state_goes_on_from_that(early, whole):
+    """So it is after a day whose model is refused. If that day lacks a column, it keeps its own."""
+    schema, tables = early.reader.schema, early.reader.side_tables
+    fewer = schema.model_copy(update={"inputs": schema.inputs[:-1]})
+    for theirs in (schema, fewer):
+        moved = with_state_of(schema, dict(tables), theirs, dict(whole.reader.side_tables))
+        model = Recommender("", RowReader(schema, moved), early.encoder, None, (), None, {})
+        live = LiveModel(model, SqliteStore(None))
+        live.post_events(LOG[KNOWN:])
+        assert_same_state(live.current, whole)
 
 
 def test_with_an_id_a_repeat_may_correct_any_cell(tmp_path):

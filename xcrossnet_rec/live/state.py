@@ -54,7 +54,11 @@ class LiveState:
         self._held = HeldEvents(reader) if LAST_EVENTS in side else None
         self.end = max((one.end for one in self.timelines), default=NEVER)
         """Just after the newest event."""
-        self.since = self._held.since if self._held else self.end
+        self.since = (
+            self._held.since
+            if self._held
+            else min((one.end for one in self.timelines), default=NEVER)
+        )
         """An event from before this is taken to be in the bundle."""
         self.is_used = False
 
@@ -77,7 +81,8 @@ class LiveState:
             counts, former = self._held.compare(keys, identities, counts)
         for timeline in self.timelines:
             one = timeline.derivation
-            cells = one.cells(rows.columns, rows.targets, counts)
+            is_new = counts if self._held else keys.moments >= timeline.end
+            cells = one.cells(rows.columns, rows.targets, is_new)
             at = np.flatnonzero(cells.is_valid())
             if one.item:
                 items: Any = rows.columns[id_input(one.item).name]
