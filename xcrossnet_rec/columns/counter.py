@@ -19,7 +19,7 @@ class Counter(Number):
     """In place of a window: a row's weight halves in this time."""
     smoothing: NonNegativeFloat | None = None
     """With `of`: how many rows' worth of the overall mean each mean begins with. Unset: 10."""
-    age: bool = False
+    age: bool | None = None
     """In place of a count: the seconds since the first such row, and 0 if there is none."""
 
     own_defaults: ClassVar[dict[str, Any]] = {"buckets": "none"}  # as fields they gain nothing

@@ -67,7 +67,7 @@ class Derivation:
             # A missing item takes no place in a history, but its attributes stay in step with it.
             self._leading_item = (leader.derivation if leader and leader.derivation else rule).item
         else:
-            outcome, self.has_prior, self.is_age = rule.of, rule.of is not None, rule.age
+            outcome, self.has_prior, self.is_age = rule.of, rule.of is not None, bool(rule.age)
             self.window, self.half_life = (
                 seconds(x or "0") * SECOND for x in (rule.window, rule.half_life)
             )
