@@ -25,6 +25,7 @@ def main() -> None:
     parser.add_argument("config")
     parser.add_argument("arguments", nargs="+", help="Parquet files, one a day, and overrides")
     parser.add_argument("--column", default="user_id")
+    parser.add_argument("--out", help="keeps the streams, so that the same command resumes them")
     options = parser.parse_intermixed_args()
     overrides = [one for one in options.arguments if "=" in one]
     *days, last = (one for one in options.arguments if "=" not in one)
@@ -35,9 +36,10 @@ def main() -> None:
         "room for half": f"{key}.capacity={ids // 2}",
         "hashed": f"{key}.hash_size={ids // 2}",
     }
-    with tempfile.TemporaryDirectory() as folder:
-        (logs := Path(folder, "logs")).mkdir()
-        for day in days:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.out or scratch
+        (logs := Path(folder, "logs")).mkdir(parents=True, exist_ok=True)
+        for day in (day for day in days if not (logs / Path(day).name).exists()):
             shutil.copy(day, logs)
         bundles = [Path(folder, f"bundle-{at}") for at in range(len(trials))]
         for bundle, setting in zip(bundles, trials.values(), strict=True):
