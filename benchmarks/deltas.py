@@ -15,10 +15,12 @@ import multiprocessing
 import shutil
 import time
 from contextlib import closing, suppress
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +28,7 @@ from pyarrow import parquet
 
 import xcrossnet_rec as xc
 from benchmarks.serving_load import server
+from xcrossnet_rec.bundle.manifest import TABLES, Manifest, StoredFile
 from xcrossnet_rec.errors import Interrupted
 from xcrossnet_rec.storage import exchange_folders, link_folder
 
@@ -122,6 +125,19 @@ def latencies(folder: Path, versions: list[Any], swaps: int, rows: list[Any]) ->
     )
 
 
+def compaction_seconds(folder: Path) -> float:
+    """Time the new snapshot that is written once the deltas have grown too large."""
+    from xcrossnet_rec.export import compaction, row_deltas
+
+    link_folder(folder / "bundle", copy := folder / "compacted")
+    manifest, start = Manifest.read(copy), time.process_time()
+    with mock.patch.object(compaction, "LARGEST_SHARE", 0):
+        verify = partial(manifest.verify, copy)
+        row_deltas.add_rows(copy, TABLES, manifest.tables[TABLES], [], 1.0, verify)
+    StoredFile.of(copy / TABLES)
+    return time.process_time() - start
+
+
 def measure(folder: Path, size: int, options: Any) -> None:
     (folder / "logs").mkdir()
     write_events(folder / "logs", 0, options.events)
@@ -151,6 +167,7 @@ def measure(folder: Path, size: int, options: Any) -> None:
     print(
         latencies(folder, xc.versions(folder / "bundle")[1:-1], options.swaps, rows[: options.rows])
     )
+    print(f"Compacting the tables takes {compaction_seconds(folder):.1f} CPU seconds.")
 
 
 def main() -> None:
@@ -160,7 +177,7 @@ def main() -> None:
     parser.add_argument("--events", type=int, default=10_000, help="in each file")
     parser.add_argument("--deltas", type=int, default=5)
     parser.add_argument("--every", default="20s", help="stream.publish_every")
-    parser.add_argument("--swaps", type=int, default=60)
+    parser.add_argument("--swaps", type=int, default=30)
     parser.add_argument("--rows", type=int, default=100, help="in each request")
     parser.add_argument("--scratch", help="a folder with room for 100 bytes a row")
     options = parser.parse_args()
