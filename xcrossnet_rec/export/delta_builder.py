@@ -1,4 +1,4 @@
-"""Stage the next version of a ranker from what training has changed, and read nothing else."""
+"""Stage the next version of a ranker from what training has changed."""
 
 import shutil
 from collections.abc import Mapping
@@ -73,11 +73,8 @@ class DeltaBuilder:
 
     def __init__(self, snapshot: TrainedRun) -> None:
         """Its model takes each update's dense weights. Its folder is not read again."""
-        self._run, self._id, self._spec = (
-            snapshot,
-            snapshot.id,
-            EncoderSpec.load(snapshot.folder.encoder),
-        )
+        self._run, self._id = snapshot, snapshot.id
+        self._spec = EncoderSpec.load(snapshot.folder.encoder)
         snapshot.tables = {}  # which would keep a deleted checkpoint on the disk
         self._bytes_since_totals = 0
         self._opened: Bundle | None = None  # so that a file is checked once

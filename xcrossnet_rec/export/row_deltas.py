@@ -144,12 +144,10 @@ class TableWriter:
         if room < 0:
             return None
         manifest = Manifest.read(served)
-        old = (manifest.retriever if prefix and manifest.retriever else manifest).tables[path.name]
-        if (old.precision, old.width, len(old.sizes)) != (
-            self.precision,
-            tables[0].width,
-            len(tables),
-        ):
+        holder = manifest.retriever if prefix and manifest.retriever else manifest
+        old = holder.tables.get(path.name)  # which an earlier release's bundle does not describe
+        form = self.precision, tables[0].width, len(tables)
+        if old is None or (old.precision, old.width, len(old.sizes)) != form:
             return None
         store = files.embeddings(chain[0], old)
         scale = _common_scale(store, tables)

@@ -40,7 +40,11 @@ def layers_for(table: pa.Table, served: pa.Table, also: Hashes = NO_KEYS) -> lis
     The last one `also` holds these keys, even if their rows are as they were.
     """
     new, old, layers = SideTable(table), SideTable(served), layers_of(served)
-    is_alike = new.schema == old.schema and new.header.defaults == old.header.defaults
+    is_alike = (new.schema, new.keys, new.header.defaults) == (
+        old.schema,
+        old.keys,
+        old.header.defaults,
+    )
     if not is_alike or room_for_deltas(layers[0].nbytes) < 0:
         return [new.table]
     (keys, ours), (former, theirs) = _digests(new.table), _digests(old.table)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from xcrossnet_rec.bundle.ledger import Version
 from xcrossnet_rec.cluster.world import World
 from xcrossnet_rec.data.encoder import Encoder, EncoderSpec
 from xcrossnet_rec.embedding.changes import Changes
@@ -60,10 +61,8 @@ class StreamPublisher:
                 save()
             changes = store.take_changes()
             blocks = [x for own in world.each(partial(self._blocks, changes)) for x in own]
-            update = partial(self._update, changes, blocks, encoder, metrics, is_last)
-            if version := world.first(
-                partial(self._unless_superseded, lambda: publisher.delta(update()))
-            ):
+            delta = partial(self._delta, changes, blocks, encoder, metrics, is_last)
+            if version := world.first(partial(self._unless_superseded, delta)):
                 self.is_saved = is_last
                 return version.number
         save()
@@ -91,9 +90,9 @@ class StreamPublisher:
                 blocks.append((shard.table, own, shard.column, values.float().cpu().numpy()))
         return blocks
 
-    def _update(
+    def _delta(
         self, changes: Changes, blocks: list[_Block], folder: Path, metrics: Metrics, is_saved: bool
-    ) -> Update:
+    ) -> Version | None:
         tables = self._engine.store.tables
         padded = {x: np.empty((len(y), tables.padded_width), "f4") for x, y in changes.rows.items()}
         for table, rows, column, block in blocks:
@@ -105,6 +104,7 @@ class StreamPublisher:
             name = StoredCheckpoint(self._run.checkpoint(metrics["best_step"])).id
         encoder = Encoder(EncoderSpec.load(folder), folder)
         held_out = {"valid": metrics["valid"]}
-        return Update(
-            name, dense, changes.rows, values, changes.keys, changes.decay, encoder, held_out
+        rows, keys, decay = changes
+        return self._publisher.delta(
+            Update(name, dense, rows, values, keys, decay, encoder, held_out)
         )
