@@ -3,6 +3,7 @@
 import shutil
 from copy import copy, deepcopy
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -304,6 +305,11 @@ def test_rows_that_only_decayed_are_left_out_unless_a_snapshot_is_smaller(
     (other := tmp_path / "other").mkdir()
     writer.write(other / "tables.bin", tables)
     assert [path.name for path in other.iterdir()] == ["tables.bin"]
+
+
+def test_an_earlier_releases_tables_get_no_delta(tmp_path):
+    writer = TableWriter(served=Path(__file__).parent.parent / "formats/bundle-v1")
+    assert writer.write(tmp_path / "tables.bin", {"item": Table(torch.ones(3, 4))}).rows == 3
 
 
 def test_a_day_that_is_given_again_brings_no_new_model(shop):

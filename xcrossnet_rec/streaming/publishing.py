@@ -95,8 +95,8 @@ class StreamPublisher:
     ) -> Version | None:
         tables = self._engine.store.tables
         padded = {x: np.empty((len(y), tables.padded_width), "f4") for x, y in changes.rows.items()}
-        for table, rows, column, block in blocks:
-            padded[table][rows, column : column + block.shape[1]] = block
+        for table, places, column, block in blocks:
+            padded[table][places, column : column + block.shape[1]] = block
         values = {table: one[:, : tables.width] for table, one in padded.items()}
         dense = {key: one.detach().cpu() for key, one in self._engine.model.state_dict().items()}
         name = uuid4().hex
