@@ -26,7 +26,7 @@ def test_no_running_day_refused_day_or_rollback_brings_the_user_back(shop, monke
     with monkeypatch.context() as patch:  # once its rows are prepared, and before it trains
         patch.setattr(preflight, "check_data", lambda *_: xc.forget(shop.bundle, "user", [USER]))
         shop.retrain(2)
-    assert "A `retrain` clears it as it ends" in caplog.text and shop.holders() == []
+    assert "a `retrain` as it ends" in caplog.text and shop.holders() == []
 
     shop.refuse(3)  # whose file has the user's rows again
     for number in (1, 4):

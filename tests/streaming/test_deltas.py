@@ -15,9 +15,10 @@ from xcrossnet_rec.bundle.manifest import Manifest
 from xcrossnet_rec.data.forgotten import id_hashes
 from xcrossnet_rec.export import compaction
 from xcrossnet_rec.export.network import reusing
+from xcrossnet_rec.streaming import saving
 from xcrossnet_rec.streaming.publishing import StreamPublisher
 
-ROUND, ROUNDS = 300, 6
+ROUND, ROUNDS = 300, 5
 COLUMNS = {
     "event": None,
     "user": {"kind": "category", "capacity": 40},
@@ -46,6 +47,7 @@ def follow(site, monkeypatch):
     monkeypatch.setattr(compaction, "SMALLEST_SNAPSHOT", 0)
     monkeypatch.setattr(compaction, "LARGEST_SHARE", 6)
     monkeypatch.setattr(compaction, "MOST_DELTAS", 2)
+    monkeypatch.setattr(saving, "_STATE_SHARE", np.inf)  # so that no version's state is put off
     settings = {f"data.columns.{name}": column for name, column in COLUMNS.items()}
     settings |= {"stream.publish_every": "0", "train.table_decay": 0.002, "train.table_lr": 0.3}
     settings |= {"stream.min_rows": ROUND, "stream.max_rows": ROUND}

@@ -30,7 +30,13 @@ from xcrossnet_rec.columns.id_map import FORGOTTEN, IdKeys, first_slots
 from xcrossnet_rec.columns.transforms import Transform
 from xcrossnet_rec.columns.vocabulary import Keys
 from xcrossnet_rec.data.derive.side_table import SideTable, layers_of
-from xcrossnet_rec.data.derive.state import shipped_tables, state_name
+from xcrossnet_rec.data.derive.state import (
+    LAST_EVENTS_FILE,
+    LATEST,
+    TIMELINE,
+    shipped_tables,
+    state_name,
+)
 from xcrossnet_rec.data.encoder import Encoder, EncoderSpec, part_name, write_side_table
 from xcrossnet_rec.data.forgotten import Forgotten
 from xcrossnet_rec.data.popularity import POPULARITY_FILE
@@ -100,7 +106,10 @@ class DeltaBuilder:
         if update.encoder:
             self._write_totals(staged, update.encoder.folder / POPULARITY_FILE, update)
             outdated = self._write_encoder(staged, before, update.encoder, forgotten, verify)
-            _write_state(staged, before, update.encoder, outdated, forgotten)
+            if any(map(len, outdated.values())) or _has_other_state(
+                update.encoder.spec, self._spec
+            ):
+                _write_state(staged, before, update.encoder, outdated, forgotten)
             encode_side_tables(staged, before)
         known = {
             name: file
@@ -212,6 +221,11 @@ def _is_like(new: EncoderSpec, old: EncoderSpec) -> bool:
 
 def _transforms(spec: EncoderSpec) -> tuple[Transform, ...]:
     return *spec.id_fields, *spec.dense, *spec.vectors
+
+
+def _has_other_state(new: EncoderSpec, old: EncoderSpec) -> bool:
+    files = (x for x in new.checksums or () if x.startswith((LATEST, TIMELINE, LAST_EVENTS_FILE)))
+    return any(_differs(file, new, old) for file in files)
 
 
 def _differs(file: str, new: EncoderSpec, old: EncoderSpec) -> bool:
