@@ -93,7 +93,8 @@ class Counts:
         np.minimum.at(first_seen, items, times)
         recent = recent + total / (total.max(initial=0) + 1)  # to order those with nothing recent
         norms = (total + NEAR_SMOOTHING) ** 0.5
-        counted = np.bincount(items, np.minimum(ends - 1 - np.arange(len(items)), WINDOW), size)
+        followers = np.minimum(ends - 1 - np.arange(len(items)), WINDOW)
+        counted = np.bincount(items, followers, size).astype(np.float64)
         if former:
             is_stale = stalest_items(counted, former.counted, total)
             order = newest_events(items, times, is_stale)

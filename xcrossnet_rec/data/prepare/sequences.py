@@ -71,7 +71,8 @@ class _Events(NamedTuple):
     def among(self, others: "_Events") -> "_Events":
         """Insert them between other users' events. Both are in order."""
         at = others.users.searchsorted(self.users)
-        return _Events._make(np.insert(x, at, own) for x, own in zip(others, self, strict=True))
+        columns: Any = zip(others, self, strict=True)
+        return _Events(*(np.insert(theirs, at, own) for theirs, own in columns))
 
 
 def write_sequences(
