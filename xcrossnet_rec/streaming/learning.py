@@ -5,7 +5,7 @@ learns the rounds since again, and then scores each part of the suspect before i
 """
 
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from xcrossnet_rec.cluster.world import World
@@ -42,7 +42,6 @@ class RoundLearner:
     position: Position
     returns: int = 0
     """How often it has gone back to a checkpoint."""
-    _changes: dict[str, int] = field(default_factory=lambda: {"admitted": 0, "evicted": 0})
 
     def take(self, arrival: Arrival, round: Round) -> bool:
         """Learn a round or pass over it. Return False if its rows have to be read again."""
@@ -64,7 +63,8 @@ class RoundLearner:
                 return True
             round, scores = self._withdraw(round, finding.faults[0]), None
 
-        self._reset_reused_rows(round)
+        if round.evicted:
+            self.world.agree(lambda: reset_rows(self.loop.engine.store, round.reused_in))
         if round.rows:
             steps = self.loop.progress.step
             scores = lesson.learn(round) or scores
@@ -134,16 +134,12 @@ class RoundLearner:
             results = position.results | ({"valid": scores.metrics} if is_telling else {})
             position = position.moved(usual=usual, results=results, is_in_spell=False)
         is_in_spell |= position.is_in_spell
+        admitted, evicted = position.admitted + round.admitted, position.evicted + round.evicted
+        position = position.moved(admitted=admitted, evicted=evicted)
         self.position = position.moved(rows=position.rows + round.rows, is_in_spell=is_in_spell)
         for warning in round.warnings:
             self.log.warn(warning)
         self._report(arrival, scores)
-
-    def _reset_reused_rows(self, round: Round) -> None:
-        self._changes["admitted"] += round.admitted
-        self._changes["evicted"] += sum(map(len, round.reused_rows.values()))
-        if any(map(len, round.reused_rows.values())):
-            self.world.agree(lambda: reset_rows(self.loop.engine.store, round.reused_in))
 
     def _report(self, arrival: Arrival, scores: Scores | None) -> None:
         position, step = self.position, self.loop.progress.step
@@ -151,7 +147,8 @@ class RoundLearner:
         lag = max(0.0, time.time() - arrival.arrived) if arrival.arrived else 0.0
         counts = position.model_dump(include={"read", "rows", "dead", "refused"})
         maps = self.loop.engine.store.id_maps.statistics().values()
-        counts |= {x: count + sum(one[x] for one in maps) for x, count in self._changes.items()}
+        for name, count in position.model_dump(include={"admitted", "evicted"}).items():
+            counts[name] = count + sum(one[name] for one in maps)
         self.log.plot("stream", step, counts | {"lag_seconds": lag, "backlog": arrival.backlog})
         if scores and scores.size:
             self.log.plot("progressive", step, flat(scores.metrics))

@@ -32,6 +32,9 @@ class Position(Settings):
     """Those that were learnt."""
     dead: int = 0
     refused: int = 0
+    admitted: int = 0
+    evicted: int = 0
+    """By vocabularies. The id maps keep their own counts."""
     is_in_spell: bool = False
     """Whether the last round was refused."""
     suspects: tuple[Suspect, ...] = ()

@@ -70,6 +70,10 @@ class Round:
     """Where the event log ended before it."""
     hides_delayed_labels: bool = False
 
+    @property
+    def evicted(self) -> int:
+        return sum(map(len, self.reused_rows.values()))
+
     def reused_in(self, table: str) -> NDArray[np.int64]:
         return self.reused_rows.get(table, np.zeros(0, np.int64))
 
