@@ -324,6 +324,7 @@ def test_init_proposes_windows_and_an_age_where_items_turn_over(tmp_path, label)
         report = init(written(tmp_path / "log.parquet", rows), label, overrides=overrides)
         own = [x for x in report.config.data.features.values() if x.kind == "counter"]
         windows = {x.window for x in own if x.window} | {*report.config.blend.windows}
+        assert not report.config.data.is_live or all(x.window or x.of or x.age for x in own)
         return windows, any(x.age for x in own), report.findings.get("Turnover")
 
     items = [row["item"] for row in LOG]

@@ -14,6 +14,7 @@ def propose(
     item_attributes: Sequence[str],
     tasks: Sequence[Task],
     windows: Sequence[str] = (),
+    is_live: bool = False,
 ) -> dict[str, dict[str, Any]]:
     """Return entries for `data.columns`. `item_attributes`, like an author, come finest first.
 
@@ -24,7 +25,8 @@ def propose(
     columns: dict[str, dict[str, Any]] = {
         f"{item}_history": {"kind": "sequence", "target": item, "from_log": history}
     }
-    for key in (item, user):
+    # On live state a count of all time is a clock, which runs past all that training has seen.
+    for key in () if is_live else (item, user):
         columns[f"{key}_count"] = {"kind": "counter", "by": [key]}
     means = [([key], task) for task in tasks[:MAX_OUTCOMES] for key in (item, user)]
     means += [([attribute], main) for attribute in item_attributes[:1]]

@@ -152,7 +152,9 @@ def propose_derived(
         attributes = [one for one in attributes if one.describes(draft.cells[item])]
         attributes.sort(key=lambda cells: -len(cells.present))
         windows = propose_windows(draft, draft.cells[item].codes, times, rows / len(times))
-        columns = propose(user, item, [one.name for one in attributes], tasks, windows)
+        columns = propose(
+            user, item, [one.name for one in attributes], tasks, windows, given.is_live
+        )
         for name in (name for name in columns if name not in draft.cells):
             draft.decisions[name] = Decision(columns[name], "made from the log's earlier rows")
         draft.data["lag"] = given.lag
