@@ -86,6 +86,15 @@ def test_it_needs_no_torch_and_takes_a_bundle_of_version_1(sample_bundle):
     assert found["baseline"] == "a row with no values"
 
 
+def test_a_broken_request_is_told_from_json_lines(sample_bundle, tmp_path):
+    (row,), file = Bundle(sample_bundle).example, tmp_path / "request.json"
+    file.write_text(f"{json.dumps(row | {'context': 'home'})}\n" * 2)
+    assert explain(sample_bundle, file, row=1)["row"]["number"] == 1
+    file.write_text(f'{{"rows": [{json.dumps(row)}],}}')
+    with pytest.raises(UserError, match=r"is not valid JSON: .* line 1 column"):
+        explain(sample_bundle, file)
+
+
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [

@@ -29,6 +29,7 @@ from xcrossnet_rec.serving import messages
 _ORDERS = 256  # in which the columns are given their values
 _ITEMS_SHOWN, _COLUMNS_SHOWN = 5, 20
 _MOST_BODY_BYTES = 2**24
+_KEYS = {"rows", "candidates", "context"}
 _FAR = 10
 _BASELINES = "a typical row", "a row with no values"
 
@@ -132,12 +133,23 @@ def _as_body(source: Any) -> Mapping[str, Any] | None:
     if isinstance(source, Mapping):
         return source
     is_file = isinstance(source, str | Path) and Path(source).is_file()
-    if is_file and Path(source).stat().st_size <= _MOST_BODY_BYTES:
-        with suppress(ValueError, RecursionError):
-            body = json.loads(Path(source).read_bytes())
-            if isinstance(body, dict) and body.keys() & {"rows", "candidates", "context"}:
-                return body
-    return None
+    if not is_file or Path(source).stat().st_size > _MOST_BODY_BYTES:
+        return None
+    text = Path(source).read_bytes()
+    try:
+        body = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        is_meant = Path(source).suffix == ".json" and any(f'"{x}"'.encode() in text for x in _KEYS)
+        if is_meant and not _has_a_row_a_line(text):
+            raise UserError(f"{source} is not valid JSON: {error}. Fix the request.") from None
+        return None
+    return body if isinstance(body, dict) and body.keys() & _KEYS else None
+
+
+def _has_a_row_a_line(text: bytes) -> bool:
+    with suppress(ValueError, RecursionError):
+        return isinstance(json.loads(text.lstrip().partition(b"\n")[0]), dict)
+    return False
 
 
 def _row_of_request(model: Bundle, body: Mapping[str, Any], number: int) -> tuple[str, Any, Any]:
