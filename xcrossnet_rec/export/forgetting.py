@@ -196,7 +196,7 @@ def forget(
     wanted = Forgotten({key: hashes.ravel()})
     clear = _in_a_run if RunFolder(path).header_file.exists() else None
     if not (clear := _in_a_log if (path / LAYOUT_FILE).exists() else clear):
-        erasure, before = _in_a_bundle(Path(model), key, wanted, store and str(store))
+        erasure, before = _in_a_bundle(Path(model), key, wanted, str(store) if store else None)
     else:
         erasure, before = clear(path, key, wanted)
     for remark in erasure.remarks:

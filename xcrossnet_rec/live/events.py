@@ -23,7 +23,7 @@ from xcrossnet_rec.data.derive.clock import NEVER, SECOND, Moments, spelled
 from xcrossnet_rec.data.derive.derivations import id_input
 from xcrossnet_rec.data.derive.identity import IdentityRule
 from xcrossnet_rec.data.derive.side_table import NO_KEY, hash_tokens
-from xcrossnet_rec.data.read.blocks import Block, plain_name
+from xcrossnet_rec.data.read.blocks import Block, ReadRequest, plain_name
 from xcrossnet_rec.data.read.jsonl import parse_lines
 from xcrossnet_rec.data.read.nesting import reshaped
 from xcrossnet_rec.data.row_parser import ParsedRows, RowParser, Schema
@@ -74,7 +74,8 @@ class EventReader:
             OWN_ID,
             *(other._request.columns if other else ()),
         ]
-        self._request, self._other = self._parser.request(0, also), other
+        self._request: ReadRequest = self._parser.request(0, also)
+        self._other = other
 
     def entries(self, rows: Sequence[Row], bodies: Sequence[bytes], now: int) -> list[Entry]:
         """Refuse the first bad event, or return them all as they are to be stored."""

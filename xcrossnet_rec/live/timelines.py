@@ -47,10 +47,9 @@ class Run:
         return len(self.keys)
 
     def __getitem__(self, at: Any) -> "Run":
-        parts: Any = self.keys, self.times, self.counts, self.values, self.ties
-        return Run(
-            *(x.take(at) if isinstance(x, pa.Array) else x if x is None else x[at] for x in parts)
-        )
+        values = self.values.take(at) if isinstance(self.values, pa.Array) else self.values[at]
+        ties = None if self.ties is None else self.ties[at]
+        return Run(self.keys[at], self.times[at], self.counts[at], values, ties)
 
     @classmethod
     def joined(cls, runs: Sequence["Run"]) -> Self:
@@ -253,7 +252,8 @@ class LiveCounter(LiveTimeline):
             totals[at] += total
         sums *= counts > (0 if one.half_life else _DUST)
         if one.has_prior:
-            counts = one.means(counts[:size], totals[:size], counts[size:], totals[size:])
+            means = one.means(counts[:size], totals[:size], counts[size:], totals[size:])
+            return list(means.tolist())
         return list(counts.tolist())
 
     def _running(self, run: Run) -> tuple[Floats, Floats]:

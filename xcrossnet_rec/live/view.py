@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from copy import copy
 from functools import cached_property
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -114,9 +114,8 @@ class LiveView(Generic[M]):
         entries = store.read(topic, getattr(self.head, topic)) if is_wanted else []
         if entries:
             (self._add_items if topic == ITEMS else self._add_events)(entries)
-        self.head = self.head._replace(
-            **{topic: entries[-1].number if entries else getattr(head, topic)}
-        )
+        reached: Any = entries[-1].number if entries else getattr(head, topic)
+        self.head = self.head._replace(**{str(topic): reached})
 
     def stale(self, staleness: str) -> M:
         """A degraded model has the bundle's own state, but a withdrawn item must stay away."""
