@@ -104,9 +104,10 @@ def test_a_lineage_takes_its_next_day(expected):
     assert (day.verdict, Path(day.parent).name) == ("accepted", "2")
     assert scores("serving") == pytest.approx(expected["later"]["serving"], abs=1e-3)
     if (model := xc.load("serving"))._live.has_state:  # so the day's bundle takes events
-        before = model.rank(CONTEXT, ["5"])
+        row = dict.fromkeys(model.columns) | CONTEXT | {"item": "5"}
+        before = model.predict([row])
         model.observe([EVENT | {"clicked": 1}])
-        assert model.rank(CONTEXT, ["5"]) != before
+        assert model.predict([row]) != before
     xc.roll_back("serving")
     assert scores("serving") == pytest.approx(expected["scores"]["serving"], abs=1e-6)
 
