@@ -42,7 +42,7 @@ def fit_trends(
     choices = _choices(embedded, rule)
     if (choices.chosen < MOST_TRENDING).sum() < _FEWEST_QUERIES:
         return earlier
-    return embedded.each(lambda: _fit(choices, windows, earlier))[0]  # type: ignore[no-any-return]
+    return embedded.each(lambda: _fit(choices, windows, earlier))[0]
 
 
 def _choices(embedded: Embedded, rule: ScoreRule) -> _Choices:
@@ -77,7 +77,8 @@ def _fit(choices: _Choices, windows: Sequence[float], earlier: TrendRanker | Non
     judging, learning = choices.take(slice(border)), choices.take(slice(border, None))
 
     def loss(batch: _Choices) -> Tensor:
-        boosts = softplus(raw_boosts(*weights, (batch.features.float() - centres) / scales))
+        inputs = (batch.features.float() - centres) / scales
+        boosts = softplus(raw_boosts(weights[0], weights[1], inputs))
         scores = batch.scores + torch.nn.functional.pad(boosts, (0, 1))
         return torch.nn.functional.cross_entropy(scores, batch.chosen)
 
@@ -89,7 +90,7 @@ def _fit(choices: _Choices, windows: Sequence[float], earlier: TrendRanker | Non
     for step in range(1, steps + 1):
         optimizer.zero_grad()
         batch = torch.randint(len(learning.chosen), (_BATCH,), generator=random)
-        loss(learning.take(batch)).backward()  # type: ignore[no-untyped-call]
+        loss(learning.take(batch)).backward()
         optimizer.step()
         schedule.step()
         if step % (steps // _CHECKS) == 0 and (judged := loss(judging).item()) < lowest:

@@ -166,7 +166,7 @@ class LiveCounts:
         numbers = self._numbers.take(items, mode="clip") % len(self._items)
         return numbers, self._items[numbers] == items
 
-    def _tally(self, events: Any, weights: Any = None) -> Floats:
+    def _tally(self, events: Any, weights: Any = None) -> NDArray[Any]:
         """Count `[K]` some of the events, by their items."""
         return np.bincount(self._codes[events], weights, len(self._items))
 

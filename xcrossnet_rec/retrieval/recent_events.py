@@ -91,7 +91,7 @@ class RecentEvents:
             block = block.take(~np.isin(block.numbers, gone)) if len(gone) else block
             blocks += _with(block, added.take(slice(*borders[at : at + 2])))
         sizes = np.cumsum([len(block.times) for block in reversed(blocks)])
-        return type(self)(tuple(blocks[max(len(blocks) - sizes.searchsorted(KEPT) - 1, 0) :]))
+        return type(self)(tuple(blocks[max(len(blocks) - int(sizes.searchsorted(KEPT)) - 1, 0) :]))
 
 
 def moments_of(times: NDArray[np.float64], lag: float) -> NDArray[np.float64]:

@@ -95,7 +95,8 @@ def _replayed(retriever: CandidateRetriever, events: Interactions, drawn: Any) -
     for at in drawn[np.argsort(moments[drawn], kind="stable")]:
         while posted < len(order) and events.times[order[posted]] < moments[at]:
             batch, posted = order[posted : posted + SPAN], posted + SPAN
-            retriever = retriever.with_events(events._make(x.take(batch) for x in events))
+            columns: list[Any] = [column.take(batch) for column in events]
+            retriever = retriever.with_events(Interactions(*columns))
         yield at, retriever, retriever.activity.past(events.users[at, None], moments[at])
 
 
