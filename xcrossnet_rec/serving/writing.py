@@ -31,9 +31,8 @@ class WritingRoutes:
     def __init__(
         self, settings: ServerSettings, models: Sequence[LiveModel[Bundle]], monitor: ServerMetrics
     ) -> None:
-        self._monitor = monitor
         """The `models` share a store, so a batch is posted through one of them."""
-        self._settings, self._models = settings, models
+        self._settings, self._models, self._monitor = settings, models, monitor
         self._queue = RequestQueue(settings, blocks=True)  # so that a slow disk holds up no page
         self.before_events: list[Callable[[Rows], Rows]] = []
         """Each may change a batch, before it is checked."""

@@ -73,6 +73,7 @@ data:
       kind: number
     item_tags:
       kind: list
+      capacity: 8
     item:
       kind: category
   scale: log
@@ -84,6 +85,7 @@ data:
   min_count: 1
   max_size: null
   hash_size: 0
+  capacity: null
   missing_is_oov: false
   frequency_dense: false
   oov_frequency: mean
@@ -140,12 +142,14 @@ blend:
   trees: false
   max_rows: 1000000
   counts: true
+  windows: []
 train:
   seed: 0
   epochs: null
   max_steps: 4
   batch_size: 128
   events_from: null
+  forgotten_from: null
   init_from: null
   dense_lr: 0.002
   dense_eps: 1.0e-08
@@ -185,6 +189,15 @@ checkpoint:
   every_steps: null
   keep: 1
   background: true
+stream:
+  publish_every: 20s
+  checkpoint_every: 10m
+  min_rows: null
+  max_rows: 200000
+  max_bad_share: 0.05
+  drop_margin: null
+  rate_factor: 1.5
+  kafka_config: null
 tracking:
   mlflow: null
   experiment: xcrossnet

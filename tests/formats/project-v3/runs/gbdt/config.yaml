@@ -134,6 +134,7 @@ data:
   min_count: 5
   max_size: null
   hash_size: 0
+  capacity: null
   missing_is_oov: false
   frequency_dense: true
   oov_frequency: mean
@@ -192,12 +193,14 @@ blend:
   trees: false
   max_rows: 1000000
   counts: true
+  windows: []
 train:
   seed: 0
   epochs: 100
   max_steps: null
   batch_size: 32
   events_from: null
+  forgotten_from: null
   init_from: null
   dense_lr: 0.02
   dense_eps: 1.0e-08
@@ -237,6 +240,15 @@ checkpoint:
   every_steps: null
   keep: 1
   background: true
+stream:
+  publish_every: 20s
+  checkpoint_every: 10m
+  min_rows: null
+  max_rows: 200000
+  max_bad_share: 0.05
+  drop_margin: null
+  rate_factor: 1.5
+  kafka_config: null
 tracking:
   mlflow: null
   experiment: xcrossnet

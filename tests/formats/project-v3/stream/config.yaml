@@ -1,0 +1,273 @@
+data:
+  labels:
+    clicked:
+      kind: binary
+      weight: 1.0
+      after: null
+      delay: null
+      positive: []
+      negative: []
+      where: null
+      repeats: null
+    shown:
+      kind: number
+      weight: 0.5
+      after: null
+      delay: null
+      positive: []
+      negative: []
+      where: null
+      repeats: null
+  top_k:
+  - 10
+  explode: []
+  pivot: []
+  joins:
+  - files: users.csv
+    key:
+    - user
+    file_key: []
+    as_of: null
+    until: null
+    until_plus: '0'
+    as_of_format: null
+    timezone: null
+    pivot: null
+    prefix: ''
+    format: null
+  event_id: null
+  repeats: merge
+  lag: 1h
+  engine: local
+  local_cache: null
+  train: arriving
+  valid: null
+  test: null
+  format:
+    type: auto
+    separator: null
+    names: []
+    quoted: true
+    escaped: null
+    encoding: utf-8
+    decimal: null
+    missing:
+    - NA
+    - N/A
+    - n/a
+    - '#N/A'
+    - <NA>
+    - NaN
+    - nan
+    - 'null'
+    - 'NULL'
+    - None
+    - \N
+    optional: []
+    bad_rows: refuse
+    verbatim_ids: false
+    whole_seconds: false
+  timezone: null
+  adapter: null
+  side_files: {}
+  published: null
+  label: clicked
+  positive: []
+  negative: []
+  weight: null
+  group: user
+  item: null
+  columns:
+    price:
+      kind: number
+    time:
+      kind: timestamp
+      trend: true
+    user:
+      kind: category
+      hash_size: 8
+    item:
+      kind: category
+      table: items
+    seen:
+      kind: sequence
+      table: items
+      target: item
+      max_length: 3
+    tags:
+      kind: list
+      pooling: sum
+    liked:
+      kind: sequence
+      table: items
+      target: item
+      max_length: 2
+      from_log:
+        by:
+        - user
+        item: item
+        where: clicked
+    item_rate:
+      kind: counter
+      buckets: none
+      by:
+      - item
+      of: clicked
+    taste:
+      kind: vector
+      length: 2
+    city:
+      kind: category
+      serve_as: oslo
+    item_by_city:
+      kind: cross
+      of:
+      - item
+      - city
+      hash_size: 8
+  scale: log
+  fill: null
+  clip: 5.0
+  buckets: quantile
+  bins: 64
+  trend: false
+  min_count: 2
+  max_size: 32
+  hash_size: 0
+  capacity: null
+  missing_is_oov: false
+  frequency_dense: true
+  oov_frequency: mean
+  min_oov_share: 0.05
+  max_waiting: 1000000
+  split:
+    by: time
+    valid: 0.25
+    test: 0.0
+    seed: 0
+    time: time
+    time_format: null
+    max_queries: null
+  negative_sampling:
+    keep: null
+    positive_rate: null
+    splits: train
+    correct: null
+  cache: cache
+  workers: null
+  chunk_mb: 32.0
+model:
+  name: fm
+  embedding_dim: 4
+  dropout: 0.0
+  embedding_dropout: 0.0
+  field_dropout: 0.0
+  embedding_norm: none
+  numeric_segments: 0
+  first_order: false
+  dense_inputs: true
+  start_at_base_rate: true
+history:
+  encoder: attention
+  match: 4.0
+  size: 32
+  heads: 2
+  layers: 1
+tasks:
+  sharing: tables
+  tower_hidden:
+  - 32
+  experts: 4
+  expert_hidden:
+  - 64
+  own_experts: 1
+  levels: 2
+blend:
+  trees: false
+  max_rows: 1000000
+  counts: true
+  windows: []
+train:
+  seed: 0
+  epochs: 100
+  max_steps: null
+  batch_size: 32
+  events_from: null
+  forgotten_from: null
+  init_from: null
+  dense_lr: 0.02
+  dense_eps: 1.0e-08
+  dense_l2: 0.0
+  clip_norm: null
+  table_optimizer: rowwise_adagrad
+  table_lr: 0.05
+  table_eps: 0.05
+  table_init_std: 0.01
+  table_decay: 0.0
+  table_l2: 0.0
+  clip_tables: false
+  average_steps: 0
+  sweep_every: null
+  warmup_steps: 0
+  schedule: constant
+  final_rate: 0.0
+  plateau_patience: null
+  plateau_factor: 0.1
+  validate_every: 1563
+  monitor: auc
+  patience: 2
+  device: cpu
+  precision: fp32
+  compile: false
+  threads: 1
+  profile: false
+  timeout_seconds: 300
+sharding:
+  type: auto
+  tables: {}
+  table_dtype: fp32
+  host_tables: []
+  cache_fraction: 0.2
+  collectives: fp32
+checkpoint:
+  every_steps: null
+  keep: 1
+  background: true
+stream:
+  publish_every: 20s
+  checkpoint_every: 10m
+  min_rows: 1000
+  max_rows: 200000
+  max_bad_share: 0.05
+  drop_margin: 1.0
+  rate_factor: 1.5
+  kafka_config: null
+tracking:
+  mlflow: null
+  experiment: xcrossnet
+compare:
+  title: null
+  models: []
+  model_configs: null
+  settings: {}
+  variants: {}
+  grid: {}
+  sweeps: {}
+  seeds: 3
+  finalist_seeds: null
+  baseline: null
+  paper: null
+  datasets: {}
+  data_folder: data
+  jobs:
+    scheduler: null
+    at_once: null
+    options: {}
+    scheduler_options: {}
+tune:
+  trials: 20
+  metric: logloss
+  space: {}
+  prune: true
+  seed: 0
+  minutes: null
