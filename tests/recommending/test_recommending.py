@@ -123,12 +123,16 @@ def test_what_is_bought_again_is_recommended_again(tmp_path):
 
 def test_a_stranger_gets_popular_items_and_one_click_gets_its_like(bare_bundle):
     model = load(bare_bundle)
-    trained = [row["book"] for rows in READERS.values() for row in rows[:-2] or rows]
-    counts = np.bincount(trained, minlength=SOLD)
+    counts, recent = np.zeros((2, SOLD))
+    for rows in READERS.values():
+        for later, row in enumerate(reversed(rows[:-2] or rows)):
+            counts[row["book"]] += 1
+            recent[row["book"]] += 0.5 ** (later / 3)  # how leave_one_out fades an event
+    recent += counts / (counts.max() + 1)
     for context in ({"reader": "a stranger"}, {"reader": None}, {}, None):
         page = model.recommend(context)
         assert {one["source"] for one in page} == {"popular"}
-        assert counts[ids(page)].tolist() == sorted(counts, reverse=True)[:10]
+        assert recent[ids(page)] == pytest.approx(sorted(recent, reverse=True)[:10])
     page = model.recommend({"reader": "r0"}, 5)
     assert {BOOKS[book]["genre"] for book in ids(page)} == {"crime"}
     assert {one["source"] for one in page} <= {"retriever", "covisitation"}

@@ -94,6 +94,8 @@ class Column(Record):
     """Whether a cell holds any number of ids."""
     is_one_id: ClassVar[bool] = False
     """Whether a cell is a single id, so that it can name an item."""
+    is_position: ClassVar[bool] = False
+    """Whether a cell is the place on the page."""
     may_be_absent: ClassVar[bool] = False
     """Whether a training file may lack the column, whose cells are then missing."""
     own_defaults: ClassVar[dict[str, Any]] = {}

@@ -28,6 +28,7 @@ class PagePosition(Category):
     """It explains clicks, but is unknown before ranking. So it cannot change a ranking."""
 
     is_one_id: ClassVar[bool] = False
+    is_position: ClassVar[bool] = True
     may_be_absent: ClassVar[bool] = True
     recognise: ClassVar[Any] = staticmethod(lambda cells, format: None)
 

@@ -66,5 +66,5 @@ def implied_by_log(data: DataConfig, files: Sequence[InputFile]) -> dict[str, An
 
 def is_position(column: Any) -> bool:
     """Tell whether a feature is the place on the page. Its `serve_as` is then the top place."""
-    is_named_so = column.kind == "position" or is_named(POSITION_NAME, column.source)
+    is_named_so = column.is_position or is_named(POSITION_NAME, column.source)
     return is_named_so and str(column.serve_as).isdecimal()

@@ -37,7 +37,7 @@ from xcrossnet_rec.request_log.folder import (
 )
 from xcrossnet_rec.request_log.layout import (
     TYPES,
-    Kind,
+    CellType,
     LogLayout,
     as_column,
     common,
@@ -53,14 +53,14 @@ MOST_EXTRA_COLUMNS = 100
 REMEMBERED_EVENTS = 2_000_000
 """An event that is sent again is known if it is among so many of the latest."""
 _EVENT_BYTES, _GROUP_CELLS = 16 * 2**20, 1_000_000
-_OWN_KINDS: dict[str, Kind] = {
-    served.REQUEST_ID: "text",
+_OWN_TYPES: dict[str, CellType] = {
+    served.REQUEST_ID: "string",
     served.POSITION: "integer",
     served.CLICKED: "flag",
-    **dict.fromkeys([served.SCORE, served.PROPENSITY], "number"),
-    **dict.fromkeys([served.SOURCE, served.ROUTE, served.BUNDLE, served.ARM], "text"),
-    **dict.fromkeys([served.REQUEST, served.EXPERIMENT], "text"),
-    served.SHARE: "number",
+    **dict.fromkeys([served.SCORE, served.PROPENSITY], "float"),
+    **dict.fromkeys([served.SOURCE, served.ROUTE, served.BUNDLE, served.ARM], "string"),
+    **dict.fromkeys([served.REQUEST, served.EXPERIMENT], "string"),
+    served.SHARE: "float",
     served.UNIT: "integer",
 }
 
@@ -122,8 +122,8 @@ class _Join:
 
     def write(self, path: Path) -> None:
         layout = _layout_of(self._folder)
-        kinds, roles = self._columns(layout), (layout.user or "", layout.item or "")
-        tables = _tables(self._rows(), kinds)
+        types, roles = self._columns(layout), (layout.user or "", layout.item or "")
+        tables = _tables(self._rows(), types)
         if (first := next(tables, None)) is not None:
             schema = first.schema.with_metadata(
                 dict(zip(served.ROLES.values(), roles, strict=True))
@@ -135,25 +135,25 @@ class _Join:
             with replacing(self._seen_file) as scratch:
                 np.append(self._seen, new)[-REMEMBERED_EVENTS:].tofile(scratch)
 
-    def _columns(self, layout: LogLayout) -> dict[str, Kind]:
+    def _columns(self, layout: LogLayout) -> dict[str, CellType]:
         """Return the columns of the earlier files and of these records, and store them."""
-        kinds = _OWN_KINDS | layout.columns
-        plain, room = set(map(plain_name, kinds)), MOST_EXTRA_COLUMNS + len(_OWN_KINDS)
+        types = _OWN_TYPES | layout.columns
+        plain, room = set(map(plain_name, types)), MOST_EXTRA_COLUMNS + len(_OWN_TYPES)
         for record in chain(*map(self.records, SPOOLS)):
             extra, shared = record.get("extra", ()), record["shared"]
             cells = {name: [cell] for name, cell in shared.items()} | record["own"]
-            for name in (name for name in cells if name not in kinds):
-                has_room = len(kinds) < room + len(cells) - len(extra)
+            for name in (name for name in cells if name not in types):
+                has_room = len(types) < room + len(cells) - len(extra)
                 if name not in extra or (has_room and plain_name(name) not in plain):
-                    kinds[name] = "empty"
+                    types[name] = "empty"
                     plain.add(plain_name(name))
-            kinds[record["time"]] = common(kinds[record["time"]], "time")
-            for name in cells.keys() & kinds.keys() - _OWN_KINDS.keys() - {record["time"]}:
-                kinds[name] = widened(kinds[name], cells[name])
-        kinds = {name: kind for name, kind in kinds.items() if name not in _OWN_KINDS} | _OWN_KINDS
-        if kinds != layout.columns:
-            layout.write(self._folder.path, columns=kinds)
-        return kinds
+            types[record["time"]] = common(types[record["time"]], "time")
+            for name in cells.keys() & types.keys() - _OWN_TYPES.keys() - {record["time"]}:
+                types[name] = widened(types[name], cells[name])
+        types = {name: one for name, one in types.items() if name not in _OWN_TYPES} | _OWN_TYPES
+        if types != layout.columns:
+            layout.write(self._folder.path, columns=types)
+        return types
 
     def _rows(self) -> Iterator[Record]:
         spools = (self._folder.spool(closes, "events") for closes in self._periods)
@@ -223,21 +223,21 @@ def _with_events(rows: Record, at: int, events: Iterable[Record]) -> Record:
     return rows
 
 
-def _tables(records: Iterator[Record], kinds: dict[str, Kind]) -> Iterator[pa.Table]:
-    schema = pa.schema([(name, TYPES[kind]) for name, kind in kinds.items()])
+def _tables(records: Iterator[Record], types: dict[str, CellType]) -> Iterator[pa.Table]:
+    schema = pa.schema([(name, TYPES[one]) for name, one in types.items()])
     while True:
-        columns: dict[str, list[Any]] = {name: [] for name in kinds}
+        columns: dict[str, list[Any]] = {name: [] for name in types}
         size = 0
         for record in records:
             own, shared, rows = record["own"], record["shared"], size_of(record)
             for name, cells in columns.items():
                 cells += own[name] if name in own else [shared.get(name)] * rows
             request = own.get(served.REQUEST, [None])[0] or ""
-            if (size := size + rows * len(kinds) + len(request) // 16) >= _GROUP_CELLS:
+            if (size := size + rows * len(types) + len(request) // 16) >= _GROUP_CELLS:
                 break
         if not size:
             return
-        yield pa.table([as_column(columns[x], kind) for x, kind in kinds.items()], schema=schema)
+        yield pa.table([as_column(columns[x], one) for x, one in types.items()], schema=schema)
 
 
 def main(path: str) -> None:

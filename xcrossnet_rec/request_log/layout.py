@@ -16,17 +16,22 @@ from xcrossnet_rec.tasks.registry import AnyTask
 
 _FORMAT = StoredFormat()
 
-Kind = Literal["empty", "flag", "integer", "number", "time", "text", "list"]
-TYPES: dict[Kind, pa.DataType] = {
+CellType = Literal["empty", "flag", "integer", "float", "time", "string", "strings"]
+TYPES: dict[CellType, pa.DataType] = {
     "empty": pa.string(),
     "flag": pa.bool_(),
     "integer": pa.int64(),
-    "number": pa.float64(),
+    "float": pa.float64(),
     "time": pa.timestamp("us", "UTC"),
-    "text": pa.string(),
-    "list": pa.list_(pa.string()),
+    "string": pa.string(),
+    "strings": pa.list_(pa.string()),
 }
-_KINDS: dict[type, Kind] = {type(None): "empty", bool: "flag", float: "number", list: "list"}
+_OF_PYTHON: dict[type, CellType] = {
+    type(None): "empty",
+    bool: "flag",
+    float: "float",
+    list: "strings",
+}
 
 
 class LogLayout(Settings):
@@ -36,7 +41,7 @@ class LogLayout(Settings):
     time: str = "time"
     tasks: tuple[AnyTask, ...] = ()
     """Main first. Like the three above, the labels are those of the latest server's bundle."""
-    columns: dict[str, Kind] = {}  # noqa: RUF012, pydantic copies it
+    columns: dict[str, CellType] = {}  # noqa: RUF012, pydantic copies it
     cleared: dict[str, list[str]] = {}  # noqa: RUF012
     """The forgotten ids of which no file holds a row."""
 
@@ -54,28 +59,30 @@ class LogLayout(Settings):
         return next((one for one in self.columns if plain_name(one) == plain_name(name)), None)
 
 
-def widened(kind: Kind, cells: Iterable[Any]) -> Kind:
-    """Return the narrowest kind that holds this one's cells and these."""
-    for cell in cells if kind != "text" else ():
+def widened(cell_type: CellType, cells: Iterable[Any]) -> CellType:
+    """Return the narrowest type that holds this one's cells and these."""
+    for cell in cells if cell_type != "string" else ():
         is_exact = type(cell) is int and abs(cell) < 2**53  # also as a float
-        kind = common(kind, "integer" if is_exact else _KINDS.get(type(cell), "text"))
-    return kind
+        cell_type = common(
+            cell_type, "integer" if is_exact else _OF_PYTHON.get(type(cell), "string")
+        )
+    return cell_type
 
 
-def common(first: Kind, second: Kind) -> Kind:
+def common(first: CellType, second: CellType) -> CellType:
     if first == second or "empty" in (first, second):
         return second if first == "empty" else first
-    return "number" if {first, second} == {"integer", "number"} else "text"
+    return "float" if {first, second} == {"integer", "float"} else "string"
 
 
-def as_column(cells: list[Any], kind: Kind) -> pa.Array:
-    if kind == "list":
+def as_column(cells: list[Any], cell_type: CellType) -> pa.Array:
+    if cell_type == "strings":
         cells = [cell and list(map(_text, cell)) for cell in cells]
-    elif kind == "text" and not set(map(type, cells)) <= {str, type(None)}:
+    elif cell_type == "string" and not set(map(type, cells)) <= {str, type(None)}:
         cells = list(map(_text, cells))
-    elif kind == "time":
-        return pa.array(cells, pa.string()).cast(TYPES[kind])
-    return pa.array(cells, TYPES[kind])
+    elif cell_type == "time":
+        return pa.array(cells, pa.string()).cast(TYPES[cell_type])
+    return pa.array(cells, TYPES[cell_type])
 
 
 def _text(cell: Any) -> str | None:
