@@ -68,7 +68,7 @@ class Site:
         return path
 
 
-def full_disk(*_):
+def full_disk(*_, **options):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
