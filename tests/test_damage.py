@@ -65,7 +65,8 @@ def test_every_file_of_an_encoder_is_checked_even_after_forget(run):
                 for use in own:
                     with pytest.raises(xc.UserError, match=rf"{path.name} is (missing or )?dam"):
                         use()
-    assert kinds == {"encoder", "vocabulary", "history", "side", "latest", "items"}
+    of_state = {"history", "latest", "timeline", "last"}
+    assert kinds == {"encoder", "vocabulary", "side", "items", *of_state}
 
     def continued():  # in a new cache, since stages that a failed try finished are not run again
         xc.prepare("config.yaml", child | {"data.cache": mkdtemp(dir=".")})

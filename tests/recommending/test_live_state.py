@@ -17,12 +17,15 @@ from tests.serving.shop import write_csv
 from xcrossnet_rec import evaluate, export_bundle, init, load, prepare, train
 from xcrossnet_rec.bundle.loaded import Bundle
 from xcrossnet_rec.bundle.recommending import changed_items
+from xcrossnet_rec.bundle.recommending.activity import one_history
 from xcrossnet_rec.bundle.recommending.index import ChangedIndex, ExactIndex, FaissIndex
 from xcrossnet_rec.bundle.request import Budget
 from xcrossnet_rec.errors import UserError
 from xcrossnet_rec.learners.registry import load_run
 from xcrossnet_rec.live.follower import LiveModel
 from xcrossnet_rec.retrieval import recent_events
+from xcrossnet_rec.retrieval.counts import Counts
+from xcrossnet_rec.retrieval.live_counts import terms_at
 
 LOG = clicks()
 BORDER = next(at for at, row in enumerate(LOG) if row["time"] >= START + 3600 * (HOURS - 3))
@@ -161,6 +164,20 @@ def test_training_learns_trends_over_windows_that_suit_the_turnover(news_run):
     assert run.config.blend.windows == ("10m",) and run.weights.windows == (600,)
     assert valid["ndcg@10"] > valid["baselines"]["popularity"]["ndcg@10"] + 0.03 > 0.25
     assert np.mean(run.ranks_on(run, "valid")[1] <= 10) == pytest.approx(valid["recall@10"])
+
+
+def test_trends_count_an_event_alike_whether_it_is_stored_or_posted():
+    """Otherwise each version of a stream would move their features away from training's."""
+    items, times = np.random.default_rng(0).integers(5, size=200), np.arange(200.0)
+
+    def features(stored):
+        counts = Counts.of(one_history(items[:stored]), times[:stored], 5)
+        numbers = np.where(times < stored, recent_events.COUNTED, np.arange(200))
+        events = recent_events.EventBlock.of(one_history(items), times, numbers)
+        terms = terms_at(events, counts, [50], np.zeros(5))(items[-3:], 199)
+        return terms.trending[1].astype(float)
+
+    assert features(200) == pytest.approx(features(60), abs=0.01)
 
 
 def test_a_run_that_has_lost_its_trends_is_refused(news_run, tmp_path):

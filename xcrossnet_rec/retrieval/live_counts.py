@@ -97,17 +97,18 @@ class LiveCounts:
         kept, most = self._kept(), counts.most_recent_events
         ages = (self._end - events.times[new]).astype(np.float32) / np.float32(counts.half_life)
         # A product of tiny floats is slow, and an event that old counts for nothing either way.
-        rises = self._tally(new, np.exp2(-ages.clip(0, 60))) / (1 + kept * recent)
+        faded = self._tally(new, np.exp2(-ages.clip(0, 60)))
         # An index holds the stored logs, so one factor fades them all, as it does the largest.
         self._fade = max(float(np.log1p(kept * most) / np.log1p(most)), _LEAST_FADE)
-        self._risen = self._most(np.log1p(rises))
+        self._risen = self._most(np.log1p(faded / (1 + kept * recent)))
 
         self._starts = events.times.searchsorted(self._end - np.array(windows), "right").tolist()
         if windows:
             self._trending, own = self._in_windows()
             self._first_seen = first_seen[self._items[at := self._trending]]
             age = np.minimum(self._end - self._first_seen, _NEVER) / 60
-            self._shared = [*own, rises[at], np.maximum(age, 0)]
+            # No feature may tell a stored event from a posted one, or a new bundle would move it.
+            self._shared = [*own, (kept * recent + faded)[at], np.maximum(age, 0)]
 
     def terms(self, history: NDArray[np.integer], last_time: float) -> LiveTerms:
         """`history` lists a user's items, oldest first. `last_time` is the newest one's."""

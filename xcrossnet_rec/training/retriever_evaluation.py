@@ -28,6 +28,7 @@ from xcrossnet_rec.training.evaluation import Evaluator
 _WATCHED_QUERIES, _WATCHED_EVENTS, _WATCHED_SCORES = 12_000, 400_000, 2**30
 _FEWEST_QUERIES = 500
 _CLEAR_LEAD = 1.03
+_TIE_BREAK = Weights(recent=0.01)  # orders the items that are not trending
 
 Judgement = tuple[Metrics, NDArray[np.float64]]
 """A split's metrics, and each query's rank."""
@@ -105,11 +106,12 @@ class RetrieverEvaluator(Evaluator):
             )
 
         # Validation comes straight after training, when the network still knows most of the items.
-        # Later it favours ones that are gone, so it needs a clear lead to be kept.
+        # Later it favours ones that are gone, and what the stored co-visits are worth changes with
+        # the bundle's age too. So they need a clear lead to be kept.
         whole = with_trends(weights)
-        if not (whole.trends and weights.network):
+        if not whole.trends:
             return whole
-        fresh = with_trends(weights.model_copy(update={"network": 0.0, "total": 0.0}))
+        fresh = with_trends(_TIE_BREAK)
         return whole if merit(whole) > _CLEAR_LEAD * merit(fresh) else fresh
 
     def _judged_out_of_fold(self, embedded: Embedded) -> Judgement:
