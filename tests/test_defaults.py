@@ -215,6 +215,8 @@ def test_the_reference_knows_every_key_that_follows_the_data():
     keys = dotted({"data": defaults.encoding_defaults(config.data, 1, True)})
     for rows in (10**5, 10**8):
         keys |= dotted(defaults.training_defaults(config, rows, 1000, {}))
+    turning_over = defaults.SequenceSizes(10**5, 1000, 1000, windows=("5m",))
+    keys |= dotted({"blend": defaults.retriever_defaults(config, turning_over, 1000)["blend"]})
     sizes = {f"model.{key}" for key in ("hidden", "product_size", "attention_size")}
     assert keys.keys() - sizes | {"data.buckets", "data.bins"} == defaults.FOLLOW_THE_DATA
 
