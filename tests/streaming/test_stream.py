@@ -28,6 +28,7 @@ from xcrossnet_rec.data.encoder import EncoderSpec
 from xcrossnet_rec.data.store.event_log import EventLog
 from xcrossnet_rec.errors import Interrupted
 from xcrossnet_rec.export import compaction
+from xcrossnet_rec.request_log.layout import LogLayout
 from xcrossnet_rec.streaming import following
 
 
@@ -179,6 +180,17 @@ def test_it_goes_on_from_the_run_that_is_served(site, published):
     stopped, site.run = site.run, site.run.parent / "elsewhere/run"
     site.add(1)
     assert site.catch_up({"data.repeats": "merge", "train.init_from": str(stopped)}).read == ROUND
+
+
+def test_a_request_log_is_not_held_to_the_click_rate_of_the_rows_before_it(site, published):
+    site.add(3)
+    keys = {"data.repeats": "merge", "data.split.valid": 0.3, "data.split.test": 0.3}
+    config = settings(site.logs, keys | {"data.cache": str(site.run.parent / "cache")})
+    xc.train(config, first := site.run.with_name("first"), ["train.epochs=1"], quiet=True)
+    LogLayout().write(site.logs)
+    site.add(3, with_labels(lambda labels: labels * (np.arange(ROUND) % 3 == 0)))
+    summary = site.catch_up(keys | {"train.init_from": str(first), "stream.max_rows": ROUND})
+    assert (summary.read, summary.refused) == (3 * ROUND, 0)
 
 
 def test_it_follows_a_topic_until_a_signal_stops_it(site, published, monkeypatch):

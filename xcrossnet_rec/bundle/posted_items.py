@@ -4,13 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from xcrossnet_rec.data.derive.side_table import KEY, Hashes
 
 POSTED = "posted items"
 """The name of their side table. It comes first, so only its blanks are filled from the others."""
-WITHDRAWN, LISTED_AT = "__withdrawn__", "__listed_at__"
+WITHDRAWN = "__withdrawn__"
 
 
 class PostedItems(NamedTuple):
@@ -26,8 +25,3 @@ class PostedItems(NamedTuple):
     @property
     def withdrawn(self) -> Hashes:
         return self.keys[self.table[WITHDRAWN].to_numpy()]
-
-    @property
-    def listed_at(self) -> NDArray[np.float64]:
-        """Return by row the time that was posted with the item, or else when it first arrived."""
-        return np.asarray(self.table[LISTED_AT].to_numpy())

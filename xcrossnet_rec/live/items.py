@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic_core import from_json
 
-from xcrossnet_rec.bundle.posted_items import LISTED_AT, WITHDRAWN, PostedItems
+from xcrossnet_rec.bundle.posted_items import WITHDRAWN, PostedItems
 from xcrossnet_rec.bundle.recommending.items import tables_of_items
 from xcrossnet_rec.bundle.recommending.recommender import Recommender
 from xcrossnet_rec.bundle.request import TooLarge
@@ -21,7 +21,6 @@ from xcrossnet_rec.bundle.spelling import Row, Spelling
 from xcrossnet_rec.cells import BadCells, parse_categories
 from xcrossnet_rec.cells.texts import column_of
 from xcrossnet_rec.columns.encoder import quoted_cell
-from xcrossnet_rec.data.derive.clock import SECOND
 from xcrossnet_rec.data.derive.feature_lookup import SideTables, as_text
 from xcrossnet_rec.data.derive.side_table import (
     KEY,
@@ -51,18 +50,17 @@ class ItemReader:
         reader, retriever = model.reader, model.retriever
         self.item = retriever.spec.item if retriever else reader.item or ""
         schemas = [reader.schema, *([retriever.spec.reading] if retriever else [])]
-        self._format, self._time = reader.schema.format, schemas[-1].time
+        self._format = reader.schema.format
         tables = SideTables(tables_of_items(reader, self.item), self._format)
         self.has_catalogue = bool(tables)
         self.columns = sorted(tables.needs)
         self._inputs = [x for one in schemas for x in one.inputs if x.source in self.columns]
-        self._time_name = [self._time.source] if self._time else []
-        read = {self.item, *self.columns, *self._time_name, WITHDRAW}
+        read = {self.item, *self.columns, WITHDRAW}
         self._spelling = Spelling(read, reader.schema.log_columns or (), reader.schema.pivot)
 
     def reads_like(self, other: "ItemReader") -> bool:
         """Tell whether both make the same table of the same entries."""
-        names = "item", "columns", "_inputs", "_format", "_time"
+        names = "item", "columns", "_inputs", "_format"
         return all(getattr(self, name) == getattr(other, name) for name in names)
 
     def entries(self, rows: Sequence[Any], posted: PostedItems | None) -> list[Entry]:
@@ -99,10 +97,9 @@ class ItemReader:
         is_changed = np.isin(posted.keys, changed) if posted else None
         former = posted.table.filter(is_changed).to_pylist() if posted else []
         items: dict[int, dict[str, Any]] = {row[KEY]: row for row in former}
-        for key, entry, patch in zip(keys.tolist(), entries, patches, strict=True):
+        for key, patch in zip(keys.tolist(), patches, strict=True):
             if key != NO_KEY:
-                row = items.setdefault(key, {LISTED_AT: entry.received / SECOND})
-                row |= patch
+                items.setdefault(key, {}).update(patch)
         table = self._table([items[key] for key in changed.tolist()], refuse=False)
         if posted:
             kept = posted.table.filter(~np.asarray(is_changed))
@@ -129,15 +126,10 @@ class ItemReader:
         ids = read(self.item, lambda cells: parse_categories(cells, self._format))
         for at in np.flatnonzero(ids.missing)[:1]:
             raise BadRows(f"{_PLACE.format(at)} has no '{self.item}'. Give the item's id.")
-        times = np.array([row.get(LISTED_AT, np.nan) for row in rows], np.float64)
-        if time := self._time:
-            given = read(time.source, lambda cells: time.parse(cells, self._format))
-            times = np.where(np.isnan(given), times, given)
         flags = read(WITHDRAW, _flags)
         columns = {
             KEY: hash_tokens(ids),
             SPELLED: ids.values.take(ids.codes).cast(pa.large_string()),
-            LISTED_AT: times,
             WITHDRAWN: pa.array(
                 [
                     x.get(WITHDRAWN, False) if y is None else y

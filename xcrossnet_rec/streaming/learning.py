@@ -130,6 +130,8 @@ class RoundLearner:
         if scores and scores.size:
             others = gate.round_figures(round.missing_rates, round.rows)
             usual = gate.with_round(position.usual, [*scores.figures(slice(None)), *others], least)
+            if not position.usual and round.rows > position.read - self.position.read:
+                usual = {}  # the parent's held-out rows say nothing of what this source holds
             is_telling = round.rows >= least / 2 or "valid" not in position.results
             results = position.results | ({"valid": scores.metrics} if is_telling else {})
             position = position.moved(usual=usual, results=results, is_in_spell=False)
