@@ -37,7 +37,8 @@ class _Changes(NamedTuple):
 
     def over(self, earlier: "_Changes | None") -> "_Changes":
         """Keep the newer of each item's, by ascending position."""
-        both: Any = [*map(np.concatenate, zip(self, earlier, strict=True))] if earlier else self
+        layers: Any = [self, earlier] if earlier else [self]
+        both = [np.concatenate(parts) for parts in zip(*layers, strict=True)]
         newest = np.unique(both[0], return_index=True)[1]
         return _Changes(*(values[newest] for values in both))
 
