@@ -43,20 +43,25 @@ def scored(bundles: list[Path], file: str) -> list[HeldOut]:
     return found
 
 
+def print_differences(bundles: dict[str, Path], file: str) -> None:
+    """Print each task's figure for two named bundles, and the first one's paired lead."""
+    (name, other), (first, second) = bundles, scored(list(bundles.values()), file)
+    print(f"On {len(first):,} rows of {file}:")
+    for at, task in enumerate(first.tasks):
+        ours, theirs = (model.influence(at, task.ordering) for model in (first, second))
+        test = paired(ours, theirs, first.judged(at).groups)
+        figures = f"{name} {ours.value:.4f}, {other} {theirs.value:.4f}"
+        print(
+            f"  {task.name} {task.ordering}: {figures}, {test.difference:+.4f} ± {test.error:.4f}"
+        )
+
+
 def run(options: argparse.Namespace, out: Path) -> None:
     config, (*days, last) = load_config(options.config, options.set), options.files
     for files in (days[: options.first], *([day] for day in days[options.first :])):
         ship(config, files, out / "daily")
     ship(config, days, out / "refit")
-    daily, refit = scored([out / "daily/bundle", out / "refit/bundle"], last)
-    print(f"On {len(daily):,} rows of {last}:")
-    for at, task in enumerate(daily.tasks):
-        ours, theirs = (model.influence(at, task.ordering) for model in (daily, refit))
-        test = paired(ours, theirs, daily.judged(at).groups)
-        figures = f"daily {ours.value:.4f}, refit {theirs.value:.4f}"
-        print(
-            f"  {task.name} {task.ordering}: {figures}, {test.difference:+.4f} ± {test.error:.4f}"
-        )
+    print_differences({"daily": out / "daily/bundle", "refit": out / "refit/bundle"}, last)
 
 
 def main() -> None:

@@ -14,9 +14,8 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
-from benchmarks.keeping_up import scored, ship
+from benchmarks.keeping_up import print_differences, ship
 from xcrossnet_rec import load_config, stream
-from xcrossnet_rec.tasks.significance import paired
 
 
 def run(options: argparse.Namespace, out: Path) -> None:
@@ -37,15 +36,8 @@ def run(options: argparse.Namespace, out: Path) -> None:
         first = options.starts[0]
         for files in (days[:first], *([day] for day in days[first:])):
             ship(load_config(options.config), files, out / "daily")
-    ours, theirs = scored([out / "stream/bundle", options.daily or out / "daily/bundle"], last)
-    print(f"On {len(ours):,} rows of {last}:")
-    for at, task in enumerate(ours.tasks):
-        streamed, daily = (model.influence(at, task.ordering) for model in (ours, theirs))
-        test = paired(streamed, daily, ours.judged(at).groups)
-        figures = f"stream {streamed.value:.4f}, daily {daily.value:.4f}"
-        print(
-            f"  {task.name} {task.ordering}: {figures}, {test.difference:+.4f} ± {test.error:.4f}"
-        )
+    daily = options.daily or out / "daily/bundle"
+    print_differences({"stream": out / "stream/bundle", "daily": daily}, last)
 
 
 def main() -> None:
